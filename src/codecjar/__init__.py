@@ -1,0 +1,84 @@
+"""Picklable, guarded and fast array codecs for zarr."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from codecjar.codecs.base import Codec
+from codecjar.codecs.blocks import LZ4, Blosc
+from codecjar.codecs.casting import AsType, PackBits
+from codecjar.codecs.checksums import CRC32, CRC32C, Adler32, Fletcher32, JenkinsLookup3
+from codecjar.codecs.deflate import GZip, Zlib
+from codecjar.codecs.delta import Delta
+from codecjar.codecs.flavours import as_codec
+from codecjar.codecs.pcodec import PCodec
+from codecjar.codecs.roles import ArrayArrayCodec, ArrayBytesCodec, BytesBytesCodec
+from codecjar.codecs.rounding import BitRound, Quantize
+from codecjar.codecs.scaling import FixedScaleOffset
+from codecjar.codecs.shuffle import Shuffle
+from codecjar.codecs.streams import BZ2, LZMA
+from codecjar.codecs.zfp import ZFPY
+from codecjar.codecs.zstd import Zstd
+from codecjar.errors import CodecError, ConfigError, CorruptDataError, DataLossError, MissingDependencyError
+from codecjar.spec import ArraySpec
+
+if TYPE_CHECKING:
+    from codecjar import testing
+    from codecjar.pipeline.value import Pipeline
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "BZ2",
+    "CRC32",
+    "CRC32C",
+    "LZ4",
+    "LZMA",
+    "ZFPY",
+    "Adler32",
+    "ArrayArrayCodec",
+    "ArrayBytesCodec",
+    "ArraySpec",
+    "AsType",
+    "BitRound",
+    "Blosc",
+    "BytesBytesCodec",
+    "Codec",
+    "CodecError",
+    "ConfigError",
+    "CorruptDataError",
+    "DataLossError",
+    "Delta",
+    "FixedScaleOffset",
+    "Fletcher32",
+    "GZip",
+    "JenkinsLookup3",
+    "MissingDependencyError",
+    "PCodec",
+    "PackBits",
+    "Pipeline",
+    "Quantize",
+    "Shuffle",
+    "Zlib",
+    "Zstd",
+    "as_codec",
+    "testing",
+]
+
+# zarr imports this package for all its users, to list our pipeline. The rest loads on first use.
+_LAZY = {
+    "Pipeline": "pipeline.value",
+}
+
+if not TYPE_CHECKING:  # so that type checkers still report a misspelt name
+
+    def __getattr__(name: str) -> Any:
+        if name == "testing":
+            return importlib.import_module("codecjar.testing")
+        if name not in _LAZY:
+            raise AttributeError(f"module 'codecjar' has no attribute {name!r}")
+        value = globals()[name] = getattr(importlib.import_module(f"codecjar.{_LAZY[name]}"), name)
+        return value
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -1,0 +1,168 @@
+"""`Blosc` and `LZ4`: formats with a 32-bit size in their header, which native code trusts."""
+
+import struct
+from dataclasses import replace
+from typing import Any, ClassVar, Self
+
+import numpy as np
+from numcodecs import blosc, lz4
+
+from codecjar.codecs import params
+from codecjar.codecs.chunks import BYTE, TooLarge
+from codecjar.codecs.roles import BytesBytesCodec
+from codecjar.errors import ConfigError, MissingDependencyError
+from codecjar.spec import ArraySpec, Bytes
+
+_BLOSC_HEADER = struct.Struct("<BBBBIII")
+_BLOSC_UNCOMPRESSED = 0x02
+_BLOSC_SNAPPY = 2
+_SHUFFLES = ("noshuffle", "shuffle", "bitshuffle")
+
+
+class _Block(BytesBytesCodec):
+    _largest: ClassVar[int]
+
+    def _check_size(self, nbytes: int) -> None:
+        if nbytes > self._largest:
+            raise ConfigError(
+                f"{self._title} cannot take a chunk of {nbytes} bytes, as its limit is {self._largest} "
+                "(about 2 GiB): use smaller chunks, or Zstd",
+                codec=self._title,
+            )
+
+
+class Blosc(_Block, codec_name="blosc"):
+    """Blosc: a shuffle and a compressor in one. Stored as `blosc`, which every zarr library reads.
+
+    Args:
+        cname: `"lz4"`, `"lz4hc"`, `"blosclz"`, `"zlib"` or `"zstd"`; `"snappy"` if numcodecs has it.
+        clevel: From 0 (no compression) to 9.
+        shuffle: 0 or `"noshuffle"`, 1 or `"shuffle"`, 2 or `"bitshuffle"`. -1 shuffles the bits of single
+            bytes, and the bytes of anything wider.
+        blocksize: The size of Blosc's inner blocks in bytes. 0 lets it choose.
+        typesize: The item size to shuffle by, up to 255. Inferred by default.
+    """
+
+    cname: str = "lz4"
+    clevel: int = 5
+    shuffle: int | str = 1
+    blocksize: int = 0
+    typesize: int | None = None
+
+    AUTOSHUFFLE: ClassVar[int] = -1
+    NOSHUFFLE: ClassVar[int] = 0
+    SHUFFLE: ClassVar[int] = 1
+    BITSHUFFLE: ClassVar[int] = 2
+
+    _in_specification = True
+    _largest = 2**31 - 1 - _BLOSC_HEADER.size
+
+    def __post_init__(self) -> None:
+        params.choice(self, "cname", ("lz4", "lz4hc", "blosclz", "zlib", "zstd", "snappy"))
+        params.integer(self, "clevel", 0, 9)
+        params.choice(self, "shuffle", (-1, 0, 1, 2, *_SHUFFLES))
+        params.integer(self, "blocksize", 0, 2**31 - 1)
+        params.integer(self, "typesize", 1, 255, optional=True)
+        if isinstance(self.shuffle, str):
+            params.put(self, shuffle=_SHUFFLES.index(self.shuffle))
+        if self.shuffle == self.AUTOSHUFFLE and self.typesize is not None:
+            params.put(self, shuffle=self.BITSHUFFLE if self.typesize == 1 else self.SHUFFLE)
+
+    @classmethod
+    def _legalise(cls, config: dict[str, Any]) -> None:
+        params.clamp(config, "clevel", 0, 9, below=5)
+        params.clamp(config, "blocksize", 0, 2**31 - 1)
+        if config.get("blocksize", 0) is None:
+            config["blocksize"] = 0
+        if isinstance(typesize := config.get("typesize"), int) and not 1 <= typesize <= 255:
+            config["typesize"] = 1
+
+    def _configuration(self) -> dict[str, Any]:
+        config = super()._configuration()
+        if self.shuffle != self.AUTOSHUFFLE:
+            config["shuffle"] = _SHUFFLES[int(self.shuffle)]
+        return config
+
+    def _numcodecs_configuration(self) -> dict[str, Any]:
+        return self._fields()
+
+    def resolve(self, spec: ArraySpec) -> Self:
+        if self.typesize is not None:
+            return self
+        fits = not spec.dtype.hasobject and 1 <= spec.dtype.itemsize <= 255
+        return replace(self, typesize=spec.dtype.itemsize if fits else 1)
+
+    def check_spec(self, spec: ArraySpec) -> None:
+        if self.cname not in blosc.list_compressors():
+            message = f"Blosc: this numcodecs was built without {self.cname}. Use another build or cname"
+            raise MissingDependencyError(message, codec=self._title)
+
+    def encode_chunk(self, data: Bytes, spec: ArraySpec) -> Bytes:
+        self._check_size(len(data))
+        codec = self.resolve(spec)
+        result: Bytes = blosc.compress(
+            data, self.cname.encode(), self.clevel, codec.shuffle, self.blocksize, codec.typesize
+        )
+        return result
+
+    def decode_chunk(self, data: Bytes, spec: ArraySpec, *, limit: int, out: Bytes | None = None) -> Bytes:
+        if len(data) < _BLOSC_HEADER.size:
+            raise ValueError("the header is cut short")
+        version, _, flags, _, size, blocksize, stored = _BLOSC_HEADER.unpack_from(data)
+        if version not in (1, 2):
+            raise ValueError("it has no Blosc header")
+        if not _BLOSC_HEADER.size <= stored <= len(data):
+            raise ValueError(f"its header claims {stored} bytes, and it has {len(data)}")
+        # A compressed chunk has a table of four bytes a block after the header.
+        least = size if flags & _BLOSC_UNCOMPRESSED else 4 * -(-size // max(blocksize, 1))
+        if _BLOSC_HEADER.size + least > stored or (size == 0 and stored != _BLOSC_HEADER.size):
+            raise ValueError(f"{stored} bytes cannot hold the {size} that its header claims")
+        if size > limit:
+            raise TooLarge
+        if size == 0:
+            return b""
+        if flags >> 5 == _BLOSC_SNAPPY and not flags & _BLOSC_UNCOMPRESSED:
+            self.check_spec(spec)
+        target = _target(size, out)
+        blosc.decompress(data, target)
+        return out if out is not None and len(out) == size else target.data
+
+
+class LZ4(_Block, codec_name="lz4"):
+    """One LZ4 block after its size. Stored as `numcodecs.lz4`.
+
+    Args:
+        acceleration: 1 or more. Higher is faster and compresses less.
+    """
+
+    acceleration: int = 1
+
+    _largest = 0x7E000000
+
+    def __post_init__(self) -> None:
+        params.integer(self, "acceleration", 1, 2**31 - 1)
+
+    @classmethod
+    def _legalise(cls, config: dict[str, Any]) -> None:
+        params.clamp(config, "acceleration", 1, 2**31 - 1)
+
+    def encode_chunk(self, data: Bytes, spec: ArraySpec) -> Bytes:
+        self._check_size(len(data))
+        result: Bytes = lz4.compress(data, self.acceleration)
+        return result
+
+    def decode_chunk(self, data: Bytes, spec: ArraySpec, *, limit: int, out: Bytes | None = None) -> Bytes:
+        size = int.from_bytes(data[:4], "little")
+        if size == 0 and data == bytes(5):
+            return b""
+        if not 0 < size <= 255 * (len(data) - 4):  # the best that the format can do
+            raise ValueError(f"{len(data)} bytes cannot hold the {size} that its header claims")
+        if size > limit:
+            raise TooLarge
+        target = _target(size, out)
+        lz4.decompress(data, target)
+        return out if out is not None and len(out) == size else target.data
+
+
+def _target(size: int, out: Bytes | None) -> Any:
+    return np.frombuffer(out, BYTE) if out is not None and len(out) == size else np.empty(size, BYTE)

@@ -1,0 +1,151 @@
+"""`AsType` and `PackBits`: the same values in a smaller type."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from codecjar.codecs import guards, params
+from codecjar.codecs.chunks import BYTE
+from codecjar.codecs.roles import ArrayArrayCodec
+from codecjar.errors import ConfigError, DataLossError
+from codecjar.spec import Array, ArraySpec, FilteredSpec
+
+_CONVERTIBLE = ("biuf", "c", "Mi", "mi", "SU")
+
+
+class AsType(guards.TypedFilter, codec_name="astype"):
+    """Stores the values in another dtype. Stored as `numcodecs.astype`.
+
+    A float goes to the nearest narrower float, and raises if that is infinite. Every other conversion is
+    exact or raises. The fill value must convert exactly.
+
+    Args:
+        encode_dtype: The dtype to store.
+        decode_dtype: The dtype of the data. Inferred by default.
+    """
+
+    encode_dtype: DTypeLike
+    decode_dtype: DTypeLike | None = None
+
+    _takes = "decode_dtype"
+    _gives = "encode_dtype"
+    _kinds = "biufcmMSU"
+    _kinds_in_words = "a numeric, date or fixed-length string dtype"
+
+    def __post_init__(self) -> None:
+        params.dtype(self, "encode_dtype", self._kinds, self._kinds_in_words, optional=False)
+        self._parse_dtypes()
+
+    def check_spec(self, spec: ArraySpec) -> None:
+        super().check_spec(spec)
+        before, after = self._dtypes(spec)
+        if not any(before.kind in kinds and after.kind in kinds for kinds in _CONVERTIBLE):
+            message = f"AsType cannot convert {before} to {after} and back: choose a dtype of the same kind"
+            raise ConfigError(message, codec=self._title)
+        if _rounds(before, after):
+            guards.refuse_after_delta(self, spec)
+
+    def _check_fill(self, spec: ArraySpec) -> None:
+        if spec.fill_value is None or self._encoded_fill(spec) is not None:
+            return
+        before, after = self._dtypes(spec)
+        usable = np.zeros((), before).item()
+        if _rounds(before, after):
+            with np.errstate(all="ignore"):
+                nearest = np.array(spec.fill_value).astype(after)
+            usable = nearest.item() if np.isfinite(nearest) else np.nan
+        raise ConfigError(
+            f"AsType cannot store fill_value {spec.fill_value!s} exactly as {after}: "
+            f"use fill_value={usable!r}, or widen encode_dtype",
+            codec=self._title,
+        )
+
+    def encode_chunk(self, data: Array, spec: ArraySpec) -> Array:
+        before, after = self._dtypes(spec)
+        if before.kind == after.kind and before.kind in "fc":
+            return self._to_float(data, spec, after)
+        if after.kind in "iu" and before.kind in "iuf":
+            if (wrong := guards.outside_range(data, after)) is not None:
+                low, high = guards.integer_range(after)
+                guards.lose(self, data, wrong, f"as {after} (range {low} to {high}): widen encode_dtype")
+            if before.kind != "f":
+                return data.astype(after)
+        try:
+            with np.errstate(all="ignore"):
+                stored = data.astype(after)
+                wrong = guards.differs(data, stored.astype(before))
+        except (UnicodeError, OverflowError) as error:
+            message = f"AsType cannot store these values as {after} ({error}): leave it out"
+            raise DataLossError(message, codec=self._title) from error
+        if before.kind in "iu" and after.kind == "f":  # converting back from beyond the range is undefined
+            beyond = guards.outside_range(stored, before)
+            wrong = wrong if beyond is None else wrong | beyond
+        if np.any(wrong):
+            guards.lose(
+                self, data, np.asarray(wrong), f"exactly as {after}: widen encode_dtype, or round first"
+            )
+        return stored
+
+    def _to_float(self, data: Array, spec: ArraySpec, after: np.dtype[Any]) -> Array:
+        try:
+            stored = _cast_strictly(data, after)
+        except FloatingPointError:
+            with np.errstate(all="ignore"):
+                stored = data.astype(after)
+            wrong = (np.isinf(stored.real) > np.isinf(data.real)) | (
+                np.isinf(stored.imag) > np.isinf(data.imag)
+            )
+            guards.lose(
+                self, data, np.asarray(wrong), f"as {after}, where it is infinite: widen encode_dtype"
+            )
+        if (fill := guards.special_fill(spec)) is not None and np.any(
+            wrong := (data == fill) & (stored != fill)
+        ):
+            guards.lose(
+                self, data, np.asarray(wrong), f"(the fill value) exactly as {after}: widen encode_dtype"
+            )
+        return stored
+
+    def decode_chunk(self, data: Array, spec: ArraySpec, *, limit: int, out: Array | None = None) -> Array:
+        return _cast(data, self.input_dtype(spec))
+
+
+def _rounds(before: np.dtype[Any], after: np.dtype[Any]) -> bool:
+    return before.kind == after.kind and before.kind in "fc" and after.itemsize < before.itemsize
+
+
+_cast = np.errstate(all="ignore")(np.ndarray.astype)
+_cast_strictly = np.errstate(all="ignore", over="raise")(np.ndarray.astype)
+
+
+class PackBits(ArrayArrayCodec, codec_name="packbits"):
+    """Stores booleans as one bit each. Exact. Stored as `numcodecs.packbits`."""
+
+    is_fixed_size = True
+
+    def _is_known_to_get(self, spec: ArraySpec) -> bool:
+        return True  # stock zarr refuses to open any other array, whatever the filters before this one
+
+    def check_spec(self, spec: ArraySpec) -> None:
+        if spec.dtype.kind != "b":
+            message = f"PackBits needs a bool array, not {spec.dtype}: leave it out, or store booleans"
+            raise ConfigError(message, codec=self._title)
+
+    def validate(self, *, shape: tuple[int, ...], dtype: Any, chunk_grid: Any) -> None:
+        self.check_spec(ArraySpec((), dtype.to_native_dtype()))
+
+    def encoded_spec(self, spec: ArraySpec) -> ArraySpec:
+        return FilteredSpec((1 + -(-spec.size // 8),), BYTE, None, exact=True)
+
+    def encode_chunk(self, data: Array, spec: ArraySpec) -> Array:
+        bits = np.packbits(data.reshape(-1))
+        result = np.empty(1 + bits.size, BYTE)
+        result[0] = -data.size % 8
+        result[1:] = bits
+        return result
+
+    def decode_chunk(self, data: Array, spec: ArraySpec, *, limit: int, out: Array | None = None) -> Array:
+        if data[0] != -spec.size % 8:
+            raise ValueError(f"it holds {8 * (data.size - 1) - int(data[0])} bits where {spec.size} belong")
+        return np.unpackbits(data[1:], count=spec.size).view(bool).reshape(spec.shape)

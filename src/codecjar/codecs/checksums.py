@@ -1,0 +1,152 @@
+"""Checksums: four bytes beside the data that reveal damage to it."""
+
+from typing import Any, ClassVar, Literal
+
+import numcodecs
+import numpy as np
+from numcodecs.jenkins import jenkins_lookup3
+
+from codecjar._libraries import library
+from codecjar.codecs import params
+from codecjar.codecs.chunks import BYTE, TooLarge
+from codecjar.codecs.roles import BytesBytesCodec
+from codecjar.errors import ConfigError
+from codecjar.spec import ArraySpec, Bytes
+
+
+class Checksum(BytesBytesCodec):
+    """The base of the codecs that store a little-endian 32-bit checksum."""
+
+    is_fixed_size = True
+    _overhead = 4
+    _decodes_as_view = True
+    _leads = False
+
+    def _checksum(self, data: Bytes) -> int:
+        raise NotImplementedError
+
+    def encode_chunk(self, data: Bytes, spec: ArraySpec) -> Bytes:
+        checksum = self._checksum(data).to_bytes(4, "little")
+        return b"".join((checksum, data) if self._leads else (data, checksum))
+
+    def decode_chunk(self, data: Bytes, spec: ArraySpec, *, limit: int, out: Bytes | None = None) -> Bytes:
+        view = _framed(data, limit)
+        payload, stored = (view[4:], view[:4]) if self._leads else (view[:-4], view[-4:])
+        computed, expected = self._checksum(payload), int.from_bytes(stored, "little")
+        if computed != expected:
+            raise ValueError(f"the stored checksum {expected:08x} is not the computed one, {computed:08x}")
+        return payload
+
+
+def _framed(data: Bytes, limit: int) -> memoryview:
+    if len(data) < 4:
+        raise ValueError(f"{len(data)} bytes cannot hold a checksum")
+    if len(data) - 4 > limit:
+        raise TooLarge
+    return memoryview(data)
+
+
+class _Placed(Checksum):
+    location: Literal["start", "end"] | None = None
+
+    _usual_location: ClassVar[str] = "start"
+
+    def __post_init__(self) -> None:
+        if self.location is None:
+            params.put(self, location=self._usual_location)
+        params.choice(self, "location", ("start", "end"))
+        params.put(self, _leads=self.location == "start")
+
+
+class CRC32(_Placed, codec_name="crc32"):
+    """The CRC-32 of zlib and PNG. Stored as `numcodecs.crc32`.
+
+    Args:
+        location: `"start"` (the default) or `"end"`.
+    """
+
+    def _checksum(self, data: Bytes) -> int:
+        return int(library("deflate").crc32(data))
+
+
+class Adler32(_Placed, codec_name="adler32"):
+    """Adler-32, which is weaker than a CRC on short chunks. Stored as `numcodecs.adler32`.
+
+    Args:
+        location: `"start"` (the default) or `"end"`.
+    """
+
+    def _checksum(self, data: Bytes) -> int:
+        return int(library("deflate").adler32(data))
+
+
+class CRC32C(_Placed, codec_name="crc32c"):
+    """The Castagnoli CRC. Stored as `crc32c`, which every zarr library reads, if it is at the end.
+
+    Args:
+        location: `"end"` (the default), or `"start"`, which is stored as `numcodecs.crc32c`.
+    """
+
+    _usual_location = "end"
+
+    def to_dict(self) -> dict[str, Any]:
+        return super().to_dict() if self._leads else {"name": self.codec_name}
+
+    def _checksum(self, data: Bytes) -> int:
+        return int(library("crc32c").crc32c(data))
+
+
+class Fletcher32(Checksum, codec_name="fletcher32"):
+    """HDF5's Fletcher-32, at the end. Stored as `numcodecs.fletcher32`.
+
+    It cannot tell a 16-bit word of zeros from one of ones, and passes a chunk that is all zeros.
+    """
+
+    # numcodecs offers this sum only as a codec, which cannot take empty data.
+
+    def encode_chunk(self, data: Bytes, spec: ArraySpec) -> Bytes:
+        return _FLETCHER.encode(np.frombuffer(data, BYTE)) if len(data) else bytes(4)
+
+    def decode_chunk(self, data: Bytes, spec: ArraySpec, *, limit: int, out: Bytes | None = None) -> Bytes:
+        view = _framed(data, limit)
+        if len(view) > 4:
+            _FLETCHER.decode(np.frombuffer(view, BYTE))
+        elif any(view):
+            raise ValueError("the checksum of no data must be zero")
+        return view[:-4]
+
+
+_FLETCHER = numcodecs.Fletcher32()
+
+
+class JenkinsLookup3(Checksum, codec_name="jenkins_lookup3"):
+    """The hash of HDF5's metadata, at the end. Stored as `numcodecs.jenkins_lookup3`.
+
+    Args:
+        initval: The seed.
+        prefix: Bytes that are hashed before the data but not stored. zarr's metadata cannot hold them.
+    """
+
+    initval: int = 0
+    prefix: bytes | None = None
+
+    def __post_init__(self) -> None:
+        params.integer(self, "initval", 0, 2**32 - 1)
+        if self.prefix is not None:
+            if not isinstance(self.prefix, bytes | bytearray | memoryview | tuple):
+                params.refuse(self, "prefix", "bytes or None")
+            params.put(self, prefix=bytes(self.prefix) or None)
+
+    def _configuration(self) -> dict[str, Any]:
+        return {"initval": self.initval, "prefix": self.prefix and list(self.prefix)}
+
+    def _numcodecs_configuration(self) -> dict[str, Any]:
+        return self._fields()
+
+    def _check_storable(self) -> None:
+        if self.prefix:
+            message = "JenkinsLookup3: stock zarr cannot read a prefix back from metadata. Leave it out"
+            raise ConfigError(message, codec=self._title)
+
+    def _checksum(self, data: Bytes) -> int:
+        return int(jenkins_lookup3(self.prefix + data if self.prefix else data, self.initval))

@@ -1,0 +1,90 @@
+"""What crosses a codec's boundary: the forms of a chunk, the limits on its size, and its damage."""
+
+from typing import Any, NoReturn
+
+import numpy as np
+import zarr
+
+from codecjar._zarr_compat import PICKLE_REFUSALS
+from codecjar.errors import CodecError, ConfigError, CorruptDataError
+from codecjar.spec import Array, ArraySpec, Bytes, is_rounded
+
+BYTE = np.dtype(np.uint8)
+
+UNSIZED = ArraySpec((), object)
+"""Describes bytes whose length depends on the values."""
+
+LIMIT_SETTING = "codecjar.max_decoded_bytes"
+_DEFAULT_LIMIT = 512 << 20
+
+
+class TooLarge(Exception):
+    """A stream holds more than `limit` bytes. Whether that is damage depends on where the limit came from."""
+
+
+def configured_limit() -> int:
+    """Return the most bytes that a chunk of unknown size may decode to."""
+    limit = zarr.config.get(LIMIT_SETTING, _DEFAULT_LIMIT)
+    if not isinstance(limit, int | float) or not 0 < limit < 2**62:
+        raise ConfigError(f"zarr.config's {LIMIT_SETTING!r} must be a positive number, not {limit!r}")
+    return int(limit)
+
+
+def raise_decoding_error(error: Exception, title: str, limit: int | None) -> NoReturn:
+    """Raise what a decoder's failure means. `limit` is `None` where the configured limit applied."""
+    if isinstance(error, CodecError):
+        error.codec = error.codec or title
+    if isinstance(error, (CodecError, MemoryError, ImportError, *PICKLE_REFUSALS)):
+        raise error
+    if not isinstance(error, TooLarge):
+        raise CorruptDataError(f"{title} cannot decode this chunk: {error}", codec=title) from error
+    if limit is not None:
+        message = f"{title} cannot decode this chunk: it holds more than the {limit} bytes that can fit"
+        raise CorruptDataError(message, codec=title) from error
+    raise ConfigError(
+        f"{title}: this chunk decodes to more than {configured_limit()} bytes, the limit for data of "
+        f"unknown size. If you trust it, raise the limit: zarr.config.set({{{LIMIT_SETTING!r}: ...}})",
+        codec=title,
+    ) from None
+
+
+def flat_bytes(data: Any) -> Bytes:
+    """View any buffer as flat bytes, copying only one that isn't contiguous."""
+    if type(data) is bytes:
+        return data
+    if isinstance(data, np.ndarray):
+        return np.ascontiguousarray(data).reshape(-1).view(BYTE).data
+    view = memoryview(data)
+    return view.cast("B") if view.c_contiguous and view.nbytes else view.tobytes()
+
+
+def read_only(array: Array) -> Array:
+    view = array.view()
+    view.flags.writeable = False
+    return view
+
+
+def conform(array: Any, spec: ArraySpec) -> Array:
+    """Give an array that another codec produced the shape and dtype that `spec` promises."""
+    found: Array = np.asarray(array)
+    if found.size != spec.size:
+        raise ValueError(f"it holds {found.size} elements where {spec.size} belong")
+    if found.dtype != spec.dtype:
+        wanted = spec.dtype
+        if found.dtype.kind == "i" and found.itemsize == wanted.itemsize and _stored_as_integers(spec):
+            found = found.view(wanted.newbyteorder(found.dtype.byteorder))
+        elif not np.can_cast(found.dtype, wanted, "equiv") and not wanted.hasobject:
+            raise ValueError(f"it holds {found.dtype} where {wanted} belongs")
+        found = found.astype(wanted, copy=False)
+    return found.reshape(spec.shape)
+
+
+def stream_dtype_fits(found: np.dtype[Any], spec: ArraySpec) -> bool:
+    """Say whether a stream that describes itself as `found` can hold a chunk of `spec`."""
+    if found.itemsize != spec.dtype.itemsize:
+        return False
+    return found.kind == spec.dtype.kind or (found.kind == "i" and _stored_as_integers(spec))
+
+
+def _stored_as_integers(spec: ArraySpec) -> bool:
+    return spec.dtype.kind in "mM" or is_rounded(spec)

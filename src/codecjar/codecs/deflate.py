@@ -1,0 +1,106 @@
+"""`Zlib` and `GZip`, on libdeflate."""
+
+import struct
+import zlib
+from typing import Any
+
+from codecjar._libraries import library
+from codecjar.codecs import params
+from codecjar.codecs.chunks import TooLarge
+from codecjar.codecs.roles import BytesBytesCodec
+from codecjar.spec import ArraySpec, Bytes
+
+_LARGEST = 2**31 - 1  # the binding keeps sizes in 32 bits
+_PIECE = 1 << 16
+_GZIP = 16 + zlib.MAX_WBITS
+_TRAILER = struct.Struct("<II")
+
+
+class _Deflate(BytesBytesCodec):
+    level: int = 1
+
+    def __post_init__(self) -> None:
+        params.integer(self, "level", 0, 9)
+
+    @classmethod
+    def _legalise(cls, config: dict[str, Any]) -> None:
+        params.clamp(config, "level", 0, 9, below=6)
+
+
+class Zlib(_Deflate, codec_name="zlib"):
+    """Deflate in a zlib frame, which carries an Adler-32 checksum. Stored as `numcodecs.zlib`.
+
+    Args:
+        level: From 0 (no compression) to 9.
+    """
+
+    def encode_chunk(self, data: Bytes, spec: ArraySpec) -> Bytes:
+        if len(data) > _LARGEST:
+            return zlib.compress(data, self.level)
+        result: Bytes = library("deflate").zlib_compress(data, self.level)
+        return result
+
+    def decode_chunk(self, data: Bytes, spec: ArraySpec, *, limit: int, out: Bytes | None = None) -> Bytes:
+        result = _inflate_at_once("zlib_decompress", data, spec, limit)
+        if result is None:
+            result = bytearray()
+            _inflate(memoryview(data), zlib.MAX_WBITS, result, limit)
+        return result
+
+
+class GZip(_Deflate, codec_name="gzip"):
+    """Deflate in a gzip frame, which carries a CRC-32. Stored as `gzip`, which every zarr library reads.
+
+    Args:
+        level: From 0 (no compression) to 9.
+    """
+
+    _in_specification = True
+
+    def encode_chunk(self, data: Bytes, spec: ArraySpec) -> Bytes:
+        if len(data) > _LARGEST:
+            return zlib.compress(data, self.level, _GZIP)
+        result: Bytes = library("deflate").gzip_compress(data, self.level)
+        return result
+
+    def decode_chunk(self, data: Bytes, spec: ArraySpec, *, limit: int, out: Bytes | None = None) -> Bytes:
+        stream = bytes(data)
+        result = _inflate_at_once("gzip_decompress", stream, spec, limit)
+        if result is not None:
+            # libdeflate stops after one member, and doesn't say where. Its trailer shows the place.
+            trailer = _TRAILER.pack(library("deflate").crc32(result), len(result))
+            if stream.find(trailer, 10) == len(stream) - _TRAILER.size:
+                return result
+        result, position = bytearray(), 0
+        while True:
+            position += _inflate(memoryview(stream)[position:], _GZIP, result, limit)
+            while stream[position : position + 1] == b"\0":
+                position += 1
+            if position == len(stream):
+                return result
+
+
+def _inflate_at_once(function: str, data: Bytes, spec: ArraySpec, limit: int) -> bytearray | None:
+    """Decode with libdeflate, which needs room up front. `None` means damage or too little room."""
+    deflate = library("deflate")
+    room = min(limit, max(spec.nbytes + 64, 8 * len(data)))
+    if not 0 < room <= _LARGEST:
+        return None
+    try:
+        result: bytearray = getattr(deflate, function)(data, room)
+    except deflate.DeflateError:
+        return None
+    return result
+
+
+def _inflate(data: memoryview, wbits: int, result: bytearray, limit: int) -> int:
+    """Append one stream to `result`, and return how many bytes of `data` it took."""
+    inflater = zlib.decompressobj(wbits)
+    for start in range(0, len(data), _PIECE):
+        piece = data[start : start + _PIECE]
+        result += inflater.decompress(piece, limit + 1 - len(result))
+        if len(result) > limit:
+            raise TooLarge
+        if inflater.eof:
+            return start + len(piece) - len(inflater.unused_data)
+    raise ValueError("the stream is cut short")

@@ -1,0 +1,120 @@
+"""`as_codec`: codecs of every flavour, and the metadata that stands for them."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any, TypeAlias
+
+import zarr.abc.codec
+import zarr.codecs
+from numcodecs import get_codec
+from zarr.registry import get_codec_class
+
+from codecjar import _zarr_compat as compat
+from codecjar.codecs import registry
+from codecjar.codecs.base import Codec
+from codecjar.codecs.params import thaw
+from codecjar.errors import CodecError, ConfigError
+
+AnyCodec: TypeAlias = (
+    zarr.abc.codec.ArrayArrayCodec | zarr.abc.codec.ArrayBytesCodec | zarr.abc.codec.BytesBytesCodec
+)
+
+
+def as_codec(thing: Any) -> Any:
+    """Return our codec for a numcodecs codec, a zarr codec, or format 2 or 3 metadata.
+
+    A zarr codec that we have no class for, such as a transpose, comes back as zarr's. Stored values that
+    our constructors refuse become their legal equivalents: zstd level 100 is level 22.
+
+    Raises:
+        ConfigError: `thing` is no codec, or one that zarr's format 3 has no class for.
+    """
+    if isinstance(thing, Codec):
+        return thing
+    if isinstance(thing, AnyCodec):
+        return _from_zarr(thing)
+    if is_numcodec(thing):
+        if not _is_from(thing, "numcodecs") and registry.lookup(thing.codec_id):
+            raise ConfigError(f"{thing!r} is not numcodecs' own {thing.codec_id}: use it in format 2")
+        config = thing.get_config()
+        if thing.codec_id == "blosc":
+            config["typesize"] = getattr(thing, "_typesize", None)
+        return _from_metadata(config)
+    if isinstance(thing, Mapping) and isinstance(thing.get("id", thing.get("name")), str):
+        return _from_metadata(thing)
+    hint = f": call it, as in {thing.__name__}()" if isinstance(thing, type) else ""
+    raise ConfigError(f"{thing!r} is not a codec, nor a dict with an 'id' or a 'name'{hint}")
+
+
+def listed(codecs: Any) -> list[Any]:
+    """Return the items of a `codecs` argument: a pipeline, a sequence, one codec or `None`."""
+    if codecs is None:
+        return []
+    if isinstance(codecs, Iterable) and not isinstance(codecs, Mapping | str | bytes | AnyCodec):
+        return list(codecs)
+    return [codecs]
+
+
+def is_numcodec(thing: Any) -> bool:
+    return not isinstance(thing, type) and hasattr(thing, "codec_id") and hasattr(thing, "get_config")
+
+
+def portable(codec: Any) -> Any:
+    """Return what stands for a codec in a pickle. zarr's own load in one version only: use metadata."""
+    if type(codec) is zarr.codecs.ShardingCodec:
+        metadata = thaw(codec.to_dict())
+        for name in ("codecs", "index_codecs"):
+            metadata["configuration"][name] = [portable(inner) for inner in getattr(codec, name)]
+        return metadata
+    return thaw(codec.to_dict()) if _is_from(codec, "zarr") else codec
+
+
+def _is_from(codec: Any, package: str) -> bool:
+    return type(codec).__module__.partition(".")[0] == package
+
+
+def _from_zarr(codec: Any) -> Any:
+    if not _is_from(codec, "zarr") or isinstance(codec, compat.V2Codec):
+        return codec
+    metadata = codec.to_dict()
+    cls = registry.BUILT_IN.get(metadata["name"].removeprefix("numcodecs."))
+    if cls is None:
+        return codec
+    unset = {"typesize": None, "shuffle": -1}
+    for name in compat.unset_blosc_options(codec):
+        metadata["configuration"][name] = unset[name]
+    return cls.from_dict(metadata)
+
+
+def _from_metadata(metadata: Mapping[str, Any]) -> Any:
+    name = metadata["id"] if "id" in metadata else metadata["name"]
+    if (cls := registry.lookup(name)) is not None:
+        return cls.from_dict(metadata)
+    if "id" not in metadata:
+        return _zarr_codec(dict(metadata))
+    config = {key: value for key, value in metadata.items() if key != "id"}
+    for spelling in (name, f"numcodecs.{name}"):
+        if compat.zarr_codec_paths(spelling):
+            return _zarr_codec({"name": spelling, "configuration": config})
+    try:
+        get_codec(metadata)
+    except ValueError as error:
+        raise _unknown(name) from error
+    raise ConfigError(f"numcodecs' {name!r} has no counterpart in zarr's format 3: use it in format 2")
+
+
+def _zarr_codec(metadata: dict[str, Any]) -> Any:
+    name = metadata["name"]
+    if not compat.zarr_codec_paths(name):
+        raise _unknown(name)
+    try:
+        with compat.quiet_wrappers():
+            return get_codec_class(name).from_dict(metadata)
+    except CodecError:
+        raise
+    except (TypeError, ValueError, KeyError) as error:
+        raise ConfigError(f"zarr cannot build {name!r} from its metadata: {error}", codec=name) from error
+
+
+def _unknown(name: str) -> ConfigError:
+    message = f"there is no codec named {name!r}: check the spelling, or install or import what defines it"
+    return ConfigError(message, codec=name)

@@ -1,0 +1,99 @@
+"""Checks and canonical forms for codec parameters, so that each has one spelling."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, NoReturn
+
+import numpy as np
+
+from codecjar.errors import ConfigError
+from codecjar.spec import dtype_literal
+
+
+class FrozenDict(dict[str, Any]):
+    """A hashable dict with sorted keys, for a parameter that is a mapping."""
+
+    def __hash__(self) -> int:  # type: ignore[override]
+        return hash(tuple(self.items()))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return FrozenDict, (dict(self),)
+
+    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise TypeError("a codec's parameters cannot be changed")
+
+    __setitem__ = __delitem__ = __ior__ = clear = pop = popitem = setdefault = update = _refuse
+
+
+def freeze(value: Any) -> Any:
+    """Turn an argument into immutable Python values, free of NumPy types."""
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.tolist()
+        return float(value) if isinstance(value, np.longdouble) else freeze(value)
+    if isinstance(value, np.dtype) or (isinstance(value, type) and issubclass(value, np.generic)):
+        return freeze(dtype_literal(np.dtype(value)))
+    if isinstance(value, Mapping):
+        return FrozenDict((key, freeze(value[key])) for key in sorted(value))
+    return tuple(map(freeze, value)) if type(value) in (list, tuple) else value
+
+
+def thaw(value: Any) -> Any:
+    """Undo `freeze` as far as JSON needs."""
+    if isinstance(value, Mapping):
+        return {key: thaw(item) for key, item in value.items()}
+    return [thaw(item) for item in value] if type(value) in (list, tuple) else value
+
+
+def put(codec: object, **fields: Any) -> None:
+    """Set fields of a frozen codec while it is being built."""
+    vars(codec).update(fields)
+
+
+def refuse(codec: object, name: str, allowed: str) -> NoReturn:
+    title = type(codec).__name__
+    raise ConfigError(f"{title} {name} must be {allowed}, not {getattr(codec, name)!r}", codec=title)
+
+
+def integer(codec: object, name: str, low: int, high: int, *, optional: bool = False) -> None:
+    value = getattr(codec, name)
+    if value is None and optional:
+        return
+    if isinstance(value, bool) or not isinstance(value, int) or not low <= value <= high:
+        refuse(codec, name, f"an integer from {low} to {high}" + (", or None" if optional else ""))
+    put(codec, **{name: int(value)})
+
+
+def number(codec: object, name: str) -> None:
+    """Check for a finite number, and spell a whole one as an integer."""
+    value = getattr(codec, name)
+    if isinstance(value, bool) or not isinstance(value, int | float) or not math.isfinite(value):
+        refuse(codec, name, "a finite number")
+    put(codec, **{name: int(value) if value == int(value) and abs(value) <= 2**53 else float(value)})
+
+
+def choice(codec: object, name: str, options: Sequence[Any]) -> None:
+    value = getattr(codec, name)
+    if value not in options:
+        refuse(codec, name, "one of " + ", ".join(map(repr, options)))
+    put(codec, **{name: options[options.index(value)]})
+
+
+def dtype(codec: object, name: str, kinds: str, allowed: str, *, optional: bool = True) -> None:
+    """Check for a dtype of one of NumPy's `kinds`, and spell it like `'<f4'`."""
+    value = getattr(codec, name)
+    if value is None and optional:
+        return
+    try:
+        parsed = None if value is None else np.dtype(value)
+    except (TypeError, ValueError, SyntaxError):
+        parsed = None
+    if parsed is None or parsed.kind not in kinds or parsed.itemsize == 0 or parsed.char in "gG":
+        refuse(codec, name, allowed)
+    put(codec, **{name: parsed.str})
+
+
+def clamp(config: dict[str, Any], name: str, low: int, high: int, *, below: int | None = None) -> None:
+    """Bring a stored integer into range. A library may read one that is too low as `below`."""
+    value = config.get(name)
+    if isinstance(value, int | float):
+        config[name] = below if value < low and below is not None else min(max(int(value), low), high)

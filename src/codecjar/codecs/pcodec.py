@@ -1,0 +1,111 @@
+"""`PCodec`: lossless compression made for numbers."""
+
+from typing import Any, Literal
+
+import numpy as np
+
+from codecjar._libraries import library
+from codecjar.codecs import params
+from codecjar.codecs.roles import ArrayBytesCodec
+from codecjar.errors import ConfigError
+from codecjar.spec import Array, ArraySpec, Bytes, is_rounded
+
+
+class PCodec(ArrayBytesCodec, codec_name="pcodec"):
+    """Pcodec, often the smallest lossless choice for numbers. Stored as `numcodecs.pcodec`.
+
+    Takes integers, floats and dates of 2, 4 or 8 bytes. Needs the extra `pcodec`, in every reader too.
+
+    Args:
+        level: From 0 to 12.
+        mode_spec: `"auto"` looks for structure such as a common multiple; `"classic"` doesn't.
+        delta_spec: `"auto"`, `"no_op"`, `"try_consecutive"` or `"try_lookback"`.
+        paging_spec: Always `"equal_pages_up_to"`.
+        delta_encoding_order: From 0 to 7. `"try_consecutive"` needs it.
+        equal_pages_up_to: The most elements in a page.
+    """
+
+    level: int = 8
+    mode_spec: Literal["auto", "classic"] = "auto"
+    delta_spec: Literal["auto", "no_op", "none", "try_consecutive", "try_lookback"] = "auto"
+    paging_spec: Literal["equal_pages_up_to"] = "equal_pages_up_to"
+    delta_encoding_order: int | None = None
+    equal_pages_up_to: int = 262144
+
+    def __post_init__(self) -> None:
+        params.integer(self, "level", 0, 12)
+        params.choice(self, "mode_spec", ("auto", "classic"))
+        if self.delta_spec == "none":  # numcodecs' older spelling
+            params.put(self, delta_spec="no_op")
+        params.choice(self, "delta_spec", ("auto", "no_op", "try_consecutive", "try_lookback"))
+        params.choice(self, "paging_spec", ("equal_pages_up_to",))
+        params.integer(self, "delta_encoding_order", 0, 7, optional=self.delta_spec != "try_consecutive")
+        if self.delta_encoding_order is not None and self.delta_spec in ("no_op", "try_lookback"):
+            params.refuse(self, "delta_encoding_order", f"None with delta_spec={self.delta_spec!r}")
+        params.integer(self, "equal_pages_up_to", 1, 1 << 24)
+
+    @classmethod
+    def _legalise(cls, config: dict[str, Any]) -> None:
+        params.clamp(config, "level", 0, 12)
+        params.clamp(config, "equal_pages_up_to", 1, 1 << 24)
+        if config.get("mode_spec") not in ("auto", "classic"):  # a stream records how it was made
+            config["mode_spec"] = "auto"
+
+    def _numcodecs_configuration(self) -> dict[str, Any]:
+        library("pcodec")
+        return self._configuration()
+
+    def _check_storable(self) -> None:
+        library("pcodec")
+
+    def check_spec(self, spec: ArraySpec) -> None:
+        library("pcodec")
+        if spec.dtype.kind not in "iufmM" or spec.dtype.itemsize not in (2, 4, 8):
+            message = f"PCodec needs numbers or dates of 2, 4 or 8 bytes, not {spec.dtype}: use Zstd instead"
+            raise ConfigError(message, codec=self._title)
+
+    def _size_bound(self, spec: ArraySpec) -> int:
+        return 2 * spec.nbytes + 256 * (spec.size // self.equal_pages_up_to) + (1 << 20)
+
+    def encode_chunk(self, data: Array, spec: ArraySpec) -> Bytes:
+        pcodec = library("pcodec")
+        if self.delta_encoding_order is None:
+            delta = getattr(pcodec.DeltaSpec, self.delta_spec)()
+        else:
+            delta = pcodec.DeltaSpec.try_consecutive(self.delta_encoding_order)
+        config = pcodec.ChunkConfig(
+            compression_level=self.level,
+            mode_spec=getattr(pcodec.ModeSpec, self.mode_spec)(),
+            delta_spec=delta,
+            paging_spec=pcodec.PagingSpec.equal_pages_up_to(self.equal_pages_up_to),
+        )
+        values = np.require(data, data.dtype.newbyteorder("="), ["C", "A"]).reshape(-1)
+        result: Bytes = pcodec.standalone.simple_compress(_as_numbers(values), config)
+        return result
+
+    def decode_chunk(self, data: Bytes, spec: ArraySpec, *, limit: int, out: Array | None = None) -> Array:
+        stream, result = bytes(data), np.empty(spec.size, spec.dtype.newbyteorder("="))
+        try:
+            _decode_into(stream, _as_numbers(result))
+        except RuntimeError:
+            if not is_rounded(spec):
+                raise
+            _decode_into(stream, result.view(f"i{result.itemsize}"))
+        return result.reshape(spec.shape)
+
+
+def _as_numbers(values: Array) -> Array:
+    return values.view(np.int64) if values.dtype.kind in "mM" else values.view(values.dtype.str)
+
+
+def _decode_into(stream: bytes, target: Array) -> None:
+    try:
+        progress = library("pcodec").standalone.simple_decompress_into(stream, target)
+    except BaseException as error:
+        if type(error).__name__ != "PanicException":  # Rust's panic is no `Exception`, and has no module
+            raise
+        raise ValueError(str(error)) from error
+    if not progress.finished:
+        raise ValueError(f"it holds more than the {target.size} elements that belong")
+    if progress.n_processed != target.size:
+        raise ValueError(f"it holds {progress.n_processed} elements where {target.size} belong")

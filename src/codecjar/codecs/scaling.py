@@ -1,0 +1,143 @@
+"""`FixedScaleOffset`: packs values into small integers."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from codecjar.codecs import guards, params
+from codecjar.errors import ConfigError, DataLossError
+from codecjar.spec import Array, ArraySpec
+
+
+class FixedScaleOffset(guards.TypedFilter, codec_name="fixedscaleoffset"):
+    """Stores `round((x - offset) * scale)`. Stored as `numcodecs.fixedscaleoffset`.
+
+    For floats the error is at most `0.5 / abs(scale) + 2 * eps * (abs(x) + abs(offset))`, where `eps` is
+    that of `dtype`. Integers are exact if `abs(scale) >= 1`, and otherwise within `0.5 / abs(scale) + 1`.
+    A value that `astype` cannot hold raises, as does a fill value that would not come back.
+
+    Args:
+        offset: The value that is stored as zero.
+        scale: The stored steps in one unit of the data.
+        dtype: The dtype of the data. Inferred by default.
+        astype: The dtype to store, usually an integer. `dtype` by default.
+    """
+
+    offset: float
+    scale: float
+    dtype: DTypeLike | None = None
+    astype: DTypeLike | None = None
+
+    _kinds = "iuf"
+    _kinds_in_words = "an integer or float dtype"
+
+    def __post_init__(self) -> None:
+        params.number(self, "offset")
+        params.number(self, "scale")
+        if self.scale == 0:
+            params.refuse(self, "scale", "a number other than zero")
+        self._parse_dtypes()
+
+    def check_spec(self, spec: ArraySpec) -> None:
+        super().check_spec(spec)
+        if spec.dtype.kind == "f" or abs(self.scale) < 1:
+            guards.refuse_after_delta(self, spec)
+
+    def _check_fill(self, spec: ArraySpec) -> None:
+        if spec.fill_value is None or self._encoded_fill(spec) is not None:
+            return
+        usable = self._usable_fill(spec)
+        raise ConfigError(
+            f"FixedScaleOffset cannot store fill_value {spec.fill_value!s} exactly as {self._target(spec)}: "
+            + ("change offset or scale" if usable is None else f"use fill_value={usable!s}"),
+            codec=self._title,
+        )
+
+    def _usable_fill(self, spec: ArraySpec) -> Any:
+        """Find a value near the fill value, or at an end of the range, that comes back exactly."""
+        after = self._dtypes(spec)[1]
+        if after.kind == "f":
+            return np.nan if spec.dtype.kind == "f" else None
+        low, high = guards.integer_range(after)
+        wanted = (float(spec.fill_value) - self.offset) * self.scale
+        nearest = round(min(max(wanted, low), high)) if np.isfinite(wanted) else high
+        for code in (nearest, high, low, 0, 1):
+            with np.errstate(all="ignore"):
+                value = self._unscale(np.array([min(code, high)], after), spec.dtype)[0]
+            if np.isfinite(value) and self._encoded_fill(ArraySpec((), spec.dtype, value)) is not None:
+                return value
+        return None
+
+    @np.errstate(all="ignore")
+    def encode_chunk(self, data: Array, spec: ArraySpec) -> Array:
+        before, after = self._dtypes(spec)
+        values = np.ascontiguousarray(data, before)
+        # float32 has bits to spare for 16-bit codes, as long as the parameters are far from its limits.
+        tame = 1e-30 < abs(self.scale) < 1e30 and abs(self.offset) < 1e30
+        narrow = before == np.float32 and after.itemsize <= 2 and tame
+        codes = np.subtract(values, float(self.offset), dtype=np.float32 if narrow else np.float64)
+        codes *= float(self.scale)
+        np.rint(codes, out=codes)
+        if after.kind != "f" and (wrong := guards.outside_range(codes, after)) is not None:
+            guards.lose(self, values, wrong, f"as {self._target(spec)}: {self._way_out(values[wrong][0])}")
+        stored: Array = codes.astype(after, copy=False)
+        if before.kind != "f" or after.kind == "f" or before.itemsize == 2 or not tame:
+            self._check_round_trip(values, stored, spec)
+        if (fill := guards.special_fill(spec)) is not None:
+            self._check_fill_cells(values, stored, fill)
+        return stored.reshape(data.shape)
+
+    def _check_round_trip(self, values: Array, stored: Array, spec: ArraySpec) -> None:
+        """Decode again, where the range alone doesn't show that the values come back."""
+        bound: Any = 0.5 / abs(self.scale)
+        if values.dtype.kind == "f":
+            eps = 2 * float(np.finfo(values.dtype).eps)
+            finite = np.abs(np.where(np.isfinite(values), values, 0), dtype=np.float64)
+            bound = eps * finite + (bound + eps * abs(self.offset))
+            wrong = guards.outside_bound(values, self._unscale(stored, values.dtype), bound)
+        else:
+            unscaled = self._unscale(stored, np.dtype(np.float64))
+            beyond = guards.outside_range(np.trunc(unscaled), values.dtype)
+            bound = 0 if abs(self.scale) >= 1 else bound + 1
+            wrong = guards.outside_bound(values, unscaled.astype(values.dtype), bound)
+            wrong = wrong if beyond is None else wrong | beyond
+        if wrong.any():
+            how = f"within its bound as {self._target(spec)}: widen astype or change scale"
+            guards.lose(self, values, wrong, how)
+
+    def _check_fill_cells(self, values: Array, stored: Array, fill: Any) -> None:
+        cells = (values == fill).reshape(-1)
+        first = int(np.argmax(cells)) if cells.size else 0
+        if cells[first : first + 1].any():
+            decoded = self._unscale(stored.reshape(-1)[first : first + 1], values.dtype)[0]
+            if decoded != fill:
+                raise DataLossError(
+                    f"FixedScaleOffset cannot store the fill value {fill!s}, which would come back as "
+                    f"{decoded!s}: write whole chunks without it, or use another fill_value",
+                    codec=self._title,
+                    value=fill.item(),
+                )
+
+    @np.errstate(all="ignore")
+    def decode_chunk(self, data: Array, spec: ArraySpec, *, limit: int, out: Array | None = None) -> Array:
+        return self._unscale(data.reshape(-1), self._dtypes(spec)[0]).reshape(spec.shape)
+
+    def _unscale(self, codes: Array, dtype: np.dtype[Any]) -> Array:
+        # The same arithmetic as numcodecs', so that every reader sees the same values.
+        values: Array = codes / float(self.scale)
+        values += float(self.offset)
+        return values.astype(dtype, copy=False)
+
+    def _target(self, spec: ArraySpec) -> str:
+        after = self._dtypes(spec)[1]
+        if after.kind == "f":
+            return str(after)
+        low, high = sorted(code / self.scale + self.offset for code in guards.integer_range(after))
+        return f"{after} (range {low} to {high})"
+
+    @staticmethod
+    def _way_out(value: Any) -> str:
+        if np.isfinite(value):
+            return "widen astype, lower scale or move offset"
+        return "replace it with a fill value in that range, or use Quantize or BitRound"

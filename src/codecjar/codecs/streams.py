@@ -1,0 +1,114 @@
+"""`BZ2` and `LZMA`, on the standard library's streaming decoders."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from codecjar._libraries import library
+from codecjar.codecs import params
+from codecjar.codecs.chunks import TooLarge
+from codecjar.codecs.roles import BytesBytesCodec
+from codecjar.errors import ConfigError
+from codecjar.spec import ArraySpec, Bytes
+
+_XZ, _ALONE, _RAW = 1, 2, 3
+_EXTREME = 1 << 31
+_PRESETS = (None, *range(10), *range(_EXTREME, _EXTREME + 10))
+
+
+class BZ2(BytesBytesCodec, codec_name="bz2"):
+    """bzip2, which carries a CRC-32. Stored as `numcodecs.bz2`.
+
+    Args:
+        level: From 1 to 9.
+    """
+
+    level: int = 1
+
+    def __post_init__(self) -> None:
+        params.integer(self, "level", 1, 9)
+
+    @classmethod
+    def _legalise(cls, config: dict[str, Any]) -> None:
+        params.clamp(config, "level", 1, 9)
+
+    def encode_chunk(self, data: Bytes, spec: ArraySpec) -> Bytes:
+        result: Bytes = library("bz2").compress(data, self.level)
+        return result
+
+    def decode_chunk(self, data: Bytes, spec: ArraySpec, *, limit: int, out: Bytes | None = None) -> Bytes:
+        return _decode_streams(data, library("bz2").BZ2Decompressor, b"BZh", limit)
+
+
+class LZMA(BytesBytesCodec, codec_name="lzma"):
+    """LZMA, with the options of Python's `lzma` module. Stored as `numcodecs.lzma`.
+
+    Args:
+        format: `lzma.FORMAT_XZ` (1), `lzma.FORMAT_ALONE` (2) or `lzma.FORMAT_RAW` (3).
+        check: The checksum, such as `lzma.CHECK_CRC32`. -1 means CRC-64 for XZ; the others have none.
+        preset: From 0 to 9, perhaps with `lzma.PRESET_EXTREME`. Not together with `filters`.
+        filters: A chain of filter dicts. In zarr they need `FORMAT_RAW`, which in turn needs them.
+    """
+
+    format: int = _XZ
+    check: int = -1
+    preset: int | None = None
+    filters: Sequence[Mapping[str, int]] | None = None
+
+    def __post_init__(self) -> None:
+        params.choice(self, "format", (_XZ, _ALONE, _RAW))
+        params.choice(self, "check", (-1, 0, 1, 4, 10) if self.format == _XZ else (-1, 0))
+        if self.preset not in _PRESETS:
+            params.refuse(self, "preset", "from 0 to 9, perhaps with lzma.PRESET_EXTREME, or None")
+        params.choice(self, "preset", _PRESETS)
+        if self.filters is not None or self.format == _RAW:
+            try:
+                library("lzma").LZMACompressor(**self._configuration())
+            except (TypeError, ValueError, OverflowError, library("lzma").LZMAError) as error:
+                raise ConfigError(f"{self!r} is not usable: {error}", codec=self._title) from error
+
+    @classmethod
+    def _legalise(cls, config: dict[str, Any]) -> None:
+        if config.get("format") == 0:  # FORMAT_AUTO can only read, and reads XZ or ALONE as we do
+            config["format"] = _XZ
+        if config.get("filters") is not None:
+            config["preset"] = None
+
+    def _check_storable(self) -> None:
+        if self.filters is not None and self.format != _RAW:
+            message = "LZMA: stock zarr reads filters only in the raw format. Pass format=lzma.FORMAT_RAW"
+            raise ConfigError(message, codec=self._title)
+
+    def encode_chunk(self, data: Bytes, spec: ArraySpec) -> Bytes:
+        result: Bytes = library("lzma").compress(data, self.format, self.check, self.preset, self.filters)
+        return result
+
+    def decode_chunk(self, data: Bytes, spec: ArraySpec, *, limit: int, out: Bytes | None = None) -> Bytes:
+        decoder = library("lzma").LZMADecompressor
+        if self.format == _RAW:
+            starts = (b"\x01", *(bytes([byte]) for byte in range(0xE0, 0x100)))  # LZMA2's first control byte
+            return _decode_streams(data, lambda: decoder(_RAW, filters=self.filters), starts, limit)
+        magic = b"\xfd7zXZ\0"
+        if data[:6] == magic:
+            return _decode_streams(data, lambda: decoder(_XZ), magic, limit)
+        # Nothing protects this header's dictionary size, and no dictionary need outgrow the output.
+        dictionary = min(int.from_bytes(data[1:5], "little"), limit)
+        patched = b"".join((data[:1], dictionary.to_bytes(4, "little"), data[5:]))
+        return _decode_streams(patched, lambda: decoder(_ALONE), bytes(data[:5]), limit)
+
+
+def _decode_streams(
+    data: Bytes, new_decoder: Callable[[], Any], magic: bytes | tuple[bytes, ...], limit: int
+) -> Bytes:
+    """Decode streams that follow one another, perhaps with zeros between. Ignore what trails them."""
+    pieces = []
+    while True:
+        decoder = new_decoder()
+        pieces.append(decoder.decompress(data, limit + 1))
+        limit -= len(pieces[-1])
+        if limit < 0:
+            raise TooLarge
+        if not decoder.eof:
+            raise ValueError("the stream is cut short")
+        data = rest = decoder.unused_data.lstrip(b"\0")
+        if not rest.startswith(magic):
+            return b"".join(pieces)

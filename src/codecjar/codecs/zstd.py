@@ -1,0 +1,128 @@
+"""`Zstd`, on the zstandard library."""
+
+import threading
+from typing import Any
+
+import numpy as np
+
+from codecjar._libraries import library
+from codecjar.codecs import params
+from codecjar.codecs.chunks import BYTE, TooLarge
+from codecjar.codecs.roles import BytesBytesCodec
+from codecjar.spec import ArraySpec, Bytes
+
+_MAGIC = b"\x28\xb5\x2f\xfd"
+_SKIPPABLE_MAGIC = 0x184D2A5  # the low four bits are free
+_LARGEST_BLOCK = 1 << 17
+_LARGEST_KEPT_CONTEXT = 32 << 20
+_PIECE = 1 << 20
+
+
+class _Contexts(threading.local):
+    """Making a context costs as much as coding a small chunk, so each thread keeps its last ones."""
+
+    settings: tuple[int, bool] | None = None
+    compressor: Any = None
+    decompressor: Any = None
+
+
+_contexts = _Contexts()
+
+
+class Zstd(BytesBytesCodec, codec_name="zstd"):
+    """Zstandard. Stored as `zstd`, which every zarr library reads.
+
+    Args:
+        level: From -131072 (fastest) to 22 (smallest). 0 is the library's default, 3.
+        checksum: Store a checksum of the content, so that any damage is found.
+    """
+
+    level: int = 0
+    checksum: bool = False
+
+    _in_specification = True
+
+    def __post_init__(self) -> None:
+        params.integer(self, "level", -131072, 22)
+        params.choice(self, "checksum", (False, True))
+
+    @classmethod
+    def _legalise(cls, config: dict[str, Any]) -> None:
+        params.clamp(config, "level", -131072, 22)
+
+    def encode_chunk(self, data: Bytes, spec: ArraySpec) -> Bytes:
+        contexts, settings = _contexts, (self.level, self.checksum)
+        if contexts.settings != settings:
+            new = library("zstandard").ZstdCompressor(level=self.level, write_checksum=self.checksum)
+            contexts.settings, contexts.compressor = settings, new
+        result: Bytes = contexts.compressor.compress(data)
+        if len(data) > _PIECE and contexts.compressor.memory_size() > _LARGEST_KEPT_CONTEXT:
+            contexts.settings = contexts.compressor = None
+        return result
+
+    def decode_chunk(self, data: Bytes, spec: ArraySpec, *, limit: int, out: Bytes | None = None) -> Bytes:
+        zstandard = library("zstandard")
+        decompressor = _contexts.decompressor
+        if decompressor is None:
+            decompressor = _contexts.decompressor = zstandard.ZstdDecompressor(max_window_size=1 << 31)
+        size = zstandard.frame_content_size(data)
+        if 0 < size <= limit and data[:4] == _MAGIC:
+            if size <= _LARGEST_BLOCK:
+                try:
+                    result: Bytes = decompressor.decompress(data, allow_extra_data=False)
+                    return result
+                except zstandard.ZstdError:
+                    pass  # more frames, or damage: the general path tells which
+            elif _frame_end(data, 0) == len(data):
+                if out is None or len(out) != size:
+                    out = np.empty(size, BYTE).data
+                # Given the whole frame and room for all of it, zstd decodes in one pass with no buffer.
+                if decompressor.stream_reader(data, read_size=len(data)).readinto(out) != size:
+                    raise ValueError("the frame is shorter than its header says")
+                return out
+        return _decode_frames(memoryview(data), limit)
+
+
+def _decode_frames(data: memoryview, limit: int) -> Bytes:
+    """Decode any series of frames, with or without stated sizes."""
+    zstandard = library("zstandard")
+    decompressor = zstandard.ZstdDecompressor(max_window_size=1 << 31)  # its window must not outlive the call
+    result, start = bytearray(), 0
+    while start < len(data):
+        end = _frame_end(data, start)
+        frame, start, before = data[start:end], end, len(result)
+        if frame[:4] != _MAGIC:
+            continue
+        stated = zstandard.frame_content_size(frame)
+        if stated > len(frame) // 3 * _LARGEST_BLOCK:
+            raise ValueError(f"a frame of {len(frame)} bytes cannot hold the {stated} that it claims")
+        if before + stated > limit:
+            raise TooLarge
+        reader = decompressor.stream_reader(frame)
+        while piece := reader.read(min(_PIECE, limit + 1 - len(result))):
+            result += piece
+            if len(result) > limit:
+                raise TooLarge
+        if stated >= 0 and len(result) - before != stated:
+            raise ValueError("a frame's size differs from what its header says")
+    return result
+
+
+def _frame_end(data: Bytes, start: int) -> int:
+    """Walk one frame's blocks (RFC 8878). The streaming decoder takes a cut frame for an unfinished one."""
+    magic = int.from_bytes(data[start : start + 4], "little")
+    if magic >> 4 == _SKIPPABLE_MAGIC:
+        end = start + 8 + int.from_bytes(data[start + 4 : start + 8], "little")
+    elif data[start : start + 4] == _MAGIC:
+        end = start + library("zstandard").frame_header_size(data[start : start + 18])
+        last = 0
+        while not last and end <= len(data):
+            header = int.from_bytes(data[end : end + 3], "little")
+            last, is_run = header & 1, header & 6 == 2
+            end += 3 + (1 if is_run else header >> 3)
+        end += data[start + 4] & 4  # the flag for a checksum equals its length
+    else:
+        raise ValueError(f"no zstd frame begins at byte {start}")
+    if end > len(data):
+        raise ValueError("the stream is cut short")
+    return end

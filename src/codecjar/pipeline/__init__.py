@@ -1,0 +1,1 @@
+"""A chain of codecs applied to one chunk: no I/O."""

@@ -1,0 +1,144 @@
+"""The contract that every codec keeps, as a check for your own."""
+
+import copy
+import dataclasses
+import json
+import pickle
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import zarr
+
+from codecjar.codecs.base import Codec
+from codecjar.codecs.guards import differs
+from codecjar.errors import ConfigError, CorruptDataError, DataLossError
+from codecjar.pipeline.binding import by_role
+from codecjar.pipeline.value import Pipeline
+from codecjar.spec import Array, ArraySpec
+
+__all__ = ["check_codec"]
+
+_LOSSY = ("bitround", "quantize", "fixedscaleoffset", "astype", "zfpy")
+
+
+def check_codec(codec: Any, *arrays: Any, max_error: float | None = None) -> None:
+    """Raise `AssertionError` unless `codec` keeps the contract.
+
+    The codec must survive pickling, copying, JSON and `repr` as an equal value. Each array must come back
+    from every memory layout, with the same bytes each time and the input untouched, both through a
+    `Pipeline` and through a zarr array. A chunk that is cut short must not decode to a wrong shape, or
+    raise anything but `CorruptDataError`.
+
+    Args:
+        codec: The codec to check.
+        *arrays: Arrays that it must take. Without any, it is tried on those of a few samples that it takes.
+        max_error: For a lossy codec, the most that a value may change. By default values must come back
+            exactly, except through codecjar's own lossy codecs, which check their bounds as they encode.
+    """
+    _check_value(codec)
+    if max_error is None and type(codec).__module__ == "codecjar" and codec.codec_name in _LOSSY:
+        max_error = np.inf
+    before = pickle.dumps(codec)
+    samples = [np.asarray(array) for array in arrays] or list(_samples_taken_by(codec))
+    _require(bool(samples), codec, "takes none of the sample arrays: pass some of your own")
+    for array in samples:
+        _check_pipeline(codec, array, max_error)
+        if array.size:
+            _check_in_zarr(codec, array, max_error)
+    _require(pickle.dumps(codec) == before, codec, "has another pickle after use")
+
+
+def _require(condition: bool, codec: Any, problem: str) -> None:
+    if not condition:
+        raise AssertionError(f"{codec!r} {problem}")
+
+
+def _check_value(codec: Any) -> None:
+    _require(isinstance(codec, Codec), codec, "is not a subclass of one of codecjar's three roles")
+    ways: dict[str, Any] = {
+        **{f"pickle protocol {n}": lambda n=n: pickle.loads(pickle.dumps(codec, n)) for n in range(6)},
+        "copy": lambda: copy.copy(codec),
+        "deepcopy": lambda: copy.deepcopy(codec),
+        "dataclasses.replace": lambda: dataclasses.replace(codec),
+        "JSON": lambda: type(codec).from_dict(json.loads(json.dumps(codec.to_dict()))),
+        "repr": lambda: eval(repr(codec), {type(codec).__name__: type(codec), "nan": np.nan, "inf": np.inf}),
+    }
+    for name, rebuild in ways.items():
+        try:
+            twin = rebuild()
+            same = twin == codec and hash(twin) == hash(codec)
+        except Exception as error:
+            raise AssertionError(f"{codec!r} does not survive {name}: {error}") from error
+        _require(same, codec, f"is another value after {name}")
+
+
+def _samples_taken_by(codec: Codec) -> Iterator[Array]:
+    ramp = np.arange(96).reshape(8, 12) // 2
+    for array in (*(ramp.astype(dtype) for dtype in ("u1", "i2", "i4", "i8", "f4", "f8")), ramp % 3 == 0):
+        try:
+            Pipeline(codec).encode(array)
+        except (ConfigError, DataLossError):
+            continue
+        yield array
+
+
+def _check_pipeline(codec: Codec, array: Array, max_error: float | None) -> None:
+    pipeline, spec = Pipeline(codec), ArraySpec.of(array)
+    strided = np.stack([array, array], axis=-1)[..., 0]
+    encoded = set()
+    for layout in (array.copy("C"), array.copy("F"), strided, array.copy("C")):
+        try:
+            encoded.add(data := bytes(pipeline.encode(layout)))
+        except ValueError as error:
+            _require("read-only" not in str(error), codec, "modifies its input")
+            raise
+        _require(not np.any(differs(layout, array)), codec, "modifies its input")
+        try:
+            results = pipeline.decode(data, spec), pipeline.decode(data, spec, out=np.empty_like(layout))
+        except CorruptDataError as error:
+            raise AssertionError(f"{codec!r} cannot decode what it encoded: {error}") from error
+        for result in results:
+            _check_result(codec, array, result, max_error)
+    _require(len(encoded) == 1, codec, "gives different bytes for the same values")
+    for length in (0, len(data) // 2):
+        try:
+            result = pipeline.decode(data[:length], spec)
+        except CorruptDataError:
+            continue
+        _require(result.shape == spec.shape, codec, "decodes a cut chunk to another shape")
+
+
+def _check_in_zarr(codec: Codec, array: Array, max_error: float | None) -> None:
+    filters, serializer, compressors = by_role([codec])
+    try:
+        stored = zarr.create_array(
+            {},
+            shape=array.shape,
+            chunks=array.shape,
+            dtype=array.dtype,
+            fill_value=array.flat[0] if max_error is None else None,
+            filters=filters,
+            serializer=serializer or "auto",
+            compressors=compressors,
+            config={"write_empty_chunks": True},
+        )
+        stored[...] = array
+    except ConfigError:
+        if type(codec).__module__ != "codecjar":
+            raise
+        return  # some of our parameters suit a pipeline but not a store, which is their right
+    result = np.asarray(pickle.loads(pickle.dumps(stored))[...], array.dtype)
+    _check_result(codec, array, result, max_error)
+
+
+def _check_result(codec: Codec, array: Array, result: Array, max_error: float | None) -> None:
+    _require((result.shape, result.dtype) == (array.shape, array.dtype), codec, "changes the shape or dtype")
+    changed = np.asarray(differs(array, result))
+    if max_error is None or not changed.any():
+        _require(not changed.any(), codec, "changes values. If it is lossy, pass max_error=")
+        return
+    with np.errstate(all="ignore"):
+        errors = np.abs(array[changed].astype(complex) - result[changed].astype(complex))
+    _require(bool(np.isfinite(errors).all()), codec, "changes values to or from NaN or infinity")
+    _require(errors.max() <= max_error, codec, f"changes a value by {errors.max()}, more than {max_error}")

@@ -1,0 +1,77 @@
+"""What the tests share."""
+
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import codecjar as cj
+from codecjar.codecs.registry import BUILT_IN
+
+ROOT = Path(__file__).parent.parent
+SHARED = ROOT.parent / "shared"
+needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="the shared data folder is absent")
+needs_posix = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs POSIX")
+
+REQUIRED_ARGUMENTS = {
+    "astype": {"encode_dtype": "f4"},
+    "bitround": {"keepbits": 9},
+    "fixedscaleoffset": {"offset": 0, "scale": 4, "astype": "i2"},
+    "quantize": {"digits": 2},
+}
+CODECS = [cls(**REQUIRED_ARGUMENTS.get(name, {})) for name, cls in BUILT_IN.items()]
+"""One of each registered codec, so that a new one is tested by being defined."""
+
+
+def name_of(value):
+    return type(value).__name__ if isinstance(value, cj.Codec) else None
+
+
+def sample_for(codec, shape=(12, 20)):
+    """Return values that every codec in `CODECS` keeps exactly."""
+    ramp = (np.arange(int(np.prod(shape))).reshape(shape) * 7 % 97 + 1) / 4
+    return np.asarray(ramp > 9 if isinstance(codec, cj.PackBits) else ramp)
+
+
+def field(shape, dtype="f4", seed=0):
+    """Return smooth data with some noise, like a temperature field."""
+    rng = np.random.default_rng(seed)
+    walk = np.cumsum(rng.normal(0, 0.05, int(np.prod(shape))))
+    return (280 + 10 * np.sin(walk)).reshape(shape).astype(dtype)
+
+
+def zarr_arguments(*codecs):
+    """Sort codecs into the arguments of `zarr.create_array`."""
+    return {
+        "filters": [codec for codec in codecs if isinstance(codec, cj.ArrayArrayCodec)],
+        "serializer": next((codec for codec in codecs if isinstance(codec, cj.ArrayBytesCodec)), "auto"),
+        "compressors": [codec for codec in codecs if isinstance(codec, cj.BytesBytesCodec)],
+    }
+
+
+def round_trip(codecs, array, fill_value=None):
+    pipeline, spec = cj.Pipeline(codecs), cj.ArraySpec(array.shape, array.dtype, fill_value)
+    return pipeline.decode(pipeline.encode(array, spec), spec)
+
+
+def run_python(source, *args, python=sys.executable, cwd=None):
+    """Run source text or a script in a new interpreter, and return what it printed."""
+    program = [str(source)] if isinstance(source, Path) else ["-c", textwrap.dedent(source)]
+    environment = {**os.environ, "PYTHONPATH": str(ROOT / "tests")}
+    result = subprocess.run(
+        [python, *program, *map(str, args)],
+        capture_output=True,
+        text=True,
+        env=environment,
+        cwd=cwd,
+        timeout=240,
+    )
+    assert result.returncode == 0, f"exit {result.returncode}\n{result.stdout}\n{result.stderr}"
+    return result.stdout
+
+
+WITHOUT_CODECJAR = "import sys; sys.modules['codecjar'] = None\n"

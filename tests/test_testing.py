@@ -1,0 +1,61 @@
+"""`check_codec` must fail codecs that break the contract."""
+
+import os
+
+import numpy as np
+import pytest
+
+import codecjar as cj
+from codecjar.testing import check_codec
+
+
+class Forgets(cj.ArrayArrayCodec, codec_name="tests.forgets"):
+    def encode_chunk(self, data, spec):
+        return np.round(data)
+
+    def decode_chunk(self, data, spec, *, limit, out=None):
+        return data
+
+
+class Scribbles(Forgets, codec_name="tests.scribbles"):
+    def encode_chunk(self, data, spec):
+        data += 1
+        return data
+
+
+class Salts(cj.BytesBytesCodec, codec_name="tests.salts"):
+    def encode_chunk(self, data, spec):
+        return os.urandom(8) + data
+
+    def decode_chunk(self, data, spec, *, limit, out=None):
+        return data[8:]
+
+
+class AssumesCOrder(Forgets, codec_name="tests.assumes"):
+    def encode_chunk(self, data, spec):
+        return data.ravel("K")
+
+
+class HoldsAnObject(Forgets, codec_name="tests.holds"):
+    thing: object = None
+
+
+@pytest.mark.parametrize(
+    ("codec", "problem"),
+    [
+        (Forgets(), "changes values"),
+        (Scribbles(), "modifies its input"),
+        (Salts(), "different bytes"),
+        (AssumesCOrder(), "changes values"),
+        (HoldsAnObject(object()), "another value after pickle"),
+    ],
+)
+def test_a_broken_codec_fails(codec, problem):
+    with pytest.raises(AssertionError, match=problem):
+        check_codec(codec, np.arange(12).reshape(3, 4) / 3)
+
+
+def test_a_lossy_codec_is_held_to_its_bound():
+    check_codec(Forgets(), np.arange(12) / 3, max_error=0.5)
+    with pytest.raises(AssertionError, match=r"more than 0\.1"):
+        check_codec(Forgets(), np.arange(12) / 3, max_error=0.1)

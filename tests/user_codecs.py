@@ -1,0 +1,78 @@
+"""Codecs as users would write them: on our bases, and on zarr's."""
+
+import asyncio
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+import zarr.abc.codec
+import zarr.dtype
+from zarr.registry import register_codec
+
+import codecjar as cj
+
+
+class Xor(cj.BytesBytesCodec, codec_name="tests.xor"):
+    key: int = 0x5A
+    tags: tuple = ()
+    options: dict = field(default_factory=dict)
+
+    def encode_chunk(self, data, spec):
+        return np.frombuffer(data, "u1") ^ np.uint8(self.key)
+
+    def decode_chunk(self, data, spec, *, limit, out=None):
+        return self.encode_chunk(data, spec)
+
+
+class Widen(cj.ArrayArrayCodec, codec_name="tests.widen"):
+    def encoded_spec(self, spec):
+        return cj.ArraySpec(spec.shape, "i8")
+
+    def encode_chunk(self, data, spec):
+        return data.astype("i8")
+
+    def decode_chunk(self, data, spec, *, limit, out=None):
+        return data.astype(spec.dtype)
+
+
+class WidenZarrsWay(cj.ArrayArrayCodec, codec_name="tests.widen2"):
+    encode_chunk, decode_chunk = Widen.encode_chunk, Widen.decode_chunk
+
+    def resolve_metadata(self, chunk_spec):
+        return replace(chunk_spec, dtype=zarr.dtype.Int64())
+
+
+@dataclass(frozen=True, slots=True)
+class Reversed(cj.ArrayBytesCodec, codec_name="tests.reversed"):
+    note: str = ""
+
+    def encode_chunk(self, data, spec):
+        return data.tobytes()[::-1]
+
+    def decode_chunk(self, data, spec, *, limit, out=None):
+        return np.frombuffer(bytes(data)[::-1], spec.dtype)
+
+
+@dataclass(frozen=True)
+class AsyncOnly(zarr.abc.codec.BytesBytesCodec):
+    """Someone else's codec, which knows nothing of codecjar."""
+
+    is_fixed_size = True
+
+    def to_dict(self):
+        return {"name": "tests.async_only"}
+
+    @classmethod
+    def from_dict(cls, data):
+        return cls()
+
+    def compute_encoded_size(self, input_byte_length, chunk_spec):
+        return input_byte_length
+
+    async def _encode_single(self, chunk_data, chunk_spec):
+        data = await asyncio.to_thread(chunk_data.to_bytes)
+        return chunk_spec.prototype.buffer.from_bytes(data[::-1])
+
+    _decode_single = _encode_single
+
+
+register_codec("tests.async_only", AsyncOnly)
