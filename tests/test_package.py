@@ -11,10 +11,9 @@ from support import run_python
 def test_importing_loads_nothing_new_and_changes_nothing():
     run_python("""
         import copy, sys, threading, zarr, numcodecs.registry
-        from zarr.registry import _codec_registries
-
         def state():
-            registries = {name: dict(classes) for name, classes in _codec_registries.items()}
+            (known,) = (value for name, value in vars(zarr.registry).items() if "codec_registries" in name)
+            registries = {name: dict(classes) for name, classes in known.items()}
             return (copy.deepcopy(zarr.config.config), threading.enumerate(), registries,
                     dict(numcodecs.registry.codec_registry))
 

@@ -10,6 +10,7 @@ from typing import Any
 import numcodecs.errors
 import numpy as np
 import zarr.errors
+import zarr.registry
 from zarr.abc.codec import ArrayArrayCodec
 from zarr.codecs import BytesCodec, ShardingCodec
 from zarr.codecs._v2 import V2Codec
@@ -18,7 +19,6 @@ from zarr.core.array_spec import ArraySpec as ZarrSpec
 from zarr.core.buffer import Buffer, NDBuffer, cpu
 from zarr.core.metadata import ArrayV3Metadata
 from zarr.dtype import Int8, Int16, VariableLengthBytes, parse_dtype
-from zarr.registry import _codec_registries
 
 from codecjar.errors import ConfigError
 from codecjar.spec import Array, ArraySpec, Bytes, little_endian
@@ -49,6 +49,7 @@ class _AnnotatedSpec(ZarrSpec):
 
     values: ArraySpec | None = None
     stream: ArraySpec | None = None
+    bound: int = 0
 
 
 def from_zarr_spec(spec: ZarrSpec) -> ArraySpec:
@@ -66,7 +67,14 @@ def stream_spec(spec: ZarrSpec) -> ArraySpec | None:
     return spec.stream if isinstance(spec, _AnnotatedSpec) else None
 
 
-def annotate_spec(like: ZarrSpec, values: ArraySpec, stream: ArraySpec | None = None) -> ZarrSpec:
+def stream_bound(spec: ZarrSpec) -> int:
+    """Return the most bytes that a serializer of ours before this point may have made, or 0."""
+    return spec.bound if isinstance(spec, _AnnotatedSpec) else 0
+
+
+def annotate_spec(
+    like: ZarrSpec, values: ArraySpec, stream: ArraySpec | None = None, bound: int = 0
+) -> ZarrSpec:
     """Return `like` as it is after a codec of ours.
 
     zarr's own field keeps the original fill value, as after its wrappers: a shard that follows leaves out
@@ -75,7 +83,7 @@ def annotate_spec(like: ZarrSpec, values: ArraySpec, stream: ArraySpec | None = 
     same = little_endian(like.dtype.to_native_dtype()) == values.dtype
     dtype = like.dtype if same else _zarr_dtype(values.dtype)
     result = _AnnotatedSpec(values.shape, dtype, like.fill_value, like.config, like.prototype)
-    vars(result).update(values=values, stream=stream)
+    vars(result).update(values=values, stream=stream, bound=bound or stream_bound(like))
     return result
 
 
@@ -113,7 +121,8 @@ def unset_blosc_options(codec: Any) -> set[str]:
 
 def zarr_codec_paths(name: str) -> set[str]:
     """Return the import paths of the classes that zarr knows under a stored name, without loading any."""
-    registry = _codec_registries.get(name)
+    module = vars(zarr.registry)
+    registry = (module.get("_codec_registries") or module["__codec_registries"]).get(name)
     if registry is None:
         return set()
     return {*registry, *(entry.value.replace(":", ".") for entry in registry.lazy_load_list)}

@@ -139,11 +139,7 @@ class PackBits(ArrayArrayCodec, codec_name="packbits"):
         return FilteredSpec((1 + -(-spec.size // 8),), BYTE, None, exact=True)
 
     def encode_chunk(self, data: Array, spec: ArraySpec) -> Array:
-        bits = np.packbits(data.reshape(-1))
-        result = np.empty(1 + bits.size, BYTE)
-        result[0] = -data.size % 8
-        result[1:] = bits
-        return result
+        return np.frombuffer(b"".join((b"%c" % (-data.size % 8), np.packbits(data).data)), BYTE)
 
     def decode_chunk(self, data: Array, spec: ArraySpec, *, limit: int, out: Array | None = None) -> Array:
         if data[0] != -spec.size % 8:

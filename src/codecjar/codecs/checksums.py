@@ -105,7 +105,7 @@ class Fletcher32(Checksum, codec_name="fletcher32"):
     # numcodecs offers this sum only as a codec, which cannot take empty data.
 
     def encode_chunk(self, data: Bytes, spec: ArraySpec) -> Bytes:
-        return _FLETCHER.encode(np.frombuffer(data, BYTE)) if len(data) else bytes(4)
+        return _FLETCHER.encode(np.ndarray(len(data), BYTE, data)) if len(data) else bytes(4)
 
     def decode_chunk(self, data: Bytes, spec: ArraySpec, *, limit: int, out: Bytes | None = None) -> Bytes:
         view = _framed(data, limit)

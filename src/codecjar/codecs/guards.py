@@ -1,5 +1,6 @@
 """What the filters and lossy codecs share: their input dtype, and finding values that don't come back."""
 
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, ClassVar, NoReturn, Self
 
@@ -20,6 +21,7 @@ class TypedFilter(ArrayArrayCodec):
     _gives: ClassVar[str] = "astype"
     _kinds: ClassVar[str]
     _kinds_in_words: ClassVar[str]
+    _known_dtypes: ClassVar[tuple[np.dtype[Any], np.dtype[Any]] | None] = None
 
     is_fixed_size = True
 
@@ -28,9 +30,13 @@ class TypedFilter(ArrayArrayCodec):
             params.dtype(self, name, self._kinds, self._kinds_in_words)
         if self._gives == "astype" and getattr(self, "astype", None) == getattr(self, self._takes):
             params.put(self, astype=None)
+        if (name := getattr(self, self._takes)) is not None:
+            params.put(self, _known_dtypes=self._dtypes(ArraySpec((), name)))
 
     def _dtypes(self, spec: ArraySpec) -> tuple[np.dtype[Any], np.dtype[Any]]:
         """Return the dtypes before and after, in this machine's byte order."""
+        if self._known_dtypes is not None:
+            return self._known_dtypes
         before, after = self.input_dtype(spec), self._output_dtype(spec)
         if before.isnative and after.isnative:
             return before, after
@@ -91,8 +97,10 @@ class TypedFilter(ArrayArrayCodec):
 
     def encoded_spec(self, spec: ArraySpec) -> ArraySpec:
         fill = None
-        if spec.fill_value is not None and self._is_known_to_get(spec) and spec.dtype.kind in self._kinds:
-            fill = self._encoded_fill(spec)
+        if spec.fill_value is not None:
+            with suppress(ConfigError):  # refusing is for `check_spec`, which existing stores are spared
+                self.check_spec(spec)
+                fill = self._encoded_fill(spec)
         return FilteredSpec(spec.shape, self._output_dtype(spec), fill, exact=must_be_exact(spec))
 
     def _encoded_fill(self, spec: ArraySpec) -> Any:
@@ -150,7 +158,7 @@ def outside_range(values: Array, dtype: np.dtype[Any]) -> Array | None:
         return None
     low, high = integer_range(dtype)
     # Python compares integers with floats exactly, where NumPy would round the limit.
-    if low <= np.minimum.reduce(values, None).item() and np.maximum.reduce(values, None).item() <= high:
+    if low <= values.item(values.argmin()) and values.item(values.argmax()) <= high:
         return None
     if values.dtype.kind == "f":
         wide = values.astype(np.float64)

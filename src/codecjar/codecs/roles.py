@@ -73,7 +73,7 @@ class ZarrCodec(Codec):
 
     def _decode_sync(self, chunk_data: Any, chunk_spec: ZarrSpec) -> Any:
         spec = compat.from_zarr_spec(chunk_spec)
-        limit = self._generous_limit(spec)
+        limit = None if spec.dtype.hasobject else self._limit_under_zarr(spec, chunk_spec)
         codec = self.resolve(self._input_spec(chunk_spec))
         try:
             bound = chunks.configured_limit() if limit is None else limit
@@ -81,8 +81,8 @@ class ZarrCodec(Codec):
         except Exception as error:
             chunks.raise_decoding_error(error, self._title, limit)
 
-    def _generous_limit(self, spec: ArraySpec) -> int | None:
-        return None if spec.dtype.hasobject else spec.nbytes
+    def _limit_under_zarr(self, spec: ArraySpec, chunk_spec: ZarrSpec) -> int:
+        return spec.nbytes
 
     async def _encode_single(self, chunk_data: Any, chunk_spec: ZarrSpec) -> Any:
         return await asyncio.to_thread(self._encode_sync, chunk_data, chunk_spec)
@@ -143,7 +143,8 @@ class ArrayBytesCodec(ZarrCodec, zarr.abc.codec.ArrayBytesCodec):
         return None
 
     def resolve_metadata(self, chunk_spec: ZarrSpec) -> ZarrSpec:
-        return compat.annotate_spec(chunk_spec, compat.from_zarr_spec(chunk_spec), chunks.UNSIZED)
+        spec = compat.from_zarr_spec(chunk_spec)
+        return compat.annotate_spec(chunk_spec, spec, chunks.UNSIZED, self._size_bound(spec) or 0)
 
     def _encode_sync(self, chunk_data: NDBuffer, chunk_spec: ZarrSpec) -> Buffer:
         spec = compat.from_zarr_spec(chunk_spec)
@@ -209,9 +210,9 @@ class BytesBytesCodec(ZarrCodec, zarr.abc.codec.BytesBytesCodec):
             return super().compute_encoded_size(input_byte_length, chunk_spec)
         return input_byte_length + self._overhead
 
-    def _generous_limit(self, spec: ArraySpec) -> int | None:
+    def _limit_under_zarr(self, spec: ArraySpec, chunk_spec: ZarrSpec) -> int:
         # zarr doesn't say which codecs come before this one, and some of them add to the size.
-        return None if spec.dtype.hasobject else 4 * spec.nbytes + (8 << 20)
+        return max(4 * spec.nbytes, compat.stream_bound(chunk_spec)) + (2 << 20)
 
     def _encode_sync(self, chunk_data: Buffer, chunk_spec: ZarrSpec) -> Buffer:
         data, spec = compat.from_buffer(chunk_data).toreadonly(), compat.from_zarr_spec(chunk_spec)

@@ -50,7 +50,7 @@ class BitRound(ArrayArrayCodec, codec_name="bitround"):
     def encode_chunk(self, data: Array, spec: ArraySpec) -> Array:
         values = np.ascontiguousarray(data, data.dtype if data.dtype.isnative else data.dtype.char)
         if self.keepbits == _MANTISSA_BITS[values.itemsize]:
-            return data
+            return data.copy()
         one, dropped, half, mask, twice_tiny, span = _bit_constants(values.itemsize, self.keepbits)
         bits = values.view(one.dtype)
         # Doubling drops the sign; after the subtraction, both ends of the range lie above `span`.
@@ -134,14 +134,11 @@ class Quantize(TypedFilter, codec_name="quantize"):
         before, after = self._dtypes(spec)
         values = np.ascontiguousarray(data, before)
         exponent = math.ceil(self.digits * math.log2(10))
-        work = values
-        if before.itemsize == 2 or abs(exponent) > 100:  # the scale itself must fit
-            work = values.astype(np.float64 if abs(exponent) > 100 else np.float32)
         try:
-            result = _round_strictly(work, 2.0**exponent, before)
+            result = _round_strictly(values, exponent)
         except FloatingPointError:
             with np.errstate(all="ignore"):
-                result = _round(work, 2.0**exponent, before)
+                result = _round(values, exponent)
             np.copyto(result, values, where=np.isinf(result))
         fill = special_fill(spec)
         if fill is not None:
@@ -162,11 +159,13 @@ class Quantize(TypedFilter, codec_name="quantize"):
             return data.astype(self._dtypes(spec)[0], copy=False)
 
 
-def _round(values: Array, scale: float, dtype: np.dtype[Any]) -> Array:
-    result: Array = values * scale
+def _round(values: Array, exponent: int) -> Array:
+    """Round to multiples of `2 ** -exponent`, in a type that can hold that number."""
+    work = np.float64 if values.itemsize == 8 or abs(exponent) > 100 else np.float32
+    result: Array = np.multiply(values, 2.0**exponent, dtype=work)
     np.rint(result, out=result)
-    result *= 1 / scale
-    return result.astype(dtype, copy=False)
+    result *= 2.0**-exponent
+    return result.astype(values.dtype, copy=False)
 
 
 _round_strictly = np.errstate(all="ignore", over="raise")(_round)

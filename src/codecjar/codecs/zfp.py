@@ -101,10 +101,27 @@ class ZFPY(ArrayBytesCodec, codec_name="zfpy"):
             largest = max(-values.min().item(), values.max().item())
             if math.isfinite(largest):
                 stream = zfpy.compress_numpy(values, **self._option(values.ndim))
+                if self._is_surely_within(values, largest, spec):
+                    return bytes(stream)
                 decoded = zfpy.decompress_numpy(stream + bytes(8))
                 if _is_within(values, decoded, self.tolerance if self.mode == _ACCURACY else largest, spec):
                     return bytes(stream)
         return bytes(zfpy.compress_numpy(values))
+
+    def _is_surely_within(self, values: Array, largest: float, spec: ArraySpec) -> bool:
+        """Say whether the tolerance holds by construction, which spares decoding the chunk to find out.
+
+        The bit planes that zfp drops cost at most 2/3 * (15/16) ** ndim of the tolerance: 5/8 or less.
+        Its integer transform adds rounding errors in proportion to the largest value, which the inverse
+        magnifies by up to 15/4 an axis. Those must fit in a quarter of the tolerance.
+        """
+        if self.mode != _ACCURACY or values.dtype.kind != "f" or self.tolerance < 1e-20 or largest > 1e30:
+            return False
+        transform = 16 * values.ndim * 3.75**values.ndim * 2.0 ** (2 - 8 * values.itemsize)
+        if 2 * largest * (transform + float(np.finfo(values.dtype).eps)) > self.tolerance / 4:
+            return False
+        fill = guards.special_fill(spec)
+        return fill is None or not (values == fill).any()
 
     def _option(self, ndim: int) -> dict[str, Any]:
         if self.mode == _RATE:  # zfpy overruns its buffer if a block has no room for its exponent

@@ -1,9 +1,13 @@
-"""`Zstd`, on the zstandard library."""
+"""`Zstd`. Small chunks go to the zstandard library, which can reuse a context.
+
+Larger ones go to numcodecs, whose build measures faster on them and decodes straight into an array.
+"""
 
 import threading
 from typing import Any
 
 import numpy as np
+from numcodecs import zstd
 
 from codecjar._libraries import library
 from codecjar.codecs import params
@@ -14,7 +18,6 @@ from codecjar.spec import ArraySpec, Bytes
 _MAGIC = b"\x28\xb5\x2f\xfd"
 _SKIPPABLE_MAGIC = 0x184D2A5  # the low four bits are free
 _LARGEST_BLOCK = 1 << 17
-_LARGEST_KEPT_CONTEXT = 32 << 20
 _PIECE = 1 << 20
 
 
@@ -51,20 +54,20 @@ class Zstd(BytesBytesCodec, codec_name="zstd"):
         params.clamp(config, "level", -131072, 22)
 
     def encode_chunk(self, data: Bytes, spec: ArraySpec) -> Bytes:
+        if len(data) > _LARGEST_BLOCK:
+            return bytes(zstd.compress(data, self.level, self.checksum))
         contexts, settings = _contexts, (self.level, self.checksum)
         if contexts.settings != settings:
             new = library("zstandard").ZstdCompressor(level=self.level, write_checksum=self.checksum)
             contexts.settings, contexts.compressor = settings, new
         result: Bytes = contexts.compressor.compress(data)
-        if len(data) > _PIECE and contexts.compressor.memory_size() > _LARGEST_KEPT_CONTEXT:
-            contexts.settings = contexts.compressor = None
         return result
 
     def decode_chunk(self, data: Bytes, spec: ArraySpec, *, limit: int, out: Bytes | None = None) -> Bytes:
         zstandard = library("zstandard")
         decompressor = _contexts.decompressor
         if decompressor is None:
-            decompressor = _contexts.decompressor = zstandard.ZstdDecompressor(max_window_size=1 << 31)
+            decompressor = _contexts.decompressor = zstandard.ZstdDecompressor()
         size = zstandard.frame_content_size(data)
         if 0 < size <= limit and data[:4] == _MAGIC:
             if size <= _LARGEST_BLOCK:
@@ -76,9 +79,7 @@ class Zstd(BytesBytesCodec, codec_name="zstd"):
             elif _frame_end(data, 0) == len(data):
                 if out is None or len(out) != size:
                     out = np.empty(size, BYTE).data
-                # Given the whole frame and room for all of it, zstd decodes in one pass with no buffer.
-                if decompressor.stream_reader(data, read_size=len(data)).readinto(out) != size:
-                    raise ValueError("the frame is shorter than its header says")
+                zstd.decompress(data, np.frombuffer(out, BYTE))
                 return out
         return _decode_frames(memoryview(data), limit)
 

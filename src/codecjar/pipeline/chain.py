@@ -6,7 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from codecjar.codecs.base import Codec
 from codecjar.codecs.chunks import BYTE, configured_limit, raise_decoding_error
+from codecjar.codecs.shuffle import Shuffle
 from codecjar.errors import CodecError
 from codecjar.pipeline.steps import RawBytes, Step
 from codecjar.spec import Array, ArraySpec, Bytes
@@ -30,6 +32,8 @@ class Chain:
     Attributes:
         size: The length of every encoded chunk, if that is fixed.
         bound: A length that no encoded chunk exceeds, if there is one.
+        always_copies: An encoded chunk never shares memory with its array.
+        only_views: A decoded chunk is a view of its bytes.
         refusal: Why these stored codecs can only read.
         for_rewrite: The chain for a chunk with values that were decoded from the store.
     """
@@ -58,6 +62,10 @@ class Chain:
         step = serializer.step
         self._raw_dtype = step.dtype if isinstance(step, RawBytes) and not active else None
         self._fills_out = len(stages) - (1 if self._raw_dtype is None else 2)
+        self.always_copies = any(
+            isinstance(stage.step, Codec) and not isinstance(stage.step, Shuffle)
+            for stage in (*filters, *stages)
+        )
         self.only_views = self._raw_dtype is not None and all(
             getattr(stage.step, "_decodes_as_view", False) for stage in on_bytes
         )

@@ -64,7 +64,9 @@ class Pipeline:
         encoders: dict[Any, Chain] = self._encoders  # type: ignore[attr-defined]
         chain = encoders.get(key) or _remember(encoders, key, self._encoder(array, spec))
         data = chain.encode(array)
-        return bytes(data) if type(data) is memoryview and np.may_share_memory(array, data) else data
+        return (
+            data if chain.always_copies or not np.may_share_memory(array, memoryview(data)) else bytes(data)
+        )
 
     def _encoder(self, array: Array, spec: ArraySpec | None) -> Chain:
         spec = ArraySpec.of(array if spec is None else spec)
@@ -122,7 +124,7 @@ class Pipeline:
     @cached_property
     def _key(self) -> tuple[Any, ...]:
         # zarr's codecs aren't all hashable, and spelling out the usual serializer changes nothing.
-        big_endian = any(">" in repr(codec) for codec in self.codecs)
+        big_endian = any(isinstance(codec, Codec) and "'>" in repr(codec) for codec in self.codecs)
         return tuple(
             codec if isinstance(codec, Codec) else json.dumps(codec.to_dict(), sort_keys=True, default=repr)
             for codec in self.codecs

@@ -1,0 +1,49 @@
+"""The bounds of docs/guarantees.md, written out apart from the code that keeps them."""
+
+from fractions import Fraction
+
+import numpy as np
+
+import codecjar as cj
+
+
+def stated_bound(codec, array):
+    size = np.abs(array.astype("f8"))
+    if isinstance(codec, cj.BitRound):
+        return size / 2 ** (codec.keepbits + 1)
+    if isinstance(codec, cj.Quantize):
+        return 0.5 * 10.0**-codec.digits
+    if isinstance(codec, cj.FixedScaleOffset) and array.dtype.kind == "f":
+        eps = 2 * float(np.finfo(array.dtype).eps)
+        return 0.5 / abs(codec.scale) + eps * size + eps * abs(codec.offset)
+    if isinstance(codec, cj.FixedScaleOffset):
+        return 0 if abs(codec.scale) >= 1 else 0.5 / abs(codec.scale) + 1
+    if isinstance(codec, cj.AsType) and array.dtype.kind == np.dtype(codec.encode_dtype).kind == "f":
+        narrow = np.finfo(np.dtype(codec.encode_dtype))
+        return np.maximum(size * float(narrow.eps), float(narrow.smallest_subnormal)) / 2
+    if isinstance(codec, cj.ZFPY):
+        return max(codec.tolerance, 0) if max(codec.rate, codec.precision) < 0 else size.max(initial=0)
+    return 0
+
+
+@np.errstate(all="ignore")
+def assert_within_bound(codec, array, result, fill_value=None):
+    array, result = np.atleast_1d(array), np.atleast_1d(result)
+    assert result.shape == array.shape
+    if array.dtype.kind not in "iuf":
+        np.testing.assert_array_equal(result, array)
+        return
+    exact = ~np.isfinite(array)
+    if fill_value:
+        exact |= array == fill_value
+    np.testing.assert_array_equal(result[exact], array[exact])
+    assert np.isfinite(result[~exact]).all()
+    bound = np.broadcast_to(stated_bound(codec, np.where(np.isfinite(array), array, 0)), array.shape)
+    array, result, bound = array[~exact], result[~exact], bound[~exact]
+    if array.dtype.kind == "f":
+        assert (np.abs(result.astype("f8") - array) <= bound).all()
+    else:  # as Python numbers, which don't overflow
+        assert all(
+            abs(a - b) <= Fraction(c)
+            for a, b, c in zip(array.tolist(), result.tolist(), bound.tolist(), strict=True)
+        )
