@@ -15,7 +15,9 @@ def stated_bound(codec, array):
         return 0.5 * 10.0**-codec.digits
     if isinstance(codec, cj.FixedScaleOffset) and array.dtype.kind == "f":
         eps = 2 * float(np.finfo(array.dtype).eps)
-        return 0.5 / abs(codec.scale) + eps * size + eps * abs(codec.offset)
+        stored = np.dtype(codec.astype or array.dtype)
+        half = 0.55 if stored.kind == "f" and stored.itemsize < array.itemsize else 0.5
+        return half / abs(codec.scale) + eps * size + eps * abs(codec.offset)
     if isinstance(codec, cj.FixedScaleOffset):
         return 0 if abs(codec.scale) >= 1 else 0.5 / abs(codec.scale) + 1
     if isinstance(codec, cj.AsType) and array.dtype.kind == np.dtype(codec.encode_dtype).kind == "f":

@@ -74,4 +74,11 @@ def run_python(source, *args, python=sys.executable, cwd=None):
     return result.stdout
 
 
-WITHOUT_CODECJAR = "import sys; sys.modules['codecjar'] = None\n"
+WITHOUT_CODECJAR = """
+import importlib.metadata as metadata, sys
+sys.modules["codecjar"] = None
+others = metadata.EntryPoints(entry for d in metadata.distributions() for entry in d.entry_points
+                              if entry.module != "codecjar")
+metadata.entry_points = lambda **selection: others.select(**selection)
+"""
+"""Source that makes an interpreter behave as if codecjar were not installed."""

@@ -59,3 +59,10 @@ def test_a_lossy_codec_is_held_to_its_bound():
     check_codec(Forgets(), np.arange(12) / 3, max_error=0.5)
     with pytest.raises(AssertionError, match=r"more than 0\.1"):
         check_codec(Forgets(), np.arange(12) / 3, max_error=0.1)
+
+
+@pytest.mark.parametrize(
+    "array", [np.arange(4, dtype=">i4"), np.array([(1, np.nan)], "i1,f8"), np.array(["a"], "T")]
+)
+def test_a_sound_codec_passes_on_any_dtype(array):
+    check_codec(cj.Zlib(), array)

@@ -23,6 +23,8 @@ from codecjar.spec import ArraySpec
 
 if TYPE_CHECKING:
     from codecjar import testing
+    from codecjar.engine.opening import create_array, open_array, open_group
+    from codecjar.engine.zarr_pipeline import ZarrPipeline, enable
     from codecjar.pipeline.value import Pipeline
 
 __version__ = "0.1.0"
@@ -58,15 +60,25 @@ __all__ = [
     "Pipeline",
     "Quantize",
     "Shuffle",
+    "ZarrPipeline",
     "Zlib",
     "Zstd",
     "as_codec",
+    "create_array",
+    "enable",
+    "open_array",
+    "open_group",
     "testing",
 ]
 
 # zarr imports this package for all its users, to list our pipeline. The rest loads on first use.
 _LAZY = {
     "Pipeline": "pipeline.value",
+    "ZarrPipeline": "engine.zarr_pipeline",
+    "enable": "engine.zarr_pipeline",
+    "create_array": "engine.opening",
+    "open_array": "engine.opening",
+    "open_group": "engine.opening",
 }
 
 if not TYPE_CHECKING:  # so that type checkers still report a misspelt name

@@ -1,11 +1,192 @@
-"""The one thread pool: lazy, fork-safe, never pickled."""
+"""The one thread pool: lazy, fork-safe, never pickled.
+
+A caller always works on its own job, and the pool only helps. So no job waits for a free thread, however
+many callers there are and however jobs nest.
+"""
 
 import asyncio
-from collections.abc import Coroutine
-from concurrent.futures import ThreadPoolExecutor
+import itertools
+import os
+import queue
+import threading
+from collections.abc import Callable, Coroutine, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from typing import Any, TypeVar
 
+import zarr
+
 T = TypeVar("T")
+
+_BATCH_BYTES = 1 << 18
+
+
+class Stopped(BaseException):
+    """Unwinds a job because the one around it has failed or been cancelled."""
+
+
+class _Job:
+    def __init__(self, parent: "_Job | None") -> None:
+        self.parent = parent
+        self.error: BaseException | None = None
+        self.helpers = 0
+        self.closed = False
+        self.lock = threading.Lock()
+        self.idle = threading.Condition()
+
+    def is_stopped(self) -> bool:
+        return self.error is not None or (self.parent is not None and self.parent.is_stopped())
+
+
+class _Thread(threading.local):
+    job: _Job | None = None
+    in_pool = False
+
+
+class _Pool:
+    def __init__(self) -> None:
+        self.work: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self._threads = 0
+        self._lock = threading.Lock()
+
+    def grow(self, size: int) -> None:
+        with self._lock, suppress(RuntimeError):  # no thread can start once the interpreter is exiting
+            while self._threads < size:
+                threading.Thread(target=self._serve, name=f"codecjar-{self._threads}", daemon=True).start()
+                self._threads += 1
+
+    def _serve(self) -> None:
+        _thread.in_pool = True
+        while True:
+            self.work.get()()
+
+
+_thread = _Thread()
+_pool = _Pool()
+
+
+def _forget_threads() -> None:
+    global _pool, _thread
+    _pool, _thread = _Pool(), _Thread()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_threads)
+
+
+def thread_count() -> int:
+    """Return how many threads may work on one job: the usable CPUs, or zarr's `max_workers` if fewer."""
+    cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return max(1, min(cpus, zarr.config.get("threading.max_workers", None) or cpus))
+
+
+def for_each(function: Callable[[T], Any], items: Iterable[T], item_bytes: int) -> None:
+    """Call `function` on every item, in parallel if there is enough work. `items` is read lazily.
+
+    The first error stops the rest. Whatever happens, no call is still running when this returns.
+    """
+    remaining, batch = iter(items), max(1, _BATCH_BYTES // max(item_bytes, 1 << 12))
+    head = list(itertools.islice(remaining, batch + 1))
+    if len(head) <= batch:
+        for item in head:
+            function(item)
+        return
+    remaining, job = itertools.chain(head, remaining), _Job(_thread.job)
+
+    def help_out() -> None:
+        with job.idle:
+            if job.closed:
+                return
+            job.helpers += 1
+        try:
+            _work(job, function, remaining, batch)
+        finally:
+            with job.idle:
+                job.helpers -= 1
+                job.idle.notify()
+
+    try:
+        helpers = thread_count() - 1
+        _pool.grow(helpers + _thread.in_pool)
+        for _ in range(helpers):
+            _pool.work.put(help_out)
+        _work(job, function, remaining, batch)
+    except BaseException as error:
+        job.error = error
+    _wait_for_helpers(job)
+    if job.error is not None:
+        raise job.error
+
+
+def _work(job: _Job, function: Callable[[T], Any], items: Iterator[T], batch: int) -> None:
+    outer, _thread.job = _thread.job, job
+    try:
+        while True:
+            with job.lock:
+                mine = list(itertools.islice(items, batch))
+            if not mine:
+                return
+            if job.is_stopped():
+                raise Stopped
+            for item in mine:
+                if job.error is not None:
+                    return
+                function(item)
+    except BaseException as error:
+        if job.error is None or isinstance(error, KeyboardInterrupt):
+            job.error = error
+    finally:
+        _thread.job = outer
+
+
+def _wait_for_helpers(job: _Job) -> None:
+    while True:
+        try:
+            with job.idle:
+                job.closed = True
+                job.idle.wait_for(lambda: job.helpers == 0)
+            return
+        except BaseException as interrupt:  # Ctrl-C stops the work, but must not leave it running
+            job.error = interrupt
+
+
+async def offload(function: Callable[[], T]) -> T:
+    """Run blocking work in the pool. Cancelling stops it, and waits until it has stopped."""
+    if _thread.in_pool:  # a codec's own event loop: every other thread may be waiting just like this one
+        return function()
+    job, future = _Job(None), Future[T]()
+
+    def run() -> None:
+        _thread.job = job
+        try:
+            if job.error is not None:
+                raise Stopped
+            future.set_result(function())
+        except BaseException as error:
+            future.set_exception(error)
+        finally:
+            _thread.job = None
+
+    def stop() -> None:
+        job.error = Stopped()
+
+    _pool.grow(thread_count())
+    _pool.work.put(run)
+    return await to_the_end(asyncio.wrap_future(future), stop)
+
+
+async def to_the_end(future: "asyncio.Future[T]", stop: Callable[[], None]) -> T:
+    """Await a future. If cancelled, call `stop` and still wait for the future before passing that on."""
+    try:
+        return await asyncio.shield(future)
+    except asyncio.CancelledError:
+        stop()
+        while not future.done():
+            with suppress(asyncio.CancelledError):
+                await asyncio.wait([future])
+        if not future.cancelled():
+            future.exception()  # seen, so that asyncio doesn't log it
+        raise
 
 
 def run_coroutine(coroutine: Coroutine[Any, Any, T]) -> T:

@@ -1,5 +1,6 @@
 """The only importer of zarr's private modules, and the home of every difference between its versions."""
 
+import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -12,18 +13,21 @@ import numpy as np
 import zarr.errors
 import zarr.registry
 from zarr.abc.codec import ArrayArrayCodec
-from zarr.codecs import BytesCodec, ShardingCodec
+from zarr.codecs import BytesCodec, ShardingCodec, TransposeCodec
 from zarr.codecs._v2 import V2Codec
 from zarr.core.array_spec import ArrayConfig
 from zarr.core.array_spec import ArraySpec as ZarrSpec
-from zarr.core.buffer import Buffer, NDBuffer, cpu
+from zarr.core.buffer import Buffer, NDBuffer, cpu, default_buffer_prototype
+from zarr.core.codec_pipeline import BatchedCodecPipeline
+from zarr.core.indexing import check_fields
 from zarr.core.metadata import ArrayV3Metadata
+from zarr.core.sync import sync
 from zarr.dtype import Int8, Int16, VariableLengthBytes, parse_dtype
 
 from codecjar.errors import ConfigError
-from codecjar.spec import Array, ArraySpec, Bytes, little_endian
+from codecjar.spec import Array, ArraySpec, Bytes, derive, little_endian, notes_of
 
-__all__ = ["Buffer", "NDBuffer", "V2Codec", "ZarrSpec"]
+__all__ = ["BatchedCodecPipeline", "Buffer", "NDBuffer", "V2Codec", "ZarrSpec", "check_fields", "sync"]
 
 PICKLE_REFUSALS: tuple[type[Exception], ...] = tuple(
     getattr(module, name)
@@ -44,32 +48,51 @@ def to_nd_buffer(array: Array) -> NDBuffer:
     return cpu.NDBuffer.from_numpy_array(array)
 
 
-class _AnnotatedSpec(ZarrSpec):
-    """zarr's spec with notes for the next codec of ours. zarr's codecs drop the notes if they change it."""
+class _AnnotatedConfig(ArrayConfig):
+    """Carries notes to the next codec of ours. The configuration is what every codec of zarr's passes on."""
 
     values: ArraySpec | None = None
+    zarr_fill: Any = None
     stream: ArraySpec | None = None
     bound: int = 0
 
 
+class _FlattenedSpec(ZarrSpec):
+    """The spec after a filter that stock zarr would misread if a transpose followed."""
+
+    @property
+    def ndim(self) -> int:
+        # zarr shows no codec the ones after it. But a transpose asks for this, and that gives it away.
+        check_not_transposed(sys._getframe(1).f_locals.get("self"))
+        return len(self.shape)
+
+
+def check_not_transposed(codec: Any) -> None:
+    if isinstance(codec, TransposeCodec) and list(codec.order) != sorted(codec.order):
+        raise ConfigError(
+            "stock zarr would misread a transpose after Delta or FixedScaleOffset: put it first"
+        )
+
+
 def from_zarr_spec(spec: ZarrSpec) -> ArraySpec:
-    if isinstance(spec, _AnnotatedSpec) and spec.values is not None:
-        return spec.values
-    dtype = little_endian(spec.dtype.to_native_dtype())
+    dtype, fill = little_endian(spec.dtype.to_native_dtype()), spec.fill_value
+    noted = getattr(spec.config, "values", None) or ArraySpec((), dtype)
+    if noted.dtype == dtype and getattr(spec.config, "zarr_fill", None) is fill:
+        fill = noted.fill_value
     try:
-        return ArraySpec(spec.shape, dtype, spec.fill_value)
+        return derive(noted, spec.shape, dtype, fill)
     except ConfigError:  # zarr's filters change the dtype and leave the fill value behind
-        return ArraySpec(spec.shape, dtype)
+        return derive(noted, spec.shape, dtype, None)
 
 
 def stream_spec(spec: ZarrSpec) -> ArraySpec | None:
     """Describe the bytes at this point, if a codec of ours has made them more than the array's elements."""
-    return spec.stream if isinstance(spec, _AnnotatedSpec) else None
+    return getattr(spec.config, "stream", None)
 
 
 def stream_bound(spec: ZarrSpec) -> int:
     """Return the most bytes that a serializer of ours before this point may have made, or 0."""
-    return spec.bound if isinstance(spec, _AnnotatedSpec) else 0
+    return getattr(spec.config, "bound", 0)
 
 
 def annotate_spec(
@@ -81,10 +104,12 @@ def annotate_spec(
     chunks by that value, and must do so in the same way for a reader without codecjar.
     """
     same = little_endian(like.dtype.to_native_dtype()) == values.dtype
+    config = object.__new__(_AnnotatedConfig)
+    vars(config).update(vars(like.config), values=values, zarr_fill=like.fill_value)
+    vars(config).update(stream=stream, bound=bound or stream_bound(like))
+    kind = _FlattenedSpec if notes_of(values).flattened else ZarrSpec
     dtype = like.dtype if same else _zarr_dtype(values.dtype)
-    result = _AnnotatedSpec(values.shape, dtype, like.fill_value, like.config, like.prototype)
-    vars(result).update(values=values, stream=stream, bound=bound or stream_bound(like))
-    return result
+    return kind(values.shape, dtype, like.fill_value, config, like.prototype)
 
 
 def to_zarr_spec(spec: ArraySpec, like: ZarrSpec | None = None) -> ZarrSpec:
@@ -170,3 +195,49 @@ def evolve_sees_filters() -> bool:
         if Int16() not in seen:
             return False
     return True
+
+
+def with_inner_codecs(shard: Any, codecs: Any) -> Any:
+    return replace(shard, codecs=tuple(codecs))
+
+
+def shard_write_order(shard: Any) -> str:
+    return str(getattr(shard, "subchunk_write_order", "morton"))
+
+
+def chunk_spec(metadata: Any, config: Any, shape: tuple[int, ...]) -> ZarrSpec:
+    """Return the spec that zarr passes to a pipeline for a chunk of this array."""
+    config = config or ArrayConfig("C", write_empty_chunks=False)
+    if metadata.zarr_format == 2:
+        config = replace(config, order=metadata.order)
+    return ZarrSpec(shape, metadata.dtype, metadata.fill_value, config, cpu.buffer_prototype)
+
+
+def stored_chunk_shape(metadata: Any) -> tuple[int, ...] | None:
+    """Return the shape of what one key holds: a shard or a chunk. `None` on a rectilinear grid."""
+    return tuple(metadata.chunks) if metadata.zarr_format == 2 else regular_chunk_shape(metadata.chunk_grid)
+
+
+def stored_codecs(metadata: Any) -> tuple[Any, ...]:
+    if metadata.zarr_format == 2:
+        return (V2Codec(filters=metadata.filters, compressor=metadata.compressor),)
+    return tuple(metadata.codecs)
+
+
+def needs_repair(metadata: Any) -> bool:
+    """Say whether zarr read faulty metadata that it wants to correct in the store before any write."""
+    return getattr(metadata, "_stored_document", None) is not None
+
+
+def fills_missing_chunks(config: Any) -> bool:
+    return bool(getattr(config, "read_missing_chunks", True))
+
+
+def in_main_memory(prototype: Any = None) -> bool:
+    """Say whether a buffer prototype, by default the configured one, is zarr's plain NumPy one."""
+    return bool((prototype or default_buffer_prototype()) == cpu.buffer_prototype)
+
+
+def memory_of(store: Any) -> Any:
+    """Return the mapping behind a `MemoryStore`."""
+    return getattr(store, "_store_dict", None)

@@ -6,7 +6,7 @@ import operator
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Self, SupportsIndex, TypeAlias
+from typing import Any, NamedTuple, Self, SupportsIndex, TypeAlias
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
@@ -101,38 +101,52 @@ class ArraySpec:
         ArraySpec.__init__(self, **state)
 
 
-class FilteredSpec(ArraySpec):
-    """The spec of a filter's output, with what the codecs after it must know.
+class Notes(NamedTuple):
+    """What the codecs after a filter must know about its output.
 
     Attributes:
         exact: Any loss from here on would grow without bound, as after `Delta`.
         rounded: `BitRound` made these floats, so stock zarr may have stored them as integers.
+        flattened: numcodecs decodes this by memory order, so it would misread it after a transpose.
+        zero_matters: A fill value of zero stands for another one, so it too must stay exact.
+        origin: The dtype that these values were widened from, and must still fit.
     """
 
-    exact: bool
-    rounded: bool
+    exact: bool = False
+    rounded: bool = False
+    flattened: bool = False
+    zero_matters: bool = False
+    origin: str | None = None
 
-    def __init__(
-        self, shape: Iterable[int], dtype: DTypeLike, fill_value: Any, *, exact: bool, rounded: bool = False
-    ) -> None:
-        super().__init__(shape, dtype, fill_value)
-        vars(self).update(exact=exact, rounded=rounded)
+
+class _FilteredSpec(ArraySpec):
+    notes: Notes
 
     @cached_property
     def _key(self) -> tuple[Any, ...]:
-        flags = (self.exact, self.rounded) if self.exact or self.rounded else ()
-        return self.shape, self.dtype, _literal(self.fill_value), *flags
+        return self.shape, self.dtype, _literal(self.fill_value), self.notes
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ArraySpec, (self.shape, self.dtype, self.fill_value)
 
 
-def must_be_exact(spec: ArraySpec) -> bool:
-    return isinstance(spec, FilteredSpec) and spec.exact
+_NO_NOTES = Notes()
 
 
-def is_rounded(spec: ArraySpec) -> bool:
-    return isinstance(spec, FilteredSpec) and spec.rounded
+def notes_of(spec: ArraySpec) -> Notes:
+    return spec.notes if isinstance(spec, _FilteredSpec) else _NO_NOTES
+
+
+def derive(
+    spec: ArraySpec, shape: Iterable[int], dtype: DTypeLike, fill_value: Any, **notes: Any
+) -> ArraySpec:
+    """Return the spec of what `spec` has been turned into, with its notes carried on and perhaps changed."""
+    merged = notes_of(spec)._replace(**notes)
+    if merged == _NO_NOTES:
+        return ArraySpec(shape, dtype, fill_value)
+    result = _FilteredSpec(shape, dtype, fill_value)
+    vars(result)["notes"] = merged
+    return result
 
 
 def little_endian(dtype: np.dtype[Any]) -> np.dtype[Any]:

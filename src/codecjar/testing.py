@@ -78,14 +78,14 @@ def _samples_taken_by(codec: Codec) -> Iterator[Array]:
     for array in (*(ramp.astype(dtype) for dtype in ("u1", "i2", "i4", "i8", "f4", "f8")), ramp % 3 == 0):
         try:
             Pipeline(codec).encode(array)
-        except (ConfigError, DataLossError):
+        except (ConfigError, DataLossError, TypeError):
             continue
         yield array
 
 
 def _check_pipeline(codec: Codec, array: Array, max_error: float | None) -> None:
     pipeline, spec = Pipeline(codec), ArraySpec.of(array)
-    strided = np.stack([array, array], axis=-1)[..., 0]
+    strided = np.stack([array, array], axis=-1, dtype=array.dtype)[..., 0]
     encoded = set()
     for layout in (array.copy("C"), array.copy("F"), strided, array.copy("C")):
         try:

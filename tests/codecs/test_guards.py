@@ -282,3 +282,50 @@ def test_the_guards_take_ordinary_data(name):
             {}, data=values, chunks=chunks, fill_value=fill_value, **zarr_arguments(codec)
         )
         assert_within_bound(codec, values, array[...])
+
+
+@pytest.mark.parametrize(
+    ("codecs", "values", "dtype", "bound"),
+    [
+        ([cj.AsType("f4"), cj.BitRound(10)], [32767, -32768, 5], "i2", 16),
+        ([cj.AsType("f4"), cj.Quantize(-1)], [32767, 3], "i2", 5),
+        ([cj.AsType("f8"), cj.BitRound(10)], [np.finfo("f4").max], "f4", 0),
+        ([cj.AsType("i4"), cj.ZFPY(tolerance=8)], [0, 900, 0, 3, 65535, 0, 65535, 7, 0, 0, 50, 1], "u2", 8),
+        ([cj.AsType("f4"), cj.ZFPY(tolerance=512)], [65504, 3, 65504, 7, 65504, 65504], "f2", 512),
+    ],
+    ids=str,
+)
+def test_rounding_after_widening_still_fits_the_dtype(codecs, values, dtype, bound):
+    array = np.array(values, dtype)
+    assert np.abs(round_trip(codecs, array).astype("f8") - array).max() <= bound
+
+
+@pytest.mark.parametrize(
+    ("filters", "serializer"),
+    [
+        ([cj.FixedScaleOffset(200, 100, astype="i4")], cj.ZFPY(tolerance=50)),
+        ([cj.FixedScaleOffset(0, 10), zarr.codecs.TransposeCodec(order=(0,)), cj.BitRound(3)], "auto"),
+    ],
+)
+def test_the_fill_value_stays_exact_through_a_chain(filters, serializer):
+    array = zarr.create_array({}, shape=4, dtype="f8", fill_value=200, filters=filters, serializer=serializer)
+    array[1:3] = [281.5, 290]
+    assert array[::3].tolist() == [200, 200]
+
+
+@pytest.mark.parametrize("create", [zarr.create_array, cj.create_array])
+@pytest.mark.parametrize(
+    "filters",
+    [
+        [cj.Delta(), zarr.codecs.TransposeCodec(order=(1, 0))],
+        [cj.FixedScaleOffset(0, 1), cj.AsType("f8"), zarr.codecs.TransposeCodec(order=(1, 0))],
+        [cj.Delta(), zarr.codecs.TransposeCodec(order=(0, 1)), cj.BitRound(0)],
+    ],
+)
+def test_chains_with_a_transpose_that_would_be_misread_are_refused(create, filters):
+    with pytest.raises(cj.ConfigError):
+        create({}, data=np.arange(6.0).reshape(2, 3), filters=filters)
+
+
+def test_fixed_scale_offset_takes_a_narrower_float():
+    survives(cj.FixedScaleOffset(0, 1000, astype="f4"), field(9999, "f8"), may_raise=False)

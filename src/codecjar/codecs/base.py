@@ -139,7 +139,7 @@ class Codec:
         return {field.name: getattr(self, field.name) for field in dataclasses.fields(self) if field.init}
 
     def _key(self) -> tuple[Any, ...]:
-        return tuple("nan" if value != value else value for value in self._fields().values())
+        return tuple(map(_comparable, self._fields().values()))
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Codec):
@@ -172,6 +172,13 @@ class Codec:
 
     def __delattr__(self, name: str) -> NoReturn:
         raise dataclasses.FrozenInstanceError(f"cannot delete {name!r} from a codec")
+
+
+def _comparable(value: Any) -> Any:
+    """Make NaN equal to itself, at any depth."""
+    if isinstance(value, dict | tuple):
+        return tuple(map(_comparable, value.items() if isinstance(value, dict) else value))
+    return (float, "nan") if isinstance(value, float) and value != value else value
 
 
 def _freezing_arguments(init: Any) -> Any:

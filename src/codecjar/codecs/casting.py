@@ -9,7 +9,7 @@ from codecjar.codecs import guards, params
 from codecjar.codecs.chunks import BYTE
 from codecjar.codecs.roles import ArrayArrayCodec
 from codecjar.errors import ConfigError, DataLossError
-from codecjar.spec import Array, ArraySpec, FilteredSpec
+from codecjar.spec import Array, ArraySpec, derive, notes_of
 
 _CONVERTIBLE = ("biuf", "c", "Mi", "mi", "SU")
 
@@ -45,6 +45,16 @@ class AsType(guards.TypedFilter, codec_name="astype"):
             raise ConfigError(message, codec=self._title)
         if _rounds(before, after):
             guards.refuse_after_delta(self, spec)
+            if notes_of(spec).origin is not None:
+                raise ConfigError(
+                    "AsType would round what another AsType widened: use one", codec=self._title
+                )
+
+    def _notes(self, spec: ArraySpec) -> dict[str, Any]:
+        before, after = self._dtypes(spec)
+        if before.kind not in "iufc":
+            return {"exact": True}
+        return {} if np.can_cast(after, before) else {"origin": notes_of(spec).origin or before.str}
 
     def _check_fill(self, spec: ArraySpec) -> None:
         if spec.fill_value is None or self._encoded_fill(spec) is not None:
@@ -136,7 +146,7 @@ class PackBits(ArrayArrayCodec, codec_name="packbits"):
         self.check_spec(ArraySpec((), dtype.to_native_dtype()))
 
     def encoded_spec(self, spec: ArraySpec) -> ArraySpec:
-        return FilteredSpec((1 + -(-spec.size // 8),), BYTE, None, exact=True)
+        return derive(spec, (1 + -(-spec.size // 8),), BYTE, None, exact=True)
 
     def encode_chunk(self, data: Array, spec: ArraySpec) -> Array:
         return np.frombuffer(b"".join((b"%c" % (-data.size % 8), np.packbits(data).data)), BYTE)

@@ -7,7 +7,7 @@ import zarr
 
 from codecjar._zarr_compat import PICKLE_REFUSALS
 from codecjar.errors import CodecError, ConfigError, CorruptDataError
-from codecjar.spec import Array, ArraySpec, Bytes, is_rounded
+from codecjar.spec import Array, ArraySpec, Bytes, notes_of
 
 BYTE = np.dtype(np.uint8)
 
@@ -34,7 +34,7 @@ def raise_decoding_error(error: Exception, title: str, limit: int | None) -> NoR
     """Raise what a decoder's failure means. `limit` is `None` where the configured limit applied."""
     if isinstance(error, CodecError):
         error.codec = error.codec or title
-    if isinstance(error, (CodecError, MemoryError, ImportError, *PICKLE_REFUSALS)):
+    if isinstance(error, (CodecError, MemoryError, ImportError, NotImplementedError, *PICKLE_REFUSALS)):
         raise error
     if not isinstance(error, TooLarge):
         raise CorruptDataError(f"{title} cannot decode this chunk: {error}", codec=title) from error
@@ -87,4 +87,4 @@ def stream_dtype_fits(found: np.dtype[Any], spec: ArraySpec) -> bool:
 
 
 def _stored_as_integers(spec: ArraySpec) -> bool:
-    return spec.dtype.kind in "mM" or is_rounded(spec)
+    return spec.dtype.kind in "mM" or notes_of(spec).rounded

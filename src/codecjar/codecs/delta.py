@@ -5,7 +5,7 @@ from numpy.typing import DTypeLike
 
 from codecjar.codecs.guards import TypedFilter, lose
 from codecjar.errors import ConfigError
-from codecjar.spec import Array, ArraySpec, FilteredSpec
+from codecjar.spec import Array, ArraySpec, derive
 
 
 class Delta(TypedFilter, codec_name="delta"):
@@ -36,7 +36,9 @@ class Delta(TypedFilter, codec_name="delta"):
             raise ConfigError(message, codec=self._title)
 
     def encoded_spec(self, spec: ArraySpec) -> ArraySpec:
-        return FilteredSpec(spec.shape, self._output_dtype(spec), None, exact=True)
+        return derive(
+            spec, spec.shape, self._output_dtype(spec), None, exact=True, rounded=False, flattened=True
+        )
 
     def encode_chunk(self, data: Array, spec: ArraySpec) -> Array:
         before, after = self._dtypes(spec)

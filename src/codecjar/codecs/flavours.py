@@ -107,6 +107,9 @@ def _zarr_codec(metadata: dict[str, Any]) -> Any:
     if not compat.zarr_codec_paths(name):
         raise _unknown(name)
     try:
+        if name == "sharding_indexed":
+            config = metadata["configuration"]
+            metadata["configuration"] = {**config, "codecs": list(map(as_codec, config["codecs"]))}
         with compat.quiet_wrappers():
             return get_codec_class(name).from_dict(metadata)
     except CodecError:

@@ -11,7 +11,7 @@ from codecjar.codecs import params
 from codecjar.codecs.base import Codec
 from codecjar.codecs.roles import ArrayArrayCodec
 from codecjar.errors import ConfigError, DataLossError
-from codecjar.spec import Array, ArraySpec, FilteredSpec, little_endian, must_be_exact
+from codecjar.spec import Array, ArraySpec, derive, little_endian, notes_of
 
 
 class TypedFilter(ArrayArrayCodec):
@@ -101,7 +101,11 @@ class TypedFilter(ArrayArrayCodec):
             with suppress(ConfigError):  # refusing is for `check_spec`, which existing stores are spared
                 self.check_spec(spec)
                 fill = self._encoded_fill(spec)
-        return FilteredSpec(spec.shape, self._output_dtype(spec), fill, exact=must_be_exact(spec))
+        notes = {"rounded": False, "zero_matters": special_fill(spec) is not None, **self._notes(spec)}
+        return derive(spec, spec.shape, self._output_dtype(spec), fill, **notes)
+
+    def _notes(self, spec: ArraySpec) -> dict[str, Any]:
+        return {}
 
     def _encoded_fill(self, spec: ArraySpec) -> Any:
         try:
@@ -111,7 +115,7 @@ class TypedFilter(ArrayArrayCodec):
 
 
 def refuse_after_delta(codec: Codec, spec: ArraySpec) -> None:
-    if must_be_exact(spec):
+    if notes_of(spec).exact:
         raise ConfigError(
             f"{codec._title} is lossy, and after Delta or a change of type its errors would have no "
             "bound: put it first",
@@ -120,15 +124,29 @@ def refuse_after_delta(codec: Codec, spec: ArraySpec) -> None:
 
 
 def special_fill(spec: ArraySpec) -> Any:
-    """Return the fill value if a lossy codec must look out for it: finite and not zero."""
+    """Return the fill value if a lossy codec must look out for it: a finite number that isn't plain zero."""
     fill = spec.fill_value
-    return fill if fill is not None and fill != 0 and np.isfinite(fill) else None
+    if fill is None or spec.dtype.kind not in "iufc" or (fill == 0 and not notes_of(spec).zero_matters):
+        return None
+    return fill if np.isfinite(fill) else None
+
+
+def as_restored(values: Array, spec: ArraySpec) -> Array:
+    """Return what becomes of decoded values when an `AsType` before this codec narrows them again."""
+    if (origin := notes_of(spec).origin) is None:
+        return values
+    with np.errstate(all="ignore"):
+        return values.astype(origin).astype(values.dtype)
 
 
 def differs(first: Array, second: Array) -> Array:
     """Mark where two arrays differ, taking NaN and NaT as equal to themselves."""
-    if first.dtype.kind == "c":
-        result: Array = differs(first.real, second.real) | differs(first.imag, second.imag)
+    result: Array
+    if first.dtype.names:
+        fields = (differs(first[name], second[name]) for name in first.dtype.names)
+        result = np.any([field.any(axis=tuple(range(first.ndim, field.ndim))) for field in fields], axis=0)
+    elif first.dtype.kind == "c":
+        result = differs(first.real, second.real) | differs(first.imag, second.imag)
     elif first.dtype.kind in "fmM":
         result = (first != second) & ~(np.isnan(first) & np.isnan(second))
     else:

@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from codecjar.errors import ConfigError
-from codecjar.spec import dtype_literal
+from codecjar.spec import dtype_literal, parse_dtype
 
 
 class FrozenDict(dict[str, Any]):
@@ -31,7 +31,7 @@ def freeze(value: Any) -> Any:
         value = value.tolist()
         return float(value) if isinstance(value, np.longdouble) else freeze(value)
     if isinstance(value, np.dtype) or (isinstance(value, type) and issubclass(value, np.generic)):
-        return freeze(dtype_literal(np.dtype(value)))
+        return freeze(dtype_literal(parse_dtype(value)))
     if isinstance(value, Mapping):
         return FrozenDict((key, freeze(value[key])) for key in sorted(value))
     return tuple(map(freeze, value)) if type(value) in (list, tuple) else value

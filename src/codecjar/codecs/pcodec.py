@@ -8,7 +8,7 @@ from codecjar._libraries import library
 from codecjar.codecs import params
 from codecjar.codecs.roles import ArrayBytesCodec
 from codecjar.errors import ConfigError
-from codecjar.spec import Array, ArraySpec, Bytes, is_rounded
+from codecjar.spec import Array, ArraySpec, Bytes, notes_of
 
 
 class PCodec(ArrayBytesCodec, codec_name="pcodec"):
@@ -88,7 +88,7 @@ class PCodec(ArrayBytesCodec, codec_name="pcodec"):
         try:
             _decode_into(stream, _as_numbers(result))
         except RuntimeError:
-            if not is_rounded(spec):
+            if not notes_of(spec).rounded:
                 raise
             _decode_into(stream, result.view(f"i{result.itemsize}"))
         return result.reshape(spec.shape)

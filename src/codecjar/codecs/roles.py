@@ -15,7 +15,7 @@ from codecjar._zarr_compat import Buffer, NDBuffer, ZarrSpec
 from codecjar.codecs import chunks
 from codecjar.codecs.base import Codec
 from codecjar.errors import ConfigError
-from codecjar.spec import Array, ArraySpec, Bytes, FilteredSpec, little_endian
+from codecjar.spec import Array, ArraySpec, Bytes, derive, little_endian
 
 _existing = ContextVar("existing", default=False)
 
@@ -28,6 +28,10 @@ def existing_array() -> Iterator[None]:
         yield
     finally:
         _existing.reset(token)
+
+
+def is_existing_array() -> bool:
+    return _existing.get()
 
 
 class ZarrCodec(Codec):
@@ -235,7 +239,7 @@ def checked_output(codec: Codec, result: Any, spec: ArraySpec) -> Array:
 def _from_zarr(chunk: NDBuffer, spec: ArraySpec) -> Array:
     array: Array = np.asarray(chunk.as_numpy_array())
     if array.dtype.kind == "i" and spec.dtype.kind == "f":  # zarr's BitRound hands on the floats' bits
-        spec = FilteredSpec(spec.shape, spec.dtype, None, exact=False, rounded=True)
+        spec = derive(spec, spec.shape, spec.dtype, None, rounded=True)
     return chunks.read_only(chunks.conform(array, spec))
 
 

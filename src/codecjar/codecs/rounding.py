@@ -8,10 +8,17 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from codecjar.codecs import params
-from codecjar.codecs.guards import TypedFilter, lose, outside_bound, refuse_after_delta, special_fill
+from codecjar.codecs.guards import (
+    TypedFilter,
+    as_restored,
+    lose,
+    outside_bound,
+    refuse_after_delta,
+    special_fill,
+)
 from codecjar.codecs.roles import ArrayArrayCodec
 from codecjar.errors import ConfigError
-from codecjar.spec import Array, ArraySpec, FilteredSpec, must_be_exact
+from codecjar.spec import Array, ArraySpec, derive
 
 _MANTISSA_BITS = {2: 10, 4: 23, 8: 52}
 
@@ -45,7 +52,7 @@ class BitRound(ArrayArrayCodec, codec_name="bitround"):
             refuse_after_delta(self, spec)
 
     def encoded_spec(self, spec: ArraySpec) -> ArraySpec:
-        return FilteredSpec(spec.shape, spec.dtype, spec.fill_value, exact=must_be_exact(spec), rounded=True)
+        return derive(spec, spec.shape, spec.dtype, spec.fill_value, rounded=True)
 
     def encode_chunk(self, data: Array, spec: ArraySpec) -> Array:
         values = np.ascontiguousarray(data, data.dtype if data.dtype.isnative else data.dtype.char)
@@ -68,10 +75,16 @@ class BitRound(ArrayArrayCodec, codec_name="bitround"):
             keep &= result != bits  # zeros and the usual NaN round to themselves
             if np.count_nonzero(keep):
                 np.copyto(result, bits, where=keep)
-        return result.view(values.dtype).reshape(data.shape)
+        return _keeping_restorable(values, result.view(values.dtype), spec).reshape(data.shape)
 
     def decode_chunk(self, data: Array, spec: ArraySpec, *, limit: int, out: Array | None = None) -> Array:
         return data
+
+
+def _keeping_restorable(values: Array, rounded: Array, spec: ArraySpec) -> Array:
+    if (restored := as_restored(rounded, spec)) is not rounded:
+        np.copyto(rounded, values, where=restored != rounded)
+    return rounded
 
 
 @cache
@@ -140,7 +153,7 @@ class Quantize(TypedFilter, codec_name="quantize"):
             with np.errstate(all="ignore"):
                 result = _round(values, exponent)
             np.copyto(result, values, where=np.isinf(result))
-        fill = special_fill(spec)
+        result, fill = _keeping_restorable(values, result, spec), special_fill(spec)
         if fill is not None:
             np.copyto(result, values, where=values == fill)
         if after != before:

@@ -7,14 +7,15 @@ from numpy.typing import DTypeLike
 
 from codecjar.codecs import guards, params
 from codecjar.errors import ConfigError, DataLossError
-from codecjar.spec import Array, ArraySpec
+from codecjar.spec import Array, ArraySpec, notes_of
 
 
 class FixedScaleOffset(guards.TypedFilter, codec_name="fixedscaleoffset"):
     """Stores `round((x - offset) * scale)`. Stored as `numcodecs.fixedscaleoffset`.
 
     For floats the error is at most `0.5 / abs(scale) + 2 * eps * (abs(x) + abs(offset))`, where `eps` is
-    that of `dtype`. Integers are exact if `abs(scale) >= 1`, and otherwise within `0.5 / abs(scale) + 1`.
+    that of `dtype`; with a narrower float as `astype`, 0.55 replaces the 0.5. Integers are exact if
+    `abs(scale) >= 1`, and otherwise within `0.5 / abs(scale) + 1`.
     A value that `astype` cannot hold raises, as does a fill value that would not come back.
 
     Args:
@@ -43,6 +44,12 @@ class FixedScaleOffset(guards.TypedFilter, codec_name="fixedscaleoffset"):
         super().check_spec(spec)
         if spec.dtype.kind == "f" or abs(self.scale) < 1:
             guards.refuse_after_delta(self, spec)
+
+    def _notes(self, spec: ArraySpec) -> dict[str, Any]:
+        # A code that another codec changes could decode past the end of a narrow dtype.
+        notes = notes_of(spec)
+        narrow = spec.dtype.kind != "f" or spec.dtype.itemsize == 2 or notes.origin is not None
+        return {"flattened": True, "exact": notes.exact or narrow, "origin": None}
 
     def _check_fill(self, spec: ArraySpec) -> None:
         if spec.fill_value is None or self._encoded_fill(spec) is not None:
@@ -82,7 +89,13 @@ class FixedScaleOffset(guards.TypedFilter, codec_name="fixedscaleoffset"):
         if after.kind != "f" and (wrong := guards.outside_range(codes, after)) is not None:
             guards.lose(self, values, wrong, f"as {self._target(spec)}: {self._way_out(values[wrong][0])}")
         stored: Array = codes.astype(after, copy=False)
-        if before.kind != "f" or after.kind == "f" or before.itemsize == 2 or not tame:
+        if (
+            before.kind != "f"
+            or after.kind == "f"
+            or before.itemsize == 2
+            or not tame
+            or notes_of(spec).origin
+        ):
             self._check_round_trip(values, stored, spec)
         if (fill := guards.special_fill(spec)) is not None:
             self._check_fill_cells(values, stored, fill)
@@ -94,13 +107,19 @@ class FixedScaleOffset(guards.TypedFilter, codec_name="fixedscaleoffset"):
         if values.dtype.kind == "f":
             eps = 2 * float(np.finfo(values.dtype).eps)
             finite = np.abs(np.where(np.isfinite(values), values, 0), dtype=np.float64)
+            if stored.dtype.kind == "f" and stored.itemsize < values.itemsize:
+                bound *= 1.1  # numcodecs decodes in the narrower type
             bound = eps * finite + (bound + eps * abs(self.offset))
-            wrong = guards.outside_bound(values, self._unscale(stored, values.dtype), bound)
+            wrong = guards.outside_bound(
+                values, guards.as_restored(self._unscale(stored, values.dtype), spec), bound
+            )
         else:
             unscaled = self._unscale(stored, np.dtype(np.float64))
             beyond = guards.outside_range(np.trunc(unscaled), values.dtype)
             bound = 0 if abs(self.scale) >= 1 else bound + 1
-            wrong = guards.outside_bound(values, unscaled.astype(values.dtype), bound)
+            wrong = guards.outside_bound(
+                values, guards.as_restored(unscaled.astype(values.dtype), spec), bound
+            )
             wrong = wrong if beyond is None else wrong | beyond
         if wrong.any():
             how = f"within its bound as {self._target(spec)}: widen astype or change scale"

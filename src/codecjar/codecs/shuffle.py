@@ -53,6 +53,11 @@ class Shuffle(BytesBytesCodec, codec_name="shuffle"):
         if evolve_sees_filters():  # or else a filter may change the length unseen
             super().validate(shape=shape, dtype=dtype, chunk_grid=chunk_grid)
 
+    def _check_format_3(self, spec: ArraySpec, *, sets_byte_order: bool) -> None:
+        if spec.dtype.hasobject and self.elementsize != 1:
+            message = "Shuffle gets bytes of any length here, so most writes would fail: pass elementsize=1"
+            raise ConfigError(message, codec=self._title)
+
     def _check_size(self, nbytes: int) -> None:
         if self.elementsize and nbytes % self.elementsize:
             raise ConfigError(

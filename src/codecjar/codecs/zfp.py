@@ -11,7 +11,7 @@ from codecjar.codecs import guards, params
 from codecjar.codecs.chunks import BYTE, stream_dtype_fits
 from codecjar.codecs.roles import ArrayBytesCodec
 from codecjar.errors import ConfigError
-from codecjar.spec import Array, ArraySpec, Bytes
+from codecjar.spec import Array, ArraySpec, Bytes, notes_of
 
 _RATE, _PRECISION, _ACCURACY = 2, 3, 4
 _OPTIONS = {_RATE: "rate", _PRECISION: "precision", _ACCURACY: "tolerance"}
@@ -103,7 +103,7 @@ class ZFPY(ArrayBytesCodec, codec_name="zfpy"):
                 stream = zfpy.compress_numpy(values, **self._option(values.ndim))
                 if self._is_surely_within(values, largest, spec):
                     return bytes(stream)
-                decoded = zfpy.decompress_numpy(stream + bytes(8))
+                decoded = guards.as_restored(zfpy.decompress_numpy(stream + bytes(8)), spec)
                 if _is_within(values, decoded, self.tolerance if self.mode == _ACCURACY else largest, spec):
                     return bytes(stream)
         return bytes(zfpy.compress_numpy(values))
@@ -116,6 +116,8 @@ class ZFPY(ArrayBytesCodec, codec_name="zfpy"):
         magnifies by up to 15/4 an axis. Those must fit in a quarter of the tolerance.
         """
         if self.mode != _ACCURACY or values.dtype.kind != "f" or self.tolerance < 1e-20 or largest > 1e30:
+            return False
+        if notes_of(spec).origin is not None:
             return False
         transform = 16 * values.ndim * 3.75**values.ndim * 2.0 ** (2 - 8 * values.itemsize)
         if 2 * largest * (transform + float(np.finfo(values.dtype).eps)) > self.tolerance / 4:

@@ -17,7 +17,7 @@ from codecjar.errors import CodecError, ConfigError
 from codecjar.pipeline import steps
 from codecjar.pipeline.chain import Chain, Stage
 from codecjar.pipeline.shard import Shard, index_spec
-from codecjar.spec import ArraySpec, FilteredSpec, is_rounded, little_endian, must_be_exact
+from codecjar.spec import ArraySpec, derive, little_endian
 
 _ROLES = zarr.abc.codec.ArrayArrayCodec, zarr.abc.codec.ArrayBytesCodec, zarr.abc.codec.BytesBytesCodec
 _ROLE_NAMES = "filter", "serializer", "bytes codec"
@@ -117,7 +117,7 @@ class Binder:
         if spec.nbytes % dtype.itemsize:
             raise ConfigError(f"{codec!r} cannot take a chunk of {spec.nbytes} bytes", codec=codec._title)
         shape = spec.shape if dtype.itemsize == spec.dtype.itemsize else (spec.nbytes // dtype.itemsize,)
-        return FilteredSpec(shape, dtype, None, exact=True)
+        return derive(spec, shape, dtype, None, exact=True)
 
     def _filter(self, codec: Any, spec: ArraySpec) -> tuple[steps.Step, ArraySpec]:
         if type(codec) is zarr.codecs.TransposeCodec:
@@ -133,8 +133,8 @@ class Binder:
         else:
             encoded = compat.from_zarr_spec(codec.resolve_metadata(self._zarr_spec(spec)))
             self._zarr_fill = encoded.fill_value
-        if must_be_exact(spec) and not must_be_exact(encoded):
-            encoded = FilteredSpec(encoded.shape, encoded.dtype, encoded.fill_value, exact=True)
+        if not registry.is_built_in(type(codec)):
+            encoded = derive(spec, encoded.shape, encoded.dtype, encoded.fill_value)
         return self._step(codec, spec, encoded), encoded
 
     def _serializer(self, codec: Any, spec: ArraySpec) -> tuple[steps.Step, int | None]:
@@ -185,7 +185,7 @@ class Binder:
         binder = self._child()
         inner = binder.bind(
             codec.codecs,
-            FilteredSpec(edges, spec.dtype, fill, exact=must_be_exact(spec), rounded=is_rounded(spec)),
+            derive(spec, edges, spec.dtype, fill),
         )
         self._drifts |= binder._drifts
         grid = tuple(n // edge for n, edge in zip(spec.shape, edges, strict=True))
@@ -195,7 +195,7 @@ class Binder:
             inner,
             index.bind(codec.index_codecs, index_spec(grid)),
             index_at_start=compat.enum_text(codec.index_location) == "start",
-            write_order=getattr(codec, "subchunk_write_order", "morton"),
+            write_order=compat.shard_write_order(codec),
             write_empty=self._like is not None and self._like.config.write_empty_chunks,
         )
         self.resolved.append((codec, spec))
@@ -254,7 +254,7 @@ def _overrides(codec: Codec, method: str) -> bool:
 
 def _like(spec: ArraySpec, shape: Sequence[int], dtype: np.dtype[Any] | None = None) -> ArraySpec:
     dtype = spec.dtype if dtype is None else dtype
-    return FilteredSpec(shape, dtype, spec.fill_value, exact=must_be_exact(spec), rounded=is_rounded(spec))
+    return derive(spec, shape, dtype, spec.fill_value)
 
 
 def _array_limit(spec: ArraySpec) -> int | None:

@@ -33,6 +33,7 @@ class Chain:
         size: The length of every encoded chunk, if that is fixed.
         bound: A length that no encoded chunk exceeds, if there is one.
         always_copies: An encoded chunk never shares memory with its array.
+        is_native: No step runs someone else's code, which might need an event loop or take long.
         only_views: A decoded chunk is a view of its bytes.
         refusal: Why these stored codecs can only read.
         for_rewrite: The chain for a chunk with values that were decoded from the store.
@@ -66,6 +67,7 @@ class Chain:
             isinstance(stage.step, Codec) and not isinstance(stage.step, Shuffle)
             for stage in (*filters, *stages)
         )
+        self.is_native: bool = all(getattr(stage.step, "is_native", True) for stage in (*filters, *stages))
         self.only_views = self._raw_dtype is not None and all(
             getattr(stage.step, "_decodes_as_view", False) for stage in on_bytes
         )

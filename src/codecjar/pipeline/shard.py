@@ -34,6 +34,7 @@ class Shard:
         self.index_size, self.index_at_start, self.write_empty = index.size, index_at_start, write_empty
         self.grid = index.spec.shape[:-1]
         self.count = math.prod(self.grid)
+        self.is_native = inner.is_native and index.is_native
         self._index, self._write_order = index, write_order
 
     def read_index(self, data: Bytes) -> Array:
@@ -42,17 +43,22 @@ class Shard:
             raise self._damaged(f"its {len(data)} bytes cannot hold an index of {self.index_size}")
         return self._index.decode(data).reshape(self.count, 2)
 
-    def check_range(self, offset: int, length: int, size: int) -> None:
-        if offset + length > size:
+    def index_bytes(self, data: memoryview) -> memoryview:
+        return data[: self.index_size] if self.index_at_start else data[-self.index_size :]
+
+    def check_range(self, offset: int, length: int, size: int | None) -> None:
+        """Refuse a chunk that a shard of `size` bytes, or one of any size, cannot hold."""
+        if size is None:  # don't ask a store for an absurd range
+            size = min(offset + (self.inner.bound or 1 << 32), 1 << 50)
+        if length == 0 or offset + length > size:
             raise self._damaged(
-                f"its index puts a chunk at bytes {offset} to {offset + length}, past the end"
+                f"its index puts a chunk at bytes {offset} to {offset + length}, which it lacks"
             )
 
     def split(self, data: Bytes) -> list[Bytes | None]:
         """Return each chunk's bytes, or `None` for one that isn't stored."""
         view, pieces = memoryview(data), list[Bytes | None]()
-        index = self.read_index(view[: self.index_size] if self.index_at_start else view[-self.index_size :])
-        for offset, length in index.tolist():
+        for offset, length in self.read_index(self.index_bytes(view)).tolist():
             if offset == length == ABSENT:
                 pieces.append(None)
             else:

@@ -65,7 +65,12 @@ class VariableLength:
                 if not isinstance(item, str | bytes):
                     message = f"{self._title} cannot store {item!r}: replace it with a string"
                     raise DataLossError(message, codec=self._title)
-        result: Bytes = self._codec.encode(items)
+        try:
+            result: Bytes = self._codec.encode(items)
+        except (TypeError, UnicodeError) as error:
+            raise DataLossError(
+                f"{self._title} cannot store these values: {error}", codec=self._title
+            ) from error
         return result
 
     def decode_chunk(self, data: Bytes, spec: ArraySpec, *, limit: int, out: Any = None) -> Array:
@@ -107,6 +112,8 @@ class Reinterpret:
 class UserStep:
     """A user's subclass of our bases: its input is read-only, and its output is checked."""
 
+    is_native = False
+
     def __init__(self, codec: Any, encoded: ArraySpec | None = None) -> None:
         self._title = type(codec).__name__
         self._codec = codec
@@ -135,6 +142,8 @@ def _protected(data: Any, spec: ArraySpec) -> Any:
 
 class ForeignStep:
     """Any other zarr codec, run through zarr's own interface."""
+
+    is_native = False
 
     def __init__(self, codec: Any, spec: compat.ZarrSpec) -> None:
         self._title = type(codec).__name__

@@ -1,0 +1,1 @@
+"""Chunks and shards to and from stores, and the array handle."""

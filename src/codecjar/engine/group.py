@@ -1,0 +1,64 @@
+"""Our group handle: a `zarr.Group` whose arrays and groups are ours too."""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import zarr
+
+from codecjar import _zarr_compat as compat
+from codecjar.engine.creation import create
+from codecjar.engine.handle import adopt
+
+_RETURN_NODES = (
+    "__getitem__ get get_array get_group members groups group_values arrays array_values update_attributes "
+    "create_hierarchy create_group require_group require_groups require_array create_dataset require_dataset "
+    "array empty zeros ones full empty_like zeros_like ones_like full_like"
+)
+
+
+class _SameAsGroup(type):
+    """anndata looks a group's type up in a dict. `group[name]` can be changed only in a subclass."""
+
+    def __eq__(cls, other: object) -> bool:
+        return other is cls or other is zarr.Group
+
+    def __hash__(cls) -> int:
+        return hash(zarr.Group)
+
+
+class GroupHandle(zarr.Group, metaclass=_SameAsGroup):
+    def create_array(self, name: str, **options: Any) -> zarr.Array[Any]:
+        def make(*, zarr_format: int, **settled: Any) -> Any:
+            return zarr.Group.create_array(self, name, **settled)
+
+        if options.get("compressor", "auto") != "auto" and options.get("compressors", "auto") == "auto":
+            options["compressors"] = options.pop("compressor")  # zarr's older spelling
+        return create(make, {**options, "zarr_format": self.metadata.zarr_format})
+
+
+def adopt_nodes(result: Any) -> Any:
+    """Replace the arrays and groups in one of zarr's results with our handles."""
+    if isinstance(result, zarr.Array):
+        return adopt(result)
+    if isinstance(result, zarr.Group):
+        return GroupHandle(result._async_group)
+    if isinstance(result, Iterator):
+        return (adopt_nodes(item) for item in result)
+    return tuple(map(adopt_nodes, result)) if type(result) is tuple else result
+
+
+def _adopting(method: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(method)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        with compat.quiet_wrappers():
+            result = method(*args, **kwargs)
+            result = iter(list(result)) if isinstance(result, Iterator) else result  # zarr opens them lazily
+        return adopt_nodes(result)
+
+    return wrapper
+
+
+for _name in _RETURN_NODES.split():
+    if hasattr(zarr.Group, _name):
+        setattr(GroupHandle, _name, _adopting(getattr(zarr.Group, _name)))

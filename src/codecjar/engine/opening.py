@@ -1,0 +1,55 @@
+"""`create_array`, `open_array` and `open_group`."""
+
+from functools import partial
+from typing import Any
+
+import zarr
+from zarr.storage import StorePath
+
+from codecjar import _zarr_compat as compat
+from codecjar.engine.creation import create
+from codecjar.engine.group import adopt_nodes
+from codecjar.engine.handle import adopt
+
+
+def create_array(store: Any, **options: Any) -> zarr.Array[Any]:
+    """Create an array on our engine. Takes the arguments of `zarr.create_array`.
+
+    `filters`, `serializer` and `compressors` take codecs of any flavour, in format 2 as in format 3.
+
+    Raises:
+        ConfigError: The codecs cannot take this array, or stock zarr could not read it back. The store has
+            not been touched.
+    """
+    return create(partial(zarr.create_array, store), options)
+
+
+def open_array(store: Any = None, **options: Any) -> zarr.Array[Any]:
+    """Open an array on our engine, whoever wrote it. Takes the arguments of `zarr.open_array`.
+
+    `store` may also be an open zarr array, which is left as it is. `mode="r"` and `config` then apply.
+    """
+    if not isinstance(store, zarr.Array | zarr.AsyncArray):
+        with compat.quiet_wrappers():
+            return adopt(zarr.open_array(store, **options))
+    inner, config = getattr(store, "async_array", store), options.pop("config", None)
+    mode, place = options.pop("mode", None), inner.store_path
+    if options or mode not in (None, "r", "r+", "a"):
+        raise TypeError(
+            f"an open array takes only config= and mode='r', 'r+' or 'a', not {options or mode!r}"
+        )
+    if mode == "r" and not place.read_only:
+        place = StorePath(place.store.with_read_only(True), place.path)
+    return adopt(inner, config, place)
+
+
+def open_group(store: Any = None, **options: Any) -> zarr.Group:
+    """Open a group whose arrays are on our engine, at any depth. Takes the arguments of `zarr.open_group`.
+
+    `store` may also be an open zarr group.
+    """
+    if not isinstance(store, zarr.Group) or options:
+        with compat.quiet_wrappers():
+            store = zarr.open_group(getattr(store, "store_path", store), **options)
+    group: zarr.Group = adopt_nodes(store)
+    return group

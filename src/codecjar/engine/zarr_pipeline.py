@@ -1,0 +1,126 @@
+"""`ZarrPipeline`: the engine behind zarr's pipeline interface, and `enable`, which makes it the default."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any, Self
+
+import zarr
+from zarr.codecs import ShardingCodec
+from zarr.registry import register_pipeline
+from zarr.storage import MemoryStore
+
+from codecjar import _zarr_compat as compat
+from codecjar.codecs import registry, roles
+
+if TYPE_CHECKING:
+    from codecjar.engine.shards import Layout
+
+_SETTING = "codec_pipeline.path"
+
+
+class ZarrPipeline(compat.BatchedCodecPipeline):
+    """zarr's codec pipeline on our engine, with our codecs and guards in place of the stored names.
+
+    `enable` selects it, and so does `zarr.config.set({"codec_pipeline.path": "codecjar.ZarrPipeline"})`.
+    """
+
+    # zarr imports this module for all its users, so the engine itself is imported on first use.
+
+    __module__ = "codecjar"
+
+    @classmethod
+    def from_array_metadata_and_store(cls, array_metadata: Any, store: Any) -> Self:
+        codecs = compat.stored_codecs(array_metadata)
+        shape = compat.stored_chunk_shape(array_metadata)
+        # Opening yields zarr's classes, so ours mean a new array. Older zarr showed them too little to judge.
+        if shape is not None and _holds_ours(codecs) and not roles.is_existing_array():
+            from codecjar.formats import for_format_3
+
+            spec = compat.from_zarr_spec(compat.chunk_spec(array_metadata, None, shape))
+            for_format_3(codecs, spec, sets_byte_order=True)
+        pipeline = cls.from_codecs(codecs)
+        if isinstance(store, MemoryStore) and type(compat.memory_of(store)) is dict:  # not a shared mapping
+            vars(pipeline)["_memory_owner"] = os.getpid()
+        return pipeline
+
+    def layout(self, spec: compat.ZarrSpec) -> Layout:
+        """Return how chunks of this spec are coded."""
+        from codecjar.engine.shards import layout_for
+        from codecjar.formats import bind_stored
+
+        write_empty = spec.config.write_empty_chunks
+        key = spec.shape, spec.dtype, compat.from_zarr_spec(spec), spec.config.order, write_empty
+        layouts: dict[Any, Layout] = vars(self).setdefault("_layouts", {})
+        if key not in layouts:
+            layouts[key] = layout_for(bind_stored(list(self), spec), write_empty=write_empty)
+        return layouts[key]
+
+    def warn_if_copy(self) -> None:
+        if vars(self).get("_memory_owner", os.getpid()) != os.getpid():
+            warnings.warn(
+                "writing to this process's copy of a MemoryStore: the process that made the array will not "
+                "see it. Use a store on disk",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+
+    async def read(self, batch_info: Iterable[Any], out: Any, drop_axes: tuple[int, ...] = ()) -> Any:
+        from codecjar.engine import batches
+
+        batch = list(batch_info)
+        if not batches.suits(batch, out):
+            return await super().read(batch, out, drop_axes)
+        return await batches.read(self.layout, batch, out.as_ndarray_like(), drop_axes)
+
+    async def write(self, batch_info: Iterable[Any], value: Any, drop_axes: tuple[int, ...] = ()) -> None:
+        from codecjar.engine import batches
+
+        batch = list(batch_info)
+        self.warn_if_copy()
+        if not batches.suits(batch, value):
+            return await super().write(batch, value, drop_axes)
+        return await batches.write(self.layout, batch, value.as_ndarray_like(), drop_axes)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_layouts"}
+
+
+def _holds_ours(codecs: Iterable[Any]) -> bool:
+    return any(
+        _holds_ours(codec.codecs) if isinstance(codec, ShardingCodec) else registry.is_built_in(type(codec))
+        for codec in codecs
+    )
+
+
+class Enabled:
+    """What `enable` returns: a context manager, or call `disable`."""
+
+    def __init__(self, previous: str) -> None:
+        self._previous: str | None = previous
+
+    def disable(self) -> None:
+        """Give new arrays the pipeline that they would have had. Open arrays keep ours."""
+        previous, self._previous = self._previous, None
+        if previous is not None:
+            zarr.config.set({_SETTING: previous})
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *details: object) -> None:
+        self.disable()
+
+
+def enable() -> Enabled:
+    """Put every array that this process opens from now on on our engine, whoever opens it.
+
+    Use it in a `with` block, or call `disable()` on the result. An array keeps the engine after that, and
+    takes it along when it is pickled.
+    """
+    register_pipeline(ZarrPipeline)
+    enabled = Enabled(zarr.config.get(_SETTING))
+    zarr.config.set({_SETTING: "codecjar.ZarrPipeline"})
+    return enabled

@@ -1,0 +1,146 @@
+"""Random arrays and selections, against a NumPy model and stock zarr."""
+
+import tempfile
+from contextlib import nullcontext
+
+import numcodecs
+import numpy as np
+import pytest
+import zarr
+from hypothesis import given
+from hypothesis import strategies as st
+from zarr.codecs import BytesCodec, ShardingCodec, TransposeCodec
+from zarr.storage import LocalStore, MemoryStore, WrapperStore
+
+import codecjar as cj
+
+from user_codecs import AsyncOnly, Xor
+
+FILLS = {
+    "i4": [0, 7],
+    ">u2": [0, 7],
+    "f8": [0, np.nan, 1.5],
+    "?": [False, True],
+    "U2": ["", "7"],
+    "T": ["", "7"],
+}
+
+
+@st.composite
+def layouts(draw):
+    ndim = draw(st.integers(0, 3))
+
+    def lengths(most):
+        return tuple(draw(st.integers(1, most)) for _ in range(ndim))
+
+    dtype, chunks = draw(st.sampled_from(list(FILLS))), lengths(3)
+    options = {
+        "shape": lengths(9),
+        "dtype": dtype,
+        "chunks": chunks,
+        "fill_value": draw(st.sampled_from(FILLS[dtype])),
+    }
+    options["config"] = {"write_empty_chunks": draw(st.booleans()), "order": draw(st.sampled_from("CF"))}
+    kind = draw(
+        st.sampled_from(["plain", "format 2", "sharded", "nested", "wrapped shard"][: 5 if ndim else 2])
+    )
+    if kind == "format 2":
+        options |= {
+            "zarr_format": 2,
+            "order": options["config"].pop("order"),
+            "compressors": numcodecs.Zlib(),
+        }
+        return options | ({"filters": [numcodecs.Delta(dtype)]} if dtype in ("i4", ">u2") else {})
+    options["compressors"] = draw(
+        st.sampled_from([None, [cj.Shuffle(), cj.Zstd()], [AsyncOnly(), Xor(), cj.CRC32C()]])
+    )
+    if draw(st.booleans()) and dtype != "T" and kind in ("plain", "sharded"):
+        options["filters"] = [TransposeCodec(order=draw(st.permutations(range(ndim))))]
+        options["serializer"] = BytesCodec(endian=draw(st.sampled_from(["little", "big"])))
+    if kind in ("nested", "wrapped shard") and dtype != "T":
+        options["serializer"] = ShardingCodec(chunk_shape=chunks, codecs=[BytesCodec(), cj.LZ4()])
+        options["compressors"] = [cj.Zstd()]
+        options["chunks"] = chunks = tuple(2 * edge for edge in chunks)
+    if kind in ("sharded", "nested"):
+        shape = tuple(edge * count for edge, count in zip(chunks, lengths(3), strict=True))
+        options["shards"] = {"shape": shape, "index_location": draw(st.sampled_from(["start", "end"]))}
+    return options
+
+
+@st.composite
+def selections(draw, shape):
+    """Return the name of an indexer, a selection for it, and the same for NumPy."""
+
+    def index(length):
+        return draw(st.integers(-length, length - 1))
+
+    def simple(length):
+        bound = st.none() | st.integers(-length, length + 1)
+        return (
+            index(length)
+            if draw(st.integers(0, 3)) == 0
+            else slice(draw(bound), draw(bound), draw(st.none() | st.integers(1, 4)))
+        )
+
+    kind = draw(st.sampled_from(["basic", "basic", "orthogonal", "points", "mask"])) if shape else "basic"
+    if kind == "basic":
+        items = [simple(length) for length in shape]
+        cut = draw(st.integers(0, len(items)))
+        selection = tuple(draw(st.sampled_from([items, items[:cut], [..., *items[cut:]]])))
+        return None, selection, selection
+    rng = np.random.default_rng(draw(st.integers(0, 99)))
+    if kind == "mask":
+        return "vindex", (mask := rng.random(shape) < 0.3), mask
+    if kind == "points":
+        points = np.unravel_index(rng.permutation(int(np.prod(shape)))[:5], shape)
+        return "vindex", points, points
+    items = [draw(st.sampled_from([rng.permutation(n)[:3], rng.random(n) < 0.6, simple(n)])) for n in shape]
+    grid = np.ix_(*(np.atleast_1d(np.arange(n)[item]) for n, item in zip(shape, items, strict=True)))
+    dropped = tuple(0 if isinstance(item, int) else slice(None) for item in items)
+    return "oindex", tuple(items), tuple(axis[dropped] for axis in np.broadcast_arrays(*grid))
+
+
+@pytest.mark.parametrize("way", ["handle", "enabled"])
+@pytest.mark.parametrize("store_kind", ["memory", "local", "async"])
+@given(options=layouts(), data=st.data())
+def test_reads_and_writes_match_numpy_and_stock_zarr(way, store_kind, options, data):
+    with tempfile.TemporaryDirectory() as folder:
+        store = {"memory": MemoryStore(), "local": LocalStore(folder), "async": WrapperStore(MemoryStore())}[
+            store_kind
+        ]
+        with cj.enable() if way == "enabled" else nullcontext():
+            ours = (zarr if way == "enabled" else cj).create_array(store, **options)
+        model = np.full(options["shape"], options["fill_value"], options["dtype"])
+        for step in range(3):
+            indexer, selection, plain = data.draw(selections(model.shape))
+            shape = () if data.draw(st.booleans()) else np.shape(model[plain])
+            values = np.asarray(np.random.default_rng(step).choice([0, 7, 3], shape)).astype(model.dtype)
+            (getattr(ours, indexer) if indexer else ours)[selection] = values
+            model[plain] = values[()]
+            indexer, selection, plain = data.draw(selections(model.shape))
+            result = (getattr(ours, indexer) if indexer else ours)[selection]
+            np.testing.assert_array_equal(result, model[plain])
+            if indexer is None:
+                expected = zarr.open_array(store, config=ours.config)[selection]
+                assert type(result) is type(expected)
+                if isinstance(result, np.ndarray):
+                    assert (result.shape, np.isfortran(result)) == (expected.shape, np.isfortran(expected))
+        np.testing.assert_array_equal(zarr.open_array(store)[...], model)
+
+
+@pytest.mark.parametrize("fill_value", [0.0, np.nan, 2.0])
+@pytest.mark.parametrize("write_empty_chunks", [False, True])
+@pytest.mark.parametrize("shards", [None, (4,)])
+def test_stores_the_same_bytes_as_stock_zarr(engine, fill_value, write_empty_chunks, shards):
+    options = {"shape": 11, "chunks": (2,), "shards": shards, "dtype": "f4", "fill_value": fill_value}
+    options |= {"compressors": None, "config": {"write_empty_chunks": write_empty_chunks}}
+    ours, theirs = {}, {}
+    with zarr.config.set({"codec_pipeline.path": "zarr.core.codec_pipeline.BatchedCodecPipeline"}):
+        stock = zarr.create_array(theirs, **options)
+    for array in engine.create_array(ours, **options), stock:
+        array[...] = 5
+        array[...] = [0, 0, -0.0, 0, np.nan, np.nan, -np.nan, np.nan, 2, 2, 2]
+        array[9] = fill_value
+    assert {key: value.to_bytes() for key, value in ours.items()} == {
+        key: value.to_bytes() for key, value in theirs.items()
+    }
