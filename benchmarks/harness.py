@@ -4,6 +4,7 @@ import argparse
 import os
 import statistics
 import time
+import tracemalloc
 from pathlib import Path
 
 import numpy as np
@@ -60,3 +61,13 @@ def row(*cells, header=False):
     )
     if header:
         row(*["---"] * len(cells))
+
+
+def extra_memory(function):
+    """Return the most MiB that Python and NumPy had allocated during a call, its result included."""
+    tracemalloc.start()
+    try:
+        function()
+        return tracemalloc.get_traced_memory()[1] / MIB
+    finally:
+        tracemalloc.stop()

@@ -11,14 +11,16 @@ import queue
 import threading
 from collections.abc import Callable, Coroutine, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
+import numpy as np
 import zarr
 
 T = TypeVar("T")
 
-_BATCH_BYTES = 1 << 18
+BATCH_BYTES = 1 << 19
+"""The work that a thread takes at a time. Less than this stays on the calling thread."""
 
 
 class Stopped(BaseException):
@@ -46,11 +48,16 @@ class _Thread(threading.local):
 class _Pool:
     def __init__(self) -> None:
         self.work: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self.turn = threading.Lock()
         self._threads = 0
         self._lock = threading.Lock()
 
     def grow(self, size: int) -> None:
         with self._lock, suppress(RuntimeError):  # no thread can start once the interpreter is exiting
+            if not self._threads:
+                # Until glibc has freed one large block, it hands each chunk's buffers back to the system
+                # and faults them in again for the next, which costs an eighth of a zstd write.
+                np.empty(16 << 20, np.uint8)
             while self._threads < size:
                 threading.Thread(target=self._serve, name=f"codecjar-{self._threads}", daemon=True).start()
                 self._threads += 1
@@ -74,6 +81,22 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_forget_threads)
 
 
+@contextmanager
+def taking_turns() -> Iterator[None]:
+    """Wrap a burst of short calls that each release the GIL, such as reading small files.
+
+    Two threads in such bursts spend most of their time waking each other. It is quicker for one to wait,
+    unless the calls turn out to be slow, as on a network file system: so the wait is brief.
+    """
+    turn = _pool.turn
+    mine = turn.acquire(timeout=0.002)
+    try:
+        yield
+    finally:
+        if mine:
+            turn.release()
+
+
 def thread_count() -> int:
     """Return how many threads may work on one job: the usable CPUs, or zarr's `max_workers` if fewer."""
     cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
@@ -81,15 +104,19 @@ def thread_count() -> int:
 
 
 def for_each(function: Callable[[T], Any], items: Iterable[T], item_bytes: int) -> None:
-    """Call `function` on every item, in parallel if there is enough work. `items` is read lazily.
+    """Call `function` on every item, as `in_batches` would."""
+    in_batches(lambda batch: [function(item) for item in batch], items, item_bytes)
+
+
+def in_batches(function: Callable[[list[T]], Any], items: Iterable[T], item_bytes: int) -> None:
+    """Call `function` on batches of the items, in parallel if there are several. `items` is read lazily.
 
     The first error stops the rest. Whatever happens, no call is still running when this returns.
     """
-    remaining, batch = iter(items), max(1, _BATCH_BYTES // max(item_bytes, 1 << 12))
+    remaining, batch = iter(items), max(1, BATCH_BYTES // max(item_bytes, 1 << 12))
     head = list(itertools.islice(remaining, batch + 1))
     if len(head) <= batch:
-        for item in head:
-            function(item)
+        function(head)
         return
     remaining, job = itertools.chain(head, remaining), _Job(_thread.job)
 
@@ -118,7 +145,7 @@ def for_each(function: Callable[[T], Any], items: Iterable[T], item_bytes: int) 
         raise job.error
 
 
-def _work(job: _Job, function: Callable[[T], Any], items: Iterator[T], batch: int) -> None:
+def _work(job: _Job, function: Callable[[list[T]], Any], items: Iterator[T], batch: int) -> None:
     outer, _thread.job = _thread.job, job
     try:
         while True:
@@ -128,10 +155,7 @@ def _work(job: _Job, function: Callable[[T], Any], items: Iterator[T], batch: in
                 return
             if job.is_stopped():
                 raise Stopped
-            for item in mine:
-                if job.error is not None:
-                    return
-                function(item)
+            function(mine)
     except BaseException as error:
         if job.error is None or isinstance(error, KeyboardInterrupt):
             job.error = error

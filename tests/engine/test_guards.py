@@ -136,3 +136,20 @@ def test_a_shard_index_that_points_outside_is_damage(engine, at, tmp_path):
         for reader in array, engine.open_array(zarr.storage.WrapperStore(array.store)):
             with pytest.raises(cj.CorruptDataError):
                 reader[:2]
+
+
+@pytest.mark.parametrize("codec", [cj.Zstd(), cj.Zstd(7, checksum=True)], ids=repr)
+def test_small_chunks_coded_together_are_the_same_as_apart(codec, tmp_path):
+    data = field((8, 500))
+    cj.create_array(tmp_path, data=data, chunks=(1, 500), compressors=codec)
+    for index, values in enumerate(data):
+        assert (tmp_path / f"c/{index}/0").read_bytes() == bytes(cj.Pipeline(codec).encode(values))
+
+
+def test_a_cut_chunk_cannot_swallow_its_neighbour(tmp_path):
+    data = np.stack([np.random.default_rng(0).integers(0, 256, 500, "u1"), np.ones(500, "u1")])
+    array = cj.create_array(tmp_path, data=data, chunks=(1, 500), compressors=cj.Zstd())
+    first, second = tmp_path / "c/0/0", tmp_path / "c/1/0"
+    first.write_bytes(first.read_bytes()[: -second.stat().st_size])
+    with pytest.raises(cj.CorruptDataError, match="c/0/0"):
+        array[...]

@@ -208,3 +208,16 @@ def test_format_2_with_any_filters(dtype, filters, order):
     written = stock[...]
     stock[1:] = data[:3]
     np.testing.assert_array_equal(written[1:], stock[1:])
+
+
+@pytest.mark.parametrize(
+    "selection", [..., np.s_[8:40, 16:], np.s_[:8, 4:12], np.s_[5:], np.s_[::2]], ids=str
+)
+def test_blocks_of_small_chunks_in_a_shard(engine, selection, tmp_path):
+    model = field((48, 36)).astype("i2")
+    model[8:20, :12] = 0
+    array = engine.create_array(tmp_path, data=model, chunks=(4, 4), shards=(24, 20), config={"order": "F"})
+    np.testing.assert_array_equal(array[selection], model[selection])
+    array[selection] = model[selection] = model[selection] + 0.5
+    array[8:16, 8:16] = model[8:16, 8:16] = 3
+    np.testing.assert_array_equal(zarr.open_array(tmp_path)[...], model)

@@ -121,7 +121,7 @@ def test_reads_and_writes_match_numpy_and_stock_zarr(way, store_kind, options, d
             result = (getattr(ours, indexer) if indexer else ours)[selection]
             np.testing.assert_array_equal(result, model[plain])
             if indexer is None:
-                expected = zarr.open_array(store, config=ours.config)[selection]
+                expected = zarr.open_array(store).with_config(ours.config)[selection]
                 assert type(result) is type(expected)
                 if isinstance(result, np.ndarray):
                     assert (result.shape, np.isfortran(result)) == (expected.shape, np.isfortran(expected))

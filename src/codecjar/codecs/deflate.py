@@ -4,6 +4,8 @@ import struct
 import zlib
 from typing import Any
 
+import numpy as np
+
 from codecjar._libraries import library
 from codecjar.codecs import params
 from codecjar.codecs.chunks import TooLarge
@@ -69,7 +71,7 @@ class GZip(_Deflate, codec_name="gzip"):
         if result is not None:
             # libdeflate stops after one member, and doesn't say where. Its trailer shows the place.
             trailer = _TRAILER.pack(library("deflate").crc32(result), len(result))
-            if stream.find(trailer, 10) == len(stream) - _TRAILER.size:
+            if _occurs_only_at_end(trailer, stream):
                 return result
         result, position = bytearray(), 0
         while True:
@@ -78,6 +80,19 @@ class GZip(_Deflate, codec_name="gzip"):
                 position += 1
             if position == len(stream):
                 return result
+
+
+def _occurs_only_at_end(pattern: bytes, stream: bytes) -> bool:
+    last = len(stream) - len(pattern)
+    if len(stream) > _PIECE:  # NumPy finds the few candidates sooner than `find` does, and releases the GIL
+        values = np.frombuffer(stream, np.uint8)
+        matches = values[:last] == pattern[0]
+        matches &= values[1 : last + 1] == pattern[1]
+        if len(candidates := matches.nonzero()[0]) < 1000:
+            return stream.endswith(pattern) and not any(
+                stream.startswith(pattern, at) for at in candidates.tolist()
+            )
+    return stream.find(pattern, 10) == last
 
 
 def _inflate_at_once(function: str, data: Bytes, spec: ArraySpec, limit: int) -> bytearray | None:

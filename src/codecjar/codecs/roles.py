@@ -177,6 +177,14 @@ class BytesBytesCodec(ZarrCodec, zarr.abc.codec.BytesBytesCodec):
     def _check_size(self, nbytes: int) -> None:
         """Refuse input of this length."""
 
+    def _encode_many(self, pieces: list[Bytes]) -> list[Bytes] | None:
+        """Encode small chunks in one native call, if there is one: threads then wait less for the GIL."""
+        return None
+
+    def _decode_many(self, pieces: list[Bytes], size: int) -> Array | None:
+        """Likewise decode small chunks of `size` bytes each, into one array of bytes."""
+        return None
+
     def _encoded_stream(self, stream: ArraySpec) -> ArraySpec:
         """Describe the output, which the next codec sees as single bytes."""
         if self._overhead is None or stream.dtype.hasobject:

@@ -13,9 +13,10 @@ from codecjar._libraries import library
 from codecjar.codecs import params
 from codecjar.codecs.chunks import BYTE, TooLarge
 from codecjar.codecs.roles import BytesBytesCodec
-from codecjar.spec import ArraySpec, Bytes
+from codecjar.spec import Array, ArraySpec, Bytes
 
 _MAGIC = b"\x28\xb5\x2f\xfd"
+_FRAME_OF_ONE = _MAGIC + b"\x20\x01\x09\0\0\x01"  # holds the single byte 1
 _SKIPPABLE_MAGIC = 0x184D2A5  # the low four bits are free
 _LARGEST_BLOCK = 1 << 17
 _PIECE = 1 << 20
@@ -56,12 +57,31 @@ class Zstd(BytesBytesCodec, codec_name="zstd"):
     def encode_chunk(self, data: Bytes, spec: ArraySpec) -> Bytes:
         if len(data) > _LARGEST_BLOCK:
             return bytes(zstd.compress(data, self.level, self.checksum))
+        result: Bytes = self._compressor().compress(data)
+        return result
+
+    def _encode_many(self, pieces: list[Bytes]) -> list[Bytes] | None:
+        if "multi_compress_to_buffer" not in library("zstandard").backend_features:
+            return None
+        frames = self._compressor().multi_compress_to_buffer(pieces)
+        return [memoryview(frames[i]) for i in range(len(pieces))]
+
+    def _decode_many(self, pieces: list[Bytes], size: int) -> Array | None:
+        stated = library("zstandard").frame_content_size
+        if any(stated(piece) != size for piece in pieces):
+            return None
+        # A cut frame could swallow the next. A last frame of our own must land at the very end.
+        out = np.empty(size * len(pieces) + 1, BYTE)
+        out[-1] = 0
+        zstd.decompress(b"".join((*pieces, _FRAME_OF_ONE)), out)
+        return out[:-1] if out[-1] == 1 else None
+
+    def _compressor(self) -> Any:
         contexts, settings = _contexts, (self.level, self.checksum)
         if contexts.settings != settings:
             new = library("zstandard").ZstdCompressor(level=self.level, write_checksum=self.checksum)
             contexts.settings, contexts.compressor = settings, new
-        result: Bytes = contexts.compressor.compress(data)
-        return result
+        return contexts.compressor
 
     def decode_chunk(self, data: Bytes, spec: ArraySpec, *, limit: int, out: Bytes | None = None) -> Bytes:
         zstandard = library("zstandard")

@@ -6,10 +6,11 @@ from typing import Any, TypeAlias
 from zarr.storage import LocalStore, MemoryStore
 
 from codecjar import _zarr_compat as compat
-from codecjar._threads import for_each
+from codecjar._threads import in_batches, taking_turns
 from codecjar.engine.files import Folder, thread_lock
-from codecjar.engine.layout import Request, Task
-from codecjar.engine.shards import Layout, ShardLayout, ShardRead
+from codecjar.engine.layout import ChunkLayout, Request, Task
+from codecjar.engine.shard_read import ShardRead, read_key, read_one_chunk
+from codecjar.engine.shards import Layout, ShardLayout
 from codecjar.errors import CodecError
 from codecjar.spec import Bytes
 
@@ -52,48 +53,93 @@ def read(keys: Keys, layout: Layout, tasks: Iterable[Task], request: Request) ->
     """Fill the request's array, and return the keys that were missing."""
     missing: set[str] = set()
 
-    def read_one(task: Task) -> None:
-        try:
-            if isinstance(layout, ShardLayout) and isinstance(keys, Folder):
-                found = _read_shard_file(keys, layout, task, request)
-            else:
-                layout.read(data := keys.get(task[0]), task, request)
-                found = data is not None
-        except CodecError as error:
-            error.key = task[0]
-            raise
-        if not found and request.notes_missing:
-            missing.add(task[0])
+    def read_batch(batch: list[Task]) -> None:
+        if len(batch) > 1 and request.basic and isinstance(layout, ChunkLayout):
+            batch = _read_together(keys, layout, batch, request)
+        for task in batch:
+            if not read_one(keys, layout, task, request) and request.notes_missing:
+                missing.add(task[0])
 
-    for_each(read_one, tasks, layout.nbytes)
+    in_batches(read_batch, tasks, layout.nbytes)
     return missing
+
+
+def _read_together(keys: Keys, layout: ChunkLayout, batch: list[Task], request: Request) -> list[Task]:
+    """Read small chunks at once. Return the tasks that need a closer look: missing or damaged chunks."""
+    pieces, parts, left = [], [], []
+    with taking_turns():
+        for task in batch:
+            if (data := keys.get(task[0])) is None:
+                left.append(task)
+            else:
+                pieces.append(data)
+                parts.append((task[1], request.view(task[2])))
+    try:
+        layout.read_parts(pieces, parts)
+    except CodecError:
+        return batch
+    return left
+
+
+def read_one(keys: Keys, layout: Layout, task: Task, request: Request) -> bool:
+    """Read one key, and say whether it was there."""
+    try:
+        if isinstance(layout, ShardLayout) and isinstance(keys, Folder):
+            return _read_shard_file(keys, layout, task, request)
+        read_key(layout, data := keys.get(task[0]), task, request)
+    except CodecError as error:
+        error.key = task[0]
+        raise
+    return data is not None
 
 
 def _read_shard_file(folder: Folder, layout: ShardLayout, task: Task, request: Request) -> bool:
     file = folder.open(task[0])
     if file is None:
-        layout.read(None, task, request)
+        read_key(layout, None, task, request)
         return False
     try:
-        shard, reading = layout.shard, ShardRead(layout, task, request)
-        start = 0 if shard.index_at_start else max(file.size - shard.index_size, 0)
-        runs = reading.plan(file.read(start, shard.index_size), file.size, longest=1 << 18)
-        for_each(lambda run: reading.decode(file.read(run[0], run[1] - run[0]), run), runs, reading.run_bytes)
-        reading.finish()
+        if not (request.basic and read_one_chunk(layout, file, task, request)):
+            ShardRead(layout, task, request).run_blocking(file.read, file.size)
     finally:
         file.close()
     return True
 
 
 def write(keys: Keys, layout: Layout, tasks: Iterable[Task], request: Request) -> None:
-    def write_one(task: Task) -> None:
-        try:
-            if layout.keeps_old(task, request):
-                keys.update(task[0], lambda old: layout.write(old, task, request))
-            else:
-                keys.put(task[0], layout.write(None, task, request))
-        except CodecError as error:
-            error.key = task[0]
-            raise
+    def write_batch(batch: list[Task]) -> None:
+        if len(batch) > 1 and request.basic and isinstance(layout, ChunkLayout):
+            batch = _write_together(keys, layout, batch, request)
+        for task in batch:
+            _write_one(keys, layout, task, request)
 
-    for_each(write_one, tasks, layout.nbytes)
+    in_batches(write_batch, tasks, layout.nbytes)
+
+
+def _write_together(keys: Keys, layout: ChunkLayout, batch: list[Task], request: Request) -> list[Task]:
+    """Write small, whole chunks at once. Return the tasks that need a closer look: partial or refused."""
+    names, chunks, left = [], [], []
+    for task in batch:
+        if task[3] and (chunk := request.view(task[2])).shape == layout.shape:
+            names.append(task[0])
+            chunks.append(chunk)
+        else:
+            left.append(task)
+    try:
+        encoded = layout.encode_whole(chunks)
+    except CodecError:
+        return batch
+    for name, data in zip(names, encoded, strict=True):
+        keys.put(name, data)
+    return left
+
+
+def _write_one(keys: Keys, layout: Layout, task: Task, request: Request) -> None:
+    try:
+        if layout.keeps_old(task, request):
+            keys.update(task[0], lambda old: layout.write(old, task, request))
+        else:
+            keys.put(task[0], layout.write(None, task, request))
+    except CodecError as error:
+        error.key = task[0]
+        raise

@@ -146,10 +146,11 @@ def _set(name: str, inner: AsyncHandle, /, selection: Any, value: Any, **options
         _through_zarr(name, inner, selection, value, **options)
 
 
+_NO_FIELDS: tuple[dict[str, Any], ...] = ({"fields": []}, {"fields": None})  # what `array[...]` passes on
+
+
 def _are_defaults(options: dict[str, Any]) -> bool:
-    return not options or all(
-        value is None or (name == "fields" and not value) for name, value in options.items()
-    )
+    return options in _NO_FIELDS or all(value is None for value in options.values())
 
 
 def _returning_handle(name: str, inner: AsyncHandle, /, *args: Any, **kwargs: Any) -> zarr.Array[Any]:

@@ -1,15 +1,20 @@
 """How the bytes under one key become array values and back: all of the work, and none of the I/O."""
 
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import numpy as np
 
+from codecjar._threads import taking_turns
 from codecjar.errors import DataLossError
 from codecjar.pipeline.chain import Chain
 from codecjar.pipeline.fill import Fill
 from codecjar.spec import Array, Bytes
+
+SMALL_CHUNK = 1 << 16
+"""Chunks up to this size are coded several at a time."""
 
 Task: TypeAlias = tuple[str, Any, Any, bool]
 """A key, the selection within its chunk or shard, that part's place in the caller's array, and whether the
@@ -19,7 +24,7 @@ Extent: TypeAlias = Callable[[], tuple[int, ...] | None]
 """Gives the shape of the part of a chunk that lies inside the array, if that is known."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Request:
     """The caller's side of one read or write.
 
@@ -89,6 +94,24 @@ class ChunkLayout:
             self.chain.decode_into(data, view)
         else:
             view[...] = self.chain.decode(data)[selection]
+
+    def read_parts(self, pieces: list[Bytes], parts: list[tuple[Any, Array]]) -> None:
+        """Decode chunks, each into a view that takes a selection of it."""
+        if len(pieces) == 1 or self.nbytes > SMALL_CHUNK:
+            for data, (selection, view) in zip(pieces, parts, strict=True):
+                self.read_part(data, selection, view)
+            return
+        shape, chunks = self.shape, self.chain.decode_many(pieces)
+        with taking_turns():
+            for chunk, (selection, view) in zip(chunks, parts, strict=True):
+                view[...] = chunk if view.shape == shape else chunk[selection]
+
+    def encode_whole(self, chunks: list[Array]) -> list[Bytes | None]:
+        """Like `encode`, for small chunks that hold no values from the store. It doesn't spare padding."""
+        chunks = [chunk if chunk.dtype == self.dtype else chunk.astype(self.dtype) for chunk in chunks]
+        stored = [self.write_empty or not self.fill.covers(chunk) for chunk in chunks]
+        encoded = iter(self.chain.encode_many(list(itertools.compress(chunks, stored))))
+        return [next(encoded) if is_stored else None for is_stored in stored]
 
     def keeps_old(self, task: Task, request: Request) -> bool:
         """Say whether a write needs the key's present bytes."""

@@ -13,7 +13,7 @@ from codecjar.engine.extents import extent
 from codecjar.engine.interrupts import interruptible, stoppable
 from codecjar.engine.layout import Request, Task
 from codecjar.engine.remote import Transfer
-from codecjar.engine.selection import parse_plain, project, with_all_axes
+from codecjar.engine.selection import parse_plain, project, with_all_axes, within_one
 from codecjar.spec import Array
 
 
@@ -43,6 +43,8 @@ class PlainAccess:
             request = Request(with_all_axes(out, ranges), True)
             if self._keys is None:
                 self._on_loop(Transfer(self.locate, self.layout, request).read(self._tasks(ranges)))
+            elif one := within_one(ranges, self.layout.shape):
+                blocking.read_one(self._keys, self.layout, (self.key(one[0]), one[1], ..., False), request)
             else:
                 blocking.read(self._keys, self.layout, self._tasks(ranges), request)
         return out

@@ -12,7 +12,8 @@ from zarr.storage import StorePath
 from codecjar import _zarr_compat as compat
 from codecjar._threads import offload, to_the_end
 from codecjar.engine.layout import Request, Task
-from codecjar.engine.shards import Layout, Run, ShardLayout, ShardRead
+from codecjar.engine.shard_read import Run, ShardRead, read_key
+from codecjar.engine.shards import Layout, ShardLayout
 from codecjar.errors import CodecError
 from codecjar.spec import Bytes
 
@@ -93,7 +94,7 @@ class Transfer:
         data = await self._get(place)
         if data is None:
             self._missing.add(task[0])
-        await self._code(lambda: layout.read(data, task, request), layout.nbytes)
+        await self._code(lambda: read_key(layout, data, task, request), layout.nbytes)
 
     async def _read_ranges(self, layout: ShardLayout, reading: ShardRead, task: Task, place: Any) -> None:
         size = layout.shard.index_size
@@ -102,7 +103,7 @@ class Transfer:
         )
         if index is None:
             self._missing.add(task[0])
-            layout.read(None, task, self._request)
+            read_key(layout, None, task, self._request)
             return
 
         async def read_run(run: Run) -> None:

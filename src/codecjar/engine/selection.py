@@ -1,6 +1,7 @@
 """Selections: the plain kind that we index ourselves, and how one falls on a grid of chunks."""
 
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any, TypeAlias
 
@@ -18,6 +19,16 @@ def parse_plain(selection: Any, shape: tuple[int, ...]) -> tuple[list[range], tu
     items = selection if type(selection) is tuple else (selection,)
     ranges: list[range] = []
     result: list[int] = []
+    if len(items) == len(shape):  # the usual case, a slice for every axis, is worth a short cut
+        try:
+            ranges = [
+                range(length)[item] for item, length in zip(items, shape, strict=True) if type(item) is slice
+            ]
+        except (TypeError, ValueError):
+            return None
+        if len(ranges) == len(shape):
+            return None if [axis for axis in ranges if axis.step < 0] else (ranges, tuple(map(len, ranges)))
+        ranges = []
     ndim, spare = len(shape), len(shape) - len(items) + 1
     for item in items:
         if item is Ellipsis and spare >= 0:
@@ -54,11 +65,27 @@ def project(ranges: Sequence[range], edges: Sequence[int], shape: Sequence[int])
         yield (), (Ellipsis,), (Ellipsis,), True
         return
     first, *others = map(_along_axis, ranges, edges, shape)
-    rest = [list(axis) for axis in others]  # the first stays lazy, as it may be the only one, and long
-    for head in first:
-        for axes in itertools.product((head,), *rest):
-            coordinates, inside, outside, complete = zip(*axes, strict=True)
-            yield coordinates, inside, outside, False not in complete
+    rest = [list(zip(*axis, strict=True)) for axis in others]
+    while head := list(zip(*itertools.islice(first, 1024), strict=True)):  # the first axis may be very long
+        coordinates, inside, outside, complete = (
+            itertools.product(*lists) for lists in zip(head, *rest, strict=True)
+        )
+        yield from zip(coordinates, inside, outside, map(all, complete), strict=True)
+
+
+def within_one(
+    ranges: Sequence[range], edges: Sequence[int]
+) -> tuple[tuple[int, ...], tuple[slice, ...]] | None:
+    """If `ranges` lie in one chunk, return its coordinates and the selection there, sooner than `project`."""
+    coordinates, inside = [], []
+    for axis, edge in zip(ranges, edges, strict=True):
+        chunk, offset = divmod(axis.start, edge)
+        stop = axis[-1] - chunk * edge + 1
+        if stop > edge:
+            return None
+        coordinates.append(chunk)
+        inside.append(slice(offset, stop, axis.step))
+    return (tuple(coordinates), tuple(inside)) if ranges else None
 
 
 def _along_axis(wanted: range, edge: int, length: int) -> Iterator[tuple[int, slice, slice, bool]]:
@@ -69,6 +96,35 @@ def _along_axis(wanted: range, edge: int, length: int) -> Iterator[tuple[int, sl
         inside = slice(offset, offset + (count - 1) * step + 1, step)
         yield chunk, inside, slice(done, done + count), count == min(edge, length - chunk * edge)
         done += count
+
+
+def as_blocks(array: Array, ranges: Sequence[range], edges: Sequence[int]) -> Array | None:
+    """If `ranges` are made of whole chunks, view their values as a grid of chunks: grid axes first."""
+    if any(
+        axis.step != 1 or axis.start % edge or len(axis) % edge
+        for axis, edge in zip(ranges, edges, strict=True)
+    ):
+        return None
+    split = array.reshape(
+        [n for axis, edge in zip(ranges, edges, strict=True) for n in (len(axis) // edge, edge)]
+    )
+    return split.transpose(
+        *range(0, split.ndim, 2), *range(1, split.ndim, 2)
+    )  # splitting an axis never copies
+
+
+def cells(grid: Array, positions: list[int]) -> tuple[tuple[Any, ...], tuple[int, ...]]:
+    """Index some chunks of an `as_blocks` grid by their ascending positions. Also return the result's shape.
+
+    A rectangle of them gets slices: NumPy then copies along the array's rows, which is faster.
+    """
+    ndim = grid.ndim // 2
+    axes = np.unravel_index(positions, grid.shape[:ndim])
+    box = [(min(values), max(values) + 1) for values in (axis.tolist() for axis in axes)]
+    lengths = [stop - start for start, stop in box]
+    if math.prod(lengths) == len(positions):
+        return tuple(slice(*ends) for ends in box), (*lengths, *grid.shape[ndim:])
+    return axes, (len(positions), *grid.shape[ndim:])
 
 
 def is_basic(selection: Any) -> bool:

@@ -1,6 +1,7 @@
 """`Chain`: codecs bound to one spec, with everything worked out that doesn't depend on the values."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,6 +9,7 @@ import numpy as np
 
 from codecjar.codecs.base import Codec
 from codecjar.codecs.chunks import BYTE, configured_limit, raise_decoding_error
+from codecjar.codecs.roles import BytesBytesCodec
 from codecjar.codecs.shuffle import Shuffle
 from codecjar.errors import CodecError
 from codecjar.pipeline.steps import RawBytes, Step
@@ -80,6 +82,27 @@ class Chain:
         for encode, spec in self._encoders:
             data = encode(data, spec)
         return data  # type: ignore[no-any-return]
+
+    def encode_many(self, arrays: list[Array]) -> list[Bytes]:
+        """Encode small chunks, with the same results as `encode`."""
+        last = self.on_bytes[-1].step if self.on_bytes else None
+        if not isinstance(last, BytesBytesCodec) or self.refusal is not None or len(arrays) < 2:
+            return [self.encode(array) for array in arrays]
+        pieces: list[Any] = arrays
+        for encode, spec in self._encoders[:-1]:
+            pieces = [encode(piece, spec) for piece in pieces]
+        return last._encode_many(pieces) or [
+            last.encode_chunk(piece, self.on_bytes[-1].spec) for piece in pieces
+        ]
+
+    def decode_many(self, pieces: list[Bytes]) -> Array | list[Array]:
+        """Decode small chunks, with the same results as `decode`."""
+        codec = self.on_bytes[0].step if len(self.on_bytes) == 1 else None
+        if isinstance(codec, BytesBytesCodec) and self._raw_dtype is not None and self.spec.shape:
+            with suppress(Exception):  # going one by one finds the culprit, and says what is wrong with it
+                if (joined := codec._decode_many(pieces, self.spec.nbytes)) is not None:
+                    return np.ndarray((len(pieces), *self.spec.shape), self._raw_dtype, joined)
+        return [self.decode(piece) for piece in pieces]
 
     def decode(self, data: Bytes) -> Array:
         """Decode a chunk, in any byte order. The result may be read-only, and a view of `data`."""

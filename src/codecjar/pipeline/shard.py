@@ -43,8 +43,8 @@ class Shard:
             raise self._damaged(f"its {len(data)} bytes cannot hold an index of {self.index_size}")
         return self._index.decode(data).reshape(self.count, 2)
 
-    def index_bytes(self, data: memoryview) -> memoryview:
-        return data[: self.index_size] if self.index_at_start else data[-self.index_size :]
+    def index_offset(self, size: int) -> int:
+        return 0 if self.index_at_start else max(size - self.index_size, 0)
 
     def check_range(self, offset: int, length: int, size: int | None) -> None:
         """Refuse a chunk that a shard of `size` bytes, or one of any size, cannot hold."""
@@ -58,7 +58,8 @@ class Shard:
     def split(self, data: Bytes) -> list[Bytes | None]:
         """Return each chunk's bytes, or `None` for one that isn't stored."""
         view, pieces = memoryview(data), list[Bytes | None]()
-        for offset, length in self.read_index(self.index_bytes(view)).tolist():
+        index = view[self.index_offset(len(view)) :][: self.index_size]
+        for offset, length in self.read_index(index).tolist():
             if offset == length == ABSENT:
                 pieces.append(None)
             else:
