@@ -25,6 +25,8 @@ if TYPE_CHECKING:
     from codecjar import testing
     from codecjar.engine.opening import create_array, open_array, open_group
     from codecjar.engine.zarr_pipeline import ZarrPipeline, enable
+    from codecjar.interop.reopen import ReopenStore
+    from codecjar.interop.tiff import open_tiff
     from codecjar.pipeline.value import Pipeline
 
 __version__ = "0.1.0"
@@ -59,6 +61,7 @@ __all__ = [
     "PackBits",
     "Pipeline",
     "Quantize",
+    "ReopenStore",
     "Shuffle",
     "ZarrPipeline",
     "Zlib",
@@ -68,12 +71,19 @@ __all__ = [
     "enable",
     "open_array",
     "open_group",
+    "open_tiff",
     "testing",
 ]
 
 # zarr imports this package for all its users, to list our pipeline. The rest loads on first use.
 _LAZY = {
     "Pipeline": "pipeline.value",
+    "ReopenStore": "interop.reopen",
+    "open_tiff": "interop.tiff",
+    # Not public, but named in pickles, so here for ever.
+    "_build_store": "engine.store_recipes",
+    "_open_tiff_store": "interop.tiff",
+    "_restore": "engine.pickling",
     "ZarrPipeline": "engine.zarr_pipeline",
     "enable": "engine.zarr_pipeline",
     "create_array": "engine.opening",

@@ -6,7 +6,7 @@ from typing import Any
 
 from codecjar.errors import MissingDependencyError
 
-_EXTRAS = {"pcodec": "pcodec", "zfpy": "zfp"}
+_EXTRAS = {"pcodec": "pcodec", "zfpy": "zfp", "tifffile": "tiff"}
 
 
 @cache

@@ -1,15 +1,19 @@
 """The only importer of zarr's private modules, and the home of every difference between its versions."""
 
+import base64
+import json
+import re
 import sys
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import cache
-from typing import Any
+from typing import Any, cast
 
 import numcodecs.errors
 import numpy as np
+import zarr.dtype
 import zarr.errors
 import zarr.registry
 from zarr.abc.codec import ArrayArrayCodec
@@ -19,8 +23,10 @@ from zarr.core.array_spec import ArrayConfig
 from zarr.core.array_spec import ArraySpec as ZarrSpec
 from zarr.core.buffer import Buffer, NDBuffer, cpu, default_buffer_prototype
 from zarr.core.codec_pipeline import BatchedCodecPipeline
+from zarr.core.dtype import get_data_type_from_json
+from zarr.core.group import GroupMetadata
 from zarr.core.indexing import check_fields
-from zarr.core.metadata import ArrayV3Metadata
+from zarr.core.metadata import ArrayV2Metadata, ArrayV3Metadata
 from zarr.core.sync import sync
 from zarr.dtype import Int8, Int16, VariableLengthBytes, parse_dtype
 
@@ -154,11 +160,25 @@ def zarr_codec_paths(name: str) -> set[str]:
 
 
 @contextmanager
-def quiet_wrappers() -> Iterator[None]:
-    """zarr 3.1.6 warns whenever it builds a `numcodecs.*` wrapper, even one that we are about to replace."""
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Numcodecs codecs are not in the Zarr version 3")
+def ignoring(category: type[Warning], message: str = "") -> Iterator[None]:
+    """Like `warnings.catch_warnings`, which threads cannot share: they would restore each other's filters."""
+    entry, filters = ("ignore", re.compile(message), category, None, 0), cast(list[Any], warnings.filters)
+    filters.insert(0, entry)
+    try:
         yield
+    finally:
+        with suppress(ValueError):
+            filters.remove(entry)
+
+
+def quiet_wrappers() -> AbstractContextManager[None]:
+    """zarr 3.1.6 warns whenever it builds a `numcodecs.*` wrapper, even one that we are about to replace."""
+    return ignoring(UserWarning, "Numcodecs codecs are not in the Zarr version 3")
+
+
+def quiet_data_types() -> AbstractContextManager[None]:
+    """zarr warns of a data type without a specification whenever it spells one, not just when storing."""
+    return ignoring(zarr.errors.UnstableSpecificationWarning)
 
 
 @cache
@@ -241,3 +261,77 @@ def in_main_memory(prototype: Any = None) -> bool:
 def memory_of(store: Any) -> Any:
     """Return the mapping behind a `MemoryStore`."""
     return getattr(store, "_store_dict", None)
+
+
+def is_open(store: Any) -> bool:
+    return bool(store._is_open)
+
+
+def array_document(metadata: Any) -> dict[str, Any]:
+    """Return an array's metadata as the JSON values that zarr would store, attributes included."""
+    with quiet_data_types():
+        files = metadata.to_buffer_dict(cpu.buffer_prototype)
+    documents = {name: json.loads(buffer.to_bytes()) for name, buffer in files.items()}
+    document: dict[str, Any] = documents.get("zarr.json") or {
+        **documents[".zarray"],
+        "attributes": documents[".zattrs"],
+    }
+    return document
+
+
+def array_metadata(document: dict[str, Any], *, big_endian: bool = False) -> Any:
+    """Parse what any supported zarr wrote as `array_document`."""
+    with quiet_wrappers(), quiet_data_types():
+        if document["zarr_format"] == 2:
+            return ArrayV2Metadata.from_dict(document)
+        document = dict(document)
+        if not hasattr(zarr.dtype, "Struct"):
+            document["data_type"], document["fill_value"] = _as_structured(
+                document["data_type"], document["fill_value"]
+            )
+        if not evolve_sees_filters():
+            document["codecs"] = _for_older_zarr(document["codecs"])
+        rectilinear = document["chunk_grid"]["name"] == "rectilinear"
+        with zarr.config.set({"array.rectilinear_chunks": True}) if rectilinear else nullcontext():
+            metadata: Any = ArrayV3Metadata.from_dict(document)
+            return (
+                replace(metadata, data_type=replace(metadata.dtype, endianness="big"))
+                if big_endian
+                else metadata
+            )
+
+
+def _as_structured(data_type: Any, fill: Any) -> tuple[Any, Any]:
+    """Respell newer zarr's `struct` and its fill value in the way that older zarr reads."""
+    if not isinstance(data_type, dict) or data_type["name"] != "struct":
+        return data_type, fill
+    fields, memory = [], b""
+    for field in data_type["configuration"]["fields"]:
+        spelling, value = _as_structured(field["data_type"], fill[field["name"]])
+        parsed = get_data_type_from_json(spelling, zarr_format=3)
+        memory += np.array(parsed.from_json_scalar(value, zarr_format=3), parsed.to_native_dtype()).tobytes()
+        fields.append([field["name"], spelling])
+    return {"name": "structured", "configuration": {"fields": fields}}, base64.b64encode(memory).decode()
+
+
+def _for_older_zarr(codecs: list[Any]) -> list[Any]:
+    """Older zarr wants a byte order even for bytes that a filter has made, and knows no write order."""
+    result = []
+    for codec in codecs:
+        if codec == {"name": "bytes"}:
+            codec = {"name": "bytes", "configuration": {"endian": "little"}}
+        elif isinstance(codec, dict) and codec["name"] == "sharding_indexed":
+            config = dict(codec["configuration"])
+            config.pop("subchunk_write_order", None)
+            codec = {**codec, "configuration": {**config, "codecs": _for_older_zarr(config["codecs"])}}
+        result.append(codec)
+    return result
+
+
+def group_from(store_path: Any, zarr_format: Any, attributes: Any) -> Any:
+    return zarr.AsyncGroup(GroupMetadata(attributes=attributes, zarr_format=zarr_format), store_path)
+
+
+def known_config(config: dict[str, Any]) -> dict[str, Any]:
+    """Drop the settings of an array that only a newer zarr has."""
+    return {name: value for name, value in config.items() if name in ArrayConfig.__dataclass_fields__}

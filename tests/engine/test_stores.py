@@ -50,6 +50,14 @@ def test_a_partial_shard_read_fetches_its_ranges_with_neighbours_merged(engine):
     assert sorted(size for _, size in store.gets) == [800, 100 * 16 + 4, 3 * 800]
 
 
+def test_many_scattered_chunks_take_few_requests():
+    store = Watched(MemoryStore())
+    array = cj.create_array(store, data=DATA, chunks=(10, 10), shards=(200, 300), compressors=None)
+    np.testing.assert_array_equal(array[15:125, 35:145], DATA[15:125, 35:145])
+    assert len(store.gets) <= 5
+    assert sum(size for _, size in store.gets[1:]) <= 2 * 12 * 12 * 400
+
+
 def test_a_subclass_of_a_local_store_keeps_its_methods(engine, tmp_path):
     class Renaming(LocalStore):
         async def get(self, key, prototype=None, byte_range=None):

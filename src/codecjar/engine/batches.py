@@ -14,7 +14,7 @@ from codecjar.engine import blocking
 from codecjar.engine.extents import extent, stored_shape
 from codecjar.engine.layout import Request, Task
 from codecjar.engine.remote import Transfer
-from codecjar.engine.selection import is_basic
+from codecjar.engine.selection import is_basic, is_empty
 from codecjar.engine.shards import Layout
 from codecjar.errors import DataLossError
 from codecjar.spec import Array
@@ -50,6 +50,9 @@ async def read(layouts: Layouts, batch: list[Any], out: Array, drop_axes: tuple[
 
 
 async def write(layouts: Layouts, batch: list[Any], value: Array, drop_axes: tuple[int, ...]) -> None:
+    batch = [item for item in batch if not is_empty(item[2])]  # older zarr hands those on
+    if not batch:
+        return
     places = _Places(batch)
     request = Request(np.asarray(value), _is_basic(batch, drop_axes), tuple(drop_axes))
     for layout, tasks in places.by_layout(layouts):

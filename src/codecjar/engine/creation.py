@@ -1,6 +1,5 @@
 """New arrays: every check passes before the store is touched."""
 
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -35,8 +34,7 @@ def create(make: Callable[..., Any], options: dict[str, Any]) -> zarr.Array[Any]
 
 def _rehearsal(options: dict[str, Any]) -> Any:
     """Let zarr settle the dtype, the fill value and the chunks, on an array that is thrown away."""
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # the real creation gives them again
+    with compat.ignoring(zarr.errors.ZarrUserWarning), compat.quiet_data_types():  # the real one warns again
         settled = {name: options[name] for name in _DECIDES_THE_CHUNKS if name in options}
         return zarr.create_array({}, write_data=False, **settled)
 

@@ -7,6 +7,7 @@ from typing import Any
 import zarr
 
 from codecjar import _zarr_compat as compat
+from codecjar.engine import pickling
 from codecjar.engine.creation import create
 from codecjar.engine.handle import adopt
 
@@ -28,6 +29,12 @@ class _SameAsGroup(type):
 
 
 class GroupHandle(zarr.Group, metaclass=_SameAsGroup):
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pickling.reduce(self._async_group, blocking=True)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        return pickling.deep_copy(self._async_group, memo)
+
     def create_array(self, name: str, **options: Any) -> zarr.Array[Any]:
         def make(*, zarr_format: int, **settled: Any) -> Any:
             return zarr.Group.create_array(self, name, **settled)

@@ -2,8 +2,10 @@
 
 import itertools
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import zarr
@@ -12,11 +14,12 @@ from zarr.storage import LocalStore, StorePath
 from codecjar import _zarr_compat as compat
 from codecjar._threads import offload
 from codecjar.codecs.roles import existing_array
-from codecjar.engine import batches, blocking
+from codecjar.engine import batches, blocking, pickling
 from codecjar.engine.interrupts import interruptible, stoppable
 from codecjar.engine.layout import Request
 from codecjar.engine.plain import PlainAccess, as_values
 from codecjar.engine.selection import is_basic
+from codecjar.engine.store_recipes import after_fork
 from codecjar.engine.zarr_pipeline import ZarrPipeline
 
 
@@ -38,10 +41,32 @@ class AsyncHandle(zarr.AsyncArray[Any]):
         vars(self).update(_plain=None, _process=os.getpid())
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return AsyncHandle, (self.metadata, self.store_path, self.config)
+        return pickling.reduce(self, blocking=False)
+
+    def check_on_first_use(self) -> None:
+        vars(self)["_process"] = None
+
+    def _settle(self) -> None:
+        """Make the store safe to use in this process, which the handle may have reached by pickle or fork."""
+        process, store, path = self._process, self.store_path.store, self.store_path.path  # type: ignore[attr-defined]
+        if process == os.getpid():
+            return
+        if process is not None:
+            vars(self).update(store_path=StorePath(after_fork(store), path), _plain=None)
+        elif type(store) is LocalStore and not (store.root / path).is_dir():
+            # Every chunk would read as missing, and writes would land where nobody looks for them.
+            raise FileNotFoundError(f"the array {store.root / path} is not on this machine, or was removed")
+        vars(self)["_process"] = os.getpid()
+
+    @contextmanager
+    def _operation(self) -> Iterator[None]:
+        self._settle()
+        with stoppable(), existing_array():
+            yield
 
     def plain(self) -> PlainAccess | None:
         """Return the fast way in, if this array has one."""
+        self._settle()
         access: PlainAccess | None = self._plain  # type: ignore[attr-defined]
         if access is None or access.metadata is not self.metadata:
             edges = compat.stored_chunk_shape(self.metadata)
@@ -54,7 +79,7 @@ class AsyncHandle(zarr.AsyncArray[Any]):
     async def _get_selection(
         self, indexer: Any, *, prototype: Any, out: Any = None, fields: Any = None
     ) -> Any:
-        with stoppable():
+        with self._operation():
             if not fields or out is not None:
                 return await super()._get_selection(indexer, prototype=prototype, out=out, fields=fields)
             # zarr casts whole records to the fields' dtype, which works only if there is one field.
@@ -65,7 +90,7 @@ class AsyncHandle(zarr.AsyncArray[Any]):
             return chosen if isinstance(records, np.ndarray) else chosen[()]
 
     async def _set_selection(self, indexer: Any, value: Any, *, prototype: Any, fields: Any = None) -> None:
-        with stoppable():
+        with self._operation():
             if not fields:
                 return await super()._set_selection(indexer, value, prototype=prototype)
             return await self._set_field(indexer, value, fields)
@@ -87,15 +112,24 @@ class AsyncHandle(zarr.AsyncArray[Any]):
             request = Request(values, basic, indexer.drop_axes, field=names[0], extent=access.extent)
             await batches.write_tasks(access.store, access.locate, access.layout, tasks, request)
 
+    async def getitem(self, selection: Any, *, prototype: Any = None) -> Any:
+        with self._operation():
+            return await super().getitem(selection, prototype=prototype)
+
+    async def update_attributes(self, new_attributes: dict[str, Any]) -> Self:
+        with self._operation():
+            return await super().update_attributes(new_attributes)
+
     async def setitem(self, selection: Any, value: Any, prototype: Any = None) -> None:
-        with stoppable():
+        with self._operation():
             await super().setitem(selection, value, prototype)
 
     async def append(self, data: Any, axis: int = 0) -> tuple[int, ...]:
-        with stoppable(), existing_array():
+        with self._operation():
             return await super().append(data, axis)
 
     async def resize(self, new_shape: Any, delete_outside_chunks: bool = True) -> None:
+        self._settle()
         store, edges = self.store_path.store, compat.stored_chunk_shape(self.metadata)
         keys, old_shape = blocking.direct_access(store), self.shape
         with existing_array():
@@ -158,7 +192,7 @@ def _returning_handle(name: str, inner: AsyncHandle, /, *args: Any, **kwargs: An
 
 
 def _reduce(inner: AsyncHandle, protocol: int) -> Any:
-    return adopt, (inner,)
+    return pickling.reduce(inner, blocking=True)
 
 
 _METHODS: dict[str, Any] = {
@@ -172,4 +206,4 @@ _METHODS: dict[str, Any] = {
         (_returning_handle, "{}", ("with_config", "update_attributes")),
     )
     for kind in kinds
-} | {"__reduce_ex__": _reduce}
+} | {"__reduce_ex__": _reduce, "__deepcopy__": pickling.deep_copy}

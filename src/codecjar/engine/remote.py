@@ -12,7 +12,7 @@ from zarr.storage import StorePath
 from codecjar import _zarr_compat as compat
 from codecjar._threads import offload, to_the_end
 from codecjar.engine.layout import Request, Task
-from codecjar.engine.shard_read import Run, ShardRead, read_key
+from codecjar.engine.shard_read import Run, ShardRead, fewer_runs, read_key
 from codecjar.engine.shards import Layout, ShardLayout
 from codecjar.errors import CodecError
 from codecjar.spec import Bytes
@@ -114,7 +114,7 @@ class Transfer:
                 error.key = task[0]
                 raise
 
-        await self._each(read_run, reading.plan(index, None, longest=_LONGEST_RUN))
+        await self._each(read_run, fewer_runs(reading.plan(index, None, longest=_LONGEST_RUN)))
         reading.finish()
 
     async def _write_one(self, task: Task) -> None:

@@ -133,6 +133,16 @@ def is_basic(selection: Any) -> bool:
     )
 
 
+def is_empty(selection: Any) -> bool:
+    """Say whether one of zarr's selections in a chunk, whose slices have both ends, selects nothing."""
+    for item in selection if type(selection) is tuple else ():
+        if type(item) is slice and item.stop is not None and item.stop <= (item.start or 0):
+            return True
+        if type(item) is np.ndarray and item.size == 0:
+            return True
+    return False
+
+
 def as_ranges(selection: tuple[Any, ...], shape: tuple[int, ...]) -> tuple[list[range], tuple[int, ...]]:
     """Return a basic selection's ranges, and the shape of its result."""
     parsed = parse_plain(selection, shape)

@@ -15,6 +15,9 @@ from codecjar.spec import Array, Bytes
 Run: TypeAlias = tuple[int, int, list[tuple[int, int, int]]]
 """A range of bytes, and each wanted chunk in it: its offset, length, and position among those wanted."""
 
+_FEW_RUNS = 4
+_MOST_BRIDGED = 4 << 20
+
 
 class ShardRead:
     """Call `plan` with the index, `decode` with each run's bytes, and then `finish`.
@@ -106,6 +109,21 @@ class ShardRead:
             return
         for position in positions:
             self._targets[position][1][...] = self._layout.fill.value
+
+
+def fewer_runs(runs: list[Run]) -> list[Run]:
+    """Bridge the smallest gaps between many runs, where requests are slow. At most doubles the bytes."""
+    if len(runs) <= _FEW_RUNS:
+        return runs
+    spare, bridged = min(sum(stop - start for start, stop, _ in runs), _MOST_BRIDGED), set()
+    for gap, position in sorted((runs[i][0] - runs[i - 1][1], i) for i in range(1, len(runs))):
+        if gap > 0 and (spare := spare - gap) >= 0:  # runs that touch were split for their length
+            bridged.add(position)
+    result: list[Run] = []
+    for position, run in enumerate(runs):
+        first = result.pop() if position in bridged else None
+        result.append(run if first is None else (first[0], max(first[1], run[1]), first[2] + run[2]))
+    return result
 
 
 def read_one_chunk(layout: ShardLayout, file: Any, task: Task, request: Request) -> bool:

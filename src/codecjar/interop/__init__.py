@@ -1,0 +1,1 @@
+"""xarray, HDF5, TIFF, and stores that cannot be pickled."""

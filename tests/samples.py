@@ -1,0 +1,113 @@
+"""Stores and pickles with known contents: written by one version, checked by another.
+
+To freeze a release, run `python tests/samples.py tests/frozen/NAME` once under each supported zarr.
+`check` must go on passing for every frozen folder, so add to it, and change nothing that it expects.
+"""
+
+import contextlib
+import pickle
+import sys
+from pathlib import Path
+
+import numpy as np
+import zarr
+
+import codecjar as cj
+
+from support import zarr_arguments
+
+NUMBERS = (np.arange(240).reshape(12, 20) * 7 % 97 + 1) / 4
+RECORD = np.dtype([("name", "U3"), ("at", [("x", "f4"), ("y", "i2")])])
+CODECS = [
+    *(
+        cls()
+        for cls in (
+            cj.Zlib,
+            cj.GZip,
+            cj.Zstd,
+            cj.Blosc,
+            cj.LZ4,
+            cj.BZ2,
+            cj.LZMA,
+            cj.Shuffle,
+            cj.PCodec,
+            cj.ZFPY,
+        )
+    ),
+    *(
+        cls()
+        for cls in (cj.CRC32, cj.CRC32C, cj.Adler32, cj.Fletcher32, cj.JenkinsLookup3, cj.Delta, cj.PackBits)
+    ),
+    cj.BitRound(9),
+    cj.Quantize(2),
+    cj.FixedScaleOffset(0, 4, astype="u1"),
+    cj.AsType("f4"),
+]
+VALUES = [
+    *CODECS,
+    cj.Pipeline([zarr.codecs.TransposeCodec(order=(1, 0)), cj.Delta(), cj.Shuffle(), cj.Zstd(3)]),
+    cj.ArraySpec((3, 4), ">f4", np.nan),
+    cj.ArraySpec(2, RECORD, ("é", (np.nan, 7))),
+    cj.ArraySpec(2, "T", "none"),
+]
+ARRAYS = {
+    **{
+        codec.codec_name: (NUMBERS > 9 if codec == cj.PackBits() else NUMBERS, zarr_arguments(codec))
+        for codec in CODECS
+    },
+    "sharded": (
+        NUMBERS,
+        {"chunks": (5, 10), "shards": (10, 20), "filters": [cj.FixedScaleOffset(0, 4, astype="u1")]},
+    ),
+    "format2": (
+        NUMBERS.astype(">f4"),
+        {"zarr_format": 2, "order": "F", "filters": [cj.Delta()], "fill_value": 1},
+    ),
+    "records": (
+        np.array([("ab", (1.5, 2))] * 3, RECORD),
+        {"chunks": (2,), "shards": (4,), "fill_value": ("é", (0.5, 7))},
+    ),
+    "strings": (np.array(["a", "é"], "T"), {"compressors": [cj.Shuffle(), cj.Zlib()]}),
+    "dates": (np.array(["2020-01-01", "NaT"], "M8[s]"), {}),
+}
+
+
+def write(folder):
+    handles = {
+        name: cj.create_array({}, data=data, attributes={"name": name}, **options)
+        for name, (data, options) in ARRAYS.items()
+    }
+    for name in "sharded", "format2", "strings":
+        cj.create_array(folder / f"{name}.zarr", data=ARRAYS[name][0], **ARRAYS[name][1])
+    with zarr.storage.ZipStore(folder / "archive.zip", mode="w") as store:
+        zipped = cj.create_array(store, data=NUMBERS)
+    group = cj.open_group({})
+    group.create_array("a/b", data=NUMBERS)
+    # Protocol 0 keeps a path on a line of its own, so that it can be made relative.
+    on_disk = pickle.dumps([cj.open_array(folder / "sharded.zarr"), zipped], 0)
+    (folder / "on_disk.pickle").write_bytes(on_disk.replace(f"{folder.absolute()}/".encode(), b""))
+    (folder / "handles.pickle").write_bytes(pickle.dumps((handles, group)))
+    (folder / "values.pickle").write_bytes(pickle.dumps(VALUES))
+
+
+def check(folder):
+    def load(name):
+        return pickle.loads((folder / f"{name}.pickle").read_bytes())
+
+    assert load("values") == VALUES
+    handles, group = load("handles")
+    assert list(handles) == list(ARRAYS)
+    for name, array in handles.items():
+        np.testing.assert_array_equal(array[...], ARRAYS[name][0], strict=True)
+        assert array.attrs["name"] == name
+    assert handles["records"].fill_value.item() == ("é", (0.5, 7))
+    for name in "sharded", "format2", "strings":
+        np.testing.assert_array_equal(cj.open_array(folder / f"{name}.zarr", mode="r")[...], ARRAYS[name][0])
+    with contextlib.chdir(folder):
+        for array in group["a/b"], *load("on_disk"):
+            np.testing.assert_array_equal(array[...], NUMBERS)
+
+
+if __name__ == "__main__":
+    (target := Path(sys.argv[1])).mkdir()
+    write(target)
