@@ -72,7 +72,20 @@ ARRAYS = {
 }
 
 
+PACKED = [
+    np.arange(200_000, dtype=">i4").reshape(400, 500).T // 999,
+    np.ma.masked_greater(NUMBERS, 9),
+    np.array([None, "a"]),
+]
+SERDE = cj.ArraySerde("f8", pool=cj.ArrayPool(max_size=3))
+
+
 def write(folder):
+    (folder / "packed.pickle").write_bytes(
+        pickle.dumps([*map(cj.pack, PACKED), cj.pack(NUMBERS, VALUES[-4])])
+    )
+    (folder / "dumps.pickle").write_bytes(cj.dumps({"a": PACKED[0]}))
+    (folder / "serde.pickle").write_bytes(pickle.dumps((SERDE, SERDE.dumps(NUMBERS))))
     handles = {
         name: cj.create_array({}, data=data, attributes={"name": name}, **options)
         for name, (data, options) in ARRAYS.items()
@@ -95,6 +108,11 @@ def check(folder):
         return pickle.loads((folder / f"{name}.pickle").read_bytes())
 
     assert load("values") == VALUES
+    for packed, array in zip(load("packed"), [*PACKED, NUMBERS], strict=True):
+        assert (packed.unpack().dtype, packed.unpack().tolist()) == (array.dtype, array.tolist())
+    np.testing.assert_array_equal(load("dumps")["a"], PACKED[0])
+    serde, message = load("serde")
+    assert (serde, serde.loads(message).tolist()) == (SERDE, NUMBERS.tolist())
     handles, group = load("handles")
     assert list(handles) == list(ARRAYS)
     for name, array in handles.items():

@@ -1,7 +1,6 @@
 """Stores for the tests: S3 on loopback, and a wrapper that watches requests."""
 
 import asyncio
-import os
 import socket
 import subprocess
 import sys
@@ -9,7 +8,7 @@ import time
 import urllib.request
 from contextlib import contextmanager
 
-from zarr.storage import FsspecStore, ObjectStore, WrapperStore, ZipStore
+from zarr.storage import FsspecStore, ObjectStore, WrapperStore
 
 
 @contextmanager
@@ -80,23 +79,3 @@ class Watched(WrapperStore):
     async def set(self, key, value):
         self.sets.append(key)
         await super().set(key, value)
-
-
-def open_logged(path, *, log):
-    """Open a zip file, and note in `log` which process opens and closes it."""
-
-    def note(event):
-        with open(log, "a") as file:
-            print(event, os.getpid(), file=file)
-
-    class Logged(ZipStore):
-        def close(self):
-            note("close")
-            super().close()
-
-    note("open")
-    return Logged(path)
-
-
-def read_row(array, row):
-    return array[row]

@@ -28,6 +28,9 @@ if TYPE_CHECKING:
     from codecjar.interop.reopen import ReopenStore
     from codecjar.interop.tiff import open_tiff
     from codecjar.pipeline.value import Pipeline
+    from codecjar.transport.packed import Packed, dumps, pack
+    from codecjar.transport.pool import ArrayPool
+    from codecjar.transport.serde import ArraySerde
 
 __version__ = "0.1.0"
 
@@ -41,6 +44,8 @@ __all__ = [
     "Adler32",
     "ArrayArrayCodec",
     "ArrayBytesCodec",
+    "ArrayPool",
+    "ArraySerde",
     "ArraySpec",
     "AsType",
     "BitRound",
@@ -59,6 +64,7 @@ __all__ = [
     "MissingDependencyError",
     "PCodec",
     "PackBits",
+    "Packed",
     "Pipeline",
     "Quantize",
     "ReopenStore",
@@ -68,16 +74,23 @@ __all__ = [
     "Zstd",
     "as_codec",
     "create_array",
+    "dumps",
     "enable",
     "open_array",
     "open_group",
     "open_tiff",
+    "pack",
     "testing",
 ]
 
 # zarr imports this package for all its users, to list our pipeline. The rest loads on first use.
 _LAZY = {
     "Pipeline": "pipeline.value",
+    "Packed": "transport.packed",
+    "pack": "transport.packed",
+    "dumps": "transport.packed",
+    "ArrayPool": "transport.pool",
+    "ArraySerde": "transport.serde",
     "ReopenStore": "interop.reopen",
     "open_tiff": "interop.tiff",
     # Not public, but named in pickles, so here for ever.

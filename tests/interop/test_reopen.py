@@ -12,8 +12,8 @@ import zarr
 
 import codecjar as cj
 
-from stores import open_logged, read_row
 from support import needs_posix, run_python
+from tasks import open_logged, read_row
 
 IMAGE = np.random.default_rng(0).integers(0, 999, (3, 70, 90), "u2")
 

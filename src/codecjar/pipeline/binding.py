@@ -1,6 +1,7 @@
 """Works out what reaches each codec of a list, and builds the `Chain`."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -259,3 +260,14 @@ def _like(spec: ArraySpec, shape: Sequence[int], dtype: np.dtype[Any] | None = N
 
 def _array_limit(spec: ArraySpec) -> int | None:
     return None if spec.dtype.hasobject else spec.nbytes
+
+
+def fitting(codecs: Sequence[Any], spec: ArraySpec) -> list[Any]:
+    """Return the codecs without the filters and serializers that refuse what would reach them."""
+    filters, serializer, on_bytes = by_role(codecs)
+    kept: list[Any] = []
+    for codec in filters if serializer is None else [*filters, serializer]:
+        with suppress(ConfigError):
+            Binder(strict=True).bind([*kept, codec], spec)
+            kept.append(codec)
+    return kept + on_bytes

@@ -1,0 +1,1 @@
+"""NumPy arrays between processes."""

@@ -1,0 +1,199 @@
+"""`pack`, `Packed` and `dumps`: large arrays, compressed for the trip."""
+
+import io
+import json
+import operator
+import pickle
+from dataclasses import dataclass, field, fields
+from typing import Any, SupportsIndex
+
+import numpy as np
+
+from codecjar.codecs.blocks import Blosc
+from codecjar.codecs.chunks import BYTE, flat_bytes
+from codecjar.errors import ConfigError
+from codecjar.pipeline.binding import by_role, fitting
+from codecjar.pipeline.value import Pipeline, check_out
+from codecjar.spec import Array, ArraySpec, Bytes
+from codecjar.transport import blocks as blockwise
+
+_VERSION = 1
+_DEFAULT = Pipeline([Blosc("zstd", 1)])
+_SMALLEST_PACKED = 1 << 16
+
+
+@dataclass(frozen=True, init=False, repr=False)
+class Packed:
+    """A compressed array, made by `pack`: an immutable value that pickles under every protocol.
+
+    Under protocol 5 its blocks can travel out of band.
+
+    Attributes:
+        spec: The shape and dtype of the array.
+        pipeline: The codecs that each block went through.
+        blocks: The encoded blocks.
+    """
+
+    __module__ = "codecjar"
+
+    spec: ArraySpec
+    pipeline: Pipeline
+    blocks: tuple[Bytes, ...] = field(hash=False)
+    _checksums: bytes
+    _header: str
+    _extras: dict[str, Any] = field(compare=False)
+
+    @property
+    def nbytes(self) -> int:
+        """The size of the blocks, a mask's included."""
+        mask = self._extras.get("mask")
+        return sum(map(len, self.blocks)) + (0 if mask is None else int(mask.nbytes))
+
+    def unpack(self, *, out: Array | None = None) -> Array:
+        """Return the array, writable, with the type that it had.
+
+        Args:
+            out: An array of that shape and dtype to fill and return; a masked one if the packed one was.
+
+        Raises:
+            CorruptDataError: It was damaged on the way.
+        """
+        extras = self._extras
+        if out is not None:
+            check_out(out, self.spec)
+            if "fill_value" in extras and not isinstance(out, np.ma.MaskedArray):
+                raise ConfigError("this array has a mask, which out cannot hold: pass a masked array")
+        if "pickled" in extras:
+            array: Array = pickle.loads(self._decode(ArraySpec(extras["pickled"], BYTE), None).data)
+        else:
+            array = self._decode(self.spec, None if out is None else np.asarray(out)).view(
+                extras.get("type", np.ndarray)
+            )
+        mask = extras["mask"].unpack() if "mask" in extras else np.ma.nomask
+        if out is None:
+            if "fill_value" not in extras:
+                return array
+            return np.ma.MaskedArray(
+                array, mask, fill_value=extras["fill_value"], hard_mask=extras["hard_mask"]
+            )
+        if "pickled" in extras:
+            out[...] = array
+        elif isinstance(out, np.ma.MaskedArray):
+            hard = out.hardmask
+            out.soften_mask().mask = mask
+            out = out.harden_mask() if hard else out
+        return out
+
+    def _decode(self, spec: ArraySpec, out: Array | None) -> Array:
+        order, edges = self._extras["order"], self._extras["block"]
+        blockwise.check_description(self._header, blockwise.describe(spec, self.pipeline, order, edges))
+        out = np.empty(spec.shape, spec.dtype, order) if out is None else out
+        blockwise.decode(
+            self.blocks, self._checksums, self.pipeline, edges, self._header, out.T if order == "F" else out
+        )
+        return out
+
+    def __repr__(self) -> str:
+        return f"<Packed {self.spec.dtype} {self.spec.shape} in {self.nbytes:,} bytes>"
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
+        state = {item.name.lstrip("_"): getattr(self, item.name) for item in fields(self)}
+        wrap: Any = pickle.PickleBuffer if operator.index(protocol) >= 5 else bytes
+        return Packed, (), {**state, "blocks": [wrap(block) for block in self.blocks], "version": _VERSION}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if state["version"] > _VERSION:
+            raise ConfigError("this array was packed by a newer codecjar: upgrade codecjar here")
+        vars(self).update({item.name: state[item.name.lstrip("_")] for item in fields(self)})
+        vars(self)["blocks"] = tuple(map(flat_bytes, state["blocks"]))
+
+
+def pack(array: Any, codecs: Any = None) -> Packed:
+    """Compress an array of any size, layout and dtype, in parallel blocks.
+
+    Args:
+        array: Any array that NumPy can pickle.
+        codecs: By default, fast lossless ones. Checksums are added in any case.
+
+    Raises:
+        ConfigError: The codecs cannot take this array.
+        DataLossError: A value would not come back.
+    """
+    array, pipeline = np.asanyarray(array), _DEFAULT if codecs is None else Pipeline(codecs)
+    spec, extras = ArraySpec.of(array), dict[str, Any]()
+    filters, serializer, _ = by_role(pipeline.codecs)
+    if _needs_pickle(array) and not (type(array) is np.ndarray and serializer is not None):
+        if filters or serializer is not None:
+            raise ConfigError(
+                f"this {type(array).__name__} of {array.dtype} is pickled first: give compressors only"
+            )
+        array = np.frombuffer(pickle.dumps(array, 5), BYTE)
+        extras["pickled"] = array.size
+    elif isinstance(array, np.ma.MaskedArray):
+        usual = np.array_equal(
+            array.fill_value, np.ma.zeros(0, array.dtype).fill_value
+        )  # may not fit the dtype
+        extras.update(fill_value=None if usual else array.fill_value, hard_mask=array.hardmask)
+        if array.mask is not np.ma.nomask:
+            extras["mask"] = pack(array.mask)
+        array = array.data
+    if type(array) is not np.ndarray:
+        extras["type"] = type(array)
+    order = "F" if np.isfortran(array) else "C"
+    values = np.asarray(array).T if order == "F" else np.asarray(array)
+    edges = blockwise.block_shape(values.shape, values.itemsize)
+    header = json.dumps(
+        blockwise.describe(ArraySpec.of(array), pipeline, order, edges), separators=(",", ":")
+    )
+    blocks, checksums = blockwise.encode(values, pipeline, edges, header)
+    packed = Packed()
+    vars(packed).update(spec=spec, pipeline=pipeline, blocks=blocks, _checksums=checksums, _header=header)
+    vars(packed)["_extras"] = {**extras, "order": order, "block": edges}
+    return packed
+
+
+def _needs_pickle(array: Array) -> bool:
+    """Say whether there is more to the array than its type, its memory and a mask."""
+    if type(array) is np.ma.MaskedArray:
+        return _needs_pickle(array.data)
+    hooks = "__reduce__", "__reduce_ex__", "__setstate__"
+    return array.dtype.hasobject or any(
+        getattr(type(array), name) is not getattr(np.ndarray, name) for name in hooks
+    )
+
+
+def dumps(obj: Any, codecs: Any = None) -> bytes:
+    """Pickle any object, with its arrays of 64 KiB or more packed. Plain `pickle.loads` reads the result.
+
+    Args:
+        obj: Anything that pickles.
+        codecs: As for `pack`. A filter or serializer is skipped for an array whose dtype it refuses.
+
+    Raises:
+        DataLossError: A value would not come back.
+    """
+    buffer = io.BytesIO()
+    _PackingPickler(buffer, None if codecs is None else Pipeline(codecs)).dump(obj)
+    return buffer.getvalue()
+
+
+class _PackingPickler(pickle.Pickler):
+    def __init__(self, file: io.BytesIO, pipeline: Pipeline | None) -> None:
+        super().__init__(file, 5)
+        self._pipeline = pipeline
+
+    def reducer_override(self, obj: Any) -> Any:
+        if not isinstance(obj, np.ndarray):
+            return NotImplemented
+        # Objects stay in this pickle, so that shared ones stay shared and arrays among them are packed.
+        if obj.nbytes < _SMALLEST_PACKED or (obj.dtype.hasobject and obj.dtype.kind != "T"):
+            read_only = type(obj) is np.ndarray and not obj.flags.writeable and not obj.dtype.hasobject
+            return obj.copy("K").__reduce_ex__(5) if read_only else NotImplemented
+        return operator.methodcaller("unpack"), (pack(obj, self._codecs_for(obj)),)
+
+    def _codecs_for(self, array: Array) -> list[Any] | None:
+        if self._pipeline is None:
+            return None
+        if _needs_pickle(array):
+            return by_role(self._pipeline.codecs)[2]
+        return fitting(self._pipeline.codecs, ArraySpec(array.shape, array.dtype))

@@ -1,0 +1,33 @@
+"""Functions that tests send to workers, which must be able to import them."""
+
+import os
+from multiprocessing.shared_memory import SharedMemory
+
+from zarr.storage import ZipStore
+
+
+def open_logged(path, *, log):
+    """Open a zip file, and note in `log` which process opens and closes it."""
+
+    def note(event):
+        with open(log, "a") as file:
+            print(event, os.getpid(), file=file)
+
+    class Logged(ZipStore):
+        def close(self):
+            note("close")
+            super().close()
+
+    note("open")
+    return Logged(path)
+
+
+def read_row(array, row):
+    return array[row]
+
+
+def append_double(serde, name, offset):
+    memory = SharedMemory(name)
+    array, end = serde.retrieve(memory.buf, offset)
+    serde.append(memory.buf, end, 2 * array)
+    memory.close()
