@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import codecjar as cj
-from codecjar.codecs.registry import BUILT_IN
+from codecjar.codecs.registry import built_in
 
 ROOT = Path(__file__).parent.parent
 SHARED = ROOT.parent / "shared"
@@ -23,7 +23,7 @@ REQUIRED_ARGUMENTS = {
     "fixedscaleoffset": {"offset": 0, "scale": 4, "astype": "i2"},
     "quantize": {"digits": 2},
 }
-CODECS = [cls(**REQUIRED_ARGUMENTS.get(name, {})) for name, cls in BUILT_IN.items()]
+CODECS = [cls(**REQUIRED_ARGUMENTS.get(name, {})) for name, cls in built_in().items()]
 """One of each registered codec, so that a new one is tested by being defined."""
 
 

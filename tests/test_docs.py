@@ -5,7 +5,7 @@ import re
 import numpy as np
 import pytest
 
-from codecjar.codecs.registry import BUILT_IN
+from codecjar.codecs.registry import built_in
 
 from support import ROOT, run_python
 
@@ -44,4 +44,4 @@ def test_the_quick_start_takes_a_file(array, tmp_path):
 @pytest.mark.parametrize("page", ["codecs.md", "guarantees.md"])
 def test_the_reference_has_every_codec(page):
     text = (ROOT / "docs" / page).read_text("utf-8")
-    assert [cls for cls in BUILT_IN.values() if f"`{cls.__name__}" not in text] == []
+    assert [cls for cls in built_in().values() if f"`{cls.__name__}" not in text] == []

@@ -19,7 +19,7 @@ def test_importing_loads_nothing_new_and_changes_nothing():
 
         before, modules = state(), set(sys.modules)
         import codecjar
-        codecjar.Zlib()
+        codecjar.Zlib(), codecjar.ZarrPipeline
         assert state() == before
         assert {name.partition(".")[0] for name in set(sys.modules) - modules} == {"codecjar"}
     """)

@@ -6,7 +6,7 @@ from typing import Any
 
 from codecjar.errors import MissingDependencyError
 
-_EXTRAS = {"pcodec": "pcodec", "zfpy": "zfp", "tifffile": "tiff"}
+_EXTRAS = {"pcodec": "pcodec", "zfpy": "zfp", "tifffile": "tiff", "h5py": "hdf5", "hdf5plugin": "hdf5"}
 
 
 @cache

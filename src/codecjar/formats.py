@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import zarr.abc.codec
 import zarr.codecs
 from numcodecs import vlen
@@ -12,6 +13,7 @@ from codecjar.codecs import registry
 from codecjar.codecs.base import Codec
 from codecjar.codecs.flavours import as_codec, is_numcodec, listed
 from codecjar.codecs.guards import TypedFilter
+from codecjar.codecs.scaling import FixedScaleOffset
 from codecjar.errors import ConfigError
 from codecjar.pipeline.binding import Binder, by_role
 from codecjar.pipeline.chain import Chain
@@ -52,14 +54,18 @@ def _known(codec: Any) -> Any:
     """Return our codec for one of numcodecs' own, or `None`."""
     if not is_numcodec(codec):
         return codec
-    known = codec.codec_id in registry.BUILT_IN or type(codec) in _VARIABLE_LENGTH.values()
+    known = codec.codec_id in registry.built_in() or type(codec) in _VARIABLE_LENGTH.values()
     return as_codec(codec) if known and type(codec).__module__.startswith("numcodecs.") else None
 
 
 def for_format_3(codecs: Sequence[Any], spec: ArraySpec, *, sets_byte_order: bool) -> list[Any]:
     """Return the codecs for a new array with chunks of `spec`, filled in and with every check passed."""
+    parsed = [c._for_format_3() if isinstance(c, Codec) else c for c in map(as_codec, codecs)]
+    filters, serializer, on_bytes = by_role(parsed)
+    if serializer is None and spec.dtype.kind == "O":  # zarr's only objects are byte strings
+        parsed = [*filters, zarr.codecs.VLenBytesCodec(), *on_bytes]
     binder = Binder(strict=True)
-    binder.bind([c._for_format_3() if isinstance(c, Codec) else c for c in map(as_codec, codecs)], spec)
+    binder.bind(parsed, spec)
     result = []
     for codec, reaching in binder.resolved:
         if isinstance(codec, Codec):
@@ -150,7 +156,7 @@ def _expressible(thing: Any) -> Any:
         return None
     if type(codec) in _VARIABLE_LENGTH:
         return _VARIABLE_LENGTH[type(codec)]()
-    if not isinstance(codec, Codec) or getattr(codec, "codec_name", None) not in registry.BUILT_IN:
+    if not isinstance(codec, Codec) or getattr(codec, "codec_name", None) not in registry.built_in():
         raise ConfigError(f"format 2 cannot express {type(codec).__name__}: use zarr_format=3")
     return codec
 
@@ -158,6 +164,15 @@ def _expressible(thing: Any) -> Any:
 def _to_numcodecs(codec: Codec) -> Any:
     _check_storable(codec)
     return codec.to_numcodecs()
+
+
+def usable_fill(codecs: Sequence[Any], dtype: np.dtype[Any]) -> Any:
+    """Return a fill value for an array that has no need of one: `None` if zero will do."""
+    for codec in codecs:
+        if isinstance(codec, FixedScaleOffset) and dtype.kind in "iuf":
+            zero = ArraySpec((), dtype, 0)
+            return None if codec._encoded_fill(zero) is not None else codec._usable_fill(zero)
+    return None
 
 
 def _check_storable(codec: Codec) -> None:

@@ -94,7 +94,7 @@ def test_fills_out(name):
     if np.ma.isMaskedArray(out):
         out.mask = True
     assert cj.pack(array).unpack(out=out) is out
-    assert_same(out, array)
+    assert out.tolist() == array.tolist()
     with pytest.raises(cj.ConfigError, match="out"):
         cj.pack(array).unpack(out=np.empty(array.shape, array.dtype if name == "masked" else "i1"))
 
@@ -107,6 +107,14 @@ def test_any_codecs(codecs):
     packed = cj.pack(array, codecs)
     array[...] = 0
     np.testing.assert_allclose(packed.unpack(), LARGE, rtol=0, atol=0.1 * isinstance(codecs, cj.ZFPY))
+
+
+@pytest.mark.parametrize("kind", ["noise", "few values"])
+def test_the_default_suits_the_data(kind):
+    array = np.random.default_rng(0).integers(0, 2**32 if kind == "noise" else 5, (1100, 2000), "u4")[:, ::2]
+    packed = cj.pack(array)
+    assert type(packed.pipeline.codecs[-1]) is (cj.Blosc if kind == "noise" else cj.Zstd)
+    np.testing.assert_array_equal(packed.unpack(), array)
 
 
 def test_noise_costs_under_one_percent():

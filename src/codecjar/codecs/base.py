@@ -80,7 +80,7 @@ class Codec:
         name = getattr(self, "codec_name", None)
         if name is None:
             raise ConfigError(f"{self._title} cannot be stored: add codec_name= to its class statement")
-        if name in registry.BUILT_IN and not self._in_specification:
+        if registry.is_built_in_name(name) and not self._in_specification:
             name = f"numcodecs.{name}"
         return {"name": name, "configuration": self._configuration()}
 
@@ -112,7 +112,7 @@ class Codec:
 
     def to_numcodecs(self) -> Any:
         """Return the equivalent numcodecs codec, as zarr's format 2 needs. It has none of our guards."""
-        if getattr(self, "codec_name", None) not in registry.BUILT_IN:
+        if not registry.is_built_in_name(getattr(self, "codec_name", None)):
             raise ConfigError(f"{self._title} has no numcodecs equivalent: use zarr_format=3")
         from numcodecs import get_codec
 

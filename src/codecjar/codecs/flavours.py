@@ -76,7 +76,7 @@ def _from_zarr(codec: Any) -> Any:
     if not _is_from(codec, "zarr") or isinstance(codec, compat.V2Codec):
         return codec
     metadata = codec.to_dict()
-    cls = registry.BUILT_IN.get(metadata["name"].removeprefix("numcodecs."))
+    cls = registry.built_in().get(metadata["name"].removeprefix("numcodecs."))
     if cls is None:
         return codec
     unset = {"typesize": None, "shuffle": -1}

@@ -7,7 +7,7 @@ import zarr
 from zarr.codecs import BytesCodec
 
 from codecjar import _zarr_compat as compat
-from codecjar.codecs.flavours import as_codec, listed
+from codecjar.codecs.flavours import listed
 from codecjar.codecs.roles import existing_array
 from codecjar.engine.handle import adopt
 from codecjar.formats import for_format_2, for_format_3
@@ -53,8 +53,6 @@ def _codec_arguments(model: Any, given: dict[str, Any]) -> dict[str, Any]:
         stored = for_format_2(codecs, spec)
         last = len(stored) - bool(compressors)
         return {"filters": stored[:last] or None, "serializer": "auto", "compressors": stored[last:] or None}
-    if spec.dtype.hasobject and by_role([*map(as_codec, codecs)])[1] is None:
-        codecs = [*listed(given.get("filters")), model.serializer, *compressors]
     resolved = for_format_3(codecs, spec, sets_byte_order=compat.evolve_sees_filters())
     filters, serializer, compressors = by_role(resolved)
     if serializer is None:

@@ -13,7 +13,7 @@ from zarr.registry import register_pipeline
 from zarr.storage import MemoryStore
 
 from codecjar import _zarr_compat as compat
-from codecjar.codecs import registry, roles
+from codecjar.codecs.registry import is_built_in
 
 if TYPE_CHECKING:
     from codecjar.engine.shards import Layout
@@ -36,11 +36,13 @@ class ZarrPipeline(compat.BatchedCodecPipeline):
         codecs = compat.stored_codecs(array_metadata)
         shape = compat.stored_chunk_shape(array_metadata)
         # Opening yields zarr's classes, so ours mean a new array. Older zarr showed them too little to judge.
-        if shape is not None and _holds_ours(codecs) and not roles.is_existing_array():
+        if shape is not None and _holds_ours(codecs):
+            from codecjar.codecs.roles import is_existing_array
             from codecjar.formats import for_format_3
 
-            spec = compat.from_zarr_spec(compat.chunk_spec(array_metadata, None, shape))
-            for_format_3(codecs, spec, sets_byte_order=True)
+            if not is_existing_array():
+                spec = compat.from_zarr_spec(compat.chunk_spec(array_metadata, None, shape))
+                for_format_3(codecs, spec, sets_byte_order=True)
         pipeline = cls.from_codecs(codecs)
         if isinstance(store, MemoryStore) and type(compat.memory_of(store)) is dict:  # not a shared mapping
             vars(pipeline)["_memory_owner"] = os.getpid()
@@ -90,7 +92,7 @@ class ZarrPipeline(compat.BatchedCodecPipeline):
 
 def _holds_ours(codecs: Iterable[Any]) -> bool:
     return any(
-        _holds_ours(codec.codecs) if isinstance(codec, ShardingCodec) else registry.is_built_in(type(codec))
+        _holds_ours(codec.codecs) if isinstance(codec, ShardingCodec) else is_built_in(type(codec))
         for codec in codecs
     )
 

@@ -82,7 +82,7 @@ class Binder:
 
     def _bind(self, codecs: Sequence[Any], original: ArraySpec) -> Chain:
         filters, serializer, on_bytes = by_role([as_codec(codec) for codec in codecs])
-        spec = original
+        spec, self._has_size = original, original.size > 0  # an empty shape stands for an unknown one
         if not self._as_in_memory and little_endian(spec.dtype) != spec.dtype:
             spec = _like(spec, spec.shape, little_endian(spec.dtype))
         first, array_stages = spec, []
@@ -207,7 +207,7 @@ class Binder:
     def _on_bytes(self, codec: Any, spec: ArraySpec, stream: ArraySpec) -> tuple[steps.Step, ArraySpec]:
         codec = self._resolve(codec, spec, stream)
         encoded = UNSIZED
-        if isinstance(codec, roles.BytesBytesCodec) and stream is not UNSIZED:
+        if isinstance(codec, roles.BytesBytesCodec) and stream is not UNSIZED and self._has_size:
             self._check(codec._check_size, stream.nbytes)
         if registry.is_built_in(type(codec)):
             encoded = codec._encoded_stream(stream)

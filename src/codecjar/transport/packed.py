@@ -11,6 +11,8 @@ import numpy as np
 
 from codecjar.codecs.blocks import Blosc
 from codecjar.codecs.chunks import BYTE, flat_bytes
+from codecjar.codecs.shuffle import Shuffle
+from codecjar.codecs.zstd import Zstd
 from codecjar.errors import ConfigError
 from codecjar.pipeline.binding import by_role, fitting
 from codecjar.pipeline.value import Pipeline, check_out
@@ -18,7 +20,8 @@ from codecjar.spec import Array, ArraySpec, Bytes
 from codecjar.transport import blocks as blockwise
 
 _VERSION = 1
-_DEFAULT = Pipeline([Blosc("zstd", 1)])
+_FASTER, _SMALLER = Pipeline(Blosc("lz4", 9)), Pipeline([Shuffle(), Zstd(-1)])
+_WORTH_A_TRIAL = 4 << 20
 _SMALLEST_PACKED = 1 << 16
 
 
@@ -119,7 +122,7 @@ def pack(array: Any, codecs: Any = None) -> Packed:
         ConfigError: The codecs cannot take this array.
         DataLossError: A value would not come back.
     """
-    array, pipeline = np.asanyarray(array), _DEFAULT if codecs is None else Pipeline(codecs)
+    array, pipeline = np.asanyarray(array), Pipeline(codecs)
     spec, extras = ArraySpec.of(array), dict[str, Any]()
     filters, serializer, _ = by_role(pipeline.codecs)
     if _needs_pickle(array) and not (type(array) is np.ndarray and serializer is not None):
@@ -142,6 +145,7 @@ def pack(array: Any, codecs: Any = None) -> Packed:
     order = "F" if np.isfortran(array) else "C"
     values = np.asarray(array).T if order == "F" else np.asarray(array)
     edges = blockwise.block_shape(values.shape, values.itemsize)
+    pipeline = _default_for(values) if codecs is None else pipeline
     header = json.dumps(
         blockwise.describe(ArraySpec.of(array), pipeline, order, edges), separators=(",", ":")
     )
@@ -150,6 +154,17 @@ def pack(array: Any, codecs: Any = None) -> Packed:
     vars(packed).update(spec=spec, pipeline=pipeline, blocks=blocks, _checksums=checksums, _header=header)
     vars(packed)["_extras"] = {**extras, "order": order, "block": edges}
     return packed
+
+
+def _default_for(array: Array) -> Pipeline:
+    """Choose LZ4, which is half as fast again, if it does nearly as well as zstd on a few samples."""
+    if array.nbytes < _WORTH_A_TRIAL:
+        return _SMALLER
+    count = max(1, (1 << 16) // array.itemsize)
+    flat = array.reshape(-1) if array.flags.c_contiguous else array.flat
+    samples = [flat[start : start + count] for start in np.linspace(0, array.size - count, 4, dtype=int).tolist()]
+    faster, smaller = (sum(len(pipeline.encode(sample)) for sample in samples) for pipeline in (_FASTER, _SMALLER))
+    return _FASTER if faster <= 1.18 * smaller else _SMALLER
 
 
 def _needs_pickle(array: Array) -> bool:

@@ -1,0 +1,62 @@
+"""`zarr_kwargs`: one list of codecs as the arguments of stock zarr."""
+
+from typing import Any
+
+import numpy as np
+
+from codecjar.codecs.flavours import as_codec, listed
+from codecjar.errors import ConfigError
+from codecjar.formats import for_format_2, for_format_3
+from codecjar.pipeline.binding import by_role
+from codecjar.spec import ArraySpec
+
+
+def zarr_kwargs(codecs: Any, like: Any = None, *, zarr_format: int = 3) -> dict[str, Any]:
+    """Return `compressors`, and `filters` and `serializer` if there are any, for `zarr.create_array`.
+
+    They also serve as an xarray encoding, and as anndata's `dataset_kwargs`. In format 2 they are numcodecs'
+    codecs: the last is the compressor, and the others are filters.
+
+    Args:
+        codecs: A pipeline, a sequence or one codec, of any flavour.
+        like: An array or a spec that supplies the dtype. Format 2 needs it for codecs that infer theirs.
+        zarr_format: 2 or 3.
+
+    Raises:
+        ConfigError: The format cannot express the codecs, or they cannot take that dtype.
+    """
+    check_format(zarr_format)
+    given, spec = listed(codecs), None if like is None else _chunk_like(like)
+    if zarr_format == 2:
+        stored = for_format_2(given, spec)
+        # zarr adds the codec for strings by itself, but only if it is given no filters.
+        stored = (
+            stored[1:]
+            if stored[:1] and stored[0].codec_id.startswith("vlen-") and len(stored) < 3 and spec
+            else stored
+        )
+        filters, serializer, compressors = stored[:-1], None, stored[-1:]
+    else:
+        parsed = (
+            list(map(as_codec, given)) if spec is None else for_format_3(given, spec, sets_byte_order=False)
+        )
+        filters, serializer, compressors = by_role(parsed)
+    found = {"filters": filters or None, "serializer": serializer}
+    return {name: value for name, value in found.items() if value is not None} | {
+        "compressors": compressors or None
+    }
+
+
+def check_format(zarr_format: Any) -> None:
+    if zarr_format not in (2, 3):
+        raise ConfigError(f"zarr_format must be 2 or 3, not {zarr_format!r}")
+
+
+def _chunk_like(like: Any) -> ArraySpec:
+    """Describe a chunk of `like`, of unknown size. NumPy objects are taken for text unless they are bytes."""
+    spec = ArraySpec.of(like)
+    unknown = (0,) * len(spec.shape)
+    if spec.dtype.kind == "O":
+        first = like.flat[0] if isinstance(like, np.ndarray) and like.size else spec.fill_value
+        return ArraySpec(unknown, "O" if isinstance(first, bytes) else "T")
+    return ArraySpec(unknown, spec.dtype, spec.fill_value)
