@@ -25,7 +25,13 @@ if TYPE_CHECKING:
     from codecjar.codecs.zstd import Zstd
     from codecjar.engine.opening import create_array, open_array, open_group
     from codecjar.engine.zarr_pipeline import ZarrPipeline, enable
-    from codecjar.errors import CodecError, ConfigError, CorruptDataError, DataLossError, MissingDependencyError
+    from codecjar.errors import (
+        CodecError,
+        ConfigError,
+        CorruptDataError,
+        DataLossError,
+        MissingDependencyError,
+    )
     from codecjar.interop.encodings import convert_encoding
     from codecjar.interop.hdf5 import hdf5_kwargs
     from codecjar.interop.reopen import ReopenStore
@@ -44,7 +50,63 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 
-__all__ = ['Adler32', 'ArrayArrayCodec', 'ArrayBytesCodec', 'ArrayPool', 'ArraySerde', 'ArraySpec', 'AsType', 'BZ2', 'BitRound', 'Blosc', 'BytesBytesCodec', 'CRC32', 'CRC32C', 'Codec', 'CodecError', 'ConfigError', 'CorruptDataError', 'DataLossError', 'Delta', 'FixedScaleOffset', 'Fletcher32', 'GZip', 'JenkinsLookup3', 'LZ4', 'LZMA', 'MissingDependencyError', 'PCodec', 'PackBits', 'Packed', 'Pipeline', 'Quantize', 'ReopenStore', 'Report', 'Shuffle', 'Suggestion', 'ZFPY', 'ZarrPipeline', 'Zlib', 'Zstd', 'as_codec', 'convert', 'convert_encoding', 'create_array', 'dumps', 'enable', 'hdf5_kwargs', 'open_array', 'open_group', 'open_tiff', 'pack', 'suggest', 'verify', 'write_tree', 'zarr_kwargs', 'testing']
+__all__ = [
+    "BZ2",
+    "CRC32",
+    "CRC32C",
+    "LZ4",
+    "LZMA",
+    "ZFPY",
+    "Adler32",
+    "ArrayArrayCodec",
+    "ArrayBytesCodec",
+    "ArrayPool",
+    "ArraySerde",
+    "ArraySpec",
+    "AsType",
+    "BitRound",
+    "Blosc",
+    "BytesBytesCodec",
+    "Codec",
+    "CodecError",
+    "ConfigError",
+    "CorruptDataError",
+    "DataLossError",
+    "Delta",
+    "FixedScaleOffset",
+    "Fletcher32",
+    "GZip",
+    "JenkinsLookup3",
+    "MissingDependencyError",
+    "PCodec",
+    "PackBits",
+    "Packed",
+    "Pipeline",
+    "Quantize",
+    "ReopenStore",
+    "Report",
+    "Shuffle",
+    "Suggestion",
+    "ZarrPipeline",
+    "Zlib",
+    "Zstd",
+    "as_codec",
+    "convert",
+    "convert_encoding",
+    "create_array",
+    "dumps",
+    "enable",
+    "hdf5_kwargs",
+    "open_array",
+    "open_group",
+    "open_tiff",
+    "pack",
+    "suggest",
+    "testing",
+    "verify",
+    "write_tree",
+    "zarr_kwargs",
+]
 
 _MODULES = {
     "codecs.base": "Codec",
@@ -82,7 +144,11 @@ _MODULES = {
     "transport.serde": "ArraySerde",
 }
 # Not public, but named in stored pickles, so here for ever.
-_IN_PICKLES = {"_build_store": "engine.store_recipes", "_open_tiff_store": "interop.tiff", "_restore": "engine.pickling"}
+_IN_PICKLES = {
+    "_build_store": "engine.store_recipes",
+    "_open_tiff_store": "interop.tiff",
+    "_restore": "engine.pickling",
+}
 _HOMES = {name: module for module, names in _MODULES.items() for name in names.split()} | _IN_PICKLES
 
 if not TYPE_CHECKING:  # so that type checkers still report a misspelt name

@@ -6,7 +6,14 @@ from typing import Any
 
 from codecjar.errors import MissingDependencyError
 
-_EXTRAS = {"pcodec": "pcodec", "zfpy": "zfp", "tifffile": "tiff", "h5py": "hdf5", "hdf5plugin": "hdf5"}
+_EXTRAS = {
+    "pcodec": "pcodec",
+    "zfpy": "zfp",
+    "click": "cli",
+    "tifffile": "tiff",
+    "h5py": "hdf5",
+    "hdf5plugin": "hdf5",
+}
 
 
 @cache

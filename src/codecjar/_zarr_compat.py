@@ -29,11 +29,22 @@ from zarr.core.indexing import check_fields
 from zarr.core.metadata import ArrayV2Metadata, ArrayV3Metadata
 from zarr.core.sync import sync
 from zarr.dtype import Int8, Int16, VariableLengthBytes, parse_dtype
+from zarr.storage import WrapperStore
+from zarr.storage._common import make_store_path
 
 from codecjar.errors import ConfigError
 from codecjar.spec import Array, ArraySpec, Bytes, derive, little_endian, notes_of
 
-__all__ = ["BatchedCodecPipeline", "Buffer", "NDBuffer", "V2Codec", "ZarrSpec", "check_fields", "sync"]
+__all__ = [
+    "BatchedCodecPipeline",
+    "Buffer",
+    "NDBuffer",
+    "V2Codec",
+    "ZarrSpec",
+    "check_fields",
+    "make_store_path",
+    "sync",
+]
 
 PICKLE_REFUSALS: tuple[type[Exception], ...] = tuple(
     getattr(module, name)
@@ -335,3 +346,22 @@ def group_from(store_path: Any, zarr_format: Any, attributes: Any) -> Any:
 def known_config(config: dict[str, Any]) -> dict[str, Any]:
     """Drop the settings of an array that only a newer zarr has."""
     return {name: value for name, value in config.items() if name in ArrayConfig.__dataclass_fields__}
+
+
+def grid_shape(array: Any) -> tuple[int, ...]:
+    """Return how many keys an async array has along each axis."""
+    edges = stored_chunk_shape(array.metadata)
+    if edges is None:
+        return tuple(array._chunk_grid.grid_shape)
+    return tuple(-(-length // max(edge, 1)) for length, edge in zip(array.shape, edges, strict=True))
+
+
+def chunk_shape_at(array: Any, coordinates: tuple[int, ...]) -> tuple[int, ...]:
+    edges = stored_chunk_shape(array.metadata)
+    return tuple(array._chunk_grid[coordinates].codec_shape) if edges is None else edges
+
+
+def unwrapped(store: Any) -> Any:
+    while isinstance(store, WrapperStore):
+        store = store._store
+    return store

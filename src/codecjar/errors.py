@@ -1,5 +1,7 @@
 """The errors that codecjar raises."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 
@@ -49,3 +51,13 @@ class MissingDependencyError(CodecError, ImportError):
     """A library or a codec is not installed. The message says what to install."""
 
     __module__ = "codecjar"
+
+
+@contextmanager
+def in_chunk(key: str) -> Iterator[None]:
+    """Add a chunk's key to our errors."""
+    try:
+        yield
+    except CodecError as error:
+        error.key = key
+        raise

@@ -47,7 +47,9 @@ def test_stock_zarr_takes_every_codec(codec, zarr_format, tmp_path):
 
 @pytest.mark.parametrize("codecs", [[], [cj.Zstd()], [cj.Shuffle(), cj.Zstd()]], ids=str)
 @pytest.mark.parametrize("zarr_format", [2, 3])
-@pytest.mark.parametrize(("dtype", "values"), [(str, ["a", "é"]), (zarr.dtype.VariableLengthBytes(), [b"a", b"\0"])])
+@pytest.mark.parametrize(
+    ("dtype", "values"), [(str, ["a", "é"]), (zarr.dtype.VariableLengthBytes(), [b"a", b"\0"])]
+)
 def test_strings(codecs, zarr_format, dtype, values):
     data = np.array(values, object)
     for create, arguments in (

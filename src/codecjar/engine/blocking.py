@@ -11,7 +11,7 @@ from codecjar.engine.files import Folder, thread_lock
 from codecjar.engine.layout import ChunkLayout, Request, Task
 from codecjar.engine.shard_read import ShardRead, read_key, read_one_chunk
 from codecjar.engine.shards import Layout, ShardLayout
-from codecjar.errors import CodecError
+from codecjar.errors import CodecError, in_chunk
 from codecjar.spec import Bytes
 
 
@@ -135,11 +135,8 @@ def _write_together(keys: Keys, layout: ChunkLayout, batch: list[Task], request:
 
 
 def _write_one(keys: Keys, layout: Layout, task: Task, request: Request) -> None:
-    try:
+    with in_chunk(task[0]):
         if layout.keeps_old(task, request):
             keys.update(task[0], lambda old: layout.write(old, task, request))
         else:
             keys.put(task[0], layout.write(None, task, request))
-    except CodecError as error:
-        error.key = task[0]
-        raise

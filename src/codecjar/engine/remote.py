@@ -14,7 +14,7 @@ from codecjar._threads import offload, to_the_end
 from codecjar.engine.layout import Request, Task
 from codecjar.engine.shard_read import Run, ShardRead, fewer_runs, read_key
 from codecjar.engine.shards import Layout, ShardLayout
-from codecjar.errors import CodecError
+from codecjar.errors import in_chunk
 from codecjar.spec import Bytes
 
 T = TypeVar("T")
@@ -47,11 +47,8 @@ class Transfer:
 
     async def _run(self, function: Callable[[Task], Awaitable[None]], tasks: Iterable[Task]) -> None:
         async def naming_key(task: Task) -> None:
-            try:
+            with in_chunk(task[0]):
                 await function(task)
-            except CodecError as error:
-                error.key = task[0]
-                raise
 
         def stop() -> None:
             self._error = asyncio.CancelledError()
@@ -107,12 +104,9 @@ class Transfer:
             return
 
         async def read_run(run: Run) -> None:
-            try:
+            with in_chunk(task[0]):
                 data = await self._get(place, RangeByteRequest(run[0], run[1]))
                 await self._code(lambda: reading.decode(data, run), layout.inner.nbytes * len(run[2]))
-            except CodecError as error:
-                error.key = task[0]
-                raise
 
         await self._each(read_run, fewer_runs(reading.plan(index, None, longest=_LONGEST_RUN)))
         reading.finish()

@@ -35,13 +35,13 @@ class Shard:
         self.grid = index.spec.shape[:-1]
         self.count = math.prod(self.grid)
         self.is_native = inner.is_native and index.is_native
-        self._index, self._write_order = index, write_order
+        self.index, self._write_order = index, write_order
 
     def read_index(self, data: Bytes) -> Array:
         """Decode the index into one row of offset and length for each chunk."""
         if len(data) != self.index_size:
             raise self._damaged(f"its {len(data)} bytes cannot hold an index of {self.index_size}")
-        return self._index.decode(data).reshape(self.count, 2)
+        return self.index.decode(data).reshape(self.count, 2)
 
     def index_offset(self, size: int) -> int:
         return 0 if self.index_at_start else max(size - self.index_size, 0)
@@ -74,7 +74,7 @@ class Shard:
         index = np.full((self.count, 2), ABSENT, np.uint64)
         index[numbers, 0] = np.cumsum(lengths) - lengths + np.uint64(self.index_at_start * self.index_size)
         index[numbers, 1] = lengths
-        encoded = self._index.encode(index.reshape(self._index.spec.shape))
+        encoded = self.index.encode(index.reshape(self.index.spec.shape))
         return b"".join([encoded, *stored] if self.index_at_start else [*stored, encoded])
 
     def regions(self) -> Iterator[tuple[Any, ...]]:

@@ -14,6 +14,8 @@ from codecjar.spec import Array, ArraySpec, Bytes
 
 
 class Step(Protocol):
+    """A codec, or one of the classes here. Those have an `identity`, equal if they code alike."""
+
     @property
     def _title(self) -> str: ...
 
@@ -28,7 +30,7 @@ class RawBytes:
     _title = "bytes"
 
     def __init__(self, dtype: np.dtype[Any]) -> None:
-        self.dtype = dtype
+        self.dtype = self.identity = dtype
         # A record may have gaps between its fields, which a plain copy leaves as they happen to be.
         self._has_gaps = dtype.names is not None and _packed_size(dtype) != dtype.itemsize
 
@@ -54,7 +56,7 @@ class VariableLength:
     """Strings or byte strings, each after its length."""
 
     def __init__(self, *, text: bool) -> None:
-        self._title = "vlen-utf8" if text else "vlen-bytes"
+        self._title = self.identity = "vlen-utf8" if text else "vlen-bytes"
         self._codec = vlen.VLenUTF8() if text else vlen.VLenBytes()
 
     def encode_chunk(self, data: Array, spec: ArraySpec) -> Bytes:
@@ -84,7 +86,7 @@ class Transpose:
     _title = "transpose"
 
     def __init__(self, order: tuple[int, ...]) -> None:
-        self._order = order
+        self._order, self.identity = order, None if list(order) == sorted(order) else order
         self._inverse = tuple(order.index(axis) for axis in range(len(order)))
 
     def encode_chunk(self, data: Array, spec: ArraySpec) -> Array:
@@ -100,7 +102,7 @@ class Reinterpret:
     _title = "view"
 
     def __init__(self, encoded: ArraySpec) -> None:
-        self._encoded = encoded
+        self._encoded = self.identity = encoded
 
     def encode_chunk(self, data: Array, spec: ArraySpec) -> Array:
         return np.ndarray(self._encoded.shape, self._encoded.dtype, np.ascontiguousarray(data, spec.dtype))
@@ -116,7 +118,7 @@ class UserStep:
 
     def __init__(self, codec: Any, encoded: ArraySpec | None = None) -> None:
         self._title = type(codec).__name__
-        self._codec = codec
+        self._codec = self.identity = codec
         self._encoded = encoded
 
     def encode_chunk(self, data: Any, spec: ArraySpec) -> Any:
@@ -147,8 +149,7 @@ class ForeignStep:
 
     def __init__(self, codec: Any, spec: compat.ZarrSpec) -> None:
         self._title = type(codec).__name__
-        self._codec = codec
-        self._spec = spec
+        self._codec, self._spec, self.identity = codec, spec, (codec, spec.config.order)
 
     def encode_chunk(self, data: Any, spec: ArraySpec) -> Any:
         result = self._call("encode", data)

@@ -162,8 +162,12 @@ def _default_for(array: Array) -> Pipeline:
         return _SMALLER
     count = max(1, (1 << 16) // array.itemsize)
     flat = array.reshape(-1) if array.flags.c_contiguous else array.flat
-    samples = [flat[start : start + count] for start in np.linspace(0, array.size - count, 4, dtype=int).tolist()]
-    faster, smaller = (sum(len(pipeline.encode(sample)) for sample in samples) for pipeline in (_FASTER, _SMALLER))
+    samples = [
+        flat[start : start + count] for start in np.linspace(0, array.size - count, 4, dtype=int).tolist()
+    ]
+    faster, smaller = (
+        sum(len(pipeline.encode(sample)) for sample in samples) for pipeline in (_FASTER, _SMALLER)
+    )
     return _FASTER if faster <= 1.18 * smaller else _SMALLER
 
 

@@ -1,0 +1,1 @@
+"""suggest, verify, convert, and the command line."""

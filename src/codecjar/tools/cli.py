@@ -1,0 +1,34 @@
+"""The entry point of the `codecjar` command: whatever goes wrong ends as one line and an exit status."""
+
+import sys
+import warnings
+from collections.abc import Sequence
+
+from codecjar._libraries import library
+from codecjar.errors import CorruptDataError
+from codecjar.tools.text import printable
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    for stream in sys.stdout, sys.stderr:
+        if hasattr(stream, "reconfigure"):  # a name may not fit the terminal's encoding
+            stream.reconfigure(errors="backslashreplace")
+    try:
+        click = library("click")
+        from codecjar.tools.commands import codecjar
+
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # zarr's notices quote names from the store, unescaped
+            try:
+                return int(codecjar.main(arguments, "codecjar", standalone_mode=False))
+            except click.ClickException as error:
+                return _fail(f"{error.format_message()} See codecjar --help", 2)
+            except click.Abort:
+                return _fail("interrupted", 130)
+    except Exception as error:  # a store's library may raise anything
+        return _fail(str(error) or type(error).__name__, 1 if isinstance(error, CorruptDataError) else 2)
+
+
+def _fail(message: str, status: int) -> int:
+    sys.stderr.write(f"codecjar: {printable(message)}\n")
+    return status

@@ -1,0 +1,229 @@
+"""One array's chunks, from the source to the target, a block of keys at a time."""
+
+import itertools
+import math
+from collections import Counter
+from typing import Any
+
+import numpy as np
+
+from codecjar._threads import in_batches
+from codecjar.codecs.base import Codec
+from codecjar.codecs.guards import differs
+from codecjar.engine.layout import ChunkLayout, Request, Task
+from codecjar.engine.selection import project
+from codecjar.engine.shard_read import read_key
+from codecjar.engine.shards import Layout, ShardLayout
+from codecjar.errors import ConfigError, CorruptDataError, in_chunk
+from codecjar.pipeline import steps
+from codecjar.pipeline.chain import Chain
+from codecjar.pipeline.shard import Shard
+from codecjar.spec import Array, Bytes
+from codecjar.tools.places import Place
+from codecjar.tools.report import Progress
+from codecjar.tools.stored import StoredArray, cells, windows
+
+_LARGEST_BLOCK = 128 << 20
+_ALWAYS_EXACT = ("delta", "packbits", "pcodec")
+
+
+class Copy:
+    """Makes each key of the target what the source implies, and reads it back.
+
+    Args:
+        source: The array to read.
+        planned: The target's metadata.
+        target: Where to write.
+        mode: `"new"` for an empty target; `"resume"` to keep the keys that are right; `"compare"` to write
+            nothing, and raise unless all are.
+    """
+
+    def __init__(self, source: StoredArray, planned: StoredArray, target: Place, mode: str) -> None:
+        self._source, self._planned, self._target, self._mode = source, planned, target, mode
+        if planned.array.fill_value is None and source.array.fill_value is not None:
+            planned.write_empty_chunks()  # without a fill value, what a missing chunk holds is undefined
+        self._counts: list[Counter[str]] = []
+
+    def run(self, progress: Progress | None) -> Counter[str]:
+        """Return how many keys were `stored`, and how many of those were `copied` or `resumed`."""
+        total: Counter[str] = Counter()
+        if not self._planned.count:
+            return total
+        old, new = self._source.layout(), self._planned.layout()
+        old_fill, new_fill = old.fill, new.fill
+        same_fill = new_fill.covers(old_fill.value.reshape(1)) and not _inner(new).write_empty
+        verbatim = (
+            same_fill
+            and _signature(old.chain) == _signature(new.chain)
+            and self._source.grid == self._planned.grid
+        )
+        nest = all(max(pair) % min(pair) == 0 for pair in zip(old.shape, new.shape, strict=True))
+        if verbatim:  # the blocks are the keys, which may be of any shape
+            work, blocks, self._span = self._copy_keys, self._source.candidates(), (1,) * len(new.shape)
+            blocks = blocks if self._mode == "new" else cells(self._planned.grid)
+        else:
+            regroups = nest and _signature(_inner(old).chain) == _signature(_inner(new).chain)
+            work, self._span = (
+                self._regroup if regroups else self._recode,
+                _span(old if regroups else _inner(old), new),
+            )
+            blocks = cells(
+                tuple(-(-count // span) for count, span in zip(self._planned.grid, self._span, strict=True))
+            )
+            if regroups:
+                self._absent = (
+                    None
+                    if same_fill
+                    else _inner(new).encode(_inner(old).load(None), lambda: None, rewrite=False)
+                )
+        block_bytes = new.nbytes * math.prod(self._span)
+        for window in windows(blocks, block_bytes):
+            in_batches(work, window, block_bytes)
+            total += sum(self._counts, Counter())
+            self._counts.clear()
+            if progress:
+                progress(self._source.path, total["done"], self._planned.count)
+        return total
+
+    def _keys_of(self, block: tuple[int, ...]) -> list[range]:
+        axes = zip(block, self._span, self._planned.grid, strict=True)
+        return [range(index * span, min((index + 1) * span, count)) for index, span, count in axes]
+
+    def _region(self, block: tuple[int, ...]) -> list[range]:
+        axes = zip(self._keys_of(block), self._planned.layout().shape, self._planned.array.shape, strict=True)
+        return [range(keys.start * edge, min(keys.stop * edge, length)) for keys, edge, length in axes]
+
+    def _copy_keys(self, batch: list[tuple[int, ...]]) -> None:
+        found = self._source.place.get(list(map(self._source.key, batch)))
+        self._store(dict(zip(map(self._planned.key, batch), found, strict=True)), decoded=False)
+
+    def _regroup(self, batch: list[tuple[int, ...]]) -> None:
+        """Move encoded chunks into or out of shards, or fill in the absent ones."""
+        old, new, wanted = self._source.layout(), self._planned.layout(), {}
+        shape = self._planned.array.shape
+        limits = [-(-length // edge) for length, edge in zip(shape, _inner(new).shape, strict=True)]
+        for block in batch:
+            sources = [projection[0] for projection in project(self._region(block), old.shape, shape)]
+            pieces: dict[tuple[int, ...], Bytes | None] = {}
+            for at, data in zip(
+                sources, self._source.place.get(list(map(self._source.key, sources))), strict=True
+            ):
+                if data is not None:
+                    with in_chunk(self._source.key(at)):
+                        parts = old.shard.split(data) if isinstance(old, ShardLayout) else [data]
+                    pieces.update(zip(_chunks_in(old, at), parts, strict=True))
+            for at in itertools.product(*self._keys_of(block)):
+                parts = [
+                    (pieces.get(chunk) or self._absent) if all(map(int.__lt__, chunk, limits)) else None
+                    for chunk in _chunks_in(new, at)
+                ]
+                in_shard = isinstance(new, ShardLayout) and any(parts)
+                wanted[self._planned.key(at)] = new.shard.join(parts) if in_shard else parts[0]  # type: ignore[union-attr]
+        self._store(wanted, decoded=False)
+
+    def _recode(self, batch: list[tuple[int, ...]]) -> None:
+        layout, shape = self._planned.layout(), self._planned.array.shape
+        jobs: dict[str, tuple[Task, Array]] = {}
+        for block in batch:
+            region = self._region(block)
+            values = np.asarray(self._source.array[tuple(slice(axis.start, axis.stop) for axis in region)])
+            for at, inside, outside, _ in project(region, layout.shape, shape):
+                jobs[self._planned.key(at)] = (self._planned.key(at), inside, ..., True), values[outside]
+        present = dict(zip(jobs, self._present(list(jobs)), strict=True))
+        wanted: dict[str, Bytes | None] = {}
+        for key, (task, values) in jobs.items():
+            if (data := present[key]) is not None and _holds(layout, data, task, values):
+                wanted[key] = data
+                continue
+            with in_chunk(key):
+                wanted[key] = data = layout.write(None, task, Request(values, True))
+                if data is not None and not _holds(
+                    layout, data, task, values, exactly=_is_exact(layout.chain)
+                ):
+                    raise CorruptDataError("the new codecs do not give back what they were given")
+        self._store(wanted, decoded=True, present=list(present.values()))
+
+    def _present(self, keys: list[str]) -> list[Bytes | None]:
+        return [None] * len(keys) if self._mode == "new" else self._target.get(keys)
+
+    def _store(
+        self, wanted: dict[str, Bytes | None], *, decoded: bool, present: list[Bytes | None] | None = None
+    ) -> None:
+        present = self._present(list(wanted)) if present is None else present
+        changed = {
+            key: data
+            for (key, data), old in zip(wanted.items(), present, strict=True)
+            if not _same(data, old)
+        }
+        if changed:
+            if self._mode == "compare":
+                raise ConfigError(
+                    f"the target holds other data, in {next(iter(changed))!r}: choose an empty one"
+                )
+            self._target.put(changed)
+            for (key, data), found in zip(changed.items(), self._target.get(list(changed)), strict=True):
+                if not _same(data, found):
+                    raise CorruptDataError("the target does not hold what was written to it", key=key)
+        stored = sum(data is not None for data in wanted.values())
+        written = sum(data is not None for data in changed.values())
+        self._counts.append(
+            Counter(
+                done=len(wanted), stored=stored, resumed=stored - written, copied=0 if decoded else written
+            )
+        )
+
+
+def _same(first: Bytes | None, second: Bytes | None) -> bool:
+    return first is second or (first is not None and second is not None and bytes(first) == bytes(second))
+
+
+def _inner(layout: Layout) -> ChunkLayout:
+    return layout.inner if isinstance(layout, ShardLayout) else layout
+
+
+def _chunks_in(layout: Layout, at: tuple[int, ...]) -> list[tuple[int, ...]]:
+    """Return the coordinates, among all the array's chunks, of those under one key."""
+    grid = layout.shard.grid if isinstance(layout, ShardLayout) else (1,) * len(at)
+    return list(itertools.product(*(range(i * n, (i + 1) * n) for i, n in zip(at, grid, strict=True))))
+
+
+def _span(old: Layout, new: Layout) -> tuple[int, ...]:
+    """Return how many of the target's keys to take at once, so as not to read the source's over and over."""
+    span = [-(-theirs // ours) for theirs, ours in zip(old.shape, new.shape, strict=True)]
+    while new.nbytes * math.prod(span) > max(_LARGEST_BLOCK, new.nbytes):
+        span[span.index(max(span))] = (max(span) + 1) // 2
+    return tuple(span)
+
+
+def _holds(layout: Layout, data: Bytes, task: Task, values: Array, *, exactly: bool = True) -> bool:
+    found = np.empty_like(values)
+    try:
+        read_key(layout, data, task, Request(found, True))
+    except CorruptDataError:
+        return False
+    return not exactly or not np.any(differs(found, values))
+
+
+def _is_exact(chain: Chain) -> bool:
+    """Say whether the codecs must give back the very same values. The lossy ones check their own bounds."""
+    for stage in (*chain.filters, chain.serializer):
+        step = stage.step
+        if isinstance(step, Shard):
+            return _is_exact(step.inner)
+        if isinstance(step, steps.UserStep | steps.ForeignStep):
+            return False
+        if isinstance(step, Codec) and step.codec_name not in _ALWAYS_EXACT:
+            return False
+    return True
+
+
+def _signature(chain: Chain) -> list[Any]:
+    """Return values that are equal for two chains only if each reads the other's bytes."""
+    found: list[Any] = [chain.spec.shape]
+    for stage in (*chain.filters, chain.serializer, *chain.on_bytes):
+        step: Any = stage.step
+        if isinstance(step, Shard):
+            found.append((_signature(step.inner), _signature(step.index), step.index_at_start))
+        elif (identity := step if isinstance(step, Codec) else step.identity) is not None:
+            found.append(identity)
+    return found

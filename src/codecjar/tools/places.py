@@ -1,0 +1,186 @@
+"""The place in a store that a tool was given: its keys, and the arrays and groups under it."""
+
+import asyncio
+import json
+import os
+from collections.abc import AsyncIterator, Awaitable, Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import zarr
+from zarr.buffer import cpu
+from zarr.storage import FsspecStore, LocalStore, MemoryStore, ObjectStore, StorePath, ZipStore
+
+from codecjar import _zarr_compat as compat
+from codecjar.engine import blocking
+from codecjar.errors import ConfigError
+from codecjar.spec import Bytes
+
+
+def join(*parts: str) -> str:
+    return "/".join(part for part in parts if part)
+
+
+class Place:
+    """Blocking access to the keys under one path, from any thread."""
+
+    def __init__(self, given: Any, *, writable: bool) -> None:
+        self.store_path: StorePath = _store_path(given, writable)
+        self.store, self._prefix = self.store_path.store, self.store_path.path
+        self._direct = blocking.direct_access(self.store)
+        self.is_remote = self._direct is None
+
+    def get(self, keys: list[str]) -> list[Bytes | None]:
+        keys = [join(self._prefix, key) for key in keys]
+        if self._direct is not None:
+            return [self._direct.get(key) for key in keys]
+        found = _together(self.store.get(key, cpu.buffer_prototype) for key in keys)
+        return [None if buffer is None else compat.from_buffer(buffer) for buffer in found]
+
+    def put(self, items: dict[str, Bytes | None]) -> None:
+        """Replace keys, or delete those given `None`."""
+        self.store._check_writable()
+        pairs = [(join(self._prefix, key), data) for key, data in items.items()]
+        if self._direct is not None:
+            for key, data in pairs:
+                self._direct.put(key, data)
+            return
+        store = self.store
+        _together(
+            store.delete(key) if data is None else store.set(key, compat.to_buffer(bytes(data)))
+            for key, data in pairs
+        )
+
+    def listing(self, path: str = "") -> Iterator[str]:
+        """Yield every key under a path, relative to it."""
+        start = f"{join(self._prefix, path)}/".lstrip("/")
+        return (key.removeprefix(start) for key in _pages(self.store.list_prefix(start)))
+
+    def children(self, path: str) -> list[str]:
+        return sorted(set(_pages(self.store.list_dir(join(self._prefix, path)))))
+
+    @property
+    def name(self) -> str:
+        """The same for the same place in another process."""
+        kind, parts = self._location()
+        return "/".join(parts) if isinstance(kind, str) else ""
+
+    def overlaps(self, other: "Place") -> bool:
+        (kind, mine), (other_kind, theirs) = self._location(), other._location()
+        return kind == other_kind and mine[: len(theirs)] == theirs[: len(mine)]
+
+    def _location(self) -> tuple[Any, tuple[str, ...]]:
+        store: Any = compat.unwrapped(self.store)
+        kind: Any = id(store)
+        root: Any = ""
+        if isinstance(store, LocalStore | ZipStore):
+            kind, root = "file", getattr(store, "root", None) or getattr(store, "path", None) or str(kind)
+        elif isinstance(store, MemoryStore):
+            kind, root = id(compat.memory_of(store)), getattr(store, "path", "")
+        elif isinstance(store, FsspecStore):
+            protocol = getattr(store.fs, "sync_fs", store.fs).protocol
+            kind, root = protocol if isinstance(protocol, str) else protocol[0], store.path
+        elif isinstance(store, ObjectStore):
+            name, config = type(store.store).__name__, getattr(store.store, "config", {})
+            kind = {"LocalStore": "file", "S3Store": "s3", "GCSStore": "gs"}.get(name) or id(store.store)
+            root = join(config.get("bucket", ""), str(getattr(store.store, "prefix", None) or ""))
+        if kind == "file":
+            return kind, Path(os.path.normcase(os.path.realpath(Path(root, self._prefix)))).parts
+        return kind, tuple(filter(None, join(root, self._prefix).split("/")))
+
+
+def _store_path(given: Any, writable: bool) -> StorePath:
+    if isinstance(place := getattr(given, "store_path", given), StorePath):
+        return place
+    if isinstance(given, os.PathLike) or (
+        isinstance(given, str) and "://" not in given and "::" not in given
+    ):
+        path = Path(given)
+        if not writable and not path.exists():
+            raise FileNotFoundError(f"{path} does not exist")
+        if path.is_file() and (writable or path.suffix != ".zip"):
+            raise ConfigError(f"{path} is a file, not a zarr store")
+        if not path.is_file():  # not opened, as that would create the folder before all is checked
+            return StorePath(LocalStore(path.absolute(), read_only=not writable))
+        given = ZipStore(path, mode="r")
+    result: StorePath = compat.sync(
+        compat.make_store_path(given, mode=None if writable or not isinstance(given, str) else "r")
+    )
+    return result
+
+
+def _together(requests: Iterable[Awaitable[Any]]) -> list[Any]:
+    async def run() -> list[Any]:
+        slots = asyncio.Semaphore(zarr.config.get("async.concurrency") or 1000)
+
+        async def one(request: Awaitable[Any]) -> Any:
+            async with slots:
+                return await request
+
+        return await asyncio.gather(*map(one, requests), return_exceptions=True)
+
+    results: list[Any] = compat.sync(run())
+    for result in results:
+        if isinstance(result, BaseException):
+            raise result
+    return results
+
+
+def _pages(names: AsyncIterator[str]) -> Iterator[str]:
+    async def page() -> list[str]:
+        found: list[str] = []
+        while len(found) < 1000 and (name := await anext(names, None)) is not None:
+            found.append(name)
+        return found
+
+    while found := compat.sync(page()):
+        yield from found
+
+
+@dataclass(frozen=True)
+class Node:
+    """An array or a group, as far as its metadata can be read without its codecs.
+
+    Attributes:
+        key: The key of its metadata.
+        document: That metadata with the attributes, or `None` if it is damaged.
+    """
+
+    path: str
+    key: str
+    document: dict[str, Any] | None
+
+    @property
+    def is_array(self) -> bool:
+        return self.document is not None and "shape" in self.document
+
+
+def walk(place: Place, path: str = "") -> Iterator[Node]:
+    """Yield the node at `path` and all below it. Unlike zarr, go on past one that cannot be opened."""
+    keys = [join(path, name) for name in ("zarr.json", ".zarray", ".zgroup", ".zattrs")]
+    *documents, attributes = place.get(keys)
+    found = next(((key, data) for key, data in zip(keys, documents, strict=False) if data is not None), None)
+    if found is None:
+        if not path:
+            raise ConfigError(f"there is no zarr array or group at {place.store_path}")
+        return
+    key, document = found[0], _parsed(found[1])
+    if document is not None and key != keys[0]:
+        attached = {} if attributes is None else _parsed(attributes)
+        key, document = (keys[3], None) if attached is None else (key, {**document, "attributes": attached})
+    yield (node := Node(path, key, document))
+    if not node.is_array and documents[1] is None:
+        if not place.store.supports_listing:
+            raise ConfigError(f"{place.store_path} cannot be listed: give the address of each array instead")
+        for name in place.children(path):
+            if name not in ("zarr.json", ".zgroup", ".zattrs", ".zmetadata"):
+                yield from walk(place, join(path, name))
+
+
+def _parsed(data: Bytes) -> dict[str, Any] | None:
+    try:
+        document = json.loads(bytes(data))
+    except (ValueError, RecursionError):
+        return None
+    return document if isinstance(document, dict) else None

@@ -1,0 +1,183 @@
+"""The metadata that `convert` will write, worked out in memory before the target is touched."""
+
+import base64
+import json
+import struct
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import zarr
+from zarr.codecs import BytesCodec, TransposeCodec
+
+from codecjar import _zarr_compat as compat
+from codecjar.codecs.flavours import as_codec, is_numcodec, listed
+from codecjar.codecs.roles import existing_array
+from codecjar.engine.opening import create_array
+from codecjar.errors import ConfigError
+from codecjar.formats import for_format_2, for_format_3
+from codecjar.pipeline.binding import by_role, fitting
+from codecjar.spec import ArraySpec, parse_shape
+from codecjar.tools.places import Node, Place, join
+from codecjar.tools.stored import StoredArray
+
+_DIMENSIONS, _MASK = "_ARRAY_DIMENSIONS", "_FillValue"
+
+
+@dataclass(frozen=True)
+class Changes:
+    codecs: Any
+    zarr_format: int | None
+    chunks: Any
+    shards: Any
+
+
+def plan(
+    source: Place, nodes: list[Node], arrays: dict[str, StoredArray], changes: Changes
+) -> dict[str, Any]:
+    """Return a memory store's contents: all of the target's metadata."""
+    memory: dict[str, Any] = {}
+    root = nodes[0].document or {}
+    zarr_format, in_group = changes.zarr_format or root["zarr_format"], not nodes[0].is_array
+    for name, given in ("chunks", changes.chunks), ("shards", changes.shards):
+        if given not in (None, False) and all(
+            _edges(given, array.array.ndim) is None for array in arrays.values()
+        ):
+            raise ConfigError(f"{name}={given!r} does not have as many dimensions as any array here")
+    for_xarray = in_group and any(array.document.get("dimension_names") for array in arrays.values())
+    for node in nodes:
+        document, own = node.document or {}, dict[str, Any]()
+        if not node.is_array:
+            zarr.create_group(own, zarr_format=zarr_format, attributes=document.get("attributes") or {})  # type: ignore[arg-type]
+        elif (
+            changes == Changes(None, changes.zarr_format, None, None)
+            and zarr_format == document["zarr_format"]
+        ):
+            names = ["zarr.json"] if zarr_format == 3 else [".zarray", ".zattrs"]
+            found = zip(names, source.get([join(node.path, name) for name in names]), strict=True)
+            own = {name: compat.to_buffer(bytes(data)) for name, data in found if data is not None}
+        else:
+            try:
+                _plan_array(own, arrays[node.path].array, changes, zarr_format, in_group, for_xarray)
+            except (ValueError, TypeError, NotImplementedError) as error:
+                raise ConfigError(f"cannot convert {node.path or 'the array'}: {error}") from error
+        memory.update({join(node.path, name): data for name, data in own.items()})
+    if in_group and (root.get("consolidated_metadata") or source.get([".zmetadata"])[0] is not None):
+        with compat.ignoring(zarr.errors.ZarrUserWarning), compat.quiet_data_types(), existing_array():
+            zarr.consolidate_metadata(memory)
+    return memory
+
+
+def _plan_array(
+    store: Any, old: Any, changes: Changes, zarr_format: int, in_group: bool, for_xarray: bool
+) -> None:
+    same_format = zarr_format == old.metadata.zarr_format
+    options = {"shape": old.shape, "dtype": old.metadata.dtype, "zarr_format": zarr_format}
+    options |= _grid(old, changes, zarr_format) | _labels(old, zarr_format, for_xarray)
+    if same_format and zarr_format == 2:
+        options |= {
+            "order": old.order,
+            "chunk_key_encoding": {"name": "v2", "separator": old.metadata.dimension_separator},
+        }
+    elif same_format:
+        options["chunk_key_encoding"] = old.metadata.chunk_key_encoding
+    with compat.quiet_data_types(), compat.quiet_wrappers():
+        if changes.codecs is None:
+            with existing_array():
+                zarr.create_array(store, **options | _kept_codecs(old, zarr_format, options["chunks"]))
+            return
+        codecs = list(map(as_codec, listed(changes.codecs)))
+        if in_group:
+            dtype = np.dtype("T") if old.dtype.hasobject else old.dtype
+            codecs = fitting(codecs, ArraySpec(options["chunks"], dtype))
+        filters, serializer, compressors = by_role(codecs)
+        create_array(
+            store,
+            filters=filters or "auto",
+            serializer=serializer or "auto",
+            compressors=compressors,
+            **options,
+        )
+
+
+def _edges(given: Any, ndim: int) -> tuple[int, ...] | None:
+    """Return the lengths for an array of `ndim` dimensions, if `given` is meant for those."""
+    if given is None:
+        return None
+    edges = parse_shape(given) if np.iterable(given) else parse_shape(given) * ndim
+    if 0 in edges:
+        raise ConfigError(f"chunks and shards need lengths of 1 or more, not {given!r}")
+    return edges if len(edges) == ndim else None
+
+
+def _grid(old: Any, changes: Changes, zarr_format: int) -> dict[str, Any]:
+    chunks = _edges(changes.chunks, old.ndim) or tuple(max(edge, 1) for edge in old.chunks)
+    if zarr_format == 2 and changes.shards not in (None, False):
+        raise ConfigError("format 2 has no shards")
+    if zarr_format == 2 or changes.shards is False or not old.ndim:
+        return {"chunks": chunks}
+    shards = _edges(changes.shards, old.ndim)
+    if shards is None and old.shards:  # the nearest that the new chunks tile
+        shards = tuple(-(-length // edge) * edge for length, edge in zip(old.shards, chunks, strict=True))
+    if shards and any(length % edge for length, edge in zip(shards, chunks, strict=True)):
+        raise ConfigError(f"chunks of {chunks} do not tile shards of {shards}")
+    location = compat.enum_text(old.metadata.codecs[0].index_location) if old.shards else "end"
+    return {"chunks": chunks, "shards": shards and {"shape": shards, "index_location": location}}
+
+
+def _kept_codecs(old: Any, zarr_format: int, chunks: tuple[int, ...]) -> dict[str, Any]:
+    """Spell the array's codecs in the format, so that its chunks' bytes stay the same wherever they can."""
+    spec = ArraySpec(chunks, old.dtype)  # with no fill value: the store has lived with its own so far
+    reverse = TransposeCodec(order=tuple(range(old.ndim))[::-1])
+    if zarr_format == old.metadata.zarr_format:
+        kept = {"filters": old.filters or None, "compressors": old.compressors or None}
+        return kept | ({"serializer": old.serializer} if zarr_format == 3 else {})
+    if zarr_format == 2:
+        codecs = [
+            codec
+            for codec in (*old.filters, old.serializer, *old.compressors)
+            if type(codec) is not BytesCodec
+        ]
+        order = "F" if codecs[:1] == [reverse] else "C"
+        stored = for_format_2(codecs[order == "F" :], spec)
+        last = len(stored) - bool(old.compressors)
+        return {"order": order, "filters": stored[:last] or None, "compressors": stored[last:] or None}
+    codecs = [codec for codec in (*old.filters, *old.compressors) if is_numcodec(codec)]
+    filters, serializer, compressors = by_role(
+        for_format_3(codecs, spec, sets_byte_order=compat.evolve_sees_filters())
+    )
+    serializer = serializer or BytesCodec(
+        endian="big" if old.dtype.byteorder == ">" and not filters else "little"
+    )
+    filters = [reverse, *filters] if old.order == "F" and old.ndim > 1 else filters
+    return {"filters": filters, "serializer": serializer, "compressors": compressors}
+
+
+def _labels(old: Any, zarr_format: int, for_xarray: bool) -> dict[str, Any]:
+    """Carry over the attributes, the dimension names and the fill value, which xarray keeps per format.
+
+    In format 2 the names are an attribute, and the fill value masks data. In format 3 the names are metadata,
+    and only the attribute `_FillValue` masks.
+    """
+    attributes, fill, dtype = json.loads(json.dumps(dict(old.attrs))), old.fill_value, old.dtype
+    names = getattr(old.metadata, "dimension_names", None)
+    if zarr_format == old.metadata.zarr_format:
+        return {"attributes": attributes, "fill_value": fill} | ({"dimension_names": names} if names else {})
+    if zarr_format == 3:
+        if isinstance(names := attributes.get(_DIMENSIONS), list) and len(names) == old.ndim:
+            del attributes[_DIMENSIONS]
+            if fill is not None and dtype.kind in "iuf":
+                encoded = (
+                    base64.b64encode(struct.pack("<d", fill)).decode() if dtype.kind == "f" else int(fill)
+                )
+                attributes[_MASK] = encoded
+            return {"attributes": attributes, "fill_value": fill, "dimension_names": names}
+        return {"attributes": attributes, "fill_value": fill}
+    if names or (for_xarray and not old.ndim):
+        attributes[_DIMENSIONS] = list(names or ())
+        if _MASK in attributes and dtype.kind in "iuf":
+            mask = attributes.pop(_MASK)
+            fill = struct.unpack("<d", base64.b64decode(mask))[0] if isinstance(mask, str) else mask
+        elif for_xarray and dtype.kind in "biufcSUT" and not fill:
+            fill = None  # or else every zero would be masked
+    return {"attributes": attributes, "fill_value": fill}

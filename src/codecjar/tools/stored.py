@@ -1,0 +1,113 @@
+"""A stored array as the tools see it: keys, and the layout of their bytes."""
+
+import itertools
+import math
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import numcodecs.registry
+
+from codecjar import _zarr_compat as compat
+from codecjar.codecs.checksums import Checksum
+from codecjar.codecs.deflate import GZip, Zlib
+from codecjar.codecs.streams import BZ2, LZMA
+from codecjar.codecs.zstd import Zstd
+from codecjar.engine.handle import AsyncHandle, adopt
+from codecjar.engine.shards import Layout
+from codecjar.errors import CodecError, CorruptDataError, MissingDependencyError
+from codecjar.pipeline.chain import Chain
+from codecjar.pipeline.shard import Shard
+from codecjar.tools.places import Node, Place, join
+
+_WORTH_LISTING = 100_000
+
+
+class StoredArray:
+    """Raises `MissingDependencyError` for an unknown codec, and `CorruptDataError` for bad metadata."""
+
+    def __init__(self, place: Place, node: Node) -> None:
+        self.place, self.path = place, node.path
+        self.document = node.document or {}
+        try:
+            if unknown := [
+                name for name in _codec_names(self.document) if not _is_installed(name, self.document)
+            ]:
+                raise MissingDependencyError(f"the codec {unknown[0]!r} is not installed", codec=unknown[0])
+            metadata = compat.array_metadata(self.document)
+            self._inner: Any = AsyncHandle(metadata, place.store_path / node.path)
+        except CodecError:
+            raise
+        except (ValueError, TypeError, KeyError, AttributeError) as error:
+            raise CorruptDataError(f"zarr cannot read the metadata {node.key!r}: {error}") from error
+        self.array, self.grid = adopt(self._inner), compat.grid_shape(self._inner)
+        self.count, self.edges = math.prod(self.grid), compat.stored_chunk_shape(metadata)
+        self._layouts: dict[tuple[int, ...], Layout] = {}
+
+    def key(self, coordinates: tuple[int, ...]) -> str:
+        return join(self.path, self._inner.metadata.encode_chunk_key(coordinates))
+
+    def layout(self, coordinates: tuple[int, ...] | None = None) -> Layout:
+        shape = self.edges or compat.chunk_shape_at(self._inner, coordinates or (0,) * len(self.grid))
+        if shape not in self._layouts:
+            spec = compat.chunk_spec(self._inner.metadata, self._inner.config, shape)
+            self._layouts[shape] = self._inner.codec_pipeline.layout(spec)
+        return self._layouts[shape]
+
+    def write_empty_chunks(self) -> None:
+        self._inner = self._inner.with_config({"write_empty_chunks": True})
+        self._layouts.clear()
+
+    def candidates(self) -> Iterator[tuple[int, ...]]:
+        """Yield the coordinates of every key that may exist. A vast grid is mostly empty, so list that."""
+        if self.count < _WORTH_LISTING or not self.place.store.supports_listing:
+            yield from cells(self.grid)
+            return
+        for name in self.place.listing(self.path):
+            found = tuple(map(int, re.findall(r"\d+", name)))
+            inside = len(found) == len(self.grid) and all(map(int.__lt__, found, self.grid))
+            if inside and self.key(found) == join(self.path, name):
+                yield found
+
+
+def cells(grid: tuple[int, ...]) -> Iterator[tuple[int, ...]]:
+    """Like `numpy.ndindex`, in constant memory."""
+    if not grid:
+        return iter([()])
+    return ((*head, last) for head in cells(grid[:-1]) for last in range(grid[-1]))
+
+
+def windows(items: Iterator[Any], item_bytes: int) -> Iterator[list[Any]]:
+    """Cut work into lists that are small enough to hold, and long enough to keep every thread busy."""
+    length = max(2, min(1024, (32 << 20) // max(item_bytes, 1)))
+    while window := list(itertools.islice(items, length)):
+        yield window
+
+
+def has_checksum(chain: Chain) -> bool:
+    """Say whether any change to a chunk's values would be found."""
+    for stage in chain.on_bytes:
+        step = stage.step
+        if isinstance(step, Checksum | Zlib | GZip | BZ2) or (isinstance(step, Zstd) and step.checksum):
+            return True
+        if isinstance(step, LZMA) and step.format == 1 and step.check != 0:
+            return True
+    return isinstance(chain.serializer.step, Shard) and has_checksum(chain.serializer.step.inner)
+
+
+def _codec_names(document: dict[str, Any]) -> Iterator[str]:
+    if document.get("zarr_format") == 2:
+        yield from (
+            codec["id"] for codec in [*(document.get("filters") or ()), document.get("compressor")] if codec
+        )
+        return
+    for codec in [*document.get("codecs", ()), *document.get("index_codecs", ())]:
+        yield (name := codec if isinstance(codec, str) else codec["name"])
+        if name == "sharding_indexed":
+            yield from _codec_names(codec["configuration"])
+
+
+def _is_installed(name: str, document: dict[str, Any]) -> bool:
+    if document.get("zarr_format") == 2:
+        return name in numcodecs.registry.codec_registry or name in numcodecs.registry.entries
+    return bool(compat.zarr_codec_paths(name))
