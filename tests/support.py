@@ -82,3 +82,10 @@ others = metadata.EntryPoints(entry for d in metadata.distributions() for entry 
 metadata.entry_points = lambda **selection: others.select(**selection)
 """
 """Source that makes an interpreter behave as if codecjar were not installed."""
+
+
+def contents(folder):
+    """Return every file under a folder, by its relative path."""
+    return {
+        path.relative_to(folder).as_posix(): path.read_bytes() for path in folder.rglob("*") if path.is_file()
+    }

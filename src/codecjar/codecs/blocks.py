@@ -34,7 +34,7 @@ class _Block(BytesBytesCodec):
 class Blosc(_Block, codec_name="blosc"):
     """Blosc: a shuffle and a compressor in one. Stored as `blosc`, which every zarr library reads.
 
-    Args:
+    Attributes:
         cname: `"lz4"`, `"lz4hc"`, `"blosclz"`, `"zlib"` or `"zstd"`; `"snappy"` if numcodecs has it.
         clevel: From 0 (no compression) to 9.
         shuffle: 0 or `"noshuffle"`, 1 or `"shuffle"`, 2 or `"bitshuffle"`. -1 shuffles the bits of single
@@ -131,7 +131,7 @@ class Blosc(_Block, codec_name="blosc"):
 class LZ4(_Block, codec_name="lz4"):
     """One LZ4 block after its size. Stored as `numcodecs.lz4`.
 
-    Args:
+    Attributes:
         acceleration: 1 or more. Higher is faster and compresses less.
     """
 

@@ -20,7 +20,7 @@ class AsType(guards.TypedFilter, codec_name="astype"):
     A float goes to the nearest narrower float, and raises if that is infinite. Every other conversion is
     exact or raises. The fill value must convert exactly.
 
-    Args:
+    Attributes:
         encode_dtype: The dtype to store.
         decode_dtype: The dtype of the data. Inferred by default.
     """

@@ -61,7 +61,7 @@ class _Placed(Checksum):
 class CRC32(_Placed, codec_name="crc32"):
     """The CRC-32 of zlib and PNG. Stored as `numcodecs.crc32`.
 
-    Args:
+    Attributes:
         location: `"start"` (the default) or `"end"`.
     """
 
@@ -72,7 +72,7 @@ class CRC32(_Placed, codec_name="crc32"):
 class Adler32(_Placed, codec_name="adler32"):
     """Adler-32, which is weaker than a CRC on short chunks. Stored as `numcodecs.adler32`.
 
-    Args:
+    Attributes:
         location: `"start"` (the default) or `"end"`.
     """
 
@@ -83,7 +83,7 @@ class Adler32(_Placed, codec_name="adler32"):
 class CRC32C(_Placed, codec_name="crc32c"):
     """The Castagnoli CRC. Stored as `crc32c`, which every zarr library reads, if it is at the end.
 
-    Args:
+    Attributes:
         location: `"end"` (the default), or `"start"`, which is stored as `numcodecs.crc32c`.
     """
 
@@ -122,7 +122,7 @@ _FLETCHER = numcodecs.Fletcher32()
 class JenkinsLookup3(Checksum, codec_name="jenkins_lookup3"):
     """The hash of HDF5's metadata, at the end. Stored as `numcodecs.jenkins_lookup3`.
 
-    Args:
+    Attributes:
         initval: The seed.
         prefix: Bytes that are hashed before the data but not stored. zarr's metadata cannot hold them.
     """

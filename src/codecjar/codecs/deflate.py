@@ -32,7 +32,7 @@ class _Deflate(BytesBytesCodec):
 class Zlib(_Deflate, codec_name="zlib"):
     """Deflate in a zlib frame, which carries an Adler-32 checksum. Stored as `numcodecs.zlib`.
 
-    Args:
+    Attributes:
         level: From 0 (no compression) to 9.
     """
 
@@ -53,7 +53,7 @@ class Zlib(_Deflate, codec_name="zlib"):
 class GZip(_Deflate, codec_name="gzip"):
     """Deflate in a gzip frame, which carries a CRC-32. Stored as `gzip`, which every zarr library reads.
 
-    Args:
+    Attributes:
         level: From 0 (no compression) to 9.
     """
 

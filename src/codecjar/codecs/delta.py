@@ -14,7 +14,7 @@ class Delta(TypedFilter, codec_name="delta"):
     Exact, or the write raises. Integers always fit unless `astype` is narrower. Differences of floats are
     often inexact by nature: use `Shuffle` or `PCodec` for those.
 
-    Args:
+    Attributes:
         dtype: The dtype of the data. Inferred by default.
         astype: The dtype of the stored differences. `dtype` by default.
     """

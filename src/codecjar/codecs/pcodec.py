@@ -16,7 +16,7 @@ class PCodec(ArrayBytesCodec, codec_name="pcodec"):
 
     Takes integers, floats and dates of 2, 4 or 8 bytes. Needs the extra `pcodec`, in every reader too.
 
-    Args:
+    Attributes:
         level: From 0 to 12.
         mode_spec: `"auto"` looks for structure such as a common multiple; `"classic"` doesn't.
         delta_spec: `"auto"`, `"no_op"`, `"try_consecutive"` or `"try_lookback"`.

@@ -29,7 +29,7 @@ class BitRound(ArrayArrayCodec, codec_name="bitround"):
     The error is at most `abs(x) / 2 ** (keepbits + 1)`. NaN, infinities, the fill value, subnormal numbers
     and those that would round to infinity are kept as they are.
 
-    Args:
+    Attributes:
         keepbits: From 0 to the dtype's own 10, 23 or 52.
     """
 
@@ -103,7 +103,7 @@ class Quantize(TypedFilter, codec_name="quantize"):
 
     The error is at most `0.5 * 10 ** -digits`. NaN, infinities and the fill value stay exact.
 
-    Args:
+    Attributes:
         digits: The decimal places to keep. Negative values round to tens, hundreds and so on.
         dtype: The dtype of the data. Inferred by default.
         astype: The float dtype to store. Stock zarr reads another than `dtype` in format 2 only: in

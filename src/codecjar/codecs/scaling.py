@@ -18,7 +18,7 @@ class FixedScaleOffset(guards.TypedFilter, codec_name="fixedscaleoffset"):
     `abs(scale) >= 1`, and otherwise within `0.5 / abs(scale) + 1`.
     A value that `astype` cannot hold raises, as does a fill value that would not come back.
 
-    Args:
+    Attributes:
         offset: The value that is stored as zero.
         scale: The stored steps in one unit of the data.
         dtype: The dtype of the data. Inferred by default.

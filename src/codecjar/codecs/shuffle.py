@@ -26,7 +26,7 @@ class Shuffle(BytesBytesCodec, codec_name="shuffle"):
 
     Put it before a compressor: numbers usually compress far better this way.
 
-    Args:
+    Attributes:
         elementsize: The bytes in an element. Inferred by default, and 1 for variable-length data.
     """
 

@@ -18,7 +18,7 @@ _PRESETS = (None, *range(10), *range(_EXTREME, _EXTREME + 10))
 class BZ2(BytesBytesCodec, codec_name="bz2"):
     """bzip2, which carries a CRC-32. Stored as `numcodecs.bz2`.
 
-    Args:
+    Attributes:
         level: From 1 to 9.
     """
 
@@ -42,7 +42,7 @@ class BZ2(BytesBytesCodec, codec_name="bz2"):
 class LZMA(BytesBytesCodec, codec_name="lzma"):
     """LZMA, with the options of Python's `lzma` module. Stored as `numcodecs.lzma`.
 
-    Args:
+    Attributes:
         format: `lzma.FORMAT_XZ` (1), `lzma.FORMAT_ALONE` (2) or `lzma.FORMAT_RAW` (3).
         check: The checksum, such as `lzma.CHECK_CRC32`. -1 means CRC-64 for XZ; the others have none.
         preset: From 0 to 9, perhaps with `lzma.PRESET_EXTREME`. Not together with `filters`.

@@ -29,7 +29,7 @@ class ZFPY(ArrayBytesCodec, codec_name="zfpy"):
     would miss its bound, or change a NaN, an infinity or the fill value, is stored losslessly.
     Needs the extra `zfp`, in every reader too.
 
-    Args:
+    Attributes:
         mode: 4 (`zfpy.mode_fixed_accuracy`), 2 (`mode_fixed_rate`) or 3 (`mode_fixed_precision`).
         tolerance: The absolute error, for mode 4. -1 is lossless.
         rate: The stored bits a value, for mode 2. -1 is lossless.

@@ -36,7 +36,7 @@ _contexts = _Contexts()
 class Zstd(BytesBytesCodec, codec_name="zstd"):
     """Zstandard. Stored as `zstd`, which every zarr library reads.
 
-    Args:
+    Attributes:
         level: From -131072 (fastest) to 22 (smallest). 0 is the library's default, 3.
         checksum: Store a checksum of the content, so that any damage is found.
     """

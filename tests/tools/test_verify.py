@@ -1,0 +1,87 @@
+import json
+import pickle
+
+import numpy as np
+import pytest
+import zarr
+import zarr.buffer
+
+import codecjar as cj
+
+from stores import fsspec_store
+from support import contents, field
+
+DATA = field((8, 6))
+
+
+def flip(path):
+    data = bytearray(path.read_bytes())
+    data[14] ^= 1
+    path.write_bytes(data)
+
+
+def test_reports_each_damaged_key_and_goes_on(tmp_path):
+    group = cj.open_group(tmp_path)
+    for name, shards in ("plain", None), ("deep/sharded", (4, 6)):
+        group.create_array(
+            name, data=DATA, chunks=(2, 6), shards=shards, compressors=[cj.Zstd(), cj.CRC32C()]
+        )
+    for name in "bare", "exotic", "broken":
+        group.create_array(name, data=DATA, chunks=(4, 6))
+    assert cj.verify(tmp_path) == cj.Report(5, 12, unprotected=("bare", "broken", "exotic"))
+
+    flip(tmp_path / "plain/c/1/0")
+    flip(tmp_path / "deep/sharded/c/0/0")
+    (tmp_path / "deep/sharded/c/1/0").write_bytes(b"")
+    (tmp_path / "plain/c/2/0").unlink()
+    (tmp_path / "broken/zarr.json").write_text("{")
+    document = json.loads((tmp_path / "exotic/zarr.json").read_text())
+    (tmp_path / "exotic/zarr.json").write_text(
+        json.dumps({**document, "codecs": [*document["codecs"], {"name": "rare"}]})
+    )
+    before, report = contents(tmp_path), cj.verify(tmp_path)
+    assert list(report.damaged) == [
+        "broken/zarr.json",
+        "deep/sharded/c/0/0",
+        "deep/sharded/c/1/0",
+        "plain/c/1/0",
+    ]
+    assert report.unreadable == {"exotic": "the codec 'rare' is not installed"}
+    assert (report.ok, report.chunks, report.missing, report.unprotected) == (False, 7, 1, ("bare",))
+    assert pickle.loads(pickle.dumps(report)) == report
+    assert contents(tmp_path) == before
+
+
+@pytest.mark.parametrize(
+    "values", [DATA, np.array(2.5), np.array(["a", "b"], "T"), np.empty((0, 3))], ids=str
+)
+@pytest.mark.parametrize("zarr_format", [2, 3])
+def test_any_array(values, zarr_format):
+    array = zarr.open_group({}, zarr_format=zarr_format).create_array("a/b", data=values)
+    for given in array, array.store:
+        report = cj.verify(given)
+        assert (report.ok, report.arrays, report.chunks) == (True, 1, min(values.size, 1))
+
+
+def test_a_vast_sparse_array_is_listed(tmp_path):
+    array = cj.create_array(tmp_path, shape=(10**6, 10**6), chunks=(2, 2), dtype="f4", compressors=cj.Zlib())
+    array[0, 0] = array[-1, 8] = 1
+    (tmp_path / "c/0/0.abc.partial").write_text("left over")
+    (tmp_path / "c/499999/4").write_text("damaged")
+    report = cj.verify(tmp_path)
+    assert (report.chunks, report.missing, list(report.damaged)) == (2, 25 * 10**10 - 2, ["c/499999/4"])
+
+
+def test_s3(s3, tmp_path):
+    store = fsspec_store(s3, tmp_path.name)
+    cj.open_group(store).create_array("a", data=DATA, chunks=(2, 6))
+    zarr.core.sync.sync(store.set("a/c/3/0", zarr.buffer.cpu.Buffer.from_bytes(b"junk")))
+    assert list(cj.verify(store).damaged) == ["a/c/3/0"]
+
+
+def test_nothing_there_is_an_error_and_creates_nothing(tmp_path):
+    with pytest.raises(FileNotFoundError):
+        cj.verify(tmp_path / "nothing")
+    with pytest.raises(cj.ConfigError, match="no zarr array or group"):
+        cj.verify(tmp_path)
+    assert list(tmp_path.iterdir()) == []
