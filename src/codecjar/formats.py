@@ -26,7 +26,8 @@ def bind_stored(codecs: Sequence[Any], like: compat.ZarrSpec) -> Chain:
     """Bind the codecs of an existing array, as zarr hands them to a pipeline."""
     if len(codecs) == 1 and type(codecs[0]) is compat.V2Codec:
         stored = [*(codecs[0].filters or ()), *listed(codecs[0].compressor)]
-        spec = ArraySpec(like.shape, like.dtype.to_native_dtype(), like.fill_value)
+        fill = like.dtype.default_scalar() if like.fill_value is None else like.fill_value  # NaT for dates
+        spec = ArraySpec(like.shape, like.dtype.to_native_dtype(), fill)
         in_format_3 = _from_format_2(stored, len(spec.shape), like.config.order)
         return Binder(strict=False, as_in_memory=True, like=like).bind(in_format_3, spec)
     return Binder(strict=False, like=like).bind(codecs, compat.from_zarr_spec(like))
@@ -167,11 +168,11 @@ def _to_numcodecs(codec: Codec) -> Any:
 
 
 def usable_fill(codecs: Sequence[Any], dtype: np.dtype[Any]) -> Any:
-    """Return a fill value for an array that has no need of one: `None` if zero will do."""
+    """Return a fill value for an array that has no need of one: `None` if any will do."""
     for codec in codecs:
         if isinstance(codec, FixedScaleOffset) and dtype.kind in "iuf":
             zero = ArraySpec((), dtype, 0)
-            return None if codec._encoded_fill(zero) is not None else codec._usable_fill(zero)
+            return zero.fill_value if codec._encoded_fill(zero) is not None else codec._usable_fill(zero)
     return None
 
 

@@ -45,6 +45,8 @@ class ArraySpec:
         """Describe a NumPy, zarr or similar array. Only a zarr array brings a fill value."""
         if isinstance(array, ArraySpec):
             return array
+        if isinstance(array, np.dtype) or (isinstance(array, type) and issubclass(array, np.generic)):
+            return ArraySpec(0, array)  # a dtype stands for an empty array of it
         if not (hasattr(array, "shape") and hasattr(array, "dtype")):
             array = np.asarray(array)
         # A masked array's `fill_value` is how it prints gaps, not a value that it holds.

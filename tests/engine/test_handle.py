@@ -221,3 +221,31 @@ def test_blocks_of_small_chunks_in_a_shard(engine, selection, tmp_path):
     array[selection] = model[selection] = model[selection] + 0.5
     array[8:16, 8:16] = model[8:16, 8:16] = 3
     np.testing.assert_array_equal(zarr.open_array(tmp_path)[...], model)
+
+
+@pytest.mark.parametrize("dtype", ["M8[D]", "m8[s]", "f4", "U2"])
+def test_format_2_without_a_fill_value_agrees_with_stock_zarr(dtype):
+    stock = zarr.create_array({}, shape=4, chunks=(2,), dtype=dtype, fill_value=None, zarr_format=2)
+    ours = cj.open_array(stock)
+    np.testing.assert_array_equal(ours[...], stock[...])
+    ours[:2] = np.zeros(2, dtype)
+    np.testing.assert_array_equal(stock[:2], np.zeros(2, dtype))
+
+
+def test_byte_strings_in_shards_and_strings_after_a_filter(engine):
+    array = engine.create_array({}, shape=4, chunks=(2,), shards=(4,), dtype=zarr.dtype.VariableLengthBytes())
+    array[:] = np.array([b"a\0"] * 4, object)
+    assert array[:].tolist() == [b"a\0"] * 4
+    words = np.array([["a", "b"]], "T")
+    array = engine.create_array({}, data=words, filters=[zarr.codecs.TransposeCodec(order=(1, 0))])
+    assert array[...].tolist() == words.tolist()
+
+
+def test_an_open_group_can_be_made_read_only_and_requires_arrays_with_any_codec(tmp_path):
+    group = cj.open_group(tmp_path, zarr_format=2)
+    for _ in range(2):
+        assert is_ours(
+            group.require_array("a", shape=(2,), dtype="i4", compressors=[cj.Shuffle(), cj.Zlib()])
+        )
+    with pytest.raises(ValueError, match="read-only"):
+        cj.open_group(group, mode="r")["a"][0] = 9

@@ -151,3 +151,52 @@ def test_pickles_load_under_the_other_python_and_zarr(tmp_path):
         python=os.environ["CODECJAR_OTHER_PYTHON"],
     )
     assert printed.strip() != zarr.__version__
+
+
+def test_a_shallow_copy_is_the_same_array():
+    group = cj.open_group({})
+    array = group.create_array("a", data=DATA)
+    copy.copy(array)[0] = copy.copy(group)["a"][1] = 50
+    assert array[:3].tolist() == [50, 50, 3]
+
+
+def test_a_group_keeps_its_folder_and_notices_its_absence(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    group = cj.open_group("relative")
+    group.create_group("a")
+    monkeypatch.chdir(tmp_path.parent)
+    data = pickle.dumps(group)
+    assert list(pickle.loads(data)) == ["a"]
+    shutil.rmtree(tmp_path / "relative")
+    twin = pickle.loads(data)
+    with pytest.raises(FileNotFoundError):
+        list(twin)
+
+
+@needs_posix
+def test_a_forked_child_is_told_what_its_groups_and_obstore_cannot_do(tmp_path):
+    run_python(
+        """
+        import os, pickle, sys, numpy as np, obstore, pytest, zarr, codecjar as cj
+        store = zarr.storage.ZipStore(f"{sys.argv[1]}/a.zip", mode="w")
+        zipped, memory = cj.open_group(store, mode="w"), cj.open_group({})
+        for group in zipped, memory:
+            group.create_array("a", data=np.arange(4))
+        remote = cj.create_array(zarr.storage.ObjectStore(obstore.store.LocalStore(sys.argv[1])), name="o",
+                                 data=np.arange(4))
+        if os.fork() == 0:
+            with pytest.raises(cj.ConfigError, match="open for writing"):
+                zipped.create_array("b", data=np.arange(9999))
+            for change in lambda: memory["a"].__setitem__(0, 5), lambda: memory.attrs.update(k=1):
+                with pytest.warns(RuntimeWarning, match="will not see it"):
+                    change()
+            for array in remote, pickle.loads(pickle.dumps(remote)):
+                with pytest.raises(cj.ConfigError, match="after a fork"):
+                    array[...]
+            os._exit(0)
+        assert os.wait()[1] == 0
+        store.close()
+        assert list(zarr.open_group(zarr.storage.ZipStore(store.path), mode="r")) == ["a"]
+        """,
+        tmp_path,
+    )

@@ -194,3 +194,23 @@ def test_a_failure_while_writing_removes_what_was_written():
     with pytest.raises(OSError, match="full"):
         cj.write_tree(group, {"a": DATA, "b": {"x": DATA, "y": DATA}}, CODECS)
     assert list(store) == ["zarr.json"]
+
+
+def test_a_list_of_bytes_counts_as_variable_length_and_a_dtype_as_an_array():
+    assert cj.hdf5_kwargs([cj.Blosc(), cj.Fletcher32()], [b"a", b"bc"]) == {}
+    assert cj.hdf5_kwargs(cj.Zlib(), np.dtype("f4")) == {"compression": "gzip", "compression_opts": 1}
+
+
+def test_lists_lose_nothing_and_any_integer_or_shuffle_size_will_do(group):
+    for leaf in [np.ma.masked_equal([1, 2], 2)], [2**53 + 1, 0.5], [2**63 + 1, -1]:
+        with pytest.raises(cj.ConfigError, match="'a'"):
+            cj.write_tree(group, {"a": leaf}, CODECS)
+    tree = {
+        "seed": 2**63,
+        "long": np.arange(3, dtype="q"),
+        "flags": [True] * 3,
+        "mixed": [1, 0.5],
+        "text": ["abc"],
+    }
+    cj.write_tree(group, tree, [cj.Shuffle(4), cj.Zlib()])
+    assert {name: read(group, name) for name in tree} == {**tree, "long": [0, 1, 2]}

@@ -148,3 +148,8 @@ def test_many_files_do_not_stay_open(tmp_path):
     for array in arrays:
         array.store.close()
     assert open_files() == 0
+
+
+def test_an_opener_that_would_empty_a_zip_is_refused(tmp_path):
+    with pytest.raises(cj.ConfigError, match="mode='r'"):
+        cj.ReopenStore(zarr.storage.ZipStore, (tmp_path / "a.zip",), {"mode": "w"})

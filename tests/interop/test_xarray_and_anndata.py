@@ -4,6 +4,7 @@ from contextlib import nullcontext
 import anndata
 import dask
 import dask.array
+import hdf5plugin
 import numpy as np
 import pandas as pd
 import pytest
@@ -110,10 +111,11 @@ def test_a_data_array_and_a_tree(tmp_path):
         assert not isinstance(variable.encoding["compressors"][0], cj.Codec)
 
 
-def test_a_packing_filter_gets_a_fill_value_that_it_can_hold(tmp_path):
+@pytest.mark.parametrize("offset", [0, 200])
+def test_a_packing_filter_gets_a_fill_value_that_it_can_hold(offset, tmp_path):
     original = xr.Dataset({"t": ("x", np.linspace(250, 300, 6))})
     packing = cj.zarr_kwargs(
-        [cj.FixedScaleOffset(200, 100, astype="u2"), cj.Zlib()], original["t"], zarr_format=2
+        [cj.FixedScaleOffset(offset, 100, astype="u2"), cj.Zlib()], original["t"], zarr_format=2
     )
     original.to_zarr(tmp_path / "a", zarr_format=2, encoding={"t": packing})
     cj.convert_encoding(xr.open_zarr(tmp_path / "a"), 3).to_zarr(tmp_path / "b", zarr_format=3)
@@ -177,3 +179,29 @@ def test_anndata_takes_our_codecs(enabled, zarr_format, kind, tmp_path):
     assert result.obs["kind"].tolist() == list("ab") * 10
     assert (result.uns["records"].tolist(), result.uns["scalar"]) == (records.tolist(), 42)
     assert codecs_of(tmp_path, "layers/sparse/data")[-1] == cj.Zlib(5)
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        np.array(["", "ab"], "T"),
+        np.array(["", "ab"]),
+        np.array([b"c", b"ab"]),
+        np.array(["NaT", "2020"], "M8[s]"),
+    ],
+    ids=str,
+)
+def test_arrays_that_stock_zarr_made_with_its_default_fill_value(values, tmp_path):
+    group = zarr.open_group(tmp_path / "a", zarr_format=2)
+    group.create_array("v", data=values, attributes={"_ARRAY_DIMENSIONS": ["x"]})
+    opened = xr.open_zarr(tmp_path / "a", consolidated=False, chunks=None)
+    cj.convert_encoding(opened, 3).to_zarr(tmp_path / "b", zarr_format=3)
+    xr.testing.assert_equal(xr.open_zarr(tmp_path / "b").load(), opened.load())
+
+
+def test_netcdfs_plugins_are_carried_over(tmp_path):
+    xr.Dataset({"v": ("x", np.arange(99.0))}).to_netcdf(
+        tmp_path / "a.nc", engine="h5netcdf", encoding={"v": dict(hdf5plugin.Zstd(9))}
+    )
+    with xr.open_dataset(tmp_path / "a.nc", engine="h5netcdf") as opened:
+        assert cj.convert_encoding(opened, 3)["v"].encoding["compressors"] == [cj.Zstd(9)]

@@ -184,3 +184,13 @@ def test_dumps_skips_a_filter_that_refuses_the_dtype_but_not_a_loss():
     for array in counts, ARRAYS["objects"]:
         with pytest.raises(cj.ConfigError):
             cj.pack(array, cj.BitRound(3))
+
+
+def test_a_mask_and_a_fill_value_are_part_of_the_value_and_of_the_checksums():
+    packed = cj.pack(np.ma.array([1.0, 2.0], mask=[0, 1], fill_value=-9999))
+    assert packed != cj.pack(np.ma.array([1.0, 2.0], mask=[1, 0], fill_value=-9999))
+    data = pickle.dumps(packed)
+    for old, new in (b"\x04mask", b"\x04lask"), (np.float64(-9999).tobytes(), np.float64(-9487).tobytes()):
+        assert data.count(old) == 1
+        with pytest.raises(cj.CorruptDataError):
+            pickle.loads(data.replace(old, new)).unpack()

@@ -105,7 +105,10 @@ class Fletcher32(Checksum, codec_name="fletcher32"):
     # numcodecs offers this sum only as a codec, which cannot take empty data.
 
     def encode_chunk(self, data: Bytes, spec: ArraySpec) -> Bytes:
-        return _FLETCHER.encode(np.ndarray(len(data), BYTE, data)) if len(data) else bytes(4)
+        whole = getattr(data, "obj", None)  # usually the array behind the view, which saves making another
+        if type(whole) is not np.ndarray or whole.strides != (1,) or len(whole) != len(data):
+            whole = np.frombuffer(data, BYTE)
+        return _FLETCHER.encode(whole) if len(data) else bytes(4)
 
     def decode_chunk(self, data: Bytes, spec: ArraySpec, *, limit: int, out: Bytes | None = None) -> Bytes:
         view = _framed(data, limit)

@@ -1,6 +1,7 @@
 """`ZFPY`: zfp, with every lossy chunk checked and every header read before native code sees it."""
 
 import math
+import threading
 from dataclasses import replace
 from typing import Any, Self
 
@@ -19,6 +20,7 @@ _DTYPES = tuple(map(np.dtype, ("i4", "i8", "f4", "f8")))  # in the order of the 
 _MAGIC = b"zfp\x05"
 _SHAPE_BITS = 48
 _BLOCK_HEADER_BITS = 19
+_LARGEST_KEPT_PADDING = 8 << 20
 
 
 class ZFPY(ArrayBytesCodec, codec_name="zfpy"):
@@ -139,10 +141,30 @@ class ZFPY(ArrayBytesCodec, codec_name="zfpy"):
         if 96 + _blocks(shape) * block_bits > 8 * len(data):
             raise ValueError("the stream is cut short")
         # zfp reads on without looking for the end, so give it as much as any stream could ask for.
-        padded = np.zeros(len(data) + _largest_stream(shape, dtype.itemsize), BYTE)
-        padded[: len(data)] = np.frombuffer(data, BYTE)
-        result: Array = library("zfpy").decompress_numpy(padded)
-        return result.view(spec.dtype.newbyteorder("=")).reshape(spec.shape)
+        size = max(len(data), _largest_stream(shape, dtype.itemsize) + _blocks(shape) * block_bits // 8)
+        result = _decompress_padded(data, size)
+        return (result if dtype == spec.dtype else result.view(spec.dtype.newbyteorder("="))).reshape(
+            spec.shape
+        )
+
+
+class _Padding(threading.local):
+    zeros: Array = np.zeros(0, BYTE)
+
+
+_padding = _Padding()
+
+
+def _decompress_padded(data: Bytes, size: int) -> Array:
+    """Decode from `size` bytes. Each thread keeps a small buffer: a new one costs up to a tenth more."""
+    padded, _padding.zeros = _padding.zeros, _Padding.zeros
+    padded = padded if len(padded) >= size else np.zeros(size, BYTE)
+    padded.data[: len(data)] = data
+    result: Array = library("zfpy").decompress_numpy(padded)
+    if len(padded) <= _LARGEST_KEPT_PADDING:
+        padded[: len(data)] = 0
+        _padding.zeros = padded
+    return result
 
 
 def _is_within(values: Array, decoded: Array, bound: float, spec: ArraySpec) -> bool:

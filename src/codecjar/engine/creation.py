@@ -56,5 +56,5 @@ def _codec_arguments(model: Any, given: dict[str, Any]) -> dict[str, Any]:
     resolved = for_format_3(codecs, spec, sets_byte_order=compat.evolve_sees_filters())
     filters, serializer, compressors = by_role(resolved)
     if serializer is None:
-        serializer = BytesCodec(endian="little") if filters else model.serializer
+        serializer = BytesCodec(endian="little") if filters and not spec.dtype.hasobject else model.serializer
     return {"filters": filters, "serializer": serializer, "compressors": compressors}

@@ -1,19 +1,22 @@
 """Our group handle: a `zarr.Group` whose arrays and groups are ours too."""
 
 import functools
+import os
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import zarr
 
 from codecjar import _zarr_compat as compat
 from codecjar.engine import pickling
+from codecjar.engine.arrival import anchored, arrive
 from codecjar.engine.creation import create
 from codecjar.engine.handle import adopt
 
 _RETURN_NODES = (
     "__getitem__ get get_array get_group members groups group_values arrays array_values update_attributes "
-    "create_hierarchy create_group require_group require_groups require_array create_dataset require_dataset "
+    "create_hierarchy create_group require_group require_groups create_dataset require_dataset "
     "array empty zeros ones full empty_like zeros_like ones_like full_like"
 )
 
@@ -29,8 +32,28 @@ class _SameAsGroup(type):
 
 
 class GroupHandle(zarr.Group, metaclass=_SameAsGroup):
+    def __init__(self, group: zarr.AsyncGroup, *, unpickled: bool = False) -> None:
+        group = replace(group, store_path=anchored(group.store_path))
+        vars(self).update(_group=group, _process=None if unpickled else os.getpid())
+
+    @property
+    def _async_group(self) -> zarr.AsyncGroup:
+        """All of zarr's methods go through this, so it is where a group notices another process."""
+        state = vars(self)
+        if state["_process"] != os.getpid():
+            place = arrive(state["_group"].store_path, forked=state["_process"] is not None)
+            state.update(_group=replace(state["_group"], store_path=place), _process=os.getpid())
+        group: zarr.AsyncGroup = state["_group"]
+        return group
+
+    def require_array(self, name: str, **options: Any) -> zarr.Array[Any]:
+        if name in self:
+            return adopt(super().require_array(name, **options))
+        options.pop("exact", None)
+        return self.create_array(name, **options)
+
     def __reduce__(self) -> tuple[Any, ...]:
-        return pickling.reduce(self._async_group, blocking=True)
+        return pickling.reduce(vars(self)["_group"], blocking=True)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         return pickling.deep_copy(self._async_group, memo)

@@ -9,17 +9,17 @@ from typing import Any, Self
 
 import numpy as np
 import zarr
-from zarr.storage import LocalStore, StorePath
+from zarr.storage import StorePath
 
 from codecjar import _zarr_compat as compat
 from codecjar._threads import offload
 from codecjar.codecs.roles import existing_array
 from codecjar.engine import batches, blocking, pickling
+from codecjar.engine.arrival import anchored, arrive
 from codecjar.engine.interrupts import interruptible, stoppable
 from codecjar.engine.layout import Request
 from codecjar.engine.plain import PlainAccess, as_values
 from codecjar.engine.selection import is_basic
-from codecjar.engine.store_recipes import after_fork
 from codecjar.engine.zarr_pipeline import ZarrPipeline
 
 
@@ -27,17 +27,11 @@ class AsyncHandle(zarr.AsyncArray[Any]):
     """zarr's async array, on our pipeline."""
 
     def __init__(self, metadata: Any, store_path: StorePath, config: Any = None) -> None:
-        store = store_path.store
-        if type(store) is LocalStore and not store.root.is_absolute():  # the working directory may change
-            store_path = StorePath(
-                LocalStore(store.root.absolute(), read_only=store.read_only), store_path.path
-            )
         with existing_array():
-            super().__init__(metadata, store_path, config)
+            super().__init__(metadata, anchored(store_path), config)
             if not isinstance(self.codec_pipeline, ZarrPipeline):
-                vars(self)["codec_pipeline"] = ZarrPipeline.from_array_metadata_and_store(
-                    self.metadata, store
-                )
+                pipeline = ZarrPipeline.from_array_metadata_and_store(self.metadata, store_path.store)
+                vars(self)["codec_pipeline"] = pipeline
         vars(self).update(_plain=None, _process=os.getpid())
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -48,15 +42,9 @@ class AsyncHandle(zarr.AsyncArray[Any]):
 
     def _settle(self) -> None:
         """Make the store safe to use in this process, which the handle may have reached by pickle or fork."""
-        process, store, path = self._process, self.store_path.store, self.store_path.path  # type: ignore[attr-defined]
-        if process == os.getpid():
-            return
-        if process is not None:
-            vars(self).update(store_path=StorePath(after_fork(store), path), _plain=None)
-        elif type(store) is LocalStore and not (store.root / path).is_dir():
-            # Every chunk would read as missing, and writes would land where nobody looks for them.
-            raise FileNotFoundError(f"the array {store.root / path} is not on this machine, or was removed")
-        vars(self)["_process"] = os.getpid()
+        if (process := vars(self)["_process"]) != os.getpid():
+            place = arrive(self.store_path, forked=process is not None)
+            vars(self).update(store_path=place, _plain=None, _process=os.getpid())
 
     @contextmanager
     def _operation(self) -> Iterator[None]:
@@ -174,9 +162,7 @@ def _get(name: str, inner: AsyncHandle, /, selection: Any = Ellipsis, **options:
 
 
 def _set(name: str, inner: AsyncHandle, /, selection: Any, value: Any, **options: Any) -> None:
-    if _are_defaults(options) and (access := inner.plain()) and access.write(selection, value):
-        inner.codec_pipeline.warn_if_copy()  # type: ignore[attr-defined]
-    else:
+    if not (_are_defaults(options) and (access := inner.plain()) and access.write(selection, value)):
         _through_zarr(name, inner, selection, value, **options)
 
 

@@ -38,9 +38,15 @@ def open_array(store: Any = None, **options: Any) -> zarr.Array[Any]:
         raise TypeError(
             f"an open array takes only config= and mode='r', 'r+' or 'a', not {options or mode!r}"
         )
-    if mode == "r" and not place.read_only:
-        place = StorePath(place.store.with_read_only(True), place.path)
-    return adopt(inner, config, place)
+    return adopt(inner, config, _for_mode(place, mode))
+
+
+def _for_mode(place: StorePath, mode: str | None) -> StorePath:
+    return (
+        StorePath(place.store.with_read_only(True), place.path)
+        if mode == "r" and not place.read_only
+        else place
+    )
 
 
 def open_group(store: Any = None, **options: Any) -> zarr.Group:
@@ -49,7 +55,8 @@ def open_group(store: Any = None, **options: Any) -> zarr.Group:
     `store` may also be an open zarr group.
     """
     if not isinstance(store, zarr.Group) or options:
+        place = _for_mode(store.store_path, options.get("mode")) if isinstance(store, zarr.Group) else store
         with compat.quiet_wrappers():
-            store = zarr.open_group(getattr(store, "store_path", store), **options)
+            store = zarr.open_group(place, **options)
     group: zarr.Group = adopt_nodes(store)
     return group

@@ -11,7 +11,7 @@ from zarr.storage import StorePath
 from codecjar import _zarr_compat as compat
 from codecjar.codecs.flavours import portable
 from codecjar.codecs.roles import existing_array
-from codecjar.engine.store_recipes import Travelling, recipe_for
+from codecjar.engine.store_recipes import _build_store, recipe_for
 from codecjar.errors import ConfigError
 
 _VERSION = 1
@@ -23,7 +23,7 @@ def describe(node: Any, *, own_copy: bool = False) -> dict[str, Any]:
     recipe = recipe_for(place.store, place.path)
     if own_copy and recipe["kind"] == "memory":
         recipe |= {"loan": None, "own": True}
-    state = {"version": _VERSION, "store": Travelling(recipe), "path": place.path}
+    state = {"version": _VERSION, "store": recipe, "path": place.path}
     if isinstance(node, zarr.AsyncGroup):
         return state | {"zarr_format": metadata.zarr_format, "attributes": metadata.attributes}
     document = compat.array_document(metadata)
@@ -54,9 +54,11 @@ def _restore(state: dict[str, Any], blocking: bool) -> Any:
 
     if state["version"] > _VERSION:
         raise ConfigError("this handle was pickled by a newer codecjar: upgrade codecjar here")
-    place = StorePath(state["store"], state["path"])
+    place = StorePath(_build_store(state["store"]), state["path"])
     if "metadata" not in state:
-        return GroupHandle(compat.group_from(place, state["zarr_format"], state["attributes"]))
+        return GroupHandle(
+            compat.group_from(place, state["zarr_format"], state["attributes"]), unpickled=True
+        )
     with existing_array():
         metadata = compat.array_metadata(state["metadata"], big_endian=state.get("big_endian", False))
     array = AsyncHandle(metadata, place, compat.known_config(state["config"]))

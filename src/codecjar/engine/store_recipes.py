@@ -6,7 +6,6 @@ copy of a memory store swallow writes, and a copy of a zip store overwrite the a
 
 import copy
 import os
-import pickle
 import threading
 import uuid
 import weakref
@@ -62,7 +61,10 @@ def recipe_for(store: Store, prefix: str = "", *, lend: bool = True) -> Recipe:
     if type(store) is FsspecStore:
         return _fsspec_recipe(store, lend) | common
     if type(store) is ObjectStore:
-        return {"kind": "obstore", "store": store.store, **common}
+        inner: Any = store.store
+        if type(inner).__name__ == "LocalStore" and inner.prefix is not None:
+            inner = type(inner)(os.path.abspath(inner.prefix))
+        return {"kind": "obstore", "store": inner, **common}
     parts = {
         name: value for name, value in getattr(store, "__dict__", {}).items() if isinstance(value, Store)
     }
@@ -192,19 +194,3 @@ class _FinishedZip(ZipStore):
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, ZipStore) and self.path == other.path
-
-
-def after_fork(store: Store) -> Store:
-    """Return a store that shares no open file or connection with the parent process."""
-    if isinstance(store, LocalStore | MemoryStore):
-        return store
-    try:
-        rebuilt: Store = pickle.loads(pickle.dumps(Travelling(recipe_for(store, lend=False))))
-    except (TypeError, AttributeError, pickle.PicklingError):  # it has no recipe: the inherited one must do
-        return store
-    _inherited.append(store)
-    return rebuilt
-
-
-_inherited: list[Store] = []
-"""Kept alive, as collecting a zip store would close it, and so write to the parent's file."""

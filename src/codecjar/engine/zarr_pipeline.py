@@ -20,6 +20,11 @@ if TYPE_CHECKING:
 
 _SETTING = "codec_pipeline.path"
 
+COPY_WARNING = (
+    "writing to this process's copy of a MemoryStore: the process that made the array will not see it. "
+    "Use a store on disk"
+)
+
 
 class ZarrPipeline(compat.BatchedCodecPipeline):
     """zarr's codec pipeline on our engine, with our codecs and guards in place of the stored names.
@@ -60,15 +65,6 @@ class ZarrPipeline(compat.BatchedCodecPipeline):
             layouts[key] = layout_for(bind_stored(list(self), spec), write_empty=write_empty)
         return layouts[key]
 
-    def warn_if_copy(self) -> None:
-        if vars(self).get("_memory_owner", os.getpid()) != os.getpid():
-            warnings.warn(
-                "writing to this process's copy of a MemoryStore: the process that made the array will not "
-                "see it. Use a store on disk",
-                RuntimeWarning,
-                stacklevel=2,
-            )
-
     async def read(self, batch_info: Iterable[Any], out: Any, drop_axes: tuple[int, ...] = ()) -> Any:
         from codecjar.engine import batches
 
@@ -81,7 +77,8 @@ class ZarrPipeline(compat.BatchedCodecPipeline):
         from codecjar.engine import batches
 
         batch = list(batch_info)
-        self.warn_if_copy()
+        if vars(self).get("_memory_owner", os.getpid()) != os.getpid():
+            warnings.warn(COPY_WARNING, RuntimeWarning, stacklevel=1)
         if not batches.suits(batch, value):
             return await super().write(batch, value, drop_axes)
         return await batches.write(self.layout, batch, value.as_ndarray_like(), drop_axes)

@@ -67,6 +67,7 @@ def _converted(variable: Any, zarr_format: int) -> dict[str, Any]:
     encoding = {key: value for key, value in old.items() if key not in dropped}
     if zarr_format == 2 and dtype.kind == "T":
         encoding["dtype"] = np.dtype(object)  # or else xarray pads the strings to one length
+    _mend_masks(variable, encoding, dtype, zarr_format)
     given = {key: listed(old[key]) for key in _ZARR if key in old and not isinstance(old[key], str)}
     if given:
         compressors = given.get("compressors", given.get("compressor"))
@@ -81,6 +82,17 @@ def _converted(variable: Any, zarr_format: int) -> dict[str, Any]:
     if "fill_value" not in encoding and (fill := usable_fill(codecs, dtype)) is not None:
         encoding["fill_value"] = fill
     return encoding | zarr_kwargs(codecs)
+
+
+def _mend_masks(variable: Any, encoding: dict[str, Any], dtype: np.dtype[Any], zarr_format: int) -> None:
+    """Respell the marks for missing values that xarray reads, but cannot write."""
+    if isinstance(variable.attrs.get("_FillValue"), np.datetime64 | np.timedelta64):  # from zarr's own dates
+        variable.attrs = {name: value for name, value in variable.attrs.items() if name != "_FillValue"}
+    elif zarr_format == 3 and dtype.kind in "SUT" and (mask := encoding.pop("_FillValue", None)) is not None:
+        if isinstance(mask, str):
+            encoding["missing_value"] = str(mask)
+        elif mask:
+            raise ConfigError(f"xarray cannot mask bytes in format 3: remove the _FillValue {mask!r}")
 
 
 def _is_automatic(codec: Any) -> bool:
@@ -102,23 +114,22 @@ def _stored_dtype(variable: Any) -> np.dtype[Any]:
 
 
 def _from_netcdf(encoding: dict[str, Any], dtype: np.dtype[Any]) -> list[Any]:
-    name = encoding.get("compression") or next((key for key in _NETCDF[:5] if encoding.get(key)), None)
+    name = next((key for key in _NETCDF[:5] if encoding.get(key)), None) or encoding.get("compression")
     level = encoding.get("complevel") or encoding.get("compression_opts")
+    level = int(level) if isinstance(level, int | np.integer) else 4  # netCDF's default
     blosc = encoding.get("blosc")
     if isinstance(blosc, dict):
         name = blosc["compressor"]
     codecs: list[Any] = [Shuffle()] if name and encoding.get("shuffle") and dtype.kind in "iufc" else []
     if name in ("zlib", "gzip"):
-        codecs.append(Zlib(level or 4))
+        codecs.append(Zlib(level))
     elif name in ("zstd", "bzip2"):
-        codecs.append((Zstd if name == "zstd" else BZ2)(level or 4))
+        codecs.append((Zstd if name == "zstd" else BZ2)(level))
     elif name == "lzf":  # h5py's fast one, which zarr lacks
         codecs.append(LZ4())
     elif isinstance(name, str) and name.startswith("blosc_"):
         shuffle = blosc["shuffle"] if isinstance(blosc, dict) else encoding.get("blosc_shuffle", 1)
-        codecs.append(
-            Blosc({"blosc_lz": "blosclz"}.get(name, name.removeprefix("blosc_")), level or 4, shuffle)
-        )
+        codecs.append(Blosc({"blosc_lz": "blosclz"}.get(name, name.removeprefix("blosc_")), level, shuffle))
     elif name is not None:
         raise ConfigError(
             f"zarr has no counterpart of netCDF's {name!r}: set the encoding's compressors instead"

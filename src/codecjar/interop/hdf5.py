@@ -32,7 +32,7 @@ def hdf5_kwargs(codecs: Any, like: Any) -> dict[str, Any]:
 
     Args:
         codecs: A pipeline, a sequence or one codec, of any flavour.
-        like: An array, a scalar or a spec.
+        like: An array, a scalar, a spec or a dtype.
 
     Raises:
         ConfigError: HDF5 lacks one of the codecs, or their order.
@@ -43,6 +43,7 @@ def hdf5_kwargs(codecs: Any, like: Any) -> dict[str, Any]:
     )
     _check_order(parsed)
     variable = spec.dtype.hasobject or spec.dtype.kind == "U"  # HDF5 has no other way to hold Unicode
+    variable |= spec.dtype.kind == "S" and isinstance(like, list | tuple)  # as h5py stores Python's bytes
     arguments: dict[str, Any] = {}
     for codec in parsed if spec.shape else ():
         if isinstance(codec, Shuffle):

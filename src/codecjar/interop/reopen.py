@@ -2,6 +2,7 @@
 
 import asyncio
 import atexit
+import hashlib
 import inspect
 import io
 import os
@@ -12,6 +13,7 @@ from contextlib import asynccontextmanager
 from typing import Any, Self
 
 from zarr.abc.store import Store
+from zarr.storage import ZipStore
 
 from codecjar._threads import run_coroutine
 from codecjar.errors import ConfigError
@@ -86,7 +88,7 @@ class ReopenStore(Store):
     others have been used since; the next use opens it again.
 
     Args:
-        opener: Returns a zarr store. A function or class at the top level of a module.
+        opener: Returns a zarr store. A top-level function or class that is safe to call again and again.
         args: Its positional arguments. Make paths absolute.
         kwargs: Its keyword arguments.
         read_only: Refuse writes, whatever the opened store allows.
@@ -111,18 +113,28 @@ class ReopenStore(Store):
         if not callable(opener) or isinstance(args, str | bytes | os.PathLike):
             raise ConfigError("ReopenStore takes a function that opens a store, and a tuple of its arguments")
         self._recipe = opener, tuple(args), dict(sorted((kwargs or {}).items()))
+        if (
+            isinstance(opener, type)
+            and issubclass(opener, ZipStore)
+            and self._recipe[2].get("mode", "r") != "r"
+        ):
+            raise ConfigError("every process would open this zip for writing, and ruin it: pass mode='r'")
         self._key = _identity(self._recipe)
 
     def __getstate__(self) -> dict[str, Any]:
-        return dict(zip(("opener", "args", "kwargs"), self._recipe, strict=True), read_only=self.read_only)
+        opener, args, kwargs = self._recipe
+        return {
+            "opener": opener,
+            "args": args,
+            "kwargs": kwargs,
+            "read_only": self.read_only,
+            "key": self._key,
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         Store.__init__(self, read_only=state["read_only"])
         self._recipe = state["opener"], state["args"], state["kwargs"]
-        try:
-            self._key = _identity(self._recipe)
-        except ConfigError:  # cloudpickle has rebuilt an opener from `__main__`, which has no name here
-            self._key = _identity((state["opener"].__qualname__, *map(repr, self._recipe[1:])))
+        self._key = state["key"]  # cloudpickle may have rebuilt an opener that `pickle` cannot name here
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, ReopenStore) and self._key == other._key
@@ -219,4 +231,4 @@ def _identity(recipe: Any) -> bytes:
             f"ReopenStore cannot pickle its opener or arguments ({error}): use a function from the top "
             "level of a module, and plain arguments"
         ) from error
-    return buffer.getvalue()
+    return hashlib.sha256(buffer.getvalue()).digest()

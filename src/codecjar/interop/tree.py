@@ -104,17 +104,31 @@ def _collect(mapping: Mapping[str, Any], prefix: str, nodes: dict[str, Array | N
 
 
 def _as_array(value: Any) -> Array:
-    if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
+    if _has_mask(value):
         raise ConfigError("its mask would be lost: store array.filled(value), and the mask beside it")
-    array = np.asarray(value)
-    if array.dtype.kind == "O" or (array.dtype.kind in "SU" and not hasattr(value, "dtype")):
-        items = np.array(value, object)  # as they are, where NumPy would turn numbers into text
-        if all(isinstance(item, str) for item in items.flat):
+    array, given = np.asarray(value), hasattr(value, "dtype")
+    if array.dtype.kind == "O" or (array.dtype.kind in "SUfc" and not given):
+        items = np.array(value, object)  # as they are, where NumPy would make text of numbers, or round them
+        if array.dtype.kind in "fc":
+            if any(isinstance(item, int) and item != float(item) for item in items.flat):
+                raise ConfigError("no one dtype holds all of these numbers exactly")
+        elif all(isinstance(item, str) for item in items.flat):
             return items.astype("T")
-        if not all(isinstance(item, bytes) and not item.endswith(b"\0") for item in items.flat):
+        elif not all(isinstance(item, bytes) for item in items.flat):
             raise ConfigError(f"this {type(value).__name__} makes no array of numbers or of strings")
-        return items.astype("S")
-    return array
+        elif any(item.endswith(b"\0") for item in items.flat):
+            raise ConfigError(
+                "NumPy drops the zeros at the end of bytes: store numpy.frombuffer(value, 'u1')"
+            )
+        else:
+            return items.astype("S")
+    return array.view(array.dtype.str) if array.dtype.char in "qQ" else array  # zarr knows int64 as `long`
+
+
+def _has_mask(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        return any(map(_has_mask, value))
+    return isinstance(value, np.ma.MaskedArray) and bool(np.ma.is_masked(value))
 
 
 def _suited(codecs: tuple[Any, ...], array: Array) -> list[Any]:
@@ -177,7 +191,8 @@ class _HDF5Target:
             self.write(scratch, "array", sample, codecs)
 
     def write(self, group: Any, path: str, array: Array, codecs: list[Any]) -> None:
-        arguments = hdf5_kwargs(codecs, array)
+        # HDF5 shuffles by each array's own item size.
+        arguments = hdf5_kwargs([Shuffle() if type(codec) is Shuffle else codec for codec in codecs], array)
         if array.dtype.kind in "TU":
             array = array.astype(object).astype(self._h5py.string_dtype())
         group.create_dataset(path, data=array, **arguments)

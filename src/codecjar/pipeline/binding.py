@@ -14,6 +14,7 @@ from codecjar.codecs.base import Codec
 from codecjar.codecs.chunks import BYTE, UNSIZED
 from codecjar.codecs.flavours import as_codec
 from codecjar.codecs.guards import TypedFilter
+from codecjar.codecs.shuffle import Shuffle
 from codecjar.errors import CodecError, ConfigError
 from codecjar.pipeline import steps
 from codecjar.pipeline.chain import Chain, Stage
@@ -270,4 +271,8 @@ def fitting(codecs: Sequence[Any], spec: ArraySpec) -> list[Any]:
         with suppress(ConfigError):
             Binder(strict=True).bind([*kept, codec], spec)
             kept.append(codec)
-    return kept + on_bytes
+    # An element size that was meant for other data would not divide this data's length.
+    itemsize = 1 if spec.dtype.hasobject or kept else spec.dtype.itemsize
+    return kept + [
+        Shuffle() if type(c) is Shuffle and itemsize % (c.elementsize or 1) else c for c in on_bytes
+    ]

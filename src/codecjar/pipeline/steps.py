@@ -60,7 +60,7 @@ class VariableLength:
         self._codec = vlen.VLenUTF8() if text else vlen.VLenBytes()
 
     def encode_chunk(self, data: Array, spec: ArraySpec) -> Bytes:
-        items = np.ascontiguousarray(data, object).reshape(-1)
+        items = np.array(data, object, order="C").reshape(-1)  # a copy, as numcodecs refuses a read-only one
         may_be_missing = data.dtype.kind == "O" or hasattr(data.dtype, "na_object")
         if may_be_missing and not set(map(type, items)) <= {str, bytes}:
             for item in items:  # numcodecs would store None and 0 as empty strings

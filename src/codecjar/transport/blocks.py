@@ -34,14 +34,13 @@ def _regions(shape: tuple[int, ...], edges: Sequence[int]) -> list[tuple[Any, ..
     return list(itertools.product(*axes, [Ellipsis]))
 
 
-def describe(spec: ArraySpec, pipeline: Pipeline, order: str, edges: Sequence[int]) -> dict[str, Any]:
+def describe(spec: ArraySpec, pipeline: Pipeline, extras: dict[str, Any]) -> dict[str, Any]:
     """Return all that decoding depends on as JSON values, for the checksums to cover."""
     codecs = [codec.__getstate__() if isinstance(codec, Codec) else None for codec in pipeline]
     found = {
         "shape": spec.shape,
         "dtype": dtype_literal(spec.dtype),
-        "order": order,
-        "block": edges,
+        "extras": extras,
         "codecs": codecs,
     }
     result: dict[str, Any] = json.loads(json.dumps(found, default=lambda value: None), parse_constant=str)

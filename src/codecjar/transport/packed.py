@@ -88,8 +88,10 @@ class Packed:
         return out
 
     def _decode(self, spec: ArraySpec, out: Array | None) -> Array:
+        blockwise.check_description(
+            self._header, blockwise.describe(spec, self.pipeline, _spelled(self._extras))
+        )
         order, edges = self._extras["order"], self._extras["block"]
-        blockwise.check_description(self._header, blockwise.describe(spec, self.pipeline, order, edges))
         out = np.empty(spec.shape, spec.dtype, order) if out is None else out
         blockwise.decode(
             self.blocks, self._checksums, self.pipeline, edges, self._header, out.T if order == "F" else out
@@ -145,15 +147,28 @@ def pack(array: Any, codecs: Any = None) -> Packed:
     order = "F" if np.isfortran(array) else "C"
     values = np.asarray(array).T if order == "F" else np.asarray(array)
     edges = blockwise.block_shape(values.shape, values.itemsize)
+    extras.update(order=order, block=edges)
     pipeline = _default_for(values) if codecs is None else pipeline
     header = json.dumps(
-        blockwise.describe(ArraySpec.of(array), pipeline, order, edges), separators=(",", ":")
+        blockwise.describe(ArraySpec.of(array), pipeline, _spelled(extras)), separators=(",", ":")
     )
     blocks, checksums = blockwise.encode(values, pipeline, edges, header)
     packed = Packed()
     vars(packed).update(spec=spec, pipeline=pipeline, blocks=blocks, _checksums=checksums, _header=header)
-    vars(packed)["_extras"] = {**extras, "order": order, "block": edges}
+    vars(packed)["_extras"] = extras
     return packed
+
+
+def _spelled(extras: dict[str, Any]) -> dict[str, Any]:
+    """Return the extras as JSON values that change if they do."""
+    result = dict(extras)
+    if "type" in extras:
+        result["type"] = True
+    if "mask" in extras:
+        result["mask"] = extras["mask"]._checksums.hex()
+    if extras.get("fill_value") is not None:
+        result["fill_value"] = repr(np.asarray(extras["fill_value"]).tolist())
+    return result
 
 
 def _default_for(array: Array) -> Pipeline:
@@ -161,7 +176,7 @@ def _default_for(array: Array) -> Pipeline:
     if array.nbytes < _WORTH_A_TRIAL:
         return _SMALLER
     count = max(1, (1 << 16) // array.itemsize)
-    flat = array.reshape(-1) if array.flags.c_contiguous else array.flat
+    flat = array.reshape(-1) if array.flags.c_contiguous else array.squeeze().flat
     samples = [
         flat[start : start + count] for start in np.linspace(0, array.size - count, 4, dtype=int).tolist()
     ]
@@ -214,5 +229,5 @@ class _PackingPickler(pickle.Pickler):
         if self._pipeline is None:
             return None
         if _needs_pickle(array):
-            return by_role(self._pipeline.codecs)[2]
+            return fitting(by_role(self._pipeline.codecs)[2], ArraySpec(1, BYTE))
         return fitting(self._pipeline.codecs, ArraySpec(array.shape, array.dtype))

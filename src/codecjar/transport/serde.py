@@ -156,7 +156,10 @@ class ArraySerde:
             raise ConfigError(
                 "ArraySerde would drop this array's mask: send array.filled(value), or use pack"
             )
-        array: Array = np.asarray(given)
+        try:
+            array: Array = np.asarray(given)
+        except ValueError as error:
+            raise ConfigError(f"ArraySerde cannot make an array of this: {error}") from error
         if array.dtype != self._dtype or (self._shape is not None and array.shape != self._shape):
             raise self._mismatch(array)
         return array
@@ -197,5 +200,5 @@ def _bytes_of(buffer: Any, offset: int) -> memoryview:
     try:
         with memoryview(buffer) as view:
             return view.cast("B") if view.nbytes else memoryview(bytearray())
-    except TypeError as error:
+    except (TypeError, ValueError) as error:
         raise ConfigError(f"ArraySerde needs a contiguous buffer, not {type(buffer).__name__}") from error
