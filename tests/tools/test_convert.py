@@ -197,3 +197,15 @@ def test_to_s3_and_back(s3, tmp_path):
     cj.convert(tmp_path / "a", store := fsspec_store(s3, tmp_path.name), shards=(8, 10))
     cj.convert(store, tmp_path / "b", codecs=cj.GZip())
     np.testing.assert_array_equal(zarr.open_array(tmp_path / "b/x/y")[...], DATA)
+
+
+@pytest.mark.skipif(
+    not hasattr(zarr.errors, "ChunkNotFoundError"), reason="this zarr has no rectilinear grids"
+)
+@pytest.mark.parametrize("chunks", [None, 2])
+def test_a_rectilinear_grid(chunks, tmp_path):
+    with zarr.config.set({"array.rectilinear_chunks": True}):
+        zarr.create_array(tmp_path / "a", data=np.arange(1, 7), chunks=[[2, 3, 1]])
+        cj.convert(tmp_path / "a", tmp_path / "b", chunks=chunks)
+        assert zarr.open_array(tmp_path / "b")[...].tolist() == [1, 2, 3, 4, 5, 6]
+    assert cj.verify(tmp_path / "a").chunks == 3

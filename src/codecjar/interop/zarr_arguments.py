@@ -30,21 +30,22 @@ def zarr_kwargs(codecs: Any, like: Any = None, *, zarr_format: int = 3) -> dict[
     if zarr_format == 2:
         stored = for_format_2(given, spec)
         # zarr adds the codec for strings by itself, but only if it is given no filters.
-        stored = (
-            stored[1:]
-            if stored[:1] and stored[0].codec_id.startswith("vlen-") and len(stored) < 3 and spec
-            else stored
-        )
+        if (
+            spec is not None
+            and spec.dtype.hasobject
+            and len(stored) <= 2
+            and stored[0].codec_id.startswith("vlen-")
+        ):
+            stored = stored[1:]
         filters, serializer, compressors = stored[:-1], None, stored[-1:]
+    elif spec is None:
+        filters, serializer, compressors = by_role(list(map(as_codec, given)))
     else:
-        parsed = (
-            list(map(as_codec, given)) if spec is None else for_format_3(given, spec, sets_byte_order=False)
-        )
-        filters, serializer, compressors = by_role(parsed)
-    found = {"filters": filters or None, "serializer": serializer}
-    return {name: value for name, value in found.items() if value is not None} | {
-        "compressors": compressors or None
-    }
+        filters, serializer, compressors = by_role(for_format_3(given, spec, sets_byte_order=False))
+    arguments: dict[str, Any] = {"filters": filters} if filters else {}
+    if serializer is not None:
+        arguments["serializer"] = serializer
+    return arguments | {"compressors": compressors or None}
 
 
 def check_format(zarr_format: Any) -> None:

@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections import Counter
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -43,40 +44,16 @@ class Copy:
         if planned.array.fill_value is None and source.array.fill_value is not None:
             planned.write_empty_chunks()  # without a fill value, what a missing chunk holds is undefined
         self._counts: list[Counter[str]] = []
+        self._span: tuple[int, ...] = ()
+        self._absent: Bytes | None = None  # what stands for a chunk that the source lacks
 
     def run(self, progress: Progress | None) -> Counter[str]:
         """Return how many keys were `stored`, and how many of those were `copied` or `resumed`."""
         total: Counter[str] = Counter()
         if not self._planned.count:
             return total
-        old, new = self._source.layout(), self._planned.layout()
-        old_fill, new_fill = old.fill, new.fill
-        same_fill = new_fill.covers(old_fill.value.reshape(1)) and not _inner(new).write_empty
-        verbatim = (
-            same_fill
-            and _signature(old.chain) == _signature(new.chain)
-            and self._source.grid == self._planned.grid
-        )
-        nest = all(max(pair) % min(pair) == 0 for pair in zip(old.shape, new.shape, strict=True))
-        if verbatim:  # the blocks are the keys, which may be of any shape
-            work, blocks, self._span = self._copy_keys, self._source.candidates(), (1,) * len(new.shape)
-            blocks = blocks if self._mode == "new" else cells(self._planned.grid)
-        else:
-            regroups = nest and _signature(_inner(old).chain) == _signature(_inner(new).chain)
-            work, self._span = (
-                self._regroup if regroups else self._recode,
-                _span(old if regroups else _inner(old), new),
-            )
-            blocks = cells(
-                tuple(-(-count // span) for count, span in zip(self._planned.grid, self._span, strict=True))
-            )
-            if regroups:
-                self._absent = (
-                    None
-                    if same_fill
-                    else _inner(new).encode(_inner(old).load(None), lambda: None, rewrite=False)
-                )
-        block_bytes = new.nbytes * math.prod(self._span)
+        work, blocks = self._choose()
+        block_bytes = self._planned.layout().nbytes * math.prod(self._span)
         for window in windows(blocks, block_bytes):
             in_batches(work, window, block_bytes)
             total += sum(self._counts, Counter())
@@ -84,6 +61,25 @@ class Copy:
             if progress:
                 progress(self._source.path, total["done"], self._planned.count)
         return total
+
+    def _choose(self) -> tuple[Callable[[list[tuple[int, ...]]], None], Iterator[tuple[int, ...]]]:
+        """Return the cheapest way to copy, and the blocks to run it on. Set how many keys a block spans."""
+        source, planned = self._source, self._planned
+        old, new = source.layout(), planned.layout()
+        same_fill = new.fill.covers(old.fill.value.reshape(1)) and not _inner(new).write_empty
+        same_kind_of_grid = (source.edges is None) == (planned.edges is None)
+        if same_kind_of_grid and same_fill and _signature(old.chain) == _signature(new.chain):
+            self._span = (1,) * len(new.shape)
+            return self._copy_keys, source.candidates() if self._mode == "new" else cells(planned.grid)
+        nested = all(max(pair) % min(pair) == 0 for pair in zip(old.shape, new.shape, strict=True))
+        if same_kind_of_grid and nested and _signature(_inner(old).chain) == _signature(_inner(new).chain):
+            work, self._span = self._regroup, _span(old, new)
+            if not same_fill:
+                self._absent = _inner(new).encode(_inner(old).load(None), lambda: None, rewrite=False)
+        else:
+            work, self._span = self._recode, _span(_inner(old), new)
+        axes = zip(planned.grid, self._span, strict=True)
+        return work, cells(tuple(-(-count // span) for count, span in axes))
 
     def _keys_of(self, block: tuple[int, ...]) -> list[range]:
         axes = zip(block, self._span, self._planned.grid, strict=True)

@@ -1,0 +1,60 @@
+"""The insides of zarr's arrays and stores."""
+
+from typing import Any
+
+from zarr.codecs._v2 import V2Codec
+from zarr.storage import WrapperStore
+
+
+def regular_chunk_shape(chunk_grid: Any) -> tuple[int, ...] | None:
+    """Return the shape of every chunk, or `None` for a rectilinear grid."""
+    shape: tuple[int, ...] | None = getattr(chunk_grid, "chunk_shape", None)
+    return shape
+
+
+def stored_chunk_shape(metadata: Any) -> tuple[int, ...] | None:
+    """Return the shape of what one key holds: a shard or a chunk. `None` on a rectilinear grid."""
+    return tuple(metadata.chunks) if metadata.zarr_format == 2 else regular_chunk_shape(metadata.chunk_grid)
+
+
+def stored_codecs(metadata: Any) -> tuple[Any, ...]:
+    if metadata.zarr_format == 2:
+        return (V2Codec(filters=metadata.filters, compressor=metadata.compressor),)
+    return tuple(metadata.codecs)
+
+
+def needs_repair(metadata: Any) -> bool:
+    """Say whether zarr read faulty metadata that it wants to correct in the store before any write."""
+    return getattr(metadata, "_stored_document", None) is not None
+
+
+def fills_missing_chunks(config: Any) -> bool:
+    return bool(getattr(config, "read_missing_chunks", True))
+
+
+def memory_of(store: Any) -> Any:
+    """Return the mapping behind a `MemoryStore`."""
+    return getattr(store, "_store_dict", None)
+
+
+def is_open(store: Any) -> bool:
+    return bool(store._is_open)
+
+
+def grid_shape(array: Any) -> tuple[int, ...]:
+    """Return how many keys an async array has along each axis."""
+    edges = stored_chunk_shape(array.metadata)
+    if edges is None:
+        return tuple(array._chunk_grid.grid_shape)
+    return tuple(-(-length // max(edge, 1)) for length, edge in zip(array.shape, edges, strict=True))
+
+
+def chunk_shape_at(array: Any, coordinates: tuple[int, ...]) -> tuple[int, ...]:
+    edges = stored_chunk_shape(array.metadata)
+    return tuple(array._chunk_grid[coordinates].codec_shape) if edges is None else edges
+
+
+def unwrapped(store: Any) -> Any:
+    while isinstance(store, WrapperStore):
+        store = store._store
+    return store

@@ -1,0 +1,84 @@
+"""zarr's codec classes, their registry, and how it treats a codec."""
+
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Any
+
+import numcodecs.errors
+import zarr.errors
+import zarr.registry
+from zarr.abc.codec import ArrayArrayCodec
+from zarr.codecs import BytesCodec, ShardingCodec
+from zarr.core.array_spec import ArraySpec as ZarrSpec
+from zarr.core.metadata import ArrayV3Metadata
+from zarr.dtype import Int8, Int16
+
+PICKLE_REFUSALS: tuple[type[Exception], ...] = tuple(
+    getattr(module, name)
+    for module, name in ((zarr.errors, "PickleCodecDisabledError"), (numcodecs.errors, "UnsafeDecodeError"))
+    if hasattr(module, name)
+)
+
+
+def enum_text(value: Any) -> Any:
+    """Older zarr keeps options such as `endian` as enums, newer zarr as strings."""
+    return getattr(value, "value", value)
+
+
+def unset_blosc_options(codec: Any) -> set[str]:
+    """Name the options of zarr's `BloscCodec` that hold placeholders until it meets an array."""
+    return set(getattr(codec, "_tunable_attrs", ()))
+
+
+def with_inner_codecs(shard: Any, codecs: Any) -> Any:
+    return replace(shard, codecs=tuple(codecs))
+
+
+def shard_write_order(shard: Any) -> str:
+    return str(getattr(shard, "subchunk_write_order", "morton"))
+
+
+def zarr_codec_paths(name: str) -> set[str]:
+    """Return the import paths of the classes that zarr knows under a stored name, without loading any."""
+    module = vars(zarr.registry)
+    registry = (module.get("_codec_registries") or module["__codec_registries"]).get(name)
+    if registry is None:
+        return set()
+    return {*registry, *(entry.value.replace(":", ".") for entry in registry.lazy_load_list)}
+
+
+@cache
+def evolve_sees_filters() -> bool:
+    """Find out whether `evolve_from_array_spec` gets the dtype that the filters before it produce."""
+    seen: list[Any] = []
+
+    @dataclass(frozen=True)
+    class Widen(ArrayArrayCodec):
+        def evolve_from_array_spec(self, array_spec: ZarrSpec) -> Any:
+            seen.append(array_spec.dtype)
+            return self
+
+        def resolve_metadata(self, chunk_spec: ZarrSpec) -> ZarrSpec:
+            return replace(chunk_spec, dtype=Int16())
+
+        def compute_encoded_size(self, input_byte_length: int, chunk_spec: ZarrSpec) -> int:
+            return 2 * input_byte_length
+
+    plain: list[Any] = [Widen(), Widen(), BytesCodec()]
+    for codecs in (plain, [ShardingCodec(chunk_shape=(1,), codecs=plain)]):
+        seen.clear()
+        with suppress(ValueError):
+            ArrayV3Metadata(
+                shape=(1,),
+                data_type=Int8(),
+                chunk_grid={"name": "regular", "configuration": {"chunk_shape": (1,)}},
+                chunk_key_encoding={"name": "default"},
+                fill_value=0,
+                codecs=codecs,
+                attributes=None,
+                dimension_names=None,
+            )
+        if Int16() not in seen:
+            return False
+    return True

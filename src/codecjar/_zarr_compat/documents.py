@@ -1,0 +1,88 @@
+"""Metadata as JSON that every supported zarr reads."""
+
+import base64
+import json
+from contextlib import nullcontext
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import zarr.dtype
+from zarr.codecs import ShardingCodec
+from zarr.core.array_spec import ArrayConfig
+from zarr.core.buffer import cpu
+from zarr.core.dtype import get_data_type_from_json
+from zarr.core.group import GroupMetadata
+from zarr.core.metadata import ArrayV2Metadata, ArrayV3Metadata
+
+from codecjar._zarr_compat.notices import quiet_data_types, quiet_wrappers
+
+
+def array_document(metadata: Any) -> dict[str, Any]:
+    """Return an array's metadata as the JSON values that zarr would store, attributes included."""
+    with quiet_data_types():
+        files = metadata.to_buffer_dict(cpu.buffer_prototype)
+    documents = {name: json.loads(buffer.to_bytes()) for name, buffer in files.items()}
+    document: dict[str, Any] = documents.get("zarr.json") or {
+        **documents[".zarray"],
+        "attributes": documents[".zattrs"],
+    }
+    return document
+
+
+def array_metadata(document: dict[str, Any], *, big_endian: bool = False) -> Any:
+    """Parse what any supported zarr wrote as `array_document`."""
+    with quiet_wrappers(), quiet_data_types():
+        if document["zarr_format"] == 2:
+            return ArrayV2Metadata.from_dict(document)
+        document = dict(document)
+        if not hasattr(zarr.dtype, "Struct"):
+            document["data_type"], document["fill_value"] = _as_structured(
+                document["data_type"], document["fill_value"]
+            )
+        document["codecs"] = _for_this_zarr(document["codecs"])
+        rectilinear = document["chunk_grid"]["name"] == "rectilinear"
+        with zarr.config.set({"array.rectilinear_chunks": True}) if rectilinear else nullcontext():
+            metadata: Any = ArrayV3Metadata.from_dict(document)
+            return (
+                replace(metadata, data_type=replace(metadata.dtype, endianness="big"))
+                if big_endian
+                else metadata
+            )
+
+
+def _as_structured(data_type: Any, fill: Any) -> tuple[Any, Any]:
+    """Respell newer zarr's `struct` and its fill value in the way that older zarr reads."""
+    if not isinstance(data_type, dict) or data_type["name"] != "struct":
+        return data_type, fill
+    fields, memory = [], b""
+    for field in data_type["configuration"]["fields"]:
+        spelling, value = _as_structured(field["data_type"], fill[field["name"]])
+        parsed = get_data_type_from_json(spelling, zarr_format=3)
+        memory += np.array(parsed.from_json_scalar(value, zarr_format=3), parsed.to_native_dtype()).tobytes()
+        fields.append([field["name"], spelling])
+    return {"name": "structured", "configuration": {"fields": fields}}, base64.b64encode(memory).decode()
+
+
+def _for_this_zarr(codecs: list[Any]) -> list[Any]:
+    """Each zarr leaves out a byte order where another wants one, and older ones know no write order."""
+    result = []
+    for codec in codecs:
+        if codec == {"name": "bytes"}:
+            codec = {"name": "bytes", "configuration": {"endian": "little"}}
+        elif isinstance(codec, dict) and codec["name"] == "sharding_indexed":
+            config = dict(codec["configuration"])
+            if "subchunk_write_order" not in ShardingCodec.__dataclass_fields__:
+                config.pop("subchunk_write_order", None)
+            codec = {**codec, "configuration": {**config, "codecs": _for_this_zarr(config["codecs"])}}
+        result.append(codec)
+    return result
+
+
+def group_from(store_path: Any, zarr_format: Any, attributes: Any) -> Any:
+    return zarr.AsyncGroup(GroupMetadata(attributes=attributes, zarr_format=zarr_format), store_path)
+
+
+def known_config(config: dict[str, Any]) -> dict[str, Any]:
+    """Drop the settings of an array that only a newer zarr has."""
+    return {name: value for name, value in config.items() if name in ArrayConfig.__dataclass_fields__}
