@@ -31,3 +31,9 @@ def append_double(serde, name, offset):
     array, end = serde.retrieve(memory.buf, offset)
     serde.append(memory.buf, end, 2 * array)
     memory.close()
+
+
+def write_rows(array, rows):
+    for row in rows:
+        for value in row + 1, 0, row + 1:  # the zero may delete the chunk
+            array[row] = value

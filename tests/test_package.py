@@ -25,6 +25,14 @@ def test_importing_loads_nothing_new_and_changes_nothing():
     """)
 
 
+def test_a_repr_evaluates_in_the_packages_namespace():
+    run_python("""
+        import codecjar as cj
+        pipeline = cj.Pipeline([{"id": "delta"}, {"id": "zlib"}])
+        assert eval(repr(pipeline), vars(cj)) == pipeline
+    """)
+
+
 def test_no_entry_point_takes_a_name_from_zarr():
     assert not [entry for entry in distribution("codecjar").entry_points if "codecs" in entry.group]
 

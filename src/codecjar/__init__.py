@@ -150,6 +150,8 @@ _IN_PICKLES = {
     "_restore": "engine.pickling",
 }
 _HOMES = {name: module for module, names in _MODULES.items() for name in names.split()} | _IN_PICKLES
+# These load together, as the `repr` of one may name any other.
+_VALUES = [name for name, module in _HOMES.items() if module.startswith(("codecs", "pipeline", "spec"))]
 
 if not TYPE_CHECKING:  # so that type checkers still report a misspelt name
 
@@ -158,8 +160,9 @@ if not TYPE_CHECKING:  # so that type checkers still report a misspelt name
             return importlib.import_module("codecjar.testing")
         if name not in _HOMES:
             raise AttributeError(f"module 'codecjar' has no attribute {name!r}")
-        value = globals()[name] = getattr(importlib.import_module(f"codecjar.{_HOMES[name]}"), name)
-        return value
+        for each in _VALUES if name in _VALUES else [name]:
+            globals()[each] = getattr(importlib.import_module(f"codecjar.{_HOMES[each]}"), each)
+        return globals()[name]
 
 
 def __dir__() -> list[str]:

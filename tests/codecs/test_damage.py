@@ -150,7 +150,7 @@ def test_a_bomb_is_refused_in_little_memory(tmp_path):
             return int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]) / 1024
         before, refused = peak(), 0
         for path in pathlib.Path(sys.argv[1]).iterdir():
-            codec, data, store = eval(path.name, vars(cj)), path.read_bytes(), {}
+            codec, data, store = eval("cj." + path.name), path.read_bytes(), {}
             array = zarr.create_array(store, shape=1000, dtype="f8", **zarr_arguments(codec))
             store["c/0"] = zarr.buffer.cpu.Buffer.from_bytes(data)
             for read in lambda: array[...], lambda: cj.Pipeline(codec).decode(data, cj.ArraySpec.of(array)):

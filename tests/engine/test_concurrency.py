@@ -17,15 +17,10 @@ import codecjar as cj
 from codecjar.engine import files
 
 from support import field, needs_posix, run_python
+from tasks import write_rows
 from user_codecs import AsyncOnly
 
 LAYOUTS = [{"chunks": (60, 8)}, {"chunks": (4, 8), "shards": (60, 8)}]
-
-
-def write_rows(array, rows):
-    for row in rows:
-        for value in row + 1, 0, row + 1:  # the zero may delete the chunk
-            array[row] = value
 
 
 def stray_files(folder):

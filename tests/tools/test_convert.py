@@ -209,3 +209,34 @@ def test_a_rectilinear_grid(chunks, tmp_path):
         cj.convert(tmp_path / "a", tmp_path / "b", chunks=chunks)
         assert zarr.open_array(tmp_path / "b")[...].tolist() == [1, 2, 3, 4, 5, 6]
     assert cj.verify(tmp_path / "a").chunks == 3
+
+
+def test_an_emptied_chunk_does_not_become_a_missing_one(tmp_path):
+    cj.create_array(tmp_path / "a", data=DATA, chunks=(4, 5))
+    (tmp_path / "a/c/1/0").write_bytes(b"")
+    with pytest.raises(cj.CorruptDataError, match="c/1/0"):
+        cj.convert(tmp_path / "a", tmp_path / "b", shards=(8, 10))
+
+
+@pytest.mark.parametrize("changes", [{}, {"codecs": cj.Zlib(), "chunks": 70}, {"shards": 200}], ids=str)
+def test_a_vast_sparse_array(changes, tmp_path):
+    cj.create_array(tmp_path / "a", shape=(10**7, 10**7), chunks=(100, 100), dtype="u1")[-1, 5000:5003] = 4
+    for resumed in 0, 1:
+        report = cj.convert(tmp_path / "a", tmp_path / "b", **changes)
+        assert (report.chunks, report.resumed) == (1, resumed)
+    assert cj.open_array(tmp_path / "b")[-1, 4999:5001].tolist() == [0, 4]
+
+
+def test_a_job_that_can_never_finish_does_not_block_the_next(tmp_path):
+    source = cj.create_array({}, data=DATA, chunks=(4, 5))
+    with pytest.raises(cj.DataLossError):
+        cj.convert(source, tmp_path, codecs=cj.AsType("u1"))
+    assert cj.convert(source, tmp_path, codecs=cj.AsType("u2")).chunks == 8
+
+
+def test_a_target_behind_a_link_in_the_source_overlaps_it(tmp_path):
+    cj.open_group(tmp_path / "real").create_array("x", data=DATA)
+    cj.open_group(tmp_path / "a")
+    (tmp_path / "a/link").symlink_to(tmp_path / "real")
+    with pytest.raises(cj.ConfigError, match="overlaps"):
+        cj.convert(tmp_path / "a", tmp_path / "real/new")

@@ -85,3 +85,50 @@ def test_nothing_there_is_an_error_and_creates_nothing(tmp_path):
     with pytest.raises(cj.ConfigError, match="no zarr array or group"):
         cj.verify(tmp_path)
     assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize(
+    ("zarr_format", "key", "change", "expected"),
+    [
+        (3, "s/a/zarr.json", lambda text: text.replace('"shape"', '"shapf"'), "s/a/zarr.json"),
+        (
+            3,
+            "s/a/zarr.json",
+            lambda text: text.replace('"fill_value": 0', '"fill_value": 1' + "0" * 30),
+            "s/a/zarr.json",
+        ),
+        (3, "s/zarr.json", lambda text: "{}", "s/zarr.json"),
+        (3, "s/a/zarr.json", None, "s/a"),
+        (2, "s/.zgroup", None, "s"),
+        (2, ".zmetadata", lambda text: text[:9], ".zmetadata"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:Consolidated metadata")
+def test_damaged_or_lost_metadata(zarr_format, key, change, expected, tmp_path):
+    zarr.open_group(tmp_path, zarr_format=zarr_format).create_array("s/a", data=DATA.astype("i8"))
+    zarr.consolidate_metadata(tmp_path)
+    assert cj.verify(tmp_path).ok
+    (tmp_path / key).write_text(change((tmp_path / key).read_text())) if change else (tmp_path / key).unlink()
+    assert list(cj.verify(tmp_path).damaged) == [expected]
+
+
+def test_a_damaged_member_of_a_zip_file(tmp_path):
+    with zarr.storage.ZipStore(tmp_path / "a.zip", mode="w") as store:
+        zarr.create_array(store, data=DATA, chunks=(2, 6), compressors=None)
+    (tmp_path / "a.zip").write_bytes((tmp_path / "a.zip").read_bytes().replace(DATA[3].tobytes(), bytes(24)))
+    report = cj.verify(tmp_path / "a.zip")
+    assert (report.chunks, list(report.damaged)) == (4, ["c/1/0"])
+
+
+@pytest.mark.filterwarnings("ignore:Consolidated metadata")
+def test_a_store_whose_listing_is_empty_is_not_taken_for_an_empty_group():
+    class Unlisted(zarr.storage.MemoryStore):  # as a web server without an index is
+        async def list_dir(self, prefix):
+            for name in ():
+                yield name
+
+    zarr.open_group(items := {}).create_array("s/a", data=DATA)
+    with pytest.raises(cj.ConfigError, match="cannot be listed"):
+        cj.verify(Unlisted(items))
+    zarr.consolidate_metadata(items)
+    assert cj.verify(Unlisted(items)).chunks == 1

@@ -81,6 +81,6 @@ def lossy(dtype: np.dtype[Any], max_error: float, values: Range) -> Iterator[lis
         for astype in "u2", "i2", "i4", "i8":
             low, high = integer_range(np.dtype(astype))
             if low <= values.low * scale and values.high * scale < high:
-                packing = FixedScaleOffset(0, scale, dtype.newbyteorder("<"), astype)
+                packing = FixedScaleOffset(0, scale, astype=astype)
                 yield from ([packing, Delta(astype), Shuffle(int(astype[1])), Zstd(5)], [packing, PCodec()])
                 break

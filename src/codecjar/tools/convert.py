@@ -4,10 +4,11 @@ import hashlib
 from collections import Counter
 from typing import Any
 
-from codecjar.errors import ConfigError, CorruptDataError
+from codecjar.errors import ConfigError, CorruptDataError, DataLossError
 from codecjar.interop.zarr_arguments import check_format
 from codecjar.tools.copying import Copy
-from codecjar.tools.places import Place, walk
+from codecjar.tools.nodes import walk
+from codecjar.tools.places import Place
 from codecjar.tools.planning import Changes, plan
 from codecjar.tools.report import Progress, Report
 from codecjar.tools.stored import StoredArray, has_checksum
@@ -47,12 +48,12 @@ def convert(
     if zarr_format is not None:
         check_format(zarr_format)
     old, new = Place(source, writable=False), Place(target, writable=True)
-    if old.overlaps(new):
-        raise ConfigError(f"the target {new.store_path} overlaps the source: choose one outside it")
-    nodes = list(walk(old))
+    nodes = [node for node in walk(old) if not node.is_index]  # consolidated metadata is made afresh
     for node in nodes:
-        if node.document is None:
-            raise CorruptDataError(f"the metadata {node.key!r} is not a JSON object")
+        if node.problem:
+            raise CorruptDataError(f"{node.key!r}: {node.problem}")
+        if old.overlaps(new, node.path):  # a node may be a link to somewhere else
+            raise ConfigError(f"the target {new.store_path} overlaps the source: choose one outside it")
     arrays = {node.path: StoredArray(old, node) for node in nodes if node.is_array}
     grid = (tuple(given) if isinstance(given, list) else given for given in (chunks, shards))
     memory = plan(old, nodes, arrays, Changes(codecs, zarr_format, *grid))
@@ -63,9 +64,12 @@ def convert(
     documents = {key: memory[key].to_bytes() for key in order}
 
     mode = _start(old, new, documents)
-    counts = sum(
-        (Copy(arrays[array.path], array, new, mode).run(progress) for array in targets), Counter[str]()
-    )
+    try:
+        counts = sum((Copy(arrays[a.path], a, new, mode).run(progress) for a in targets), Counter[str]())
+    except DataLossError:
+        if mode == "new" and new.store.supports_deletes:  # it was empty, and this job can never finish
+            new.put(dict.fromkeys(new.listing()))
+        raise
     if mode != "compare":
         for key, data in documents.items():
             new.put({key: data})

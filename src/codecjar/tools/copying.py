@@ -25,6 +25,7 @@ from codecjar.tools.report import Progress
 from codecjar.tools.stored import StoredArray, cells, windows
 
 _LARGEST_BLOCK = 128 << 20
+_MOST_REMEMBERED = 50_000
 _ALWAYS_EXACT = ("delta", "packbits", "pcodec")
 
 
@@ -70,7 +71,7 @@ class Copy:
         same_kind_of_grid = (source.edges is None) == (planned.edges is None)
         if same_kind_of_grid and same_fill and _signature(old.chain) == _signature(new.chain):
             self._span = (1,) * len(new.shape)
-            return self._copy_keys, source.candidates() if self._mode == "new" else cells(planned.grid)
+            return self._copy_keys, source.candidates() if self._mode == "new" else self._blocks(same_fill)
         nested = all(max(pair) % min(pair) == 0 for pair in zip(old.shape, new.shape, strict=True))
         if same_kind_of_grid and nested and _signature(_inner(old).chain) == _signature(_inner(new).chain):
             work, self._span = self._regroup, _span(old, new)
@@ -78,8 +79,27 @@ class Copy:
                 self._absent = _inner(new).encode(_inner(old).load(None), lambda: None, rewrite=False)
         else:
             work, self._span = self._recode, _span(_inner(old), new)
-        axes = zip(planned.grid, self._span, strict=True)
-        return work, cells(tuple(-(-count // span) for count, span in axes))
+        return work, self._blocks(same_fill)
+
+    def _blocks(self, same_fill: bool) -> Iterator[tuple[int, ...]]:
+        """Yield every block, or for a vast, sparse array only those with a key on either side."""
+        source, planned = self._source, self._planned
+        every = cells(tuple(-(-count // span) for count, span in zip(planned.grid, self._span, strict=True)))
+        if not (same_fill and source.edges and planned.edges and source.is_vast(source.place)):
+            return every
+        size = [edge * span for edge, span in zip(planned.edges, self._span, strict=True)]
+        present = () if self._mode == "new" else planned.listed_in(self._target)
+        found: set[tuple[int, ...]] = set()
+        for edges, keys in (source.edges, source.candidates()), (planned.edges, present):
+            for at in keys:
+                axes = zip(at, edges, planned.array.shape, strict=True)
+                region = [
+                    range(index * edge, min((index + 1) * edge, length)) for index, edge, length in axes
+                ]
+                found.update(projection[0] for projection in project(region, size, planned.array.shape))
+                if len(found) > _MOST_REMEMBERED:
+                    return every
+        return iter(sorted(found))
 
     def _keys_of(self, block: tuple[int, ...]) -> list[range]:
         axes = zip(block, self._span, self._planned.grid, strict=True)
@@ -107,6 +127,8 @@ class Copy:
                 if data is not None:
                     with in_chunk(self._source.key(at)):
                         parts = old.shard.split(data) if isinstance(old, ShardLayout) else [data]
+                        if len(data) == 0:  # a shard's index could not tell this from a missing chunk
+                            raise CorruptDataError("this chunk is empty")
                     pieces.update(zip(_chunks_in(old, at), parts, strict=True))
             for at in itertools.product(*self._keys_of(block)):
                 parts = [

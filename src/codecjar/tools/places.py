@@ -1,10 +1,8 @@
-"""The place in a store that a tool was given: its keys, and the arrays and groups under it."""
+"""The place in a store that a tool was given: blocking access to its keys."""
 
 import asyncio
-import json
 import os
 from collections.abc import AsyncIterator, Awaitable, Iterable, Iterator
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -66,11 +64,12 @@ class Place:
         kind, parts = self._location()
         return "/".join(parts) if isinstance(kind, str) else ""
 
-    def overlaps(self, other: "Place") -> bool:
-        (kind, mine), (other_kind, theirs) = self._location(), other._location()
+    def overlaps(self, other: "Place", path: str) -> bool:
+        """Say whether either of `path` here and the other place lies within the other."""
+        (kind, mine), (other_kind, theirs) = self._location(path), other._location()
         return kind == other_kind and mine[: len(theirs)] == theirs[: len(mine)]
 
-    def _location(self) -> tuple[Any, tuple[str, ...]]:
+    def _location(self, path: str = "") -> tuple[Any, tuple[str, ...]]:
         store: Any = compat.unwrapped(self.store)
         kind: Any = id(store)
         root: Any = ""
@@ -86,8 +85,8 @@ class Place:
             kind = {"LocalStore": "file", "S3Store": "s3", "GCSStore": "gs"}.get(name) or id(store.store)
             root = join(config.get("bucket", ""), str(getattr(store.store, "prefix", None) or ""))
         if kind == "file":
-            return kind, Path(os.path.normcase(os.path.realpath(Path(root, self._prefix)))).parts
-        return kind, tuple(filter(None, join(root, self._prefix).split("/")))
+            return kind, Path(os.path.normcase(os.path.realpath(Path(root, self._prefix, path)))).parts
+        return kind, tuple(filter(None, join(root, self._prefix, path).split("/")))
 
 
 def _store_path(given: Any, writable: bool) -> StorePath:
@@ -99,7 +98,11 @@ def _store_path(given: Any, writable: bool) -> StorePath:
         path = Path(given)
         if not writable and not path.exists():
             raise FileNotFoundError(f"{path} does not exist")
-        if path.is_file() and (writable or path.suffix != ".zip"):
+        if writable and path.suffix == ".zip":
+            raise ConfigError(
+                f"{path} would be a folder, not a zip file: choose another name, and zip it after"
+            )
+        if path.is_file() and path.suffix != ".zip":
             raise ConfigError(f"{path} is a file, not a zarr store")
         if not path.is_file():  # not opened, as that would create the folder before all is checked
             return StorePath(LocalStore(path.absolute(), read_only=not writable))
@@ -136,51 +139,3 @@ def _pages(names: AsyncIterator[str]) -> Iterator[str]:
 
     while found := compat.sync(page()):
         yield from found
-
-
-@dataclass(frozen=True)
-class Node:
-    """An array or a group, as far as its metadata can be read without its codecs.
-
-    Attributes:
-        key: The key of its metadata.
-        document: That metadata with the attributes, or `None` if it is damaged.
-    """
-
-    path: str
-    key: str
-    document: dict[str, Any] | None
-
-    @property
-    def is_array(self) -> bool:
-        return self.document is not None and "shape" in self.document
-
-
-def walk(place: Place, path: str = "") -> Iterator[Node]:
-    """Yield the node at `path` and all below it. Unlike zarr, go on past one that cannot be opened."""
-    keys = [join(path, name) for name in ("zarr.json", ".zarray", ".zgroup", ".zattrs")]
-    *documents, attributes = place.get(keys)
-    found = next(((key, data) for key, data in zip(keys, documents, strict=False) if data is not None), None)
-    if found is None:
-        if not path:
-            raise ConfigError(f"there is no zarr array or group at {place.store_path}")
-        return
-    key, document = found[0], _parsed(found[1])
-    if document is not None and key != keys[0]:
-        attached = {} if attributes is None else _parsed(attributes)
-        key, document = (keys[3], None) if attached is None else (key, {**document, "attributes": attached})
-    yield (node := Node(path, key, document))
-    if not node.is_array and documents[1] is None:
-        if not place.store.supports_listing:
-            raise ConfigError(f"{place.store_path} cannot be listed: give the address of each array instead")
-        for name in place.children(path):
-            if name not in ("zarr.json", ".zgroup", ".zattrs", ".zmetadata"):
-                yield from walk(place, join(path, name))
-
-
-def _parsed(data: Bytes) -> dict[str, Any] | None:
-    try:
-        document = json.loads(bytes(data))
-    except (ValueError, RecursionError):
-        return None
-    return document if isinstance(document, dict) else None

@@ -18,7 +18,8 @@ from codecjar.errors import ConfigError
 from codecjar.formats import for_format_2, for_format_3
 from codecjar.pipeline.binding import by_role, fitting
 from codecjar.spec import ArraySpec, parse_shape
-from codecjar.tools.places import Node, Place, join
+from codecjar.tools.nodes import Node
+from codecjar.tools.places import Place, join
 from codecjar.tools.stored import StoredArray
 
 _DIMENSIONS, _MASK = "_ARRAY_DIMENSIONS", "_FillValue"
@@ -37,7 +38,7 @@ def plan(
 ) -> dict[str, Any]:
     """Return a memory store's contents: all of the target's metadata."""
     memory: dict[str, Any] = {}
-    root = nodes[0].document or {}
+    root = nodes[0].document
     zarr_format, in_group = changes.zarr_format or root["zarr_format"], not nodes[0].is_array
     for name, given in ("chunks", changes.chunks), ("shards", changes.shards):
         if given not in (None, False) and all(
@@ -46,7 +47,7 @@ def plan(
             raise ConfigError(f"{name}={given!r} does not have as many dimensions as any array here")
     for_xarray = in_group and any(array.document.get("dimension_names") for array in arrays.values())
     for node in nodes:
-        document, own = node.document or {}, dict[str, Any]()
+        document, own = node.document, dict[str, Any]()
         if not node.is_array:
             zarr.create_group(own, zarr_format=zarr_format, attributes=document.get("attributes") or {})  # type: ignore[arg-type]
         elif (
@@ -171,13 +172,19 @@ def _labels(old: Any, zarr_format: int, for_xarray: bool) -> dict[str, Any]:
                     base64.b64encode(struct.pack("<d", fill)).decode() if dtype.kind == "f" else int(fill)
                 )
                 attributes[_MASK] = encoded
+            elif fill and dtype.kind in "UT":  # xarray reads no `_FillValue` of text in format 3
+                attributes.setdefault("missing_value", str(fill))
             return {"attributes": attributes, "fill_value": fill, "dimension_names": names}
         return {"attributes": attributes, "fill_value": fill}
     if names or (for_xarray and not old.ndim):
         attributes[_DIMENSIONS] = list(names or ())
         if _MASK in attributes and dtype.kind in "iuf":
             mask = attributes.pop(_MASK)
-            fill = struct.unpack("<d", base64.b64decode(mask))[0] if isinstance(mask, str) else mask
+            fill = (
+                struct.unpack("<d", base64.b64decode(mask))[0]
+                if str(mask).endswith("=")
+                else dtype.type(mask)
+            )
         elif for_xarray and dtype.kind in "biufcSUT" and not fill:
             fill = None  # or else every zero would be masked
     return {"attributes": attributes, "fill_value": fill}

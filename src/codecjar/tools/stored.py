@@ -18,7 +18,8 @@ from codecjar.engine.shards import Layout
 from codecjar.errors import CodecError, CorruptDataError, MissingDependencyError
 from codecjar.pipeline.chain import Chain
 from codecjar.pipeline.shard import Shard
-from codecjar.tools.places import Node, Place, join
+from codecjar.tools.nodes import Node
+from codecjar.tools.places import Place, join
 
 _WORTH_LISTING = 100_000
 
@@ -28,7 +29,7 @@ class StoredArray:
 
     def __init__(self, place: Place, node: Node) -> None:
         self.place, self.path = place, node.path
-        self.document = node.document or {}
+        self.document = node.document
         try:
             if unknown := [
                 name for name in _codec_names(self.document) if not _is_installed(name, self.document)
@@ -38,7 +39,9 @@ class StoredArray:
             self._inner: Any = AsyncHandle(metadata, place.store_path / node.path)
         except CodecError:
             raise
-        except (ValueError, TypeError, KeyError, AttributeError) as error:
+        except (ValueError, TypeError, KeyError, AttributeError, ArithmeticError) as error:
+            if "No Zarr data type found" in str(error):  # an extension, most likely
+                raise MissingDependencyError(f"its data type is not installed: {error}") from error
             raise CorruptDataError(f"zarr cannot read the metadata {node.key!r}: {error}") from error
         self.array, self.grid = adopt(self._inner), compat.grid_shape(self._inner)
         self.count, self.edges = math.prod(self.grid), compat.stored_chunk_shape(metadata)
@@ -58,12 +61,17 @@ class StoredArray:
         self._inner = self._inner.with_config({"write_empty_chunks": True})
         self._layouts.clear()
 
+    def is_vast(self, place: Place) -> bool:
+        """Say whether to list the keys in `place` rather than try each: a vast grid is mostly empty."""
+        web = str(place.store_path).startswith("http")  # where a listing may be empty for want of an index
+        return self.count >= _WORTH_LISTING and place.store.supports_listing and not web
+
     def candidates(self) -> Iterator[tuple[int, ...]]:
-        """Yield the coordinates of every key that may exist. A vast grid is mostly empty, so list that."""
-        if self.count < _WORTH_LISTING or not self.place.store.supports_listing:
-            yield from cells(self.grid)
-            return
-        for name in self.place.listing(self.path):
+        """Yield the coordinates of every key that may exist."""
+        return self.listed_in(self.place) if self.is_vast(self.place) else cells(self.grid)
+
+    def listed_in(self, place: Place) -> Iterator[tuple[int, ...]]:
+        for name in place.listing(self.path):
             found = tuple(map(int, re.findall(r"\d+", name)))
             inside = len(found) == len(self.grid) and all(map(int.__lt__, found, self.grid))
             if inside and self.key(found) == join(self.path, name):

@@ -14,12 +14,13 @@ from codecjar import _zarr_compat as compat
 from codecjar.codecs.guards import distance
 from codecjar.engine.opening import open_array
 from codecjar.engine.selection import project
-from codecjar.errors import CodecError, ConfigError
+from codecjar.errors import CodecError, ConfigError, CorruptDataError
 from codecjar.formats import for_format_3
 from codecjar.pipeline.value import Pipeline
 from codecjar.spec import Array, ArraySpec
 from codecjar.tools import candidates
-from codecjar.tools.places import Place, walk
+from codecjar.tools.nodes import walk
+from codecjar.tools.places import Place
 from codecjar.tools.stored import StoredArray
 
 _SAMPLE_BYTES = 3 << 20
@@ -107,6 +108,8 @@ def _opened(array: Any) -> Any:
             ) from error
     if isinstance(array, str | os.PathLike | zarr.Group):
         node = next(walk(place := Place(array, writable=False)))
+        if node.problem:
+            raise CorruptDataError(f"{node.key!r}: {node.problem}")
         if not node.is_array:
             raise ConfigError(f"{place.store_path} is not an array: give the path of one of the arrays in it")
         return StoredArray(place, node).array

@@ -1,5 +1,7 @@
 """`verify`: decode everything in a store, and say what is wrong."""
 
+import zipfile
+import zlib
 from typing import Any
 
 from codecjar import _zarr_compat as compat
@@ -7,7 +9,8 @@ from codecjar._threads import in_batches
 from codecjar.engine.shards import Layout, ShardLayout
 from codecjar.errors import ConfigError, CorruptDataError, MissingDependencyError
 from codecjar.spec import Bytes
-from codecjar.tools.places import Place, walk
+from codecjar.tools.nodes import walk
+from codecjar.tools.places import Place
 from codecjar.tools.report import Progress, Report
 from codecjar.tools.stored import StoredArray, has_checksum, windows
 
@@ -29,8 +32,8 @@ def verify(store: Any, *, progress: Progress | None = None) -> Report:
     damaged: dict[str, str] = {}
     unreadable, unprotected = {}, []
     for node in walk(place):
-        if node.document is None:
-            damaged[node.key] = "this metadata is not a JSON object"
+        if node.problem:
+            damaged[node.key] = node.problem
         elif node.is_array:
             arrays += 1
             try:
@@ -59,20 +62,33 @@ def _check_array(array: StoredArray, damaged: dict[str, str], progress: Progress
         keys = list(map(array.key, batch))
         pieces = [fetched[at] for at in batch] if array.place.is_remote else array.place.get(keys)
         for at, key, data in zip(batch, keys, pieces, strict=True):
-            if data is not None and (problem := _problem(array.layout(at), data)):
+            if data is not None and key not in damaged and (problem := _problem(array.layout(at), data)):
                 damaged[key] = problem
         found.append(sum(data is not None for data in pieces))
 
     done = stored = 0
     for window in windows(array.candidates(), array.layout().nbytes):
         if array.place.is_remote:  # all at once, so that the requests overlap
-            fetched = dict(zip(window, array.place.get(list(map(array.key, window))), strict=True))
+            fetched = dict(
+                zip(window, _fetch(array.place, list(map(array.key, window)), damaged), strict=True)
+            )
         in_batches(check, window, array.layout().nbytes)
         done, stored = done + len(window), stored + sum(found)
         found.clear()
         if progress:
             progress(array.path, done, array.count)
     return stored
+
+
+def _fetch(place: Place, keys: list[str], damaged: dict[str, str]) -> list[Bytes | None]:
+    """Get keys, noting those that a zip file's own checks find damaged."""
+    try:
+        return place.get(keys)
+    except (zipfile.BadZipFile, zlib.error) as error:
+        if len(keys) > 1:
+            return [data for key in keys for data in _fetch(place, [key], damaged)]
+        damaged[keys[0]] = f"the zip file cannot give this: {error}"
+        return [b""]
 
 
 def _problem(layout: Layout, data: Bytes) -> str | None:

@@ -1,0 +1,93 @@
+"""The arrays and groups under a place, found without zarr, which stops at the first that it cannot open."""
+
+import json
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from codecjar.errors import ConfigError
+from codecjar.spec import Bytes
+from codecjar.tools.places import Place, join
+
+_DOCUMENTS = "zarr.json", ".zarray", ".zgroup", ".zattrs", ".zmetadata"
+_PART_OF_AN_ARRAY = re.compile(r"c|c?\d*(\.\d+)+|\.zattrs")
+
+
+@dataclass(frozen=True)
+class Node:
+    """An array or a group, as far as its metadata can be read without its codecs.
+
+    Attributes:
+        key: The key of its metadata.
+        document: That metadata, with the attributes.
+        problem: What is wrong with it, if anything.
+        is_index: The problem lies only in consolidated metadata, which repeats what the nodes say.
+    """
+
+    path: str
+    key: str
+    document: dict[str, Any] = field(default_factory=dict)
+    problem: str | None = None
+    is_index: bool = False
+
+    @property
+    def is_array(self) -> bool:
+        return self.document.get("node_type") == "array" or self.key.endswith(".zarray")
+
+
+def walk(place: Place, path: str = "", listed: frozenset[str] = frozenset()) -> Iterator[Node]:
+    """Yield the node at `path`, then all below it. `listed` holds the paths in consolidated metadata."""
+    found = dict(zip(_DOCUMENTS, place.get([join(path, name) for name in _DOCUMENTS]), strict=True))
+    node = _node(path, found)
+    if node is None and not path:
+        raise ConfigError(f"there is no zarr array or group at {place.store_path}")
+    if node is not None:
+        yield node
+        if node.is_array:
+            return
+        index = node.document.get("consolidated_metadata")
+        if found[".zmetadata"] is not None and (index := _parsed(found[".zmetadata"])) is None:
+            yield Node(path, join(path, ".zmetadata"), problem="this is not a JSON object", is_index=True)
+        names = index.get("metadata") if isinstance(index, dict) else None
+        listed |= {join(path, re.sub(r"/?\.z(array|group|attrs)$", "", name)) for name in names or ()}
+    children = set(place.children(path)) if place.store.supports_listing else set()
+    if node is None and any(map(_PART_OF_AN_ARRAY.fullmatch, children)):
+        yield Node(path, path, problem="this folder holds chunks, but no metadata")
+        return
+    if node is None and path in listed:
+        yield Node(path, path, problem="the consolidated metadata lists this, but it is gone", is_index=True)
+    if node is not None and not children and not listed:  # a true listing has at least the metadata
+        raise ConfigError(f"{place.store_path} cannot be listed: give the address of each array instead")
+    children |= {name.rpartition("/")[2] for name in listed if name and name.rpartition("/")[0] == path}
+    for name in sorted(children.difference(_DOCUMENTS)):
+        if node is None or not node.problem or not _PART_OF_AN_ARRAY.fullmatch(name):
+            yield from walk(place, join(path, name), listed)
+
+
+def _node(path: str, found: dict[str, Bytes | None]) -> Node | None:
+    name = next((name for name in _DOCUMENTS[:3] if found[name] is not None), None)
+    if name is None:
+        return None
+    key, document = join(path, name), _parsed(found[name])
+    if document is None:
+        return Node(path, key, problem="this metadata is not a JSON object")
+    in_format_3 = name == "zarr.json"
+    if document.get("zarr_format") != 2 + in_format_3 or (
+        in_format_3 and document.get("node_type") not in ("array", "group")
+    ):
+        return Node(path, key, problem="this metadata describes neither an array nor a group")
+    if in_format_3:
+        return Node(path, key, document)
+    attributes = {} if found[".zattrs"] is None else _parsed(found[".zattrs"])
+    if attributes is None:
+        return Node(path, join(path, ".zattrs"), problem="these attributes are not a JSON object")
+    return Node(path, key, {**document, "attributes": attributes})
+
+
+def _parsed(data: Bytes | None) -> dict[str, Any] | None:
+    try:
+        document = json.loads(bytes(data or b""))
+    except (ValueError, RecursionError):
+        return None
+    return document if isinstance(document, dict) else None
