@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import random
 import statistics
 import time
 import tracemalloc
@@ -48,8 +49,9 @@ def race(contestants, rounds, *, least=0.005, before=None):
 
     calls = {name: 1 + int(least / max(run(name, 1), 1e-6)) for name in contestants}
     times = {name: [] for name in contestants}
-    for turn in range(rounds):
-        for name in list(contestants)[:: -1 if turn % 2 else 1]:
+    order = random.Random(0)  # a fixed order would have each always follow the same other
+    for _ in range(rounds):
+        for name in order.sample(list(contestants), len(contestants)):
             times[name].append(run(name, calls[name]))
     return {name: statistics.median(seconds) for name, seconds in times.items()}
 
