@@ -19,13 +19,16 @@ from support import needs_posix, run_python
 
 DATA = np.arange(1, 13)
 WORKER = """
-import pickle, sys, codecjar as cj
+import os, pickle, sys, codecjar as cj
 array = pickle.load(open(sys.argv[1], "rb"))
 for action in lambda: array[...].sum(), lambda: array.__setitem__(0, 101), lambda: array.attrs.update(a=1):
     try:
         print(action())
     except Exception as error:
         print(type(error).__name__, error)
+if "obstore" in sys.modules:  # its threads can abort an interpreter that exits just as a request completes
+    sys.stdout.flush()
+    os._exit(0)
 """
 
 

@@ -20,6 +20,7 @@ from codecjar.spec import Bytes
 T = TypeVar("T")
 
 _INLINE_BYTES = 1 << 16  # less than this is coded sooner than it is handed to a thread
+_INLINE_COPY_BYTES = 1 << 20  # the same where coding is only a copy
 _LONGEST_RUN = 16 << 20
 
 
@@ -128,4 +129,6 @@ class Transfer:
     async def _code(self, work: Callable[[], T], nbytes: int) -> T:
         if self._error is not None:
             raise self._error
-        return work() if nbytes < _INLINE_BYTES and self._layout.chain.is_native else await offload(work)
+        chain = self._layout.chain
+        small = nbytes < (_INLINE_COPY_BYTES if chain.only_views else _INLINE_BYTES)
+        return work() if small and chain.is_native else await offload(work)
