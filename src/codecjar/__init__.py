@@ -9,20 +9,20 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from codecjar import testing
     from codecjar.codecs.base import Codec
-    from codecjar.codecs.blocks import LZ4, Blosc
-    from codecjar.codecs.casting import AsType, PackBits
     from codecjar.codecs.checksums import CRC32, CRC32C, Adler32, Fletcher32, JenkinsLookup3
-    from codecjar.codecs.deflate import GZip, Zlib
-    from codecjar.codecs.delta import Delta
+    from codecjar.codecs.compressors.blocks import LZ4, Blosc
+    from codecjar.codecs.compressors.deflate import GZip, Zlib
+    from codecjar.codecs.compressors.shuffle import Shuffle
+    from codecjar.codecs.compressors.streams import BZ2, LZMA
+    from codecjar.codecs.compressors.zstd import Zstd
+    from codecjar.codecs.filters.casting import AsType, PackBits
+    from codecjar.codecs.filters.delta import Delta
+    from codecjar.codecs.filters.rounding import BitRound, Quantize
+    from codecjar.codecs.filters.scaling import FixedScaleOffset
     from codecjar.codecs.flavours import as_codec
-    from codecjar.codecs.pcodec import PCodec
     from codecjar.codecs.roles import ArrayArrayCodec, ArrayBytesCodec, BytesBytesCodec
-    from codecjar.codecs.rounding import BitRound, Quantize
-    from codecjar.codecs.scaling import FixedScaleOffset
-    from codecjar.codecs.shuffle import Shuffle
-    from codecjar.codecs.streams import BZ2, LZMA
-    from codecjar.codecs.zfp import ZFPY
-    from codecjar.codecs.zstd import Zstd
+    from codecjar.codecs.serializers.pcodec import PCodec
+    from codecjar.codecs.serializers.zfp import ZFPY
     from codecjar.engine.opening import create_array, open_array, open_group
     from codecjar.engine.zarr_pipeline import ZarrPipeline, enable
     from codecjar.errors import (
@@ -108,22 +108,11 @@ __all__ = [
     "zarr_kwargs",
 ]
 
+# The built-in codecs are not here, as their registry finds them.
 _MODULES = {
     "codecs.base": "Codec",
-    "codecs.blocks": "LZ4 Blosc",
-    "codecs.casting": "AsType PackBits",
-    "codecs.checksums": "CRC32 CRC32C Adler32 Fletcher32 JenkinsLookup3",
-    "codecs.deflate": "GZip Zlib",
-    "codecs.delta": "Delta",
     "codecs.flavours": "as_codec",
-    "codecs.pcodec": "PCodec",
     "codecs.roles": "ArrayArrayCodec ArrayBytesCodec BytesBytesCodec",
-    "codecs.rounding": "BitRound Quantize",
-    "codecs.scaling": "FixedScaleOffset",
-    "codecs.shuffle": "Shuffle",
-    "codecs.streams": "BZ2 LZMA",
-    "codecs.zfp": "ZFPY",
-    "codecs.zstd": "Zstd",
     "engine.opening": "create_array open_array open_group",
     "engine.zarr_pipeline": "ZarrPipeline enable",
     "errors": "CodecError ConfigError CorruptDataError DataLossError MissingDependencyError",
@@ -150,7 +139,7 @@ _IN_PICKLES = {
     "_restore": "engine.pickling",
 }
 _HOMES = {name: module for module, names in _MODULES.items() for name in names.split()} | _IN_PICKLES
-# These load together, as the `repr` of one may name any other.
+# These load together with the codecs, as the `repr` of one may name any other.
 _VALUES = [name for name, module in _HOMES.items() if module.startswith(("codecs", "pipeline", "spec"))]
 
 if not TYPE_CHECKING:  # so that type checkers still report a misspelt name
@@ -158,10 +147,14 @@ if not TYPE_CHECKING:  # so that type checkers still report a misspelt name
     def __getattr__(name: str) -> object:
         if name == "testing":
             return importlib.import_module("codecjar.testing")
-        if name not in _HOMES:
+        if name not in _HOMES and name not in __all__:
             raise AttributeError(f"module 'codecjar' has no attribute {name!r}")
-        for each in _VALUES if name in _VALUES else [name]:
+        is_value = name in _VALUES or name not in _HOMES
+        for each in _VALUES if is_value else [name]:
             globals()[each] = getattr(importlib.import_module(f"codecjar.{_HOMES[each]}"), each)
+        if is_value:
+            codecs = importlib.import_module("codecjar.codecs.registry").built_in()
+            globals().update({cls.__name__: cls for cls in codecs.values()})
         return globals()[name]
 
 

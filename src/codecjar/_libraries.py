@@ -1,27 +1,42 @@
 """Libraries that load on first use, so that `import codecjar` is cheap and cannot fail."""
 
 import importlib
+import re
 from functools import cache
 from typing import Any
 
 from codecjar.errors import MissingDependencyError
 
-_EXTRAS = {
-    "pcodec": "pcodec",
-    "zfpy": "zfp",
-    "click": "cli",
-    "tifffile": "tiff",
-    "h5py": "hdf5",
-    "hdf5plugin": "hdf5",
-}
-
 
 @cache
-def library(name: str) -> Any:
-    """Import a module, or say how to install it."""
+def library(requirement: str, extra: str | None = None) -> Any:
+    """Import the module that a requirement such as `"pcodec>=1.0"` names, or say how to install it."""
+    name, _, lowest = requirement.partition(">=")
+    package = name.partition(".")[0]
+    target = f"codecjar[{extra}]" if extra else package + (lowest and f">={lowest}")
     try:
-        return importlib.import_module(name)
+        module = importlib.import_module(name)
     except ImportError as error:
-        package = name.partition(".")[0]
-        target = f'"codecjar[{_EXTRAS[package]}]"' if package in _EXTRAS else package
-        raise MissingDependencyError(f"this needs the {package} library: pip install {target}") from error
+        raise MissingDependencyError(f'this needs the {package} library: pip install "{target}"') from error
+    if lowest and (found := _version_of(package)) and _release(found) < _release(lowest):
+        raise MissingDependencyError(
+            f'this needs {package} {lowest} or later, and {found} is installed: pip install -U "{target}"'
+        )
+    return module
+
+
+def _version_of(package: str) -> str | None:
+    module = importlib.import_module(package)
+    for name in "__version__", "version":
+        if isinstance(version := vars(module).get(name), str):
+            return version
+    from importlib import metadata
+
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def _release(version: str) -> list[int]:
+    return [*map(int, re.findall(r"\d+", version)), 0, 0, 0][:3]

@@ -6,7 +6,7 @@ import operator
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple, Self, SupportsIndex, TypeAlias
+from typing import Any, Self, SupportsIndex, TypeAlias
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
@@ -101,54 +101,6 @@ class ArraySpec:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         ArraySpec.__init__(self, **state)
-
-
-class Notes(NamedTuple):
-    """What the codecs after a filter must know about its output.
-
-    Attributes:
-        exact: Any loss from here on would grow without bound, as after `Delta`.
-        rounded: `BitRound` made these floats, so stock zarr may have stored them as integers.
-        flattened: numcodecs decodes this by memory order, so it would misread it after a transpose.
-        zero_matters: A fill value of zero stands for another one, so it too must stay exact.
-        origin: The dtype that these values were widened from, and must still fit.
-    """
-
-    exact: bool = False
-    rounded: bool = False
-    flattened: bool = False
-    zero_matters: bool = False
-    origin: str | None = None
-
-
-class _FilteredSpec(ArraySpec):
-    notes: Notes
-
-    @cached_property
-    def _key(self) -> tuple[Any, ...]:
-        return self.shape, self.dtype, _literal(self.fill_value), self.notes
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return ArraySpec, (self.shape, self.dtype, self.fill_value)
-
-
-_NO_NOTES = Notes()
-
-
-def notes_of(spec: ArraySpec) -> Notes:
-    return spec.notes if isinstance(spec, _FilteredSpec) else _NO_NOTES
-
-
-def derive(
-    spec: ArraySpec, shape: Iterable[int], dtype: DTypeLike, fill_value: Any, **notes: Any
-) -> ArraySpec:
-    """Return the spec of what `spec` has been turned into, with its notes carried on and perhaps changed."""
-    merged = notes_of(spec)._replace(**notes)
-    if merged == _NO_NOTES:
-        return ArraySpec(shape, dtype, fill_value)
-    result = _FilteredSpec(shape, dtype, fill_value)
-    vars(result)["notes"] = merged
-    return result
 
 
 def little_endian(dtype: np.dtype[Any]) -> np.dtype[Any]:

@@ -5,21 +5,24 @@ import dataclasses
 import json
 import pickle
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import zarr
 
+from codecjar.codecs import registry
 from codecjar.codecs.base import Codec
-from codecjar.codecs.guards import differs
+from codecjar.codecs.flavours import by_role
+from codecjar.codecs.guards import unguarded
+from codecjar.codecs.judge import judge
+from codecjar.codecs.plan import NEW_DATA, Effect
+from codecjar.codecs.values import differs, distance
 from codecjar.errors import ConfigError, CorruptDataError, DataLossError
-from codecjar.pipeline.binding import by_role
 from codecjar.pipeline.value import Pipeline
 from codecjar.spec import Array, ArraySpec
 
 __all__ = ["check_codec"]
-
-_LOSSY = ("bitround", "quantize", "fixedscaleoffset", "astype", "zfpy")
 
 
 def check_codec(codec: Any, *arrays: Any, max_error: float | None = None) -> None:
@@ -33,16 +36,15 @@ def check_codec(codec: Any, *arrays: Any, max_error: float | None = None) -> Non
     Args:
         codec: The codec to check.
         *arrays: Arrays that it must take. Without any, it is tried on those of a few samples that it takes.
-        max_error: For a lossy codec, the most that a value may change. By default values must come back
-            exactly, except through codecjar's own lossy codecs, which check their bounds as they encode.
+        max_error: The most that a value may change, for a lossy codec that declares no `error_bound`. One
+            that does is held to that bound, and to this one too if it is given.
     """
     _check_value(codec)
-    if max_error is None and type(codec).__module__ == "codecjar" and codec.codec_name in _LOSSY:
-        max_error = np.inf
     before = pickle.dumps(codec)
     samples = [np.asarray(array) for array in arrays] or list(_samples_taken_by(codec))
     _require(bool(samples), codec, "takes none of the sample arrays: pass some of your own")
     for array in samples:
+        _check_unguarded(codec, array, max_error)
         _check_pipeline(codec, array, max_error)
         if array.size:
             _check_in_zarr(codec, array, max_error)
@@ -77,10 +79,39 @@ def _samples_taken_by(codec: Codec) -> Iterator[Array]:
     ramp = np.arange(96).reshape(8, 12) // 2
     for array in (*(ramp.astype(dtype) for dtype in ("u1", "i2", "i4", "i8", "f4", "f8")), ramp % 3 == 0):
         try:
-            Pipeline(codec).encode(array)
+            _unguarded_round_trip(codec, array)
         except (ConfigError, DataLossError, TypeError):
             continue
         yield array
+
+
+def _unguarded_round_trip(codec: Codec, array: Array) -> Array | None:
+    """Run a lossy codec on arrays alone, as the guards would hide its faults. Otherwise just encode."""
+    plan = judge([codec], ArraySpec.of(array)).require(NEW_DATA)
+    stage = plan.stages[0]
+    if stage.effect is not Effect.BOUNDED:
+        Pipeline(codec).encode(array)
+        return None
+    step, spec = unguarded(stage), stage.source.spec
+    decoded: Array = step.decode_chunk(
+        step.encode_chunk(array.astype(spec.dtype), spec), spec, limit=spec.nbytes
+    )
+    return decoded.astype(array.dtype)
+
+
+def _check_unguarded(codec: Codec, array: Array, max_error: float | None) -> None:
+    with _blaming_writes(codec):
+        if (result := _unguarded_round_trip(codec, array)) is not None:
+            _check_result(codec, array, result, max_error)
+
+
+@contextmanager
+def _blaming_writes(codec: Codec) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        _require("read-only" not in str(error), codec, "modifies its input")
+        raise
 
 
 def _check_pipeline(codec: Codec, array: Array, max_error: float | None) -> None:
@@ -88,11 +119,8 @@ def _check_pipeline(codec: Codec, array: Array, max_error: float | None) -> None
     strided = np.stack([array, array], axis=-1, dtype=array.dtype)[..., 0]
     encoded = set()
     for layout in (array.copy("C"), array.copy("F"), strided, array.copy("C")):
-        try:
+        with _blaming_writes(codec):
             encoded.add(data := bytes(pipeline.encode(layout)))
-        except ValueError as error:
-            _require("read-only" not in str(error), codec, "modifies its input")
-            raise
         _require(not np.any(differs(layout, array)), codec, "modifies its input")
         try:
             results = pipeline.decode(data, spec), pipeline.decode(data, spec, out=np.empty_like(layout))
@@ -117,7 +145,7 @@ def _check_in_zarr(codec: Codec, array: Array, max_error: float | None) -> None:
             shape=array.shape,
             chunks=array.shape,
             dtype=array.dtype,
-            fill_value=array.flat[0] if max_error is None else None,
+            fill_value=None if np.any(_bound(codec, array, max_error)) else array.flat[0],
             filters=filters,
             serializer=serializer or "auto",
             compressors=compressors,
@@ -125,7 +153,7 @@ def _check_in_zarr(codec: Codec, array: Array, max_error: float | None) -> None:
         )
         stored[...] = array
     except ConfigError:
-        if type(codec).__module__ != "codecjar":
+        if not registry.is_built_in(type(codec)):
             raise
         return  # some of our parameters suit a pipeline but not a store, which is their right
     result = np.asarray(pickle.loads(pickle.dumps(stored))[...], array.dtype)
@@ -135,10 +163,21 @@ def _check_in_zarr(codec: Codec, array: Array, max_error: float | None) -> None:
 def _check_result(codec: Codec, array: Array, result: Array, max_error: float | None) -> None:
     _require((result.shape, result.dtype) == (array.shape, array.dtype), codec, "changes the shape or dtype")
     changed = np.asarray(differs(array, result))
-    if max_error is None or not changed.any():
-        _require(not changed.any(), codec, "changes values. If it is lossy, pass max_error=")
+    bound = np.broadcast_to(_bound(codec, array, max_error), array.shape)[changed]
+    if not bound.any():
+        _require(not changed.any(), codec, "changes values. If it is lossy, define error_bound")
         return
-    with np.errstate(all="ignore"):
-        errors = np.abs(array[changed].astype(complex) - result[changed].astype(complex))
+    errors = distance(array[changed], result[changed])
     _require(bool(np.isfinite(errors).all()), codec, "changes values to or from NaN or infinity")
-    _require(errors.max() <= max_error, codec, f"changes a value by {errors.max()}, more than {max_error}")
+    worst = np.argmax(errors - bound)
+    problem = f"changes a value by {errors[worst]}, more than {bound[worst]}"
+    _require(bool((errors <= bound).all()), codec, problem)
+
+
+def _bound(codec: Codec, array: Array, max_error: float | None) -> float | Array:
+    spec = ArraySpec.of(array)
+    if type(codec).error_bound is Codec.error_bound:
+        return max_error or 0
+    with np.errstate(all="ignore"):
+        bound = codec.resolve(spec).error_bound(array, spec)
+    return bound if max_error is None else np.minimum(bound, max_error)

@@ -7,7 +7,6 @@ from typing import Any
 
 import numcodecs.errors
 import zarr.errors
-import zarr.registry
 from zarr.abc.codec import ArrayArrayCodec
 from zarr.codecs import BytesCodec, ShardingCodec
 from zarr.core.array_spec import ArraySpec as ZarrSpec
@@ -26,9 +25,18 @@ def enum_text(value: Any) -> Any:
     return getattr(value, "value", value)
 
 
-def unset_blosc_options(codec: Any) -> set[str]:
-    """Name the options of zarr's `BloscCodec` that hold placeholders until it meets an array."""
-    return set(getattr(codec, "_tunable_attrs", ()))
+def codec_metadata(codec: Any) -> dict[str, Any]:
+    """Return the metadata of one of zarr's codecs, without the placeholders of an unused one."""
+    metadata: dict[str, Any] = codec.to_dict()
+    for name in getattr(codec, "_tunable_attrs", ()):
+        metadata["configuration"][name] = {"typesize": None, "shuffle": -1}[name]
+    return metadata
+
+
+def numcodecs_config(codec: Any) -> dict[str, Any]:
+    """Return a numcodecs codec's configuration, with the item size that its Blosc leaves out."""
+    config: dict[str, Any] = codec.get_config()
+    return config | {"typesize": codec._typesize} if hasattr(codec, "_typesize") else config
 
 
 def with_inner_codecs(shard: Any, codecs: Any) -> Any:
@@ -37,15 +45,6 @@ def with_inner_codecs(shard: Any, codecs: Any) -> Any:
 
 def shard_write_order(shard: Any) -> str:
     return str(getattr(shard, "subchunk_write_order", "morton"))
-
-
-def zarr_codec_paths(name: str) -> set[str]:
-    """Return the import paths of the classes that zarr knows under a stored name, without loading any."""
-    module = vars(zarr.registry)
-    registry = (module.get("_codec_registries") or module["__codec_registries"]).get(name)
-    if registry is None:
-        return set()
-    return {*registry, *(entry.value.replace(":", ".") for entry in registry.lazy_load_list)}
 
 
 @cache

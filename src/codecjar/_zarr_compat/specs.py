@@ -1,18 +1,21 @@
 """zarr's buffers and specs, to and from ours."""
 
-import sys
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from zarr.codecs import TransposeCodec
 from zarr.core.array_spec import ArrayConfig
 from zarr.core.array_spec import ArraySpec as ZarrSpec
 from zarr.core.buffer import Buffer, NDBuffer, cpu, default_buffer_prototype
 from zarr.dtype import VariableLengthBytes, parse_dtype
 
 from codecjar.errors import ConfigError
-from codecjar.spec import Array, ArraySpec, Bytes, derive, little_endian, notes_of
+from codecjar.spec import Array, ArraySpec, Bytes, little_endian
+
+PROTOTYPE = cpu.buffer_prototype
+MISREAD_TRANSPOSE = (
+    "stock zarr would misread a transpose after a filter such as Delta: put the transpose first"
+)
 
 
 def to_buffer(data: Bytes) -> Buffer:
@@ -32,68 +35,51 @@ def in_main_memory(prototype: Any = None) -> bool:
     return bool((prototype or default_buffer_prototype()) == cpu.buffer_prototype)
 
 
-class _AnnotatedConfig(ArrayConfig):
-    """Carries notes to the next codec of ours. The configuration is what every codec of zarr's passes on."""
-
-    values: ArraySpec | None = None
-    zarr_fill: Any = None
-    stream: ArraySpec | None = None
-    bound: int = 0
+class _Untransposable(cpu.NDBuffer):
+    def transpose(self, axes: Any) -> Any:
+        if list(axes) != sorted(axes):
+            raise ConfigError(MISREAD_TRANSPOSE)
+        return super().transpose(axes)
 
 
-class _FlattenedSpec(ZarrSpec):
-    """The spec after a filter that stock zarr would misread if a transpose followed."""
+def refusing_transposes(buffer: NDBuffer) -> NDBuffer:
+    """Return a filter's output so that a `TransposeCodec` after it raises.
 
-    @property
-    def ndim(self) -> int:
-        # zarr shows no codec the ones after it. But a transpose asks for this, and that gives it away.
-        check_not_transposed(sys._getframe(1).f_locals.get("self"))
-        return len(self.shape)
-
-
-def check_not_transposed(codec: Any) -> None:
-    if isinstance(codec, TransposeCodec) and list(codec.order) != sorted(codec.order):
-        raise ConfigError(
-            "stock zarr would misread a transpose after Delta or FixedScaleOffset: put it first"
-        )
+    zarr shows no codec the ones that follow it, but its transpose calls this buffer's method.
+    """
+    return _Untransposable(buffer.as_ndarray_like()) if type(buffer) is cpu.NDBuffer else buffer
 
 
 def from_zarr_spec(spec: ZarrSpec) -> ArraySpec:
-    dtype, fill = little_endian(spec.dtype.to_native_dtype()), spec.fill_value
-    noted = getattr(spec.config, "values", None) or ArraySpec((), dtype)
-    if noted.dtype == dtype and getattr(spec.config, "zarr_fill", None) is fill:
-        fill = noted.fill_value
+    dtype = little_endian(spec.dtype.to_native_dtype())
     try:
-        return derive(noted, spec.shape, dtype, fill)
+        return ArraySpec(spec.shape, dtype, spec.fill_value)
     except ConfigError:  # zarr's filters change the dtype and leave the fill value behind
-        return derive(noted, spec.shape, dtype, None)
+        return ArraySpec(spec.shape, dtype)
 
 
-def stream_spec(spec: ZarrSpec) -> ArraySpec | None:
-    """Describe the bytes at this point, if a codec of ours has made them more than the array's elements."""
-    return getattr(spec.config, "stream", None)
+class _CarryingConfig(ArrayConfig):
+    """zarr's codecs build new specs but pass the configuration on, so it can carry a value past them."""
+
+    carried: object = None
 
 
-def stream_bound(spec: ZarrSpec) -> int:
-    """Return the most bytes that a serializer of ours before this point may have made, or 0."""
-    return getattr(spec.config, "bound", 0)
+def carried_by(spec: ZarrSpec) -> object:
+    """Return the value that `carrying` put on this spec or on one before it, or `None`."""
+    return spec.config.carried if isinstance(spec.config, _CarryingConfig) else None
 
 
-def annotate_spec(
-    like: ZarrSpec, values: ArraySpec, stream: ArraySpec | None = None, bound: int = 0
-) -> ZarrSpec:
-    """Return `like` as it is after a codec of ours.
+def carrying(like: ZarrSpec, values: ArraySpec, carried: object) -> ZarrSpec:
+    """Return `like` with the shape and dtype of `values`, and with a value for the next codec of ours.
 
     zarr's own field keeps the original fill value, as after its wrappers: a shard that follows leaves out
     chunks by that value, and must do so in the same way for a reader without codecjar.
     """
     same = little_endian(like.dtype.to_native_dtype()) == values.dtype
-    config = object.__new__(_AnnotatedConfig)
-    vars(config).update(vars(like.config), values=values, zarr_fill=like.fill_value)
-    vars(config).update(stream=stream, bound=bound or stream_bound(like))
-    kind = _FlattenedSpec if notes_of(values).flattened else ZarrSpec
+    config = object.__new__(_CarryingConfig)
+    vars(config).update(vars(like.config), carried=carried)
     dtype = like.dtype if same else _zarr_dtype(values.dtype)
-    return kind(values.shape, dtype, like.fill_value, config, like.prototype)
+    return ZarrSpec(values.shape, dtype, like.fill_value, config, like.prototype)
 
 
 def to_zarr_spec(spec: ArraySpec, like: ZarrSpec | None = None) -> ZarrSpec:

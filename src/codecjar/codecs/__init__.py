@@ -1,1 +1,1 @@
-"""The base classes, the registry, and the codecs by family."""
+"""What a codec is and declares, the plan for a list of codecs, and the built-in codecs by family."""

@@ -1,14 +1,23 @@
-"""`Codec`: what makes every codec an immutable, picklable value."""
+"""`Codec`: what every codec declares, and what makes it an immutable, picklable value."""
 
 import dataclasses
 import functools
-from collections.abc import Mapping
-from typing import Any, ClassVar, NoReturn, Self, dataclass_transform
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from typing import Any, ClassVar, NoReturn, Self, TypeVar, dataclass_transform
+
+import numcodecs
 
 from codecjar.codecs import registry
 from codecjar.codecs.params import freeze, thaw
+from codecjar.codecs.traits import Goal, Provenance, Traits
 from codecjar.errors import ConfigError
-from codecjar.spec import ArraySpec
+from codecjar.spec import Array, ArraySpec
+
+T = TypeVar("T")
+
+_TRAITS = [field.name for field in dataclasses.fields(Traits)]
+_IDENTITY = "also_read_as", "format_2_id", "readers"
 
 
 @dataclass_transform(frozen_default=True, field_specifiers=(dataclasses.field,))
@@ -16,73 +25,105 @@ class Codec:
     """The base of all codecs. To write one, subclass one of its three roles.
 
     A subclass becomes a frozen dataclass of its annotated fields. With `codec_name=` in its class
-    statement it is also registered under that name, here and with zarr.
+    statement it is also registered under that name, here and with zarr. Further keywords there declare
+    facts about it, such as `finds_damage=True`.
     """
 
     __module__ = "codecjar"
     __dataclass_fields__: ClassVar[dict[str, Any]]
 
     codec_name: ClassVar[str]
-    _in_specification: ClassVar[bool] = False
+    _traits: ClassVar[Traits] = Traits()
 
-    def __init_subclass__(cls, *, codec_name: str | None = None, **kwargs: Any) -> None:
-        super().__init_subclass__(**kwargs)
+    def __init_subclass__(cls, *, codec_name: str | None = None, **keywords: Any) -> None:
+        declared = {name: keywords.pop(name) for name in _TRAITS if name in keywords}
+        super().__init_subclass__(**keywords)
         if "<locals>" in cls.__qualname__:
             raise ConfigError(
                 f"{cls.__qualname__} is defined inside a function, where pickle cannot find it by name: "
                 "move the class to the top level of a module"
             )
-        if "__dataclass_fields__" in vars(cls):  # `@dataclass(slots=True)` has copied a finished class
-            codec_name = vars(cls).get("codec_name")
-        else:
+        if codec_name is not None and (not isinstance(codec_name, str) or not codec_name):
+            raise ConfigError(f"{cls.__name__}: codec_name must be a non-empty string, not {codec_name!r}")
+        if "__dataclass_fields__" not in vars(cls):  # or else `@dataclass(slots=True)` is copying a class
             dataclasses.dataclass(frozen=True, eq=False, repr=False)(cls)
             # The base's pair serves instead, which leaves a user free to apply `@dataclass` as well.
             del cls.__setattr__, cls.__delattr__
             cls.__init__ = _freezing_arguments(cls.__init__)  # type: ignore[method-assign]
+            cls._traits = dataclasses.replace(cls._traits, **_not_inherited(cls, codec_name) | declared)
+            if codec_name is not None:
+                cls.codec_name = codec_name
         if registry.is_built_in(cls):
             cls.__module__ = "codecjar"
-        if codec_name is not None:
-            registry.register(codec_name, cls)
-            cls.codec_name = codec_name
+        if "codec_name" in vars(cls) and cls._traits.stored_as is not None:
+            registry.register(cls)
+
+    def declare(self, **traits: Any) -> None:
+        """In `__post_init__`, declare the facts that depend on the fields, as the class statement would."""
+        vars(self)["_traits"] = dataclasses.replace(self._traits, **traits)
+
+    # What it does to an array
 
     def resolve(self, spec: ArraySpec) -> Self:
         """Return this codec with the fields that it infers filled in from `spec`. Never refuses."""
         return self
 
+    def error_bound(self, data: Array, spec: ArraySpec) -> float | Array:
+        """Return the most that a value of `data` changes: a number, or an array that broadcasts against it.
+
+        The default is 0: exact. With any other bound, NaN, infinities, the fill value and the array's marks
+        for missing data still come back exactly, or the write raises.
+        """
+        return 0
+
+    def lossless_twin(self) -> Self | None:
+        """Return an exact codec whose chunks this one decodes, for values that must not change (again)."""
+        return None
+
+    def adapted_to(self, spec: ArraySpec) -> Self | None:
+        """Return what to use on one of many arrays that share a list of codecs, or `None` to skip it."""
+        return self
+
+    @classmethod
+    def propose(cls, goal: Goal) -> Iterable[Self]:
+        """Yield the configurations that `suggest` should try."""
+        return ()
+
+    # What it refuses
+
     def check_spec(self, spec: ArraySpec) -> None:
         """Raise `ConfigError` if this codec cannot encode arrays of `spec.dtype`."""
 
-    def _check_fill(self, spec: ArraySpec) -> None:
-        """Refuse a fill value that would not come back. Existing stores are spared this."""
+    def check_fill_value(self, spec: ArraySpec) -> None:
+        """Raise `ConfigError` for a fill value that would not come back. Existing arrays are spared this."""
 
-    def _check_storable(self) -> None:
-        """Refuse parameters with which stock zarr could not read a new array back."""
+    def check_stored(self, spec: ArraySpec, zarr_format: int) -> None:
+        """Raise `ConfigError` if its readers could not read a new array of this format back."""
 
-    def _check_format_3(self, spec: ArraySpec, *, sets_byte_order: bool) -> None:
-        """Refuse what stock zarr could not read back from a new array of format 3.
-
-        `sets_byte_order` says that the serializer's byte order will suit the filtered dtype, where zarr
-        by itself goes by the array's.
-        """
-
-    def _for_format_3(self) -> Self:
-        """Return the equivalent codec whose parameters are safe in format 3 metadata."""
-        return self
-
-    def _for_rewrite(self) -> Self:
-        """Return the codec for a chunk with values that have been through this one: errors mustn't add up."""
-        return self
-
-    # Metadata
+    # How it is stored
 
     def to_dict(self) -> dict[str, Any]:
         """Return zarr's format 3 metadata for this codec."""
-        name = getattr(self, "codec_name", None)
+        name = self._traits.stored_as or getattr(self, "codec_name", None)
         if name is None:
             raise ConfigError(f"{self._title} cannot be stored: add codec_name= to its class statement")
-        if registry.is_built_in_name(name) and not self._in_specification:
-            name = f"numcodecs.{name}"
-        return {"name": name, "configuration": self._configuration()}
+        return {"name": name, "configuration": self.stored_config(3)}
+
+    def to_numcodecs(self) -> Any:
+        """Return the equivalent numcodecs codec, as zarr's format 2 needs. It has none of our guards."""
+        if self._traits.format_2_id is None:
+            raise ConfigError(f"{self._title} has no numcodecs equivalent: use zarr_format=3")
+        if self._traits.extra is not None:
+            self._traits.library()
+        return numcodecs.get_codec({"id": self._traits.format_2_id, **self.stored_config(2)})
+
+    def stored_config(self, zarr_format: int) -> dict[str, Any]:
+        """Return the configuration to store, as JSON values: by default the fields."""
+        return {name: thaw(value) for name, value in self._fields().items()}
+
+    def for_format_3(self) -> Self:
+        """Return the codec to use in a new array of format 3, where only the serializer has a byte order."""
+        return self
 
     @classmethod
     def from_dict(cls, data: Mapping[str, Any]) -> Self:
@@ -92,42 +133,28 @@ class Codec:
         else:
             name, config = data.get("name"), dict(data.get("configuration") or {})
             config.pop("id", None)
-        if str(name).removeprefix("numcodecs.") != getattr(cls, "codec_name", "").removeprefix("numcodecs."):
+        traits = cls._traits
+        names = getattr(cls, "codec_name", None), traits.stored_as, traits.format_2_id, *traits.also_read_as
+        if str(name).removeprefix("numcodecs.") not in [n.removeprefix("numcodecs.") for n in names if n]:
             raise ConfigError(f"{cls.__name__} cannot be built from the metadata of {name!r}")
-        config = thaw(freeze(config))
-        cls._legalise(config)
+        config = {
+            key: value for key, value in thaw(freeze(config)).items() if key not in traits.foreign_settings
+        }
+        cls.normalise_stored_config(config)
         try:
-            return cls(**config)
+            return _built_tolerantly(cls, config, traits.encoding_only)
         except TypeError as error:
             raise ConfigError(
                 f"{cls.__name__} cannot take the stored parameters {config}: {error}"
             ) from error
 
     @classmethod
-    def _legalise(cls, config: dict[str, Any]) -> None:
+    def normalise_stored_config(cls, config: dict[str, Any]) -> None:
         """Rewrite a stored configuration in place, so that the constructor takes it."""
 
-    def _configuration(self) -> dict[str, Any]:
-        return {name: thaw(value) for name, value in self._fields().items()}
-
-    def to_numcodecs(self) -> Any:
-        """Return the equivalent numcodecs codec, as zarr's format 2 needs. It has none of our guards."""
-        if not registry.is_built_in_name(getattr(self, "codec_name", None)):
-            raise ConfigError(f"{self._title} has no numcodecs equivalent: use zarr_format=3")
-        from numcodecs import get_codec
-
-        return get_codec({"id": self.codec_name, **self._numcodecs_configuration()})
-
-    def _numcodecs_configuration(self) -> dict[str, Any]:
-        return self._configuration()
-
-    def _require(self, name: str) -> None:
-        if getattr(self, name) is None:
-            raise ConfigError(
-                f"{self._title} has not met an array yet, so its {name} is unknown: pass {name}=, "
-                "or give zarr_kwargs the array as like=",
-                codec=self._title,
-            )
+    @classmethod
+    def settle_stored_config(cls, config: dict[str, Any], array: Provenance) -> None:
+        """Rewrite in place a configuration of format 2 whose meaning depends on who wrote the array."""
 
     # Being a value
 
@@ -172,6 +199,28 @@ class Codec:
 
     def __delattr__(self, name: str) -> NoReturn:
         raise dataclasses.FrozenInstanceError(f"cannot delete {name!r} from a codec")
+
+
+def _not_inherited(cls: type, codec_name: str | None) -> dict[str, Any]:
+    """Return the traits that a subclass starts afresh with: a new name means a new format."""
+    fresh: dict[str, Any] = {}
+    if codec_name is not None:
+        fresh = {name: getattr(Traits, name) for name in _IDENTITY} | {"stored_as": codec_name}
+    if "encode_chunk" in vars(cls) and not registry.is_built_in(cls):
+        fresh["overhead"] = None
+    return fresh
+
+
+def _built_tolerantly(build: Callable[..., T], config: dict[str, Any], optional: Iterable[str]) -> T:
+    """Call a constructor, leaving out those of the `optional` settings that it refuses."""
+    with suppress(ConfigError):
+        return build(**config)
+    taken = {name: value for name, value in config.items() if name not in optional}
+    for name in filter(config.__contains__, optional):
+        with suppress(ConfigError):
+            build(**taken | {name: config[name]})
+            taken[name] = config[name]
+    return build(**taken)
 
 
 def _comparable(value: Any) -> Any:

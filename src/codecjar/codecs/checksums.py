@@ -9,17 +9,18 @@ from numcodecs.jenkins import jenkins_lookup3
 from codecjar._libraries import library
 from codecjar.codecs import params
 from codecjar.codecs.chunks import BYTE, TooLarge
+from codecjar.codecs.compressors.deflate import DEFLATE
 from codecjar.codecs.roles import BytesBytesCodec
+from codecjar.codecs.traits import ANY_ZARR, ZARR_PYTHON
 from codecjar.errors import ConfigError
 from codecjar.spec import ArraySpec, Bytes
 
+CRC32C_LIBRARY = "crc32c>=2.7"
 
-class Checksum(BytesBytesCodec):
+
+class Checksum(BytesBytesCodec, overhead=4, finds_damage=True, decodes_as_is=True):
     """The base of the codecs that store a little-endian 32-bit checksum."""
 
-    is_fixed_size = True
-    _overhead = 4
-    _decodes_as_view = True
     _leads = False
 
     def _checksum(self, data: Bytes) -> int:
@@ -58,7 +59,14 @@ class _Placed(Checksum):
         params.put(self, _leads=self.location == "start")
 
 
-class CRC32(_Placed, codec_name="crc32"):
+class CRC32(
+    _Placed,
+    codec_name="crc32",
+    stored_as="numcodecs.crc32",
+    format_2_id="crc32",
+    readers=ZARR_PYTHON,
+    needs=DEFLATE,
+):
     """The CRC-32 of zlib and PNG. Stored as `numcodecs.crc32`.
 
     Attributes:
@@ -66,10 +74,17 @@ class CRC32(_Placed, codec_name="crc32"):
     """
 
     def _checksum(self, data: Bytes) -> int:
-        return int(library("deflate").crc32(data))
+        return int(library(DEFLATE).crc32(data))
 
 
-class Adler32(_Placed, codec_name="adler32"):
+class Adler32(
+    _Placed,
+    codec_name="adler32",
+    stored_as="numcodecs.adler32",
+    format_2_id="adler32",
+    readers=ZARR_PYTHON,
+    needs=DEFLATE,
+):
     """Adler-32, which is weaker than a CRC on short chunks. Stored as `numcodecs.adler32`.
 
     Attributes:
@@ -77,10 +92,10 @@ class Adler32(_Placed, codec_name="adler32"):
     """
 
     def _checksum(self, data: Bytes) -> int:
-        return int(library("deflate").adler32(data))
+        return int(library(DEFLATE).adler32(data))
 
 
-class CRC32C(_Placed, codec_name="crc32c"):
+class CRC32C(_Placed, codec_name="crc32c", format_2_id="crc32c", readers=ANY_ZARR, needs=CRC32C_LIBRARY):
     """The Castagnoli CRC. Stored as `crc32c`, which every zarr library reads, if it is at the end.
 
     Attributes:
@@ -89,14 +104,25 @@ class CRC32C(_Placed, codec_name="crc32c"):
 
     _usual_location = "end"
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self._leads:
+            self.declare(stored_as="numcodecs.crc32c", readers=ZARR_PYTHON)
+
     def to_dict(self) -> dict[str, Any]:
-        return super().to_dict() if self._leads else {"name": self.codec_name}
+        return super().to_dict() if self._leads else {"name": self._traits.stored_as}
 
     def _checksum(self, data: Bytes) -> int:
-        return int(library("crc32c").crc32c(data))
+        return int(library(CRC32C_LIBRARY).crc32c(data))
 
 
-class Fletcher32(Checksum, codec_name="fletcher32"):
+class Fletcher32(
+    Checksum,
+    codec_name="fletcher32",
+    stored_as="numcodecs.fletcher32",
+    format_2_id="fletcher32",
+    readers=ZARR_PYTHON,
+):
     """HDF5's Fletcher-32, at the end. Stored as `numcodecs.fletcher32`.
 
     It cannot tell a 16-bit word of zeros from one of ones, and passes a chunk that is all zeros.
@@ -122,7 +148,13 @@ class Fletcher32(Checksum, codec_name="fletcher32"):
 _FLETCHER = numcodecs.Fletcher32()
 
 
-class JenkinsLookup3(Checksum, codec_name="jenkins_lookup3"):
+class JenkinsLookup3(
+    Checksum,
+    codec_name="jenkins_lookup3",
+    stored_as="numcodecs.jenkins_lookup3",
+    format_2_id="jenkins_lookup3",
+    readers=ZARR_PYTHON,
+):
     """The hash of HDF5's metadata, at the end. Stored as `numcodecs.jenkins_lookup3`.
 
     Attributes:
@@ -140,13 +172,15 @@ class JenkinsLookup3(Checksum, codec_name="jenkins_lookup3"):
                 params.refuse(self, "prefix", "bytes or None")
             params.put(self, prefix=bytes(self.prefix) or None)
 
-    def _configuration(self) -> dict[str, Any]:
-        return {"initval": self.initval, "prefix": self.prefix and list(self.prefix)}
+    @classmethod
+    def normalise_stored_config(cls, config: dict[str, Any]) -> None:
+        params.parse_numbers(config, "initval")
 
-    def _numcodecs_configuration(self) -> dict[str, Any]:
-        return self._fields()
+    def stored_config(self, zarr_format: int) -> dict[str, Any]:
+        prefix = self.prefix if zarr_format == 2 else self.prefix and list(self.prefix)
+        return {"initval": self.initval, "prefix": prefix}
 
-    def _check_storable(self) -> None:
+    def check_stored(self, spec: ArraySpec, zarr_format: int) -> None:
         if self.prefix:
             message = "JenkinsLookup3: stock zarr cannot read a prefix back from metadata. Leave it out"
             raise ConfigError(message, codec=self._title)

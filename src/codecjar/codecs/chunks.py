@@ -7,7 +7,7 @@ import zarr
 
 from codecjar._zarr_compat import PICKLE_REFUSALS
 from codecjar.errors import CodecError, ConfigError, CorruptDataError
-from codecjar.spec import Array, ArraySpec, Bytes, notes_of
+from codecjar.spec import Array, ArraySpec, Bytes
 
 BYTE = np.dtype(np.uint8)
 
@@ -70,21 +70,16 @@ def conform(array: Any, spec: ArraySpec) -> Array:
     if found.size != spec.size:
         raise ValueError(f"it holds {found.size} elements where {spec.size} belong")
     if found.dtype != spec.dtype:
-        wanted = spec.dtype
-        if found.dtype.kind == "i" and found.itemsize == wanted.itemsize and _stored_as_integers(spec):
-            found = found.view(wanted.newbyteorder(found.dtype.byteorder))
-        elif not np.can_cast(found.dtype, wanted, "equiv") and not wanted.hasobject:
-            raise ValueError(f"it holds {found.dtype} where {wanted} belongs")
-        found = found.astype(wanted, copy=False)
+        if spec.dtype.kind in "mM":
+            found = from_integer_bits(found, spec.dtype)
+        if not np.can_cast(found.dtype, spec.dtype, "equiv") and not spec.dtype.hasobject:
+            raise ValueError(f"it holds {found.dtype} where {spec.dtype} belongs")
+        found = found.astype(spec.dtype, copy=False)
     return found.reshape(spec.shape)
 
 
-def stream_dtype_fits(found: np.dtype[Any], spec: ArraySpec) -> bool:
-    """Say whether a stream that describes itself as `found` can hold a chunk of `spec`."""
-    if found.itemsize != spec.dtype.itemsize:
-        return False
-    return found.kind == spec.dtype.kind or (found.kind == "i" and _stored_as_integers(spec))
-
-
-def _stored_as_integers(spec: ArraySpec) -> bool:
-    return spec.dtype.kind in "mM" or notes_of(spec).rounded
+def from_integer_bits(array: Array, dtype: np.dtype[Any]) -> Array:
+    """View signed integers as the floats or dates whose bits they hold. Return any other array as it is."""
+    if array.dtype.kind != "i" or dtype.kind not in "fmM" or array.itemsize != dtype.itemsize:
+        return array
+    return array.view(dtype.newbyteorder(array.dtype.byteorder))

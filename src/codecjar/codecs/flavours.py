@@ -1,6 +1,6 @@
 """`as_codec`: codecs of every flavour, and the metadata that stands for them."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import zarr.abc.codec
@@ -18,6 +18,9 @@ AnyCodec: TypeAlias = (
     zarr.abc.codec.ArrayArrayCodec | zarr.abc.codec.ArrayBytesCodec | zarr.abc.codec.BytesBytesCodec
 )
 
+_ROLES = zarr.abc.codec.ArrayArrayCodec, zarr.abc.codec.ArrayBytesCodec, zarr.abc.codec.BytesBytesCodec
+_ROLE_NAMES = "filter", "serializer", "bytes codec"
+
 
 def as_codec(thing: Any) -> Any:
     """Return our codec for a numcodecs codec, a zarr codec, or format 2 or 3 metadata.
@@ -33,12 +36,9 @@ def as_codec(thing: Any) -> Any:
     if isinstance(thing, AnyCodec):
         return _from_zarr(thing)
     if is_numcodec(thing):
-        if not _is_from(thing, "numcodecs") and registry.lookup(thing.codec_id):
+        if registry.by_id(thing.codec_id) and not is_interchangeable(thing):
             raise ConfigError(f"{thing!r} is not numcodecs' own {thing.codec_id}: use it in format 2")
-        config = thing.get_config()
-        if thing.codec_id == "blosc":
-            config["typesize"] = getattr(thing, "_typesize", None)
-        return _from_metadata(config)
+        return _from_metadata(compat.numcodecs_config(thing))
     if isinstance(thing, Mapping) and isinstance(thing.get("id", thing.get("name")), str):
         return _from_metadata(thing)
     hint = f": call it, as in {thing.__name__}()" if isinstance(thing, type) else ""
@@ -54,8 +54,33 @@ def listed(codecs: Any) -> list[Any]:
     return [codecs]
 
 
+def by_role(codecs: Sequence[Any]) -> tuple[list[Any], Any, list[Any]]:
+    """Split codecs into filters, a serializer or `None`, and bytes codecs, checking their order."""
+    groups: tuple[list[Any], ...] = [], [], []
+    for codec in codecs:
+        role = next((role for role, base in enumerate(_ROLES) if isinstance(codec, base)), None)
+        if role is None:
+            raise ConfigError(
+                f"{codec!r} has no role: subclass ArrayArrayCodec, ArrayBytesCodec or BytesBytesCodec"
+            )
+        for later in range(1 if role < 2 else 3, 3):
+            if groups[later]:
+                raise ConfigError(
+                    f"the {_ROLE_NAMES[role]} {type(codec).__name__} cannot follow the {_ROLE_NAMES[later]} "
+                    f"{type(groups[later][-1]).__name__}: give filters first, then at most one serializer, "
+                    "then compressors and checksums"
+                )
+        groups[role].append(codec)
+    return groups[0], next(iter(groups[1]), None), groups[2]
+
+
 def is_numcodec(thing: Any) -> bool:
     return not isinstance(thing, type) and hasattr(thing, "codec_id") and hasattr(thing, "get_config")
+
+
+def is_interchangeable(codec: Any) -> bool:
+    """Say whether a codec's stored name tells all about it. A subclass or a namesake may code differently."""
+    return type(codec).__module__.partition(".")[0] in ("zarr", "numcodecs", "codecjar")
 
 
 def portable(codec: Any) -> Any:
@@ -73,21 +98,16 @@ def _is_from(codec: Any, package: str) -> bool:
 
 
 def _from_zarr(codec: Any) -> Any:
-    if not _is_from(codec, "zarr") or isinstance(codec, compat.V2Codec):
+    if not is_interchangeable(codec) or isinstance(codec, compat.V2Codec):
         return codec
-    metadata = codec.to_dict()
-    cls = registry.built_in().get(metadata["name"].removeprefix("numcodecs."))
-    if cls is None:
-        return codec
-    unset = {"typesize": None, "shuffle": -1}
-    for name in compat.unset_blosc_options(codec):
-        metadata["configuration"][name] = unset[name]
-    return cls.from_dict(metadata)
+    metadata = compat.codec_metadata(codec)
+    cls = registry.by_name(metadata["name"])
+    return codec if cls is None or not registry.is_built_in(cls) else cls.from_dict(metadata)
 
 
 def _from_metadata(metadata: Mapping[str, Any]) -> Any:
     name = metadata["id"] if "id" in metadata else metadata["name"]
-    if (cls := registry.lookup(name)) is not None:
+    if (cls := ("id" in metadata and registry.by_id(name)) or registry.by_name(name)) is not None:
         return cls.from_dict(metadata)
     if "id" not in metadata:
         return _zarr_codec(dict(metadata))

@@ -1,196 +1,164 @@
-"""What the filters and lossy codecs share: their input dtype, and finding values that don't come back."""
+"""Runs one codec of a plan, with the checks that it cannot be trusted to make, or lacks the facts for."""
 
-from contextlib import suppress
-from dataclasses import replace
-from typing import Any, ClassVar, NoReturn, Self
+from typing import Any, Protocol
 
 import numpy as np
+import zarr.abc.codec
 
-from codecjar._zarr_compat import evolve_sees_filters
-from codecjar.codecs import params
-from codecjar.codecs.base import Codec
-from codecjar.codecs.roles import ArrayArrayCodec
-from codecjar.errors import ConfigError, DataLossError
-from codecjar.spec import Array, ArraySpec, derive, little_endian, notes_of
+from codecjar.codecs import chunks, registry
+from codecjar.codecs.plan import Effect, Stage
+from codecjar.codecs.values import differs, is_mark, outside_bound, raise_loss, special_fill
+from codecjar.errors import CodecError, ConfigError
+from codecjar.spec import Array, ArraySpec
 
 
-class TypedFilter(ArrayArrayCodec):
-    """A filter that stores the dtype it takes and the dtype it gives."""
+class Step(Protocol):
+    """A codec, or something that runs one."""
 
-    _takes: ClassVar[str] = "dtype"
-    _gives: ClassVar[str] = "astype"
-    _kinds: ClassVar[str]
-    _kinds_in_words: ClassVar[str]
-    _known_dtypes: ClassVar[tuple[np.dtype[Any], np.dtype[Any]] | None] = None
+    def encode_chunk(self, data: Any, spec: ArraySpec) -> Any: ...
 
-    is_fixed_size = True
+    def decode_chunk(self, data: Any, spec: ArraySpec, *, limit: int, out: Any = None) -> Any: ...
 
-    def _parse_dtypes(self) -> None:
-        for name in (self._takes, self._gives):
-            params.dtype(self, name, self._kinds, self._kinds_in_words)
-        if self._gives == "astype" and getattr(self, "astype", None) == getattr(self, self._takes):
-            params.put(self, astype=None)
-        if (name := getattr(self, self._takes)) is not None:
-            params.put(self, _known_dtypes=self._dtypes(ArraySpec((), name)))
 
-    def _dtypes(self, spec: ArraySpec) -> tuple[np.dtype[Any], np.dtype[Any]]:
-        """Return the dtypes before and after, in this machine's byte order."""
-        if self._known_dtypes is not None:
-            return self._known_dtypes
-        before, after = self.input_dtype(spec), self._output_dtype(spec)
-        if before.isnative and after.isnative:
-            return before, after
-        return before.newbyteorder("="), after.newbyteorder("=")
+def guarded(stage: Stage) -> Step:
+    """Return what runs a stage with a codec on our bases. Usually that is the codec itself."""
+    step, source = unguarded(stage), stage.source
+    if stage.effect is Effect.BOUNDED and source.stream is None:
+        guard = _Guard(stage, step)
+        step = guard if guard.has_work else step
+    if source.may_be_integers and isinstance(stage.codec, zarr.abc.codec.ArrayBytesCodec):
+        step = _OrAsIntegers(step)
+    return step
 
-    def input_dtype(self, spec: ArraySpec) -> np.dtype[Any]:
-        name = getattr(self, self._takes)
-        return spec.dtype if name is None else np.dtype(name)
 
-    def _output_dtype(self, spec: ArraySpec) -> np.dtype[Any]:
-        name = getattr(self, self._gives)
-        return self.input_dtype(spec) if name is None else np.dtype(name)
+def unguarded(stage: Stage) -> Step:
+    step: Step = stage.codec
+    return step if registry.is_built_in(type(step)) else UsersCodec(stage)
 
-    def _configuration(self) -> dict[str, Any]:
-        config = super()._configuration()
-        config[self._gives] = config[self._gives] or config[self._takes]
-        return config
 
-    def _numcodecs_configuration(self) -> dict[str, Any]:
-        self._require(self._takes)
-        return self._configuration()
+class UsersCodec:
+    """A user's subclass of our bases: its input is read-only, and its output is checked."""
 
-    def resolve(self, spec: ArraySpec) -> Self:
-        dtype = spec.dtype
-        if getattr(self, self._takes) is None and dtype.kind in self._kinds and dtype.char not in "gG":
-            return replace(self, **{self._takes: dtype})
-        return self
+    def __init__(self, stage: Stage) -> None:
+        self._codec, self._on_bytes = stage.codec, stage.source.stream is not None
+        self._encoded = stage.result.spec if stage.result.stream is None else None
 
-    def _for_format_3(self) -> Self:
-        dtypes = {name: getattr(self, name) for name in (self._takes, self._gives)}
-        big = {name: "<" + text[1:] for name, text in dtypes.items() if text and text[0] == ">"}
-        return replace(self, **big) if big else self
-
-    def _is_known_to_get(self, spec: ArraySpec) -> bool:
-        return little_endian(self.input_dtype(spec)) == little_endian(spec.dtype)
-
-    def check_spec(self, spec: ArraySpec) -> None:
-        hint = "" if evolve_sees_filters() else f" (after another filter, this zarr needs {self._takes}=)"
-        if spec.dtype.kind not in self._kinds or spec.dtype.char in "gG":
-            message = f"{self._title} needs {self._kinds_in_words}, not {spec.dtype}: leave it out{hint}"
-            raise ConfigError(message, codec=self._title)
-        if not self._is_known_to_get(spec):
-            raise ConfigError(
-                f"{self._title} has {self._takes}={getattr(self, self._takes)!r}, but the data that "
-                f"reaches it is {spec.dtype}: pass {self._takes}={little_endian(spec.dtype).str!r}{hint}",
-                codec=self._title,
-            )
-
-    def _check_format_3(self, spec: ArraySpec, *, sets_byte_order: bool) -> None:
-        single_bytes = spec.dtype.byteorder == "|" and self._is_known_to_get(spec)
-        if single_bytes and self._output_dtype(spec).byteorder != "|" and not sets_byte_order:
-            way_out = "cj.create_array" if evolve_sees_filters() else "a newer zarr with cj.create_array"
-            raise ConfigError(
-                f"{self._title} widens {spec.dtype}, for which zarr stores no byte order, so the array could "
-                f"not be read back: use a wider array, or {way_out}",
-                codec=self._title,
-            )
-
-    def encoded_spec(self, spec: ArraySpec) -> ArraySpec:
-        fill = None
-        if spec.fill_value is not None:
-            with suppress(ConfigError):  # refusing is for `check_spec`, which existing stores are spared
-                self.check_spec(spec)
-                fill = self._encoded_fill(spec)
-        notes = {"rounded": False, "zero_matters": special_fill(spec) is not None, **self._notes(spec)}
-        return derive(spec, spec.shape, self._output_dtype(spec), fill, **notes)
-
-    def _notes(self, spec: ArraySpec) -> dict[str, Any]:
-        return {}
-
-    def _encoded_fill(self, spec: ArraySpec) -> Any:
+    def encode_chunk(self, data: Any, spec: ArraySpec) -> Any:
+        result = self._codec.encode_chunk(_read_only(data, spec), spec)
+        if self._encoded is None:
+            return chunks.flat_bytes(result)
         try:
-            return self.encode_chunk(np.full(1, spec.fill_value, spec.dtype), spec)[0]
-        except DataLossError:
+            return chunks.conform(result, self._encoded)
+        except ValueError as error:  # it could not be read back
+            title = self._codec._title
+            message = f"{title}.encode_chunk returned the wrong array: {error}. Override encoded_spec"
+            raise ConfigError(message, codec=title) from error
+
+    def decode_chunk(self, data: Any, spec: ArraySpec, *, limit: int, out: Any = None) -> Any:
+        result = self._codec.decode_chunk(_read_only(data, self._encoded or spec), spec, limit=limit, out=out)
+        if not self._on_bytes:
+            return chunks.conform(result, spec)
+        if len(result := chunks.flat_bytes(result)) > limit:
+            raise chunks.TooLarge
+        return result
+
+
+def _read_only(data: Any, spec: ArraySpec) -> Any:
+    if isinstance(data, np.ndarray):
+        return chunks.read_only(data.astype(spec.dtype, copy=False))
+    return memoryview(data).toreadonly()
+
+
+class _OrAsIntegers:
+    """A serializer after a filter whose stock version hands on the floats' bits as integers."""
+
+    def __init__(self, step: Step) -> None:
+        self._step, self.encode_chunk = step, step.encode_chunk
+
+    def decode_chunk(self, data: Any, spec: ArraySpec, *, limit: int, out: Any = None) -> Any:
+        try:
+            return self._step.decode_chunk(data, spec, limit=limit, out=out)
+        except (ValueError, RuntimeError) as error:
+            if isinstance(error, CodecError) or spec.dtype.kind != "f":
+                raise
+        bits = ArraySpec(spec.shape, f"i{spec.dtype.itemsize}")
+        return chunks.from_integer_bits(self._step.decode_chunk(data, bits, limit=limit), spec.dtype)
+
+
+class _Guard:
+    """Decodes what a lossy codec encoded. If a value is spoilt, it finds another encoding, or raises.
+
+    Our own codecs keep their bound and their spec's fill value by themselves. What the codecs before them
+    did, and what the array's attributes say, they don't know.
+    """
+
+    def __init__(self, stage: Stage, step: Step) -> None:
+        self._stage, self._step, self.decode_chunk = stage, step, step.decode_chunk
+        source, fill = stage.source, special_fill(stage.source.spec)
+        self._is_ours = registry.is_built_in(type(stage.codec))
+        self._checks_bound = source.origin is not None or not self._is_ours
+        kept = [value for value in source.kept if value != fill]
+        self._kept = kept if self._is_ours or fill is None else [fill, *kept]
+        self._marks = [mark for mark in source.marks if np.isfinite(mark)]  # any bound keeps the others
+        self.has_work = bool(self._checks_bound or self._kept or self._marks)
+
+    def encode_chunk(self, data: Array, spec: ArraySpec) -> Any:
+        encoded = self._step.encode_chunk(data, spec)
+        decoded = self._decoded(encoded, spec)
+        wrong = self._spoilt(data, decoded, spec)
+        if not wrong.any():
+            return encoded
+        mended = self._mended(data, encoded, wrong, spec)
+        if mended is None or self._spoilt(data, self._decoded(mended, spec), spec).any():
+            first = int(np.argmax(wrong.reshape(-1)))
+            reason = self._reason(data.reshape(-1)[first], decoded.reshape(-1)[first])
+            raise_loss(self._stage.codec, data, wrong, reason)
+        return mended
+
+    def _decoded(self, encoded: Any, spec: ArraySpec) -> Array:
+        decoded: Array = self._step.decode_chunk(encoded, spec, limit=spec.nbytes)
+        if (origin := self._stage.source.origin) is None:
+            return decoded
+        with np.errstate(all="ignore"):  # the filter that widened these values will narrow them again
+            return decoded.astype(origin).astype(decoded.dtype)
+
+    def _spoilt(self, data: Array, decoded: Array, spec: ArraySpec) -> Array:
+        found = [(data == value) & (decoded != value) for value in self._kept]
+        found += [is_mark(data, mark) != is_mark(decoded, mark) for mark in self._marks]
+        if self._stage.source.entangled:  # its bound was zero when it was judged
+            found.append(differs(data, decoded))
+        elif self._checks_bound:
+            bound = self._stage.codec.error_bound(chunks.read_only(data), spec)
+            if data.dtype.kind in "fc" and not self._is_ours and np.any(bound):
+                # A user's bound rarely allows for the rounding of the arithmetic that decodes.
+                bound = bound + 2 * float(np.finfo(data.dtype).eps) * np.abs(data).astype(np.float64)
+            found.append(outside_bound(data, decoded, bound))
+        return np.asarray(found[0] if len(found) == 1 else np.logical_or.reduce(found))
+
+    def _mended(self, data: Array, encoded: Any, wrong: Array, spec: ArraySpec) -> Any:
+        """Return another encoding to try: the lossless twin's, or one with the spoilt cells as given."""
+        stage = self._stage
+        if (twin := stage.codec.lossless_twin()) is not None:
+            return unguarded(Stage(twin, stage.source, stage.result)).encode_chunk(data, spec)
+        output = stage.codec._traits.output
+        if not isinstance(encoded, np.ndarray) or encoded.shape != data.shape:
             return None
-
-
-def refuse_after_delta(codec: Codec, spec: ArraySpec) -> None:
-    if notes_of(spec).exact:
-        raise ConfigError(
-            f"{codec._title} is lossy, and after Delta or a change of type its errors would have no "
-            "bound: put it first",
-            codec=codec._title,
-        )
-
-
-def special_fill(spec: ArraySpec) -> Any:
-    """Return the fill value if a lossy codec must look out for it: a finite number that isn't plain zero."""
-    fill = spec.fill_value
-    if fill is None or spec.dtype.kind not in "iufc" or (fill == 0 and not notes_of(spec).zero_matters):
+        if output == "values" or (output is None and encoded.dtype == data.dtype):
+            with np.errstate(all="ignore"):
+                return np.where(wrong, data.astype(encoded.dtype, copy=False), encoded)
         return None
-    return fill if np.isfinite(fill) else None
+
+    def _reason(self, value: Any, decoded: Any) -> str:
+        if value in self._marks or decoded in self._marks:
+            return mark_reason(decoded, is_missing=value in self._marks)
+        if value in self._kept:
+            return f"(the fill value), which would come back as {decoded!s}: use another fill_value"
+        return f"within its bound, as it would come back as {decoded!s}: use another codec for such values"
 
 
-def as_restored(values: Array, spec: ArraySpec) -> Array:
-    """Return what becomes of decoded values when an `AsType` before this codec narrows them again."""
-    if (origin := notes_of(spec).origin) is None:
-        return values
-    with np.errstate(all="ignore"):
-        return values.astype(origin).astype(values.dtype)
-
-
-def differs(first: Array, second: Array) -> Array:
-    """Mark where two arrays differ, taking NaN and NaT as equal to themselves."""
-    result: Array
-    if first.dtype.names:
-        fields = (differs(first[name], second[name]) for name in first.dtype.names)
-        result = np.any([field.any(axis=tuple(range(first.ndim, field.ndim))) for field in fields], axis=0)
-    elif first.dtype.kind == "c":
-        result = differs(first.real, second.real) | differs(first.imag, second.imag)
-    elif first.dtype.kind in "fmM":
-        result = (first != second) & ~(np.isnan(first) & np.isnan(second))
-    else:
-        result = first != second
-    return result
-
-
-def distance(first: Array, second: Array) -> Array:
-    """Return the absolute difference of two arrays of one dtype, with no overflow for integers."""
-    if first.dtype.kind == "f":
-        with np.errstate(over="ignore", invalid="ignore"):
-            gap: Array = np.abs(np.subtract(first, second, dtype=np.float64))
-        return gap
-    gap = np.maximum(first, second) - np.minimum(first, second)
-    return gap.view(f"u{first.itemsize}")
-
-
-def outside_bound(data: Array, decoded: Array, bound: Any) -> Array:
-    """Mark values that moved further than `bound`, or from or to NaN or an infinity."""
-    wrong: Array = ~(distance(data, decoded) <= bound)
-    return wrong & differs(data, decoded) if wrong.any() else wrong
-
-
-def outside_range(values: Array, dtype: np.dtype[Any]) -> Array | None:
-    """Mark whole numbers that an integer dtype cannot hold, NaN included. `None` if it holds them all."""
-    if values.size == 0:
-        return None
-    low, high = integer_range(dtype)
-    # Python compares integers with floats exactly, where NumPy would round the limit.
-    if low <= values.item(values.argmin()) and values.item(values.argmax()) <= high:
-        return None
-    if values.dtype.kind == "f":
-        wide = values.astype(np.float64)
-        return ~((wide >= float(low)) & (wide < float(high + 1)))
-    return (values < low) | (values > high)
-
-
-def integer_range(dtype: np.dtype[Any]) -> tuple[int, int]:
-    bits = 8 * dtype.itemsize
-    return (0, (1 << bits) - 1) if dtype.kind == "u" else (-(1 << bits - 1), (1 << bits - 1) - 1)
-
-
-def lose(codec: Codec, data: Array, wrong: Array, how: str) -> NoReturn:
-    """Raise for the first value of `data` that `wrong` marks."""
-    value = data.reshape(-1)[np.argmax(wrong.reshape(-1))]
-    detail = value if value.dtype.kind in "mM" else value.item()
-    raise DataLossError(f"{codec._title} cannot store {value!s} {how}", codec=codec._title, value=detail)
+def mark_reason(decoded: Any, *, is_missing: bool) -> str:
+    """Complete the message for a value that would start or stop meaning missing data."""
+    way_out = "choose a _FillValue that the codecs keep and that is far from the data, or other codecs"
+    if is_missing:
+        return f"(the mark for missing data), which would come back as {decoded!s}: {way_out}"
+    return f"because it would come back as {decoded!s}, the mark for missing data: {way_out}"

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any, NoReturn
 
 import numpy as np
@@ -92,8 +93,35 @@ def dtype(codec: object, name: str, kinds: str, allowed: str, *, optional: bool 
     put(codec, **{name: parsed.str})
 
 
+def require(codec: object, name: str) -> None:
+    """Refuse to store a codec whose field has not been inferred yet."""
+    if getattr(codec, name) is None:
+        title = type(codec).__name__
+        raise ConfigError(
+            f"{title} has not met an array yet, so its {name} is unknown: pass {name}=, "
+            "or give zarr_kwargs the array as like=",
+            codec=title,
+        )
+
+
+def parse_numbers(config: dict[str, Any], *names: str) -> None:
+    """Read stored numbers that are spelt as text, as older netCDF writes them."""
+    for name in names:
+        if isinstance(text := config.get(name), str):
+            with suppress(ValueError):
+                config[name] = int(text) if text.strip().lstrip("+-").isdigit() else float(text)
+
+
 def clamp(config: dict[str, Any], name: str, low: int, high: int, *, below: int | None = None) -> None:
     """Bring a stored integer into range. A library may read one that is too low as `below`."""
+    parse_numbers(config, name)
     value = config.get(name)
-    if isinstance(value, int | float):
-        config[name] = below if value < low and below is not None else min(max(int(value), low), high)
+    if isinstance(value, int | float) and value == value:
+        config[name] = below if value < low and below is not None else int(min(max(value, low), high))
+
+
+def translate(config: dict[str, Any], name: str, spellings: Mapping[str, Any]) -> None:
+    """Replace a stored word, in any case, with the value that it stands for."""
+    if isinstance(word := config.get(name), str):
+        config[name] = spellings.get(word.lower(), word)
+    parse_numbers(config, name)

@@ -1,7 +1,8 @@
-"""Which class has which name."""
+"""Which class has which stored name."""
 
 import importlib
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 from zarr.registry import register_codec
@@ -9,51 +10,59 @@ from zarr.registry import register_codec
 from codecjar._zarr_compat import zarr_codec_paths
 from codecjar.errors import ConfigError
 
-_FAMILIES = "blocks casting checksums deflate delta pcodec rounding scaling shuffle streams zfp zstd"
-
 _built_in: dict[str, Any] = {}
-
-USER_DEFINED: dict[str, Any] = {}
-"""Other people's subclasses of our bases, by stored name."""
+_user_defined: dict[str, Any] = {}
 
 
 @cache
 def built_in() -> dict[str, Any]:
-    """Return our codecs by numcodecs id. zarr keeps its own classes for these names."""
-    for family in _FAMILIES.split():
-        importlib.import_module(f"codecjar.codecs.{family}")
+    """Return our codecs by `codec_name`: those of `checksums`, and of every module in a folder beside it."""
+    here = Path(__file__).parent
+    families = [f"{path.parent.name}.{path.stem}" for path in here.glob("*/[a-z]*.py")]
+    if not families:  # the package is in a zip file. pkgutil is slow to import, so only then
+        import pkgutil
+
+        found = pkgutil.walk_packages([str(here)], f"{__package__}.")
+        families = [name for module in found if "." in (name := module.name.removeprefix(f"{__package__}."))]
+    for family in "checksums", *sorted(families):
+        importlib.import_module(f"{__package__}.{family}")
     return dict(sorted(_built_in.items()))
 
 
-def is_built_in_name(name: str | None) -> bool:
-    """Say whether a class that exists has one of our codecs' names, without loading the other families."""
-    return name in _built_in
+def all_classes() -> list[Any]:
+    return [*built_in().values(), *_user_defined.values()]
 
 
 def is_built_in(cls: type) -> bool:
     return cls.__module__.partition(".")[0] == "codecjar"
 
 
-def register(name: str, cls: Any) -> None:
-    """Give `name` to `cls`, unless a different class has it. Defining a class again replaces the old one."""
-    if not isinstance(name, str) or not name:
-        raise ConfigError(f"{cls.__name__}: codec_name must be a non-empty string, not {name!r}")
-    if is_built_in(cls):
-        _built_in[name] = cls
+def register(cls: Any) -> None:
+    """Give a class its stored name, unless a different class has it. Defining a class again replaces it."""
+    if is_built_in(cls):  # zarr keeps its own classes for these names
+        _built_in[cls.codec_name] = cls
         return
-    path = _path(cls)
-    owners = {_path(known)} if (known := lookup(name)) else zarr_codec_paths(name)
+    name, path = cls._traits.stored_as, _path(cls)
+    owners = {_path(known)} if (known := by_name(name)) else zarr_codec_paths(name)
     # An entry point may name the class by a shorter path than that of its module.
     mine = {owner for owner in owners if owner == path or (not known and _same_package(owner, path))}
     if others := owners - mine:
         raise ConfigError(f"codec_name {name!r} belongs to {min(others)}: give {cls.__name__} another name")
-    USER_DEFINED[name] = cls
+    _user_defined[name] = cls
     register_codec(name, cls, qualname=path)
 
 
-def lookup(name: str) -> Any:
-    """Return the class for a stored name in either spelling, or `None`."""
-    return USER_DEFINED.get(name) or built_in().get(name.removeprefix("numcodecs."))
+def by_name(name: str) -> Any:
+    """Return the class for a name of format 3, or `None`. An id of format 2 serves as a name too."""
+    for cls in all_classes():
+        if name == cls._traits.stored_as or name in cls._traits.also_read_as:
+            return cls
+    return by_id(name.removeprefix("numcodecs."))
+
+
+def by_id(codec_id: str) -> Any:
+    """Return the class for an id of format 2, or `None`."""
+    return next((cls for cls in all_classes() if cls._traits.format_2_id == codec_id), None)
 
 
 def _path(cls: type) -> str:

@@ -1,9 +1,10 @@
 """Runs the batches that zarr hands to a pipeline."""
 
-from collections.abc import Callable, Iterator
+import asyncio
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 from zarr.storage import StorePath
@@ -19,8 +20,6 @@ from codecjar.engine.shards import Layout
 from codecjar.errors import DataLossError
 from codecjar.spec import Array
 
-Layouts: TypeAlias = Callable[[compat.ZarrSpec], Layout]
-
 _INLINE_BYTES = 1 << 18
 _PRESENT, _MISSING = {"status": "present"}, {"status": "missing"}
 
@@ -34,11 +33,11 @@ def suits(batch: list[Any], buffer: Any) -> bool:
     )
 
 
-async def read(layouts: Layouts, batch: list[Any], out: Array, drop_axes: tuple[int, ...]) -> tuple[Any, ...]:
+async def read(pipeline: Any, batch: list[Any], out: Array, drop_axes: tuple[int, ...]) -> tuple[Any, ...]:
     missing: set[str] = set()
     places = _Places(batch)
     request = Request(out, _is_basic(batch, drop_axes), tuple(drop_axes), notes_missing=True)
-    for layout, tasks in places.by_layout(layouts):
+    for layout, tasks in await places.by_layout(pipeline, writing=False):
         if places.keys is None:
             missing |= await Transfer(places.locate, layout, request).read(tasks)
             continue
@@ -49,13 +48,13 @@ async def read(layouts: Layouts, batch: list[Any], out: Array, drop_axes: tuple[
     return tuple(_MISSING if name in missing else _PRESENT for name in places.names)
 
 
-async def write(layouts: Layouts, batch: list[Any], value: Array, drop_axes: tuple[int, ...]) -> None:
+async def write(pipeline: Any, batch: list[Any], value: Array, drop_axes: tuple[int, ...]) -> None:
     batch = [item for item in batch if not is_empty(item[2])]  # older zarr hands those on
     if not batch:
         return
     places = _Places(batch)
     request = Request(np.asarray(value), _is_basic(batch, drop_axes), tuple(drop_axes))
-    for layout, tasks in places.by_layout(layouts):
+    for layout, tasks in await places.by_layout(pipeline, writing=True):
         try:
             await write_tasks(places.store, places.locate, layout, tasks, request)
         except DataLossError as error:
@@ -95,9 +94,13 @@ class _Places:
         self.names = [item[0].path if in_one_store else f"#{i}" for i, item in enumerate(batch)]
         self.locate = {name: item[0] for name, item in zip(self.names, batch, strict=True)}.__getitem__
 
-    def by_layout(self, layouts: Layouts) -> Iterator[tuple[Layout, list[Task]]]:
+    async def by_layout(self, pipeline: Any, *, writing: bool) -> list[tuple[Layout, list[Task]]]:
         """Group the tasks by the shape of their chunks, which varies on a rectilinear grid."""
         groups: dict[tuple[int, ...], tuple[compat.ZarrSpec, list[Task]]] = {}
         for name, (_, spec, selection, place, complete) in zip(self.names, self._batch, strict=True):
             groups.setdefault(spec.shape, (spec, []))[1].append((name, selection, place, complete))
-        return ((layouts(spec), tasks) for spec, tasks in groups.values())
+        array = pipeline.facts.array_of(self._batch[0][0])
+        return [
+            (await asyncio.to_thread(pipeline.layout, spec, array, writing=writing), tasks)
+            for spec, tasks in groups.values()
+        ]

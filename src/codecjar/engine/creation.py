@@ -7,11 +7,10 @@ import zarr
 from zarr.codecs import BytesCodec
 
 from codecjar import _zarr_compat as compat
-from codecjar.codecs.flavours import listed
-from codecjar.codecs.roles import existing_array
+from codecjar.codecs.flavours import by_role, listed
+from codecjar.codecs.formats import for_format_2, for_format_3
+from codecjar.codecs.opening import existing_array, with_our_names
 from codecjar.engine.handle import adopt
-from codecjar.formats import for_format_2, for_format_3
-from codecjar.pipeline.binding import by_role
 from codecjar.spec import ArraySpec
 
 _DECIDES_THE_CHUNKS = ("shape", "dtype", "data", "chunks", "shards", "fill_value", "zarr_format", "order")
@@ -25,7 +24,8 @@ def create(make: Callable[..., Any], options: dict[str, Any]) -> zarr.Array[Any]
     given = {name: value for name, value in given.items() if not (isinstance(value, str) and value == "auto")}
     if given:
         options.update(_codec_arguments(_rehearsal(options), given))
-    with existing_array():  # our checks knew the true chunk and dtype, which zarr's calls to the codecs don't
+    # Our checks knew the true chunk and dtype, which zarr's calls to the codecs don't.
+    with existing_array(), with_our_names():
         array = adopt(make(**options, write_data=False))
     if data is not None and write_data:
         array[...] = data

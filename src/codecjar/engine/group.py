@@ -3,19 +3,23 @@
 import functools
 import os
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
 import zarr
 
-from codecjar import _zarr_compat as compat
+from codecjar.codecs.opening import existing_array, with_our_names
 from codecjar.engine import pickling
 from codecjar.engine.arrival import anchored, arrive
 from codecjar.engine.creation import create
 from codecjar.engine.handle import adopt
 
-_RETURN_NODES = (
-    "__getitem__ get get_array get_group members groups group_values arrays array_values update_attributes "
+_OPEN_NODES = (
+    "__getitem__ __contains__ __iter__ __len__ get get_array get_group members nmembers keys groups "
+    "group_keys group_values arrays array_keys array_values tree info_complete update_attributes"
+)
+_CREATE_NODES = (
     "create_hierarchy create_group require_group require_groups create_dataset require_dataset "
     "array empty zeros ones full empty_like zeros_like ones_like full_like"
 )
@@ -48,7 +52,8 @@ class GroupHandle(zarr.Group, metaclass=_SameAsGroup):
 
     def require_array(self, name: str, **options: Any) -> zarr.Array[Any]:
         if name in self:
-            return adopt(super().require_array(name, **options))
+            with with_our_names(), existing_array():
+                return adopt(super().require_array(name, **options))
         options.pop("exact", None)
         return self.create_array(name, **options)
 
@@ -78,10 +83,10 @@ def adopt_nodes(result: Any) -> Any:
     return tuple(map(adopt_nodes, result)) if type(result) is tuple else result
 
 
-def _adopting(method: Callable[..., Any]) -> Callable[..., Any]:
+def _adopting(method: Callable[..., Any], *, creates: bool) -> Callable[..., Any]:
     @functools.wraps(method)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        with compat.quiet_wrappers():
+        with with_our_names(), nullcontext() if creates else existing_array():
             result = method(*args, **kwargs)
             result = iter(list(result)) if isinstance(result, Iterator) else result  # zarr opens them lazily
         return adopt_nodes(result)
@@ -89,6 +94,8 @@ def _adopting(method: Callable[..., Any]) -> Callable[..., Any]:
     return wrapper
 
 
-for _name in _RETURN_NODES.split():
+for _name in f"{_OPEN_NODES} {_CREATE_NODES}".split():
     if hasattr(zarr.Group, _name):
-        setattr(GroupHandle, _name, _adopting(getattr(zarr.Group, _name)))
+        setattr(
+            GroupHandle, _name, _adopting(getattr(zarr.Group, _name), creates=_name in _CREATE_NODES.split())
+        )

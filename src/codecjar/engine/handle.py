@@ -13,7 +13,7 @@ from zarr.storage import StorePath
 
 from codecjar import _zarr_compat as compat
 from codecjar._threads import offload
-from codecjar.codecs.roles import existing_array
+from codecjar.codecs.opening import existing_array
 from codecjar.engine import batches, blocking, pickling
 from codecjar.engine.arrival import anchored, arrive
 from codecjar.engine.interrupts import interruptible, stoppable

@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from codecjar._threads import taking_turns
+from codecjar.codecs.values import differs
 from codecjar.errors import DataLossError
 from codecjar.pipeline.chain import Chain
 from codecjar.pipeline.fill import Fill
@@ -74,7 +75,7 @@ class ChunkLayout:
     """One chunk under each key."""
 
     def __init__(self, chain: Chain, *, write_empty: bool) -> None:
-        self.chain, self.fill, self.write_empty = chain, Fill(chain.spec), write_empty
+        self.chain, self.fill, self.write_empty = chain, Fill(chain.plan), write_empty
         self.shape, self.dtype = chain.spec.shape, chain.spec.dtype
         # A variable-length element takes far more work than its reference's few bytes suggest.
         self.nbytes = chain.spec.nbytes * (8 if self.dtype.hasobject else 1)
@@ -124,7 +125,7 @@ class ChunkLayout:
         if chunk is None or chunk.shape != self.shape:
             chunk = self.load(old)
             request.assign(chunk, selection, place)
-        return self.encode(chunk, lambda: request.extent_of(task, self.shape), rewrite=old is not None)
+        return self.encode(chunk, lambda: request.extent_of(task, self.shape), old)
 
     def load(self, old: Bytes | None) -> Array:
         """Return a chunk's present values, ready to be changed."""
@@ -134,28 +135,32 @@ class ChunkLayout:
         self.chain.decode_into(old, chunk)
         return chunk
 
-    def encode(self, chunk: Array, extent: Extent, *, rewrite: bool) -> Bytes | None:
+    def encode(self, chunk: Array, extent: Extent, old: Bytes | None = None) -> Bytes | None:
+        """Encode a chunk. `old` is what it replaces, if some of its values came from there."""
         if chunk.dtype != self.dtype:
             chunk = chunk.astype(self.dtype)
         if not self.write_empty and self.fill.covers(chunk):
             return None
-        chain = self.chain.for_rewrite if rewrite else self.chain
+        chain, kept = self.chain if old is None else self.chain.for_rewrite, None
+        if old is not None and chain.check.may_drift:
+            kept = np.asarray(~differs(chunk, chain.decode(old)))
         try:
-            return chain.encode(chunk)
+            return chain.encode(chunk, kept)
         except DataLossError:
             inside = extent()
             if inside is None or inside == self.shape:
                 raise
         # Perhaps only the padding is at fault. The codecs may run through the chunk in C or F order.
+        real = np.zeros(chunk.shape, bool)
+        real[tuple(map(slice, inside))] = True
+        kept = None if kept is None else kept & real
         try:
-            return chain.encode(_repadded(chunk, inside))
+            return chain.encode(_repadded(chunk, real), kept)
         except DataLossError:
-            return chain.encode(_repadded(chunk.T, inside[::-1]).T)
+            return chain.encode(_repadded(chunk.T, real.T).T, kept)
 
 
-def _repadded(chunk: Array, inside: tuple[int, ...]) -> Array:
+def _repadded(chunk: Array, real: Array) -> Array:
     """Give each cell beyond the array the last real value before it, which suits every codec."""
-    real = np.zeros(chunk.shape, bool)
-    real[tuple(map(slice, inside))] = True
     source = np.maximum.accumulate(np.where(real.reshape(-1), np.arange(chunk.size), 0))
     return chunk.reshape(-1)[source].reshape(chunk.shape)

@@ -1,12 +1,13 @@
 """`create_array`, `open_array` and `open_group`."""
 
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
 import zarr
 from zarr.storage import StorePath
 
-from codecjar import _zarr_compat as compat
+from codecjar.codecs.opening import existing_array, with_our_names
 from codecjar.engine.creation import create
 from codecjar.engine.group import adopt_nodes
 from codecjar.engine.handle import adopt
@@ -30,7 +31,8 @@ def open_array(store: Any = None, **options: Any) -> zarr.Array[Any]:
     `store` may also be an open zarr array, which is left as it is. `mode="r"` and `config` then apply.
     """
     if not isinstance(store, zarr.Array | zarr.AsyncArray):
-        with compat.quiet_wrappers():
+        creating = "shape" in options or options.get("mode") in ("w", "w-")
+        with with_our_names(), nullcontext() if creating else existing_array():
             return adopt(zarr.open_array(store, **options))
     inner, config = getattr(store, "async_array", store), options.pop("config", None)
     mode, place = options.pop("mode", None), inner.store_path
@@ -56,7 +58,7 @@ def open_group(store: Any = None, **options: Any) -> zarr.Group:
     """
     if not isinstance(store, zarr.Group) or options:
         place = _for_mode(store.store_path, options.get("mode")) if isinstance(store, zarr.Group) else store
-        with compat.quiet_wrappers():
+        with with_our_names(), existing_array():
             store = zarr.open_group(place, **options)
     group: zarr.Group = adopt_nodes(store)
     return group

@@ -9,8 +9,8 @@ from zarr.codecs import ShardingCodec
 from zarr.storage import StorePath
 
 from codecjar import _zarr_compat as compat
-from codecjar.codecs.flavours import portable
-from codecjar.codecs.roles import existing_array
+from codecjar.codecs.flavours import is_interchangeable, listed, portable
+from codecjar.codecs.opening import existing_array, with_our_names
 from codecjar.engine.store_recipes import _build_store, recipe_for
 from codecjar.errors import ConfigError
 
@@ -30,6 +30,13 @@ def describe(node: Any, *, own_copy: bool = False) -> dict[str, Any]:
     if metadata.zarr_format == 3:  # as objects: a worker may be unable to look a user's codec up by name
         document["codecs"] = list(map(_travelling, metadata.codecs))
         state["big_endian"] = node.dtype.byteorder == ">"
+    else:  # likewise, but by class: an instance may hold what doesn't pickle
+        foreign = [
+            c for c in (*(metadata.filters or ()), *listed(metadata.compressor)) if not is_interchangeable(c)
+        ]
+        state["classes"] = {c.codec_id: type(c) for c in foreign if "<locals>" not in type(c).__qualname__}
+    if settings := node.codec_pipeline.facts.settings:
+        state["settings"] = settings
     return state | {"metadata": document, "config": dataclasses.asdict(node.config)}
 
 
@@ -48,6 +55,20 @@ def deep_copy(node: Any, memo: dict[int, Any]) -> Any:
     return _restore(copy.deepcopy(describe(node, own_copy=True), memo), True)
 
 
+def _with_classes(document: dict[str, Any], classes: dict[str, Any]) -> dict[str, Any]:
+    """Build the codecs of format 2 whose classes travelled, as this process may not have registered them."""
+
+    def built(config: Any) -> Any:
+        if config is None or config["id"] not in classes:
+            return config
+        return classes[config["id"]].from_config({key: value for key, value in config.items() if key != "id"})
+
+    if not classes:
+        return document
+    filters = document["filters"] and list(map(built, document["filters"]))
+    return document | {"filters": filters, "compressor": built(document["compressor"])}
+
+
 def _restore(state: dict[str, Any], blocking: bool) -> Any:
     from codecjar.engine.group import GroupHandle
     from codecjar.engine.handle import AsyncHandle, adopt
@@ -59,9 +80,13 @@ def _restore(state: dict[str, Any], blocking: bool) -> Any:
         return GroupHandle(
             compat.group_from(place, state["zarr_format"], state["attributes"]), unpickled=True
         )
-    with existing_array():
-        metadata = compat.array_metadata(state["metadata"], big_endian=state.get("big_endian", False))
+    with existing_array(), with_our_names():
+        metadata = compat.array_metadata(
+            _with_classes(state["metadata"], state.get("classes", {})),
+            big_endian=state.get("big_endian", False),
+        )
     array = AsyncHandle(metadata, place, compat.known_config(state["config"]))
+    array.codec_pipeline.facts.settings.update(state.get("settings", {}))  # type: ignore[attr-defined]
     array.check_on_first_use()
     return adopt(array) if blocking else array
 

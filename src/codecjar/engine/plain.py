@@ -23,7 +23,9 @@ class PlainAccess:
     def __init__(self, array: Any, edges: tuple[int, ...]) -> None:
         self.metadata, self.store = array.metadata, array.store_path.store
         spec = compat.chunk_spec(self.metadata, array.config, edges)
-        self.layout = array.codec_pipeline.layout(spec)
+        self._layout_of = partial(array.codec_pipeline.layout, spec, array.store_path)
+        self.layout = self._layout_of()
+        self._is_exact = self.layout.chain.plan.is_exact
         self.dtype, self._order = spec.dtype.to_native_dtype(), spec.config.order
         self._prefix = f"{array.store_path.path}/".lstrip("/")
         self._keys = blocking.direct_access(self.store)
@@ -58,10 +60,11 @@ class PlainAccess:
         if values.size:
             self.store._check_writable()
             request = Request(with_all_axes(values, ranges), True, extent=self.extent)
+            layout = self.layout if self._is_exact else self._layout_of(writing=True)
             if self._keys is None:
-                self._on_loop(Transfer(self.locate, self.layout, request).write(self._tasks(ranges)))
+                self._on_loop(Transfer(self.locate, layout, request).write(self._tasks(ranges)))
             else:
-                blocking.write(self._keys, self.layout, self._tasks(ranges), request)
+                blocking.write(self._keys, layout, self._tasks(ranges), request)
         return True
 
     def _tasks(self, ranges: list[range]) -> Iterator[Task]:

@@ -110,8 +110,8 @@ class ShardLayout:
             if partial:
                 values, chunk = chunk, inner.load(pieces[number])
                 chunk[inside] = values
-            rewrite = (partial or merged) and pieces[number] is not None and not task[3]
-            pieces[number] = inner.encode(chunk, lambda: self._extent(number, task, request), rewrite=rewrite)
+            old = pieces[number] if (partial or merged) and not task[3] else None
+            pieces[number] = inner.encode(chunk, lambda: self._extent(number, task, request), old)
 
         for_each(write_part, parts, inner.nbytes)
 

@@ -10,10 +10,11 @@ from typing import TYPE_CHECKING, Any, Self
 import zarr
 from zarr.codecs import ShardingCodec
 from zarr.registry import register_pipeline
-from zarr.storage import MemoryStore
+from zarr.storage import MemoryStore, StorePath
 
 from codecjar import _zarr_compat as compat
 from codecjar.codecs.registry import is_built_in
+from codecjar.engine.facts import ArrayFacts
 
 if TYPE_CHECKING:
     from codecjar.engine.shards import Layout
@@ -42,27 +43,42 @@ class ZarrPipeline(compat.BatchedCodecPipeline):
         shape = compat.stored_chunk_shape(array_metadata)
         # Opening yields zarr's classes, so ours mean a new array. Older zarr showed them too little to judge.
         if shape is not None and _holds_ours(codecs):
-            from codecjar.codecs.roles import is_existing_array
-            from codecjar.formats import for_format_3
+            from codecjar.codecs.formats import for_format_3
+            from codecjar.codecs.opening import is_existing_array
 
             if not is_existing_array():
                 spec = compat.from_zarr_spec(compat.chunk_spec(array_metadata, None, shape))
                 for_format_3(codecs, spec, sets_byte_order=True)
         pipeline = cls.from_codecs(codecs)
+        vars(pipeline)["_facts"] = ArrayFacts.of(array_metadata)
         if isinstance(store, MemoryStore) and type(compat.memory_of(store)) is dict:  # not a shared mapping
             vars(pipeline)["_memory_owner"] = os.getpid()
         return pipeline
 
-    def layout(self, spec: compat.ZarrSpec) -> Layout:
-        """Return how chunks of this spec are coded."""
+    @property
+    def facts(self) -> ArrayFacts:
+        """What is known of the array. Nothing is, inside zarr's own code for shards."""
+        facts: ArrayFacts = vars(self).get("_facts") or ArrayFacts()
+        return facts
+
+    def layout(self, spec: compat.ZarrSpec, array: StorePath | None, *, writing: bool = False) -> Layout:
+        """Return how chunks of this spec are coded. It may read the metadata at `array`, and so block."""
+        layout = self._layout(spec, array, ())
+        if writing and not layout.chain.plan.is_exact:
+            return self._layout(spec, array, self.facts.marks(spec, array))
+        return layout
+
+    def _layout(self, spec: compat.ZarrSpec, array: StorePath | None, marks: tuple[Any, ...]) -> Layout:
+        from codecjar.codecs.formats import plan_stored
         from codecjar.engine.shards import layout_for
-        from codecjar.formats import bind_stored
+        from codecjar.pipeline.binding import bind
 
         write_empty = spec.config.write_empty_chunks
-        key = spec.shape, spec.dtype, compat.from_zarr_spec(spec), spec.config.order, write_empty
+        key = spec.dtype, compat.from_zarr_spec(spec), spec.config.order, write_empty, repr(marks)
         layouts: dict[Any, Layout] = vars(self).setdefault("_layouts", {})
         if key not in layouts:
-            layouts[key] = layout_for(bind_stored(list(self), spec), write_empty=write_empty)
+            plan = plan_stored(list(self), spec, self.facts.provenance(spec, array), marks)
+            layouts[key] = layout_for(bind(plan), write_empty=write_empty)
         return layouts[key]
 
     async def read(self, batch_info: Iterable[Any], out: Any, drop_axes: tuple[int, ...] = ()) -> Any:
@@ -71,7 +87,7 @@ class ZarrPipeline(compat.BatchedCodecPipeline):
         batch = list(batch_info)
         if not batches.suits(batch, out):
             return await super().read(batch, out, drop_axes)
-        return await batches.read(self.layout, batch, out.as_ndarray_like(), drop_axes)
+        return await batches.read(self, batch, out.as_ndarray_like(), drop_axes)
 
     async def write(self, batch_info: Iterable[Any], value: Any, drop_axes: tuple[int, ...] = ()) -> None:
         from codecjar.engine import batches
@@ -81,7 +97,7 @@ class ZarrPipeline(compat.BatchedCodecPipeline):
             warnings.warn(COPY_WARNING, RuntimeWarning, stacklevel=1)
         if not batches.suits(batch, value):
             return await super().write(batch, value, drop_axes)
-        return await batches.write(self.layout, batch, value.as_ndarray_like(), drop_axes)
+        return await batches.write(self, batch, value.as_ndarray_like(), drop_axes)
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_layouts"}
@@ -98,13 +114,18 @@ class Enabled:
     """What `enable` returns: a context manager, or call `disable`."""
 
     def __init__(self, previous: str) -> None:
+        from codecjar.codecs.opening import loan
+
         self._previous: str | None = previous
+        self._loan = loan
+        loan.begin()
 
     def disable(self) -> None:
         """Give new arrays the pipeline that they would have had. Open arrays keep ours."""
         previous, self._previous = self._previous, None
         if previous is not None:
             zarr.config.set({_SETTING: previous})
+            self._loan.end()
 
     def __enter__(self) -> Self:
         return self

@@ -6,15 +6,15 @@ from typing import Any, TypeVar
 import numpy as np
 from zarr.codecs import BytesCodec
 
-from codecjar.codecs.blocks import LZ4, Blosc
 from codecjar.codecs.checksums import Fletcher32
-from codecjar.codecs.deflate import Zlib
+from codecjar.codecs.compressors.blocks import LZ4, Blosc
+from codecjar.codecs.compressors.deflate import Zlib
+from codecjar.codecs.compressors.shuffle import Shuffle
+from codecjar.codecs.compressors.streams import BZ2
+from codecjar.codecs.compressors.zstd import Zstd
+from codecjar.codecs.fitting import usable_fill
 from codecjar.codecs.flavours import as_codec, is_numcodec, listed
-from codecjar.codecs.shuffle import Shuffle
-from codecjar.codecs.streams import BZ2
-from codecjar.codecs.zstd import Zstd
 from codecjar.errors import ConfigError
-from codecjar.formats import usable_fill
 from codecjar.interop.zarr_arguments import check_format, zarr_kwargs
 from codecjar.spec import ArraySpec
 

@@ -6,13 +6,13 @@ from zarr.codecs import BytesCodec, VLenBytesCodec, VLenUTF8Codec
 
 from codecjar._libraries import library
 from codecjar._zarr_compat import enum_text
-from codecjar.codecs.blocks import LZ4, Blosc
 from codecjar.codecs.checksums import Fletcher32
-from codecjar.codecs.deflate import GZip, Zlib
+from codecjar.codecs.compressors.blocks import LZ4, Blosc
+from codecjar.codecs.compressors.deflate import GZip, Zlib
+from codecjar.codecs.compressors.shuffle import Shuffle
+from codecjar.codecs.compressors.streams import BZ2
+from codecjar.codecs.compressors.zstd import Zstd
 from codecjar.codecs.flavours import as_codec, listed
-from codecjar.codecs.shuffle import Shuffle
-from codecjar.codecs.streams import BZ2
-from codecjar.codecs.zstd import Zstd
 from codecjar.errors import ConfigError
 from codecjar.spec import ArraySpec
 
@@ -60,6 +60,11 @@ def hdf5_kwargs(codecs: Any, like: Any) -> dict[str, Any]:
     return arguments
 
 
+def for_any_item_size(codecs: list[Any]) -> list[Any]:
+    """Return codecs that HDF5 takes for arrays of every dtype, as it shuffles by each one's own item size."""
+    return [Shuffle() if type(codec) is Shuffle else codec for codec in codecs]
+
+
 def _is_implied(codec: Any) -> bool:
     if type(codec) is BytesCodec:
         return bool(enum_text(codec.endian) != "big")
@@ -83,9 +88,10 @@ def _check_order(codecs: list[Any]) -> None:
 def _compression(codec: Any, spec: ArraySpec) -> dict[str, Any]:
     if isinstance(codec, Zlib | GZip):
         return {"compression": "gzip", "compression_opts": codec.level}
-    plugin = library("hdf5plugin")
+    plugin = library("hdf5plugin>=5", "hdf5")
     if isinstance(codec, Zstd):
-        return dict(plugin.Zstd(clevel=codec.level or 3))
+        # The filter takes its level unsigned. Before hdf5plugin 7, its class refuses a negative one.
+        return {"compression": plugin.ZSTD_ID, "compression_opts": ((codec.level or 3) % 2**32,)}
     if isinstance(codec, Blosc):
         return dict(plugin.Blosc(cname=codec.cname, clevel=codec.clevel, shuffle=codec.resolve(spec).shuffle))
     return dict(plugin.BZip2(blocksize=codec.level) if isinstance(codec, BZ2) else plugin.LZ4())

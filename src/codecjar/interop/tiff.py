@@ -11,6 +11,8 @@ from codecjar.engine.group import adopt_nodes
 from codecjar.errors import ConfigError
 from codecjar.interop.reopen import ReopenStore
 
+_TIFFFILE = "tifffile>=2025.5.21"
+
 
 def open_tiff(path: str | os.PathLike[str], **options: Any) -> zarr.Array[Any] | zarr.Group:
     """Open a TIFF file as a read-only array, or as a group of arrays `"0"`, `"1"`, ... if it is a pyramid.
@@ -25,7 +27,7 @@ def open_tiff(path: str | os.PathLike[str], **options: Any) -> zarr.Array[Any] |
         FileNotFoundError: The file is missing, now or when it is read.
         ConfigError: When it is read, the file's size or modification time has changed.
     """
-    library("tifffile")
+    library(_TIFFFILE, "tiff")
     if options.pop("mode", "r") != "r" or not options.pop("aszarr", True) or "selection" in options:
         raise ConfigError("open_tiff gives a whole, read-only array: leave out mode, aszarr and selection")
     path = os.path.abspath(path)
@@ -57,7 +59,7 @@ class _Unchanged(WrapperStore[Any]):
 
 def _open_tiff_store(path: str, version: tuple[int, int], /, **options: Any) -> _Unchanged:
     _check_unchanged(path, version)
-    store = _Unchanged(library("tifffile").imread(path, aszarr=True, **options))
+    store = _Unchanged(library(_TIFFFILE, "tiff").imread(path, aszarr=True, **options))
     store.path, store.version = path, version
     return store
 

@@ -10,12 +10,11 @@ import zarr
 
 from codecjar import _zarr_compat as compat
 from codecjar._libraries import library
-from codecjar.codecs.shuffle import Shuffle
+from codecjar.codecs.fitting import fitting, usable_fill
+from codecjar.codecs.flavours import by_role
 from codecjar.engine.opening import open_group
 from codecjar.errors import CodecError, ConfigError
-from codecjar.formats import usable_fill
-from codecjar.interop.hdf5 import hdf5_kwargs
-from codecjar.pipeline.binding import by_role, fitting
+from codecjar.interop.hdf5 import for_any_item_size, hdf5_kwargs
 from codecjar.pipeline.value import Pipeline
 from codecjar.spec import Array, ArraySpec
 
@@ -132,9 +131,8 @@ def _has_mask(value: Any) -> bool:
 
 
 def _suited(codecs: tuple[Any, ...], array: Array) -> list[Any]:
-    if array.ndim == 0:  # nothing to gain by a filter, and perhaps digits to lose
-        return [codec for codec in by_role(codecs)[2] if not isinstance(codec, Shuffle)]
-    return fitting(codecs, ArraySpec.of(array))
+    # A scalar has nothing to gain by a filter, and perhaps digits to lose.
+    return fitting(codecs if array.ndim else by_role(codecs)[2], ArraySpec.of(array))
 
 
 class _ZarrTarget:
@@ -174,7 +172,7 @@ class _HDF5Target:
     def __init__(self, group: Any) -> None:
         if not type(group).__module__.startswith("h5py") and not hasattr(group, "visititems"):
             raise ConfigError(f"write_tree takes a zarr or h5py group, not {type(group).__name__}")
-        self.group, self._h5py = group, library("h5py")
+        self.group, self._h5py = group, library("h5py>=3.11", "hdf5")
 
     def find(self, path: str) -> str | None:
         link = self.group.get(path, getlink=True)
@@ -191,8 +189,7 @@ class _HDF5Target:
             self.write(scratch, "array", sample, codecs)
 
     def write(self, group: Any, path: str, array: Array, codecs: list[Any]) -> None:
-        # HDF5 shuffles by each array's own item size.
-        arguments = hdf5_kwargs([Shuffle() if type(codec) is Shuffle else codec for codec in codecs], array)
+        arguments = hdf5_kwargs(for_any_item_size(codecs), array)
         if array.dtype.kind in "TU":
             array = array.astype(object).astype(self._h5py.string_dtype())
         group.create_dataset(path, data=array, **arguments)

@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from codecjar.codecs.flavours import as_codec, listed
+from codecjar.codecs.flavours import as_codec, by_role, listed
+from codecjar.codecs.formats import check_without_array, for_format_2, for_format_3
+from codecjar.codecs.plan import Scope
 from codecjar.errors import ConfigError
-from codecjar.formats import for_format_2, for_format_3
-from codecjar.pipeline.binding import by_role
 from codecjar.spec import ArraySpec
 
 
@@ -40,6 +40,7 @@ def zarr_kwargs(codecs: Any, like: Any = None, *, zarr_format: int = 3) -> dict[
         filters, serializer, compressors = stored[:-1], None, stored[-1:]
     elif spec is None:
         filters, serializer, compressors = by_role(list(map(as_codec, given)))
+        check_without_array(compressors, Scope.FORMAT_3)
     else:
         filters, serializer, compressors = by_role(for_format_3(given, spec, sets_byte_order=False))
     arguments: dict[str, Any] = {"filters": filters} if filters else {}

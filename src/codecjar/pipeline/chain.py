@@ -7,25 +7,45 @@ from typing import Any
 
 import numpy as np
 
-from codecjar.codecs.base import Codec
-from codecjar.codecs.chunks import BYTE, configured_limit, raise_decoding_error
+from codecjar.codecs.chunks import BYTE, UNSIZED, configured_limit, raise_decoding_error
+from codecjar.codecs.guards import Step
+from codecjar.codecs.plan import Plan, Scope
 from codecjar.codecs.roles import BytesBytesCodec
-from codecjar.codecs.shuffle import Shuffle
-from codecjar.errors import CodecError
-from codecjar.pipeline.steps import RawBytes, Step
+from codecjar.codecs.traits import Traits
+from codecjar.pipeline.checks import RoundTripCheck
+from codecjar.pipeline.steps import RawBytes
 from codecjar.spec import Array, ArraySpec, Bytes
 
 
 @dataclass(frozen=True)
-class Stage:
-    """One step, and what reaches it when encoding."""
+class Link:
+    """One step of a chain.
+
+    Attributes:
+        step: What runs.
+        title: Its name in errors.
+        spec: The array that reaches it when encoding, or that its bytes were made from.
+        limit: The most bytes that can reach it. `None` if nothing bounds them.
+        identity: Equal for two links that code alike. `None` for one that changes nothing.
+        on_bytes: It comes after the serializer.
+        exact: Exactly `limit` bytes reach it.
+        is_native: It runs none of someone else's code, which might need an event loop or take long.
+        traits: What it declares, if it is one of our own codecs.
+    """
 
     step: Step
+    title: str
     spec: ArraySpec
     limit: int | None
-    """The most bytes that can reach it. `None` if nothing bounds them."""
+    identity: object
+    on_bytes: bool = False
     exact: bool = False
-    """For a step on bytes: exactly `limit` of them do."""
+    is_native: bool = True
+    traits: Traits | None = None
+
+    @property
+    def decodes_as_is(self) -> bool:
+        return self.traits is not None and self.traits.decodes_as_is
 
 
 class Chain:
@@ -34,59 +54,52 @@ class Chain:
     Attributes:
         size: The length of every encoded chunk, if that is fixed.
         bound: A length that no encoded chunk exceeds, if there is one.
+        signature: Equal for two chains only if each reads the other's bytes.
         always_copies: An encoded chunk never shares memory with its array.
-        is_native: No step runs someone else's code, which might need an event loop or take long.
+        is_native: So are all its links.
         only_views: A decoded chunk is a view of its bytes.
-        refusal: Why these stored codecs can only read.
         for_rewrite: The chain for a chunk with values that were decoded from the store.
     """
 
-    def __init__(
-        self,
-        spec: ArraySpec,
-        filters: Sequence[Stage],
-        serializer: Stage,
-        on_bytes: Sequence[Stage],
-        *,
-        size: int | None,
-        bound: int | None,
-        refusal: CodecError | None,
-    ) -> None:
-        self.spec, self.size, self.bound, self.refusal = spec, size, bound, refusal
-        self.filters, self.serializer, self.on_bytes = filters, serializer, on_bytes
-        self.for_rewrite = self
-        self._encoders = [
-            (stage.step.encode_chunk, stage.spec) for stage in (*filters, serializer, *on_bytes)
-        ]
-        active = [stage for stage in filters if not getattr(stage.step, "_decodes_as_is", False)]
-        stages = [*active, serializer, *on_bytes][::-1]
-        self._decoders = [(s.step.decode_chunk, s.spec, s.limit, s.exact, s.step._title) for s in stages]
+    def __init__(self, plan: Plan, links: Sequence[Link]) -> None:
+        end = plan.stages[-1].result
+        self.plan, self.spec, self.bound, self.links = plan, plan.source.spec, end.bound, links
+        self.size = None if end.stream is None or end.stream is UNSIZED else end.stream.nbytes
+        self.on_bytes = [link for link in links if link.on_bytes]
+        *self.filters, self.serializer = (link for link in links if not link.on_bytes)
+        self.signature = [self.spec.shape, *(link.identity for link in links if link.identity is not None)]
+        self.for_rewrite, self.check = self, RoundTripCheck(plan)
+        self._is_refused = plan.refusal(Scope.ENCODING) is not None
+        self._encoders = [(link.step.encode_chunk, link.spec) for link in links]
+        active = [link for link in self.filters if not link.decodes_as_is]
+        decoding = [*active, self.serializer, *self.on_bytes][::-1]
+        self._decoders = [(d.step.decode_chunk, d.spec, d.limit, d.exact, d.title) for d in decoding]
         # The step whose output is the array's memory is the one to decode straight into it.
-        step = serializer.step
+        step = self.serializer.step
         self._raw_dtype = step.dtype if isinstance(step, RawBytes) and not active else None
-        self._fills_out = len(stages) - (1 if self._raw_dtype is None else 2)
-        self.always_copies = any(
-            isinstance(stage.step, Codec) and not isinstance(stage.step, Shuffle)
-            for stage in (*filters, *stages)
-        )
-        self.is_native: bool = all(getattr(stage.step, "is_native", True) for stage in (*filters, *stages))
-        self.only_views = self._raw_dtype is not None and all(
-            getattr(stage.step, "_decodes_as_view", False) for stage in on_bytes
-        )
+        self._fills_out = len(decoding) - (1 if self._raw_dtype is None else 2)
+        self.always_copies = any(link.traits and not link.traits.returns_views for link in links)
+        self.is_native = all(link.is_native for link in links)
+        self.only_views = self._raw_dtype is not None and all(link.decodes_as_is for link in self.on_bytes)
 
-    def encode(self, array: Array) -> Bytes:
-        """Encode an array of this spec's shape. The result may be a view of it."""
-        if self.refusal is not None:
-            raise type(self.refusal)(*self.refusal.args, codec=self.refusal.codec)
+    def encode(self, array: Array, kept: Array | None = None) -> Bytes:
+        """Encode an array of this spec's shape. The result may be a view of it.
+
+        `kept` marks the cells that were decoded from the store, which must not change again.
+        """
+        if self._is_refused:
+            self.plan.require(Scope.ENCODING)
         data: Any = array
         for encode, spec in self._encoders:
             data = encode(data, spec)
+        if kept is not None or self.check.marks:
+            self.check.run(array, self.decode(data), kept)
         return data  # type: ignore[no-any-return]
 
     def encode_many(self, arrays: list[Array]) -> list[Bytes]:
         """Encode small chunks, with the same results as `encode`."""
         last = self.on_bytes[-1].step if self.on_bytes else None
-        if not isinstance(last, BytesBytesCodec) or self.refusal is not None or len(arrays) < 2:
+        if not isinstance(last, BytesBytesCodec) or self._is_refused or self.check.marks or len(arrays) < 2:
             return [self.encode(array) for array in arrays]
         pieces: list[Any] = arrays
         for encode, spec in self._encoders[:-1]:

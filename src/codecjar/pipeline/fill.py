@@ -4,19 +4,26 @@ from typing import Any
 
 import numpy as np
 
-from codecjar.spec import Array, ArraySpec
+from codecjar.codecs.plan import Plan
+from codecjar.spec import Array
 
 
 class Fill:
-    """A spec's fill value. Without one, unwritten cells read as the dtype's zero."""
+    """A plan's fill value. Without one, unwritten cells read as the dtype's zero."""
 
-    def __init__(self, spec: ArraySpec) -> None:
-        self._spec = spec
+    def __init__(self, plan: Plan) -> None:
+        self._spec = spec = plan.source.spec
         self.value: Array = np.zeros((), spec.dtype)
         if spec.fill_value is not None:
             self.value[()] = spec.fill_value
         self._item: Any = self.value.item() if spec.dtype.kind in "biufSUT" else None
         self._is_nan = spec.dtype.kind == "f" and bool(np.isnan(self.value))
+        self._any_nan = self._is_nan and any(stage.lossy for stage in plan.all_stages())
+        # zarr stores any NaN as the usual one, which is what a missing chunk holds for the next reader.
+        self._is_storable = spec.dtype.kind not in "fc" or all(
+            part == part or part.tobytes() == np.array(np.nan, part.dtype).tobytes()
+            for part in (self.value[()].real, self.value[()].imag)
+        )
 
     def new_chunk(self) -> Array:
         chunk = np.empty(self._spec.shape, self._spec.dtype)
@@ -24,13 +31,15 @@ class Fill:
         return chunk
 
     def covers(self, chunk: Array) -> bool:
-        """Say whether every cell is the fill value. Any NaN counts as NaN, and -0.0 is not 0.0."""
+        """Say whether every cell has the fill value's bits. Under a lossy codec, any NaN counts as NaN."""
         if chunk.size == 0:
             return True
-        if self._is_nan:
-            first = chunk.item(0)
-            return bool(first != first and np.isnan(chunk).all())
-        if self._item is not None and chunk.item(0) != self._item:  # settles most chunks
+        first = chunk.item(0) if self._item is not None else None
+        if first == first if self._is_nan else first != self._item:  # settles most chunks
+            return False
+        if self._any_nan:
+            return bool(np.isnan(chunk).all())
+        if not self._is_storable:
             return False
         dtype = self._spec.dtype
         if dtype.hasobject:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from codecjar.errors import ConfigError, CorruptDataError
+from codecjar.errors import CorruptDataError
 from codecjar.pipeline.chain import Chain
 from codecjar.pipeline.fill import Fill
 from codecjar.spec import Array, ArraySpec, Bytes
@@ -16,25 +16,19 @@ from codecjar.spec import Array, ArraySpec, Bytes
 ABSENT = 2**64 - 1
 
 
-def index_spec(grid: tuple[int, ...]) -> ArraySpec:
-    return ArraySpec((*grid, 2), "<u8")
-
-
 class Shard:
     """Chunks are numbered in C order of their grid, whatever their order in the bytes."""
 
-    _title = "sharding_indexed"
+    TITLE = "sharding_indexed"
 
     def __init__(
         self, inner: Chain, index: Chain, *, index_at_start: bool, write_order: str, write_empty: bool
     ) -> None:
-        if index.size is None:
-            raise ConfigError("a shard's index codecs must have a fixed size: use bytes and a checksum")
-        self.inner, self.fill = inner, Fill(inner.spec)
+        assert index.size is not None
+        self.inner, self.fill = inner, Fill(inner.plan)
         self.index_size, self.index_at_start, self.write_empty = index.size, index_at_start, write_empty
         self.grid = index.spec.shape[:-1]
         self.count = math.prod(self.grid)
-        self.is_native = inner.is_native and index.is_native
         self.index, self._write_order = index, write_order
 
     def read_index(self, data: Bytes) -> Array:
@@ -113,4 +107,4 @@ class Shard:
         return order
 
     def _damaged(self, why: str) -> CorruptDataError:
-        return CorruptDataError(f"this shard is damaged: {why}", codec=self._title)
+        return CorruptDataError(f"this shard is damaged: {why}", codec=self.TITLE)

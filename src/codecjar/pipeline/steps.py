@@ -1,6 +1,6 @@
 """The steps of a chain that aren't codecs of ours: zarr's simple ones, and adapters for everyone else's."""
 
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import zarr.abc.codec
@@ -8,29 +8,16 @@ from numcodecs import vlen
 
 from codecjar import _zarr_compat as compat
 from codecjar._threads import run_coroutine
-from codecjar.codecs import chunks, roles
+from codecjar.codecs import chunks
 from codecjar.errors import ConfigError, DataLossError
 from codecjar.spec import Array, ArraySpec, Bytes
-
-
-class Step(Protocol):
-    """A codec, or one of the classes here. Those have an `identity`, equal if they code alike."""
-
-    @property
-    def _title(self) -> str: ...
-
-    def encode_chunk(self, data: Any, spec: ArraySpec) -> Any: ...
-
-    def decode_chunk(self, data: Any, spec: ArraySpec, *, limit: int, out: Any = None) -> Any: ...
 
 
 class RawBytes:
     """The elements in C order, as `dtype`."""
 
-    _title = "bytes"
-
     def __init__(self, dtype: np.dtype[Any]) -> None:
-        self.dtype = self.identity = dtype
+        self.dtype = dtype
         # A record may have gaps between its fields, which a plain copy leaves as they happen to be.
         self._has_gaps = dtype.names is not None and _packed_size(dtype) != dtype.itemsize
 
@@ -55,9 +42,8 @@ def _packed_size(dtype: np.dtype[Any]) -> int:
 class VariableLength:
     """Strings or byte strings, each after its length."""
 
-    def __init__(self, *, text: bool) -> None:
-        self._title = self.identity = "vlen-utf8" if text else "vlen-bytes"
-        self._codec = vlen.VLenUTF8() if text else vlen.VLenBytes()
+    def __init__(self, name: str) -> None:
+        self._title, self._codec = name, vlen.VLenUTF8() if name == "vlen-utf8" else vlen.VLenBytes()
 
     def encode_chunk(self, data: Array, spec: ArraySpec) -> Bytes:
         items = np.array(data, object, order="C").reshape(-1)  # a copy, as numcodecs refuses a read-only one
@@ -83,10 +69,8 @@ class VariableLength:
 
 
 class Transpose:
-    _title = "transpose"
-
     def __init__(self, order: tuple[int, ...]) -> None:
-        self._order, self.identity = order, None if list(order) == sorted(order) else order
+        self._order = order
         self._inverse = tuple(order.index(axis) for axis in range(len(order)))
 
     def encode_chunk(self, data: Array, spec: ArraySpec) -> Array:
@@ -99,10 +83,8 @@ class Transpose:
 class Reinterpret:
     """The same memory as another dtype: what numcodecs does when a filter's dtype isn't the array's."""
 
-    _title = "view"
-
     def __init__(self, encoded: ArraySpec) -> None:
-        self._encoded = self.identity = encoded
+        self._encoded = encoded
 
     def encode_chunk(self, data: Array, spec: ArraySpec) -> Array:
         return np.ndarray(self._encoded.shape, self._encoded.dtype, np.ascontiguousarray(data, spec.dtype))
@@ -111,45 +93,12 @@ class Reinterpret:
         return np.ndarray(spec.shape, spec.dtype, np.ascontiguousarray(data, self._encoded.dtype))
 
 
-class UserStep:
-    """A user's subclass of our bases: its input is read-only, and its output is checked."""
-
-    is_native = False
-
-    def __init__(self, codec: Any, encoded: ArraySpec | None = None) -> None:
-        self._title = type(codec).__name__
-        self._codec = self.identity = codec
-        self._encoded = encoded
-
-    def encode_chunk(self, data: Any, spec: ArraySpec) -> Any:
-        result = self._codec.encode_chunk(_protected(data, spec), spec)
-        if self._encoded is None:
-            return chunks.flat_bytes(result)
-        return roles.checked_output(self._codec, result, self._encoded)
-
-    def decode_chunk(self, data: Any, spec: ArraySpec, *, limit: int, out: Any = None) -> Any:
-        result = self._codec.decode_chunk(_protected(data, self._encoded or spec), spec, limit=limit, out=out)
-        if not isinstance(self._codec, roles.BytesBytesCodec):
-            return chunks.conform(result, spec)
-        if len(result := chunks.flat_bytes(result)) > limit:
-            raise chunks.TooLarge
-        return result
-
-
-def _protected(data: Any, spec: ArraySpec) -> Any:
-    if isinstance(data, np.ndarray):
-        return chunks.read_only(data.astype(spec.dtype, copy=False))
-    return memoryview(data).toreadonly()
-
-
 class ForeignStep:
     """Any other zarr codec, run through zarr's own interface."""
 
-    is_native = False
-
-    def __init__(self, codec: Any, spec: compat.ZarrSpec) -> None:
-        self._title = type(codec).__name__
-        self._codec, self._spec, self.identity = codec, spec, (codec, spec.config.order)
+    def __init__(self, codec: Any, spec: compat.ZarrSpec, *, may_be_integers: bool) -> None:
+        self._title, self._codec, self._spec = type(codec).__name__, codec, spec
+        self._may_be_integers = may_be_integers
 
     def encode_chunk(self, data: Any, spec: ArraySpec) -> Any:
         result = self._call("encode", data)
@@ -164,9 +113,10 @@ class ForeignStep:
         )
 
     def _conform(self, result: Array, spec: ArraySpec) -> Array:
+        if self._may_be_integers or spec.dtype.kind in "mM":
+            result = chunks.from_integer_bits(result, spec.dtype)
         # zarr converts whatever a codec decodes by assigning it, so its codecs may return any dtype.
-        if result.dtype != spec.dtype and not chunks.stream_dtype_fits(result.dtype, spec):
-            result = result.astype(spec.dtype)
+        result = result.astype(spec.dtype, copy=False)
         return chunks.conform(result, spec)
 
     def _call(self, verb: str, data: Any) -> Any:

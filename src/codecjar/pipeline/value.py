@@ -12,10 +12,12 @@ import zarr.codecs
 from codecjar._zarr_compat import enum_text
 from codecjar.codecs.base import Codec
 from codecjar.codecs.chunks import flat_bytes
-from codecjar.codecs.flavours import as_codec, listed, portable
+from codecjar.codecs.flavours import as_codec, by_role, listed, portable
+from codecjar.codecs.judge import judge
 from codecjar.codecs.params import thaw
+from codecjar.codecs.plan import NEW_DATA
 from codecjar.errors import ConfigError
-from codecjar.pipeline.binding import Binder, by_role
+from codecjar.pipeline.binding import bind
 from codecjar.pipeline.chain import Chain
 from codecjar.spec import Array, ArraySpec, Bytes
 
@@ -45,12 +47,13 @@ class Pipeline:
         by_role(parsed)
         vars(self).update(codecs=parsed, _encoders={}, _decoders={}, _last=(None, None))
 
-    def encode(self, array: Any, spec: ArraySpec | None = None) -> Bytes:
+    def encode(self, array: Any, spec: Any = None) -> Bytes:
         """Encode an array of any layout into flat bytes.
 
         Args:
             array: The values. They are not modified, and the result shares no memory with them.
-            spec: The array's spec, if it has a fill value that lossy codecs must keep exact.
+            spec: The array's spec, if it has a fill value that lossy codecs must keep exact. An array
+                stands for its spec.
 
         Raises:
             ConfigError: The codecs cannot take this dtype, size or fill value.
@@ -60,6 +63,8 @@ class Pipeline:
             if isinstance(array, np.ndarray) and np.any(getattr(array, "mask", False)):
                 raise ConfigError("a pipeline would drop this array's mask: encode array.filled(value)")
             array = np.asarray(array)
+        if spec is not None and type(spec) is not ArraySpec:
+            spec = ArraySpec.of(spec)
         key = array.shape, array.dtype, spec
         encoders: dict[Any, Chain] = self._encoders  # type: ignore[attr-defined]
         chain = encoders.get(key) or _remember(encoders, key, self._encoder(array, spec))
@@ -74,14 +79,14 @@ class Pipeline:
             raise ConfigError(
                 f"an array of shape {array.shape} and dtype {array.dtype} does not match {spec}"
             )
-        return Binder(strict=True).bind(self.codecs, spec)
+        return bind(judge(self.codecs, spec).require(NEW_DATA))
 
-    def decode(self, data: Any, spec: ArraySpec, *, out: Array | None = None) -> Array:
+    def decode(self, data: Any, spec: Any, *, out: Array | None = None) -> Array:
         """Decode bytes into the array that `spec` describes.
 
         Args:
             data: Any buffer. Where no codec has to change its bytes, the result is a view of it.
-            spec: The shape and dtype of the array that was encoded.
+            spec: The shape and dtype of the array that was encoded. An array stands for its spec.
             out: An array of that shape and dtype to fill and return.
 
         Raises:
@@ -90,9 +95,7 @@ class Pipeline:
         last: tuple[ArraySpec, Chain] = self._last  # type: ignore[attr-defined]
         if last[0] is not spec:
             spec, decoders = ArraySpec.of(spec), vars(self)["_decoders"]
-            chain = decoders.get(spec) or _remember(
-                decoders, spec, Binder(strict=False).bind(self.codecs, spec)
-            )
+            chain = decoders.get(spec) or _remember(decoders, spec, bind(judge(self.codecs, spec)))
             last = vars(self)["_last"] = spec, chain
         chain = last[1]
         if type(data) is not bytes:
@@ -124,7 +127,7 @@ class Pipeline:
     @cached_property
     def _key(self) -> tuple[Any, ...]:
         # zarr's codecs aren't all hashable, and spelling out the usual serializer changes nothing.
-        big_endian = any(isinstance(codec, Codec) and "'>" in repr(codec) for codec in self.codecs)
+        big_endian = any(isinstance(codec, Codec) and codec.for_format_3() != codec for codec in self.codecs)
         return tuple(
             codec if isinstance(codec, Codec) else json.dumps(codec.to_dict(), sort_keys=True, default=repr)
             for codec in self.codecs

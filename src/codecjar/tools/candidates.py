@@ -1,86 +1,43 @@
-"""The pipelines that `suggest` tries."""
+"""The pipelines that `suggest` tries: every way to string together what the codecs propose."""
 
-import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import replace
 from typing import Any
 
-import numpy as np
+import zarr.abc.codec
 
-from codecjar.codecs.blocks import Blosc
-from codecjar.codecs.casting import PackBits
-from codecjar.codecs.delta import Delta
-from codecjar.codecs.guards import integer_range
-from codecjar.codecs.pcodec import PCodec
-from codecjar.codecs.rounding import BitRound, Quantize
-from codecjar.codecs.scaling import FixedScaleOffset
-from codecjar.codecs.shuffle import Shuffle
-from codecjar.codecs.streams import BZ2, LZMA
-from codecjar.codecs.zfp import ZFPY
-from codecjar.codecs.zstd import Zstd
+from codecjar.codecs import registry
+from codecjar.codecs.judge import judge
+from codecjar.codecs.plan import Scope
+from codecjar.codecs.traits import Goal
+from codecjar.errors import ConfigError
+from codecjar.spec import ArraySpec
+
+_LONGEST = 6
 
 
-@dataclass(frozen=True)
-class Range:
-    """The least and greatest finite values of a whole array, zero included, and whether all are finite."""
-
-    low: float
-    high: float
-    finite: bool
+def candidates(goal: Goal) -> Iterator[list[Any]]:
+    """Yield lists that end in a compressor or a serializer. Only their first codec may be lossy."""
+    spec = ArraySpec(goal.spec.shape, "T") if goal.spec.dtype.hasobject else goal.spec
+    return _continuations(spec, replace(goal, spec=spec))
 
 
-def lossless(dtype: np.dtype[Any]) -> Iterator[list[Any]]:
-    """Yield codecs that are exact for every value of the dtype, not just for a sample."""
-    yield from ([Zstd(3)], [Zstd(15)], [Blosc("lz4")], [BZ2(9)])
-    if dtype.kind == "b":
-        yield [PackBits(), Zstd(9)]
-    if dtype.hasobject:
-        return
-    yield [Blosc("zstd", shuffle="bitshuffle")]
-    if dtype.itemsize > 1:
-        yield from (
-            [Blosc("zstd")],
-            [Shuffle(), Zstd(1)],
-            [Shuffle(), Zstd(9)],
-            [Shuffle(), LZMA(preset=2)],
-            [PCodec()],
-        )
-    if dtype.kind in "iu":
-        yield from ([Delta(), Shuffle(), Zstd(level)] for level in (1, 9))
-
-
-def lossy(dtype: np.dtype[Any], max_error: float, values: Range) -> Iterator[list[Any]]:
-    """Yield codecs whose bound, over that range of values, is within `max_error`."""
-    largest = max(-values.low, values.high)
-    filters: list[Any] = []
-    if dtype.kind == "f":
-        yield [ZFPY(tolerance=max_error)]
-        # Quantize's grid is the first power of two that is finer than its digits.
-        digits = next(
-            (d for d in range(-300, 301) if 0.5 ** (math.ceil(d * math.log2(10)) + 1) <= max_error), None
-        )
-        filters += [] if digits is None else [Quantize(digits)]
-        keepbits = max(0, math.frexp(largest)[1] - 1 - math.frexp(max_error)[1])
-        filters += (
-            [BitRound(keepbits + (2.0 ** (math.frexp(largest)[1] - keepbits - 2) > max_error))]
-            if keepbits < 52
-            else []
-        )
-    for codec in filters:
-        yield from ([codec, Shuffle(), Zstd(5)], [codec, PCodec()])
-    half_step = max_error - (2 * float(np.finfo(dtype).eps) * largest if dtype.kind == "f" else 1)
-    if (
-        values.finite
-        and max_error / 2 <= half_step < 1e300
-        and half_step > 1e-300
-        and (dtype.kind == "f" or half_step >= 1)
-    ):
-        unit = 10.0 ** (math.floor(math.log10(0.5 / half_step)) - 2)
-        scale = float(f"{math.ceil(0.5 / half_step / unit) * unit:.4g}")
-        # With no offset, zarr's default fill value of zero is in range.
-        for astype in "u2", "i2", "i4", "i8":
-            low, high = integer_range(np.dtype(astype))
-            if low <= values.low * scale and values.high * scale < high:
-                packing = FixedScaleOffset(0, scale, astype=astype)
-                yield from ([packing, Delta(astype), Shuffle(int(astype[1])), Zstd(5)], [packing, PCodec()])
-                break
+def _continuations(spec: ArraySpec, goal: Goal) -> Iterator[list[Any]]:
+    for cls in registry.all_classes():
+        for codec in cls.propose(goal):
+            codecs = [*goal.before, codec]
+            try:
+                plan = judge(codecs, spec)
+            except ConfigError:  # its role cannot follow those before it
+                continue
+            if plan.refusal(Scope.ENCODING) is not None:
+                continue
+            stage = [stage for stage in plan.stages if stage.codec is not None][-1]
+            if not isinstance(codec, zarr.abc.codec.ArrayArrayCodec) and codec._traits.overhead is None:
+                yield codecs
+            elif len(codecs) < _LONGEST:
+                reaching, lossy = (
+                    stage.result.stream or stage.result.spec,
+                    goal.has_lossy_before or stage.lossy,
+                )
+                yield from _continuations(spec, Goal(reaching, tuple(codecs), lossy))

@@ -14,7 +14,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if hasattr(stream, "reconfigure"):  # a name may not fit the terminal's encoding
             stream.reconfigure(errors="backslashreplace")
     try:
-        click = library("click")
+        click = library("click>=8.2", "cli")
         from codecjar.tools.commands import codecjar
 
         with warnings.catch_warnings():

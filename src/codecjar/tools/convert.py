@@ -6,12 +6,13 @@ from typing import Any
 
 from codecjar.errors import ConfigError, CorruptDataError, DataLossError
 from codecjar.interop.zarr_arguments import check_format
+from codecjar.tools.conventions import must_stay_exact
 from codecjar.tools.copying import Copy
 from codecjar.tools.nodes import walk
 from codecjar.tools.places import Place
 from codecjar.tools.planning import Changes, plan
 from codecjar.tools.report import Progress, Report
-from codecjar.tools.stored import StoredArray, has_checksum
+from codecjar.tools.stored import StoredArray
 
 _MARKER = ".codecjar-convert"
 
@@ -34,7 +35,8 @@ def convert(
     Args:
         source: A path, a URL, a zarr store, or an open array or group.
         target: A path, a URL or a store, with nothing in it.
-        codecs: The new codecs. In a group, a filter or serializer is skipped for an array that it refuses.
+        codecs: The new codecs. In a group, a filter or serializer is skipped for an array that it refuses,
+            and a lossy one for coordinates, bounds and whatever else describes the grid.
         zarr_format: 2 or 3.
         chunks: One length for every axis, or a shape, for the arrays with that many dimensions.
         shards: The same, or `False` for none.
@@ -56,16 +58,20 @@ def convert(
             raise ConfigError(f"the target {new.store_path} overlaps the source: choose one outside it")
     arrays = {node.path: StoredArray(old, node) for node in nodes if node.is_array}
     grid = (tuple(given) if isinstance(given, list) else given for given in (chunks, shards))
-    memory = plan(old, nodes, arrays, Changes(codecs, zarr_format, *grid))
+    exact = must_stay_exact(nodes)
+    memory = plan(old, nodes, arrays, Changes(codecs, zarr_format, *grid), exact)
     planned = Place(memory, writable=False)
-    targets = [StoredArray(planned, node) for node in walk(planned) if node.is_array]
+    targets = [StoredArray(planned, node, writing=True) for node in walk(planned) if node.is_array]
     # Deepest first, and attributes before the document that they belong to: the root opens last of all.
     order = sorted(memory, key=lambda key: (-key.count("/"), key.endswith((".zarray", ".zgroup")), key))
     documents = {key: memory[key].to_bytes() for key in order}
 
     mode = _start(old, new, documents)
     try:
-        counts = sum((Copy(arrays[a.path], a, new, mode).run(progress) for a in targets), Counter[str]())
+        copies = (
+            Copy(arrays[a.path], a, new, mode, exact=a.path in exact and codecs is not None) for a in targets
+        )
+        counts = sum((copy.run(progress) for copy in copies), Counter[str]())
     except DataLossError:
         if mode == "new" and new.store.supports_deletes:  # it was empty, and this job can never finish
             new.put(dict.fromkeys(new.listing()))
@@ -81,7 +87,7 @@ def convert(
         chunks=counts["stored"],
         missing=sum(array.count for array in targets) - counts["stored"],
         unprotected=tuple(
-            array.path for array in targets if array.count and not has_checksum(array.layout().chain)
+            array.path for array in targets if array.count and not array.layout().chain.plan.finds_damage
         ),
         copied=counts["copied"],
         resumed=counts["resumed"],

@@ -4,21 +4,17 @@ import itertools
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator
-from typing import Any
+from contextlib import suppress
 
 import numpy as np
 
 from codecjar._threads import in_batches
-from codecjar.codecs.base import Codec
-from codecjar.codecs.guards import differs
+from codecjar.codecs.values import differs, has_same_bits, raise_loss
 from codecjar.engine.layout import ChunkLayout, Request, Task
 from codecjar.engine.selection import project
 from codecjar.engine.shard_read import read_key
 from codecjar.engine.shards import Layout, ShardLayout
 from codecjar.errors import ConfigError, CorruptDataError, in_chunk
-from codecjar.pipeline import steps
-from codecjar.pipeline.chain import Chain
-from codecjar.pipeline.shard import Shard
 from codecjar.spec import Array, Bytes
 from codecjar.tools.places import Place
 from codecjar.tools.report import Progress
@@ -26,7 +22,6 @@ from codecjar.tools.stored import StoredArray, cells, windows
 
 _LARGEST_BLOCK = 128 << 20
 _MOST_REMEMBERED = 50_000
-_ALWAYS_EXACT = ("delta", "packbits", "pcodec")
 
 
 class Copy:
@@ -38,9 +33,13 @@ class Copy:
         target: Where to write.
         mode: `"new"` for an empty target; `"resume"` to keep the keys that are right; `"compare"` to write
             nothing, and raise unless all are.
+        exact: No value may change, whatever the codecs say of themselves.
     """
 
-    def __init__(self, source: StoredArray, planned: StoredArray, target: Place, mode: str) -> None:
+    def __init__(
+        self, source: StoredArray, planned: StoredArray, target: Place, mode: str, *, exact: bool
+    ) -> None:
+        self._exact = exact
         self._source, self._planned, self._target, self._mode = source, planned, target, mode
         if planned.array.fill_value is None and source.array.fill_value is not None:
             planned.write_empty_chunks()  # without a fill value, what a missing chunk holds is undefined
@@ -69,14 +68,14 @@ class Copy:
         old, new = source.layout(), planned.layout()
         same_fill = new.fill.covers(old.fill.value.reshape(1)) and not _inner(new).write_empty
         same_kind_of_grid = (source.edges is None) == (planned.edges is None)
-        if same_kind_of_grid and same_fill and _signature(old.chain) == _signature(new.chain):
+        if same_kind_of_grid and same_fill and old.chain.signature == new.chain.signature:
             self._span = (1,) * len(new.shape)
             return self._copy_keys, source.candidates() if self._mode == "new" else self._blocks(same_fill)
         nested = all(max(pair) % min(pair) == 0 for pair in zip(old.shape, new.shape, strict=True))
-        if same_kind_of_grid and nested and _signature(_inner(old).chain) == _signature(_inner(new).chain):
+        if same_kind_of_grid and nested and _inner(old).chain.signature == _inner(new).chain.signature:
             work, self._span = self._regroup, _span(old, new)
             if not same_fill:
-                self._absent = _inner(new).encode(_inner(old).load(None), lambda: None, rewrite=False)
+                self._absent = _inner(new).encode(_inner(old).load(None), lambda: None)
         else:
             work, self._span = self._recode, _span(_inner(old), new)
         return work, self._blocks(same_fill)
@@ -150,16 +149,25 @@ class Copy:
         present = dict(zip(jobs, self._present(list(jobs)), strict=True))
         wanted: dict[str, Bytes | None] = {}
         for key, (task, values) in jobs.items():
-            if (data := present[key]) is not None and _holds(layout, data, task, values):
-                wanted[key] = data
-                continue
             with in_chunk(key):
+                if (data := present[key]) is not None:
+                    with suppress(CorruptDataError):
+                        if has_same_bits(values, _decoded(layout, data, task, values)):
+                            wanted[key] = data
+                            continue
                 wanted[key] = data = layout.write(None, task, Request(values, True))
-                if data is not None and not _holds(
-                    layout, data, task, values, exactly=_is_exact(layout.chain)
-                ):
-                    raise CorruptDataError("the new codecs do not give back what they were given")
+                if data is not None:
+                    self._check(values, _decoded(layout, data, task, values))
         self._store(wanted, decoded=True, present=list(present.values()))
+
+    def _check(self, values: Array, decoded: Array) -> None:
+        """Compare what must come back exactly. A lossy codec is held to its bound as it encodes."""
+        is_exact = self._planned.layout().chain.plan.is_exact
+        if (is_exact or self._exact) and np.any(wrong := differs(values, decoded)):
+            if is_exact:
+                raise CorruptDataError("the new codecs do not give back what they were given")
+            how = f"exactly, as {self._source.path!r} needs: a lossy codec must declare its error_bound"
+            raise_loss("a codec", values, wrong, how)
 
     def _present(self, keys: list[str]) -> list[Bytes | None]:
         return [None] * len(keys) if self._mode == "new" else self._target.get(keys)
@@ -213,35 +221,7 @@ def _span(old: Layout, new: Layout) -> tuple[int, ...]:
     return tuple(span)
 
 
-def _holds(layout: Layout, data: Bytes, task: Task, values: Array, *, exactly: bool = True) -> bool:
-    found = np.empty_like(values)
-    try:
-        read_key(layout, data, task, Request(found, True))
-    except CorruptDataError:
-        return False
-    return not exactly or not np.any(differs(found, values))
-
-
-def _is_exact(chain: Chain) -> bool:
-    """Say whether the codecs must give back the very same values. The lossy ones check their own bounds."""
-    for stage in (*chain.filters, chain.serializer):
-        step = stage.step
-        if isinstance(step, Shard):
-            return _is_exact(step.inner)
-        if isinstance(step, steps.UserStep | steps.ForeignStep):
-            return False
-        if isinstance(step, Codec) and step.codec_name not in _ALWAYS_EXACT:
-            return False
-    return True
-
-
-def _signature(chain: Chain) -> list[Any]:
-    """Return values that are equal for two chains only if each reads the other's bytes."""
-    found: list[Any] = [chain.spec.shape]
-    for stage in (*chain.filters, chain.serializer, *chain.on_bytes):
-        step: Any = stage.step
-        if isinstance(step, Shard):
-            found.append((_signature(step.inner), _signature(step.index), step.index_at_start))
-        elif (identity := step if isinstance(step, Codec) else step.identity) is not None:
-            found.append(identity)
+def _decoded(layout: Layout, data: Bytes, task: Task, like: Array) -> Array:
+    found = np.empty_like(like)
+    read_key(layout, data, task, Request(found, True))
     return found

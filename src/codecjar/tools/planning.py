@@ -11,12 +11,12 @@ import zarr
 from zarr.codecs import BytesCodec, TransposeCodec
 
 from codecjar import _zarr_compat as compat
-from codecjar.codecs.flavours import as_codec, is_numcodec, listed
-from codecjar.codecs.roles import existing_array
+from codecjar.codecs.fitting import fitting
+from codecjar.codecs.flavours import as_codec, by_role, is_numcodec, listed
+from codecjar.codecs.formats import for_format_2, for_format_3
+from codecjar.codecs.opening import existing_array, with_our_names
 from codecjar.engine.opening import create_array
 from codecjar.errors import ConfigError
-from codecjar.formats import for_format_2, for_format_3
-from codecjar.pipeline.binding import by_role, fitting
 from codecjar.spec import ArraySpec, parse_shape
 from codecjar.tools.nodes import Node
 from codecjar.tools.places import Place, join
@@ -34,9 +34,9 @@ class Changes:
 
 
 def plan(
-    source: Place, nodes: list[Node], arrays: dict[str, StoredArray], changes: Changes
+    source: Place, nodes: list[Node], arrays: dict[str, StoredArray], changes: Changes, exact: set[str]
 ) -> dict[str, Any]:
-    """Return a memory store's contents: all of the target's metadata."""
+    """Return a memory store's contents: all of the target's metadata. `exact` arrays get no lossy codec."""
     memory: dict[str, Any] = {}
     root = nodes[0].document
     zarr_format, in_group = changes.zarr_format or root["zarr_format"], not nodes[0].is_array
@@ -59,19 +59,33 @@ def plan(
             own = {name: compat.to_buffer(bytes(data)) for name, data in found if data is not None}
         else:
             try:
-                _plan_array(own, arrays[node.path].array, changes, zarr_format, in_group, for_xarray)
+                _plan_array(
+                    own, arrays[node.path], changes, zarr_format, in_group, for_xarray, node.path in exact
+                )
             except (ValueError, TypeError, NotImplementedError) as error:
                 raise ConfigError(f"cannot convert {node.path or 'the array'}: {error}") from error
         memory.update({join(node.path, name): data for name, data in own.items()})
     if in_group and (root.get("consolidated_metadata") or source.get([".zmetadata"])[0] is not None):
-        with compat.ignoring(zarr.errors.ZarrUserWarning), compat.quiet_data_types(), existing_array():
+        with (
+            compat.ignoring(zarr.errors.ZarrUserWarning),
+            compat.quiet_data_types(),
+            existing_array(),
+            with_our_names(),
+        ):
             zarr.consolidate_metadata(memory)
     return memory
 
 
 def _plan_array(
-    store: Any, old: Any, changes: Changes, zarr_format: int, in_group: bool, for_xarray: bool
+    store: Any,
+    stored: StoredArray,
+    changes: Changes,
+    zarr_format: int,
+    in_group: bool,
+    for_xarray: bool,
+    exact: bool,
 ) -> None:
+    old: Any = stored.array
     same_format = zarr_format == old.metadata.zarr_format
     options = {"shape": old.shape, "dtype": old.metadata.dtype, "zarr_format": zarr_format}
     options |= _grid(old, changes, zarr_format) | _labels(old, zarr_format, for_xarray)
@@ -82,15 +96,15 @@ def _plan_array(
         }
     elif same_format:
         options["chunk_key_encoding"] = old.metadata.chunk_key_encoding
-    with compat.quiet_data_types(), compat.quiet_wrappers():
+    with compat.quiet_data_types(), with_our_names():
         if changes.codecs is None:
             with existing_array():
-                zarr.create_array(store, **options | _kept_codecs(old, zarr_format, options["chunks"]))
+                zarr.create_array(store, **options | _kept_codecs(stored, zarr_format, options["chunks"]))
             return
         codecs = list(map(as_codec, listed(changes.codecs)))
         if in_group:
             dtype = np.dtype("T") if old.dtype.hasobject else old.dtype
-            codecs = fitting(codecs, ArraySpec(options["chunks"], dtype))
+            codecs = fitting(codecs, ArraySpec(options["chunks"], dtype), exact=exact)
         filters, serializer, compressors = by_role(codecs)
         create_array(
             store,
@@ -126,24 +140,26 @@ def _grid(old: Any, changes: Changes, zarr_format: int) -> dict[str, Any]:
     return {"chunks": chunks, "shards": shards and {"shape": shards, "index_location": location}}
 
 
-def _kept_codecs(old: Any, zarr_format: int, chunks: tuple[int, ...]) -> dict[str, Any]:
+def _kept_codecs(source: StoredArray, zarr_format: int, chunks: tuple[int, ...]) -> dict[str, Any]:
     """Spell the array's codecs in the format, so that its chunks' bytes stay the same wherever they can."""
+    old: Any = source.array
+    old_filters, old_compressors = source.codecs_as_meant()
     spec = ArraySpec(chunks, old.dtype)  # with no fill value: the store has lived with its own so far
     reverse = TransposeCodec(order=tuple(range(old.ndim))[::-1])
     if zarr_format == old.metadata.zarr_format:
-        kept = {"filters": old.filters or None, "compressors": old.compressors or None}
+        kept = {"filters": old_filters or None, "compressors": old_compressors or None}
         return kept | ({"serializer": old.serializer} if zarr_format == 3 else {})
     if zarr_format == 2:
         codecs = [
             codec
-            for codec in (*old.filters, old.serializer, *old.compressors)
+            for codec in (*old_filters, old.serializer, *old_compressors)
             if type(codec) is not BytesCodec
         ]
         order = "F" if codecs[:1] == [reverse] else "C"
         stored = for_format_2(codecs[order == "F" :], spec)
-        last = len(stored) - bool(old.compressors)
+        last = len(stored) - bool(old_compressors)
         return {"order": order, "filters": stored[:last] or None, "compressors": stored[last:] or None}
-    codecs = [codec for codec in (*old.filters, *old.compressors) if is_numcodec(codec)]
+    codecs = [codec for codec in (*old_filters, *old_compressors) if is_numcodec(codec)]
     filters, serializer, compressors = by_role(
         for_format_3(codecs, spec, sets_byte_order=compat.evolve_sees_filters())
     )

@@ -6,18 +6,13 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-import numcodecs.registry
-
 from codecjar import _zarr_compat as compat
-from codecjar.codecs.checksums import Checksum
-from codecjar.codecs.deflate import GZip, Zlib
-from codecjar.codecs.streams import BZ2, LZMA
-from codecjar.codecs.zstd import Zstd
+from codecjar.codecs import registry
+from codecjar.codecs.formats import settled
+from codecjar.codecs.opening import existing_array, with_our_names
 from codecjar.engine.handle import AsyncHandle, adopt
 from codecjar.engine.shards import Layout
 from codecjar.errors import CodecError, CorruptDataError, MissingDependencyError
-from codecjar.pipeline.chain import Chain
-from codecjar.pipeline.shard import Shard
 from codecjar.tools.nodes import Node
 from codecjar.tools.places import Place, join
 
@@ -27,15 +22,16 @@ _WORTH_LISTING = 100_000
 class StoredArray:
     """Raises `MissingDependencyError` for an unknown codec, and `CorruptDataError` for bad metadata."""
 
-    def __init__(self, place: Place, node: Node) -> None:
-        self.place, self.path = place, node.path
+    def __init__(self, place: Place, node: Node, *, writing: bool = False) -> None:
+        self.place, self.path, self._writing = place, node.path, writing
         self.document = node.document
         try:
             if unknown := [
                 name for name in _codec_names(self.document) if not _is_installed(name, self.document)
             ]:
                 raise MissingDependencyError(f"the codec {unknown[0]!r} is not installed", codec=unknown[0])
-            metadata = compat.array_metadata(self.document)
+            with existing_array(), with_our_names():
+                metadata = compat.array_metadata(self.document)
             self._inner: Any = AsyncHandle(metadata, place.store_path / node.path)
         except CodecError:
             raise
@@ -54,8 +50,21 @@ class StoredArray:
         shape = self.edges or compat.chunk_shape_at(self._inner, coordinates or (0,) * len(self.grid))
         if shape not in self._layouts:
             spec = compat.chunk_spec(self._inner.metadata, self._inner.config, shape)
-            self._layouts[shape] = self._inner.codec_pipeline.layout(spec)
+            self._layouts[shape] = self._inner.codec_pipeline.layout(
+                spec, self._inner.store_path, writing=self._writing
+            )
         return self._layouts[shape]
+
+    def codecs_as_meant(self) -> tuple[list[Any], list[Any]]:
+        """Return the filters and the compressors, with what format 2 leaves ambiguous spelt out."""
+        array = self.array
+        if array.metadata.zarr_format == 3:
+            return list(array.filters), list(array.compressors)
+        spec = compat.chunk_spec(array.metadata, None, array.chunks)
+        provenance = self._inner.codec_pipeline.facts.provenance(spec, array.store_path)
+        return [settled(c, provenance) for c in array.filters], [
+            settled(c, provenance) for c in array.compressors
+        ]
 
     def write_empty_chunks(self) -> None:
         self._inner = self._inner.with_config({"write_empty_chunks": True})
@@ -92,17 +101,6 @@ def windows(items: Iterator[Any], item_bytes: int) -> Iterator[list[Any]]:
         yield window
 
 
-def has_checksum(chain: Chain) -> bool:
-    """Say whether any change to a chunk's values would be found."""
-    for stage in chain.on_bytes:
-        step = stage.step
-        if isinstance(step, Checksum | Zlib | GZip | BZ2) or (isinstance(step, Zstd) and step.checksum):
-            return True
-        if isinstance(step, LZMA) and step.format == 1 and step.check != 0:
-            return True
-    return isinstance(chain.serializer.step, Shard) and has_checksum(chain.serializer.step.inner)
-
-
 def _codec_names(document: dict[str, Any]) -> Iterator[str]:
     if document.get("zarr_format") == 2:
         yield from (
@@ -117,5 +115,5 @@ def _codec_names(document: dict[str, Any]) -> Iterator[str]:
 
 def _is_installed(name: str, document: dict[str, Any]) -> bool:
     if document.get("zarr_format") == 2:
-        return name in numcodecs.registry.codec_registry or name in numcodecs.registry.entries
-    return bool(compat.zarr_codec_paths(name))
+        return compat.numcodecs_knows(name) or registry.by_id(name) is not None
+    return bool(compat.zarr_codec_paths(name)) or registry.by_name(name) is not None

@@ -4,21 +4,23 @@ import math
 import os
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import zarr
 
 from codecjar import _zarr_compat as compat
-from codecjar.codecs.guards import distance
+from codecjar.codecs.base import Codec
+from codecjar.codecs.formats import for_format_3
+from codecjar.codecs.traits import ANY_ZARR, ZARR_PYTHON, Goal
+from codecjar.codecs.values import distance
 from codecjar.engine.opening import open_array
 from codecjar.engine.selection import project
 from codecjar.errors import CodecError, ConfigError, CorruptDataError
-from codecjar.formats import for_format_3
 from codecjar.pipeline.value import Pipeline
 from codecjar.spec import Array, ArraySpec
-from codecjar.tools import candidates
+from codecjar.tools.candidates import candidates
 from codecjar.tools.nodes import walk
 from codecjar.tools.places import Place
 from codecjar.tools.stored import StoredArray
@@ -27,7 +29,7 @@ _SAMPLE_BYTES = 3 << 20
 _LARGEST_SAMPLE = 1 << 20
 _MOST_SAMPLES = 48
 _SLAB_BYTES = 32 << 20
-_READERS = "any zarr library", "zarr-python", "zarr-python with {}"
+_WIDEST_READERS = [ANY_ZARR, ZARR_PYTHON]
 
 
 @dataclass(frozen=True)
@@ -74,18 +76,19 @@ def suggest(array: Any, *, max_error: float | None = None) -> list[Suggestion]:
     spec = ArraySpec.of(array)
     if spec.size == 0:
         raise ConfigError("this array is empty, so there is nothing to try codecs on")
-    samples, lists = list(_samples(array, spec)), list(candidates.lossless(spec.dtype))
+    samples = list(_samples(array, spec))
+    goal, extremes = Goal(ArraySpec(samples[0].shape, spec.dtype)), np.empty(0, spec.dtype)
+    if max_error and spec.dtype.kind in "iuf" and spec.dtype.itemsize <= 8:
+        low, high, finite = _range(array, spec)
+        goal = replace(goal, max_error=float(max_error), low=low, high=high, finite=finite)
+        extremes = np.array([low, high], spec.dtype)
+    lists = list(candidates(goal))
     if spec.dtype.kind == "O":
         is_text = all(isinstance(item, str) for sample in samples for item in sample.flat)
         lists = [
             [zarr.codecs.VLenUTF8Codec() if is_text else zarr.codecs.VLenBytesCodec(), *codecs]
             for codecs in lists
         ]
-    extremes = np.empty(0, spec.dtype)
-    if max_error and spec.dtype.kind in "iuf" and spec.dtype.itemsize <= 8:
-        values = _range(array, spec)
-        lists += candidates.lossy(spec.dtype, float(max_error), values)
-        extremes = np.array([values.low, values.high], spec.dtype)
     found = [entry for codecs in lists if (entry := _measure(codecs, samples, extremes, spec.fill_value))]
     found = [entry for entry in found if entry.error <= (max_error or 0)]
     if not found:
@@ -146,7 +149,8 @@ def _samples(array: Any, spec: ArraySpec) -> Iterator[Array]:
         yield np.array(array[(*region[::-1], ...)], spec.dtype)
 
 
-def _range(array: Any, spec: ArraySpec) -> candidates.Range:
+def _range(array: Any, spec: ArraySpec) -> tuple[float, float, bool]:
+    """Return the least and the greatest finite value, zero included, and whether all values are finite."""
     edges = list(_edges(array, spec)) if isinstance(array, zarr.Array) else [1] * len(spec.shape)
     for axis in range(len(edges))[:: 1 if isinstance(array, np.ndarray) and np.isfortran(array) else -1]:
         room = _SLAB_BYTES // (math.prod(edges) * spec.dtype.itemsize)
@@ -158,7 +162,7 @@ def _range(array: Any, spec: ArraySpec) -> candidates.Range:
         if not np.isfinite([slab.min(), slab.max()]).all():
             slab, finite = slab[np.isfinite(slab)], False
         low, high = min(low, slab.min(initial=0).item()), max(high, slab.max(initial=0).item())
-    return candidates.Range(low, high, finite)
+    return low, high, finite
 
 
 def _measure(codecs: list[Any], samples: list[Array], extremes: Array, fill_value: Any) -> Suggestion | None:
@@ -188,17 +192,18 @@ def _measure(codecs: list[Any], samples: list[Array], extremes: Array, fill_valu
 
 
 def _readers(pipeline: Pipeline) -> str:
-    names = [codec["name"] for codec in pipeline.to_dict()["codecs"]]
-    for library in "pcodec", "zfpy":
-        if f"numcodecs.{library}" in names:
-            return _READERS[2].format(library)
-    return _READERS[any(name.startswith("numcodecs.") for name in names)]
+    named = {codec._traits.readers for codec in pipeline if isinstance(codec, Codec)}
+    fewest = min(map(_reach, named))
+    return " and ".join(sorted(readers for readers in named if _reach(readers) == fewest))
+
+
+def _reach(readers: str) -> int:
+    return -_WIDEST_READERS.index(readers) if readers in _WIDEST_READERS else -len(_WIDEST_READERS)
 
 
 def _beats(one: Suggestion, other: Suggestion) -> bool:
     def merits(entry: Suggestion) -> tuple[float, ...]:
-        reach = -_READERS.index(entry.readers) if entry.readers in _READERS else -2
-        return entry.ratio, entry.encode_speed, entry.decode_speed, -entry.error, reach
+        return entry.ratio, entry.encode_speed, entry.decode_speed, -entry.error, _reach(entry.readers)
 
     return merits(one) != merits(other) and all(
         a >= b for a, b in zip(merits(one), merits(other), strict=True)

@@ -6,13 +6,14 @@ from typing import Any
 
 from codecjar import _zarr_compat as compat
 from codecjar._threads import in_batches
+from codecjar.codecs.plan import Scope
 from codecjar.engine.shards import Layout, ShardLayout
 from codecjar.errors import ConfigError, CorruptDataError, MissingDependencyError
 from codecjar.spec import Bytes
 from codecjar.tools.nodes import walk
 from codecjar.tools.places import Place
 from codecjar.tools.report import Progress, Report
-from codecjar.tools.stored import StoredArray, has_checksum, windows
+from codecjar.tools.stored import StoredArray, windows
 
 _CANNOT_READ: tuple[type[Exception], ...] = (MissingDependencyError, ConfigError, *compat.PICKLE_REFUSALS)
 
@@ -45,7 +46,9 @@ def verify(store: Any, *, progress: Progress | None = None) -> Report:
                 unreadable[node.path] = str(error)
             else:
                 chunks, missing = chunks + stored, missing + array.count - stored
-                unprotected += [] if not array.count or has_checksum(array.layout().chain) else [node.path]
+                unprotected += (
+                    [] if not array.count or array.layout().chain.plan.finds_damage else [node.path]
+                )
     return Report(arrays, chunks, missing, dict(sorted(damaged.items())), unreadable, tuple(unprotected))
 
 
@@ -55,7 +58,7 @@ def _check_array(array: StoredArray, damaged: dict[str, str], progress: Progress
         return 0
     found: list[int] = []
     fetched: dict[tuple[int, ...], Bytes | None] = {}
-    if isinstance(refusal := array.layout().chain.refusal, MissingDependencyError):
+    if isinstance(refusal := array.layout().chain.plan.refusal(Scope.ENCODING), MissingDependencyError):
         raise refusal
 
     def check(batch: list[tuple[int, ...]]) -> None:

@@ -10,6 +10,7 @@ import numpy as np
 from codecjar._libraries import library
 from codecjar._threads import for_each
 from codecjar.codecs.base import Codec
+from codecjar.codecs.checksums import CRC32C_LIBRARY
 from codecjar.errors import CorruptDataError
 from codecjar.pipeline.value import Pipeline
 from codecjar.spec import Array, ArraySpec, Bytes, dtype_literal
@@ -106,8 +107,8 @@ def decode(
 
 
 def _seed(header: str) -> int:
-    return int(library("crc32c").crc32c(header.encode(errors="replace")))
+    return int(library(CRC32C_LIBRARY).crc32c(header.encode(errors="replace")))
 
 
 def _checksum(block: Bytes, seed: int, number: int) -> int:
-    return int(library("crc32c").crc32c(block, (seed + number) % 2**32))
+    return int(library(CRC32C_LIBRARY).crc32c(block, (seed + number) % 2**32))

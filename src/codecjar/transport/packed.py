@@ -9,12 +9,13 @@ from typing import Any, SupportsIndex
 
 import numpy as np
 
-from codecjar.codecs.blocks import Blosc
 from codecjar.codecs.chunks import BYTE, flat_bytes
-from codecjar.codecs.shuffle import Shuffle
-from codecjar.codecs.zstd import Zstd
+from codecjar.codecs.compressors.blocks import Blosc
+from codecjar.codecs.compressors.shuffle import Shuffle
+from codecjar.codecs.compressors.zstd import Zstd
+from codecjar.codecs.fitting import fitting
+from codecjar.codecs.flavours import by_role
 from codecjar.errors import ConfigError
-from codecjar.pipeline.binding import by_role, fitting
 from codecjar.pipeline.value import Pipeline, check_out
 from codecjar.spec import Array, ArraySpec, Bytes
 from codecjar.transport import blocks as blockwise

@@ -1,14 +1,29 @@
 """`Delta`: stores each value's difference from the one before."""
 
+from collections.abc import Iterator
+from typing import Self
+
 import numpy as np
 from numpy.typing import DTypeLike
 
-from codecjar.codecs.guards import TypedFilter, lose
+from codecjar.codecs.filters.typed import TypedFilter
+from codecjar.codecs.traits import ZARR_PYTHON, Goal
+from codecjar.codecs.values import (
+    raise_loss,
+)
 from codecjar.errors import ConfigError
-from codecjar.spec import Array, ArraySpec, derive
+from codecjar.spec import Array, ArraySpec
 
 
-class Delta(TypedFilter, codec_name="delta"):
+class Delta(
+    TypedFilter,
+    codec_name="delta",
+    stored_as="numcodecs.delta",
+    format_2_id="delta",
+    readers=ZARR_PYTHON,
+    output="entangled",
+    stock_reads_memory_order=True,
+):
     """Stores the first value and then the differences, in C order. Stored as `numcodecs.delta`.
 
     Exact, or the write raises. Integers always fit unless `astype` is narrower. Differences of floats are
@@ -36,9 +51,15 @@ class Delta(TypedFilter, codec_name="delta"):
             raise ConfigError(message, codec=self._title)
 
     def encoded_spec(self, spec: ArraySpec) -> ArraySpec:
-        return derive(
-            spec, spec.shape, self._output_dtype(spec), None, exact=True, rounded=False, flattened=True
-        )
+        return ArraySpec(spec.shape, self._output_dtype(spec))
+
+    def adapted_to(self, spec: ArraySpec) -> Self | None:
+        return None if spec.dtype.kind == "b" else self  # it takes booleans only until a False follows a True
+
+    @classmethod
+    def propose(cls, goal: Goal) -> Iterator[Self]:
+        if goal.spec.dtype.kind in "iu" and len(goal.before) == goal.has_lossy_before:
+            yield cls(goal.spec.dtype if goal.before else None)
 
     def encode_chunk(self, data: Array, spec: ArraySpec) -> Array:
         before, after = self._dtypes(spec)
@@ -58,7 +79,7 @@ class Delta(TypedFilter, codec_name="delta"):
             else:
                 wrong = _missed(values, stored)
         if wrong.any():
-            lose(self, values, wrong, self._way_out(before, after))
+            raise_loss(self, values, wrong, self._way_out(before, after))
         return stored.reshape(data.shape)
 
     def decode_chunk(self, data: Array, spec: ArraySpec, *, limit: int, out: Array | None = None) -> Array:

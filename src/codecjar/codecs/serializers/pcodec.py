@@ -1,17 +1,35 @@
 """`PCodec`: lossless compression made for numbers."""
 
-from typing import Any, Literal
+from collections.abc import Iterator
+from typing import Any, Literal, Self
 
 import numpy as np
 
 from codecjar._libraries import library
 from codecjar.codecs import params
 from codecjar.codecs.roles import ArrayBytesCodec
+from codecjar.codecs.traits import Goal
 from codecjar.errors import ConfigError
-from codecjar.spec import Array, ArraySpec, Bytes, notes_of
+from codecjar.spec import Array, ArraySpec, Bytes
 
 
-class PCodec(ArrayBytesCodec, codec_name="pcodec"):
+class PCodec(
+    ArrayBytesCodec,
+    codec_name="pcodec",
+    stored_as="numcodecs.pcodec",
+    format_2_id="pcodec",
+    readers="zarr-python with pcodec",
+    needs="pcodec>=1.0",
+    extra="pcodec",
+    encoding_only=(
+        "level",
+        "mode_spec",
+        "delta_encoding_order",
+        "delta_spec",
+        "paging_spec",
+        "equal_pages_up_to",
+    ),
+):
     """Pcodec, often the smallest lossless choice for numbers. Stored as `numcodecs.pcodec`.
 
     Takes integers, floats and dates of 2, 4 or 8 bytes. Needs the extra `pcodec`, in every reader too.
@@ -45,30 +63,26 @@ class PCodec(ArrayBytesCodec, codec_name="pcodec"):
         params.integer(self, "equal_pages_up_to", 1, 1 << 24)
 
     @classmethod
-    def _legalise(cls, config: dict[str, Any]) -> None:
+    def normalise_stored_config(cls, config: dict[str, Any]) -> None:
         params.clamp(config, "level", 0, 12)
         params.clamp(config, "equal_pages_up_to", 1, 1 << 24)
-        if config.get("mode_spec") not in ("auto", "classic"):  # a stream records how it was made
-            config["mode_spec"] = "auto"
+        params.parse_numbers(config, "delta_encoding_order")
 
-    def _numcodecs_configuration(self) -> dict[str, Any]:
-        library("pcodec")
-        return self._configuration()
-
-    def _check_storable(self) -> None:
-        library("pcodec")
+    @classmethod
+    def propose(cls, goal: Goal) -> Iterator[Self]:
+        if not goal.before or goal.has_lossy_before:
+            yield cls()
 
     def check_spec(self, spec: ArraySpec) -> None:
-        library("pcodec")
         if spec.dtype.kind not in "iufmM" or spec.dtype.itemsize not in (2, 4, 8):
             message = f"PCodec needs numbers or dates of 2, 4 or 8 bytes, not {spec.dtype}: use Zstd instead"
             raise ConfigError(message, codec=self._title)
 
-    def _size_bound(self, spec: ArraySpec) -> int:
+    def largest_encoded_size(self, spec: ArraySpec) -> int:
         return 2 * spec.nbytes + 256 * (spec.size // self.equal_pages_up_to) + (1 << 20)
 
     def encode_chunk(self, data: Array, spec: ArraySpec) -> Bytes:
-        pcodec = library("pcodec")
+        pcodec = self._traits.library()
         if self.delta_encoding_order is None:
             delta = getattr(pcodec.DeltaSpec, self.delta_spec)()
         else:
@@ -80,32 +94,27 @@ class PCodec(ArrayBytesCodec, codec_name="pcodec"):
             paging_spec=pcodec.PagingSpec.equal_pages_up_to(self.equal_pages_up_to),
         )
         values = np.require(data, data.dtype.newbyteorder("="), ["C", "A"]).reshape(-1)
-        result: Bytes = pcodec.standalone.simple_compress(_as_numbers(values), config)
+        result: Bytes = self._standalone().simple_compress(_as_numbers(values), config)
         return result
 
     def decode_chunk(self, data: Bytes, spec: ArraySpec, *, limit: int, out: Array | None = None) -> Array:
-        stream, result = bytes(data), np.empty(spec.size, spec.dtype.newbyteorder("="))
+        standalone, result = self._standalone(), np.empty(spec.size, spec.dtype.newbyteorder("="))
         try:
-            _decode_into(stream, _as_numbers(result))
-        except RuntimeError:
-            if not notes_of(spec).rounded:
+            progress = standalone.simple_decompress_into(bytes(data), _as_numbers(result))
+        except BaseException as error:
+            if type(error).__name__ != "PanicException":  # Rust's panic is no `Exception`, and has no module
                 raise
-            _decode_into(stream, result.view(f"i{result.itemsize}"))
+            raise ValueError(str(error)) from error
+        if not progress.finished:
+            raise ValueError(f"it holds more than the {result.size} elements that belong")
+        if progress.n_processed != result.size:
+            raise ValueError(f"it holds {progress.n_processed} elements where {result.size} belong")
         return result.reshape(spec.shape)
+
+    def _standalone(self) -> Any:
+        self._traits.library()
+        return library("pcodec.standalone")  # before pcodec 1.1 it is no attribute of the package
 
 
 def _as_numbers(values: Array) -> Array:
     return values.view(np.int64) if values.dtype.kind in "mM" else values.view(values.dtype.str)
-
-
-def _decode_into(stream: bytes, target: Array) -> None:
-    try:
-        progress = library("pcodec").standalone.simple_decompress_into(stream, target)
-    except BaseException as error:
-        if type(error).__name__ != "PanicException":  # Rust's panic is no `Exception`, and has no module
-            raise
-        raise ValueError(str(error)) from error
-    if not progress.finished:
-        raise ValueError(f"it holds more than the {target.size} elements that belong")
-    if progress.n_processed != target.size:
-        raise ValueError(f"it holds {progress.n_processed} elements where {target.size} belong")

@@ -10,7 +10,10 @@ from codecjar._libraries import library
 from codecjar.codecs import params
 from codecjar.codecs.chunks import TooLarge
 from codecjar.codecs.roles import BytesBytesCodec
+from codecjar.codecs.traits import ANY_ZARR, ZARR_PYTHON
 from codecjar.spec import ArraySpec, Bytes
+
+DEFLATE = "deflate>=0.8"
 
 _LARGEST = 2**31 - 1  # the binding keeps sizes in 32 bits
 _PIECE = 1 << 16
@@ -18,18 +21,28 @@ _GZIP = 16 + zlib.MAX_WBITS
 _TRAILER = struct.Struct("<II")
 
 
-class _Deflate(BytesBytesCodec):
+class _Deflate(BytesBytesCodec, needs=DEFLATE, encoding_only=("level",), finds_damage=True):
     level: int = 1
 
     def __post_init__(self) -> None:
         params.integer(self, "level", 0, 9)
 
     @classmethod
-    def _legalise(cls, config: dict[str, Any]) -> None:
+    def normalise_stored_config(cls, config: dict[str, Any]) -> None:
         params.clamp(config, "level", 0, 9, below=6)
 
+    def _compress(self, function: str, wbits: int, data: Bytes) -> Bytes:
+        if len(data) <= _LARGEST:
+            try:
+                result: Bytes = getattr(library(DEFLATE), function)(data, self.level)
+                return result
+            except ValueError:
+                if self.level:  # deflate 0.8.0 lacks level 0
+                    raise
+        return zlib.compress(data, self.level, wbits)
 
-class Zlib(_Deflate, codec_name="zlib"):
+
+class Zlib(_Deflate, codec_name="zlib", stored_as="numcodecs.zlib", format_2_id="zlib", readers=ZARR_PYTHON):
     """Deflate in a zlib frame, which carries an Adler-32 checksum. Stored as `numcodecs.zlib`.
 
     Attributes:
@@ -37,10 +50,7 @@ class Zlib(_Deflate, codec_name="zlib"):
     """
 
     def encode_chunk(self, data: Bytes, spec: ArraySpec) -> Bytes:
-        if len(data) > _LARGEST:
-            return zlib.compress(data, self.level)
-        result: Bytes = library("deflate").zlib_compress(data, self.level)
-        return result
+        return self._compress("zlib_compress", zlib.MAX_WBITS, data)
 
     def decode_chunk(self, data: Bytes, spec: ArraySpec, *, limit: int, out: Bytes | None = None) -> Bytes:
         result = _inflate_at_once("zlib_decompress", data, spec, limit)
@@ -50,27 +60,22 @@ class Zlib(_Deflate, codec_name="zlib"):
         return result
 
 
-class GZip(_Deflate, codec_name="gzip"):
+class GZip(_Deflate, codec_name="gzip", format_2_id="gzip", readers=ANY_ZARR):
     """Deflate in a gzip frame, which carries a CRC-32. Stored as `gzip`, which every zarr library reads.
 
     Attributes:
         level: From 0 (no compression) to 9.
     """
 
-    _in_specification = True
-
     def encode_chunk(self, data: Bytes, spec: ArraySpec) -> Bytes:
-        if len(data) > _LARGEST:
-            return zlib.compress(data, self.level, _GZIP)
-        result: Bytes = library("deflate").gzip_compress(data, self.level)
-        return result
+        return self._compress("gzip_compress", _GZIP, data)
 
     def decode_chunk(self, data: Bytes, spec: ArraySpec, *, limit: int, out: Bytes | None = None) -> Bytes:
         stream = bytes(data)
         result = _inflate_at_once("gzip_decompress", stream, spec, limit)
         if result is not None:
             # libdeflate stops after one member, and doesn't say where. Its trailer shows the place.
-            trailer = _TRAILER.pack(library("deflate").crc32(result), len(result))
+            trailer = _TRAILER.pack(library(DEFLATE).crc32(result), len(result))
             if _occurs_only_at_end(trailer, stream):
                 return result
         result, position = bytearray(), 0
@@ -97,7 +102,7 @@ def _occurs_only_at_end(pattern: bytes, stream: bytes) -> bool:
 
 def _inflate_at_once(function: str, data: Bytes, spec: ArraySpec, limit: int) -> bytearray | None:
     """Decode with libdeflate, which needs room up front. `None` means damage or too little room."""
-    deflate = library("deflate")
+    deflate = library(DEFLATE)
     room = min(limit, max(spec.nbytes + 64, 8 * len(data)))
     if not 0 < room <= _LARGEST:
         return None

@@ -1,20 +1,37 @@
 """`AsType` and `PackBits`: the same values in a smaller type."""
 
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from codecjar.codecs import guards, params
+from codecjar.codecs import params
 from codecjar.codecs.chunks import BYTE
+from codecjar.codecs.filters.typed import TypedFilter
 from codecjar.codecs.roles import ArrayArrayCodec
+from codecjar.codecs.traits import ZARR_PYTHON, Goal
+from codecjar.codecs.values import (
+    differs,
+    integer_range,
+    outside_range,
+    raise_loss,
+    special_fill,
+)
 from codecjar.errors import ConfigError, DataLossError
-from codecjar.spec import Array, ArraySpec, derive, notes_of
+from codecjar.spec import Array, ArraySpec
 
 _CONVERTIBLE = ("biuf", "c", "Mi", "mi", "SU")
 
 
-class AsType(guards.TypedFilter, codec_name="astype"):
+class AsType(
+    TypedFilter,
+    codec_name="astype",
+    stored_as="numcodecs.astype",
+    format_2_id="astype",
+    readers=ZARR_PYTHON,
+    output="values",
+):
     """Stores the values in another dtype. Stored as `numcodecs.astype`.
 
     A float goes to the nearest narrower float, and raises if that is infinite. Every other conversion is
@@ -36,6 +53,8 @@ class AsType(guards.TypedFilter, codec_name="astype"):
     def __post_init__(self) -> None:
         params.dtype(self, "encode_dtype", self._kinds, self._kinds_in_words, optional=False)
         self._parse_dtypes()
+        if self.decode_dtype is not None and np.dtype(self.decode_dtype).kind not in "iufc":
+            self.declare(output="entangled")  # no bound on numbers says anything about dates or booleans
 
     def check_spec(self, spec: ArraySpec) -> None:
         super().check_spec(spec)
@@ -43,20 +62,16 @@ class AsType(guards.TypedFilter, codec_name="astype"):
         if not any(before.kind in kinds and after.kind in kinds for kinds in _CONVERTIBLE):
             message = f"AsType cannot convert {before} to {after} and back: choose a dtype of the same kind"
             raise ConfigError(message, codec=self._title)
-        if _rounds(before, after):
-            guards.refuse_after_delta(self, spec)
-            if notes_of(spec).origin is not None:
-                raise ConfigError(
-                    "AsType would round what another AsType widened: use one", codec=self._title
-                )
 
-    def _notes(self, spec: ArraySpec) -> dict[str, Any]:
+    def error_bound(self, data: Array, spec: ArraySpec) -> float | Array:
         before, after = self._dtypes(spec)
-        if before.kind not in "iufc":
-            return {"exact": True}
-        return {} if np.can_cast(after, before) else {"origin": notes_of(spec).origin or before.str}
+        if not _rounds(before, after):
+            return 0
+        limits, parts = np.finfo(after), 2 if after.kind == "c" else 1
+        bound: Array = np.abs(data).astype(np.float64) * (float(limits.eps) / 2)
+        return np.maximum(bound, float(limits.smallest_subnormal) / 2) * parts
 
-    def _check_fill(self, spec: ArraySpec) -> None:
+    def check_fill_value(self, spec: ArraySpec) -> None:
         if spec.fill_value is None or self._encoded_fill(spec) is not None:
             return
         before, after = self._dtypes(spec)
@@ -76,23 +91,23 @@ class AsType(guards.TypedFilter, codec_name="astype"):
         if before.kind == after.kind and before.kind in "fc":
             return self._to_float(data, spec, after)
         if after.kind in "iu" and before.kind in "iuf":
-            if (wrong := guards.outside_range(data, after)) is not None:
-                low, high = guards.integer_range(after)
-                guards.lose(self, data, wrong, f"as {after} (range {low} to {high}): widen encode_dtype")
+            if (wrong := outside_range(data, after)) is not None:
+                low, high = integer_range(after)
+                raise_loss(self, data, wrong, f"as {after} (range {low} to {high}): widen encode_dtype")
             if before.kind != "f":
                 return data.astype(after)
         try:
             with np.errstate(all="ignore"):
                 stored = data.astype(after)
-                wrong = guards.differs(data, stored.astype(before))
+                wrong = differs(data, stored.astype(before))
         except (UnicodeError, OverflowError) as error:
             message = f"AsType cannot store these values as {after} ({error}): leave it out"
             raise DataLossError(message, codec=self._title) from error
         if before.kind in "iu" and after.kind == "f":  # converting back from beyond the range is undefined
-            beyond = guards.outside_range(stored, before)
+            beyond = outside_range(stored, before)
             wrong = wrong if beyond is None else wrong | beyond
         if np.any(wrong):
-            guards.lose(
+            raise_loss(
                 self, data, np.asarray(wrong), f"exactly as {after}: widen encode_dtype, or round first"
             )
         return stored
@@ -106,13 +121,9 @@ class AsType(guards.TypedFilter, codec_name="astype"):
             wrong = (np.isinf(stored.real) > np.isinf(data.real)) | (
                 np.isinf(stored.imag) > np.isinf(data.imag)
             )
-            guards.lose(
-                self, data, np.asarray(wrong), f"as {after}, where it is infinite: widen encode_dtype"
-            )
-        if (fill := guards.special_fill(spec)) is not None and np.any(
-            wrong := (data == fill) & (stored != fill)
-        ):
-            guards.lose(
+            raise_loss(self, data, np.asarray(wrong), f"as {after}, where it is infinite: widen encode_dtype")
+        if (fill := special_fill(spec)) is not None and np.any(wrong := (data == fill) & (stored != fill)):
+            raise_loss(
                 self, data, np.asarray(wrong), f"(the fill value) exactly as {after}: widen encode_dtype"
             )
         return stored
@@ -129,24 +140,35 @@ _cast = np.errstate(all="ignore")(np.ndarray.astype)
 _cast_strictly = np.errstate(all="ignore", over="raise")(np.ndarray.astype)
 
 
-class PackBits(ArrayArrayCodec, codec_name="packbits"):
+class PackBits(
+    ArrayArrayCodec,
+    codec_name="packbits",
+    stored_as="numcodecs.packbits",
+    format_2_id="packbits",
+    readers=ZARR_PYTHON,
+    output="entangled",
+):
     """Stores booleans as one bit each. Exact. Stored as `numcodecs.packbits`."""
 
-    is_fixed_size = True
-
-    def _is_known_to_get(self, spec: ArraySpec) -> bool:
-        return True  # stock zarr refuses to open any other array, whatever the filters before this one
+    @classmethod
+    def propose(cls, goal: Goal) -> Iterator[Self]:
+        if goal.spec.dtype.kind == "b":
+            yield cls()
 
     def check_spec(self, spec: ArraySpec) -> None:
         if spec.dtype.kind != "b":
             message = f"PackBits needs a bool array, not {spec.dtype}: leave it out, or store booleans"
             raise ConfigError(message, codec=self._title)
 
+    def check_stored(self, spec: ArraySpec, zarr_format: int) -> None:
+        if zarr_format == 3:  # stock zarr opens no other array, whatever the filters before this one
+            self.check_spec(spec)
+
     def validate(self, *, shape: tuple[int, ...], dtype: Any, chunk_grid: Any) -> None:
         self.check_spec(ArraySpec((), dtype.to_native_dtype()))
 
     def encoded_spec(self, spec: ArraySpec) -> ArraySpec:
-        return derive(spec, (1 + -(-spec.size // 8),), BYTE, None, exact=True)
+        return ArraySpec(1 + -(-spec.size // 8), BYTE)
 
     def encode_chunk(self, data: Array, spec: ArraySpec) -> Array:
         return np.frombuffer(b"".join((b"%c" % (-data.size % 8), np.packbits(data).data)), BYTE)

@@ -1,12 +1,13 @@
 """`BZ2` and `LZMA`, on the standard library's streaming decoders."""
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, Self
 
 from codecjar._libraries import library
 from codecjar.codecs import params
 from codecjar.codecs.chunks import TooLarge
 from codecjar.codecs.roles import BytesBytesCodec
+from codecjar.codecs.traits import ZARR_PYTHON, Goal
 from codecjar.errors import ConfigError
 from codecjar.spec import ArraySpec, Bytes
 
@@ -15,7 +16,16 @@ _EXTREME = 1 << 31
 _PRESETS = (None, *range(10), *range(_EXTREME, _EXTREME + 10))
 
 
-class BZ2(BytesBytesCodec, codec_name="bz2"):
+class BZ2(
+    BytesBytesCodec,
+    codec_name="bz2",
+    stored_as="numcodecs.bz2",
+    format_2_id="bz2",
+    readers=ZARR_PYTHON,
+    needs="bz2",
+    encoding_only=("level",),
+    finds_damage=True,
+):
     """bzip2, which carries a CRC-32. Stored as `numcodecs.bz2`.
 
     Attributes:
@@ -28,8 +38,13 @@ class BZ2(BytesBytesCodec, codec_name="bz2"):
         params.integer(self, "level", 1, 9)
 
     @classmethod
-    def _legalise(cls, config: dict[str, Any]) -> None:
+    def normalise_stored_config(cls, config: dict[str, Any]) -> None:
         params.clamp(config, "level", 1, 9)
+
+    @classmethod
+    def propose(cls, goal: Goal) -> Iterator[Self]:
+        if not goal.before:
+            yield cls(9)
 
     def encode_chunk(self, data: Bytes, spec: ArraySpec) -> Bytes:
         result: Bytes = library("bz2").compress(data, self.level)
@@ -39,7 +54,16 @@ class BZ2(BytesBytesCodec, codec_name="bz2"):
         return _decode_streams(data, library("bz2").BZ2Decompressor, b"BZh", limit)
 
 
-class LZMA(BytesBytesCodec, codec_name="lzma"):
+class LZMA(
+    BytesBytesCodec,
+    codec_name="lzma",
+    stored_as="numcodecs.lzma",
+    format_2_id="lzma",
+    readers=ZARR_PYTHON,
+    needs="lzma",
+    encoding_only=("check", "preset"),
+    foreign_settings=("delta",),  # GDAL's. The stream itself records it
+):
     """LZMA, with the options of Python's `lzma` module. Stored as `numcodecs.lzma`.
 
     Attributes:
@@ -62,18 +86,25 @@ class LZMA(BytesBytesCodec, codec_name="lzma"):
         params.choice(self, "preset", _PRESETS)
         if self.filters is not None or self.format == _RAW:
             try:
-                library("lzma").LZMACompressor(**self._configuration())
+                library("lzma").LZMACompressor(**self.stored_config(3))
             except (TypeError, ValueError, OverflowError, library("lzma").LZMAError) as error:
                 raise ConfigError(f"{self!r} is not usable: {error}", codec=self._title) from error
+        self.declare(finds_damage=self.format == _XZ and self.check != 0)
 
     @classmethod
-    def _legalise(cls, config: dict[str, Any]) -> None:
+    def normalise_stored_config(cls, config: dict[str, Any]) -> None:
+        params.parse_numbers(config, "format", "check", "preset")
         if config.get("format") == 0:  # FORMAT_AUTO can only read, and reads XZ or ALONE as we do
             config["format"] = _XZ
         if config.get("filters") is not None:
             config["preset"] = None
 
-    def _check_storable(self) -> None:
+    @classmethod
+    def propose(cls, goal: Goal) -> Iterator[Self]:
+        if len(goal.before) == 1 and isinstance(goal.before[0], BytesBytesCodec):  # too slow to try more
+            yield cls(preset=2)
+
+    def check_stored(self, spec: ArraySpec, zarr_format: int) -> None:
         if self.filters is not None and self.format != _RAW:
             message = "LZMA: stock zarr reads filters only in the raw format. Pass format=lzma.FORMAT_RAW"
             raise ConfigError(message, codec=self._title)

@@ -4,7 +4,8 @@ Larger ones go to numcodecs, whose build measures faster on them and decodes str
 """
 
 import threading
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, Self
 
 import numpy as np
 from numcodecs import zstd
@@ -13,8 +14,10 @@ from codecjar._libraries import library
 from codecjar.codecs import params
 from codecjar.codecs.chunks import BYTE, TooLarge
 from codecjar.codecs.roles import BytesBytesCodec
+from codecjar.codecs.traits import ANY_ZARR, Goal
 from codecjar.spec import Array, ArraySpec, Bytes
 
+_ZSTANDARD = "zstandard>=0.23"
 _MAGIC = b"\x28\xb5\x2f\xfd"
 _FRAME_OF_ONE = _MAGIC + b"\x20\x01\x09\0\0\x01"  # holds the single byte 1
 _SKIPPABLE_MAGIC = 0x184D2A5  # the low four bits are free
@@ -33,7 +36,14 @@ class _Contexts(threading.local):
 _contexts = _Contexts()
 
 
-class Zstd(BytesBytesCodec, codec_name="zstd"):
+class Zstd(
+    BytesBytesCodec,
+    codec_name="zstd",
+    format_2_id="zstd",
+    readers=ANY_ZARR,
+    needs=_ZSTANDARD,
+    encoding_only=("level", "checksum"),
+):
     """Zstandard. Stored as `zstd`, which every zarr library reads.
 
     Attributes:
@@ -44,15 +54,22 @@ class Zstd(BytesBytesCodec, codec_name="zstd"):
     level: int = 0
     checksum: bool = False
 
-    _in_specification = True
-
     def __post_init__(self) -> None:
         params.integer(self, "level", -131072, 22)
         params.choice(self, "checksum", (False, True))
+        self.declare(finds_damage=self.checksum)
 
     @classmethod
-    def _legalise(cls, config: dict[str, Any]) -> None:
+    def normalise_stored_config(cls, config: dict[str, Any]) -> None:
         params.clamp(config, "level", -131072, 22)
+        params.translate(config, "checksum", dict.fromkeys(("yes", "true", "on"), True))  # GDAL's words
+
+    @classmethod
+    def propose(cls, goal: Goal) -> Iterator[Self]:
+        if not goal.before:
+            yield from (cls(3), cls(15))
+        elif goal.spec.dtype.itemsize == 1:  # anything wider is better shuffled first
+            yield from [cls(5)] if goal.has_lossy_before else [cls(1), cls(9)]
 
     def encode_chunk(self, data: Bytes, spec: ArraySpec) -> Bytes:
         if len(data) > _LARGEST_BLOCK:
@@ -61,13 +78,13 @@ class Zstd(BytesBytesCodec, codec_name="zstd"):
         return result
 
     def _encode_many(self, pieces: list[Bytes]) -> list[Bytes] | None:
-        if "multi_compress_to_buffer" not in library("zstandard").backend_features:
+        if "multi_compress_to_buffer" not in library(_ZSTANDARD).backend_features:
             return None
         frames = self._compressor().multi_compress_to_buffer(pieces)
         return [memoryview(frames[i]) for i in range(len(pieces))]
 
     def _decode_many(self, pieces: list[Bytes], size: int) -> Array | None:
-        stated = library("zstandard").frame_content_size
+        stated = library(_ZSTANDARD).frame_content_size
         if any(stated(piece) != size for piece in pieces):
             return None
         # A cut frame could swallow the next. A last frame of our own must land at the very end.
@@ -79,12 +96,12 @@ class Zstd(BytesBytesCodec, codec_name="zstd"):
     def _compressor(self) -> Any:
         contexts, settings = _contexts, (self.level, self.checksum)
         if contexts.settings != settings:
-            new = library("zstandard").ZstdCompressor(level=self.level, write_checksum=self.checksum)
+            new = library(_ZSTANDARD).ZstdCompressor(level=self.level, write_checksum=self.checksum)
             contexts.settings, contexts.compressor = settings, new
         return contexts.compressor
 
     def decode_chunk(self, data: Bytes, spec: ArraySpec, *, limit: int, out: Bytes | None = None) -> Bytes:
-        zstandard = library("zstandard")
+        zstandard = library(_ZSTANDARD)
         decompressor = _contexts.decompressor
         if decompressor is None:
             decompressor = _contexts.decompressor = zstandard.ZstdDecompressor()
@@ -106,7 +123,7 @@ class Zstd(BytesBytesCodec, codec_name="zstd"):
 
 def _decode_frames(data: memoryview, limit: int) -> Bytes:
     """Decode any series of frames, with or without stated sizes."""
-    zstandard = library("zstandard")
+    zstandard = library(_ZSTANDARD)
     decompressor = zstandard.ZstdDecompressor(max_window_size=1 << 31)  # its window must not outlive the call
     result, start = bytearray(), 0
     while start < len(data):
@@ -135,7 +152,7 @@ def _frame_end(data: Bytes, start: int) -> int:
     if magic >> 4 == _SKIPPABLE_MAGIC:
         end = start + 8 + int.from_bytes(data[start + 4 : start + 8], "little")
     elif data[start : start + 4] == _MAGIC:
-        end = start + library("zstandard").frame_header_size(data[start : start + 18])
+        end = start + library(_ZSTANDARD).frame_header_size(data[start : start + 18])
         last = 0
         while not last and end <= len(data):
             header = int.from_bytes(data[end : end + 3], "little")

@@ -1,6 +1,7 @@
 """`Blosc` and `LZ4`: formats with a 32-bit size in their header, which native code trusts."""
 
 import struct
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, ClassVar, Self
 
@@ -10,6 +11,7 @@ from numcodecs import blosc, lz4
 from codecjar.codecs import params
 from codecjar.codecs.chunks import BYTE, TooLarge
 from codecjar.codecs.roles import BytesBytesCodec
+from codecjar.codecs.traits import ANY_ZARR, ZARR_PYTHON, Goal
 from codecjar.errors import ConfigError, MissingDependencyError
 from codecjar.spec import ArraySpec, Bytes
 
@@ -22,7 +24,7 @@ _SHUFFLES = ("noshuffle", "shuffle", "bitshuffle")
 class _Block(BytesBytesCodec):
     _largest: ClassVar[int]
 
-    def _check_size(self, nbytes: int) -> None:
+    def check_size(self, nbytes: int) -> None:
         if nbytes > self._largest:
             raise ConfigError(
                 f"{self._title} cannot take a chunk of {nbytes} bytes, as its limit is {self._largest} "
@@ -31,7 +33,13 @@ class _Block(BytesBytesCodec):
             )
 
 
-class Blosc(_Block, codec_name="blosc"):
+class Blosc(
+    _Block,
+    codec_name="blosc",
+    format_2_id="blosc",
+    readers=ANY_ZARR,
+    encoding_only=("cname", "clevel", "shuffle", "blocksize", "typesize"),
+):
     """Blosc: a shuffle and a compressor in one. Stored as `blosc`, which every zarr library reads.
 
     Attributes:
@@ -54,7 +62,6 @@ class Blosc(_Block, codec_name="blosc"):
     SHUFFLE: ClassVar[int] = 1
     BITSHUFFLE: ClassVar[int] = 2
 
-    _in_specification = True
     _largest = 2**31 - 1 - _BLOSC_HEADER.size
 
     def __post_init__(self) -> None:
@@ -69,22 +76,27 @@ class Blosc(_Block, codec_name="blosc"):
             params.put(self, shuffle=self.BITSHUFFLE if self.typesize == 1 else self.SHUFFLE)
 
     @classmethod
-    def _legalise(cls, config: dict[str, Any]) -> None:
+    def normalise_stored_config(cls, config: dict[str, Any]) -> None:
         params.clamp(config, "clevel", 0, 9, below=5)
         params.clamp(config, "blocksize", 0, 2**31 - 1)
-        if config.get("blocksize", 0) is None:
-            config["blocksize"] = 0
+        params.translate(config, "shuffle", {"none": 0, "byte": 1, "bit": 2})  # GDAL's words
+        params.parse_numbers(config, "typesize")
         if isinstance(typesize := config.get("typesize"), int) and not 1 <= typesize <= 255:
             config["typesize"] = 1
 
-    def _configuration(self) -> dict[str, Any]:
-        config = super()._configuration()
-        if self.shuffle != self.AUTOSHUFFLE:
+    def stored_config(self, zarr_format: int) -> dict[str, Any]:
+        config = super().stored_config(zarr_format)
+        if zarr_format == 3 and self.shuffle != self.AUTOSHUFFLE:
             config["shuffle"] = _SHUFFLES[int(self.shuffle)]
         return config
 
-    def _numcodecs_configuration(self) -> dict[str, Any]:
-        return self._fields()
+    @classmethod
+    def propose(cls, goal: Goal) -> Iterator[Self]:
+        if not goal.before:
+            yield cls("lz4")
+            if not goal.spec.dtype.hasobject:
+                yield cls("zstd", shuffle="bitshuffle")
+                yield from [cls("zstd")] if goal.spec.dtype.itemsize > 1 else []
 
     def resolve(self, spec: ArraySpec) -> Self:
         if self.typesize is not None:
@@ -98,7 +110,7 @@ class Blosc(_Block, codec_name="blosc"):
             raise MissingDependencyError(message, codec=self._title)
 
     def encode_chunk(self, data: Bytes, spec: ArraySpec) -> Bytes:
-        self._check_size(len(data))
+        self.check_size(len(data))
         codec = self.resolve(spec)
         result: Bytes = blosc.compress(
             data, self.cname.encode(), self.clevel, codec.shuffle, self.blocksize, codec.typesize
@@ -128,7 +140,14 @@ class Blosc(_Block, codec_name="blosc"):
         return out if out is not None and len(out) == size else target.data
 
 
-class LZ4(_Block, codec_name="lz4"):
+class LZ4(
+    _Block,
+    codec_name="lz4",
+    stored_as="numcodecs.lz4",
+    format_2_id="lz4",
+    readers=ZARR_PYTHON,
+    encoding_only=("acceleration",),
+):
     """One LZ4 block after its size. Stored as `numcodecs.lz4`.
 
     Attributes:
@@ -143,11 +162,11 @@ class LZ4(_Block, codec_name="lz4"):
         params.integer(self, "acceleration", 1, 2**31 - 1)
 
     @classmethod
-    def _legalise(cls, config: dict[str, Any]) -> None:
+    def normalise_stored_config(cls, config: dict[str, Any]) -> None:
         params.clamp(config, "acceleration", 1, 2**31 - 1)
 
     def encode_chunk(self, data: Bytes, spec: ArraySpec) -> Bytes:
-        self._check_size(len(data))
+        self.check_size(len(data))
         result: Bytes = lz4.compress(data, self.acceleration)
         return result
 

@@ -1,6 +1,8 @@
 """`Shuffle`: groups the bytes of equal significance."""
 
 import struct
+import warnings
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, Self
 
@@ -12,16 +14,26 @@ from codecjar._zarr_compat import evolve_sees_filters
 from codecjar.codecs import params
 from codecjar.codecs.chunks import BYTE, TooLarge
 from codecjar.codecs.roles import BytesBytesCodec
+from codecjar.codecs.traits import ZARR_PYTHON, Goal, Provenance
 from codecjar.errors import ConfigError
 from codecjar.spec import ArraySpec, Bytes
 
+_ZERO_SETTING = "shuffle_elementsize_zero"
 _WORDS = {size: np.dtype(f"<u{size}") for size in (2, 4, 8)}
 _BLOCK = 1 << 18  # stays in cache through all the passes
 _BLOSC_FRAME = struct.Struct("<BBBBIIIII")  # the header, the offset of the only block, and its length
 _SHUFFLED_UNSPLIT_LZ4 = 0x31
 
 
-class Shuffle(BytesBytesCodec, codec_name="shuffle"):
+class Shuffle(
+    BytesBytesCodec,
+    codec_name="shuffle",
+    stored_as="numcodecs.shuffle",
+    format_2_id="shuffle",
+    readers=ZARR_PYTHON,
+    overhead=0,
+    returns_views=True,
+):
     """Stores every element's first byte, then every second one, and so on. Stored as `numcodecs.shuffle`.
 
     Put it before a compressor: numbers usually compress far better this way.
@@ -32,19 +44,34 @@ class Shuffle(BytesBytesCodec, codec_name="shuffle"):
 
     elementsize: int | None = None
 
-    is_fixed_size = True
-    _overhead = 0
-
     def __post_init__(self) -> None:
         params.integer(self, "elementsize", 1, 2**31 - 1, optional=True)
 
     @classmethod
-    def _legalise(cls, config: dict[str, Any]) -> None:
+    def normalise_stored_config(cls, config: dict[str, Any]) -> None:
         params.clamp(config, "elementsize", 1, 2**31 - 1)
 
-    def _numcodecs_configuration(self) -> dict[str, Any]:
-        self._require("elementsize")
-        return self._configuration()
+    @classmethod
+    def settle_stored_config(cls, config: dict[str, Any], array: Provenance) -> None:
+        size = config.get("elementsize")
+        if size in (0, "0") and array.dtype.itemsize > 1 and _zero_means_item_size(size, array):
+            config["elementsize"] = array.dtype.itemsize
+
+    def stored_config(self, zarr_format: int) -> dict[str, Any]:
+        if zarr_format == 2:
+            params.require(self, "elementsize")
+        return super().stored_config(zarr_format)
+
+    @classmethod
+    def propose(cls, goal: Goal) -> Iterator[Self]:
+        if _item_size(goal.spec) > 1:
+            yield cls()
+
+    def adapted_to(self, spec: ArraySpec) -> Self | None:
+        if not spec.shape and not spec.dtype.hasobject:  # a scalar
+            return None
+        # An element size that was meant for other data would not divide this data's length.
+        return replace(self, elementsize=None) if _item_size(spec) % (self.elementsize or 1) else self
 
     def resolve(self, spec: ArraySpec) -> Self:
         return self if self.elementsize else replace(self, elementsize=_item_size(spec))
@@ -53,12 +80,12 @@ class Shuffle(BytesBytesCodec, codec_name="shuffle"):
         if evolve_sees_filters():  # or else a filter may change the length unseen
             super().validate(shape=shape, dtype=dtype, chunk_grid=chunk_grid)
 
-    def _check_format_3(self, spec: ArraySpec, *, sets_byte_order: bool) -> None:
-        if spec.dtype.hasobject and self.elementsize != 1:
+    def check_stored(self, spec: ArraySpec, zarr_format: int) -> None:
+        if spec.dtype.hasobject and self.elementsize not in (None, 1):
             message = "Shuffle gets bytes of any length here, so most writes would fail: pass elementsize=1"
             raise ConfigError(message, codec=self._title)
 
-    def _check_size(self, nbytes: int) -> None:
+    def check_size(self, nbytes: int) -> None:
         if self.elementsize and nbytes % self.elementsize:
             raise ConfigError(
                 f"Shuffle cannot split {nbytes} bytes into elements of {self.elementsize}: pass the "
@@ -70,7 +97,7 @@ class Shuffle(BytesBytesCodec, codec_name="shuffle"):
         width = self.elementsize or _item_size(spec)
         count, extra = divmod(len(data), width)
         if extra:
-            self._check_size(len(data))
+            self.check_size(len(data))
         if width == 1 or count < 2:
             return data
         if width not in _WORDS:
@@ -122,3 +149,24 @@ def _unshuffle(width: int, size: int, pieces: list[Bytes], target: Any) -> None:
 
 def _item_size(spec: ArraySpec) -> int:
     return 1 if spec.dtype.hasobject else max(spec.dtype.itemsize, 1)
+
+
+def _zero_means_item_size(size: int | str, array: Provenance) -> bool:
+    """netCDF stores an element size of 0 and shuffles by the item size. numcodecs takes 0 as no shuffle."""
+    if any(key.lower().startswith("_nczarr") for key in array.names()):
+        return True
+    chosen = array.settings.get(_ZERO_SETTING)
+    if chosen is None:
+        chosen = "itemsize" if isinstance(size, str) else "none"  # numcodecs neither writes nor reads text
+        warnings.warn(
+            "this array's shuffle filter has elementsize 0, which netCDF writes for a shuffle by the item "
+            f"size and numcodecs for none, and the array lacks netCDF's mark. It is read as {chosen!r}, so "
+            f"its values may be wrong. Use zarr.config.set({{'codecjar.{_ZERO_SETTING}': 'itemsize'}})"
+            " or 'none', before opening it",
+            UserWarning,
+            stacklevel=1,
+        )
+    if chosen not in ("itemsize", "none"):
+        message = f"zarr.config's 'codecjar.{_ZERO_SETTING}' must be 'itemsize' or 'none', not {chosen!r}"
+        raise ConfigError(message, codec="Shuffle")
+    return bool(chosen == "itemsize")

@@ -1,29 +1,39 @@
 """`BitRound` and `Quantize`: floats with fewer significant bits, which compress better."""
 
+import itertools
 import math
+from collections.abc import Iterator
 from functools import cache
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from codecjar.codecs import params
-from codecjar.codecs.guards import (
-    TypedFilter,
-    as_restored,
-    lose,
+from codecjar.codecs.filters.typed import TypedFilter
+from codecjar.codecs.roles import ArrayArrayCodec
+from codecjar.codecs.traits import ZARR_PYTHON, Goal
+from codecjar.codecs.values import (
     outside_bound,
-    refuse_after_delta,
+    raise_loss,
     special_fill,
 )
-from codecjar.codecs.roles import ArrayArrayCodec
 from codecjar.errors import ConfigError
-from codecjar.spec import Array, ArraySpec, derive
+from codecjar.spec import Array, ArraySpec
 
 _MANTISSA_BITS = {2: 10, 4: 23, 8: 52}
 
 
-class BitRound(ArrayArrayCodec, codec_name="bitround"):
+class BitRound(
+    ArrayArrayCodec,
+    codec_name="bitround",
+    stored_as="numcodecs.bitround",
+    format_2_id="bitround",
+    readers=ZARR_PYTHON,
+    output="values",
+    decodes_as_is=True,
+    stock_stores_integers=True,
+):
     """Rounds floats to `keepbits` bits of mantissa. Stored as `numcodecs.bitround`.
 
     The error is at most `abs(x) / 2 ** (keepbits + 1)`. NaN, infinities, the fill value, subnormal numbers
@@ -35,11 +45,22 @@ class BitRound(ArrayArrayCodec, codec_name="bitround"):
 
     keepbits: int
 
-    is_fixed_size = True
-    _decodes_as_is = True
-
     def __post_init__(self) -> None:
         params.integer(self, "keepbits", 0, 52)
+
+    @classmethod
+    def normalise_stored_config(cls, config: dict[str, Any]) -> None:
+        params.clamp(config, "keepbits", 0, 52)
+        if not isinstance(config.get("keepbits", 0), int):  # decoding has no need of it
+            config["keepbits"] = 52
+
+    @classmethod
+    def propose(cls, goal: Goal) -> Iterator[Self]:
+        if goal.max_error and goal.spec.dtype.kind == "f":
+            exponent = math.frexp(goal.largest)[1]
+            keepbits = max(0, exponent - 1 - math.frexp(goal.max_error)[1])
+            if keepbits < 52:
+                yield cls(keepbits + (2.0 ** (exponent - keepbits - 2) > goal.max_error))
 
     def check_spec(self, spec: ArraySpec) -> None:
         if spec.dtype.char not in "efd":
@@ -48,11 +69,12 @@ class BitRound(ArrayArrayCodec, codec_name="bitround"):
         if self.keepbits > (bits := _MANTISSA_BITS[spec.dtype.itemsize]):
             message = f"BitRound keepbits must be from 0 to {bits} for {spec.dtype}, not {self.keepbits}"
             raise ConfigError(message, codec=self._title)
-        if self.keepbits < bits:
-            refuse_after_delta(self, spec)
 
-    def encoded_spec(self, spec: ArraySpec) -> ArraySpec:
-        return derive(spec, spec.shape, spec.dtype, spec.fill_value, rounded=True)
+    def error_bound(self, data: Array, spec: ArraySpec) -> float | Array:
+        if self.keepbits >= _MANTISSA_BITS[data.itemsize]:
+            return 0
+        bound: Array = np.abs(data, dtype=np.float64) / 2 ** (self.keepbits + 1)
+        return bound
 
     def encode_chunk(self, data: Array, spec: ArraySpec) -> Array:
         values = np.ascontiguousarray(data, data.dtype if data.dtype.isnative else data.dtype.char)
@@ -75,16 +97,10 @@ class BitRound(ArrayArrayCodec, codec_name="bitround"):
             keep &= result != bits  # zeros and the usual NaN round to themselves
             if np.count_nonzero(keep):
                 np.copyto(result, bits, where=keep)
-        return _keeping_restorable(values, result.view(values.dtype), spec).reshape(data.shape)
+        return result.view(values.dtype).reshape(data.shape)
 
     def decode_chunk(self, data: Array, spec: ArraySpec, *, limit: int, out: Array | None = None) -> Array:
         return data
-
-
-def _keeping_restorable(values: Array, rounded: Array, spec: ArraySpec) -> Array:
-    if (restored := as_restored(rounded, spec)) is not rounded:
-        np.copyto(rounded, values, where=restored != rounded)
-    return rounded
 
 
 @cache
@@ -98,7 +114,14 @@ def _bit_constants(itemsize: int, keepbits: int) -> tuple[Any, ...]:
     return tuple(np.array(constant, f"u{itemsize}") for constant in constants)
 
 
-class Quantize(TypedFilter, codec_name="quantize"):
+class Quantize(
+    TypedFilter,
+    codec_name="quantize",
+    stored_as="numcodecs.quantize",
+    format_2_id="quantize",
+    readers=ZARR_PYTHON,
+    output="values",
+):
     """Rounds floats to a binary grid at least as fine as `digits` decimals. Stored as `numcodecs.quantize`.
 
     The error is at most `0.5 * 10 ** -digits`. NaN, infinities and the fill value stay exact.
@@ -120,13 +143,29 @@ class Quantize(TypedFilter, codec_name="quantize"):
     def __post_init__(self) -> None:
         params.integer(self, "digits", -300, 300)
         self._parse_dtypes()
-        params.put(self, _decodes_as_is=self.astype is None)
+        self.declare(decodes_as_is=self.astype is None)
 
-    def check_spec(self, spec: ArraySpec) -> None:
-        super().check_spec(spec)
-        refuse_after_delta(self, spec)
+    @classmethod
+    def normalise_stored_config(cls, config: dict[str, Any]) -> None:
+        params.parse_numbers(config, "digits")
+        digits = config.get("digits", 0)  # decoding has no need of it
+        usable = isinstance(digits, int | float) and abs(digits) <= 300
+        if "digits" in config:
+            config["digits"] = math.ceil(digits) if usable else 300
 
-    def _check_fill(self, spec: ArraySpec) -> None:
+    @classmethod
+    def propose(cls, goal: Goal) -> Iterator[Self]:
+        if goal.max_error and goal.spec.dtype.kind == "f":
+            # The grid is the first power of two that is finer than the digits.
+            fine = (
+                d for d in range(-300, 301) if 0.5 ** (math.ceil(d * math.log2(10)) + 1) <= goal.max_error
+            )
+            yield from map(cls, itertools.islice(fine, 1))
+
+    def error_bound(self, data: Array, spec: ArraySpec) -> float:
+        return 0.5 * 10.0**-self.digits
+
+    def check_fill_value(self, spec: ArraySpec) -> None:
         if spec.fill_value is not None and self._encoded_fill(spec) is None:
             raise ConfigError(
                 f"Quantize cannot store fill_value {spec.fill_value!s} as {self._output_dtype(spec)}: "
@@ -134,9 +173,9 @@ class Quantize(TypedFilter, codec_name="quantize"):
                 codec=self._title,
             )
 
-    def _check_format_3(self, spec: ArraySpec, *, sets_byte_order: bool) -> None:
+    def check_stored(self, spec: ArraySpec, zarr_format: int) -> None:
         before, after = self._dtypes(spec)
-        if before != after and before.kind == "f":
+        if zarr_format == 3 and before != after and before.kind == "f":
             raise ConfigError(
                 f"Quantize with astype={self.astype!r} writes chunks that stock zarr cannot read in "
                 f"format 3: leave out astype, and put AsType({self.astype!r}) after it",
@@ -153,18 +192,17 @@ class Quantize(TypedFilter, codec_name="quantize"):
             with np.errstate(all="ignore"):
                 result = _round(values, exponent)
             np.copyto(result, values, where=np.isinf(result))
-        result, fill = _keeping_restorable(values, result, spec), special_fill(spec)
-        if fill is not None:
+        if (fill := special_fill(spec)) is not None:
             np.copyto(result, values, where=values == fill)
         if after != before:
             with np.errstate(all="ignore"):
                 result = result.astype(after)
                 decoded = result.astype(before)
-            wrong = outside_bound(values, decoded, 0.5 * 10.0**-self.digits)
+            wrong = outside_bound(values, decoded, self.error_bound(values, spec))
             if fill is not None:
                 wrong |= (values == fill) & (decoded != fill)
             if wrong.any():
-                lose(self, values, wrong, f"to {self.digits} digits as {after}: widen astype")
+                raise_loss(self, values, wrong, f"to {self.digits} digits as {after}: widen astype")
         return result.reshape(data.shape)
 
     def decode_chunk(self, data: Array, spec: ArraySpec, *, limit: int, out: Array | None = None) -> Array:

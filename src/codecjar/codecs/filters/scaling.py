@@ -1,16 +1,35 @@
 """`FixedScaleOffset`: packs values into small integers."""
 
-from typing import Any
+import math
+from collections.abc import Iterator
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from codecjar.codecs import guards, params
+from codecjar.codecs import params
+from codecjar.codecs.filters.typed import TypedFilter
+from codecjar.codecs.traits import ZARR_PYTHON, Goal
+from codecjar.codecs.values import (
+    integer_range,
+    outside_bound,
+    outside_range,
+    raise_loss,
+    special_fill,
+)
 from codecjar.errors import ConfigError, DataLossError
-from codecjar.spec import Array, ArraySpec, notes_of
+from codecjar.spec import Array, ArraySpec
 
 
-class FixedScaleOffset(guards.TypedFilter, codec_name="fixedscaleoffset"):
+class FixedScaleOffset(
+    TypedFilter,
+    codec_name="fixedscaleoffset",
+    stored_as="numcodecs.fixedscaleoffset",
+    format_2_id="fixedscaleoffset",
+    readers=ZARR_PYTHON,
+    output="codes",
+    stock_reads_memory_order=True,
+):
     """Stores `round((x - offset) * scale)`. Stored as `numcodecs.fixedscaleoffset`.
 
     For floats the error is at most `0.5 / abs(scale) + 2 * eps * (abs(x) + abs(offset))`, where `eps` is
@@ -39,19 +58,43 @@ class FixedScaleOffset(guards.TypedFilter, codec_name="fixedscaleoffset"):
         if self.scale == 0:
             params.refuse(self, "scale", "a number other than zero")
         self._parse_dtypes()
+        if self.dtype is not None and np.dtype(self.dtype).char not in "fd":
+            self.declare(output="entangled")  # a changed code could decode past the end of a narrow dtype
 
-    def check_spec(self, spec: ArraySpec) -> None:
-        super().check_spec(spec)
-        if spec.dtype.kind == "f" or abs(self.scale) < 1:
-            guards.refuse_after_delta(self, spec)
+    @classmethod
+    def normalise_stored_config(cls, config: dict[str, Any]) -> None:
+        params.parse_numbers(config, "offset", "scale")
 
-    def _notes(self, spec: ArraySpec) -> dict[str, Any]:
-        # A code that another codec changes could decode past the end of a narrow dtype.
-        notes = notes_of(spec)
-        narrow = spec.dtype.kind != "f" or spec.dtype.itemsize == 2 or notes.origin is not None
-        return {"flattened": True, "exact": notes.exact or narrow, "origin": None}
+    @classmethod
+    def propose(cls, goal: Goal) -> Iterator[Self]:
+        dtype = goal.spec.dtype
+        if not (goal.max_error and goal.finite):
+            return
+        is_float = dtype.kind == "f"
+        half_step = goal.max_error - (2 * float(np.finfo(dtype).eps) * goal.largest if is_float else 1)
+        if not max(goal.max_error / 2, 1e-300 if is_float else 1) <= half_step < 1e300:
+            return
+        unit = 10.0 ** (math.floor(math.log10(0.5 / half_step)) - 2)
+        scale = float(f"{math.ceil(0.5 / half_step / unit) * unit:.4g}")
+        for astype in "u2", "i2", "i4", "i8":
+            low, high = integer_range(np.dtype(astype))
+            if low <= goal.low * scale and goal.high * scale < high:
+                yield cls(0, scale, astype=astype)  # with no offset, zarr's default fill value is in range
+                return
 
-    def _check_fill(self, spec: ArraySpec) -> None:
+    def error_bound(self, data: Array, spec: ArraySpec) -> float | Array:
+        before, after = self._dtypes(spec)
+        half_step = 0.5 / abs(self.scale)
+        if before.kind != "f":
+            return 0 if abs(self.scale) >= 1 else half_step + 1
+        if after.kind == "f" and after.itemsize < before.itemsize:
+            half_step *= 1.1  # numcodecs decodes in the narrower type
+        eps = 2 * float(np.finfo(before).eps)
+        size = np.abs(np.where(np.isfinite(data), data, 0), dtype=np.float64)
+        bound: Array = eps * size + (half_step + eps * abs(self.offset))
+        return bound
+
+    def check_fill_value(self, spec: ArraySpec) -> None:
         if spec.fill_value is None or self._encoded_fill(spec) is not None:
             return
         usable = self._usable_fill(spec)
@@ -66,7 +109,7 @@ class FixedScaleOffset(guards.TypedFilter, codec_name="fixedscaleoffset"):
         after = self._dtypes(spec)[1]
         if after.kind == "f":
             return np.nan if spec.dtype.kind == "f" else None
-        low, high = guards.integer_range(after)
+        low, high = integer_range(after)
         wanted = (float(spec.fill_value) - self.offset) * self.scale
         nearest = round(min(max(wanted, low), high)) if np.isfinite(wanted) else high
         for code in (nearest, high, low, 0, 1):
@@ -86,44 +129,28 @@ class FixedScaleOffset(guards.TypedFilter, codec_name="fixedscaleoffset"):
         codes = np.subtract(values, float(self.offset), dtype=np.float32 if narrow else np.float64)
         codes *= float(self.scale)
         np.rint(codes, out=codes)
-        if after.kind != "f" and (wrong := guards.outside_range(codes, after)) is not None:
-            guards.lose(self, values, wrong, f"as {self._target(spec)}: {self._way_out(values[wrong][0])}")
+        if after.kind != "f" and (wrong := outside_range(codes, after)) is not None:
+            raise_loss(self, values, wrong, f"as {self._target(spec)}: {self._way_out(values[wrong][0])}")
         stored: Array = codes.astype(after, copy=False)
-        if (
-            before.kind != "f"
-            or after.kind == "f"
-            or before.itemsize == 2
-            or not tame
-            or notes_of(spec).origin
-        ):
+        if before.kind != "f" or after.kind == "f" or before.itemsize == 2 or not tame:
             self._check_round_trip(values, stored, spec)
-        if (fill := guards.special_fill(spec)) is not None:
+        if (fill := special_fill(spec)) is not None:
             self._check_fill_cells(values, stored, fill)
         return stored.reshape(data.shape)
 
     def _check_round_trip(self, values: Array, stored: Array, spec: ArraySpec) -> None:
         """Decode again, where the range alone doesn't show that the values come back."""
-        bound: Any = 0.5 / abs(self.scale)
+        bound = self.error_bound(values, spec)
         if values.dtype.kind == "f":
-            eps = 2 * float(np.finfo(values.dtype).eps)
-            finite = np.abs(np.where(np.isfinite(values), values, 0), dtype=np.float64)
-            if stored.dtype.kind == "f" and stored.itemsize < values.itemsize:
-                bound *= 1.1  # numcodecs decodes in the narrower type
-            bound = eps * finite + (bound + eps * abs(self.offset))
-            wrong = guards.outside_bound(
-                values, guards.as_restored(self._unscale(stored, values.dtype), spec), bound
-            )
+            wrong = outside_bound(values, self._unscale(stored, values.dtype), bound)
         else:
             unscaled = self._unscale(stored, np.dtype(np.float64))
-            beyond = guards.outside_range(np.trunc(unscaled), values.dtype)
-            bound = 0 if abs(self.scale) >= 1 else bound + 1
-            wrong = guards.outside_bound(
-                values, guards.as_restored(unscaled.astype(values.dtype), spec), bound
-            )
+            beyond = outside_range(np.trunc(unscaled), values.dtype)
+            wrong = outside_bound(values, unscaled.astype(values.dtype), bound)
             wrong = wrong if beyond is None else wrong | beyond
         if wrong.any():
             how = f"within its bound as {self._target(spec)}: widen astype or change scale"
-            guards.lose(self, values, wrong, how)
+            raise_loss(self, values, wrong, how)
 
     def _check_fill_cells(self, values: Array, stored: Array, fill: Any) -> None:
         cells = (values == fill).reshape(-1)
@@ -152,7 +179,7 @@ class FixedScaleOffset(guards.TypedFilter, codec_name="fixedscaleoffset"):
         after = self._dtypes(spec)[1]
         if after.kind == "f":
             return str(after)
-        low, high = sorted(code / self.scale + self.offset for code in guards.integer_range(after))
+        low, high = sorted(code / self.scale + self.offset for code in integer_range(after))
         return f"{after} (range {low} to {high})"
 
     @staticmethod

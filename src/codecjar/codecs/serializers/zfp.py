@@ -2,17 +2,22 @@
 
 import math
 import threading
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
 
-from codecjar._libraries import library
-from codecjar.codecs import guards, params
-from codecjar.codecs.chunks import BYTE, stream_dtype_fits
+from codecjar.codecs import params
+from codecjar.codecs.chunks import BYTE
 from codecjar.codecs.roles import ArrayBytesCodec
+from codecjar.codecs.traits import Goal
+from codecjar.codecs.values import (
+    distance,
+    special_fill,
+)
 from codecjar.errors import ConfigError
-from codecjar.spec import Array, ArraySpec, Bytes, notes_of
+from codecjar.spec import Array, ArraySpec, Bytes
 
 _RATE, _PRECISION, _ACCURACY = 2, 3, 4
 _OPTIONS = {_RATE: "rate", _PRECISION: "precision", _ACCURACY: "tolerance"}
@@ -23,7 +28,16 @@ _BLOCK_HEADER_BITS = 19
 _LARGEST_KEPT_PADDING = 8 << 20
 
 
-class ZFPY(ArrayBytesCodec, codec_name="zfpy"):
+class ZFPY(
+    ArrayBytesCodec,
+    codec_name="zfpy",
+    stored_as="numcodecs.zfpy",
+    format_2_id="zfpy",
+    readers="zarr-python with zfpy",
+    needs="zfpy>=1.0.1",
+    extra="zfp",
+    encoding_only=("mode", "tolerance", "rate", "precision"),
+):
     """zfp, for smooth arrays of float32, float64, int32 or int64. Stored as `numcodecs.zfpy`.
 
     Lossless by default. With a `tolerance`, that is the most that any value changes. `rate` and `precision`
@@ -58,45 +72,45 @@ class ZFPY(ArrayBytesCodec, codec_name="zfpy"):
                 raise ConfigError(message, codec=self._title)
 
     @classmethod
-    def _legalise(cls, config: dict[str, Any]) -> None:
+    def normalise_stored_config(cls, config: dict[str, Any]) -> None:
         config.pop("compression_kwargs", None)
+        params.parse_numbers(config, "mode", *_OPTIONS.values())
         mode = config.get("mode", _ACCURACY)
         for option, name in _OPTIONS.items():
             value = config.get(name)
-            if option != mode or value is None or value < 0 or (name == "rate" and not 0 < value <= 128):
+            if option != mode or not isinstance(value, int | float) or value < 0:
                 config[name] = -1
         params.clamp(config, "precision", -1, 64)
-        config["mode"] = mode if mode in _OPTIONS else _ACCURACY
 
-    def _numcodecs_configuration(self) -> dict[str, Any]:
-        library("zfpy")
-        return self._configuration()
+    @classmethod
+    def propose(cls, goal: Goal) -> Iterator[Self]:
+        if goal.max_error and not goal.before and goal.spec.dtype.kind == "f":
+            yield cls(tolerance=goal.max_error)
 
     @property
     def _is_lossy(self) -> bool:
         return bool(getattr(self, _OPTIONS[self.mode]) != -1)
 
-    def _check_storable(self) -> None:
-        library("zfpy")
-
     def check_spec(self, spec: ArraySpec) -> None:
-        library("zfpy")
         if spec.dtype.kind not in "if" or spec.dtype.itemsize not in (4, 8):
             message = f"ZFPY needs float32, float64, int32 or int64, not {spec.dtype}: use PCodec or Zstd"
             raise ConfigError(message, codec=self._title)
-        if self._is_lossy:
-            guards.refuse_after_delta(self, spec)
 
-    def _for_rewrite(self) -> Self:
+    def error_bound(self, data: Array, spec: ArraySpec) -> float:
+        if not self._is_lossy or self.mode == _ACCURACY:
+            return max(self.tolerance, 0)
+        return float(np.abs(data[np.isfinite(data)], dtype=np.float64).max(initial=0))
+
+    def lossless_twin(self) -> Self:
         return replace(self, tolerance=-1, rate=-1, precision=-1)
 
-    def _size_bound(self, spec: ArraySpec) -> int:
+    def largest_encoded_size(self, spec: ArraySpec) -> int:
         return 2 * _largest_stream(_stream_shape(spec.shape), 8) + (1 << 16)
 
     def encode_chunk(self, data: Array, spec: ArraySpec) -> Bytes:
         if data.size == 0:  # zfp has no header for that
             return b""
-        zfpy = library("zfpy")
+        zfpy = self._traits.library()
         dtype = np.dtype(f"{data.dtype.kind}{data.itemsize}")
         values = np.require(data, dtype, ["C", "A"]).view(dtype).reshape(_stream_shape(data.shape))
         if self._is_lossy:
@@ -105,7 +119,7 @@ class ZFPY(ArrayBytesCodec, codec_name="zfpy"):
                 stream = zfpy.compress_numpy(values, **self._option(values.ndim))
                 if self._is_surely_within(values, largest, spec):
                     return bytes(stream)
-                decoded = guards.as_restored(zfpy.decompress_numpy(stream + bytes(8)), spec)
+                decoded = zfpy.decompress_numpy(stream + bytes(8))
                 if _is_within(values, decoded, self.tolerance if self.mode == _ACCURACY else largest, spec):
                     return bytes(stream)
         return bytes(zfpy.compress_numpy(values))
@@ -119,12 +133,10 @@ class ZFPY(ArrayBytesCodec, codec_name="zfpy"):
         """
         if self.mode != _ACCURACY or values.dtype.kind != "f" or self.tolerance < 1e-20 or largest > 1e30:
             return False
-        if notes_of(spec).origin is not None:
-            return False
         transform = 16 * values.ndim * 3.75**values.ndim * 2.0 ** (2 - 8 * values.itemsize)
         if 2 * largest * (transform + float(np.finfo(values.dtype).eps)) > self.tolerance / 4:
             return False
-        fill = guards.special_fill(spec)
+        fill = special_fill(spec)
         return fill is None or not (values == fill).any()
 
     def _option(self, ndim: int) -> dict[str, Any]:
@@ -136,16 +148,13 @@ class ZFPY(ArrayBytesCodec, codec_name="zfpy"):
         if spec.size == 0 and len(data) == 0:
             return np.empty(spec.shape, spec.dtype)
         dtype, shape, block_bits = _read_header(data)
-        if math.prod(shape) != spec.size or not stream_dtype_fits(dtype, spec):
+        if math.prod(shape) != spec.size or dtype.str[1:] != spec.dtype.str[1:]:
             raise ValueError(f"it holds {dtype} of shape {shape} where {spec.dtype} of {spec.shape} belongs")
         if 96 + _blocks(shape) * block_bits > 8 * len(data):
             raise ValueError("the stream is cut short")
         # zfp reads on without looking for the end, so give it as much as any stream could ask for.
         size = max(len(data), _largest_stream(shape, dtype.itemsize) + _blocks(shape) * block_bits // 8)
-        result = _decompress_padded(data, size)
-        return (result if dtype == spec.dtype else result.view(spec.dtype.newbyteorder("="))).reshape(
-            spec.shape
-        )
+        return _decompress_padded(self._traits.library(), data, size).reshape(spec.shape)
 
 
 class _Padding(threading.local):
@@ -155,12 +164,12 @@ class _Padding(threading.local):
 _padding = _Padding()
 
 
-def _decompress_padded(data: Bytes, size: int) -> Array:
+def _decompress_padded(zfpy: Any, data: Bytes, size: int) -> Array:
     """Decode from `size` bytes. Each thread keeps a small buffer: a new one costs up to a tenth more."""
     padded, _padding.zeros = _padding.zeros, _Padding.zeros
     padded = padded if len(padded) >= size else np.zeros(size, BYTE)
     padded.data[: len(data)] = data
-    result: Array = library("zfpy").decompress_numpy(padded)
+    result: Array = zfpy.decompress_numpy(padded)
     if len(padded) <= _LARGEST_KEPT_PADDING:
         padded[: len(data)] = 0
         _padding.zeros = padded
@@ -168,10 +177,10 @@ def _decompress_padded(data: Bytes, size: int) -> Array:
 
 
 def _is_within(values: Array, decoded: Array, bound: float, spec: ArraySpec) -> bool:
-    fill = guards.special_fill(spec)
+    fill = special_fill(spec)
     if fill is not None and ((values == fill) & (decoded != fill)).any():
         return False
-    return bool(guards.distance(values, decoded).max().item() <= bound)
+    return bool(distance(values, decoded).max().item() <= bound)
 
 
 def _stream_shape(shape: tuple[int, ...]) -> tuple[int, ...]:

@@ -1,0 +1,64 @@
+"""The registries in which zarr looks codecs up: its own for format 3, and numcodecs' for format 2."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numcodecs.registry
+import zarr.registry
+
+
+def _by_name() -> dict[str, Any]:
+    module = vars(zarr.registry)
+    registries: dict[str, Any] = module.get("_codec_registries") or module["__codec_registries"]
+    return registries
+
+
+def zarr_codec_paths(name: str) -> set[str]:
+    """Return the import paths of the classes that zarr knows under a stored name, without loading any."""
+    registry = _by_name().get(name)
+    if registry is None or (isinstance(registry, _Lent) and registry.is_lent):
+        return set()
+    return {*registry, *(entry.value.replace(":", ".") for entry in registry.lazy_load_list)}
+
+
+def numcodecs_knows(codec_id: str) -> bool:
+    return codec_id in numcodecs.registry.codec_registry or codec_id in numcodecs.registry.entries
+
+
+class _Lent(zarr.registry.Registry[Any]):
+    """Holds our class until someone registers theirs. zarr would warn if it had two to choose from."""
+
+    is_lent = True
+
+    def register(self, cls: Any, qualname: str | None = None) -> None:
+        if self.is_lent:
+            self.clear()
+            self.is_lent = False
+        super().register(cls, qualname)
+
+
+def lend_to_format_3(name: str, cls: Any) -> Callable[[], None]:
+    """Let zarr find `cls` under a name that it lacks. Return the function that takes it back."""
+    lent = _by_name()[name] = _Lent()
+    lent["codecjar"] = cls
+
+    def take_back() -> None:
+        if lent.is_lent:
+            _by_name().pop(name, None)
+
+    return take_back
+
+
+def lend_to_format_2(codec_id: str, cls: Any) -> Callable[[], None]:
+    """Let numcodecs find `cls` under an id. Return the function that restores what it had."""
+    classes = numcodecs.registry.codec_registry
+    previous, classes[codec_id] = classes.get(codec_id), cls
+
+    def take_back() -> None:
+        if classes.get(codec_id) is cls:  # or else someone has registered a class of their own since
+            if previous is None:
+                del classes[codec_id]
+            else:
+                classes[codec_id] = previous
+
+    return take_back

@@ -1,0 +1,1 @@
+"""Codecs that turn bytes into fewer bytes, and the shuffle that prepares for them."""

@@ -1,0 +1,94 @@
+"""The base of numcodecs' filters that store the dtype they take and the dtype they give."""
+
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any, ClassVar, Self
+
+import numpy as np
+
+from codecjar._zarr_compat import evolve_sees_filters
+from codecjar.codecs import params
+from codecjar.codecs.roles import ArrayArrayCodec
+from codecjar.errors import ConfigError, DataLossError
+from codecjar.spec import ArraySpec, little_endian
+
+
+class TypedFilter(ArrayArrayCodec):
+    """A subclass names its two fields and the kinds of dtype it takes, and calls `_parse_dtypes`."""
+
+    _takes: ClassVar[str] = "dtype"
+    _gives: ClassVar[str] = "astype"
+    _kinds: ClassVar[str]
+    _kinds_in_words: ClassVar[str]
+    _known_dtypes: ClassVar[tuple[np.dtype[Any], np.dtype[Any]] | None] = None
+
+    def _parse_dtypes(self) -> None:
+        for name in (self._takes, self._gives):
+            params.dtype(self, name, self._kinds, self._kinds_in_words)
+        if self._gives == "astype" and getattr(self, "astype", None) == getattr(self, self._takes):
+            params.put(self, astype=None)
+        if (name := getattr(self, self._takes)) is not None:
+            params.put(self, _known_dtypes=self._dtypes(ArraySpec((), name)))
+            self.declare(input_dtype=np.dtype(name))
+
+    def _dtypes(self, spec: ArraySpec) -> tuple[np.dtype[Any], np.dtype[Any]]:
+        """Return the dtypes before and after, in this machine's byte order."""
+        if self._known_dtypes is not None:
+            return self._known_dtypes
+        before, after = self.input_dtype(spec), self._output_dtype(spec)
+        if before.isnative and after.isnative:
+            return before, after
+        return before.newbyteorder("="), after.newbyteorder("=")
+
+    def input_dtype(self, spec: ArraySpec) -> np.dtype[Any]:
+        name = getattr(self, self._takes)
+        return spec.dtype if name is None else np.dtype(name)
+
+    def _output_dtype(self, spec: ArraySpec) -> np.dtype[Any]:
+        name = getattr(self, self._gives)
+        return self.input_dtype(spec) if name is None else np.dtype(name)
+
+    def stored_config(self, zarr_format: int) -> dict[str, Any]:
+        if zarr_format == 2:
+            params.require(self, self._takes)
+        config = super().stored_config(zarr_format)
+        config[self._gives] = config[self._gives] or config[self._takes]
+        return config
+
+    def resolve(self, spec: ArraySpec) -> Self:
+        dtype = spec.dtype
+        if getattr(self, self._takes) is None and dtype.kind in self._kinds and dtype.char not in "gG":
+            return replace(self, **{self._takes: dtype})
+        return self
+
+    def for_format_3(self) -> Self:
+        dtypes = {name: getattr(self, name) for name in (self._takes, self._gives)}
+        big = {name: "<" + text[1:] for name, text in dtypes.items() if text and text[0] == ">"}
+        return replace(self, **big) if big else self
+
+    def check_spec(self, spec: ArraySpec) -> None:
+        hint = "" if evolve_sees_filters() else f" (after another filter, this zarr needs {self._takes}=)"
+        if spec.dtype.kind not in self._kinds or spec.dtype.char in "gG":
+            message = f"{self._title} needs {self._kinds_in_words}, not {spec.dtype}: leave it out{hint}"
+            raise ConfigError(message, codec=self._title)
+        if little_endian(self.input_dtype(spec)) != little_endian(spec.dtype):
+            raise ConfigError(
+                f"{self._title} has {self._takes}={getattr(self, self._takes)!r}, but the data that "
+                f"reaches it is {spec.dtype}: pass {self._takes}={little_endian(spec.dtype).str!r}{hint}",
+                codec=self._title,
+            )
+
+    def encoded_spec(self, spec: ArraySpec) -> ArraySpec:
+        fill = None
+        if spec.fill_value is not None:
+            with suppress(ConfigError):  # refusing is for `check_spec`, which existing stores are spared
+                self.check_spec(spec)
+                fill = self._encoded_fill(spec)
+        return ArraySpec(spec.shape, self._output_dtype(spec), fill)
+
+    def _encoded_fill(self, spec: ArraySpec) -> Any:
+        """Return what the fill value is stored as, or `None` if it would not come back."""
+        try:
+            return self.encode_chunk(np.full(1, spec.fill_value, spec.dtype), spec)[0]
+        except DataLossError:
+            return None

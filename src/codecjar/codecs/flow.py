@@ -1,0 +1,113 @@
+"""`Flow`: all that is known about what reaches a codec, and how each kind of codec changes it."""
+
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from codecjar.codecs.base import Codec
+from codecjar.codecs.chunks import BYTE, UNSIZED
+from codecjar.codecs.traits import Traits
+from codecjar.codecs.values import special_fill
+from codecjar.errors import CodecError
+from codecjar.spec import ArraySpec
+
+
+@dataclass(frozen=True)
+class Flow:
+    """What reaches a codec.
+
+    Attributes:
+        spec: The array at this point or, once it is bytes, the array that they were made from.
+        stream: The bytes, once there are any: as `spec` while they are its elements, else as single bytes.
+        bound: The most bytes that there can be, if anything bounds them.
+        size_known: `spec.shape` is a chunk's, not a whole array's or a placeholder.
+        kept: Values that must come back exactly, because they stand for the array's fill value.
+        marks: Values that stand for missing data. They must come back, and no other may become one.
+        same_values: The numbers here are still the array's own, so `marks` are sure to be all there are.
+        entangled: An error made from here on would grow without bound on decoding.
+        origin: The dtype that these values were widened from, and must still fit.
+        may_be_integers: Stock zarr may have stored these floats as integers with the same bits.
+        by_memory_order: Stock zarr decodes an earlier filter by memory order.
+        zarr_fill: The fill value that zarr's own codecs pass on, which absent chunks of a shard hold.
+    """
+
+    spec: ArraySpec
+    stream: ArraySpec | None = None
+    bound: int | None = None
+    size_known: bool = True
+    kept: tuple[Any, ...] = ()
+    marks: tuple[Any, ...] = ()
+    same_values: bool = True
+    entangled: bool = False
+    origin: np.dtype[Any] | None = None
+    may_be_integers: bool = False
+    by_memory_order: bool = False
+    zarr_fill: Any = field(default=None, compare=False)
+
+    @classmethod
+    def start(cls, spec: ArraySpec, marks: tuple[Any, ...] = ()) -> "Flow":
+        """Return what reaches the first codec. A shape with a zero in it stands for an unknown one."""
+        kept = () if (fill := special_fill(spec)) is None else (fill,)
+        return cls(spec, size_known=spec.size > 0, kept=kept, marks=marks, zarr_fill=spec.fill_value)
+
+    def reshaped(self, shape: tuple[int, ...]) -> "Flow":
+        return replace(self, spec=ArraySpec(shape, self.spec.dtype, self.spec.fill_value))
+
+    def viewed_as(self, dtype: np.dtype[Any]) -> "Flow":
+        """Return the flow of the same memory as another dtype."""
+        same_size = dtype.itemsize == self.spec.dtype.itemsize
+        spec = ArraySpec(self.spec.shape if same_size else self.spec.nbytes // dtype.itemsize, dtype)
+        return replace(self, spec=spec, kept=(), marks=(), same_values=False, entangled=True)
+
+    def after_filter(self, codec: object, encoded: ArraySpec) -> "Flow":
+        """Return the flow after a filter that gives `encoded`. One that isn't ours declares nothing."""
+        traits = codec._traits if isinstance(codec, Codec) else Traits()
+        before, after, output = self.spec.dtype, encoded.dtype, traits.output
+        origin = self.origin
+        if output == "values" and origin is None and not np.can_cast(after, before):
+            origin = before
+        if output is None:  # it is likelier to leave the marks alone than not, and the chain checks them
+            kept = (encoded.fill_value,) if self.kept and encoded.fill_value is not None else ()
+            marks = self.marks if after.kind in "iufc" else ()
+        else:
+            kept, marks = (self._through(codec, values, after) for values in (self.kept, self.marks))
+        untouched = output is None or (before == after and traits.input_dtype is None)
+        return replace(
+            self,
+            spec=encoded,
+            kept=kept,
+            marks=marks,
+            same_values=self.same_values and output == "values",
+            # A code that is changed could decode to a value beyond the dtype that it was widened from.
+            entangled=self.entangled or output == "entangled" or (output == "codes" and origin is not None),
+            origin=None if output == "codes" else origin,
+            may_be_integers=traits.stock_stores_integers or (self.may_be_integers and untouched),
+            by_memory_order=self.by_memory_order or traits.stock_reads_memory_order,
+        )
+
+    def _through(self, codec: Any, values: tuple[Any, ...], dtype: np.dtype[Any]) -> tuple[Any, ...]:
+        """Return what a filter makes of special values. One that it refuses cannot reach later codecs."""
+        results: list[Any] = []
+        for value in values if codec._traits.output != "entangled" else ():
+            with suppress(CodecError), np.errstate(all="ignore"):
+                cell = np.array([value]).astype(self.spec.dtype)
+                if codec._traits.output == "codes":
+                    cell = codec.encode_chunk(cell, ArraySpec(1, cell.dtype))
+                results.append(cell.astype(dtype)[0])
+        return tuple(results)
+
+    def serialised(self, bound: int | None, *, raw: bool = False) -> "Flow":
+        """Return the flow after a serializer. A `raw` one gives the elements' own bytes."""
+        return replace(self, stream=self.spec if raw else UNSIZED, bound=bound)
+
+    def after_bytes_codec(self, overhead: int | None, *, is_ours: bool) -> "Flow":
+        assert self.stream is not None
+        if overhead is not None and self.stream is not UNSIZED:
+            stream = ArraySpec(self.stream.nbytes + overhead, BYTE)
+            return replace(self, stream=stream, bound=stream.nbytes)
+        bound = self.bound
+        if bound is not None:  # room for another writer's padding, or for a stranger's codec
+            bound = 2 * bound + (1 << 20) if is_ours else 8 * bound + (8 << 20)
+        return replace(self, stream=UNSIZED, bound=bound)

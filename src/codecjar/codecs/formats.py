@@ -1,0 +1,153 @@
+"""A list of codecs to and from zarr's formats 2 and 3."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+import numcodecs
+import zarr.abc.codec
+from numcodecs import vlen
+from zarr.codecs import BytesCodec, ShardingCodec, TransposeCodec, VLenBytesCodec, VLenUTF8Codec
+
+from codecjar import _zarr_compat as compat
+from codecjar.codecs import registry
+from codecjar.codecs.base import Codec
+from codecjar.codecs.flavours import as_codec, by_role, is_interchangeable, is_numcodec, listed
+from codecjar.codecs.judge import judge
+from codecjar.codecs.opening import with_our_names
+from codecjar.codecs.plan import NEW_DATA, Plan, Scope
+from codecjar.codecs.traits import Provenance
+from codecjar.errors import ConfigError
+from codecjar.spec import ArraySpec
+
+_VARIABLE_LENGTH = {VLenUTF8Codec: vlen.VLenUTF8, VLenBytesCodec: vlen.VLenBytes}
+_ANY_BYTES = ArraySpec(0, "u1")
+
+
+def plan_stored(
+    codecs: Sequence[Any], like: compat.ZarrSpec, provenance: Provenance, marks: tuple[Any, ...] = ()
+) -> Plan:
+    """Judge the codecs of an existing array, as zarr hands them to a pipeline."""
+    if len(codecs) != 1 or type(codecs[0]) is not compat.V2Codec:
+        return judge(codecs, compat.from_zarr_spec(like), marks=marks, like=like)
+    stored = [
+        settled(codec, provenance) for codec in (*(codecs[0].filters or ()), *listed(codecs[0].compressor))
+    ]
+    fill = like.dtype.default_scalar() if like.fill_value is None else like.fill_value  # NaT for dates
+    spec = ArraySpec(like.shape, like.dtype.to_native_dtype(), fill)
+    in_format_3 = _from_format_2(stored, len(spec.shape), like.config.order)
+    return judge(in_format_3, spec, marks=marks, in_format_2=True, like=like)
+
+
+def settled(codec: Any, provenance: Provenance) -> Any:
+    """Return a stored codec of format 2 with the configuration that its writer meant."""
+    if not is_interchangeable(codec) or (cls := registry.by_id(codec.codec_id)) is None:
+        return codec
+    config = codec.get_config()
+    cls.settle_stored_config(config, provenance)
+    return codec if config == codec.get_config() else numcodecs.get_codec(config)
+
+
+def _from_format_2(stored: Sequence[Any], ndim: int, order: str) -> list[Any]:
+    """Map format 2's codecs, which have no roles and come in any order, onto a format 3 list.
+
+    Filters of ours at the start and bytes codecs at the end become ours. What lies between is left to zarr.
+    """
+    ours = [_known(codec) for codec in stored]
+    first, last = 0, len(ours)
+    while first < last and isinstance(ours[first], zarr.abc.codec.ArrayArrayCodec):
+        first += 1
+    while first < last and isinstance(ours[last - 1], zarr.abc.codec.BytesBytesCodec):
+        last -= 1
+    if first == last or (first + 1 == last and isinstance(ours[first], zarr.abc.codec.ArrayBytesCodec)):
+        return [TransposeCodec(order=tuple(range(ndim))[::-1]), *ours] if order == "F" else ours
+    first = 0 if order == "F" else first  # zarr's own code must then see the array as it lies in memory
+    return [*ours[:first], compat.V2Codec(filters=tuple(stored[first:last]), compressor=None), *ours[last:]]
+
+
+def _known(codec: Any) -> Any:
+    """Return our codec for one of numcodecs' own, or `None`."""
+    if not is_numcodec(codec):
+        return codec
+    known = registry.by_id(codec.codec_id) or type(codec) in _VARIABLE_LENGTH.values()
+    return as_codec(codec) if known and is_interchangeable(codec) else None
+
+
+def for_format_3(codecs: Sequence[Any], spec: ArraySpec, *, sets_byte_order: bool) -> list[Any]:
+    """Return the codecs for a new array with chunks of `spec`, filled in and with every check passed.
+
+    `sets_byte_order` says that the caller will choose a serializer that suits the filtered dtype.
+    """
+    parsed = list(map(_in_format_3, codecs))
+    filters, serializer, on_bytes = by_role(parsed)
+    if serializer is None and spec.dtype.kind == "O":  # zarr's only objects are byte strings
+        parsed = [*filters, VLenBytesCodec(), *on_bytes]
+    scope = NEW_DATA | Scope.FORMAT_3
+    return judge(parsed, spec).require(scope if sets_byte_order else scope | Scope.ZARRS_BYTE_ORDER).codecs
+
+
+def _in_format_3(thing: Any) -> Any:
+    codec = as_codec(thing)
+    if type(codec) is ShardingCodec:
+        return compat.with_inner_codecs(codec, map(_in_format_3, codec.codecs))
+    return codec.for_format_3() if isinstance(codec, Codec) else codec
+
+
+def for_format_2(codecs: Sequence[Any], spec: ArraySpec | None) -> list[Any]:
+    """Return numcodecs' codecs for a new array. Given a spec, fill them in and check them."""
+    given = [codec if is_numcodec(codec) else _expressible(codec) for codec in map(_from_dict, codecs)]
+    given = [codec for codec in given if codec is not None]
+    ours = [_known(codec) for codec in given]
+    if spec is not None and spec.dtype.hasobject and None not in ours and by_role(ours)[1] is None:
+        given.insert(0, vlen.VLenBytes() if spec.dtype.kind == "O" else vlen.VLenUTF8())
+        ours.insert(0, _known(given[0]))
+    try:
+        by_role([codec for codec in ours if codec is not None])
+    except ConfigError:
+        if spec is not None and not all(map(is_numcodec, given)):
+            raise
+    else:  # numcodecs takes its own codecs in any order, and those have nothing to fill in
+        ours = _judged_in_format_2(ours, spec)
+    with with_our_names():
+        return [old if is_numcodec(old) else new.to_numcodecs() for old, new in zip(given, ours, strict=True)]
+
+
+def _judged_in_format_2(codecs: list[Any], spec: ArraySpec | None) -> list[Any]:
+    known = 0 if spec is None else next((i for i, codec in enumerate(codecs) if codec is None), len(codecs))
+    head = []
+    if spec is not None and known:
+        head = judge(codecs[:known], spec, in_format_2=True).require(NEW_DATA | Scope.FORMAT_2).codecs
+    rest = codecs[known:]
+    check_without_array([codec for codec in rest if codec is not None], Scope.FORMAT_2)
+    if spec is not None:  # nothing says what an unknown codec produces, so it is taken for bytes
+        on_bytes = zarr.abc.codec.BytesBytesCodec
+        rest = [
+            c.resolve(_ANY_BYTES) if isinstance(c, Codec) and isinstance(c, on_bytes) else c for c in rest
+        ]
+    return [*head, *rest]
+
+
+def check_without_array(codecs: Sequence[Any], scope: Scope) -> None:
+    """Refuse what a format rules out whatever the array. Only bytes codecs can be judged without one."""
+    judge([codec for codec in by_role(codecs)[2] if isinstance(codec, Codec)], _ANY_BYTES).require(scope)
+
+
+def _from_dict(codec: Any) -> Any:
+    """Build a codec that only format 2 has from its metadata."""
+    if not isinstance(codec, dict) or "id" not in codec or registry.by_name(codec["id"]) is not None:
+        return codec
+    with suppress(ValueError):
+        return numcodecs.get_codec(codec)
+    raise ConfigError(f"there is no codec with the id {codec['id']!r}: install what defines it")
+
+
+def _expressible(thing: Any) -> Any:
+    """Return the codec if format 2 can hold it, or `None` for one that it implies."""
+    codec = as_codec(thing)
+    if type(codec) is BytesCodec and compat.enum_text(codec.endian) != "big":
+        return None
+    if type(codec) in _VARIABLE_LENGTH:
+        return _VARIABLE_LENGTH[type(codec)]()
+    if not isinstance(codec, Codec) or codec._traits.format_2_id is None:
+        raise ConfigError(f"format 2 cannot express {type(codec).__name__}: use zarr_format=3")
+    return codec

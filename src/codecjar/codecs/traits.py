@@ -1,0 +1,102 @@
+"""The facts that a codec declares about itself, and what it is told when it is asked for more."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+from codecjar._libraries import library
+from codecjar.spec import ArraySpec
+
+ANY_ZARR = "any zarr library"
+ZARR_PYTHON = "zarr-python"
+
+
+@dataclass(frozen=True)
+class Traits:
+    """A codec gives these as keywords of its class statement, or to `declare` if they depend on its fields.
+
+    Attributes:
+        stored_as: Its name in format 3. `codec_name` by default.
+        also_read_as: Other names of format 3 that mean the same chunks.
+        format_2_id: Its id in format 2, if that format can hold it.
+        readers: Who can read its chunks without codecjar.
+        needs: The module that does the work, such as `"pcodec>=1.0"`.
+        extra: The extra of codecjar that installs that module.
+        encoding_only: The fields that decoding ignores. An unusable stored value gives way to the default.
+        foreign_settings: Settings that other writers store, which neither decoding nor numcodecs has use for.
+        finds_damage: Decoding reveals any change to the stored bytes.
+        overhead: How many bytes a bytes codec adds, if that is fixed.
+        output: What a filter gives. `"values"`: the same numbers, perhaps rounded, converted or moved.
+            `"codes"`: one number for each, which stands for it. `"entangled"`: numbers in which an error
+            would grow without bound on decoding, as in running differences.
+        input_dtype: The dtype that a filter's stored configuration says it takes.
+        decodes_as_is: Decoding a filter changes nothing, or decoding a bytes codec only trims its input.
+        returns_views: Encoding may return its input's memory.
+        stock_stores_integers: Stock zarr's filter passes floats on as integers with the same bits.
+        stock_reads_memory_order: Stock zarr's filter decodes by memory order, so no transpose may follow.
+    """
+
+    stored_as: str | None = None
+    also_read_as: tuple[str, ...] = ()
+    format_2_id: str | None = None
+    readers: str = "whoever imports its class"
+    needs: str | None = None
+    extra: str | None = None
+    encoding_only: tuple[str, ...] = ()
+    foreign_settings: tuple[str, ...] = ()
+    finds_damage: bool = False
+    overhead: int | None = None
+    output: Literal["values", "codes", "entangled"] | None = None
+    input_dtype: np.dtype[Any] | None = None
+    decodes_as_is: bool = False
+    returns_views: bool = False
+    stock_stores_integers: bool = False
+    stock_reads_memory_order: bool = False
+
+    def library(self) -> Any:
+        """Return the module that the codec needs, or raise `MissingDependencyError`."""
+        return None if self.needs is None else library(self.needs, self.extra)
+
+
+@dataclass(frozen=True)
+class Goal:
+    """What `suggest` wants from a codec's `propose`.
+
+    Attributes:
+        spec: What would reach the codec. For a bytes codec after another, its dtype is one byte wide.
+        before: The codecs that come before it.
+        has_lossy_before: One of those is lossy.
+        max_error: The error that it may make. 0 if it must be exact.
+        low: The least finite value of the whole array, or zero if that is less. Known only with `max_error`.
+        high: Likewise the greatest.
+        finite: The array holds no NaN and no infinity.
+    """
+
+    spec: ArraySpec
+    before: tuple[Any, ...] = ()
+    has_lossy_before: bool = False
+    max_error: float = 0
+    low: float = 0
+    high: float = 0
+    finite: bool = True
+
+    @property
+    def largest(self) -> float:
+        return max(-self.low, self.high)
+
+
+@dataclass(frozen=True)
+class Provenance:
+    """What an existing array of format 2 reveals about how its codecs were meant.
+
+    Attributes:
+        dtype: The array's dtype.
+        names: Returns the names in its attributes and its metadata. It may read the store.
+        settings: The section `codecjar` of zarr's configuration, as it was when the array was opened.
+    """
+
+    dtype: np.dtype[Any]
+    names: Callable[[], set[str]]
+    settings: Mapping[str, Any]

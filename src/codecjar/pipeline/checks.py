@@ -1,0 +1,50 @@
+"""What only the whole chain can check: that a decoded chunk keeps its marks, and the values not written."""
+
+from typing import Any
+
+import numpy as np
+
+from codecjar.codecs import registry
+from codecjar.codecs.guards import mark_reason
+from codecjar.codecs.plan import Effect, Plan
+from codecjar.codecs.values import differs, is_mark, raise_loss
+from codecjar.spec import Array
+
+
+class RoundTripCheck:
+    """Says when a chunk must be decoded again before it is stored, and looks at the result.
+
+    Attributes:
+        marks: Those that the guards of single codecs may miss.
+        may_drift: Values that have been through these codecs once might change again.
+    """
+
+    def __init__(self, plan: Plan) -> None:
+        changing = [stage for stage in plan.all_stages() if stage.effect is not Effect.EXACT]
+        bounded = [stage for stage in changing if stage.effect is Effect.BOUNDED]
+        self._title = " and ".join(type(stage.codec).__name__ for stage in bounded or changing)
+        self.marks: tuple[Any, ...] = ()
+        if any(stage.effect is Effect.UNDECLARED or stage.source.stream is not None for stage in changing):
+            self.marks = plan.source.marks
+        elif not all(stage.source.same_values for stage in changing):
+            self.marks = tuple(mark for mark in plan.source.marks if np.isfinite(mark))
+        # Rounding what one of our filters has rounded changes nothing.
+        only_rounds = len(changing) == 1 and all(
+            registry.is_built_in(type(stage.codec)) and stage.codec._traits.output == "values"
+            for stage in changing
+        )
+        self.may_drift = bool(bounded) and not only_rounds
+
+    def run(self, chunk: Array, decoded: Array, kept: Array | None) -> None:
+        """Raise `DataLossError` unless the marks came back, and the `kept` cells exactly."""
+        for mark in self.marks:
+            was, became = np.asarray(is_mark(chunk, mark)), np.asarray(is_mark(decoded, mark))
+            if (wrong := np.asarray(was != became)).any():
+                reason = mark_reason(decoded[wrong][0], is_missing=bool(was[wrong][0]))
+                raise_loss(self._title, chunk, wrong, reason)
+        if kept is not None and (wrong := np.asarray(kept & differs(chunk, decoded))).any():
+            reason = (
+                f"again: it was read from this chunk and would now become {decoded[wrong][0]!s}, so errors "
+                "would add up. Write whole chunks"
+            )
+            raise_loss(self._title, chunk, wrong, reason)

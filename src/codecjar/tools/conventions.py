@@ -1,0 +1,78 @@
+"""Which arrays of a dataset describe its grid, by the CF conventions and xarray's."""
+
+import posixpath
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from codecjar.tools.nodes import Node
+
+_REFERENCES = re.compile(
+    "bounds|climatology|grid_mapping|formula_terms|cell_measures|geometry|nodes|node_count|part_node_count|"
+    r"interior_ring|coordinate_interpolation|interpolation_parameters|(\w+_)?coordinates|\w+_connectivity"
+)
+"""Attributes whose words name such arrays."""
+
+_SIGNS = {
+    *("axis", "bounds", "climatology", "formula_terms", "grid_mapping_name", "cf_role", "compress"),
+    *("sample_dimension", "instance_dimension", "_CoordinateAxisType", "flag_values", "flag_masks"),
+}
+"""Attributes that only such arrays have, or arrays of flags, whose numbers are names."""
+
+_STANDARD_NAMES = re.compile(
+    r"(grid_)?(latitude|longitude)|projection_[xy]_(angular_)?coordinate|time|forecast_(period|reference_time)"
+)
+_UNITS = re.compile(r"degrees?_?(north|east|N|E)|\w+\s+since\s+\S.*")
+
+
+def must_stay_exact(nodes: Sequence[Node]) -> set[str]:
+    """Return the paths of a group's coordinates, bounds, times, flags and the like."""
+    arrays = {node.path: node for node in nodes if node.is_array and node.path}
+    found = {path for path, node in arrays.items() if _describes_itself(attributes_of(node))}
+    for node in nodes:
+        group = posixpath.dirname(node.path) if node.is_array else node.path
+        for name in (*dimensions_of(node), *_names_in(attributes_of(node))):
+            found.update(_first(_places(str(name), group), arrays))
+    return found
+
+
+def attributes_of(node: Node) -> dict[str, Any]:
+    attributes = node.document.get("attributes")
+    return attributes if isinstance(attributes, dict) else {}
+
+
+def dimensions_of(node: Node) -> list[str | None]:
+    names = node.document.get("dimension_names") or attributes_of(node).get("_ARRAY_DIMENSIONS")
+    netcdf = attributes_of(node).get("_nczarr_array") or node.document.get("_nczarr_array")
+    if not names and isinstance(netcdf, dict):
+        names = netcdf.get("dimension_references") or netcdf.get("dimrefs")
+    return names if isinstance(names, list) else []
+
+
+def _describes_itself(attributes: Mapping[str, Any]) -> bool:
+    return bool(
+        _SIGNS.intersection(attributes)
+        or _STANDARD_NAMES.fullmatch(str(attributes.get("standard_name")))
+        or _UNITS.fullmatch(str(attributes.get("units")).strip())
+    )
+
+
+def _names_in(attributes: Mapping[str, Any]) -> Iterator[str]:
+    for attribute, value in attributes.items():
+        words = value.split() if isinstance(value, str) else value if isinstance(value, list) else ()
+        for word in words if _REFERENCES.fullmatch(attribute) else ():
+            # In "term: variable" the term names no array, except in a grid mapping's long form.
+            if isinstance(word, str) and (attribute == "grid_mapping" or not word.endswith(":")):
+                yield word.rpartition(":")[2] or word.rstrip(":")
+
+
+def _places(name: str, group: str) -> Iterator[str]:
+    """Yield the paths that a name may mean in a group: a path itself, a bare name the nearest one above."""
+    yield posixpath.normpath(posixpath.join("/", group, name)).lstrip("/")
+    while group and "/" not in name:
+        group = posixpath.dirname(group)
+        yield posixpath.join(group, name)
+
+
+def _first(paths: Iterator[str], arrays: Mapping[str, Node]) -> list[str]:
+    return [path for path in paths if path in arrays][:1]
