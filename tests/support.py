@@ -11,6 +11,7 @@ import pytest
 
 import codecjar as cj
 from codecjar.codecs.registry import built_in
+from codecjar.codecs.traits import Goal
 
 ROOT = Path(__file__).parent.parent
 SHARED = ROOT.parent / "shared"
@@ -23,7 +24,17 @@ REQUIRED_ARGUMENTS = {
     "fixedscaleoffset": {"offset": 0, "scale": 4, "astype": "i2"},
     "quantize": {"digits": 2},
 }
-CODECS = [cls(**REQUIRED_ARGUMENTS.get(name, {})) for name, cls in built_in().items()]
+
+
+def example_of(cls):
+    """A codec that needs arguments and has none above gives the first that it would offer `suggest`."""
+    try:
+        return cls(**REQUIRED_ARGUMENTS.get(cls.codec_name, {}))
+    except TypeError:
+        return next(iter(cls.propose(Goal(cj.ArraySpec((12, 20), "f8"), max_error=0.01, high=25))))
+
+
+CODECS = list(map(example_of, built_in().values()))
 """One of each registered codec, so that a new one is tested by being defined."""
 
 

@@ -1,11 +1,19 @@
+import ast
+import graphlib
 import pickle
+import re
+import shutil
+import tomllib
 from importlib.metadata import distribution
+from pathlib import Path
 
+import numpy as np
 import pytest
 
 import codecjar as cj
+from codecjar.codecs.registry import built_in
 
-from support import run_python
+from support import ROOT, run_python
 
 
 def test_importing_loads_nothing_new_and_changes_nothing():
@@ -59,6 +67,70 @@ def test_a_missing_library_is_named_when_it_is_needed(module, codec, advice):
                 print(error)
     """)
     assert [advice in line for line in printed.splitlines()] == [True, True]
+
+
+@pytest.mark.parametrize(
+    ("module", "version", "codec"), [("pcodec", "0.3.6", "PCodec"), ("deflate", "0.5.0", "GZip")]
+)
+def test_a_library_that_is_too_old_is_named_with_its_version(module, version, codec):
+    data = bytes(cj.Pipeline(getattr(cj, codec)()).encode(np.ones(4)))
+    run_python(f"""
+        import numpy as np, pytest, {module}, codecjar as cj
+        {module}.__version__ = "{version}"
+        pipeline = cj.Pipeline(cj.{codec}())
+        for use in lambda: pipeline.encode(np.ones(4)), lambda: pipeline.decode({data!r}, np.ones(4)):
+            with pytest.raises(cj.MissingDependencyError, match="or later, and {version} is installed"):
+                use()
+        assert not [entry for entry in cj.suggest(np.arange(99.0)) if "{codec}" in repr(entry.pipeline)]
+    """)
+
+
+def test_the_source_asks_for_the_versions_that_the_package_admits():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    lists = project["dependencies"], *project["optional-dependencies"].values()
+    admitted = {requirement.partition(",")[0] for requirements in lists for requirement in requirements}
+    source = "".join(path.read_text("utf-8") for path in Path(cj.__file__).parent.rglob("*.py"))
+    asked = set(re.findall(r'"(\w+>=[\d.]+)"', source))
+    assert len(asked) > 5
+    assert asked <= admitted
+
+
+def test_the_lists_of_public_names_agree():
+    module = ast.parse(Path(cj.__file__).read_text("utf-8"))
+    for_type_checkers = {
+        alias.name: node.module
+        for node in ast.walk(module)
+        if isinstance(node, ast.ImportFrom) and node.module.startswith("codecjar")
+        for alias in node.names
+    }
+    loadable = {*cj._HOMES, *(cls.__name__ for cls in built_in().values()), "testing"} - set(cj._IN_PICKLES)
+    assert set(cj.__all__) == set(for_type_checkers) == loadable
+    for name, home in for_type_checkers.items():
+        assert getattr(__import__(home, fromlist=[name]), name) is getattr(cj, name)
+
+
+def test_the_package_works_from_a_zip_file(tmp_path):
+    archive = shutil.make_archive(tmp_path / "package", "zip", Path(cj.__file__).parent.parent, "codecjar")
+    script = (
+        "import sys; sys.path.insert(0, sys.argv[1]); import codecjar as cj; print(cj.__file__, cj.LZ4())"
+    )
+    assert run_python(script, archive).startswith(archive)
+
+
+@pytest.mark.xfail(raises=graphlib.CycleError, reason="the handles still do", strict=True)
+def test_no_files_import_each_other_in_a_circle():
+    root, imports = Path(cj.__file__).parent, {}
+    for path in root.rglob("*.py"):
+        name = ".".join(path.relative_to(root.parent).with_suffix("").parts).removesuffix(".__init__")
+        nodes = [
+            node for node in ast.walk(ast.parse(path.read_text("utf-8"))) if isinstance(node, ast.ImportFrom)
+        ]
+        imports[name] = {
+            found for n in nodes for a in n.names for found in (n.module, f"{n.module}.{a.name}")
+        }
+    del imports["codecjar"]  # it imports for type checkers only
+    order = graphlib.TopologicalSorter({name: found & set(imports) for name, found in imports.items()})
+    assert len(list(order.static_order())) == len(imports)
 
 
 def test_every_public_name_is_listed_and_pickles_under_its_public_path():

@@ -66,3 +66,27 @@ def test_a_lossy_codec_is_held_to_its_bound():
 )
 def test_a_sound_codec_passes_on_any_dtype(array):
     check_codec(cj.Zlib(), array)
+
+
+class Overpromises(Forgets, codec_name="tests.overpromises"):
+    bound: float = 0.1
+
+    def error_bound(self, data, spec):
+        return np.full(data.shape[-1:], self.bound)
+
+
+def test_a_declared_bound_is_the_one_that_counts():
+    values = np.arange(12).reshape(3, 4) / 3
+    check_codec(Overpromises(0.5), values)
+    for codec, max_error in (Overpromises(), None), (Overpromises(), 9), (Overpromises(0.5), 0.1):
+        with pytest.raises(AssertionError, match=r"more than 0\.1"):
+            check_codec(codec, values, max_error=max_error)
+
+
+def test_our_own_codecs_are_held_to_their_bounds(monkeypatch):
+    values = np.arange(12) / 3
+    check_codec(cj.BitRound(3), values)
+    honest = cj.BitRound.encode_chunk
+    monkeypatch.setattr(cj.BitRound, "encode_chunk", lambda self, *rest: honest(cj.BitRound(1), *rest))
+    with pytest.raises(AssertionError, match="more than"):
+        check_codec(cj.BitRound(3), values)

@@ -41,6 +41,69 @@ class WidenZarrsWay(cj.ArrayArrayCodec, codec_name="tests.widen2"):
         return replace(chunk_spec, dtype=zarr.dtype.Int64())
 
 
+class Keep(cj.ArrayArrayCodec, codec_name="tests.keep"):
+    """Changes nothing, and describes its output afresh."""
+
+    def encoded_spec(self, spec):
+        return cj.ArraySpec(spec.shape, spec.dtype, spec.fill_value)
+
+    def encode_chunk(self, data, spec):
+        return data
+
+    def decode_chunk(self, data, spec, *, limit, out=None):
+        return data
+
+
+class Negated(cj.ArrayArrayCodec, codec_name="tests.negated"):
+    def encode_chunk(self, data, spec):
+        return -data
+
+    def decode_chunk(self, data, spec, *, limit, out=None):
+        return -data
+
+
+class Snap(Keep, codec_name="tests.snap"):
+    """Rounds to a grid, in the data's own dtype."""
+
+    step: float = 4
+
+    def error_bound(self, data, spec):
+        return self.step / 2
+
+    def encode_chunk(self, data, spec):
+        return np.round(data / self.step) * self.step if self.step else data
+
+
+class Steps(cj.ArrayArrayCodec, codec_name="tests.steps"):
+    """Stores whole numbers of steps, so it cannot hold NaN or a mark off its grid."""
+
+    def error_bound(self, data, spec):
+        return 2
+
+    def encoded_spec(self, spec):
+        return replace(spec, dtype="i4")
+
+    def encode_chunk(self, data, spec):
+        with np.errstate(invalid="ignore"):
+            return np.round(data / 4).astype("i4")
+
+    def decode_chunk(self, data, spec, *, limit, out=None):
+        return (data * 4).astype(spec.dtype)
+
+
+class Creep(cj.ArrayBytesCodec, codec_name="tests.creep"):
+    """Keeps its bound, but moves every value again each time that it is encoded."""
+
+    def error_bound(self, data, spec):
+        return 2
+
+    def encode_chunk(self, data, spec):
+        return (data + 1).tobytes()
+
+    def decode_chunk(self, data, spec, *, limit, out=None):
+        return np.frombuffer(data, spec.dtype)
+
+
 @dataclass(frozen=True, slots=True)
 class Reversed(cj.ArrayBytesCodec, codec_name="tests.reversed"):
     note: str = ""

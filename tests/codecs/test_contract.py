@@ -39,8 +39,9 @@ VARIANTS = [
 ]
 
 
-def test_there_are_21():
-    assert len(CODECS) == 21
+def test_every_exported_codec_is_tested():
+    exported = {value for name in cj.__all__ if hasattr(value := getattr(cj, name), "codec_name")}
+    assert {type(codec) for codec in CODECS} == exported
 
 
 @pytest.mark.parametrize("codec", CODECS + VARIANTS, ids=repr)

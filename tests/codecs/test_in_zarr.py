@@ -50,7 +50,7 @@ for path in paths:
     np.testing.assert_array_equal(zarr.open_array(path.with_suffix(""))[...], np.load(path), strict=True)
 print(len(paths))
 """
-    assert run_python(WITHOUT_CODECJAR + reader, tmp_path) == "48\n"
+    assert run_python(WITHOUT_CODECJAR + reader, tmp_path) == f"{2 * (len(CODECS) + 3)}\n"
 
 
 @pytest.mark.parametrize(
@@ -113,3 +113,24 @@ def test_a_large_array_of_small_chunks_is_not_mistaken_for_one_chunk():
     array[:6] = 1
     array.resize(2**40 + 3)
     assert array[:7].tolist() == [1] * 6 + [0]
+
+
+@pytest.mark.parametrize(
+    ("codec", "reads"),
+    [
+        (cj.Zstd(), True),
+        (cj.GZip(), True),
+        (cj.Blosc(), True),
+        (cj.CRC32C(), False),
+        (cj.Zstd(1, True), False),
+    ],
+    ids=repr,
+)
+def test_what_tensorstore_reads_of_format_2(codec, reads, tmp_path):
+    cj.create_array(tmp_path, data=np.arange(9), zarr_format=2, compressors=codec)
+    opening = tensorstore.open({"driver": "zarr", "kvstore": tmp_path.as_uri() + "/"})
+    if reads:
+        assert opening.result().read().result().tolist() == list(range(9))
+    else:
+        with pytest.raises(ValueError, match="compressor"):
+            opening.result()

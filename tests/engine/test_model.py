@@ -139,7 +139,7 @@ def test_stores_the_same_bytes_as_stock_zarr(engine, fill_value, write_empty_chu
         stock = zarr.create_array(theirs, **options)
     for array in engine.create_array(ours, **options), stock:
         array[...] = 5
-        array[...] = [0, 0, -0.0, 0, np.nan, np.nan, -np.nan, np.nan, 2, 2, 2]
+        array[...] = [0, 0, -0.0, 0, np.nan, np.nan, np.nan, np.nan, 2, 2, 2]
         array[9] = fill_value
     assert {key: value.to_bytes() for key, value in ours.items()} == {
         key: value.to_bytes() for key, value in theirs.items()

@@ -203,3 +203,17 @@ def test_a_forked_child_is_told_what_its_groups_and_obstore_cannot_do(tmp_path):
         """,
         tmp_path,
     )
+
+
+def test_a_codec_of_format_2_that_the_worker_has_not_registered_travels(tmp_path):
+    run_python(
+        """
+        import pickle, sys, imagecodecs.numcodecs as theirs, numpy as np, codecjar as cj
+        theirs.register_codecs(verbose=False)
+        data = np.arange(1, 13, dtype="u1").reshape(3, 4)
+        array = cj.create_array(sys.argv[1] + "/a", data=data, zarr_format=2, compressors=theirs.Png())
+        pickle.dump(pickle.loads(pickle.dumps(array)), open(sys.argv[1] + "/pickle", "wb"))
+        """,
+        tmp_path,
+    )
+    assert run_python(WORKER, tmp_path / "pickle").split() == ["78", "None", "None"]

@@ -2,9 +2,9 @@ import multiprocessing
 
 import pytest
 
-from support import ROOT, run_python
+from support import CODECS, ROOT, run_python
 
-EXPECTED = "45 FixedScaleOffset c/1/0 1000000000.0"
+EXPECTED = f"{2 * len(CODECS) + 3} FixedScaleOffset c/1/0 1000000000.0"
 METHODS = multiprocessing.get_all_start_methods()
 
 

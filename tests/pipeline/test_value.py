@@ -121,3 +121,15 @@ def test_blocks_inside_a_running_event_loop():
         return round_trip(AsyncOnly(), np.arange(5))
 
     assert asyncio.run(main()).tolist() == [0, 1, 2, 3, 4]
+
+
+def test_an_array_serves_as_the_spec():
+    data, pipeline = np.array([1.234, -9999]), cj.Pipeline(cj.BitRound(3))
+    assert bytes(pipeline.encode(data, data)) == bytes(pipeline.encode(data))
+    like = zarr.create_array({}, shape=2, dtype="f8", fill_value=-9999)
+    assert pipeline.decode(pipeline.encode(data, like), data).tolist() == [1.25, -9999]
+
+
+def test_a_serializer_that_undoes_a_big_endian_filter_is_another_pipeline():
+    assert cj.Pipeline(cj.Delta(">i4")) != cj.Pipeline([cj.Delta(">i4"), BytesCodec()])
+    assert cj.Pipeline(Xor(tags=["'>"])) == cj.Pipeline([BytesCodec(), Xor(tags=["'>"])])
