@@ -117,7 +117,6 @@ def test_the_package_works_from_a_zip_file(tmp_path):
     assert run_python(script, archive).startswith(archive)
 
 
-@pytest.mark.xfail(raises=graphlib.CycleError, reason="the handles still do", strict=True)
 def test_no_files_import_each_other_in_a_circle():
     root, imports = Path(cj.__file__).parent, {}
     for path in root.rglob("*.py"):

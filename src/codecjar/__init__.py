@@ -23,7 +23,6 @@ if TYPE_CHECKING:
     from codecjar.codecs.roles import ArrayArrayCodec, ArrayBytesCodec, BytesBytesCodec
     from codecjar.codecs.serializers.pcodec import PCodec
     from codecjar.codecs.serializers.zfp import ZFPY
-    from codecjar.engine.opening import create_array, open_array, open_group
     from codecjar.engine.zarr_pipeline import ZarrPipeline, enable
     from codecjar.errors import (
         CodecError,
@@ -32,6 +31,8 @@ if TYPE_CHECKING:
         DataLossError,
         MissingDependencyError,
     )
+    from codecjar.handles.many import read_many
+    from codecjar.handles.opening import create_array, open_array, open_group
     from codecjar.interop.encodings import convert_encoding
     from codecjar.interop.hdf5 import hdf5_kwargs
     from codecjar.interop.reopen import ReopenStore
@@ -101,6 +102,7 @@ __all__ = [
     "open_group",
     "open_tiff",
     "pack",
+    "read_many",
     "suggest",
     "testing",
     "verify",
@@ -113,7 +115,8 @@ _MODULES = {
     "codecs.base": "Codec",
     "codecs.flavours": "as_codec",
     "codecs.roles": "ArrayArrayCodec ArrayBytesCodec BytesBytesCodec",
-    "engine.opening": "create_array open_array open_group",
+    "handles.many": "read_many",
+    "handles.opening": "create_array open_array open_group",
     "engine.zarr_pipeline": "ZarrPipeline enable",
     "errors": "CodecError ConfigError CorruptDataError DataLossError MissingDependencyError",
     "interop.encodings": "convert_encoding",
@@ -134,9 +137,12 @@ _MODULES = {
 }
 # Not public, but named in stored pickles, so here for ever.
 _IN_PICKLES = {
-    "_build_store": "engine.store_recipes",
+    "_build_store": "handles.store_recipes",
     "_open_tiff_store": "interop.tiff",
-    "_restore": "engine.pickling",
+    "_restore": "handles.opening",
+    "_restore_array": "handles.array",
+    "_restore_async_array": "handles.async_array",
+    "_restore_group": "handles.group",
 }
 _HOMES = {name: module for module, names in _MODULES.items() for name in names.split()} | _IN_PICKLES
 # These load together with the codecs, as the `repr` of one may name any other.

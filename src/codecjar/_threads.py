@@ -12,6 +12,7 @@ import threading
 from collections.abc import Callable, Coroutine, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from typing import Any, TypeVar
 
 import numpy as np
@@ -20,7 +21,10 @@ import zarr
 T = TypeVar("T")
 
 BATCH_BYTES = 1 << 19
-"""The work that a thread takes at a time. Less than this stays on the calling thread."""
+"""Work of less than this stays on the calling thread."""
+
+_in_job = ContextVar("in_job", default=False)
+"""True also in a coroutine that a working thread has handed to zarr's loop and is waiting for."""
 
 
 class Stopped(BaseException):
@@ -28,16 +32,23 @@ class Stopped(BaseException):
 
 
 class _Job:
-    def __init__(self, parent: "_Job | None") -> None:
-        self.parent = parent
+    """Items that several threads work on. Jobs that begin inside its items share its condition."""
+
+    def __init__(self, parent: "_Job | None", function: Callable[[Any], Any], items: Iterator[Any]) -> None:
+        self.parent, self.function, self.items = parent, function, items
         self.error: BaseException | None = None
         self.helpers = 0
-        self.closed = False
+        self.has_items = True
         self.lock = threading.Lock()
-        self.idle = threading.Condition()
+        self.changed: threading.Condition = threading.Condition() if parent is None else parent.changed
+        self.children: list[_Job] = []
 
     def is_stopped(self) -> bool:
         return self.error is not None or (self.parent is not None and self.parent.is_stopped())
+
+    def unfinished_descendant(self) -> "_Job | None":
+        found = (child if child.has_items else child.unfinished_descendant() for child in self.children)
+        return next(filter(None, found), None)
 
 
 class _Thread(threading.local):
@@ -51,13 +62,15 @@ class _Pool:
         self.turn = threading.Lock()
         self._threads = 0
         self._lock = threading.Lock()
+        self._is_warm = False
 
     def grow(self, size: int) -> None:
+        if not self._is_warm:
+            # Until glibc has freed one large block, it hands each batch's buffers back to the system
+            # and faults them in again for the next, which costs an eighth of a zstd write.
+            np.empty(16 << 20, np.uint8)
+            self._is_warm = True
         with self._lock, suppress(RuntimeError):  # no thread can start once the interpreter is exiting
-            if not self._threads:
-                # Until glibc has freed one large block, it hands each chunk's buffers back to the system
-                # and faults them in again for the next, which costs an eighth of a zstd write.
-                np.empty(16 << 20, np.uint8)
             while self._threads < size:
                 threading.Thread(target=self._serve, name=f"codecjar-{self._threads}", daemon=True).start()
                 self._threads += 1
@@ -109,79 +122,100 @@ def for_each(function: Callable[[T], Any], items: Iterable[T], item_bytes: int) 
 
 
 def in_batches(function: Callable[[list[T]], Any], items: Iterable[T], item_bytes: int) -> None:
-    """Call `function` on batches of the items, in parallel if there are several. `items` is read lazily.
+    """Call `function` on lists of the items that are worth a thread's while, as `in_parallel` would."""
+    remaining, length = iter(items), max(1, BATCH_BYTES // max(item_bytes, 1 << 12))
+    in_parallel(function, iter(lambda: list(itertools.islice(remaining, length)), []))
+
+
+def in_parallel(function: Callable[[T], Any], items: Iterable[T]) -> None:
+    """Call `function` on every item, on several threads if there are several items. `items` is read lazily.
 
     The first error stops the rest. Whatever happens, no call is still running when this returns.
     """
-    remaining, batch = iter(items), max(1, BATCH_BYTES // max(item_bytes, 1 << 12))
-    head = list(itertools.islice(remaining, batch + 1))
-    if len(head) <= batch:
-        function(head)
+    remaining, parent = iter(items), _thread.job
+    head = list(itertools.islice(remaining, 2))
+    if len(head) < 2:
+        for item in head:
+            function(item)
         return
-    remaining, job = itertools.chain(head, remaining), _Job(_thread.job)
-
-    def help_out() -> None:
-        with job.idle:
-            if job.closed:
-                return
-            job.helpers += 1
-        try:
-            _work(job, function, remaining, batch)
-        finally:
-            with job.idle:
-                job.helpers -= 1
-                job.idle.notify()
-
+    job = _Job(parent, function, itertools.chain(head, remaining))
     try:
+        if parent is not None:
+            with job.changed:
+                parent.children.append(job)
+                job.changed.notify_all()
         helpers = thread_count() - 1
         _pool.grow(helpers + _thread.in_pool)
         for _ in range(helpers):
-            _pool.work.put(help_out)
-        _work(job, function, remaining, batch)
+            _pool.work.put(lambda: _help(job))
+        _work(job)
     except BaseException as error:
         job.error = error
-    _wait_for_helpers(job)
+    finally:
+        _finish(job)
     if job.error is not None:
         raise job.error
 
 
-def _work(job: _Job, function: Callable[[list[T]], Any], items: Iterator[T], batch: int) -> None:
-    outer, _thread.job = _thread.job, job
+def _help(job: _Job) -> None:
+    with job.changed:
+        if not job.has_items:
+            return
+        job.helpers += 1
+    try:
+        _work(job)
+    finally:
+        with job.changed:
+            job.helpers -= 1
+            job.changed.notify_all()
+
+
+def _work(job: _Job) -> None:
+    outer, _thread.job, token = _thread.job, job, _in_job.set(True)
     try:
         while True:
             with job.lock:
-                mine = list(itertools.islice(items, batch))
+                mine = list(itertools.islice(job.items, 1))
             if not mine:
                 return
             if job.is_stopped():
                 raise Stopped
-            function(mine)
+            job.function(mine.pop())
     except BaseException as error:
         if job.error is None or isinstance(error, KeyboardInterrupt):
             job.error = error
     finally:
-        _thread.job = outer
+        job.has_items, _thread.job = False, outer
+        _in_job.reset(token)
 
 
-def _wait_for_helpers(job: _Job) -> None:
+def _finish(job: _Job) -> None:
+    """Wait for a job's helpers, and meanwhile help with the jobs that they have begun."""
     while True:
         try:
-            with job.idle:
-                job.closed = True
-                job.idle.wait_for(lambda: job.helpers == 0)
-            return
+            with job.changed:
+                job.has_items = False
+                job.changed.wait_for(lambda: job.helpers == 0 or job.unfinished_descendant())
+                if job.helpers == 0:
+                    if job.parent is not None and job in job.parent.children:
+                        job.parent.children.remove(job)
+                    job.items, job.function = iter(()), id  # a late helper must not keep the arrays alive
+                    return
+                descendant = job.unfinished_descendant()
+            if descendant is not None:
+                _help(descendant)
         except BaseException as interrupt:  # Ctrl-C stops the work, but must not leave it running
             job.error = interrupt
 
 
 async def offload(function: Callable[[], T]) -> T:
-    """Run blocking work in the pool. Cancelling stops it, and waits until it has stopped."""
+    """Run blocking work in a thread. Cancelling stops it, and waits until it has stopped."""
     if _thread.in_pool:  # a codec's own event loop: every other thread may be waiting just like this one
         return function()
-    job, future = _Job(None), Future[T]()
+    job, future = _Job(None, id, iter(())), Future[T]()
 
     def run() -> None:
-        _thread.job = job
+        _thread.job, token = job, _in_job.set(True)
         try:
             if job.error is not None:
                 raise Stopped
@@ -190,12 +224,16 @@ async def offload(function: Callable[[], T]) -> T:
             future.set_exception(error)
         finally:
             _thread.job = None
+            _in_job.reset(token)
 
     def stop() -> None:
         job.error = Stopped()
 
-    _pool.grow(thread_count())
-    _pool.work.put(run)
+    if _in_job.get():  # one of the pool's threads may be waiting for this, so it must not queue behind them
+        asyncio.get_running_loop().run_in_executor(None, run)
+    else:
+        _pool.grow(thread_count())
+        _pool.work.put(run)
     return await to_the_end(asyncio.wrap_future(future), stop)
 
 

@@ -14,7 +14,7 @@ import pytest
 import zarr
 
 import codecjar as cj
-from codecjar.engine import files
+from codecjar.stores import folder as files
 
 from support import field, needs_posix, run_python
 from tasks import write_rows
@@ -70,7 +70,7 @@ def test_works_without_each_posix_call(lacking, monkeypatch, tmp_path):
     elif lacking == "link":
         monkeypatch.setattr(os, "link", refuse(errno.EPERM))
     elif lacking == "exchange":
-        monkeypatch.setattr("codecjar.engine.staging._renameat2", lambda: None)
+        monkeypatch.setattr("codecjar.stores.staging._renameat2", lambda: None)
     else:
         monkeypatch.delattr(os, lacking, raising=False)
     with ThreadPoolExecutor(3) as pool:

@@ -76,7 +76,7 @@ def test_zarrs_configuration_finds_the_pipeline_without_an_import():
         import sys, threading, zarr
         zarr.create_array({}, shape=1, dtype="u1")
         assert not [thread for thread in threading.enumerate() if "codecjar" in thread.name]
-        assert "codecjar.engine.shards" not in sys.modules
+        assert "codecjar.engine.layout" not in sys.modules
         zarr.config.set({"codec_pipeline.path": "codecjar.ZarrPipeline"})
         array = zarr.create_array({}, shape=1, dtype="u1")
         assert repr(type(array.async_array.codec_pipeline)) == "<class 'codecjar.ZarrPipeline'>"

@@ -9,10 +9,13 @@ from zarr.core.sync import sync
 from zarr.storage._common import make_store_path
 
 from codecjar._zarr_compat.arrays import (
+    check_writable,
     chunk_shape_at,
+    ensure_open,
     fills_missing_chunks,
     grid_shape,
     is_open,
+    key_namer,
     memory_of,
     needs_repair,
     regular_chunk_shape,
@@ -29,7 +32,13 @@ from codecjar._zarr_compat.codecs import (
     shard_write_order,
     with_inner_codecs,
 )
-from codecjar._zarr_compat.documents import array_document, array_metadata, group_from, known_config
+from codecjar._zarr_compat.documents import (
+    array_document,
+    array_metadata,
+    consolidated_members,
+    group_metadata,
+    known_config,
+)
 from codecjar._zarr_compat.notices import ignoring, quiet_data_types, quiet_wrappers
 from codecjar._zarr_compat.registries import (
     lend_to_format_2,
@@ -66,19 +75,23 @@ __all__ = [
     "carried_by",
     "carrying",
     "check_fields",
+    "check_writable",
     "chunk_shape_at",
     "chunk_spec",
     "codec_metadata",
+    "consolidated_members",
+    "ensure_open",
     "enum_text",
     "evolve_sees_filters",
     "fills_missing_chunks",
     "from_buffer",
     "from_zarr_spec",
     "grid_shape",
-    "group_from",
+    "group_metadata",
     "ignoring",
     "in_main_memory",
     "is_open",
+    "key_namer",
     "known_config",
     "lend_to_format_2",
     "lend_to_format_3",

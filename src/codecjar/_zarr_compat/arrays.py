@@ -1,8 +1,10 @@
 """The insides of zarr's arrays and stores."""
 
+from collections.abc import Callable
 from typing import Any
 
 from zarr.codecs._v2 import V2Codec
+from zarr.core.chunk_key_encodings import DefaultChunkKeyEncoding, V2ChunkKeyEncoding
 from zarr.storage import WrapperStore
 
 
@@ -39,6 +41,23 @@ def memory_of(store: Any) -> Any:
 
 def is_open(store: Any) -> bool:
     return bool(store._is_open)
+
+
+async def ensure_open(store: Any) -> None:
+    await store._ensure_open()
+
+
+def check_writable(store: Any) -> None:
+    store._check_writable()
+
+
+def key_namer(metadata: Any, prefix: str) -> Callable[[tuple[int, ...]], str]:
+    """Return the function from coordinates to a key. For zarr's own encodings it is a quicker equal."""
+    encoding, ndim = getattr(metadata, "chunk_key_encoding", None), len(metadata.shape)
+    if ndim and (encoding is None or type(encoding) in (DefaultChunkKeyEncoding, V2ChunkKeyEncoding)):
+        template: str = prefix.replace("%", "%%") + metadata.encode_chunk_key((0,) * ndim).replace("0", "%d")
+        return template.__mod__
+    return lambda coordinates: prefix + metadata.encode_chunk_key(coordinates)
 
 
 def grid_shape(array: Any) -> tuple[int, ...]:

@@ -12,7 +12,7 @@ from zarr.codecs import ShardingCodec
 from zarr.core.array_spec import ArrayConfig
 from zarr.core.buffer import cpu
 from zarr.core.dtype import get_data_type_from_json
-from zarr.core.group import GroupMetadata
+from zarr.core.group import ConsolidatedMetadata, GroupMetadata
 from zarr.core.metadata import ArrayV2Metadata, ArrayV3Metadata
 
 from codecjar._zarr_compat.notices import quiet_data_types, quiet_wrappers
@@ -79,8 +79,15 @@ def _for_this_zarr(codecs: list[Any]) -> list[Any]:
     return result
 
 
-def group_from(store_path: Any, zarr_format: Any, attributes: Any) -> Any:
-    return zarr.AsyncGroup(GroupMetadata(attributes=attributes, zarr_format=zarr_format), store_path)
+def group_metadata(zarr_format: Any, attributes: Any, members: dict[str, Any] | None) -> Any:
+    """Return a group's metadata. `members` has that of its children, if it is consolidated."""
+    consolidated = None if members is None else ConsolidatedMetadata(metadata=members)
+    return GroupMetadata(attributes=attributes, zarr_format=zarr_format, consolidated_metadata=consolidated)
+
+
+def consolidated_members(metadata: Any) -> dict[str, Any] | None:
+    """Return the metadata of a group's children, if it is consolidated."""
+    return None if metadata.consolidated_metadata is None else dict(metadata.consolidated_metadata.metadata)
 
 
 def known_config(config: dict[str, Any]) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from numcodecs.jenkins import jenkins_lookup3
 
 from codecjar._libraries import library
 from codecjar.codecs import params
-from codecjar.codecs.chunks import BYTE, TooLarge
+from codecjar.codecs.chunks import BYTE, Pieces, TooLarge, as_list
 from codecjar.codecs.compressors.deflate import DEFLATE
 from codecjar.codecs.roles import BytesBytesCodec
 from codecjar.codecs.traits import ANY_ZARR, ZARR_PYTHON
@@ -16,6 +16,8 @@ from codecjar.errors import ConfigError
 from codecjar.spec import ArraySpec, Bytes
 
 CRC32C_LIBRARY = "crc32c>=2.7"
+_CRC32C_RESIDUE = 0x48674BC7
+"""The CRC-32C of any data that is followed by its own."""
 
 
 class Checksum(BytesBytesCodec, overhead=4, finds_damage=True, decodes_as_is=True):
@@ -114,6 +116,12 @@ class CRC32C(_Placed, codec_name="crc32c", format_2_id="crc32c", readers=ANY_ZAR
 
     def _checksum(self, data: Bytes) -> int:
         return int(library(CRC32C_LIBRARY).crc32c(data))
+
+    def _decode_many(self, pieces: Pieces, size: int | None) -> Pieces | None:
+        listed = as_list(pieces)
+        if self._leads or set(map(library(CRC32C_LIBRARY).crc32c, listed)) != {_CRC32C_RESIDUE}:
+            return None
+        return [memoryview(piece)[:-4] for piece in listed]
 
 
 class Fletcher32(

@@ -1,6 +1,7 @@
 """What crosses a codec's boundary: the forms of a chunk, the limits on its size, and its damage."""
 
-from typing import Any, NoReturn
+from collections.abc import Sequence
+from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
 import zarr
@@ -13,6 +14,9 @@ BYTE = np.dtype(np.uint8)
 
 UNSIZED = ArraySpec((), object)
 """Describes bytes whose length depends on the values."""
+
+Pieces: TypeAlias = Sequence[Bytes] | Array
+"""The bytes of several chunks: a list, or an array of bytes with a row for each."""
 
 LIMIT_SETTING = "codecjar.max_decoded_bytes"
 _DEFAULT_LIMIT = 512 << 20
@@ -56,6 +60,13 @@ def flat_bytes(data: Any) -> Bytes:
         return np.ascontiguousarray(data).reshape(-1).view(BYTE).data
     view = memoryview(data)
     return view.cast("B") if view.c_contiguous and view.nbytes else view.tobytes()
+
+
+def as_list(chunks: Pieces) -> Sequence[Bytes]:
+    if not isinstance(chunks, np.ndarray):
+        return chunks
+    flat, size = chunks.reshape(-1).data, chunks.shape[1]
+    return [flat[start : start + size] for start in range(0, len(chunks) * size, size)]
 
 
 def read_only(array: Array) -> Array:

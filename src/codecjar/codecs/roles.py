@@ -3,6 +3,7 @@
 import zarr.abc.codec
 
 from codecjar.codecs.bridge import ZarrCodec
+from codecjar.codecs.chunks import Pieces
 from codecjar.spec import Array, ArraySpec, Bytes
 
 
@@ -52,10 +53,10 @@ class BytesBytesCodec(ZarrCodec, zarr.abc.codec.BytesBytesCodec):
     def check_size(self, nbytes: int) -> None:
         """Raise `ConfigError` if this codec cannot encode input of this length."""
 
-    def _encode_many(self, pieces: list[Bytes]) -> list[Bytes] | None:
+    def _encode_many(self, pieces: Pieces) -> Pieces | None:
         """Encode small chunks in one native call, if there is one: threads then wait less for the GIL."""
         return None
 
-    def _decode_many(self, pieces: list[Bytes], size: int) -> Array | None:
-        """Likewise decode small chunks of `size` bytes each, into one array of bytes."""
+    def _decode_many(self, pieces: Pieces, size: int | None) -> Pieces | None:
+        """Likewise decode small chunks, to `size` bytes each if that is known. Damage may raise."""
         return None

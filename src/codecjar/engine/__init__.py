@@ -1,1 +1,1 @@
-"""Chunks and shards to and from stores, and the array handle."""
+"""Selections become tasks, which one routine reads and one writes."""

@@ -1,74 +1,130 @@
-"""What a pipeline knows of its array beyond the spec of a chunk, which is all that zarr hands it."""
+"""`ArrayFacts`: what a pipeline knows of its array. zarr hands it little more than the spec of a chunk."""
 
 import json
+import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
+import numpy as np
 import zarr
-from zarr.storage import StorePath
 
 from codecjar import _zarr_compat as compat
+from codecjar.codecs.formats import plan_stored
+from codecjar.codecs.marks import marks_of
+from codecjar.codecs.traits import Provenance
+from codecjar.engine.cache import Cache
+from codecjar.engine.layout import Layout
+from codecjar.pipeline.binding import bind
+from codecjar.stores.base import Keys
 
-if TYPE_CHECKING:
-    from codecjar.codecs.traits import Provenance
+_KEPT_INDEX_BYTES = 4 << 20
+_MOST_LAYOUTS = 256
 
 
-@dataclass(frozen=True)
+class _MetadataNeeded(Exception):
+    """A codec has asked for what only the stored metadata shows."""
+
+
+@dataclass
 class ArrayFacts:
-    """The defaults stand for an unknown array.
+    """The defaults stand for an unknown array, as inside zarr's own code for shards.
 
     Attributes:
+        codecs: The stored codecs.
         zarr_format: 2 or 3.
         attributes: The dict in zarr's metadata, which zarr updates in place.
         key_depth: How many parts of a chunk's key follow the array's path.
         settings: The section `codecjar` of zarr's configuration, as it was when the array was opened.
+        cache: The cache that the user asked for.
+        indexes: The shard indexes that have a version.
     """
 
+    codecs: Sequence[Any]
     zarr_format: int = 3
     attributes: dict[str, Any] = field(default_factory=dict)
     key_depth: int | None = None
     settings: dict[str, Any] = field(default_factory=dict)
+    cache: Cache | None = None
+    indexes: Cache = field(default_factory=lambda: Cache(_KEPT_INDEX_BYTES))
+    _layouts: dict[Any, Layout] = field(default_factory=dict)
+    _stored_names: set[str] | None = None
 
     @classmethod
     def of(cls, metadata: Any) -> Self:
         depth = metadata.encode_chunk_key((0,) * len(metadata.shape)).count("/") + 1
-        return cls(metadata.zarr_format, metadata.attributes, depth, dict(zarr.config.get("codecjar", {})))
+        settings = dict(zarr.config.get("codecjar", {}))
+        return cls(compat.stored_codecs(metadata), metadata.zarr_format, metadata.attributes, depth, settings)
 
-    def array_of(self, chunk: object) -> StorePath | None:
-        """Return the place of the array that a chunk belongs to."""
-        if not isinstance(chunk, StorePath) or self.key_depth is None:
+    @property
+    def caches(self) -> list[Cache]:
+        return [self.indexes] if self.cache is None else [self.cache]
+
+    def travelling(self) -> dict[str, Any]:
+        """Return the fields that go into the pickle of a pipeline."""
+        return {name: getattr(self, name) for name in ("zarr_format", "attributes", "key_depth", "settings")}
+
+    def prefix_of(self, key: str) -> str | None:
+        """Return what the keys of a chunk's array begin with."""
+        if self.key_depth is None:
             return None
-        return StorePath(chunk.store, "/".join(chunk.path.split("/")[: -self.key_depth]))
+        return "".join(f"{part}/" for part in key.split("/")[: -self.key_depth])
 
-    def marks(self, spec: compat.ZarrSpec, array: StorePath | None) -> tuple[Any, ...]:
-        """Return the marks for missing data. The store is asked too, as anyone may have set one since."""
-        from codecjar.codecs.marks import marks_of
+    async def layout(self, spec: compat.ZarrSpec, keys: Keys, prefix: str | None, *, writing: bool) -> Layout:
+        """Return how chunks of this spec are coded."""
+        try:
+            layout = self._layout(spec, ())
+        except _MetadataNeeded:  # zarr drops the names in `.zarray` that it doesn't know
+            self._stored_names = set(await _document(keys, prefix, ".zarray"))
+            layout = self._layout(spec, ())
+        if not writing or layout.key_chain.plan.is_exact:
+            return layout
+        # Anyone may have set a mark for missing data since the array was opened.
+        if self.zarr_format == 2:
+            stored, fill = await _document(keys, prefix, ".zattrs"), spec.fill_value
+        else:
+            stored, fill = (await _document(keys, prefix, "zarr.json")).get("attributes") or {}, None
+        return self._layout(spec, marks_of([self.attributes, stored], spec.dtype.to_native_dtype(), fill))
 
-        in_format_2 = self.zarr_format == 2
-        stored = (
-            _document(array, ".zattrs") if in_format_2 else _document(array, "zarr.json").get("attributes")
-        )
-        fill, dtype = spec.fill_value if in_format_2 else None, spec.dtype.to_native_dtype()
-        return marks_of([self.attributes, stored or {}], dtype, fill)
+    def _layout(self, spec: compat.ZarrSpec, marks: tuple[Any, ...]) -> Layout:
+        write_empty = spec.config.write_empty_chunks
+        key = spec.dtype, compat.from_zarr_spec(spec), spec.config.order, write_empty, repr(marks)
+        if (layout := self._layouts.get(key)) is None:
+            if len(self._layouts) >= _MOST_LAYOUTS:
+                self._layouts.clear()
+            plan = plan_stored(self.codecs, spec, self.provenance(spec.dtype.to_native_dtype()), marks)
+            layout = self._layouts[key] = Layout(bind(plan), write_empty=write_empty)
+        return layout
 
-    def provenance(self, spec: compat.ZarrSpec, array: StorePath | None) -> "Provenance":
-        from codecjar.codecs.traits import Provenance
+    def provenance(self, dtype: np.dtype[Any]) -> Provenance:
+        """Call `layout` first, which reads the stored metadata if a codec needs it."""
 
-        def keys() -> set[str]:  # zarr drops the keys of `.zarray` that it doesn't know
-            return {*self.attributes, *_document(array, ".zarray")}
+        def names() -> set[str]:
+            if self._stored_names is None:
+                raise _MetadataNeeded
+            return {*self.attributes, *self._stored_names}
 
-        return Provenance(spec.dtype.to_native_dtype(), keys, self.settings)
+        return Provenance(dtype, names, self.settings)
+
+    async def stored_shape(self, keys: Keys, prefix: str | None) -> tuple[int, ...] | None:
+        """Read the array's present shape, if its grid is regular. A pipeline hears of no resize."""
+        metadata = await _document(keys, prefix, ".zarray" if self.zarr_format == 2 else "zarr.json")
+        is_regular = metadata.get("chunk_grid", {"name": "regular"})["name"] == "regular"
+        return tuple(metadata["shape"]) if is_regular and "shape" in metadata else None
 
 
-def _document(array: StorePath | None, name: str) -> dict[str, Any]:
-    from codecjar.engine.blocking import direct_access
+def extent_in(shape: tuple[int, ...], layout: Layout, key: str, number: int) -> tuple[int, ...] | None:
+    """Return the part of a chunk that lies inside an array of `shape`. A key ends in its coordinates."""
+    coordinates = [int(digits) for digits in re.findall(r"\d+", key)][-len(shape) :]
+    if not len(coordinates) == len(shape) == len(layout.chunk_shape):
+        return None
+    within: Any = [0] * len(shape) if layout.shard is None else np.unravel_index(number, layout.shard.grid)
+    axes = zip(shape, coordinates, layout.key_shape, within, layout.chunk_shape, strict=True)
+    inside = tuple(min(edge, n - at * key_edge - int(i) * edge) for n, at, key_edge, i, edge in axes)
+    return inside if min(inside, default=0) > 0 else None
 
-    if array is None:
-        return {}
-    if (keys := direct_access(array.store)) is not None:
-        data = keys.get((array / name).path)
-    else:
-        buffer = compat.sync((array / name).get(compat.PROTOTYPE))
-        data = None if buffer is None else buffer.to_bytes()
+
+async def _document(keys: Keys, prefix: str | None, name: str) -> dict[str, Any]:
+    (data,) = [None] if prefix is None else await keys.get([prefix + name])
     document: dict[str, Any] = json.loads(bytes(data)) if data else {}
     return document

@@ -1,154 +1,104 @@
-"""How the bytes under one key become array values and back: all of the work, and none of the I/O."""
+"""`Layout`: what one key holds, and how a stack of chunks becomes bytes and back. No I/O."""
 
-import itertools
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, TypeAlias
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import TypeAlias
 
 import numpy as np
 
-from codecjar._threads import taking_turns
 from codecjar.codecs.values import differs
-from codecjar.errors import DataLossError
+from codecjar.errors import CodecError, DataLossError, in_chunk
 from codecjar.pipeline.chain import Chain
 from codecjar.pipeline.fill import Fill
+from codecjar.pipeline.shard import Shard
 from codecjar.spec import Array, Bytes
 
-SMALL_CHUNK = 1 << 16
+SMALL_CHUNK = 1 << 17
 """Chunks up to this size are coded several at a time."""
 
-Task: TypeAlias = tuple[str, Any, Any, bool]
-"""A key, the selection within its chunk or shard, that part's place in the caller's array, and whether the
-part covers all of the chunk that lies inside the array."""
-
-Extent: TypeAlias = Callable[[], tuple[int, ...] | None]
-"""Gives the shape of the part of a chunk that lies inside the array, if that is known."""
+Extent: TypeAlias = Callable[[int], tuple[int, ...] | None]
+"""Gives the shape of the part of a stack's chunk that lies inside the array, if that is known."""
 
 
-@dataclass(slots=True)
-class Request:
-    """The caller's side of one read or write.
+class Layout:
+    """A chunk under each key, or a shard of them. A shard that other codecs wrap counts as one chunk.
 
     Attributes:
-        array: The array to fill, or the values to write. A 0-d array of values stands for all of them.
-        basic: The tasks select by integers and slices alone, so their parts of `array` are views.
-        drop_axes: Axes of length one that the chunks' selections have and `array` lacks.
-        notes_missing: The caller wants to know which keys a read didn't find.
-        field: The only field of a record to write.
-        extent: Gives the shape of the part of a key's chunk that lies inside the array.
+        key_chain: Codes all that a key holds.
+        shard: The shard format, if keys are read and written in parts.
+        chain: Codes one chunk.
+        chunk_bytes: The work that a chunk is, in bytes.
+        key_bytes: Likewise for a key.
     """
 
-    array: Array
-    basic: bool
-    drop_axes: tuple[int, ...] = ()
-    notes_missing: bool = False
-    field: str | None = None
-    extent: Callable[[str], tuple[int, ...] | None] | None = None
-
-    def view(self, place: Any) -> Array:
-        """Return a basic task's part of the array, as an array even if it has no dimensions."""
-        return self.array[place] if self.array.ndim else self.array
-
-    def put(self, place: Any, values: Array) -> None:
-        self.array[place] = values.squeeze(self.drop_axes) if self.drop_axes else values
-
-    def assign(self, chunk: Array, selection: Any, place: Any) -> None:
-        """Copy a task's values into its chunk."""
-        target = chunk if self.field is None else chunk[self.field]
-        if self.array.ndim == 0:
-            target[selection] = self.array if target.ndim or not target.dtype.hasobject else self.array[()]
-        else:
-            values = self.array[place]
-            target[selection] = np.expand_dims(values, self.drop_axes) if self.drop_axes else values
-
-    def extent_of(self, task: Task, shape: tuple[int, ...]) -> tuple[int, ...] | None:
-        key, selection, _, complete = task
-        if complete and self.basic and shape:
-            return tuple(
-                item.indices(length)[1] if isinstance(item, slice) else int(item) + 1
-                for item, length in zip(selection, shape, strict=True)
-            )
-        return None if self.extent is None else self.extent(key)
-
-
-class ChunkLayout:
-    """One chunk under each key."""
-
     def __init__(self, chain: Chain, *, write_empty: bool) -> None:
-        self.chain, self.fill, self.write_empty = chain, Fill(chain.plan), write_empty
-        self.shape, self.dtype = chain.spec.shape, chain.spec.dtype
+        step = chain.serializer.step
+        self.shard = step if isinstance(step, Shard) and not chain.filters and not chain.on_bytes else None
+        self.key_chain, self.chain = chain, chain if self.shard is None else self.shard.inner
+        self.key_shape, self.chunk_shape, self.dtype = (
+            chain.spec.shape,
+            self.chain.spec.shape,
+            chain.spec.dtype,
+        )
+        self.fill, self.write_empty = Fill(self.chain.plan), write_empty
         # A variable-length element takes far more work than its reference's few bytes suggest.
-        self.nbytes = chain.spec.nbytes * (8 if self.dtype.hasobject else 1)
+        weight = 8 if self.dtype.hasobject else 1
+        self.chunk_bytes, self.key_bytes = self.chain.spec.nbytes * weight, chain.spec.nbytes * weight
 
-    def read(self, data: Bytes | None, task: Task, request: Request) -> None:
-        """Decode a key's bytes into the task's part of the caller's array."""
-        _, selection, place, _ = task
-        if data is None:
-            request.array[place] = self.fill.value if request.array.ndim else self.fill.value[()]
-        elif request.basic:
-            self.read_part(data, selection, request.view(place))
-        else:
-            request.put(place, self.chain.decode(data)[selection])
-
-    def read_part(self, data: Bytes, selection: Any, view: Array) -> None:
-        if view.shape == self.shape:
-            self.chain.decode_into(data, view)
-        else:
-            view[...] = self.chain.decode(data)[selection]
-
-    def read_parts(self, pieces: list[Bytes], parts: list[tuple[Any, Array]]) -> None:
-        """Decode chunks, each into a view that takes a selection of it."""
-        if len(pieces) == 1 or self.nbytes > SMALL_CHUNK:
-            for data, (selection, view) in zip(pieces, parts, strict=True):
-                self.read_part(data, selection, view)
-            return
-        shape, chunks = self.shape, self.chain.decode_many(pieces)
-        with taking_turns():
-            for chunk, (selection, view) in zip(chunks, parts, strict=True):
-                view[...] = chunk if view.shape == shape else chunk[selection]
-
-    def encode_whole(self, chunks: list[Array]) -> list[Bytes | None]:
-        """Like `encode`, for small chunks that hold no values from the store. It doesn't spare padding."""
-        chunks = [chunk if chunk.dtype == self.dtype else chunk.astype(self.dtype) for chunk in chunks]
-        stored = [self.write_empty or not self.fill.covers(chunk) for chunk in chunks]
-        encoded = iter(self.chain.encode_many(list(itertools.compress(chunks, stored))))
-        return [next(encoded) if is_stored else None for is_stored in stored]
-
-    def keeps_old(self, task: Task, request: Request) -> bool:
-        """Say whether a write needs the key's present bytes."""
-        return not task[3]
-
-    def write(self, old: Bytes | None, task: Task, request: Request) -> Bytes | None:
-        """Return a key's new bytes, or `None` if it should be deleted."""
-        _, selection, place, complete = task
-        chunk = request.view(place) if complete and request.basic else None
-        if chunk is None or chunk.shape != self.shape:
-            chunk = self.load(old)
-            request.assign(chunk, selection, place)
-        return self.encode(chunk, lambda: request.extent_of(task, self.shape), old)
-
-    def load(self, old: Bytes | None) -> Array:
-        """Return a chunk's present values, ready to be changed."""
-        if old is None:
-            return self.fill.new_chunk()
-        chunk = np.empty(self.shape, self.dtype)
-        self.chain.decode_into(old, chunk)
-        return chunk
-
-    def encode(self, chunk: Array, extent: Extent, old: Bytes | None = None) -> Bytes | None:
-        """Encode a chunk. `old` is what it replaces, if some of its values came from there."""
-        if chunk.dtype != self.dtype:
-            chunk = chunk.astype(self.dtype)
-        if not self.write_empty and self.fill.covers(chunk):
+    def work(self, count: int) -> int | None:
+        """Return the work of coding so many chunks, in bytes. `None` if someone else's code does it."""
+        if not self.key_chain.is_native:
             return None
+        return count * self.chunk_bytes // (16 if self.chain.only_views else 1)
+
+    def absent(self, count: int) -> Array:
+        """Return a read-only stack of chunks that hold the fill value, in no memory."""
+        return np.broadcast_to(self.fill.value, (count, *self.chunk_shape))
+
+    def decode(self, pieces: Sequence[Bytes], name_of: Callable[[int], str]) -> Array:
+        """Decode chunks into a stack, which may be read-only. An error names its chunk's key."""
+        if len(pieces) > 1:
+            with suppress(CodecError):  # going one by one finds the culprit
+                return self.chain.decode_many(pieces)
+        chunks = []
+        for slot, piece in enumerate(pieces):
+            try:
+                chunks.append(self.chain.decode(piece))
+            except CodecError as error:
+                error.key = name_of(slot)
+                raise
+        return chunks[0][None] if len(chunks) == 1 else np.stack(chunks)
+
+    def encode(
+        self, stack: Array, olds: Sequence[Bytes | None], extent: Extent, name_of: Callable[[int], str]
+    ) -> list[Bytes | None]:
+        """Encode a stack of chunks. One that holds only the fill value gives `None`.
+
+        `olds` has the bytes that each chunk replaces, where some of its values came from them.
+        """
+        stored = range(len(stack)) if self.write_empty else self.fill.uncovered(stack)
+        results: list[Bytes | None] = [None] * len(stack)
+        chain = self.chain
+        if len(stored) > 1 and not ((chain.for_rewrite is not chain or chain.check.may_drift) and any(olds)):
+            with suppress(CodecError):  # going one by one finds the culprit, or finds that it is padding
+                encoded = chain.encode_many(stack if len(stored) == len(stack) else stack[stored])
+                for slot, piece in zip(stored, encoded, strict=True):
+                    results[slot] = piece
+                return results
+        for slot in stored:
+            with in_chunk(name_of(slot)):
+                results[slot] = self._encode_one(stack[slot, ...], olds[slot], extent, slot)
+        return results
+
+    def _encode_one(self, chunk: Array, old: Bytes | None, extent: Extent, slot: int) -> Bytes:
         chain, kept = self.chain if old is None else self.chain.for_rewrite, None
         if old is not None and chain.check.may_drift:
             kept = np.asarray(~differs(chunk, chain.decode(old)))
         try:
             return chain.encode(chunk, kept)
         except DataLossError:
-            inside = extent()
-            if inside is None or inside == self.shape:
+            inside = extent(slot)
+            if inside is None or inside == self.chunk_shape:
                 raise
         # Perhaps only the padding is at fault. The codecs may run through the chunk in C or F order.
         real = np.zeros(chunk.shape, bool)

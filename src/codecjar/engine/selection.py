@@ -1,191 +1,169 @@
-"""Selections: the plain kind that we index ourselves, and how one falls on a grid of chunks."""
+"""What a user selects, checked and in one form: an index for each axis, or a list of points."""
 
-import itertools
-import math
-from collections.abc import Iterator, Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
+from zarr.errors import BoundsCheckError
 
 from codecjar.spec import Array
 
-Projection: TypeAlias = tuple[tuple[int, ...], tuple[Any, ...], tuple[Any, ...], bool]
-"""A chunk's coordinates, the selection within it, that part's place in the whole, and whether the part
-covers all of the chunk that lies inside the array."""
+Axis: TypeAlias = range | Array
+"""A range that runs forwards, or an array of positions from 0 in any order."""
 
 
-def parse_plain(selection: Any, shape: tuple[int, ...]) -> tuple[list[range], tuple[int, ...]] | None:
-    """Return one range an axis and the result's shape, or `None` unless all are valid integers or slices."""
+class Outer(NamedTuple):
+    """Every combination of the axes' positions. `shape` is the result's, which lacks an integer's axis."""
+
+    axes: list[Axis]
+    shape: tuple[int, ...]
+
+    def with_all_axes(self, array: Array) -> Array:
+        """View the result with the axes put back that integers dropped."""
+        if len(self.shape) == len(self.axes):
+            return array
+        return array.reshape([*map(len, self.axes), *array.shape[len(self.shape) :]])
+
+
+class Points(NamedTuple):
+    """Cells by their coordinates, one flat array for each axis."""
+
+    coordinates: list[Array]
+    shape: tuple[int, ...]
+
+
+Selection: TypeAlias = Outer | Points
+
+
+def parse_outer(selection: Any, shape: tuple[int, ...], *, arrays: bool = True) -> Outer | None:
+    """Read integers, slices and, if allowed, 1-D arrays. Return `None` for anything else, which zarr refuses.
+
+    Raises:
+        IndexError: An array holds a position beyond its axis.
+    """
     items = selection if type(selection) is tuple else (selection,)
-    ranges: list[range] = []
+    axes: list[Axis] = []
     result: list[int] = []
-    if len(items) == len(shape):  # the usual case, a slice for every axis, is worth a short cut
-        try:
-            ranges = [
-                range(length)[item] for item, length in zip(items, shape, strict=True) if type(item) is slice
-            ]
-        except (TypeError, ValueError):
-            return None
-        if len(ranges) == len(shape):
-            return None if [axis for axis in ranges if axis.step < 0] else (ranges, tuple(map(len, ranges)))
-        ranges = []
-    ndim, spare = len(shape), len(shape) - len(items) + 1
+    spare = len(shape) - len(items) + 1
     for item in items:
         if item is Ellipsis and spare >= 0:
-            skipped = shape[len(ranges) : len(ranges) + spare]
-            ranges += map(range, skipped)
+            skipped = shape[len(axes) : len(axes) + spare]
+            axes += map(range, skipped)
             result += skipped
             spare = -1
-        elif len(ranges) == ndim:
+            continue
+        if len(axes) == len(shape):
             return None
-        elif type(item) is slice:
+        length, axis = shape[len(axes)], None
+        if type(item) is slice:
             try:
-                axis = range(*item.indices(shape[len(ranges)]))
+                axis = range(length)[item]
             except (TypeError, ValueError):
                 return None
             if axis.step < 0:
                 return None
-            ranges.append(axis)
-            result.append(len(axis))
         elif type(item) is int or isinstance(item, np.integer):
-            length = shape[len(ranges)]
             if not -length <= item < length:
                 return None
             index = int(item) % length
-            ranges.append(range(index, index + 1))
-        else:
+            axes.append(range(index, index + 1))
+            continue
+        found: Axis | None = axis if axis is not None or not arrays else _along_axis(item, length)
+        if found is None:
             return None
-    rest = shape[len(ranges) :]
-    return [*ranges, *map(range, rest)], (*result, *rest)
+        axes.append(found)
+        result.append(len(found))
+    rest = shape[len(axes) :]
+    return Outer([*axes, *map(range, rest)], (*result, *rest))
 
 
-def project(ranges: Sequence[range], edges: Sequence[int], shape: Sequence[int]) -> Iterator[Projection]:
-    """Yield the chunks that `ranges` touch, in C order. The selections keep every axis."""
-    if not ranges:
-        yield (), (Ellipsis,), (Ellipsis,), True
-        return
-    first, *others = map(_along_axis, ranges, edges, shape)
-    rest = [list(zip(*axis, strict=True)) for axis in others]
-    while head := list(zip(*itertools.islice(first, 1024), strict=True)):  # the first axis may be very long
-        coordinates, inside, outside, complete = (
-            itertools.product(*lists) for lists in zip(head, *rest, strict=True)
-        )
-        yield from zip(coordinates, inside, outside, map(all, complete), strict=True)
-
-
-def within_one(
-    ranges: Sequence[range], edges: Sequence[int]
-) -> tuple[tuple[int, ...], tuple[slice, ...]] | None:
-    """If `ranges` lie in one chunk, return its coordinates and the selection there, sooner than `project`."""
-    coordinates, inside = [], []
-    for axis, edge in zip(ranges, edges, strict=True):
-        chunk, offset = divmod(axis.start, edge)
-        stop = axis[-1] - chunk * edge + 1
-        if stop > edge:
-            return None
-        coordinates.append(chunk)
-        inside.append(slice(offset, stop, axis.step))
-    return (tuple(coordinates), tuple(inside)) if ranges else None
-
-
-def _along_axis(wanted: range, edge: int, length: int) -> Iterator[tuple[int, slice, slice, bool]]:
-    done, total, step = 0, len(wanted), wanted.step
-    while done < total:
-        chunk, offset = divmod(wanted[done], edge)
-        count = min(total - done, (edge - offset + step - 1) // step)
-        inside = slice(offset, offset + (count - 1) * step + 1, step)
-        yield chunk, inside, slice(done, done + count), count == min(edge, length - chunk * edge)
-        done += count
-
-
-def as_blocks(array: Array, ranges: Sequence[range], edges: Sequence[int]) -> Array | None:
-    """If `ranges` are made of whole chunks, view their values as a grid of chunks: grid axes first."""
-    if any(
-        axis.step != 1 or axis.start % edge or len(axis) % edge
-        for axis, edge in zip(ranges, edges, strict=True)
-    ):
+def parse_points(selection: Any, shape: tuple[int, ...]) -> Points | None:
+    """Read an array of integers for each axis, or one mask. Return `None` for anything else."""
+    items = [_as_indices(item) for item in (selection if type(selection) is tuple else (selection,))]
+    arrays = [item for item in items if item is not None]
+    if len(arrays) != len(items) or not shape:
         return None
-    split = array.reshape(
-        [n for axis, edge in zip(ranges, edges, strict=True) for n in (len(axis) // edge, edge)]
-    )
-    return split.transpose(
-        *range(0, split.ndim, 2), *range(1, split.ndim, 2)
-    )  # splitting an axis never copies
+    if len(arrays) == 1 and arrays[0].dtype.kind == "b":
+        if arrays[0].shape != shape:
+            return None
+        coordinates = list(np.nonzero(arrays[0]))
+        return Points(coordinates, coordinates[0].shape)
+    if len(arrays) != len(shape) or any(array.dtype.kind == "b" for array in arrays):
+        return None
+    try:
+        spread = np.broadcast_arrays(*map(_positions, arrays, shape))
+    except ValueError as error:
+        raise IndexError(f"the index arrays cannot be broadcast together: {error}") from None
+    return Points([axis.reshape(-1) for axis in spread], spread[0].shape or (1,))
 
 
-def cells(grid: Array, positions: list[int]) -> tuple[tuple[Any, ...], tuple[int, ...]]:
-    """Index some chunks of an `as_blocks` grid by their ascending positions. Also return the result's shape.
-
-    A rectangle of them gets slices: NumPy then copies along the array's rows, which is faster.
-    """
-    ndim = grid.ndim // 2
-    axes = np.unravel_index(positions, grid.shape[:ndim])
-    box = [(min(values), max(values) + 1) for values in (axis.tolist() for axis in axes)]
-    lengths = [stop - start for start, stop in box]
-    if math.prod(lengths) == len(positions):
-        return tuple(slice(*ends) for ends in box), (*lengths, *grid.shape[ndim:])
-    return axes, (len(positions), *grid.shape[ndim:])
+def parse_like_getitem(selection: Any, shape: tuple[int, ...]) -> Selection | None:
+    """Read what `array[selection]` takes: as in NumPy, several arrays together are points."""
+    if (plain := parse_outer(selection, shape, arrays=False)) is not None:
+        return plain
+    items = selection if type(selection) is tuple else (selection,)
+    arrays = [item for item in items if isinstance(item, list | np.ndarray) and np.ndim(item)]
+    if len(arrays) == 1 and np.ndim(arrays[0]) == 1:
+        return parse_outer(selection, shape)
+    return parse_points(selection, shape)
 
 
-def is_basic(selection: Any) -> bool:
-    return type(selection) is tuple and all(
-        type(item) is slice or item is Ellipsis or isinstance(item, int | np.integer) for item in selection
-    )
+def parse_blocks(selection: Any, shape: tuple[int, ...], edges: tuple[int, ...]) -> Outer | None:
+    """Read a selection of whole chunks, or shards, by their place in the grid."""
+    grid = tuple(-(-length // max(edge, 1)) for length, edge in zip(shape, edges, strict=True))
+    blocks = parse_outer(selection, grid, arrays=False)
+    ranges = [axis for axis in blocks.axes if isinstance(axis, range)] if blocks else []
+    if blocks is None or any(axis.step != 1 or not axis for axis in ranges):
+        return None
+    axes = zip(ranges, edges, shape, strict=True)
+    cells: list[Axis] = [range(axis.start * edge, min(axis.stop * edge, n)) for axis, edge, n in axes]
+    return Outer(cells, tuple(map(len, cells)))
 
 
-def is_empty(selection: Any) -> bool:
-    """Say whether one of zarr's selections in a chunk, whose slices have both ends, selects nothing."""
-    for item in selection if type(selection) is tuple else ():
-        if type(item) is slice and item.stop is not None and item.stop <= (item.start or 0):
-            return True
-        if type(item) is np.ndarray and item.size == 0:
-            return True
-    return False
+def _as_indices(item: object) -> Array | None:
+    if not (isinstance(item, list | np.ndarray | np.integer) or type(item) is int):
+        return None
+    try:
+        array = np.asarray(item)
+    except ValueError:  # a ragged list
+        return None
+    if array.size == 0 and array.dtype.kind == "f":  # what NumPy makes of an empty list
+        return array.astype(np.intp)
+    return array if array.dtype.kind in "biu" else None
 
 
-def as_ranges(selection: tuple[Any, ...], shape: tuple[int, ...]) -> tuple[list[range], tuple[int, ...]]:
-    """Return a basic selection's ranges, and the shape of its result."""
-    parsed = parse_plain(selection, shape)
-    if parsed is None:
-        raise IndexError(f"{selection} is no selection in a chunk of shape {shape}")
-    return parsed
+def _along_axis(item: object, length: int) -> Array | None:
+    array = _as_indices(item)
+    if array is None or array.ndim != 1:
+        return None
+    if array.dtype.kind != "b":
+        return _positions(array, length)
+    return np.flatnonzero(array) if len(array) == length else None
 
 
-def with_all_axes(array: Array, ranges: Sequence[range]) -> Array:
-    """View a selection's result with the axes put back that its integers dropped."""
-    return array if array.ndim == len(ranges) else array.reshape([len(axis) for axis in ranges])
+def _positions(indices: Array, length: int) -> Array:
+    """Return indices as positions from 0, in an array of our own."""
+    low, high = (int(indices.min()), int(indices.max())) if indices.size else (0, -1)
+    if low < -length or high >= length:
+        worst = low if low < -length else high
+        raise BoundsCheckError(f"index {worst} is out of bounds for dimension with length {length}")
+    positions = indices.astype(np.intp)
+    return np.where(positions < 0, positions + length, positions) if low < 0 else positions
 
 
-def bounding_box(
-    selection: Any, edges: tuple[int, ...], shape: tuple[int, ...]
-) -> tuple[list[range], tuple[Any, ...], Array]:
-    """Find the chunks that a selection with index arrays touches.
-
-    Returns the box of whole chunks around them, the selection within that box, and a mask of the box's
-    chunks that marks the touched ones.
-    """
-    box, strided = [], []
-    shifted: list[Any] = []
-    by_chunk: list[Any] = []
-    items = selection if isinstance(selection, tuple) else (selection,)
-    items = tuple(item for item in items if item is not Ellipsis)
-    for item, edge, length in zip(
-        itertools.chain(items, itertools.repeat(slice(None))), edges, shape, strict=False
-    ):
-        indices = np.arange(*item.indices(length)) if isinstance(item, slice) else np.asarray(item)
-        indices = np.flatnonzero(indices) if indices.dtype.kind == "b" else indices.astype(np.intp)
-        start = int(indices.min()) // edge * edge
-        box.append(range(start, (int(indices.max()) // edge + 1) * edge))
-        indices = indices - start
-        if isinstance(item, slice):
-            shifted.append(slice(int(indices[0]), int(indices[-1]) + 1, item.step))
-            by_chunk.append(slice(None))
-        else:
-            shifted.append(indices)
-            by_chunk.append(indices // edge)
-        strided.append(np.bincount(np.ravel(indices // edge)) > 0)
-    touched = np.zeros([len(axis) for axis in strided], bool)
-    touched[tuple(by_chunk)] = True
-    for axis, hit in enumerate(strided):  # a slice with a long step skips chunks
-        touched &= hit.reshape([-1 if other == axis else 1 for other in range(touched.ndim)])
-    return box, tuple(shifted), touched
+def as_values(value: Any, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Array:
+    """Convert and broadcast what is assigned to a selection of `shape`, as NumPy would."""
+    values: Array
+    if not hasattr(value, "shape") or isinstance(value, np.generic):
+        values = np.asarray(value, dtype)
+    else:
+        values = np.asarray(value)
+        if values.dtype != dtype and not (values.dtype.kind in "biuf" and dtype.kind in "biufc"):
+            values = values.astype(dtype)  # numbers are converted batch by batch, which cannot fail midway
+    if values.shape == shape:
+        return values
+    spare = max(values.ndim - len(shape), 0)
+    try:
+        return np.broadcast_to(values.reshape(values.shape[spare:]), shape)
+    except ValueError:
+        message = f"could not broadcast input array from shape {values.shape} into shape {shape}"
+        raise ValueError(message) from None

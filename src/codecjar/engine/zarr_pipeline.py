@@ -10,14 +10,13 @@ from typing import TYPE_CHECKING, Any, Self
 import zarr
 from zarr.codecs import ShardingCodec
 from zarr.registry import register_pipeline
-from zarr.storage import MemoryStore, StorePath
+from zarr.storage import MemoryStore
 
 from codecjar import _zarr_compat as compat
 from codecjar.codecs.registry import is_built_in
-from codecjar.engine.facts import ArrayFacts
 
 if TYPE_CHECKING:
-    from codecjar.engine.shards import Layout
+    from codecjar.engine.facts import ArrayFacts
 
 _SETTING = "codec_pipeline.path"
 
@@ -39,6 +38,8 @@ class ZarrPipeline(compat.BatchedCodecPipeline):
 
     @classmethod
     def from_array_metadata_and_store(cls, array_metadata: Any, store: Any) -> Self:
+        from codecjar.engine.facts import ArrayFacts
+
         codecs = compat.stored_codecs(array_metadata)
         shape = compat.stored_chunk_shape(array_metadata)
         # Opening yields zarr's classes, so ours mean a new array. Older zarr showed them too little to judge.
@@ -57,50 +58,36 @@ class ZarrPipeline(compat.BatchedCodecPipeline):
 
     @property
     def facts(self) -> ArrayFacts:
-        """What is known of the array. Nothing is, inside zarr's own code for shards."""
-        facts: ArrayFacts = vars(self).get("_facts") or ArrayFacts()
+        """What is known of the array, with its layouts and caches."""
+        from codecjar.engine.facts import ArrayFacts
+
+        state = vars(self)
+        if "_facts" not in state:
+            state["_facts"] = ArrayFacts(list(self), **state.pop("_travelling_facts", {}))
+        facts: ArrayFacts = state["_facts"]
         return facts
 
-    def layout(self, spec: compat.ZarrSpec, array: StorePath | None, *, writing: bool = False) -> Layout:
-        """Return how chunks of this spec are coded. It may read the metadata at `array`, and so block."""
-        layout = self._layout(spec, array, ())
-        if writing and not layout.chain.plan.is_exact:
-            return self._layout(spec, array, self.facts.marks(spec, array))
-        return layout
-
-    def _layout(self, spec: compat.ZarrSpec, array: StorePath | None, marks: tuple[Any, ...]) -> Layout:
-        from codecjar.codecs.formats import plan_stored
-        from codecjar.engine.shards import layout_for
-        from codecjar.pipeline.binding import bind
-
-        write_empty = spec.config.write_empty_chunks
-        key = spec.dtype, compat.from_zarr_spec(spec), spec.config.order, write_empty, repr(marks)
-        layouts: dict[Any, Layout] = vars(self).setdefault("_layouts", {})
-        if key not in layouts:
-            plan = plan_stored(list(self), spec, self.facts.provenance(spec, array), marks)
-            layouts[key] = layout_for(bind(plan), write_empty=write_empty)
-        return layouts[key]
-
     async def read(self, batch_info: Iterable[Any], out: Any, drop_axes: tuple[int, ...] = ()) -> Any:
-        from codecjar.engine import batches
+        from codecjar.engine import from_zarr
 
         batch = list(batch_info)
-        if not batches.suits(batch, out):
+        if not from_zarr.suits(batch, out):
             return await super().read(batch, out, drop_axes)
-        return await batches.read(self, batch, out.as_ndarray_like(), drop_axes)
+        return await from_zarr.read(self.facts, batch, out.as_ndarray_like(), drop_axes)
 
     async def write(self, batch_info: Iterable[Any], value: Any, drop_axes: tuple[int, ...] = ()) -> None:
-        from codecjar.engine import batches
+        from codecjar.engine import from_zarr
 
         batch = list(batch_info)
         if vars(self).get("_memory_owner", os.getpid()) != os.getpid():
             warnings.warn(COPY_WARNING, RuntimeWarning, stacklevel=1)
-        if not batches.suits(batch, value):
+        if not from_zarr.suits(batch, value):
             return await super().write(batch, value, drop_axes)
-        return await batches.write(self, batch, value.as_ndarray_like(), drop_axes)
+        return await from_zarr.write(self.facts, batch, value.as_ndarray_like(), drop_axes)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_layouts"}
+        state = {name: value for name, value in vars(self).items() if name != "_facts"}
+        return state | {"_travelling_facts": self.facts.travelling()}
 
 
 def _holds_ours(codecs: Iterable[Any]) -> bool:

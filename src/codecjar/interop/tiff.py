@@ -7,8 +7,8 @@ import zarr
 from zarr.storage import WrapperStore
 
 from codecjar._libraries import library
-from codecjar.engine.group import adopt_nodes
 from codecjar.errors import ConfigError
+from codecjar.handles.group import adopt_nodes
 from codecjar.interop.reopen import ReopenStore
 
 _TIFFFILE = "tifffile>=2025.5.21"

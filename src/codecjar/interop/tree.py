@@ -12,8 +12,8 @@ from codecjar import _zarr_compat as compat
 from codecjar._libraries import library
 from codecjar.codecs.fitting import fitting, usable_fill
 from codecjar.codecs.flavours import by_role
-from codecjar.engine.opening import open_group
 from codecjar.errors import CodecError, ConfigError
+from codecjar.handles.opening import open_group
 from codecjar.interop.hdf5 import for_any_item_size, hdf5_kwargs
 from codecjar.pipeline.value import Pipeline
 from codecjar.spec import Array, ArraySpec

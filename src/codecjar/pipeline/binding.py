@@ -12,7 +12,8 @@ from codecjar.codecs.flow import Flow
 from codecjar.codecs.guards import Step, guarded
 from codecjar.codecs.plan import Effect, Plan, Stage
 from codecjar.pipeline import steps
-from codecjar.pipeline.chain import Chain, Link
+from codecjar.pipeline.chain import Chain
+from codecjar.pipeline.link import Link
 from codecjar.pipeline.shard import Shard
 
 
@@ -60,7 +61,8 @@ def _link(stage: Stage, like: compat.ZarrSpec | None) -> Link:
 
     def link(step: Step, title: str, identity: object, *, is_native: bool = True) -> Link:
         exact = on_bytes and source.stream is not UNSIZED
-        return Link(step, title, spec, _limit(source), identity, on_bytes, exact, is_native)
+        role = stage.result.stream is None, stage.result.spec.shape == spec.shape, on_bytes
+        return Link(step, title, spec, _limit(source), identity, *role, exact, is_native)
 
     if isinstance(codec, Codec):
         ours = link(guarded(stage), codec._title, codec, is_native=registry.is_built_in(type(codec)))

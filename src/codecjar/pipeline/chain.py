@@ -2,50 +2,17 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from codecjar.codecs.chunks import BYTE, UNSIZED, configured_limit, raise_decoding_error
-from codecjar.codecs.guards import Step
 from codecjar.codecs.plan import Plan, Scope
-from codecjar.codecs.roles import BytesBytesCodec
-from codecjar.codecs.traits import Traits
+from codecjar.pipeline import batching
 from codecjar.pipeline.checks import RoundTripCheck
+from codecjar.pipeline.link import Link
 from codecjar.pipeline.steps import RawBytes
-from codecjar.spec import Array, ArraySpec, Bytes
-
-
-@dataclass(frozen=True)
-class Link:
-    """One step of a chain.
-
-    Attributes:
-        step: What runs.
-        title: Its name in errors.
-        spec: The array that reaches it when encoding, or that its bytes were made from.
-        limit: The most bytes that can reach it. `None` if nothing bounds them.
-        identity: Equal for two links that code alike. `None` for one that changes nothing.
-        on_bytes: It comes after the serializer.
-        exact: Exactly `limit` bytes reach it.
-        is_native: It runs none of someone else's code, which might need an event loop or take long.
-        traits: What it declares, if it is one of our own codecs.
-    """
-
-    step: Step
-    title: str
-    spec: ArraySpec
-    limit: int | None
-    identity: object
-    on_bytes: bool = False
-    exact: bool = False
-    is_native: bool = True
-    traits: Traits | None = None
-
-    @property
-    def decodes_as_is(self) -> bool:
-        return self.traits is not None and self.traits.decodes_as_is
+from codecjar.spec import Array, Bytes
 
 
 class Chain:
@@ -96,26 +63,21 @@ class Chain:
             self.check.run(array, self.decode(data), kept)
         return data  # type: ignore[no-any-return]
 
-    def encode_many(self, arrays: list[Array]) -> list[Bytes]:
-        """Encode small chunks, with the same results as `encode`."""
-        last = self.on_bytes[-1].step if self.on_bytes else None
-        if not isinstance(last, BytesBytesCodec) or self._is_refused or self.check.marks or len(arrays) < 2:
-            return [self.encode(array) for array in arrays]
-        pieces: list[Any] = arrays
-        for encode, spec in self._encoders[:-1]:
-            pieces = [encode(piece, spec) for piece in pieces]
-        return last._encode_many(pieces) or [
-            last.encode_chunk(piece, self.on_bytes[-1].spec) for piece in pieces
-        ]
+    def encode_many(self, stack: Array) -> list[Bytes]:
+        """Encode a stack of small chunks, with the same results as `encode`."""
+        if self._is_refused or self.check.marks or not self.spec.shape:
+            return [self.encode(stack[slot, ...]) for slot in range(len(stack))]
+        return batching.encode(self.links, stack)
 
-    def decode_many(self, pieces: list[Bytes]) -> Array | list[Array]:
-        """Decode small chunks, with the same results as `decode`."""
-        codec = self.on_bytes[0].step if len(self.on_bytes) == 1 else None
-        if isinstance(codec, BytesBytesCodec) and self._raw_dtype is not None and self.spec.shape:
-            with suppress(Exception):  # going one by one finds the culprit, and says what is wrong with it
-                if (joined := codec._decode_many(pieces, self.spec.nbytes)) is not None:
-                    return np.ndarray((len(pieces), *self.spec.shape), self._raw_dtype, joined)
-        return [self.decode(piece) for piece in pieces]
+    def decode_many(self, pieces: Sequence[Bytes]) -> Array:
+        """Decode small chunks into a stack, with the same results as `decode`."""
+        if self.spec.shape and self.is_native and not self.spec.dtype.hasobject:
+            with suppress(Exception):  # going one by one says what is wrong
+                return batching.decode(self.links, pieces)
+        stack = np.empty((len(pieces), *self.spec.shape), self.spec.dtype)
+        for slot, piece in enumerate(pieces):
+            stack[slot, ...] = self.decode(piece)
+        return stack
 
     def decode(self, data: Bytes) -> Array:
         """Decode a chunk, in any byte order. The result may be read-only, and a view of `data`."""

@@ -25,10 +25,15 @@ class Fill:
             for part in (self.value[()].real, self.value[()].imag)
         )
 
-    def new_chunk(self) -> Array:
-        chunk = np.empty(self._spec.shape, self._spec.dtype)
-        chunk[...] = self.value
-        return chunk
+    def uncovered(self, stack: Array) -> list[int]:
+        """Return the positions of the chunks in a stack that hold anything but the fill value."""
+        suspects = list(range(len(stack)))
+        if len(stack) > 4 and stack.size and stack.dtype.kind in "biuf":  # their first cells settle most
+            first: Any = slice(None), *[0] * (stack.ndim - 1)
+            firsts = stack[first]
+            suspects = np.flatnonzero(np.isnan(firsts) if self._is_nan else firsts == self.value).tolist()
+        covered = {slot for slot in suspects if self.covers(stack[slot, ...])}
+        return [slot for slot in range(len(stack)) if slot not in covered]
 
     def covers(self, chunk: Array) -> bool:
         """Say whether every cell has the fill value's bits. Under a lossy codec, any NaN counts as NaN."""

@@ -2,8 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
-from functools import cached_property
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -37,8 +36,17 @@ class Shard:
             raise self._damaged(f"its {len(data)} bytes cannot hold an index of {self.index_size}")
         return self.index.decode(data).reshape(self.count, 2)
 
-    def index_offset(self, size: int) -> int:
-        return 0 if self.index_at_start else max(size - self.index_size, 0)
+    def locate(self, index: Array, numbers: Array, size: int | None) -> Array:
+        """Return the offset and length of some chunks, refusing any that `check_range` would."""
+        places: Array = index[numbers]
+        offsets, lengths = places[:, 0], places[:, 1]
+        limit = 1 << 50 if size is None else size
+        longest = self.inner.bound or 1 << 32 if size is None else size
+        odd = (lengths - np.uint64(1) >= longest) | (offsets > limit) | (offsets + lengths > limit)
+        if odd.any():
+            for offset, length in places[odd & ((offsets & lengths) != ABSENT)].tolist():
+                self.check_range(offset, length, size)
+        return places
 
     def check_range(self, offset: int, length: int, size: int | None) -> None:
         """Refuse a chunk that a shard of `size` bytes, or one of any size, cannot hold."""
@@ -49,21 +57,17 @@ class Shard:
                 f"its index puts a chunk at bytes {offset} to {offset + length}, which it lacks"
             )
 
-    def split(self, data: Bytes) -> list[Bytes | None]:
-        """Return each chunk's bytes, or `None` for one that isn't stored."""
-        view, pieces = memoryview(data), list[Bytes | None]()
-        index = view[self.index_offset(len(view)) :][: self.index_size]
-        for offset, length in self.read_index(index).tolist():
-            if offset == length == ABSENT:
-                pieces.append(None)
-            else:
-                self.check_range(offset, length, len(view))
-                pieces.append(view[offset : offset + length])
-        return pieces
+    def split(self, data: Bytes) -> dict[int, Bytes]:
+        """Return the bytes of each stored chunk, by its number."""
+        view = memoryview(data)
+        index = self.read_index(view[: self.index_size] if self.index_at_start else view[-self.index_size :])
+        numbers = np.flatnonzero((index[:, 0] & index[:, 1]) != ABSENT)
+        places = zip(numbers.tolist(), self.locate(index, numbers, len(view)).tolist(), strict=True)
+        return {number: view[offset : offset + length] for number, (offset, length) in places}
 
-    def join(self, pieces: Sequence[Bytes | None]) -> Bytes:
-        numbers = [number for number in self._order if pieces[number] is not None]
-        stored: list[Any] = [pieces[number] for number in numbers]
+    def join(self, pieces: Mapping[int, Bytes]) -> Bytes:
+        numbers = self._in_write_order(np.fromiter(pieces, np.intp, len(pieces)))
+        stored = list(map(pieces.__getitem__, numbers.tolist()))
         lengths = np.fromiter(map(len, stored), np.uint64, len(stored))
         index = np.full((self.count, 2), ABSENT, np.uint64)
         index[numbers, 0] = np.cumsum(lengths) - lengths + np.uint64(self.index_at_start * self.index_size)
@@ -78,33 +82,29 @@ class Shard:
         return itertools.product(*axes, [Ellipsis])
 
     def encode_chunk(self, data: Array, spec: ArraySpec) -> Bytes:
-        parts = (data[region] for region in self.regions())
-        return self.join([None if self.omits(part) else self.inner.encode(part) for part in parts])
+        parts = enumerate(data[region] for region in self.regions())
+        stored = ((number, part) for number, part in parts if self.write_empty or not self.fill.covers(part))
+        return self.join({number: self.inner.encode(part) for number, part in stored})
 
     def decode_chunk(self, data: Bytes, spec: ArraySpec, *, limit: int, out: Any = None) -> Array:
-        result = np.empty(spec.shape, spec.dtype)
-        for region, piece in zip(self.regions(), self.split(data), strict=True):
-            result[region] = self.fill.value if piece is None else self.inner.decode(piece)
+        result, pieces = np.empty(spec.shape, spec.dtype), self.split(data)
+        for number, region in enumerate(self.regions()):
+            result[region] = self.inner.decode(pieces[number]) if number in pieces else self.fill.value
         return result
 
-    def omits(self, chunk: Array) -> bool:
-        return not self.write_empty and self.fill.covers(chunk)
-
-    @cached_property
-    def _order(self) -> list[int]:
-        numbers = np.arange(self.count).reshape(self.grid)
-        if self._write_order == "colexicographic":
-            numbers = numbers.T
-        elif self._write_order == "morton":  # sort by the coordinates' bits, interleaved
-            coordinates = np.indices(self.grid).reshape(len(self.grid), self.count)
-            keys = [
-                axis >> bit & 1
-                for bit in range(max(self.grid, default=0).bit_length())
-                for axis in coordinates
-            ]
-            numbers = np.lexsort(keys) if keys else numbers
-        order: list[int] = numbers.reshape(-1).tolist()
-        return order
+    def _in_write_order(self, numbers: Array) -> Array:
+        keys: list[Array] = [numbers]
+        if self.grid and self._write_order == "colexicographic":
+            keys = list(np.unravel_index(numbers, self.grid))
+        elif self.count > 1 and self._write_order == "morton":  # sort by the coordinates' bits, interleaved
+            coordinates, code, place = np.unravel_index(numbers, self.grid), np.zeros_like(numbers), 0
+            for bit in range(max(self.grid).bit_length()):
+                for axis, length in zip(coordinates, self.grid, strict=True):
+                    if length > 1 << bit:
+                        code, place = code | (axis >> bit & 1) << place, place + 1
+            keys = [code]
+        ordered: Array = numbers[np.lexsort(keys)]
+        return ordered
 
     def _damaged(self, why: str) -> CorruptDataError:
         return CorruptDataError(f"this shard is damaged: {why}", codec=self.TITLE)

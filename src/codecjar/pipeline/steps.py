@@ -70,14 +70,14 @@ class VariableLength:
 
 class Transpose:
     def __init__(self, order: tuple[int, ...]) -> None:
-        self._order = order
-        self._inverse = tuple(order.index(axis) for axis in range(len(order)))
+        self.order = order
+        self.inverse = tuple(order.index(axis) for axis in range(len(order)))
 
     def encode_chunk(self, data: Array, spec: ArraySpec) -> Array:
-        return data.transpose(self._order)
+        return data.transpose(self.order)
 
     def decode_chunk(self, data: Array, spec: ArraySpec, *, limit: int, out: Any = None) -> Array:
-        return data.transpose(self._inverse)
+        return data.transpose(self.inverse)
 
 
 class Reinterpret:

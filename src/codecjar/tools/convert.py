@@ -6,10 +6,10 @@ from typing import Any
 
 from codecjar.errors import ConfigError, CorruptDataError, DataLossError
 from codecjar.interop.zarr_arguments import check_format
+from codecjar.stores.place import Place
 from codecjar.tools.conventions import must_stay_exact
 from codecjar.tools.copying import Copy
 from codecjar.tools.nodes import walk
-from codecjar.tools.places import Place
 from codecjar.tools.planning import Changes, plan
 from codecjar.tools.report import Progress, Report
 from codecjar.tools.stored import StoredArray
@@ -87,7 +87,7 @@ def convert(
         chunks=counts["stored"],
         missing=sum(array.count for array in targets) - counts["stored"],
         unprotected=tuple(
-            array.path for array in targets if array.count and not array.layout().chain.plan.finds_damage
+            array.path for array in targets if array.count and not array.layout().key_chain.plan.finds_damage
         ),
         copied=counts["copied"],
         resumed=counts["resumed"],

@@ -10,15 +10,14 @@ import numpy as np
 
 from codecjar._threads import in_batches
 from codecjar.codecs.values import differs, has_same_bits, raise_loss
-from codecjar.engine.layout import ChunkLayout, Request, Task
-from codecjar.engine.selection import project
-from codecjar.engine.shard_read import read_key
-from codecjar.engine.shards import Layout, ShardLayout
+from codecjar.engine.grid import cells_touched, every_cell
+from codecjar.engine.layout import Layout
+from codecjar.engine.single_key import decode_key, encode_key
 from codecjar.errors import ConfigError, CorruptDataError, in_chunk
 from codecjar.spec import Array, Bytes
-from codecjar.tools.places import Place
+from codecjar.stores.place import Place
 from codecjar.tools.report import Progress
-from codecjar.tools.stored import StoredArray, cells, windows
+from codecjar.tools.stored import StoredArray, windows
 
 _LARGEST_BLOCK = 128 << 20
 _MOST_REMEMBERED = 50_000
@@ -53,7 +52,7 @@ class Copy:
         if not self._planned.count:
             return total
         work, blocks = self._choose()
-        block_bytes = self._planned.layout().nbytes * math.prod(self._span)
+        block_bytes = self._planned.layout().key_bytes * math.prod(self._span)
         for window in windows(blocks, block_bytes):
             in_batches(work, window, block_bytes)
             total += sum(self._counts, Counter())
@@ -66,24 +65,26 @@ class Copy:
         """Return the cheapest way to copy, and the blocks to run it on. Set how many keys a block spans."""
         source, planned = self._source, self._planned
         old, new = source.layout(), planned.layout()
-        same_fill = new.fill.covers(old.fill.value.reshape(1)) and not _inner(new).write_empty
+        same_fill = new.fill.covers(old.fill.value.reshape(1)) and not new.write_empty
         same_kind_of_grid = (source.edges is None) == (planned.edges is None)
-        if same_kind_of_grid and same_fill and old.chain.signature == new.chain.signature:
-            self._span = (1,) * len(new.shape)
+        if same_kind_of_grid and same_fill and old.key_chain.signature == new.key_chain.signature:
+            self._span = (1,) * len(new.key_shape)
             return self._copy_keys, source.candidates() if self._mode == "new" else self._blocks(same_fill)
-        nested = all(max(pair) % min(pair) == 0 for pair in zip(old.shape, new.shape, strict=True))
-        if same_kind_of_grid and nested and _inner(old).chain.signature == _inner(new).chain.signature:
-            work, self._span = self._regroup, _span(old, new)
+        nested = all(max(pair) % min(pair) == 0 for pair in zip(old.key_shape, new.key_shape, strict=True))
+        if same_kind_of_grid and nested and old.chain.signature == new.chain.signature:
+            work, self._span = self._regroup, _span(old.key_shape, new)
             if not same_fill:
-                self._absent = _inner(new).encode(_inner(old).load(None), lambda: None)
+                self._absent = new.encode(np.array(old.absent(1), new.dtype), [None], lambda _: None, str)[0]
         else:
-            work, self._span = self._recode, _span(_inner(old), new)
+            work, self._span = self._recode, _span(old.chunk_shape, new)
         return work, self._blocks(same_fill)
 
     def _blocks(self, same_fill: bool) -> Iterator[tuple[int, ...]]:
         """Yield every block, or for a vast, sparse array only those with a key on either side."""
         source, planned = self._source, self._planned
-        every = cells(tuple(-(-count // span) for count, span in zip(planned.grid, self._span, strict=True)))
+        every = every_cell(
+            tuple(-(-count // span) for count, span in zip(planned.grid, self._span, strict=True))
+        )
         if not (same_fill and source.edges and planned.edges and source.is_vast(source.place)):
             return every
         size = [edge * span for edge, span in zip(planned.edges, self._span, strict=True)]
@@ -95,7 +96,7 @@ class Copy:
                 region = [
                     range(index * edge, min((index + 1) * edge, length)) for index, edge, length in axes
                 ]
-                found.update(projection[0] for projection in project(region, size, planned.array.shape))
+                found.update(cells_touched(region, size))
                 if len(found) > _MOST_REMEMBERED:
                     return every
         return iter(sorted(found))
@@ -105,7 +106,9 @@ class Copy:
         return [range(index * span, min((index + 1) * span, count)) for index, span, count in axes]
 
     def _region(self, block: tuple[int, ...]) -> list[range]:
-        axes = zip(self._keys_of(block), self._planned.layout().shape, self._planned.array.shape, strict=True)
+        axes = zip(
+            self._keys_of(block), self._planned.layout().key_shape, self._planned.array.shape, strict=True
+        )
         return [range(keys.start * edge, min(keys.stop * edge, length)) for keys, edge, length in axes]
 
     def _copy_keys(self, batch: list[tuple[int, ...]]) -> None:
@@ -116,53 +119,60 @@ class Copy:
         """Move encoded chunks into or out of shards, or fill in the absent ones."""
         old, new, wanted = self._source.layout(), self._planned.layout(), {}
         shape = self._planned.array.shape
-        limits = [-(-length // edge) for length, edge in zip(shape, _inner(new).shape, strict=True)]
+        limits = [-(-length // edge) for length, edge in zip(shape, new.chunk_shape, strict=True)]
         for block in batch:
-            sources = [projection[0] for projection in project(self._region(block), old.shape, shape)]
+            sources = list(cells_touched(self._region(block), old.key_shape))
             pieces: dict[tuple[int, ...], Bytes | None] = {}
             for at, data in zip(
                 sources, self._source.place.get(list(map(self._source.key, sources))), strict=True
             ):
                 if data is not None:
                     with in_chunk(self._source.key(at)):
-                        parts = old.shard.split(data) if isinstance(old, ShardLayout) else [data]
+                        parts = {0: data} if old.shard is None else old.shard.split(data)
                         if len(data) == 0:  # a shard's index could not tell this from a missing chunk
                             raise CorruptDataError("this chunk is empty")
-                    pieces.update(zip(_chunks_in(old, at), parts, strict=True))
+                    chunks = _chunks_in(old, at)
+                    pieces.update((chunks[number], part) for number, part in parts.items())
             for at in itertools.product(*self._keys_of(block)):
-                parts = [
-                    (pieces.get(chunk) or self._absent) if all(map(int.__lt__, chunk, limits)) else None
-                    for chunk in _chunks_in(new, at)
-                ]
-                in_shard = isinstance(new, ShardLayout) and any(parts)
-                wanted[self._planned.key(at)] = new.shard.join(parts) if in_shard else parts[0]  # type: ignore[union-attr]
+                parts = {
+                    number: part
+                    for number, chunk in enumerate(_chunks_in(new, at))
+                    if all(map(int.__lt__, chunk, limits)) and (part := pieces.get(chunk) or self._absent)
+                }
+                joined = new.shard.join(parts) if new.shard is not None and parts else parts.get(0)
+                wanted[self._planned.key(at)] = joined
         self._store(wanted, decoded=False)
 
     def _recode(self, batch: list[tuple[int, ...]]) -> None:
-        layout, shape = self._planned.layout(), self._planned.array.shape
-        jobs: dict[str, tuple[Task, Array]] = {}
+        layout, jobs = self._planned.layout(), dict[str, Array]()
         for block in batch:
             region = self._region(block)
             values = np.asarray(self._source.array[tuple(slice(axis.start, axis.stop) for axis in region)])
-            for at, inside, outside, _ in project(region, layout.shape, shape):
-                jobs[self._planned.key(at)] = (self._planned.key(at), inside, ..., True), values[outside]
+            for at in cells_touched(region, layout.key_shape):
+                corner = (
+                    i * edge - axis.start for i, edge, axis in zip(at, layout.key_shape, region, strict=True)
+                )
+                part = (
+                    slice(start, start + edge) for start, edge in zip(corner, layout.key_shape, strict=True)
+                )
+                jobs[self._planned.key(at)] = np.asarray(values[tuple(part)], values.dtype)
         present = dict(zip(jobs, self._present(list(jobs)), strict=True))
         wanted: dict[str, Bytes | None] = {}
-        for key, (task, values) in jobs.items():
+        for key, values in jobs.items():
             with in_chunk(key):
                 if (data := present[key]) is not None:
                     with suppress(CorruptDataError):
-                        if has_same_bits(values, _decoded(layout, data, task, values)):
+                        if has_same_bits(values, decode_key(layout, key, data, values)):
                             wanted[key] = data
                             continue
-                wanted[key] = data = layout.write(None, task, Request(values, True))
+                wanted[key] = data = encode_key(layout, key, values)
                 if data is not None:
-                    self._check(values, _decoded(layout, data, task, values))
+                    self._check(values, decode_key(layout, key, data, values))
         self._store(wanted, decoded=True, present=list(present.values()))
 
     def _check(self, values: Array, decoded: Array) -> None:
         """Compare what must come back exactly. A lossy codec is held to its bound as it encodes."""
-        is_exact = self._planned.layout().chain.plan.is_exact
+        is_exact = self._planned.layout().key_chain.plan.is_exact
         if (is_exact or self._exact) and np.any(wrong := differs(values, decoded)):
             if is_exact:
                 raise CorruptDataError("the new codecs do not give back what they were given")
@@ -203,25 +213,15 @@ def _same(first: Bytes | None, second: Bytes | None) -> bool:
     return first is second or (first is not None and second is not None and bytes(first) == bytes(second))
 
 
-def _inner(layout: Layout) -> ChunkLayout:
-    return layout.inner if isinstance(layout, ShardLayout) else layout
-
-
 def _chunks_in(layout: Layout, at: tuple[int, ...]) -> list[tuple[int, ...]]:
     """Return the coordinates, among all the array's chunks, of those under one key."""
-    grid = layout.shard.grid if isinstance(layout, ShardLayout) else (1,) * len(at)
+    grid = (1,) * len(at) if layout.shard is None else layout.shard.grid
     return list(itertools.product(*(range(i * n, (i + 1) * n) for i, n in zip(at, grid, strict=True))))
 
 
-def _span(old: Layout, new: Layout) -> tuple[int, ...]:
+def _span(source_edges: tuple[int, ...], new: Layout) -> tuple[int, ...]:
     """Return how many of the target's keys to take at once, so as not to read the source's over and over."""
-    span = [-(-theirs // ours) for theirs, ours in zip(old.shape, new.shape, strict=True)]
-    while new.nbytes * math.prod(span) > max(_LARGEST_BLOCK, new.nbytes):
+    span = [-(-theirs // ours) for theirs, ours in zip(source_edges, new.key_shape, strict=True)]
+    while new.key_bytes * math.prod(span) > max(_LARGEST_BLOCK, new.key_bytes):
         span[span.index(max(span))] = (max(span) + 1) // 2
     return tuple(span)
-
-
-def _decoded(layout: Layout, data: Bytes, task: Task, like: Array) -> Array:
-    found = np.empty_like(like)
-    read_key(layout, data, task, Request(found, True))
-    return found

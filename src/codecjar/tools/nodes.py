@@ -8,7 +8,7 @@ from typing import Any
 
 from codecjar.errors import ConfigError
 from codecjar.spec import Bytes
-from codecjar.tools.places import Place, join
+from codecjar.stores.place import Place, join
 
 _DOCUMENTS = "zarr.json", ".zarray", ".zgroup", ".zattrs", ".zmetadata"
 _PART_OF_AN_ARRAY = re.compile(r"c|c?\d*(\.\d+)+|\.zattrs")

@@ -15,11 +15,11 @@ from codecjar.codecs.fitting import fitting
 from codecjar.codecs.flavours import as_codec, by_role, is_numcodec, listed
 from codecjar.codecs.formats import for_format_2, for_format_3
 from codecjar.codecs.opening import existing_array, with_our_names
-from codecjar.engine.opening import create_array
 from codecjar.errors import ConfigError
+from codecjar.handles.opening import create_array
 from codecjar.spec import ArraySpec, parse_shape
+from codecjar.stores.place import Place, join
 from codecjar.tools.nodes import Node
-from codecjar.tools.places import Place, join
 from codecjar.tools.stored import StoredArray
 
 _DIMENSIONS, _MASK = "_ARRAY_DIMENSIONS", "_FillValue"

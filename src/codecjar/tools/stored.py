@@ -10,11 +10,14 @@ from codecjar import _zarr_compat as compat
 from codecjar.codecs import registry
 from codecjar.codecs.formats import settled
 from codecjar.codecs.opening import existing_array, with_our_names
-from codecjar.engine.handle import AsyncHandle, adopt
-from codecjar.engine.shards import Layout
+from codecjar.engine.grid import every_cell
+from codecjar.engine.layout import Layout
 from codecjar.errors import CodecError, CorruptDataError, MissingDependencyError
+from codecjar.handles.array import adopt
+from codecjar.handles.async_array import AsyncHandle
+from codecjar.stores.choice import keys_of
+from codecjar.stores.place import Place, join
 from codecjar.tools.nodes import Node
-from codecjar.tools.places import Place, join
 
 _WORTH_LISTING = 100_000
 
@@ -50,8 +53,9 @@ class StoredArray:
         shape = self.edges or compat.chunk_shape_at(self._inner, coordinates or (0,) * len(self.grid))
         if shape not in self._layouts:
             spec = compat.chunk_spec(self._inner.metadata, self._inner.config, shape)
-            self._layouts[shape] = self._inner.codec_pipeline.layout(
-                spec, self._inner.store_path, writing=self._writing
+            keys, prefix = keys_of(self.place.store), f"{self._inner.store_path.path}/".lstrip("/")
+            self._layouts[shape] = keys.run(
+                self._inner.facts.layout(spec, keys, prefix, writing=self._writing)
             )
         return self._layouts[shape]
 
@@ -60,8 +64,8 @@ class StoredArray:
         array = self.array
         if array.metadata.zarr_format == 3:
             return list(array.filters), list(array.compressors)
-        spec = compat.chunk_spec(array.metadata, None, array.chunks)
-        provenance = self._inner.codec_pipeline.facts.provenance(spec, array.store_path)
+        self.layout()
+        provenance = self._inner.facts.provenance(array.dtype)
         return [settled(c, provenance) for c in array.filters], [
             settled(c, provenance) for c in array.compressors
         ]
@@ -77,7 +81,7 @@ class StoredArray:
 
     def candidates(self) -> Iterator[tuple[int, ...]]:
         """Yield the coordinates of every key that may exist."""
-        return self.listed_in(self.place) if self.is_vast(self.place) else cells(self.grid)
+        return self.listed_in(self.place) if self.is_vast(self.place) else every_cell(self.grid)
 
     def listed_in(self, place: Place) -> Iterator[tuple[int, ...]]:
         for name in place.listing(self.path):
@@ -85,13 +89,6 @@ class StoredArray:
             inside = len(found) == len(self.grid) and all(map(int.__lt__, found, self.grid))
             if inside and self.key(found) == join(self.path, name):
                 yield found
-
-
-def cells(grid: tuple[int, ...]) -> Iterator[tuple[int, ...]]:
-    """Like `numpy.ndindex`, in constant memory."""
-    if not grid:
-        return iter([()])
-    return ((*head, last) for head in cells(grid[:-1]) for last in range(grid[-1]))
 
 
 def windows(items: Iterator[Any], item_bytes: int) -> Iterator[list[Any]]:

@@ -15,14 +15,14 @@ from codecjar.codecs.base import Codec
 from codecjar.codecs.formats import for_format_3
 from codecjar.codecs.traits import ANY_ZARR, ZARR_PYTHON, Goal
 from codecjar.codecs.values import distance
-from codecjar.engine.opening import open_array
-from codecjar.engine.selection import project
+from codecjar.engine.grid import tiles
 from codecjar.errors import CodecError, ConfigError, CorruptDataError
+from codecjar.handles.opening import open_array
 from codecjar.pipeline.value import Pipeline
 from codecjar.spec import Array, ArraySpec
+from codecjar.stores.place import Place
 from codecjar.tools.candidates import candidates
 from codecjar.tools.nodes import walk
-from codecjar.tools.places import Place
 from codecjar.tools.stored import StoredArray
 
 _SAMPLE_BYTES = 3 << 20
@@ -157,8 +157,8 @@ def _range(array: Any, spec: ArraySpec) -> tuple[float, float, bool]:
         edges[axis] *= max(1, min(room, -(-spec.shape[axis] // edges[axis])))
     low = high = 0
     finite = True
-    for _, _, region, _ in project(list(map(range, spec.shape)), edges, spec.shape):
-        slab = np.asarray(array[region])
+    for region in tiles(spec.shape, edges):
+        slab = np.asarray(array[(*region, ...)])
         if not np.isfinite([slab.min(), slab.max()]).all():
             slab, finite = slab[np.isfinite(slab)], False
         low, high = min(low, slab.min(initial=0).item()), max(high, slab.max(initial=0).item())

@@ -7,11 +7,11 @@ from typing import Any
 from codecjar import _zarr_compat as compat
 from codecjar._threads import in_batches
 from codecjar.codecs.plan import Scope
-from codecjar.engine.shards import Layout, ShardLayout
+from codecjar.engine.layout import Layout
 from codecjar.errors import ConfigError, CorruptDataError, MissingDependencyError
 from codecjar.spec import Bytes
+from codecjar.stores.place import Place
 from codecjar.tools.nodes import walk
-from codecjar.tools.places import Place
 from codecjar.tools.report import Progress, Report
 from codecjar.tools.stored import StoredArray, windows
 
@@ -47,7 +47,7 @@ def verify(store: Any, *, progress: Progress | None = None) -> Report:
             else:
                 chunks, missing = chunks + stored, missing + array.count - stored
                 unprotected += (
-                    [] if not array.count or array.layout().chain.plan.finds_damage else [node.path]
+                    [] if not array.count or array.layout().key_chain.plan.finds_damage else [node.path]
                 )
     return Report(arrays, chunks, missing, dict(sorted(damaged.items())), unreadable, tuple(unprotected))
 
@@ -58,7 +58,7 @@ def _check_array(array: StoredArray, damaged: dict[str, str], progress: Progress
         return 0
     found: list[int] = []
     fetched: dict[tuple[int, ...], Bytes | None] = {}
-    if isinstance(refusal := array.layout().chain.plan.refusal(Scope.ENCODING), MissingDependencyError):
+    if isinstance(refusal := array.layout().key_chain.plan.refusal(Scope.ENCODING), MissingDependencyError):
         raise refusal
 
     def check(batch: list[tuple[int, ...]]) -> None:
@@ -70,12 +70,12 @@ def _check_array(array: StoredArray, damaged: dict[str, str], progress: Progress
         found.append(sum(data is not None for data in pieces))
 
     done = stored = 0
-    for window in windows(array.candidates(), array.layout().nbytes):
+    for window in windows(array.candidates(), array.layout().key_bytes):
         if array.place.is_remote:  # all at once, so that the requests overlap
             fetched = dict(
                 zip(window, _fetch(array.place, list(map(array.key, window)), damaged), strict=True)
             )
-        in_batches(check, window, array.layout().nbytes)
+        in_batches(check, window, array.layout().key_bytes)
         done, stored = done + len(window), stored + sum(found)
         found.clear()
         if progress:
@@ -96,14 +96,16 @@ def _fetch(place: Place, keys: list[str], damaged: dict[str, str]) -> list[Bytes
 
 def _problem(layout: Layout, data: Bytes) -> str | None:
     try:
-        if not isinstance(layout, ShardLayout):
+        if layout.shard is None:
             layout.chain.decode(data)
             return None
         pieces = layout.shard.split(data)
     except CorruptDataError as error:
         return str(error)
-    problems = [
-        (number, _problem(layout.inner, piece)) for number, piece in enumerate(pieces) if piece is not None
-    ]
-    bad = [(number, problem) for number, problem in problems if problem]
+    bad = []
+    for number, piece in pieces.items():
+        try:
+            layout.chain.decode(piece)
+        except CorruptDataError as error:
+            bad.append((number, error))
     return f"{len(bad)} of its chunks, first number {bad[0][0]}: {bad[0][1]}" if bad else None

@@ -9,13 +9,16 @@ import numpy as np
 from numcodecs import blosc, lz4
 
 from codecjar.codecs import params
-from codecjar.codecs.chunks import BYTE, TooLarge
+from codecjar.codecs.chunks import BYTE, UNSIZED, Pieces, TooLarge, as_list
 from codecjar.codecs.roles import BytesBytesCodec
 from codecjar.codecs.traits import ANY_ZARR, ZARR_PYTHON, Goal
 from codecjar.errors import ConfigError, MissingDependencyError
 from codecjar.spec import ArraySpec, Bytes
 
 _BLOSC_HEADER = struct.Struct("<BBBBIII")
+_ONE_BLOCK = np.dtype(
+    [("format", "<u4"), ("size", "<u4"), ("block", "<u4"), ("stored", "<u4"), ("at", "<u4")]
+)
 _BLOSC_UNCOMPRESSED = 0x02
 _BLOSC_SNAPPY = 2
 _SHUFFLES = ("noshuffle", "shuffle", "bitshuffle")
@@ -138,6 +141,35 @@ class Blosc(
         target = _target(size, out)
         blosc.decompress(data, target)
         return out if out is not None and len(out) == size else target.data
+
+    def _decode_many(self, pieces: Pieces, size: int | None) -> Pieces | None:
+        """Chunks of one block each, all made alike, become the blocks of one frame: one native call."""
+        listed = as_list(pieces)
+        lengths = np.fromiter(map(len, listed), np.int64, len(listed))
+        if size is None or lengths.min() < _ONE_BLOCK.itemsize:
+            return None
+        heads = np.frombuffer(b"".join([piece[: _ONE_BLOCK.itemsize] for piece in listed]), _ONE_BLOCK)
+        usual = (heads["size"] == size) & (heads["block"] == size) & (heads["stored"] == lengths)
+        usual &= (heads["at"] == _ONE_BLOCK.itemsize) & (heads["format"] >> 16 & _BLOSC_UNCOMPRESSED == 0)
+        if not usual.any():
+            return None
+        kind = int(heads["format"][usual.argmax()])
+        usual &= heads["format"] == kind
+        lengths, joined = lengths[usual], [listed[slot] for slot in np.flatnonzero(usual).tolist()]
+        table_end = _BLOSC_HEADER.size + 4 * len(joined)
+        starts = table_end + lengths.cumsum() - lengths + _ONE_BLOCK.itemsize
+        header = struct.pack("<4I", kind, size * len(joined), size, table_end + int(lengths.sum()))
+        blocks = np.empty((len(joined), size), BYTE)
+        blosc.decompress(b"".join((header, starts.astype("<u4").tobytes(), *joined)), blocks)
+        if len(joined) == len(listed):
+            return blocks
+        out = np.empty((len(listed), size), BYTE)
+        out[usual] = blocks
+        for slot in np.flatnonzero(~usual).tolist():  # such as those that did not compress
+            out[slot] = np.frombuffer(self.decode_chunk(listed[slot], UNSIZED, limit=size), BYTE).reshape(
+                size
+            )
+        return out
 
 
 class LZ4(

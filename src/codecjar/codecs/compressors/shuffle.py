@@ -12,7 +12,7 @@ from numcodecs import blosc
 
 from codecjar._zarr_compat import evolve_sees_filters
 from codecjar.codecs import params
-from codecjar.codecs.chunks import BYTE, TooLarge
+from codecjar.codecs.chunks import BYTE, Pieces, TooLarge
 from codecjar.codecs.roles import BytesBytesCodec
 from codecjar.codecs.traits import ZARR_PYTHON, Goal, Provenance
 from codecjar.errors import ConfigError
@@ -138,6 +138,39 @@ class Shuffle(
                 length = min(step, count - start)
                 pieces: list[Bytes] = [planes[at : at + length] for at in range(start, size, count)]
                 _unshuffle(width, length * width, pieces, target[start * width : (start + length) * width])
+        return out
+
+    def _encode_many(self, pieces: Pieces) -> Pieces | None:
+        width = self.elementsize or 1
+        if not isinstance(pieces, np.ndarray) or width not in _WORDS or pieces.shape[1] % width:
+            return None
+        words, planes = (
+            pieces.view(_WORDS[width]),
+            np.empty((len(pieces), width, pieces.shape[1] // width), BYTE),
+        )
+        for plane in range(width):
+            planes[:, plane] = words >> 8 * plane if plane else words
+        return planes.reshape(pieces.shape)
+
+    def _decode_many(self, pieces: Pieces, size: int | None) -> Pieces | None:
+        width, count = self.elementsize or 1, len(pieces)
+        if not isinstance(pieces, np.ndarray) or width not in (2, 4, 8, 16) or pieces.shape[1] != size:
+            return None
+        if size is None or size % width or size < 2 * width:
+            return None
+        # As in `_unshuffle`, with a block for each chunk.
+        table_end = 16 + 4 * count
+        frame = np.empty(table_end + count * (size + 4), BYTE)
+        frame[:4] = 2, 1, _SHUFFLED_UNSPLIT_LZ4, width
+        frame[4:table_end].view("<u4")[:] = (
+            count * size,
+            size,
+            len(frame),
+            *range(table_end, len(frame), size + 4),
+        )
+        blocks = frame[table_end:].reshape(count, size + 4)
+        blocks[:, :4], blocks[:, 4:] = list(size.to_bytes(4, "little")), pieces
+        blosc.decompress(frame, out := np.empty((count, size), BYTE))
         return out
 
 

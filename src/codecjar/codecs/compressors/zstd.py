@@ -12,10 +12,10 @@ from numcodecs import zstd
 
 from codecjar._libraries import library
 from codecjar.codecs import params
-from codecjar.codecs.chunks import BYTE, TooLarge
+from codecjar.codecs.chunks import BYTE, Pieces, TooLarge, as_list
 from codecjar.codecs.roles import BytesBytesCodec
 from codecjar.codecs.traits import ANY_ZARR, Goal
-from codecjar.spec import Array, ArraySpec, Bytes
+from codecjar.spec import ArraySpec, Bytes
 
 _ZSTANDARD = "zstandard>=0.23"
 _MAGIC = b"\x28\xb5\x2f\xfd"
@@ -77,21 +77,23 @@ class Zstd(
         result: Bytes = self._compressor().compress(data)
         return result
 
-    def _encode_many(self, pieces: list[Bytes]) -> list[Bytes] | None:
-        if "multi_compress_to_buffer" not in library(_ZSTANDARD).backend_features:
+    def _encode_many(self, pieces: Pieces) -> Pieces | None:
+        listed = as_list(pieces)
+        has_batches = "multi_compress_to_buffer" in library(_ZSTANDARD).backend_features
+        if not has_batches or not 0 < min(map(len, listed)) <= max(map(len, listed)) <= _LARGEST_BLOCK:
             return None
-        frames = self._compressor().multi_compress_to_buffer(pieces)
-        return [memoryview(frames[i]) for i in range(len(pieces))]
+        frames = self._compressor().multi_compress_to_buffer(listed)
+        return [memoryview(frames[i]) for i in range(len(listed))]
 
-    def _decode_many(self, pieces: list[Bytes], size: int) -> Array | None:
-        stated = library(_ZSTANDARD).frame_content_size
-        if any(stated(piece) != size for piece in pieces):
+    def _decode_many(self, pieces: Pieces, size: int | None) -> Pieces | None:
+        listed = as_list(pieces)
+        if size is None or set(map(library(_ZSTANDARD).frame_content_size, listed)) != {size}:
             return None
         # A cut frame could swallow the next. A last frame of our own must land at the very end.
-        out = np.empty(size * len(pieces) + 1, BYTE)
+        out = np.empty(size * len(listed) + 1, BYTE)
         out[-1] = 0
-        zstd.decompress(b"".join((*pieces, _FRAME_OF_ONE)), out)
-        return out[:-1] if out[-1] == 1 else None
+        zstd.decompress(b"".join((*listed, _FRAME_OF_ONE)), out)
+        return out[:-1].reshape(-1, size) if out[-1] == 1 else None
 
     def _compressor(self) -> Any:
         contexts, settings = _contexts, (self.level, self.checksum)

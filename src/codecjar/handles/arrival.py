@@ -10,9 +10,9 @@ from zarr.abc.store import Store
 from zarr.storage import LocalStore, MemoryStore, ObjectStore, StorePath
 
 from codecjar import _zarr_compat as compat
-from codecjar.engine.store_recipes import Travelling, recipe_for
 from codecjar.engine.zarr_pipeline import COPY_WARNING
 from codecjar.errors import ConfigError
+from codecjar.handles.store_recipes import Travelling, recipe_for
 
 _inherited: list[Store] = []
 """Kept alive, as collecting a zip store would close it, and so write to the parent's file."""
@@ -31,7 +31,7 @@ def anchored(place: StorePath) -> StorePath:
     return place
 
 
-def arrive(place: StorePath, *, forked: bool) -> StorePath:
+def reopen_in_this_process(place: StorePath, *, forked: bool) -> StorePath:
     """Return a place that is safe to use in this process, or raise if there is none."""
     store = place.store
     if isinstance(compat.unwrapped(store), ObjectStore) and _obstore_process != [os.getpid()]:

@@ -8,11 +8,13 @@ created by a hard link, which fails if another writer got there first.
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from codecjar.engine.staging import BINARY, UNSUPPORTED, Staged
+from codecjar._threads import taking_turns
 from codecjar.spec import Bytes
+from codecjar.stores.base import Change, DirectKeys, Opened, end_range
+from codecjar.stores.staging import BINARY, UNSUPPORTED, Staged
 
 if sys.platform == "win32":
     fcntl = None
@@ -40,16 +42,22 @@ def thread_lock(name: object) -> threading.Lock:
     return _process_locks.by_name[hash(name) % len(_process_locks.by_name)]
 
 
-class OpenFile:
+class OpenFile(Opened):
     """One version of a file, which stays the same even if the path is replaced."""
 
-    __slots__ = "_descriptor", "size"
+    size: int
 
     def __init__(self, descriptor: int) -> None:
         self._descriptor = descriptor
         self.size = os.lseek(descriptor, 0, os.SEEK_END)
 
-    def read(self, start: int, length: int) -> bytes:
+    async def read(self, ranges: Sequence[tuple[int, int]]) -> list[Bytes]:
+        if len(ranges) == 1:
+            return [self.read_range(ranges[0][0], ranges[0][1] - ranges[0][0])]
+        with taking_turns():
+            return [self.read_range(start, stop - start) for start, stop in ranges]
+
+    def read_range(self, start: int, length: int) -> bytes:
         data = self._read_some(start, length)
         while len(data) < length and (more := self._read_some(start + len(data), length - len(data))):
             data += more
@@ -66,13 +74,33 @@ class OpenFile:
         os.close(self._descriptor)
 
 
-class Folder:
+class Folder(DirectKeys):
     """The keys of a local store."""
 
     def __init__(self, root: os.PathLike[str]) -> None:
         self._root = os.path.join(root, "")
 
-    def open(self, key: str) -> OpenFile | None:
+    async def get(self, keys: Sequence[str]) -> list[Bytes | None]:
+        if len(keys) == 1:
+            return [self.read(keys[0])]
+        with taking_turns():
+            return list(map(self.read, keys))
+
+    async def open(self, key: str, length: int, *, at_start: bool) -> tuple[Opened, Bytes] | None:
+        if (file := self._open(key)) is None:
+            return None
+        try:
+            start, stop = end_range(file.size, length, at_start=at_start)
+            return file, file.read_range(start, stop - start)
+        except BaseException:
+            file.close()
+            raise
+
+    async def put(self, items: Sequence[tuple[str, Bytes | None]]) -> None:
+        for key, data in items:
+            self._put(key, data)
+
+    def _open(self, key: str) -> OpenFile | None:
         try:
             descriptor = os.open(self._root + key, os.O_RDONLY | BINARY)
         except _MISSING:
@@ -83,17 +111,17 @@ class Folder:
             os.close(descriptor)
             raise
 
-    def get(self, key: str) -> Bytes | None:
-        if (file := self.open(key)) is None:
+    def read(self, key: str) -> Bytes | None:
+        if (file := self._open(key)) is None:
             return None
         try:
-            return file.read(0, file.size)
+            return file.read_range(0, file.size)
         except _MISSING:
             return None
         finally:
             file.close()
 
-    def put(self, key: str, data: Bytes | None) -> None:
+    def _put(self, key: str, data: Bytes | None) -> None:
         """Replace a key whatever it holds, or delete it."""
         path = self._root + key
         if data is None:
@@ -108,12 +136,12 @@ class Folder:
                         staged.swap()
                         return
 
-    def update(self, key: str, change: Callable[[Bytes | None], Bytes | None]) -> None:
+    async def update(self, key: str, change: Change, nbytes: int | None) -> None:
         """Replace a key with a function of what it holds. `change` may be called more than once."""
         path = self._root + key
         while True:
             with self._locked(path) as exists:
-                data = change(self.get(key) if exists else None)
+                data = change(self.read(key) if exists else None)
                 if data is None:
                     if exists:
                         os.unlink(path)

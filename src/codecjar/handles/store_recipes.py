@@ -46,17 +46,22 @@ def recipe_for(store: Store, prefix: str = "", *, lend: bool = True) -> Recipe:
         return {"kind": "local", "root": str(store.root.absolute()), **common}
     if isinstance(store, MemoryStore) and isinstance(compat.memory_of(store), dict):
         if type(store).__module__.startswith("zarr."):
-            return {"kind": "memory", "items": _items(store, prefix), **common, **_loan(store, lend)}
+            return {
+                "kind": "memory",
+                "items": _items(store, prefix),
+                **common,
+                **_token_for_this_process(store, lend),
+            }
         twin = copy.copy(store)
         vars(twin)["_store_dict"] = Travelling({"kind": "mapping", "items": _items(store, "")})
-        return {"kind": "object", "store": twin, **_loan(store, lend)}
+        return {"kind": "object", "store": twin, **_token_for_this_process(store, lend)}
     if isinstance(store, ZipStore) and store.path is not None:
         writing = compat.is_open(store) and not store.read_only
         return {
             "kind": "zip",
             "path": str(store.path.absolute()),
             "writing": writing,
-            **_loan(store, lend and writing),
+            **_token_for_this_process(store, lend and writing),
         }
     if type(store) is FsspecStore:
         return _fsspec_recipe(store, lend) | common
@@ -81,7 +86,7 @@ def _fsspec_recipe(store: FsspecStore, lend: bool) -> Recipe:
     inner, path = getattr(store.fs, "sync_fs", store.fs), store.path
     protocols = (inner.protocol,) if isinstance(inner.protocol, str) else inner.protocol
     if "memory" in protocols:
-        return {"kind": "private", "name": f"memory://{path}", **_loan(store, lend)}
+        return {"kind": "private", "name": f"memory://{path}", **_token_for_this_process(store, lend)}
     path = Path(path).absolute().as_posix() if "file" in protocols else path
     return {"kind": "fsspec", "fs": store.fs, "path": path, "allowed": store.allowed_exceptions}
 
@@ -92,7 +97,7 @@ def _items(store: Any, prefix: str) -> dict[str, bytes]:
     return {key[len(base) :]: value.to_bytes() for key, value in mapping.items() if key.startswith(start)}
 
 
-def _loan(store: Store, lend: bool) -> Recipe:
+def _token_for_this_process(store: Store, lend: bool) -> Recipe:
     if not lend:
         return {"loan": None}
     key = id(store)

@@ -1,19 +1,16 @@
-"""The place in a store that a tool was given: blocking access to its keys."""
+"""`Place`: a path in a store, as the tools are given one, with blocking access to the keys under it."""
 
-import asyncio
 import os
-from collections.abc import AsyncIterator, Awaitable, Iterable, Iterator
+from collections.abc import AsyncIterator, Iterator
 from pathlib import Path
 from typing import Any
 
-import zarr
-from zarr.buffer import cpu
 from zarr.storage import FsspecStore, LocalStore, MemoryStore, ObjectStore, StorePath, ZipStore
 
 from codecjar import _zarr_compat as compat
-from codecjar.engine import blocking
 from codecjar.errors import ConfigError
 from codecjar.spec import Bytes
+from codecjar.stores.choice import direct_keys, keys_of
 
 
 def join(*parts: str) -> str:
@@ -26,29 +23,17 @@ class Place:
     def __init__(self, given: Any, *, writable: bool) -> None:
         self.store_path: StorePath = _store_path(given, writable)
         self.store, self._prefix = self.store_path.store, self.store_path.path
-        self._direct = blocking.direct_access(self.store)
-        self.is_remote = self._direct is None
+        self.is_remote = direct_keys(self.store) is None
 
     def get(self, keys: list[str]) -> list[Bytes | None]:
-        keys = [join(self._prefix, key) for key in keys]
-        if self._direct is not None:
-            return [self._direct.get(key) for key in keys]
-        found = _together(self.store.get(key, cpu.buffer_prototype) for key in keys)
-        return [None if buffer is None else compat.from_buffer(buffer) for buffer in found]
+        store = keys_of(self.store)
+        return store.run(store.get([join(self._prefix, key) for key in keys]))
 
     def put(self, items: dict[str, Bytes | None]) -> None:
         """Replace keys, or delete those given `None`."""
-        self.store._check_writable()
-        pairs = [(join(self._prefix, key), data) for key, data in items.items()]
-        if self._direct is not None:
-            for key, data in pairs:
-                self._direct.put(key, data)
-            return
-        store = self.store
-        _together(
-            store.delete(key) if data is None else store.set(key, compat.to_buffer(bytes(data)))
-            for key, data in pairs
-        )
+        compat.check_writable(self.store)
+        store = keys_of(self.store)
+        store.run(store.put([(join(self._prefix, key), data) for key, data in items.items()]))
 
     def listing(self, path: str = "") -> Iterator[str]:
         """Yield every key under a path, relative to it."""
@@ -111,23 +96,6 @@ def _store_path(given: Any, writable: bool) -> StorePath:
         compat.make_store_path(given, mode=None if writable or not isinstance(given, str) else "r")
     )
     return result
-
-
-def _together(requests: Iterable[Awaitable[Any]]) -> list[Any]:
-    async def run() -> list[Any]:
-        slots = asyncio.Semaphore(zarr.config.get("async.concurrency") or 1000)
-
-        async def one(request: Awaitable[Any]) -> Any:
-            async with slots:
-                return await request
-
-        return await asyncio.gather(*map(one, requests), return_exceptions=True)
-
-    results: list[Any] = compat.sync(run())
-    for result in results:
-        if isinstance(result, BaseException):
-            raise result
-    return results
 
 
 def _pages(names: AsyncIterator[str]) -> Iterator[str]:

@@ -1,5 +1,6 @@
 """New arrays: every check passes before the store is touched."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -10,26 +11,61 @@ from codecjar import _zarr_compat as compat
 from codecjar.codecs.flavours import by_role, listed
 from codecjar.codecs.formats import for_format_2, for_format_3
 from codecjar.codecs.opening import existing_array, with_our_names
-from codecjar.engine.handle import adopt
+from codecjar.engine.cache import Cache
+from codecjar.engine.grid import grown, tiles
+from codecjar.errors import ConfigError
+from codecjar.handles.array import adopt
 from codecjar.spec import ArraySpec
+from codecjar.stores.place import Place
 
+_SLAB, _LARGEST_SLAB = 16 << 20, 64 << 20
 _DECIDES_THE_CHUNKS = ("shape", "dtype", "data", "chunks", "shards", "fill_value", "zarr_format", "order")
 _CODEC_ARGUMENTS = ("filters", "serializer", "compressors")
 
 
-def create(make: Callable[..., Any], options: dict[str, Any]) -> zarr.Array[Any]:
-    """Create an array with `make`, which takes the keywords of `zarr.create_array`, and store its data."""
+def create(
+    make: Callable[..., Any], options: dict[str, Any], place: Callable[[], Any], cache: Cache | None
+) -> zarr.Array[Any]:
+    """Create an array with `make`, which takes the keywords of `zarr.create_array`, and store its data.
+
+    `place` gives where it will be, and `cache` is the one that it is to use.
+    """
     data, write_data = options.get("data"), options.pop("write_data", True)
+    is_stored = isinstance(data, zarr.Array)
+    may_erase = is_stored and write_data and options.get("overwrite")
+    if may_erase and Place(data, writable=False).overlaps(Place(place(), writable=False), ""):
+        raise ConfigError(
+            "the new array would overwrite its own data before reading it: pass data=array[...]"
+        )
     given = {name: options.get(name, "auto") for name in _CODEC_ARGUMENTS}
     given = {name: value for name, value in given.items() if not (isinstance(value, str) and value == "auto")}
     if given:
         options.update(_codec_arguments(_rehearsal(options), given))
     # Our checks knew the true chunk and dtype, which zarr's calls to the codecs don't.
     with existing_array(), with_our_names():
-        array = adopt(make(**options, write_data=False))
+        array = adopt(make(**options, write_data=False), cache=cache)
+    if cache is not None:  # another array may have stood here
+        cache.forget()
     if data is not None and write_data:
-        array[...] = data
+        _copy(adopt(data), array) if is_stored else array.set_basic_selection(..., data)
     return array
+
+
+def _copy(source: zarr.Array[Any], target: zarr.Array[Any]) -> None:
+    """Copy a slab at a time. A slab is whole keys of the target, and spans the source's if that fits."""
+    ours = compat.stored_chunk_shape(target.metadata)
+    if ours is None:  # a rectilinear grid
+        ours = (1,) * target.ndim
+    theirs = source.chunks if compat.stored_chunk_shape(source.metadata) is not None else ours
+    itemsize = target.dtype.itemsize * (8 if target.dtype.hasobject else 1)
+    edges = [
+        max(edge, 1) * -(-max(other, 1) // max(edge, 1)) for edge, other in zip(ours, theirs, strict=True)
+    ]
+    while math.prod(edges) * itemsize > _LARGEST_SLAB and edges != list(ours):
+        axis = max(range(len(edges)), key=lambda axis: edges[axis] // ours[axis])
+        edges[axis] = ours[axis] * (edges[axis] // ours[axis] // 2)
+    for region in tiles(target.shape, grown(edges, target.shape, itemsize, _SLAB)):
+        target.set_basic_selection(region, source.get_basic_selection(region))
 
 
 def _rehearsal(options: dict[str, Any]) -> Any:

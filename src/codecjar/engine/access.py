@@ -1,0 +1,94 @@
+"""`Access`: reads and writes of one array by selection, past zarr's indexers."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from zarr.storage import StorePath
+
+from codecjar import _zarr_compat as compat
+from codecjar.engine.facts import ArrayFacts
+from codecjar.engine.grid import Grid
+from codecjar.engine.layout import Layout
+from codecjar.engine.one_chunk import read_one_chunk
+from codecjar.engine.planning import tasks_for, tasks_for_many
+from codecjar.engine.reading import Reading
+from codecjar.engine.selection import Outer, Points, Selection, as_values
+from codecjar.engine.writing import Writing
+from codecjar.spec import Array
+from codecjar.stores.base import Keys
+from codecjar.stores.choice import direct_keys, keys_of
+
+
+class Access:
+    """What one array's reads and writes have in common. It holds for one version of the metadata.
+
+    A caller takes `keys()`, and has them run one of the routines here.
+    """
+
+    def __init__(
+        self, metadata: Any, config: Any, place: StorePath, facts: ArrayFacts, edges: tuple[int, ...]
+    ) -> None:
+        self.metadata, self.store, self.facts = metadata, place.store, facts
+        self.shape: tuple[int, ...] = metadata.shape
+        self.key_edges, self.prefix = edges, f"{place.path}/".lstrip("/")
+        self._spec = compat.chunk_spec(metadata, config, edges)
+        self.dtype, self._order = self._spec.dtype.to_native_dtype(), self._spec.config.order
+        self.name = compat.key_namer(metadata, self.prefix)
+        self._direct = direct_keys(self.store)
+        self._known: tuple[Layout, Grid] | None = None
+
+    def keys(self) -> Keys:
+        return self._direct or keys_of(self.store)
+
+    async def layout(self, keys: Keys, *, writing: bool = False) -> tuple[Layout, Grid]:
+        if self._known is None:
+            layout = await self.facts.layout(self._spec, keys, self.prefix, writing=False)
+            self._known = layout, Grid(self.shape, layout.chunk_shape, self.key_edges, self.name)
+        layout, grid = self._known
+        if writing and not layout.key_chain.plan.is_exact:
+            return await self.facts.layout(self._spec, keys, self.prefix, writing=True), grid
+        return self._known
+
+    def new_result(self, selection: Selection) -> Array:
+        return np.empty(selection.shape, self.dtype, "C" if isinstance(selection, Points) else self._order)
+
+    async def read(self, keys: Keys, selection: Selection) -> Array:
+        out = self.new_result(selection)
+        if out.size:
+            layout, grid = self._known or await self.layout(keys)
+            is_simple = keys.is_direct and self.facts.cache is None and type(selection) is Outer
+            if not (is_simple and await read_one_chunk(keys, layout, grid, selection, out)):  # type: ignore[arg-type]
+                await self._reading(keys, layout).run(tasks_for(grid, selection, out, writing=False))
+        return out
+
+    async def read_many(self, keys: Keys, selections: Sequence[Selection], arrays: Sequence[Array]) -> None:
+        """Fill an array for each selection. One for points must be contiguous."""
+        wanted = [number for number, array in enumerate(arrays) if array.size]
+        if not self.shape:
+            for array in arrays:
+                array[...] = await self.read(keys, Outer([], ()))
+        elif wanted:
+            layout, grid = await self.layout(keys)
+            tasks = tasks_for_many(grid, [selections[i] for i in wanted], [arrays[i] for i in wanted])
+            await self._reading(keys, layout).run([tasks])
+
+    def _reading(self, keys: Keys, layout: Layout) -> Reading:
+        return Reading(keys, layout, self.facts.cache, self.facts.indexes)
+
+    def values_for(self, selection: Selection, value: Any, field: str | None = None) -> Array:
+        """Convert what is assigned. This is for the caller's thread, as it may read another array."""
+        dtype: np.dtype[Any] = self.dtype if field is None else compat.check_fields(field, self.dtype)
+        shape = (*selection.shape, *dtype.shape)
+        if isinstance(selection, Points) and field is None and self.dtype.names is None:
+            value = value if hasattr(value, "shape") else np.asarray(value, dtype)
+            if value.size == len(selection.coordinates[0]):  # zarr takes the values of points in any shape
+                value = np.asarray(value).reshape(shape)
+        return as_values(value, dtype.base, shape)
+
+    async def write(self, keys: Keys, selection: Selection, values: Array, field: str | None = None) -> None:
+        if values.size:
+            compat.check_writable(self.store)
+            layout, grid = await self.layout(keys, writing=True)
+            writing = Writing(keys, layout, self.facts.caches, field=field)
+            await writing.run(tasks_for(grid, selection, values, writing=True))

@@ -1,0 +1,139 @@
+"""`Grid`: how an array is cut into chunks, and its chunks are gathered under keys."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from codecjar.spec import Array
+
+
+class Sorted(NamedTuple):
+    """Mentions of chunks, sorted by key and then by number.
+
+    Attributes:
+        order: The mentions in that order, or `None` if they were in it. Those of one chunk keep theirs.
+        chunks: The coordinates of each distinct chunk.
+        firsts: Where each chunk's mentions begin, and then their count. `None` if each has one.
+        numbers: Each chunk's number under its key.
+        key_starts: Where each key's chunks begin, and then their count.
+    """
+
+    order: Array | None
+    chunks: Array
+    firsts: Array | None
+    numbers: Array
+    key_starts: Array
+
+
+class Grid:
+    """A regular grid.
+
+    Args:
+        shape: The array's shape.
+        edges: A chunk's shape.
+        key_edges: The shape of what one key holds: a shard, or a chunk again.
+        name: Gives the key at some coordinates.
+    """
+
+    def __init__(
+        self,
+        shape: tuple[int, ...],
+        edges: tuple[int, ...],
+        key_edges: tuple[int, ...],
+        name: Callable[[tuple[int, ...]], str],
+    ) -> None:
+        self.shape, self.edges, self.key_edges, self.name = shape, edges, key_edges, name
+        per_key = [key_edge // max(edge, 1) for key_edge, edge in zip(key_edges, edges, strict=True)]
+        self.key_counts = tuple(-(-n // max(edge, 1)) for n, edge in zip(shape, key_edges, strict=True))
+        self.chunks_per_key = math.prod(per_key)
+        self.edge_array, self.per_key = np.array(edges, np.intp), np.array(per_key, np.intp)
+        self.shape_array, self.number_strides = np.array(shape, np.intp), _strides(per_key)
+        is_countable = math.prod(self.key_counts) * self.chunks_per_key < 2**62
+        self._key_strides = _strides(self.key_counts) if is_countable else None
+
+    def sort(self, chunks: Array, *, distinct: bool) -> Sorted:
+        """Sort rows of chunk coordinates. `distinct` ones are in C order and hold no chunk twice."""
+        if self.chunks_per_key == 1 and distinct:
+            return Sorted(None, chunks, None, np.zeros(len(chunks), np.intp), np.arange(len(chunks) + 1))
+        keys, within = np.divmod(chunks, self.per_key)
+        if self._key_strides is None:
+            ranks = np.unique(keys, axis=0, return_inverse=True)[1].reshape(-1)
+        else:
+            ranks = keys @ self._key_strides
+        ranks = ranks * self.chunks_per_key + within @ self.number_strides
+        order = ranks.argsort(kind="stable")
+        ranks, picked, firsts = ranks[order], order, None
+        if not distinct and len(starts := run_starts(ranks)) <= len(ranks):
+            ranks, picked, firsts = ranks[starts[:-1]], order[starts[:-1]], starts
+        key_ranks, numbers = np.divmod(ranks, self.chunks_per_key)
+        return Sorted(order, chunks[picked], firsts, numbers, run_starts(key_ranks))
+
+    def names(self, chunks: Array) -> list[str]:
+        """Return the key that holds each of these chunks."""
+        keys = chunks if self.chunks_per_key == 1 else chunks // self.per_key
+        return list(map(self.name, map(tuple, keys.tolist())))
+
+    def extents(self, chunks: Array) -> Array:
+        """Return the shape of the part of each chunk that lies inside the array."""
+        extents: Array = np.minimum(self.edge_array, self.shape_array - chunks * self.edge_array)
+        return extents
+
+
+def _strides(lengths: Sequence[int]) -> Array:
+    return np.array([math.prod(lengths[axis + 1 :]) for axis in range(len(lengths))], np.intp)
+
+
+def run_starts(values: Array) -> Array:
+    """Return where each run of equal values begins, and then their count."""
+    is_new = np.ones(len(values) + 1, bool)
+    np.not_equal(values[1:], values[:-1], out=is_new[1:-1])
+    return is_new.nonzero()[0]
+
+
+def spread(counts: Array) -> tuple[Array, Array]:
+    """For groups of these sizes laid end to end, return each member's group and its place within it."""
+    groups = np.arange(len(counts)).repeat(counts)
+    return groups, np.arange(len(groups)) - (counts.cumsum() - counts)[groups]
+
+
+def spread_boxes(counts: Array) -> tuple[Array, Array]:
+    """Like `spread` for boxes of these shapes, one a row: a member's place is its coordinates, in C order."""
+    groups, places = spread(counts.prod(axis=1))
+    coordinates = np.empty((len(groups), counts.shape[1]), np.intp)
+    for axis in range(counts.shape[1] - 1, 0, -1):
+        places, coordinates[:, axis] = np.divmod(places, counts[:, axis][groups])
+    coordinates[:, 0] = places
+    return groups, coordinates
+
+
+def every_cell(counts: Sequence[int]) -> Iterator[tuple[int, ...]]:
+    """Like `numpy.ndindex`, in constant memory."""
+    if not counts:
+        return iter([()])
+    return ((*head, last) for head in every_cell(counts[:-1]) for last in range(counts[-1]))
+
+
+def tiles(shape: Sequence[int], edges: Sequence[int]) -> Iterator[tuple[slice, ...]]:
+    """Cut an array into boxes of `edges`, smaller at its far sides."""
+    for cell in every_cell([-(-length // edge) for length, edge in zip(shape, edges, strict=True)]):
+        yield tuple(
+            slice(i * edge, min((i + 1) * edge, n)) for i, edge, n in zip(cell, edges, shape, strict=True)
+        )
+
+
+def cells_touched(region: Sequence[range], edges: Sequence[int]) -> Iterator[tuple[int, ...]]:
+    """Yield the coordinates of the boxes of `edges` that a region with steps of 1 overlaps."""
+    axes = zip(region, edges, strict=True)
+    return itertools.product(*(range(axis.start // edge, -(-axis.stop // edge)) for axis, edge in axes))
+
+
+def grown(edges: Sequence[int], shape: Sequence[int], itemsize: int, nbytes: int) -> tuple[int, ...]:
+    """Return a multiple of `edges` of about `nbytes`, long on the last axes, where memory is contiguous."""
+    result = list(edges)
+    for axis in reversed(range(len(result))):
+        room = nbytes // max(math.prod(result) * itemsize, 1)
+        result[axis] *= max(1, min(room, -(-shape[axis] // result[axis])))
+    return tuple(result)

@@ -1,0 +1,93 @@
+"""Tasks that come ready made, one for each key: from zarr's indexers, or for an array with no dimensions."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from codecjar.engine.tasks import Tasks
+from codecjar.spec import Array
+
+
+class Task(NamedTuple):
+    """One chunk's part in a selection.
+
+    Attributes:
+        key: The chunk's key.
+        inside: A NumPy index into the chunk.
+        outside: The matching index into the caller's array.
+        covers_chunk: It selects all of the chunk that lies inside the array.
+    """
+
+    key: str
+    inside: Any
+    outside: Any
+    covers_chunk: bool
+
+
+class ListedTasks(Tasks):
+    """Tasks with a NumPy index each.
+
+    Args:
+        tasks: They all have chunks of shape `edges`.
+        edges: That shape.
+        array: The caller's. One with no dimensions stands for all the values to write.
+        drop_axes: Axes of length one that the selections in the chunks have and `array` lacks.
+    """
+
+    def __init__(
+        self, tasks: Sequence[Task], edges: tuple[int, ...], array: Array, drop_axes: tuple[int, ...] = ()
+    ) -> None:
+        self._tasks, self._edges, self._array, self._drop_axes = tasks, edges, array, drop_axes
+        self.numbers, self.key_starts = np.zeros(len(tasks), np.intp), np.arange(len(tasks) + 1)
+
+    def names(self, first: int, stop: int) -> list[str]:
+        return [task.key for task in self._tasks[first:stop]]
+
+    def copy(self, ids: Array, stack: Array, *, to_stack: bool) -> None:
+        array, drop_axes = self._array, self._drop_axes
+        for slot, number in enumerate(ids.tolist()):
+            task, chunk = self._tasks[number], stack[slot, ...]
+            if not to_stack:
+                values = chunk[task.inside]
+                array[task.outside] = values.squeeze(drop_axes) if drop_axes else values
+            elif array.ndim == 0:  # an array of objects would become one of them
+                chunk[task.inside] = array[()] if array.dtype.hasobject else array
+            else:
+                values = array[task.outside]
+                chunk[task.inside] = np.expand_dims(values, drop_axes) if drop_axes else values
+
+    def covers(self, ids: Array) -> Array:
+        return np.array([self._tasks[number].covers_chunk for number in ids.tolist()], bool)
+
+    def covers_key(self, ids: Array) -> bool:
+        return bool(self.covers(ids).all())
+
+    def selected(self, ids: Array) -> Array | None:
+        tasks = [self._tasks[number] for number in ids.tolist()]
+        if not all(task.covers_chunk for task in tasks):
+            return None
+        return np.array([covered_shape(task.inside, self._edges) for task in tasks], np.intp)
+
+    extents = selected
+
+    def view(self, task: int) -> Array | None:
+        _, _, outside, covers_chunk = self._tasks[task]
+        if not (covers_chunk and self._array.ndim and is_basic(outside)):
+            return None
+        view: Array = self._array[outside]
+        return view if np.shape(view) == self._edges else None
+
+
+def covered_shape(inside: Any, edges: tuple[int, ...]) -> tuple[int, ...]:
+    """Return the part of a chunk that lies inside its array, from a selection of all of that part."""
+    if not isinstance(inside, tuple) or len(inside) != len(edges):
+        return edges
+    axes = zip(inside, edges, strict=True)
+    return tuple(item.indices(n)[1] if isinstance(item, slice) else int(np.max(item)) + 1 for item, n in axes)
+
+
+def is_basic(index: object) -> bool:
+    return type(index) is tuple and all(
+        type(item) is slice or item is Ellipsis or isinstance(item, int | np.integer) for item in index
+    )

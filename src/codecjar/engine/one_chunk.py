@@ -1,0 +1,55 @@
+"""The short cut for a read within one chunk of a direct store, where planning would take most of the time."""
+
+from codecjar.engine.grid import Grid
+from codecjar.engine.layout import Layout
+from codecjar.engine.selection import Outer
+from codecjar.errors import CodecError
+from codecjar.pipeline.shard import ABSENT, Shard
+from codecjar.spec import Array, Bytes
+from codecjar.stores.base import Keys
+
+
+async def read_one_chunk(keys: Keys, layout: Layout, grid: Grid, selection: Outer, out: Array) -> bool:
+    """Fill `out`, or return `False` if the selection is not a box within one chunk."""
+    coordinates, inside, number = [], [], 0
+    for axis, edge, key_edge in zip(selection.axes, grid.edges, grid.key_edges, strict=True):
+        if type(axis) is not range:
+            return False
+        chunk, offset = divmod(axis.start, edge)
+        stop = axis[-1] - chunk * edge + 1
+        if stop > edge:
+            return False
+        key, within = divmod(chunk, per_key := key_edge // edge)
+        number = number * per_key + within
+        coordinates.append(key)
+        inside.append(slice(offset, stop, axis.step))
+    name, view = grid.name(tuple(coordinates)), selection.with_all_axes(out)
+    try:
+        if layout.shard is None:
+            (data,) = await keys.get([name])
+        else:
+            data = await _from_shard(keys, layout.shard, name, number)
+        if data is None:
+            view[...] = layout.fill.value
+        elif view.shape == grid.edges:
+            layout.chain.decode_into(data, view)
+        else:
+            view[...] = layout.chain.decode(data)[tuple(inside)]
+    except CodecError as error:
+        error.key = name
+        raise
+    return True
+
+
+async def _from_shard(keys: Keys, shard: Shard, name: str, number: int) -> Bytes | None:
+    if (found := await keys.open(name, shard.index_size, at_start=shard.index_at_start)) is None:
+        return None
+    source, index = found
+    try:
+        offset, length = shard.read_index(index)[number].tolist()
+        if offset == length == ABSENT:
+            return None
+        shard.check_range(offset, length, source.size)
+        return (await source.read([(offset, offset + length)]))[0]
+    finally:
+        source.close()

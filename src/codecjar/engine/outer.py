@@ -1,0 +1,98 @@
+"""Tasks for selections with an array of positions on some axes."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from codecjar.engine import boxes, pieces
+from codecjar.engine.grid import Grid, run_starts, spread_boxes
+from codecjar.engine.selection import Axis
+from codecjar.engine.tasks import GridTasks
+from codecjar.spec import Array
+
+_MANY_PIECES = 256
+"""With more than this in a chunk, indexing each chunk by itself is quicker than listing the pieces."""
+
+
+class _Runs:
+    """One axis as runs of cells, sorted by chunk: a range has one in each chunk, an array one for each cell.
+
+    Attributes:
+        chunks: The chunks that it touches.
+        firsts: Where each one's runs begin, and then their count.
+        rows: For each run, where it begins in its chunk, its length, and where it begins in the result.
+    """
+
+    def __init__(self, axis: Axis, edge: int, *, last_only: bool) -> None:
+        self.step, self.is_range = 1, isinstance(axis, range)
+        if isinstance(axis, range):
+            self.step = axis.step if len(axis) > 1 else 1
+            ends = [np.array(value) for value in (axis.start, self.step, len(axis), edge)]
+            places = np.arange(int(boxes.chunk_counts(*ends)))
+            chunks, *rows = boxes.cut(ends[0], ends[1], ends[2], ends[3], places)
+        else:
+            outside = axis.argsort(kind="stable")
+            if last_only:
+                outside = outside[run_starts(axis[outside])[1:] - 1]
+            chunks, inside = np.divmod(axis[outside], edge)
+            rows = [inside, np.ones_like(inside), outside]
+        self.rows, self.firsts = np.stack(rows), run_starts(chunks)
+        self.chunks, self.lengths = chunks[self.firsts[:-1]], np.diff(self.firsts)
+        self.selected = self.rows[1] if self.is_range else self.lengths
+
+    def indices(self, place: int) -> tuple[slice | Array, slice | Array]:
+        """Return the index into one of its chunks, and the matching one into the result."""
+        inside, counts, outside = self.rows[:, self.firsts[place] : self.firsts[place + 1]]
+        if not self.is_range:
+            return inside, outside
+        start, count, begin = int(inside[0]), int(counts[0]), int(outside[0])
+        return slice(start, start + (count - 1) * self.step + 1, self.step), slice(begin, begin + count)
+
+
+class OuterTasks(GridTasks):
+    """When `writing`, only the last mention of a repeated position counts."""
+
+    def __init__(self, grid: Grid, axes: Sequence[Axis], array: Array, *, writing: bool) -> None:
+        self._axes = [
+            _Runs(axis, edge, last_only=writing) for axis, edge in zip(axes, grid.edges, strict=True)
+        ]
+        self._array = array
+        places = np.indices([len(axis.chunks) for axis in self._axes]).reshape(len(axes), -1)
+        chunks = np.stack(
+            [axis.chunks[place] for axis, place in zip(self._axes, places, strict=True)], axis=1
+        )
+        found = grid.sort(chunks, distinct=True)
+        super().__init__(grid, found)
+        self._places = places if found.order is None else places[:, found.order]
+        self._is_dense = math.prod(axis.rows.shape[1] for axis in self._axes) > _MANY_PIECES * len(chunks)
+
+    def copy(self, ids: Array, stack: Array, *, to_stack: bool) -> None:
+        places = self._places[:, ids]
+        if self._is_dense or self._array.dtype.hasobject:
+            for chunk, place in zip(stack, places.T.tolist(), strict=True):
+                inside, outside = zip(*map(_Runs.indices, self._axes, place), strict=True)
+                here, there = _outer_index(chunk, inside), _outer_index(self._array, outside)
+                (target, at), (source, origin) = (here, there) if to_stack else (there, here)
+                target[at] = source[origin]
+            return
+        pairs = list(zip(self._axes, places, strict=True))
+        slots, within = spread_boxes(np.stack([axis.lengths[place] for axis, place in pairs], axis=1))
+        runs = [axis.firsts[place][slots] + within[:, i] for i, (axis, place) in enumerate(pairs)]
+        rows = np.stack(
+            [axis.rows.take(run, axis=1) for axis, run in zip(self._axes, runs, strict=True)], axis=1
+        )
+        found = pieces.Pieces(None if len(slots) == len(ids) else slots, *rows.transpose(0, 2, 1))
+        pieces.copy(found, [axis.step for axis in self._axes], self._array, stack, to_stack=to_stack)
+
+    def selected(self, ids: Array) -> Array:
+        pairs = zip(self._axes, self._places[:, ids], strict=True)
+        return np.stack([axis.selected[place] for axis, place in pairs], axis=1)
+
+
+def _outer_index(array: Array, index: Sequence[slice | Array]) -> tuple[Array, Any]:
+    """Return a view and an index into it that select every combination, with the indexed axes first."""
+    indexed = [axis for axis, item in enumerate(index) if not isinstance(item, slice)]
+    view = array[tuple(item if isinstance(item, slice) else slice(None) for item in index)]
+    return np.moveaxis(view, indexed, range(len(indexed))), np.ix_(*(index[axis] for axis in indexed))

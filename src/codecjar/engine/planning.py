@@ -1,0 +1,116 @@
+"""From selections to tasks, and from tasks to batches."""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from codecjar._threads import BATCH_BYTES, thread_count
+from codecjar.engine.boxes import BoxTasks
+from codecjar.engine.grid import Grid
+from codecjar.engine.layout import Layout
+from codecjar.engine.listed import ListedTasks, Task
+from codecjar.engine.outer import OuterTasks
+from codecjar.engine.selection import Axis, Outer, Points, Selection
+from codecjar.engine.tasks import GridTasks, MergedTasks, PointTasks, Tasks
+from codecjar.spec import Array
+
+_MOST_TASKS = 4096
+"""A larger selection is planned a part at a time, so that the plan's memory stays flat."""
+
+_LARGEST_BATCH = 2 * BATCH_BYTES
+_LEAST_WORK = 1 << 12
+"""What a chunk costs, in bytes of decoding, however small it is."""
+
+
+class Batch(NamedTuple):
+    """Some whole keys of some tasks.
+
+    Attributes:
+        tasks: All of those tasks.
+        names: The keys.
+        key_starts: Where each key's tasks begin, and then where the last one's end.
+        length: How many chunks to code in one go.
+    """
+
+    tasks: Tasks
+    names: list[str]
+    key_starts: Array
+    length: int
+
+    @property
+    def ids(self) -> Array:
+        return np.arange(self.key_starts[0], self.key_starts[-1])
+
+    def name_of(self, task: int) -> str:
+        return self.names[int(self.key_starts.searchsorted(task, "right")) - 1]
+
+
+def tasks_for(grid: Grid, selection: Selection, array: Array, *, writing: bool) -> Iterator[Tasks]:
+    """Plan a selection that is not empty. `array` has its shape, and for points is contiguous or flat."""
+    if isinstance(selection, Points):
+        yield _plan(grid, selection, array, writing=writing)
+    elif not selection.axes:
+        yield ListedTasks([Task(grid.name(()), ..., ..., True)], (), array)
+    else:
+        for axes, part in _parts(grid, selection.axes, selection.with_all_axes(array)):
+            yield _plan(grid, Outer(axes, part.shape[: len(axes)]), part, writing=writing)
+
+
+def tasks_for_many(grid: Grid, selections: Sequence[Selection], arrays: Sequence[Array]) -> Tasks:
+    """Plan reading selections that are not empty, so that each chunk has one task."""
+    boxes, views, parts = [], [], list[GridTasks]()
+    for selection, array in zip(selections, arrays, strict=True):
+        if isinstance(selection, Outer) and (ranges := _ranges(selection.axes)) is not None:
+            boxes.append(ranges)
+            views.append(selection.with_all_axes(array))
+        else:
+            parts.append(_plan(grid, selection, array, writing=False))
+    parts += [BoxTasks(grid, boxes, views)] if boxes else []
+    return parts[0] if len(parts) == 1 else MergedTasks(parts)
+
+
+def _plan(grid: Grid, selection: Selection, array: Array, *, writing: bool) -> GridTasks:
+    if isinstance(selection, Points):
+        flat = array.reshape(-1, *array.shape[len(selection.shape) :])
+        return PointTasks(grid, selection.coordinates, flat)
+    if (ranges := _ranges(selection.axes)) is not None:
+        return BoxTasks(grid, [ranges], [selection.with_all_axes(array)])
+    return OuterTasks(grid, selection.axes, selection.with_all_axes(array), writing=writing)
+
+
+def _ranges(axes: Sequence[Axis]) -> list[range] | None:
+    ranges = [axis for axis in axes if type(axis) is range]
+    return ranges if len(ranges) == len(axes) else None
+
+
+def _parts(grid: Grid, axes: list[Axis], array: Array) -> Iterator[tuple[list[Axis], Array]]:
+    """Halve a large selection between two keys, again and again, along the axes that are ranges."""
+    counts = (
+        min(len(axis), axis[-1] // edge - axis[0] // edge + 1 if isinstance(axis, range) else -(-n // edge))
+        for axis, edge, n in zip(axes, grid.edges, grid.shape, strict=True)
+    )
+    for number, axis in enumerate(axes) if math.prod(counts) > _MOST_TASKS else ():
+        edge = grid.key_edges[number]
+        if isinstance(axis, range) and (first := axis[0] // edge) < (last := axis[-1] // edge):
+            middle = -((axis.start - (first + last + 1) // 2 * edge) // axis.step)
+            for half in slice(middle), slice(middle, None):
+                halved = [*axes[:number], axis[half], *axes[number + 1 :]]
+                yield from _parts(grid, halved, array[(*[slice(None)] * number, half)])
+            return
+    yield axes, array
+
+
+def batches(plans: Iterable[Tasks], layout: Layout, *, most_keys: int) -> Iterator[Batch]:
+    """Cut tasks between keys, into batches that are long enough to be efficient and short enough to share."""
+    work = max(layout.chunk_bytes, _LEAST_WORK)
+    for tasks in plans:
+        starts, total = tasks.key_starts, len(tasks.numbers) * work
+        share = total if total <= BATCH_BYTES else max(total // (4 * thread_count()), BATCH_BYTES // 2)
+        length, first = max(1, min(share, _LARGEST_BATCH) // work), 0
+        while first < len(starts) - 1:
+            stop = int(starts.searchsorted(starts[first] + length, "right")) - 1
+            stop = min(max(stop, first + 1), first + most_keys)
+            yield Batch(tasks, tasks.names(first, stop), starts[first : stop + 1], length)
+            first = stop

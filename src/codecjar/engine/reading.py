@@ -1,0 +1,221 @@
+"""The one routine that reads: fetch a batch's bytes, decode them into a stack, and scatter that."""
+
+from collections.abc import Iterable, Sequence
+from functools import partial
+
+import numpy as np
+
+from codecjar._threads import in_parallel
+from codecjar.engine import runs
+from codecjar.engine.cache import INDEX, Cache, Entry
+from codecjar.engine.layout import SMALL_CHUNK, Layout
+from codecjar.engine.planning import Batch, batches
+from codecjar.engine.tasks import Tasks
+from codecjar.errors import CorruptDataError, in_chunk
+from codecjar.pipeline.shard import Shard
+from codecjar.spec import Array, Bytes
+from codecjar.stores.base import Changed, Keys, Opened
+
+_ATTEMPTS_BY_RANGE = 4
+_LARGEST_WHOLE_SHARD = 32 << 20
+_OPEN_FILES = 16
+_REQUESTS_A_BATCH = 8
+
+
+class Reading:
+    """One call's reads.
+
+    Args:
+        keys: The store.
+        layout: What its keys hold.
+        cache: Where the user wants chunks and indexes kept, if anywhere.
+        indexes: Where to keep the indexes that have a version, which are safe to keep unasked.
+
+    Attributes:
+        missing: The keys that were not there.
+    """
+
+    def __init__(
+        self, keys: Keys, layout: Layout, cache: Cache | None = None, indexes: Cache | None = None
+    ) -> None:
+        self._keys, self._layout, self._cache, self._indexes = keys, layout, cache, cache or indexes
+        self._generation = 0 if self._indexes is None else self._indexes.generation
+        self.missing: set[str] = set()
+
+    async def run(self, plans: Iterable[Tasks]) -> None:
+        """Fill the tasks' arrays."""
+        if self._layout.shard is None:
+            most_keys = 1024 if self._keys.is_direct else _REQUESTS_A_BATCH
+        else:
+            most_keys = _OPEN_FILES if self._keys.is_direct else 1
+        await self._keys.each(self._read_batch, batches(plans, self._layout, most_keys=most_keys))
+
+    async def _read_batch(self, batch: Batch) -> None:
+        ids = batch.ids if self._cache is None else self._not_cached(batch, self._cache)
+        if not len(ids):
+            return
+        if self._layout.shard is not None:
+            await self._read_shards(self._layout.shard, batch, ids)
+            return
+        names = batch.names if len(ids) == len(batch.names) else list(map(batch.name_of, ids.tolist()))
+        async with self._keys.holding(len(ids) * self._layout.chunk_bytes):
+            pieces = await self._keys.get(names)
+            await self._keys.compute(lambda: self._deliver(batch, ids, pieces), self._layout.work(len(ids)))
+
+    def _not_cached(self, batch: Batch, cache: Cache) -> Array:
+        """Serve the tasks whose chunks are in the cache, and return the others."""
+        ids = batch.ids
+        entries = cache.get(_cache_names(batch, ids))
+        for task, entry in enumerate(entries):
+            if entry is not None:
+                stack = self._layout.absent(1) if entry.array is None else entry.array[None]
+                batch.tasks.copy(ids[task : task + 1], stack, to_stack=False)
+        return ids[[entry is None for entry in entries]]
+
+    def _deliver(self, batch: Batch, ids: Array, pieces: Sequence[Bytes | None]) -> None:
+        """Decode chunks, and copy their selected cells to the caller's array."""
+        present = [piece for piece in pieces if piece is not None]
+        if len(present) < len(pieces):
+            is_absent = np.array([piece is None for piece in pieces])
+            self.missing.update(map(batch.name_of, ids[is_absent].tolist()))
+            self._deliver_absent(batch, ids[is_absent])
+            ids = ids[~is_absent]
+        length = batch.length if self._layout.chunk_bytes <= SMALL_CHUNK else 1
+        in_parallel(
+            lambda at: self._deliver_stack(batch, ids[at : at + length], present[at : at + length]),
+            range(0, len(ids), length),
+        )
+
+    def _deliver_stack(self, batch: Batch, ids: Array, pieces: Sequence[Bytes]) -> None:
+        layout = self._layout
+        if len(ids) == 1 and self._cache is None and (view := batch.tasks.view(int(ids[0]))) is not None:
+            with in_chunk(batch.name_of(int(ids[0]))):
+                layout.chain.decode_into(pieces[0], view)
+            return
+        stack = layout.decode(pieces, lambda slot: batch.name_of(int(ids[slot])))
+        batch.tasks.copy(ids, stack, to_stack=False)
+        if self._cache is not None and layout.chunk_bytes <= self._cache.capacity:
+            entries = (Entry(stack[slot, ...].copy()) for slot in range(len(ids)))
+            self._cache.put(zip(_cache_names(batch, ids), entries, strict=True), self._generation)
+
+    def _deliver_absent(self, batch: Batch, ids: Array) -> None:
+        for at in range(0, len(ids), batch.length):
+            some = ids[at : at + batch.length]
+            batch.tasks.copy(some, self._layout.absent(len(some)), to_stack=False)
+        if self._cache is not None:
+            self._cache.put(((name, Entry(None)) for name in _cache_names(batch, ids)), self._generation)
+
+    # Shards
+
+    async def _read_shards(self, shard: Shard, batch: Batch, ids: Array) -> None:
+        """Read from shards, again if one changes on the way. The last resort is one request for all of it."""
+        small = self._layout.key_bytes <= _LARGEST_WHOLE_SHARD
+        whole = not self._keys.is_direct and small and len(ids) == shard.count
+        for attempt in range(_ATTEMPTS_BY_RANGE):
+            if whole:
+                break
+            try:
+                return await self._read_ranges(shard, batch, ids, whole=False, may_reuse=attempt == 0)
+            except Changed as change:
+                whole = not change.try_ranges
+        async with self._keys.holding(self._layout.key_bytes):
+            await self._read_ranges(shard, batch, ids, whole=True, may_reuse=False)
+
+    async def _read_ranges(
+        self, shard: Shard, batch: Batch, ids: Array, *, whole: bool, may_reuse: bool
+    ) -> None:
+        opened: list[Opened | None] = []
+        bounds = ids.searchsorted(batch.key_starts).tolist()
+        places = np.full((len(ids), 2), runs.ABSENT, np.uint64)
+        reused = False
+        try:
+            for name, start, stop in zip(batch.names, bounds, bounds[1:], strict=False):
+                numbers = batch.tasks.numbers[ids[start:stop]]
+                kept = self._kept_index(name, numbers) if may_reuse else None
+                source, index = kept or await self._fetch_index(shard, name, whole=whole, wanted=stop > start)
+                opened.append(source)
+                reused |= kept is not None and kept[0].version is None
+                if source is not None and index is not None:
+                    with in_chunk(name):
+                        places[start:stop] = shard.locate(index, numbers, source.size)
+            await self._load(batch, ids, places, np.diff(bounds), opened, whole=whole)
+        except CorruptDataError as error:
+            if reused:  # someone else may have rewritten the shard since
+                raise Changed(try_ranges=True) from error
+            raise
+        finally:
+            for source in filter(None, opened):
+                source.close()
+
+    def _kept_index(self, name: str, numbers: Array) -> tuple[Opened, Array] | None:
+        (entry,) = (
+            [None] if self._indexes is None or self._keys.is_direct else self._indexes.get([(name, INDEX)])
+        )
+        if entry is None or entry.array is None:
+            return None
+        if self._cache is None and (entry.array[numbers, 0] == runs.ABSENT).all():
+            return None  # no request would follow to show that the index still holds
+        source = self._keys.reopen(name, entry.version)
+        return None if source is None else (source, entry.array)
+
+    async def _fetch_index(
+        self, shard: Shard, name: str, *, whole: bool, wanted: bool
+    ) -> tuple[Opened | None, Array | None]:
+        if not wanted:
+            return None, None
+        opening = self._keys.open_whole if whole else self._keys.open
+        found = await opening(name, shard.index_size, at_start=shard.index_at_start)
+        if found is None:
+            self.missing.add(name)
+            return None, None
+        source, data = found
+        try:
+            with in_chunk(name):
+                work = 0 if shard.index.is_native else None
+                index = await self._keys.compute(partial(shard.read_index, data), work)
+        except BaseException:
+            source.close()
+            raise
+        if self._indexes is not None and not self._keys.is_direct and (self._cache or source.version):
+            self._indexes.put([((name, INDEX), Entry(index.copy(), source.version))], self._generation)
+        return source, index
+
+    async def _load(
+        self,
+        batch: Batch,
+        ids: Array,
+        places: Array,
+        counts: Array,
+        opened: list[Opened | None],
+        *,
+        whole: bool,
+    ) -> None:
+        """Fetch and deliver the chunks at these places, of which each key has `counts`."""
+        layout, keys = self._layout, self._keys
+        owners, is_absent = np.arange(len(counts)).repeat(counts), places[:, 0] == runs.ABSENT
+        if is_absent.any():
+            await keys.compute(partial(self._deliver_absent, batch, ids[is_absent]), layout.work(len(ids)))
+            ids, places, owners = ids[~is_absent], places[~is_absent], owners[~is_absent]
+
+        async def load(part: runs.Load) -> None:
+            replies: list[Bytes] = []
+            async with keys.holding(0 if whole else len(part.members) * layout.chunk_bytes):
+                for owner, ranges in part.requests:
+                    source = opened[owner]
+                    assert source is not None
+                    replies += await source.read(ranges)
+                pieces = part.pieces(replies)
+                await keys.compute(
+                    lambda: self._deliver(batch, ids[part.members], pieces), layout.work(len(pieces))
+                )
+
+        longest = batch.length if keys.is_direct or whole else runs.LONGEST // max(layout.chunk_bytes, 1)
+        is_dear = not (keys.is_direct or whole)
+        await keys.each(
+            load, runs.loads(owners, places, batch.length, max(longest, 1), requests_are_dear=is_dear)
+        )
+
+
+def _cache_names(batch: Batch, ids: Array) -> list[tuple[str, int]]:
+    owners = (batch.key_starts.searchsorted(ids, "right") - 1).tolist()
+    return list(zip(map(batch.names.__getitem__, owners), batch.tasks.numbers[ids].tolist(), strict=True))

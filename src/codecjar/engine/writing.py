@@ -1,0 +1,171 @@
+"""The one routine that writes: gather a batch's values into a stack of chunks, encode that, and store it."""
+
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import TypeAlias
+
+import numpy as np
+
+from codecjar._threads import in_parallel
+from codecjar.engine.cache import Cache
+from codecjar.engine.layout import SMALL_CHUNK, Layout
+from codecjar.engine.planning import Batch, batches
+from codecjar.engine.tasks import Tasks
+from codecjar.errors import CorruptDataError, in_chunk
+from codecjar.pipeline.shard import Shard
+from codecjar.spec import Array, Bytes
+from codecjar.stores.base import Keys
+
+_REQUESTS_A_BATCH = 8
+
+StoredExtent: TypeAlias = Callable[[str, int], tuple[int, ...] | None]
+"""Gives the part of a chunk, by its key and number, that lies inside the array as the store describes it."""
+
+
+class Writing:
+    """One call's writes.
+
+    Args:
+        keys: The store.
+        layout: What its keys hold.
+        caches: Those that must not go on serving what is replaced.
+        field: The only field of a record to write.
+        stored_extent: For the tasks that don't know their chunk's extent themselves.
+    """
+
+    def __init__(
+        self,
+        keys: Keys,
+        layout: Layout,
+        caches: Sequence[Cache] = (),
+        *,
+        field: str | None = None,
+        stored_extent: StoredExtent | None = None,
+    ) -> None:
+        self._keys, self._layout, self._caches = keys, layout, caches
+        self._field, self._stored_extent = field, stored_extent
+
+    async def run(self, plans: Iterable[Tasks]) -> None:
+        """Store the tasks' values."""
+        most_keys = (
+            1 if self._layout.shard is not None else 1024 if self._keys.is_direct else _REQUESTS_A_BATCH
+        )
+        await self._keys.each(self._write_batch, batches(plans, self._layout, most_keys=most_keys))
+
+    async def _write_batch(self, batch: Batch) -> None:
+        try:
+            async with self._keys.holding(len(batch.names) * self._layout.key_bytes):
+                if self._layout.shard is None:
+                    await self._write_chunks(batch)
+                else:
+                    await self._write_shard(self._layout.shard, batch)
+        finally:
+            for cache in self._caches:
+                cache.forget(batch.names)
+
+    def _covers(self, batch: Batch, ids: Array) -> Array:
+        return batch.tasks.covers(ids) if self._field is None else np.zeros(len(ids), bool)
+
+    def _is_whole(self, batch: Batch, ids: Array) -> Array:
+        """Mark the tasks that select every cell of their chunk, even those beyond the array."""
+        whole = self._covers(batch, ids)
+        if whole.any() and (extents := batch.tasks.extents(ids[whole])) is not None:
+            whole[whole] = (extents == self._layout.chunk_shape).all(axis=1)
+        return whole
+
+    async def _write_chunks(self, batch: Batch) -> None:
+        keys, layout, ids = self._keys, self._layout, batch.ids
+        replaced = self._covers(batch, ids)
+        if replaced.any():
+            chosen = ids[replaced]
+            work = partial(self._encode, batch, chosen, [None] * len(chosen))
+            pieces = await keys.compute(work, layout.work(len(chosen)))
+            names = [
+                name for name, is_replaced in zip(batch.names, replaced.tolist(), strict=True) if is_replaced
+            ]
+            await keys.put(list(zip(names, pieces, strict=True)))
+
+        async def update(slot: int) -> None:
+            def change(old: Bytes | None) -> Bytes | None:
+                return self._encode(batch, ids[slot : slot + 1], [old])[0]
+
+            await keys.update(batch.names[slot], change, layout.work(1))
+
+        if keys.is_direct:  # this batch is one thread's share already
+            for slot in np.flatnonzero(~replaced).tolist():
+                await update(slot)
+        else:
+            await keys.each(update, np.flatnonzero(~replaced).tolist())
+
+    async def _write_shard(self, shard: Shard, batch: Batch) -> None:
+        (name,), ids = batch.names, batch.ids
+        numbers, covered = batch.tasks.numbers[ids].tolist(), self._covers(batch, ids).tolist()
+
+        def rewritten(old: Bytes | None) -> Bytes | None:
+            with in_chunk(name):
+                pieces = {} if old is None else shard.split(old)
+            olds = [
+                None if is_covered else pieces.get(n) for n, is_covered in zip(numbers, covered, strict=True)
+            ]
+            for number, piece in zip(numbers, self._encode(batch, ids, olds), strict=True):
+                if piece is None:
+                    pieces.pop(number, None)
+                else:
+                    pieces[number] = piece
+            return shard.join(pieces) if pieces else None
+
+        def change(old: Bytes | None) -> Bytes | None:
+            if old is not None and self._field is None and batch.tasks.covers_key(ids):
+                with suppress(CorruptDataError):  # writing all of its values must still repair a shard
+                    return rewritten(old)
+                old = None
+            return rewritten(old)
+
+        work = self._layout.work(shard.count)
+        if len(ids) == shard.count and all(covered):
+            await self._keys.put([(name, await self._keys.compute(partial(rewritten, None), work))])
+        else:  # like zarr, this also keeps the chunks that a shard holds beyond the array's end
+            await self._keys.update(name, change, work)
+
+    def _encode(self, batch: Batch, ids: Array, olds: Sequence[Bytes | None]) -> list[Bytes | None]:
+        """Return the new bytes of chunks that now have these, or `None` for one that need not be stored."""
+        results: list[Bytes | None] = [None] * len(ids)
+        length = batch.length if self._layout.chunk_bytes <= SMALL_CHUNK else 1
+
+        def encode_some(at: int) -> None:
+            results[at : at + length] = self._encode_stack(
+                batch, ids[at : at + length], olds[at : at + length]
+            )
+
+        in_parallel(encode_some, range(0, len(ids), length))
+        return results
+
+    def _encode_stack(self, batch: Batch, ids: Array, olds: Sequence[Bytes | None]) -> list[Bytes | None]:
+        def name_of(slot: int) -> str:
+            return batch.name_of(int(ids[slot]))
+
+        def extent(slot: int) -> tuple[int, ...] | None:
+            number = int(batch.tasks.numbers[ids[slot]])
+            stored = None if self._stored_extent is None else self._stored_extent(name_of(slot), number)
+            own = batch.tasks.extents(ids[slot : slot + 1])
+            return stored or (None if own is None else tuple(own[0].tolist()))
+
+        return self._layout.encode(self._gather(batch, ids, olds, name_of), olds, extent, name_of)
+
+    def _gather(
+        self, batch: Batch, ids: Array, olds: Sequence[Bytes | None], name_of: Callable[[int], str]
+    ) -> Array:
+        """Return the chunks as they are to be: their old values or the fill value, under the new ones."""
+        layout, tasks = self._layout, batch.tasks
+        if len(ids) == 1 and self._field is None and (view := tasks.view(int(ids[0]))) is not None:
+            return view.astype(layout.dtype, copy=False)[None]
+        stack = np.empty((len(ids), *layout.chunk_shape), layout.dtype)
+        unset = ~self._is_whole(batch, ids)
+        if slots := [slot for slot, old in enumerate(olds) if old is not None]:
+            stored = [old for old in olds if old is not None]
+            stack[slots], unset[slots] = layout.decode(stored, lambda at: name_of(slots[at])), False
+        if unset.any():
+            stack[unset] = layout.absent(1)
+        tasks.copy(ids, stack if self._field is None else stack[self._field], to_stack=True)
+        return stack

@@ -1,0 +1,1 @@
+"""Arrays and groups: creating, opening, pickling, and arriving in another process."""

@@ -1,0 +1,188 @@
+"""`AsyncHandle`: zarr's async array on our engine. It is also what a blocking handle holds."""
+
+import copy
+import dataclasses
+import itertools
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, Self
+
+import numpy as np
+import zarr
+from zarr.storage import StorePath
+
+from codecjar import _zarr_compat as compat
+from codecjar.codecs.opening import existing_array
+from codecjar.engine.access import Access
+from codecjar.engine.cache import Cache
+from codecjar.engine.facts import ArrayFacts
+from codecjar.engine.zarr_pipeline import ZarrPipeline
+from codecjar.handles import pickling
+from codecjar.handles.arrival import anchored, reopen_in_this_process
+from codecjar.handles.indexing import finished, parse
+from codecjar.stores.interrupts import stoppable
+
+_BRIEF_BYTES = 1 << 18
+
+
+class AsyncHandle(zarr.AsyncArray[Any]):
+    """`like` is the array that this one is made from, whose settings it keeps."""
+
+    def __init__(
+        self,
+        metadata: Any,
+        store_path: StorePath,
+        config: Any = None,
+        cache: Cache | None = None,
+        like: Any = None,
+    ) -> None:
+        with existing_array():
+            super().__init__(metadata, anchored(store_path), config)
+            if not isinstance(self.codec_pipeline, ZarrPipeline):
+                pipeline = ZarrPipeline.from_array_metadata_and_store(self.metadata, store_path.store)
+                vars(self)["codec_pipeline"] = pipeline
+        vars(self).update(_access=None, _process=os.getpid())
+        self.facts.cache = cache
+        if like is not None and isinstance(like.codec_pipeline, ZarrPipeline):
+            self.facts.settings |= like.codec_pipeline.facts.settings
+
+    @property
+    def facts(self) -> ArrayFacts:
+        assert isinstance(self.codec_pipeline, ZarrPipeline)
+        return self.codec_pipeline.facts
+
+    def state(self, *, own_copy: bool) -> dict[str, Any]:
+        """Describe this array in plain values."""
+        state = pickling.place_state(self.store_path, self.facts.cache, own_copy=own_copy)
+        state |= pickling.metadata_state(self.metadata) | {"config": dataclasses.asdict(self.config)}
+        return state | {"settings": self.facts.settings} if self.facts.settings else state
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _restore_async_array, (self.state(own_copy=False),)
+
+    def _settle(self) -> None:
+        """Make the store safe to use in this process, which the handle may have reached by pickle or fork."""
+        if (process := vars(self)["_process"]) != os.getpid():
+            place = reopen_in_this_process(self.store_path, forked=process is not None)
+            vars(self).update(store_path=place, _access=None, _process=os.getpid())
+
+    @contextmanager
+    def _operation(self) -> Iterator[None]:
+        self._settle()
+        with stoppable(), existing_array():
+            yield
+
+    def access(self, *, writing: bool = False) -> Access | None:
+        """Return the way past zarr's indexers, if this array has one."""
+        self._settle()
+        if not writing and not compat.fills_missing_chunks(self.config):
+            return None
+        access: Access | None = vars(self)["_access"]
+        if access is None or access.metadata is not self.metadata:
+            edges = compat.stored_chunk_shape(self.metadata)
+            if edges is None or compat.needs_repair(self.metadata) or not compat.in_main_memory():
+                return None
+            access = vars(self)["_access"] = Access(
+                self.metadata, self.config, self.store_path, self.facts, edges
+            )
+        return access
+
+    def with_config(self, config: Any) -> Self:
+        twin: Any = super().with_config(config)
+        twin.facts.cache, twin.facts.settings = self.facts.cache, self.facts.settings
+        return twin  # type: ignore[no-any-return]
+
+    async def _read(self, kind: str, selection: Any, options: dict[str, Any]) -> Any:
+        with self._operation():
+            fields = options.pop("fields", None)
+            access = self.access() if all(value is None for value in options.values()) else None
+            if access is not None and (parsed := parse(kind, selection, access)) is not None:
+                keys = access.keys()
+                return finished(kind, await keys.run_async(access.read(keys, parsed)), fields)
+            if kind == "basic":
+                return await super().getitem(selection, **options)
+            method = getattr(super(), f"get_{kind}_selection")
+            return await method(copy.deepcopy(selection), fields=fields, **options)
+
+    async def getitem(self, selection: Any, *, prototype: Any = None) -> Any:
+        return await self._read("basic", selection, {"prototype": prototype})
+
+    async def get_orthogonal_selection(self, selection: Any, **options: Any) -> Any:
+        return await self._read("orthogonal", selection, options)
+
+    async def get_coordinate_selection(self, selection: Any, **options: Any) -> Any:
+        return await self._read("coordinate", selection, options)
+
+    async def get_mask_selection(self, mask: Any, **options: Any) -> Any:
+        return await self._read("mask", mask, options)
+
+    async def setitem(self, selection: Any, value: Any, prototype: Any = None) -> None:
+        with self._operation():
+            access = self.access(writing=True) if prototype is None else None
+            if access is None or (parsed := parse("basic", selection, access)) is None:
+                return await super().setitem(selection, value, prototype)
+            keys = access.keys()
+            return await keys.run_async(access.write(keys, parsed, access.values_for(parsed, value)))
+
+    async def _get_selection(
+        self, indexer: Any, *, prototype: Any, out: Any = None, fields: Any = None
+    ) -> Any:
+        with self._operation():
+            if not fields or out is not None:
+                return await super()._get_selection(indexer, prototype=prototype, out=out, fields=fields)
+            # zarr casts whole records to the fields' dtype, which works only if there is one field.
+            records = await super()._get_selection(indexer, prototype=prototype)
+            return finished(
+                "orthogonal" if isinstance(records, np.ndarray) else "basic", np.asarray(records), fields
+            )
+
+    async def _set_selection(self, indexer: Any, value: Any, *, prototype: Any, fields: Any = None) -> None:
+        if fields:  # zarr would copy the value into all the other fields
+            raise NotImplementedError("on a rectilinear grid, write whole records instead of one field")
+        with self._operation():
+            await super()._set_selection(indexer, value, prototype=prototype)
+
+    async def update_attributes(self, new_attributes: dict[str, Any]) -> Self:
+        with self._operation():
+            return await super().update_attributes(new_attributes)
+
+    async def append(self, data: Any, axis: int = 0) -> tuple[int, ...]:
+        with self._operation():
+            return await super().append(data, axis)
+
+    async def resize(self, new_shape: Any, delete_outside_chunks: bool = True) -> None:
+        access, old_shape = self.access(writing=True), self.shape
+        keys = None if access is None else access.keys()
+        is_ours = access is not None and keys is not None and keys.is_direct  # zarr's delete takes no lock
+        try:
+            with existing_array():
+                await super().resize(new_shape, delete_outside_chunks and not is_ours)
+            if delete_outside_chunks and is_ours and access is not None and keys is not None:
+                outside = map(access.name, _chunks_lost(old_shape, self.shape, access.key_edges))
+                await keys.run_async(keys.put([(key, None) for key in outside]))
+        finally:
+            for cache in self.facts.caches:
+                cache.forget()
+
+
+def _restore_async_array(state: dict[str, Any]) -> AsyncHandle:
+    place, cache = pickling.place_from(state)
+    array = AsyncHandle(pickling.metadata_from(state), place, compat.known_config(state["config"]), cache)
+    array.facts.settings |= state.get("settings", {})
+    vars(array)["_process"] = None  # so that its first use checks the store
+    return array
+
+
+_restore_async_array.__module__ = "codecjar"  # pickles name it there, so that this module can move
+
+
+def _chunks_lost(old: tuple[int, ...], new: tuple[int, ...], edges: tuple[int, ...]) -> Any:
+    before = [-(-length // max(edge, 1)) for length, edge in zip(old, edges, strict=True)]
+    kept = [
+        min(count, -(-length // max(edge, 1))) for count, length, edge in zip(before, new, edges, strict=True)
+    ]
+    for axis in range(len(old)):
+        if kept[axis] < before[axis]:
+            lost = range(kept[axis], before[axis])
+            yield from itertools.product(*map(range, kept[:axis]), lost, *map(range, before[axis + 1 :]))

@@ -1,0 +1,130 @@
+"""Our group handle: a `zarr.Group` whose arrays and groups are ours too."""
+
+import copy
+import functools
+import os
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext
+from dataclasses import replace
+from typing import Any
+
+import zarr
+
+from codecjar.codecs.opening import existing_array, with_our_names
+from codecjar.engine.cache import Cache
+from codecjar.handles import pickling
+from codecjar.handles.array import adopt
+from codecjar.handles.arrival import anchored, reopen_in_this_process
+from codecjar.handles.creation import create
+
+_OPEN_NODES = (
+    "__getitem__ __contains__ __iter__ __len__ get get_array get_group members nmembers keys groups "
+    "group_keys group_values arrays array_keys array_values tree info_complete update_attributes"
+)
+_CHANGE_NODES = (
+    "__setitem__ __delitem__ create_hierarchy create_group require_group require_groups create_dataset "
+    "require_dataset array empty zeros ones full empty_like zeros_like ones_like full_like"
+)
+
+
+class _SameAsGroup(type):
+    """anndata looks a group's type up in a dict. `group[name]` can be changed only in a subclass."""
+
+    def __eq__(cls, other: object) -> bool:
+        return other is cls or other is zarr.Group
+
+    def __hash__(cls) -> int:
+        return hash(zarr.Group)
+
+
+class GroupHandle(zarr.Group, metaclass=_SameAsGroup):
+    def __init__(
+        self, group: zarr.AsyncGroup, cache: Cache | None = None, *, unpickled: bool = False
+    ) -> None:
+        group = replace(group, store_path=anchored(group.store_path))
+        vars(self).update(_group=group, _cache=cache, _process=None if unpickled else os.getpid())
+
+    @property
+    def _async_group(self) -> zarr.AsyncGroup:
+        """All of zarr's methods go through this, so it is where a group notices another process."""
+        state = vars(self)
+        if state["_process"] != os.getpid():
+            place = reopen_in_this_process(state["_group"].store_path, forked=state["_process"] is not None)
+            state.update(_group=replace(state["_group"], store_path=place), _process=os.getpid())
+        group: zarr.AsyncGroup = state["_group"]
+        return group
+
+    def require_array(self, name: str, **options: Any) -> zarr.Array[Any]:
+        if name in self:
+            with with_our_names(), existing_array():
+                return adopt(super().require_array(name, **options), cache=cache_of(self))
+        options.pop("exact", None)
+        return self.create_array(name, **options)
+
+    def _state(self, *, own_copy: bool) -> dict[str, Any]:
+        group = vars(self)["_group"]
+        place = pickling.place_state(group.store_path, cache_of(self), own_copy=own_copy)
+        return place | pickling.metadata_state(group.metadata)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _restore_group, (self._state(own_copy=False),)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        return _restore_group(copy.deepcopy(self._state(own_copy=True), memo))
+
+    def create_array(self, name: str, **options: Any) -> zarr.Array[Any]:
+        def make(*, zarr_format: int, **settled: Any) -> Any:
+            return zarr.Group.create_array(self, name, **settled)
+
+        if options.get("compressor", "auto") != "auto" and options.get("compressors", "auto") == "auto":
+            options["compressors"] = options.pop("compressor")  # zarr's older spelling
+        options |= {"zarr_format": self.metadata.zarr_format}
+        return create(make, options, lambda: self.store_path / name, cache_of(self))
+
+
+def _restore_group(state: dict[str, Any]) -> GroupHandle:
+    place, cache = pickling.place_from(state)
+    return GroupHandle(zarr.AsyncGroup(pickling.metadata_from(state), place), cache, unpickled=True)
+
+
+_restore_group.__module__ = "codecjar"  # pickles name it there, so that this module can move
+
+
+def cache_of(group: zarr.Group) -> Cache | None:
+    """Return the cache that a group's arrays share."""
+    cache: Cache | None = vars(group).get("_cache")
+    return cache
+
+
+def adopt_nodes(result: Any, cache: Cache | None = None) -> Any:
+    """Replace the arrays and groups in one of zarr's results with our handles."""
+    if isinstance(result, zarr.Array):
+        return adopt(result, cache=cache)
+    if isinstance(result, zarr.Group):
+        return GroupHandle(result._async_group, cache)
+    if isinstance(result, Iterator):
+        return (adopt_nodes(item, cache) for item in result)
+    return tuple(adopt_nodes(item, cache) for item in result) if type(result) is tuple else result
+
+
+def _adopting(method: Callable[..., Any], *, changes: bool) -> Callable[..., Any]:
+    @functools.wraps(method)
+    def wrapper(group: GroupHandle, /, *args: Any, **kwargs: Any) -> Any:
+        cache = cache_of(group)
+        try:
+            with with_our_names(), nullcontext() if changes else existing_array():
+                result = method(group, *args, **kwargs)
+                result = iter(list(result)) if isinstance(result, Iterator) else result  # zarr opens lazily
+        finally:
+            if changes and cache is not None:  # another array may now stand where one stood
+                cache.forget()
+        return adopt_nodes(result, cache)
+
+    return wrapper
+
+
+for _name in f"{_OPEN_NODES} {_CHANGE_NODES}".split():
+    if hasattr(zarr.Group, _name):
+        setattr(
+            GroupHandle, _name, _adopting(getattr(zarr.Group, _name), changes=_name in _CHANGE_NODES.split())
+        )

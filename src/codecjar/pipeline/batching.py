@@ -1,0 +1,79 @@
+"""A chain's links on many small chunks at once, so that Python runs once a link and not once a chunk."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from codecjar.codecs.chunks import BYTE, as_list, configured_limit
+from codecjar.codecs.roles import ArrayArrayCodec, BytesBytesCodec
+from codecjar.pipeline.link import Link
+from codecjar.pipeline.steps import RawBytes, Transpose
+from codecjar.spec import Array, ArraySpec, Bytes
+
+
+def encode(links: Sequence[Link], stack: Array) -> list[Bytes]:
+    """Between links, the chunks are one array with a row for each, or a list."""
+    chunks: Any = stack
+    for link in links:
+        step, is_stacked = link.step, isinstance(chunks, np.ndarray)
+        if is_stacked and _is_cell_by_cell(link):
+            chunks = step.encode_chunk(chunks, _stacked(link.spec, len(stack)))
+        elif is_stacked and isinstance(step, Transpose):
+            chunks = chunks.transpose(0, *(axis + 1 for axis in step.order))
+        elif is_stacked and isinstance(step, RawBytes):
+            chunks = np.asarray(step.encode_chunk(chunks, _stacked(link.spec, len(stack)))).reshape(
+                len(stack), -1
+            )
+        elif not link.on_bytes:
+            chunks = [step.encode_chunk(chunk, link.spec) for chunk in chunks]
+        elif not isinstance(step, BytesBytesCodec) or (found := step._encode_many(chunks)) is None:
+            chunks = [step.encode_chunk(piece, link.spec) for piece in as_list(chunks)]
+        else:
+            chunks = found
+    return list(as_list(chunks))
+
+
+def decode(links: Sequence[Link], pieces: Sequence[Bytes]) -> Array:
+    """Raises whatever the links do, without saying which chunk is at fault."""
+    chunks: Any = pieces
+    count = len(pieces)
+    for link in reversed(links):
+        step, spec, limit = link.step, link.spec, configured_limit() if link.limit is None else link.limit
+        if link.on_bytes:
+            size = limit if link.exact else None
+            found = step._decode_many(chunks, size) if isinstance(step, BytesBytesCodec) else None
+            chunks = (
+                [step.decode_chunk(p, spec, limit=limit) for p in as_list(chunks)] if found is None else found
+            )
+            if size is not None and isinstance(chunks, list) and set(map(len, chunks)) != {size}:
+                raise ValueError("a chunk has the wrong size")
+        elif isinstance(step, RawBytes):
+            if not isinstance(chunks, np.ndarray) and set(map(len, chunks)) != {limit}:
+                raise ValueError("a chunk has the wrong size")
+            joined = chunks if isinstance(chunks, np.ndarray) else np.frombuffer(b"".join(chunks), BYTE)
+            chunks = joined.view(step.dtype).reshape(count, *spec.shape)
+        elif isinstance(step, Transpose):
+            chunks = chunks.transpose(0, *(axis + 1 for axis in step.inverse))
+        elif _is_cell_by_cell(link):
+            chunks = step.decode_chunk(chunks, _stacked(spec, count), limit=limit * count)
+        elif not link.decodes_as_is:
+            rows = chunks if link.is_filter else as_list(chunks)
+            chunks = np.empty((count, *spec.shape), spec.dtype)
+            for row, out in zip(rows, chunks, strict=True):
+                if (result := step.decode_chunk(row, spec, limit=limit, out=out)) is not out:
+                    out[...] = result
+    stack: Array = chunks
+    return stack
+
+
+def _is_cell_by_cell(link: Link) -> bool:
+    """Say whether it is a filter of ours, with no guard, that treats each cell alone and keeps the shape."""
+    step = link.step
+    return (
+        isinstance(step, ArrayArrayCodec) and step._traits.output in ("values", "codes") and link.keeps_shape
+    )
+
+
+def _stacked(spec: ArraySpec, count: int) -> ArraySpec:
+    return ArraySpec((count, *spec.shape), spec.dtype, spec.fill_value)

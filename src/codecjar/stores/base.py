@@ -1,0 +1,141 @@
+"""`Keys`: what the engine and the tools ask of a store.
+
+Its methods are coroutines, so that one routine serves every store. Those of a folder and of memory never
+suspend: they run to their end on whichever thread calls them, with no event loop.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Sequence
+from contextlib import AbstractAsyncContextManager, nullcontext
+from typing import Any, TypeAlias, TypeVar
+
+from codecjar._threads import in_parallel, offload
+from codecjar.spec import Bytes
+
+T = TypeVar("T")
+Work: TypeAlias = Coroutine[Any, Any, T]
+Change: TypeAlias = Callable[[Bytes | None], Bytes | None]
+
+
+class Changed(Exception):
+    """A range could not be had from the version of a key that was opened. Open the key again."""
+
+    def __init__(self, *, try_ranges: bool) -> None:
+        super().__init__()
+        self.try_ranges = try_ranges
+
+
+class Opened(ABC):
+    """One version of a key, to read ranges from.
+
+    Attributes:
+        size: Its length, if that is known.
+        version: What the store calls this version, if it has versions.
+    """
+
+    size: int | None = None
+    version: str | None = None
+
+    @abstractmethod
+    async def read(self, ranges: Sequence[tuple[int, int]]) -> list[Bytes]:
+        """Return the bytes from each start to its stop: fewer only if `size` says that there are no more."""
+
+    def close(self) -> None:  # noqa: B027
+        pass
+
+
+class Whole(Opened):
+    """A key whose bytes are all at hand."""
+
+    def __init__(self, data: Bytes) -> None:
+        self._data, self.size = memoryview(data), len(data)
+
+    async def read(self, ranges: Sequence[tuple[int, int]]) -> list[Bytes]:
+        return [self._data[start:stop] for start, stop in ranges]
+
+
+def end_range(size: int, length: int, *, at_start: bool) -> tuple[int, int]:
+    return (0, min(length, size)) if at_start else (max(size - length, 0), size)
+
+
+class Keys(ABC):
+    """A store's bytes, for the length of one call.
+
+    Attributes:
+        is_direct: Nothing here suspends, and a request costs next to nothing.
+    """
+
+    is_direct: bool
+
+    @abstractmethod
+    async def get(self, keys: Sequence[str]) -> list[Bytes | None]: ...
+
+    @abstractmethod
+    async def put(self, items: Sequence[tuple[str, Bytes | None]]) -> None:
+        """Replace keys whatever they hold, or delete those that are given `None`."""
+
+    @abstractmethod
+    async def update(self, key: str, change: Change, nbytes: int | None) -> None:
+        """Replace a key with a function of what it holds, which is `nbytes` of work and may run again."""
+
+    async def open(self, key: str, length: int, *, at_start: bool) -> tuple[Opened, Bytes] | None:
+        """Open a key, and read `length` bytes at its start or its end."""
+        return await self.open_whole(key, length, at_start=at_start)
+
+    async def open_whole(self, key: str, length: int, *, at_start: bool) -> tuple[Opened, Bytes] | None:
+        """Like `open`, with one request for all of it."""
+        (data,) = await self.get([key])
+        if data is None:
+            return None
+        start, stop = end_range(len(data), length, at_start=at_start)
+        return Whole(data), memoryview(data)[start:stop]
+
+    def reopen(self, key: str, version: str | None) -> Opened | None:
+        """Open a key again with no request, where requests are dear."""
+        return None
+
+    @abstractmethod
+    async def each(self, routine: Callable[[T], Work[None]], items: Iterable[T]) -> None:
+        """Run a routine on every item, side by side. An error stops the rest. None outlives this."""
+
+    @abstractmethod
+    async def compute(self, function: Callable[[], T], nbytes: int | None) -> T:
+        """Run blocking work on so many bytes, or on `None` if it may take any time."""
+
+    def holding(self, nbytes: int) -> AbstractAsyncContextManager[None]:
+        """Wait until this many more bytes may be in flight."""
+        return nullcontext()
+
+    @abstractmethod
+    def run(self, work: Work[T]) -> T:
+        """Run a routine from a caller that blocks."""
+
+    @abstractmethod
+    def run_async(self, work: Work[T], *, is_brief: bool = False) -> Awaitable[T]:
+        """Run a routine from an event loop. Unless it `is_brief`, it must not block that loop."""
+
+
+class DirectKeys(Keys):
+    """A store that is reached past zarr's own methods, in threads."""
+
+    is_direct = True
+
+    async def each(self, routine: Callable[[T], Work[None]], items: Iterable[T]) -> None:
+        in_parallel(lambda item: self.run(routine(item)), items)
+
+    async def compute(self, function: Callable[[], T], nbytes: int | None) -> T:
+        return function()
+
+    def run(self, work: Work[T]) -> T:
+        try:
+            work.send(None)
+        except StopIteration as end:
+            result: T = end.value
+            return result
+        raise RuntimeError("a routine on a direct store has suspended")
+
+    async def run_async(self, work: Work[T], *, is_brief: bool = False) -> T:
+        try:
+            return self.run(work) if is_brief else await offload(lambda: self.run(work))
+        finally:
+            work.close()

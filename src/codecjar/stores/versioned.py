@@ -1,0 +1,72 @@
+"""obstore's stores, whose replies carry an ETag. That ties a shard's chunks to the index that was read."""
+
+from typing import Any
+
+from zarr.storage import ObjectStore
+
+from codecjar._libraries import library
+from codecjar.spec import Bytes
+from codecjar.stores.base import Changed, Opened
+from codecjar.stores.remote import Ranged, Remote
+
+_MISSING = FileNotFoundError, IsADirectoryError, NotADirectoryError
+
+
+class Versioned(Remote):
+    def __init__(self, store: ObjectStore[Any]) -> None:
+        super().__init__(store)
+        self._store, self._obstore = store.store, library("obstore")
+        self._errors = library("obstore.exceptions")
+
+    async def open(self, key: str, length: int, *, at_start: bool) -> tuple[Opened, Bytes] | None:
+        if self._has_ranges:
+            try:
+                data, meta = await self._end_of(key, length, at_start=at_start)
+            except _MISSING:
+                return None
+            except self._errors.GenericError as error:
+                self._has_ranges = "non-partial" not in str(error)
+                if not _is_about_range(error):
+                    raise
+            else:
+                if len(data) == length:
+                    return Ranged(self, key, meta["e_tag"], meta["size"]), data
+        return await self.open_whole(key, length, at_start=at_start)
+
+    async def _end_of(self, key: str, length: int, *, at_start: bool) -> tuple[Bytes, Any]:
+        try:
+            return await self._request(key, {"range": (0, length) if at_start else {"suffix": length}})
+        except self._errors.NotSupportedError:  # Azure has no suffix requests
+            size = (await self._obstore.head_async(self._store, key))["size"]
+            data, meta = await self._request(key, {"range": {"offset": max(size - length, 0)}})
+            return data, meta  # had the size changed between the two, so would the length
+
+    async def get_range(self, key: str, start: int, stop: int, version: str | None) -> Bytes:
+        options: dict[str, Any] = {"range": (start, stop)}
+        if version is not None and not version.startswith("W/"):  # a weak ETag matches no If-Match
+            options["if_match"] = version
+        try:
+            data, meta = await self._request(key, options)
+        except (self._errors.PreconditionError, *_MISSING) as error:
+            raise Changed(try_ranges=True) from error
+        except self._errors.GenericError as error:
+            if _is_about_range(error) or "412" in str(error):
+                raise Changed(try_ranges=False) from error
+            raise
+        if version is not None and meta["e_tag"] != version:  # a server may ignore If-Match
+            raise Changed(try_ranges=True)
+        if len(data) != stop - start:
+            raise Changed(try_ranges=False)
+        return data
+
+    async def _request(self, key: str, options: dict[str, Any]) -> tuple[Bytes, Any]:
+        async with self._requests:
+            self._check_running()
+            reply = await self._obstore.get_async(self._store, key, options=options)
+            meta = reply.meta
+            return memoryview(await reply.bytes_async()), meta
+
+
+def _is_about_range(error: Exception) -> bool:
+    """obstore has one class for these and for a failed connection, which must not be tried again."""
+    return "range" in str(error).partition("\n")[0].lower()
