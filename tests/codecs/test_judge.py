@@ -16,7 +16,7 @@ from codecjar.testing import check_codec
 
 from bounds import stated_bound
 from support import CODECS, ROOT, field, name_of, round_trip, run_python, sample_for, zarr_arguments
-from user_codecs import Creep, Keep, Negated, Snap, Steps, WidenZarrsWay
+from user_codecs import Creep, Keep, Negated, Snap, Steps, WidenZarrsWay, Xor
 
 DATA = np.round(field((8, 8), "f8"))
 
@@ -134,6 +134,36 @@ def test_a_users_lossy_codec_keeps_the_contract_and_its_fill_value_or_raises(cod
 def test_a_users_codec_that_misses_its_bound_raises(create, value):
     with pytest.raises(cj.DataLossError, match="Steps cannot store"):
         create({}, data=np.array([1, value]), filters=[Steps()])
+
+
+class Truncates(cj.BytesBytesCodec, codec_name="tests.truncates"):
+    bound: float
+
+    def error_bound(self, data, spec):
+        return self.bound
+
+    def encode_chunk(self, data, spec):
+        return np.frombuffer(data, "u8") >> 48 << 48
+
+    def decode_chunk(self, data, spec, *, limit, out=None):
+        return data
+
+
+def test_a_lossy_bytes_codec_is_held_to_its_bound_too():
+    assert 0 < abs(round_trip(Truncates(16), DATA) - DATA).max() <= 16
+    with pytest.raises(cj.DataLossError, match="within its bound"):
+        cj.create_array({}, data=DATA, chunks=(2, 2), compressors=Truncates(0.1))
+
+
+def test_a_shuffle_after_a_users_codec_of_unstated_size_works():
+    array = zarr.create_array({}, data=DATA, compressors=[Xor(), cj.Shuffle()])
+    np.testing.assert_array_equal(array[...], DATA)
+
+
+@pytest.mark.parametrize("create", [cj.create_array, zarr.create_array])
+def test_a_refused_dtype_is_named_at_creation_whatever_the_fill_value(create):
+    with pytest.raises(cj.ConfigError, match="needs an integer or float dtype"):
+        create({}, shape=4, dtype="c8", fill_value=7, filters=[cj.FixedScaleOffset(0, 10, astype="i4")])
 
 
 def test_a_filter_that_takes_hardly_any_booleans_is_skipped_for_them():

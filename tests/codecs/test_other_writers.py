@@ -89,10 +89,19 @@ def test_netcdfs_shuffle_reads_rightly(engine, size, wrap, mark, tmp_path):
     np.testing.assert_array_equal(pickle.loads(pickle.dumps(array))[...], DATA)
     array[1] = 1
     assert (path / "0").read_bytes() == SHUFFLED
-    for number, changes in enumerate([{"zarr_format": 3}, {"chunks": 7}]):
+    for number, changes in enumerate([{}, {"zarr_format": 3}, {"chunks": 7}]):
         cj.convert(wrap(path), tmp_path / str(number), **changes)
         with zarr.config.set({"codec_pipeline.path": "zarr.core.codec_pipeline.BatchedCodecPipeline"}):
             np.testing.assert_array_equal(zarr.open_array(tmp_path / str(number))[...], DATA)
+
+
+@pytest.mark.parametrize(
+    "change", [lambda a: a.attrs.update(units="K"), lambda a: a.append(DATA), lambda a: a.resize(301)]
+)
+def test_a_handle_that_rewrites_the_metadata_keeps_its_meaning(change, tmp_path):
+    write(tmp_path, SHUFFLED, filters=[{"id": "shuffle", "elementsize": 0}], _nczarr_array={})
+    change(cj.open_array(tmp_path, mode="r+"))
+    np.testing.assert_array_equal(cj.open_array(tmp_path)[:300], DATA)
 
 
 @pytest.mark.filterwarnings("ignore:numpy.ndarray size changed")

@@ -104,7 +104,9 @@ class ZarrCodec(Codec):
 
     def _encode_sync(self, chunk_data: Buffer | NDBuffer, chunk_spec: ZarrSpec) -> Any:
         # The checks of creation again: older zarr ran them without knowing the true input.
-        stage = self._stage(self._plan(chunk_spec).require(NEW_DATA | Scope.FORMAT_3), chunk_spec)
+        plan = self._plan(chunk_spec)
+        plan.require(NEW_DATA if plan.source.after_stranger else NEW_DATA | Scope.FORMAT_3)
+        stage = self._stage(plan, chunk_spec)
         result = guarded(stage).encode_chunk(_from_zarr(chunk_data, stage.source.spec), stage.source.spec)
         if stage.result.stream is not None:
             return chunk_spec.prototype.buffer.from_bytes(chunks.flat_bytes(result))

@@ -53,9 +53,10 @@ def _adapted(codec: Any, plan: Plan) -> Any:
 
 
 def _may_change_values(plan: Plan) -> bool:
-    """A codec on our bases is exact unless it says otherwise. Anyone else's cannot say."""
+    """A codec on our bases is exact unless it has a bound. Anyone else's cannot say."""
     return any(
-        stage.lossy or (stage.effect is Effect.UNDECLARED and not isinstance(stage.codec, Codec))
+        stage.effect is Effect.BOUNDED
+        or (stage.effect is Effect.UNDECLARED and not isinstance(stage.codec, Codec))
         for stage in plan.all_stages()
     )
 

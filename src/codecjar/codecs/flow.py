@@ -10,7 +10,6 @@ from codecjar.codecs.base import Codec
 from codecjar.codecs.chunks import BYTE, UNSIZED
 from codecjar.codecs.traits import Traits
 from codecjar.codecs.values import special_fill
-from codecjar.errors import CodecError
 from codecjar.spec import ArraySpec
 
 
@@ -23,6 +22,7 @@ class Flow:
         stream: The bytes, once there are any: as `spec` while they are its elements, else as single bytes.
         bound: The most bytes that there can be, if anything bounds them.
         size_known: `spec.shape` is a chunk's, not a whole array's or a placeholder.
+        after_stranger: A bytes codec that doesn't state its size came before, so `stream` is only a guess.
         kept: Values that must come back exactly, because they stand for the array's fill value.
         marks: Values that stand for missing data. They must come back, and no other may become one.
         same_values: The numbers here are still the array's own, so `marks` are sure to be all there are.
@@ -37,6 +37,7 @@ class Flow:
     stream: ArraySpec | None = None
     bound: int | None = None
     size_known: bool = True
+    after_stranger: bool = False
     kept: tuple[Any, ...] = ()
     marks: tuple[Any, ...] = ()
     same_values: bool = True
@@ -91,7 +92,7 @@ class Flow:
         """Return what a filter makes of special values. One that it refuses cannot reach later codecs."""
         results: list[Any] = []
         for value in values if codec._traits.output != "entangled" else ():
-            with suppress(CodecError), np.errstate(all="ignore"):
+            with suppress(TypeError, ValueError), np.errstate(all="ignore"):
                 cell = np.array([value]).astype(self.spec.dtype)
                 if codec._traits.output == "codes":
                     cell = codec.encode_chunk(cell, ArraySpec(1, cell.dtype))
@@ -110,4 +111,6 @@ class Flow:
         bound = self.bound
         if bound is not None:  # room for another writer's padding, or for a stranger's codec
             bound = 2 * bound + (1 << 20) if is_ours else 8 * bound + (8 << 20)
-        return replace(self, stream=UNSIZED, bound=bound)
+        return replace(
+            self, stream=UNSIZED, bound=bound, after_stranger=self.stream is not UNSIZED and not is_ours
+        )

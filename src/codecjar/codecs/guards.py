@@ -6,6 +6,7 @@ import numpy as np
 import zarr.abc.codec
 
 from codecjar.codecs import chunks, registry
+from codecjar.codecs.base import Codec
 from codecjar.codecs.plan import Effect, Stage
 from codecjar.codecs.values import differs, is_mark, outside_bound, raise_loss, special_fill
 from codecjar.errors import CodecError, ConfigError
@@ -128,11 +129,7 @@ class _Guard:
         if self._stage.source.entangled:  # its bound was zero when it was judged
             found.append(differs(data, decoded))
         elif self._checks_bound:
-            bound = self._stage.codec.error_bound(chunks.read_only(data), spec)
-            if data.dtype.kind in "fc" and not self._is_ours and np.any(bound):
-                # A user's bound rarely allows for the rounding of the arithmetic that decodes.
-                bound = bound + 2 * float(np.finfo(data.dtype).eps) * np.abs(data).astype(np.float64)
-            found.append(outside_bound(data, decoded, bound))
+            found.append(misses_bound(self._stage.codec, data, decoded, spec))
         return np.asarray(found[0] if len(found) == 1 else np.logical_or.reduce(found))
 
     def _mended(self, data: Array, encoded: Any, wrong: Array, spec: ArraySpec) -> Any:
@@ -153,7 +150,19 @@ class _Guard:
             return mark_reason(decoded, is_missing=value in self._marks)
         if value in self._kept:
             return f"(the fill value), which would come back as {decoded!s}: use another fill_value"
-        return f"within its bound, as it would come back as {decoded!s}: use another codec for such values"
+        return bound_reason(decoded)
+
+
+def misses_bound(codec: Codec, data: Array, decoded: Array, spec: ArraySpec) -> Array:
+    bound = codec.error_bound(chunks.read_only(data), spec)
+    if data.dtype.kind in "fc" and not registry.is_built_in(type(codec)) and np.any(bound):
+        # A user's bound rarely allows for the rounding of the arithmetic that decodes.
+        bound = bound + 2 * float(np.finfo(data.dtype).eps) * np.abs(data).astype(np.float64)
+    return outside_bound(data, decoded, bound)
+
+
+def bound_reason(decoded: Any) -> str:
+    return f"within its bound, as it would come back as {decoded!s}: use another codec for such values"
 
 
 def mark_reason(decoded: Any, *, is_missing: bool) -> str:

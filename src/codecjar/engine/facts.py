@@ -1,16 +1,18 @@
 """`ArrayFacts`: what a pipeline knows of its array. zarr hands it little more than the spec of a chunk."""
 
 import json
+import operator
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import numpy as np
 import zarr
 
 from codecjar import _zarr_compat as compat
-from codecjar.codecs.formats import plan_stored
+from codecjar.codecs.flavours import listed
+from codecjar.codecs.formats import plan_stored, settled
 from codecjar.codecs.marks import marks_of
 from codecjar.codecs.traits import Provenance
 from codecjar.engine.cache import Cache
@@ -92,13 +94,27 @@ class ArrayFacts:
         if (layout := self._layouts.get(key)) is None:
             if len(self._layouts) >= _MOST_LAYOUTS:
                 self._layouts.clear()
-            plan = plan_stored(self.codecs, spec, self.provenance(spec.dtype.to_native_dtype()), marks)
+            plan = plan_stored(self.codecs, spec, self._provenance(spec.dtype.to_native_dtype()), marks)
             layout = self._layouts[key] = Layout(bind(plan), write_empty=write_empty)
         return layout
 
-    def provenance(self, dtype: np.dtype[Any]) -> Provenance:
-        """Call `layout` first, which reads the stored metadata if a codec needs it."""
+    async def as_meant(self, metadata: Any, keys: Keys, prefix: str) -> Any:
+        """Return the array's metadata with what format 2 leaves ambiguous spelt out, or the same object."""
+        if self.zarr_format == 3:
+            return metadata
+        stored = [*(metadata.filters or ()), *listed(metadata.compressor)]
+        provenance = self._provenance(metadata.dtype.to_native_dtype())
+        try:
+            meant = [settled(codec, provenance) for codec in stored]
+        except _MetadataNeeded:
+            self._stored_names = set(await _document(keys, prefix, ".zarray"))
+            return await self.as_meant(metadata, keys, prefix)
+        if all(map(operator.is_, meant, stored)):
+            return metadata
+        compressor = metadata.compressor and meant.pop()
+        return replace(metadata, filters=tuple(meant) or None, compressor=compressor)
 
+    def _provenance(self, dtype: np.dtype[Any]) -> Provenance:
         def names() -> set[str]:
             if self._stored_names is None:
                 raise _MetadataNeeded

@@ -21,6 +21,7 @@ from codecjar.engine.zarr_pipeline import ZarrPipeline
 from codecjar.handles import pickling
 from codecjar.handles.arrival import anchored, reopen_in_this_process
 from codecjar.handles.indexing import finished, parse
+from codecjar.stores.choice import keys_of
 from codecjar.stores.interrupts import stoppable
 
 _BRIEF_BYTES = 1 << 18
@@ -51,6 +52,16 @@ class AsyncHandle(zarr.AsyncArray[Any]):
     def facts(self) -> ArrayFacts:
         assert isinstance(self.codec_pipeline, ZarrPipeline)
         return self.codec_pipeline.facts
+
+    @property
+    def prefix(self) -> str:
+        """What this array's keys begin with."""
+        return f"{self.store_path.path}/".lstrip("/")
+
+    async def _before_saving_metadata(self) -> None:
+        """zarr will drop netCDF's mark from `.zarray`, so the codecs must say what they mean without it."""
+        metadata = await self.facts.as_meant(self.metadata, keys_of(self.store_path.store), self.prefix)
+        vars(self)["metadata"], self.facts.attributes = metadata, metadata.attributes
 
     def state(self, *, own_copy: bool) -> dict[str, Any]:
         """Describe this array in plain values."""
@@ -145,13 +156,17 @@ class AsyncHandle(zarr.AsyncArray[Any]):
 
     async def update_attributes(self, new_attributes: dict[str, Any]) -> Self:
         with self._operation():
+            await self._before_saving_metadata()
             return await super().update_attributes(new_attributes)
 
     async def append(self, data: Any, axis: int = 0) -> tuple[int, ...]:
         with self._operation():
+            await self._before_saving_metadata()
             return await super().append(data, axis)
 
     async def resize(self, new_shape: Any, delete_outside_chunks: bool = True) -> None:
+        self._settle()
+        await self._before_saving_metadata()
         access, old_shape = self.access(writing=True), self.shape
         keys = None if access is None else access.keys()
         is_ours = access is not None and keys is not None and keys.is_direct  # zarr's delete takes no lock

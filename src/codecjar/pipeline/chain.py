@@ -59,13 +59,13 @@ class Chain:
         data: Any = array
         for encode, spec in self._encoders:
             data = encode(data, spec)
-        if kept is not None or self.check.marks:
+        if kept is not None or self.check.is_needed:
             self.check.run(array, self.decode(data), kept)
         return data  # type: ignore[no-any-return]
 
     def encode_many(self, stack: Array) -> list[Bytes]:
         """Encode a stack of small chunks, with the same results as `encode`."""
-        if self._is_refused or self.check.marks or not self.spec.shape:
+        if self._is_refused or self.check.is_needed or not self.spec.shape:
             return [self.encode(stack[slot, ...]) for slot in range(len(stack))]
         return batching.encode(self.links, stack)
 

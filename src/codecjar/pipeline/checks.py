@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from codecjar.codecs import registry
-from codecjar.codecs.guards import mark_reason
+from codecjar.codecs.guards import bound_reason, mark_reason, misses_bound
 from codecjar.codecs.plan import Effect, Plan
 from codecjar.codecs.values import differs, is_mark, raise_loss
 from codecjar.spec import Array
@@ -16,6 +16,7 @@ class RoundTripCheck:
 
     Attributes:
         marks: Those that the guards of single codecs may miss.
+        is_needed: Every chunk must be checked, not only one that holds old values.
         may_drift: Values that have been through these codecs once might change again.
     """
 
@@ -28,6 +29,10 @@ class RoundTripCheck:
             self.marks = plan.source.marks
         elif not all(stage.source.same_values for stage in changing):
             self.marks = tuple(mark for mark in plan.source.marks if np.isfinite(mark))
+        # A lossy codec on bytes has no guard of its own, as it never sees an array.
+        is_alone = len(changing) == 1 and changing[0].source.same_values
+        self._on_bytes = [stage.codec for stage in bounded if is_alone and stage.source.stream is not None]
+        self._spec, self.is_needed = plan.source.spec, bool(self.marks or self._on_bytes)
         # Rounding what one of our filters has rounded changes nothing.
         only_rounds = len(changing) == 1 and all(
             registry.is_built_in(type(stage.codec)) and stage.codec._traits.output == "values"
@@ -37,6 +42,9 @@ class RoundTripCheck:
 
     def run(self, chunk: Array, decoded: Array, kept: Array | None) -> None:
         """Raise `DataLossError` unless the marks came back, and the `kept` cells exactly."""
+        for codec in self._on_bytes:
+            if (wrong := misses_bound(codec, chunk, decoded.astype(chunk.dtype), self._spec)).any():
+                raise_loss(codec, chunk, wrong, bound_reason(decoded[wrong][0]))
         for mark in self.marks:
             was, became = np.asarray(is_mark(chunk, mark)), np.asarray(is_mark(decoded, mark))
             if (wrong := np.asarray(was != became)).any():

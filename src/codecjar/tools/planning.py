@@ -53,6 +53,7 @@ def plan(
         elif (
             changes == Changes(None, changes.zarr_format, None, None)
             and zarr_format == document["zarr_format"]
+            and arrays[node.path].as_meant() is arrays[node.path].array
         ):
             names = ["zarr.json"] if zarr_format == 3 else [".zarray", ".zattrs"]
             found = zip(names, source.get([join(node.path, name) for name in names]), strict=True)
@@ -85,7 +86,7 @@ def _plan_array(
     for_xarray: bool,
     exact: bool,
 ) -> None:
-    old: Any = stored.array
+    old = stored.as_meant()
     same_format = zarr_format == old.metadata.zarr_format
     options = {"shape": old.shape, "dtype": old.metadata.dtype, "zarr_format": zarr_format}
     options |= _grid(old, changes, zarr_format) | _labels(old, zarr_format, for_xarray)
@@ -99,7 +100,7 @@ def _plan_array(
     with compat.quiet_data_types(), with_our_names():
         if changes.codecs is None:
             with existing_array():
-                zarr.create_array(store, **options | _kept_codecs(stored, zarr_format, options["chunks"]))
+                zarr.create_array(store, **options | _kept_codecs(old, zarr_format, options["chunks"]))
             return
         codecs = list(map(as_codec, listed(changes.codecs)))
         if in_group:
@@ -140,26 +141,24 @@ def _grid(old: Any, changes: Changes, zarr_format: int) -> dict[str, Any]:
     return {"chunks": chunks, "shards": shards and {"shape": shards, "index_location": location}}
 
 
-def _kept_codecs(source: StoredArray, zarr_format: int, chunks: tuple[int, ...]) -> dict[str, Any]:
+def _kept_codecs(old: Any, zarr_format: int, chunks: tuple[int, ...]) -> dict[str, Any]:
     """Spell the array's codecs in the format, so that its chunks' bytes stay the same wherever they can."""
-    old: Any = source.array
-    old_filters, old_compressors = source.codecs_as_meant()
     spec = ArraySpec(chunks, old.dtype)  # with no fill value: the store has lived with its own so far
     reverse = TransposeCodec(order=tuple(range(old.ndim))[::-1])
     if zarr_format == old.metadata.zarr_format:
-        kept = {"filters": old_filters or None, "compressors": old_compressors or None}
+        kept = {"filters": old.filters or None, "compressors": old.compressors or None}
         return kept | ({"serializer": old.serializer} if zarr_format == 3 else {})
     if zarr_format == 2:
         codecs = [
             codec
-            for codec in (*old_filters, old.serializer, *old_compressors)
+            for codec in (*old.filters, old.serializer, *old.compressors)
             if type(codec) is not BytesCodec
         ]
         order = "F" if codecs[:1] == [reverse] else "C"
         stored = for_format_2(codecs[order == "F" :], spec)
-        last = len(stored) - bool(old_compressors)
+        last = len(stored) - bool(old.compressors)
         return {"order": order, "filters": stored[:last] or None, "compressors": stored[last:] or None}
-    codecs = [codec for codec in (*old_filters, *old_compressors) if is_numcodec(codec)]
+    codecs = [codec for codec in (*old.filters, *old.compressors) if is_numcodec(codec)]
     filters, serializer, compressors = by_role(
         for_format_3(codecs, spec, sets_byte_order=compat.evolve_sees_filters())
     )

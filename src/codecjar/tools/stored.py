@@ -8,7 +8,6 @@ from typing import Any
 
 from codecjar import _zarr_compat as compat
 from codecjar.codecs import registry
-from codecjar.codecs.formats import settled
 from codecjar.codecs.opening import existing_array, with_our_names
 from codecjar.engine.grid import every_cell
 from codecjar.engine.layout import Layout
@@ -53,22 +52,17 @@ class StoredArray:
         shape = self.edges or compat.chunk_shape_at(self._inner, coordinates or (0,) * len(self.grid))
         if shape not in self._layouts:
             spec = compat.chunk_spec(self._inner.metadata, self._inner.config, shape)
-            keys, prefix = keys_of(self.place.store), f"{self._inner.store_path.path}/".lstrip("/")
+            keys, prefix = keys_of(self.place.store), self._inner.prefix
             self._layouts[shape] = keys.run(
                 self._inner.facts.layout(spec, keys, prefix, writing=self._writing)
             )
         return self._layouts[shape]
 
-    def codecs_as_meant(self) -> tuple[list[Any], list[Any]]:
-        """Return the filters and the compressors, with what format 2 leaves ambiguous spelt out."""
-        array = self.array
-        if array.metadata.zarr_format == 3:
-            return list(array.filters), list(array.compressors)
-        self.layout()
-        provenance = self._inner.facts.provenance(array.dtype)
-        return [settled(c, provenance) for c in array.filters], [
-            settled(c, provenance) for c in array.compressors
-        ]
+    def as_meant(self) -> Any:
+        """Return the array with what format 2 leaves ambiguous spelt out, or the same array."""
+        keys, inner = keys_of(self.place.store), self._inner
+        metadata = keys.run(inner.facts.as_meant(inner.metadata, keys, inner.prefix))
+        return self.array if metadata is inner.metadata else adopt(AsyncHandle(metadata, inner.store_path))
 
     def write_empty_chunks(self) -> None:
         self._inner = self._inner.with_config({"write_empty_chunks": True})

@@ -174,6 +174,7 @@ class Quantize(
             )
 
     def check_stored(self, spec: ArraySpec, zarr_format: int) -> None:
+        super().check_stored(spec, zarr_format)
         before, after = self._dtypes(spec)
         if zarr_format == 3 and before != after and before.kind == "f":
             raise ConfigError(

@@ -78,6 +78,10 @@ class TypedFilter(ArrayArrayCodec):
                 codec=self._title,
             )
 
+    def check_stored(self, spec: ArraySpec, zarr_format: int) -> None:
+        if self._traits.input_dtype is None:  # it could not be inferred, so ask for it
+            self.check_spec(spec)
+
     def encoded_spec(self, spec: ArraySpec) -> ArraySpec:
         fill = None
         if spec.fill_value is not None:
