@@ -1,5 +1,6 @@
 """Checksums: four bytes beside the data that reveal damage to it."""
 
+from functools import lru_cache
 from typing import Any, ClassVar, Literal
 
 import numcodecs
@@ -117,11 +118,27 @@ class CRC32C(_Placed, codec_name="crc32c", format_2_id="crc32c", readers=ANY_ZAR
     def _checksum(self, data: Bytes) -> int:
         return int(library(CRC32C_LIBRARY).crc32c(data))
 
-    def _decode_many(self, pieces: Pieces, size: int | None) -> Pieces | None:
-        listed = as_list(pieces)
-        if self._leads or set(map(library(CRC32C_LIBRARY).crc32c, listed)) != {_CRC32C_RESIDUE}:
+    def _encode_many(self, pieces: Pieces) -> Pieces | None:
+        if self._leads or not isinstance(pieces, np.ndarray):
             return None
-        return [memoryview(piece)[:-4] for piece in listed]
+        sums = np.fromiter(map(library(CRC32C_LIBRARY).crc32c, as_list(pieces)), "<u4", len(pieces))
+        return np.concatenate([pieces, sums.view(BYTE).reshape(-1, 4)], axis=1)
+
+    def _decode_many(self, pieces: Pieces, size: int | None) -> Pieces | None:
+        crc32c = library(CRC32C_LIBRARY).crc32c
+        if self._leads:
+            return None
+        if isinstance(pieces, np.ndarray) and pieces.flags.c_contiguous and pieces.shape[1] >= 4:
+            return pieces[:, :-4] if crc32c(pieces) == _crc32c_of_sound_chunks(*pieces.shape) else None
+        listed = as_list(pieces)
+        return [memoryview(p)[:-4] for p in listed] if set(map(crc32c, listed)) == {_CRC32C_RESIDUE} else None
+
+
+@lru_cache(64)
+def _crc32c_of_sound_chunks(count: int, size: int) -> int:
+    """Each sound chunk leaves the same residue, so a row of them has one CRC whatever they hold."""
+    crc32c, zeros = library(CRC32C_LIBRARY).crc32c, bytes(size - 4)
+    return int(crc32c((zeros + crc32c(zeros).to_bytes(4, "little")) * count))
 
 
 class Fletcher32(

@@ -5,41 +5,61 @@ from collections.abc import Sequence
 import numpy as np
 
 from codecjar.engine import pieces
-from codecjar.engine.grid import Grid, spread_boxes
+from codecjar.engine.grid import Grid, Sorted, spread_boxes
 from codecjar.engine.tasks import GridTasks
 from codecjar.spec import Array
 
 
 class BoxTasks(GridTasks):
-    """One selection may be read or written, and several only read.
+    """Boxes that each lie in one chunk. Those of one array may be read or written, and of several only read.
 
     Args:
         grid: The array's grid.
-        boxes: For each selection, a range for each axis. None is empty.
-        arrays: For each selection, the caller's array, with all axes.
+        found: The boxes' chunks, sorted.
+        rows: For each box, where it begins in its chunk, its shape, and where it begins in its array.
+        arrays: The caller's arrays, with all axes.
+        steps: For each of those, the steps that its boxes take in their chunks.
+        owners: Each box's array.
     """
 
-    def __init__(self, grid: Grid, boxes: Sequence[Sequence[range]], arrays: Sequence[Array]) -> None:
+    def __init__(
+        self,
+        grid: Grid,
+        found: Sorted,
+        rows: Array,
+        arrays: Sequence[Array],
+        steps: list[list[int]],
+        owners: Array,
+    ) -> None:
+        super().__init__(grid, found)
+        self._rows, self._owners = (
+            (rows, owners) if found.order is None else (rows[found.order], owners[found.order])
+        )
+        self._arrays, self._steps = arrays, steps
+
+    @classmethod
+    def of_ranges(
+        cls, grid: Grid, selections: Sequence[Sequence[range]], arrays: Sequence[Array]
+    ) -> "BoxTasks":
+        """Plan selections that have a range for each axis, none of them empty."""
         spelt = [
-            [(axis.start, axis.step if len(axis) > 1 else 1, len(axis)) for axis in box] for box in boxes
+            [(a.start, a.step if len(a) > 1 else 1, len(a)) for a in selection] for selection in selections
         ]
         start, step, length = np.array(spelt, np.intp).transpose(2, 0, 1)
-        self._steps = step.tolist()
+        steps, is_single = step.tolist(), len(selections) == 1
         owners, places = spread_boxes(chunk_counts(start, step, length, grid.edge_array))
-        if len(boxes) > 1:
+        if not is_single:
             start, step, length = start[owners], step[owners], length[owners]
-        chunks, inside, counts, outside = cut(start, step, length, grid.edge_array, places)
-        found = grid.sort(chunks, distinct=len(boxes) == 1)
-        super().__init__(grid, found)
-        rows = np.stack([inside, counts, outside])
-        self._rows, self._owners = (
-            (rows, owners) if found.order is None else (rows[:, found.order], owners[found.order])
-        )
-        self._arrays = arrays
+        chunks, *rows = cut(start, step, length, grid.edge_array, places)
+        return cls(grid, grid.sort(chunks, distinct=is_single), np.stack(rows, axis=1), arrays, steps, owners)
+
+    def _pieces(self, slots: Array | None, mentions: Array) -> pieces.Pieces:
+        rows = self._rows[mentions]
+        return pieces.Pieces(slots, rows[:, 0], rows[:, 1], rows[:, 2])
 
     def copy(self, ids: Array, stack: Array, *, to_stack: bool) -> None:
         slots, mentions = self.mentions(ids)
-        boxes = pieces.Pieces(slots, *self._rows.take(mentions, axis=1))
+        boxes = self._pieces(slots, mentions)
         if len(self._arrays) == 1:
             pieces.copy(boxes, self._steps[0], self._arrays[0], stack, to_stack=to_stack)
             return
@@ -48,17 +68,22 @@ class BoxTasks(GridTasks):
         pieces.copy_each(boxes, steps, arrays, stack, to_stack=to_stack)
 
     def selected(self, ids: Array) -> Array | None:
-        return self._rows[1, ids] if self._firsts is None else None
+        return self._rows[ids, 1] if self._firsts is None else None
 
     def view(self, task: int) -> Array | None:
         if self._firsts is not None:
             return None
-        _, counts, outside = self._rows[:, task].tolist()
+        _, counts, outside = self._rows[task].tolist()
         if tuple(counts) != self.grid.edges:
             return None
         array = self._arrays[self._owners[task]]
         view: Array = array[tuple(slice(start, start + n) for start, n in zip(outside, counts, strict=True))]
         return view
+
+    def stack(self, ids: Array) -> Array | None:
+        if len(ids) == 1:
+            return super().stack(ids)
+        return pieces.whole_chunks(self._pieces(None, ids), self.grid.edges, self._arrays[0])
 
 
 def chunk_counts(start: Array, step: Array, length: Array, edge: Array) -> Array:

@@ -6,6 +6,7 @@ from typing import TypeAlias
 
 import numpy as np
 
+from codecjar.codecs.chunks import Pieces, as_list
 from codecjar.codecs.values import differs
 from codecjar.errors import CodecError, DataLossError, in_chunk
 from codecjar.pipeline.chain import Chain
@@ -55,13 +56,13 @@ class Layout:
         """Return a read-only stack of chunks that hold the fill value, in no memory."""
         return np.broadcast_to(self.fill.value, (count, *self.chunk_shape))
 
-    def decode(self, pieces: Sequence[Bytes], name_of: Callable[[int], str]) -> Array:
+    def decode(self, pieces: Pieces, name_of: Callable[[int], str]) -> Array:
         """Decode chunks into a stack, which may be read-only. An error names its chunk's key."""
         if len(pieces) > 1:
             with suppress(CodecError):  # going one by one finds the culprit
                 return self.chain.decode_many(pieces)
         chunks = []
-        for slot, piece in enumerate(pieces):
+        for slot, piece in enumerate(as_list(pieces)):
             try:
                 chunks.append(self.chain.decode(piece))
             except CodecError as error:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from codecjar.engine import boxes, pieces
-from codecjar.engine.grid import Grid, run_starts, spread_boxes
+from codecjar.engine.grid import Grid, Sorted, run_starts, spread
 from codecjar.engine.selection import Axis
 from codecjar.engine.tasks import GridTasks
 from codecjar.spec import Array
@@ -51,22 +51,29 @@ class _Runs:
         return slice(start, start + (count - 1) * self.step + 1, self.step), slice(begin, begin + count)
 
 
-class OuterTasks(GridTasks):
+def outer_tasks(grid: Grid, axes: Sequence[Axis], array: Array, *, writing: bool) -> GridTasks:
     """When `writing`, only the last mention of a repeated position counts."""
+    runs = [_Runs(axis, edge, last_only=writing) for axis, edge in zip(axes, grid.edges, strict=True)]
+    places = np.indices([len(axis.chunks) for axis in runs]).reshape(len(axes), -1)
+    chunks = np.stack([axis.chunks[place] for axis, place in zip(runs, places, strict=True)], axis=1)
+    found = grid.sort(chunks, distinct=True)
+    if any(len(axis.chunks) < axis.rows.shape[1] for axis in runs):
+        return _OuterTasks(grid, found, runs, places, array)
+    # Each chunk has one box, as when samples are picked that have a chunk each.
+    rows = np.stack([axis.rows.T[place] for axis, place in zip(runs, places, strict=True)], axis=2)
+    return boxes.BoxTasks(
+        grid, found, rows, [array], [[axis.step for axis in runs]], np.zeros(len(rows), np.intp)
+    )
 
-    def __init__(self, grid: Grid, axes: Sequence[Axis], array: Array, *, writing: bool) -> None:
-        self._axes = [
-            _Runs(axis, edge, last_only=writing) for axis, edge in zip(axes, grid.edges, strict=True)
-        ]
-        self._array = array
-        places = np.indices([len(axis.chunks) for axis in self._axes]).reshape(len(axes), -1)
-        chunks = np.stack(
-            [axis.chunks[place] for axis, place in zip(self._axes, places, strict=True)], axis=1
-        )
-        found = grid.sort(chunks, distinct=True)
+
+class _OuterTasks(GridTasks):
+    def __init__(self, grid: Grid, found: Sorted, axes: list[_Runs], places: Array, array: Array) -> None:
         super().__init__(grid, found)
+        self._axes, self._array = axes, array
         self._places = places if found.order is None else places[:, found.order]
-        self._is_dense = math.prod(axis.rows.shape[1] for axis in self._axes) > _MANY_PIECES * len(chunks)
+        self._is_dense = math.prod(axis.rows.shape[1] for axis in self._axes) > _MANY_PIECES * len(
+            self.chunks
+        )
 
     def copy(self, ids: Array, stack: Array, *, to_stack: bool) -> None:
         places = self._places[:, ids]
@@ -77,13 +84,16 @@ class OuterTasks(GridTasks):
                 (target, at), (source, origin) = (here, there) if to_stack else (there, here)
                 target[at] = source[origin]
             return
-        pairs = list(zip(self._axes, places, strict=True))
-        slots, within = spread_boxes(np.stack([axis.lengths[place] for axis, place in pairs], axis=1))
-        runs = [axis.firsts[place][slots] + within[:, i] for i, (axis, place) in enumerate(pairs)]
-        rows = np.stack(
-            [axis.rows.take(run, axis=1) for axis, run in zip(self._axes, runs, strict=True)], axis=1
-        )
-        found = pieces.Pieces(None if len(slots) == len(ids) else slots, *rows.transpose(0, 2, 1))
+        # List the pieces an axis at a time: each so far is repeated for every run of its chunk on the next.
+        slots, runs = np.arange(len(ids)), list[Array]()
+        for axis, place in zip(self._axes, places, strict=True):
+            copies, within = spread(axis.lengths[place][slots])
+            slots, runs = slots[copies], [run[copies] for run in runs]
+            runs.append(axis.firsts[place][slots] + within)
+        rows = np.empty((3, len(runs), len(slots)), np.intp)
+        for number, (axis, run) in enumerate(zip(self._axes, runs, strict=True)):
+            axis.rows.take(run, axis=1, out=rows[:, number], mode="clip")
+        found = pieces.Pieces(slots, rows[0].T, rows[1].T, rows[2].T)
         pieces.copy(found, [axis.step for axis in self._axes], self._array, stack, to_stack=to_stack)
 
     def selected(self, ids: Array) -> Array:

@@ -55,6 +55,14 @@ def copy(pieces: Pieces, steps: Sequence[int], array: Array, stack: Array, *, to
         slots, inside, counts, outside = slots[rest], inside[rest], counts[rest], outside[rest]
 
 
+def whole_chunks(pieces: Pieces, edges: tuple[int, ...], array: Array) -> Array | None:
+    """If the boxes are whole chunks, return them as a stack. That saves copying them into one."""
+    if array.dtype.hasobject or not (pieces.counts == edges).all():
+        return None
+    stack: Array = _windows(array, edges, [1] * len(edges), 0)[tuple(pieces.outside.T)]
+    return stack
+
+
 def copy_each(
     pieces: Pieces, steps: Sequence[Sequence[int]], arrays: Sequence[Array], stack: Array, *, to_stack: bool
 ) -> None:
@@ -85,4 +93,7 @@ def _windows(array: Array, size: Sequence[int], steps: Sequence[int], lead: int)
     places = [n - (count - 1) * step for n, count, step in zip(lengths, size, steps, strict=True)]
     within = [stride * step for stride, step in zip(strides, steps, strict=True)]
     shape = *array.shape[:lead], *places, *size, *array.shape[end:]
-    return as_strided(array, shape, (*array.strides[:end], *within, *array.strides[end:]))
+    strides = *array.strides[:end], *within, *array.strides[end:]
+    if array.flags.c_contiguous:  # several times as quick
+        return np.ndarray(shape, array.dtype, array, 0, strides)
+    return as_strided(array, shape, strides)

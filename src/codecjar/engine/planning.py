@@ -9,9 +9,9 @@ import numpy as np
 from codecjar._threads import BATCH_BYTES, thread_count
 from codecjar.engine.boxes import BoxTasks
 from codecjar.engine.grid import Grid
-from codecjar.engine.layout import Layout
+from codecjar.engine.layout import SMALL_CHUNK, Layout
 from codecjar.engine.listed import ListedTasks, Task
-from codecjar.engine.outer import OuterTasks
+from codecjar.engine.outer import outer_tasks
 from codecjar.engine.selection import Axis, Outer, Points, Selection
 from codecjar.engine.tasks import GridTasks, MergedTasks, PointTasks, Tasks
 from codecjar.spec import Array
@@ -19,7 +19,7 @@ from codecjar.spec import Array
 _MOST_TASKS = 4096
 """A larger selection is planned a part at a time, so that the plan's memory stays flat."""
 
-_LARGEST_BATCH = 2 * BATCH_BYTES
+_LARGEST_BATCH = 4 * BATCH_BYTES
 _LEAST_WORK = 1 << 12
 """What a chunk costs, in bytes of decoding, however small it is."""
 
@@ -42,6 +42,12 @@ class Batch(NamedTuple):
     @property
     def ids(self) -> Array:
         return np.arange(self.key_starts[0], self.key_starts[-1])
+
+    def stack_length(self, count: int, layout: Layout) -> int:
+        """Return how many of `count` chunks to code in one go, so that the stacks come out equal."""
+        if layout.chunk_bytes > SMALL_CHUNK or not count:
+            return 1
+        return -(-count // max(round(count / self.length), 1))
 
     def name_of(self, task: int) -> str:
         return self.names[int(self.key_starts.searchsorted(task, "right")) - 1]
@@ -67,7 +73,7 @@ def tasks_for_many(grid: Grid, selections: Sequence[Selection], arrays: Sequence
             views.append(selection.with_all_axes(array))
         else:
             parts.append(_plan(grid, selection, array, writing=False))
-    parts += [BoxTasks(grid, boxes, views)] if boxes else []
+    parts += [BoxTasks.of_ranges(grid, boxes, views)] if boxes else []
     return parts[0] if len(parts) == 1 else MergedTasks(parts)
 
 
@@ -76,8 +82,8 @@ def _plan(grid: Grid, selection: Selection, array: Array, *, writing: bool) -> G
         flat = array.reshape(-1, *array.shape[len(selection.shape) :])
         return PointTasks(grid, selection.coordinates, flat)
     if (ranges := _ranges(selection.axes)) is not None:
-        return BoxTasks(grid, [ranges], [selection.with_all_axes(array)])
-    return OuterTasks(grid, selection.axes, selection.with_all_axes(array), writing=writing)
+        return BoxTasks.of_ranges(grid, [ranges], [selection.with_all_axes(array)])
+    return outer_tasks(grid, selection.axes, selection.with_all_axes(array), writing=writing)
 
 
 def _ranges(axes: Sequence[Axis]) -> list[range] | None:
@@ -107,10 +113,15 @@ def batches(plans: Iterable[Tasks], layout: Layout, *, most_keys: int) -> Iterat
     work = max(layout.chunk_bytes, _LEAST_WORK)
     for tasks in plans:
         starts, total = tasks.key_starts, len(tasks.numbers) * work
-        share = total if total <= BATCH_BYTES else max(total // (4 * thread_count()), BATCH_BYTES // 2)
-        length, first = max(1, min(share, _LARGEST_BATCH) // work), 0
-        while first < len(starts) - 1:
-            stop = int(starts.searchsorted(starts[first] + length, "right")) - 1
-            stop = min(max(stop, first + 1), first + most_keys)
-            yield Batch(tasks, tasks.names(first, stop), starts[first : stop + 1], length)
-            first = stop
+        threads = 1 if total <= BATCH_BYTES else thread_count()
+        rounds = -(-total // (threads * _LARGEST_BATCH))  # so that every thread has as many batches
+        length = max(1, -(-len(tasks.numbers) // (threads * rounds)))
+        length, cuts = 1 if work > BATCH_BYTES else length, [0]
+        while cuts[-1] < len(starts) - 1:
+            stop = int(starts.searchsorted(starts[cuts[-1]] + length - 1, "right"))
+            cuts.append(min(stop, cuts[-1] + most_keys, len(starts) - 1))
+        # Threads that fill neighbouring parts of a new array wait for the same pages, so they start apart.
+        stride = -(-(len(cuts) - 1) // threads)
+        for first in range(stride):
+            for start, stop in zip(cuts[first:-1:stride], cuts[first + 1 :: stride], strict=True):
+                yield Batch(tasks, tasks.names(start, stop), starts[start : stop + 1], length)

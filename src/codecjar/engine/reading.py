@@ -6,9 +6,10 @@ from functools import partial
 import numpy as np
 
 from codecjar._threads import in_parallel
+from codecjar.codecs.chunks import Pieces, as_list
 from codecjar.engine import runs
 from codecjar.engine.cache import INDEX, Cache, Entry
-from codecjar.engine.layout import SMALL_CHUNK, Layout
+from codecjar.engine.layout import Layout
 from codecjar.engine.planning import Batch, batches
 from codecjar.engine.tasks import Tasks
 from codecjar.errors import CorruptDataError, in_chunk
@@ -80,17 +81,20 @@ class Reading:
             self.missing.update(map(batch.name_of, ids[is_absent].tolist()))
             self._deliver_absent(batch, ids[is_absent])
             ids = ids[~is_absent]
-        length = batch.length if self._layout.chunk_bytes <= SMALL_CHUNK else 1
+        self._deliver_present(batch, ids, present)
+
+    def _deliver_present(self, batch: Batch, ids: Array, present: Pieces) -> None:
+        length = batch.stack_length(len(ids), self._layout)
         in_parallel(
             lambda at: self._deliver_stack(batch, ids[at : at + length], present[at : at + length]),
             range(0, len(ids), length),
         )
 
-    def _deliver_stack(self, batch: Batch, ids: Array, pieces: Sequence[Bytes]) -> None:
+    def _deliver_stack(self, batch: Batch, ids: Array, pieces: Pieces) -> None:
         layout = self._layout
         if len(ids) == 1 and self._cache is None and (view := batch.tasks.view(int(ids[0]))) is not None:
             with in_chunk(batch.name_of(int(ids[0]))):
-                layout.chain.decode_into(pieces[0], view)
+                layout.chain.decode_into(as_list(pieces)[0], view)
             return
         stack = layout.decode(pieces, lambda slot: batch.name_of(int(ids[slot])))
         batch.tasks.copy(ids, stack, to_stack=False)
@@ -204,16 +208,14 @@ class Reading:
                     source = opened[owner]
                     assert source is not None
                     replies += await source.read(ranges)
-                pieces = part.pieces(replies)
+                pieces = part.pieces(replies, layout.chain.size)
                 await keys.compute(
-                    lambda: self._deliver(batch, ids[part.members], pieces), layout.work(len(pieces))
+                    lambda: self._deliver_present(batch, ids[part.members], pieces), layout.work(len(pieces))
                 )
 
-        longest = batch.length if keys.is_direct or whole else runs.LONGEST // max(layout.chunk_bytes, 1)
-        is_dear = not (keys.is_direct or whole)
-        await keys.each(
-            load, runs.loads(owners, places, batch.length, max(longest, 1), requests_are_dear=is_dear)
-        )
+        is_dear, length = not (keys.is_direct or whole), batch.stack_length(len(ids), layout)
+        longest = max(runs.LONGEST // max(layout.chunk_bytes, 1), 1) if is_dear else length
+        await keys.each(load, runs.loads(owners, places, length, longest, requests_are_dear=is_dear))
 
 
 def _cache_names(batch: Batch, ids: Array) -> list[tuple[str, int]]:

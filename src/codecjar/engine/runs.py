@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from codecjar.codecs.chunks import Pieces
 from codecjar.pipeline import shard
 from codecjar.spec import Array, Bytes
 
@@ -29,7 +30,16 @@ class Load(NamedTuple):
     requests: list[tuple[int, list[tuple[int, int]]]]
     spans: list[list[int]]
 
-    def pieces(self, replies: Sequence[Bytes]) -> list[Bytes]:
+    def pieces(self, replies: Sequence[Bytes], size: int | None) -> Pieces:
+        """Cut the replies into chunks. If all have one `size`, the rows of an array spare a copy."""
+        starts, stops = self.spans[1:]
+        if (
+            size
+            and len(replies) == 1
+            and starts[1:] == stops[:-1]
+            and stops == [*range(size, len(replies[0]) + 1, size)]
+        ):
+            return np.frombuffer(replies[0], np.uint8).reshape(-1, size)
         views = [memoryview(reply) for reply in replies]
         return [views[run][start:stop] for run, start, stop in zip(*self.spans, strict=True)]
 

@@ -12,7 +12,7 @@ from codecjar.engine.selection import Outer
 from codecjar.engine.tasks import Tasks
 from codecjar.engine.writing import Writing
 from codecjar.spec import Array, Bytes
-from codecjar.stores.base import Change, DirectKeys
+from codecjar.stores.base import Change, DirectKeys, Payload, own_bytes
 
 
 class _Held(DirectKeys):
@@ -22,11 +22,11 @@ class _Held(DirectKeys):
     async def get(self, keys: Sequence[str]) -> list[Bytes | None]:
         return [self.data]
 
-    async def put(self, items: Sequence[tuple[str, Bytes | None]]) -> None:
-        self.data = items[0][1]
+    async def put(self, items: Sequence[tuple[str, Payload | None]]) -> None:
+        self.data = None if (payload := items[0][1]) is None else own_bytes(payload)
 
     async def update(self, key: str, change: Change, nbytes: int | None) -> None:
-        self.data = change(self.data)
+        await self.put([(key, change(self.data))])
 
 
 def encode_key(layout: Layout, key: str, values: Array) -> Bytes | None:

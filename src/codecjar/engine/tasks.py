@@ -45,6 +45,11 @@ class Tasks(ABC):
         """Return the part of the caller's array that is a whole chunk, if the task is just that."""
         return None
 
+    def stack(self, ids: Array) -> Array | None:
+        """Return the caller's values as a stack of chunks, if each task is just a whole chunk of them."""
+        view = self.view(int(ids[0])) if len(ids) == 1 else None
+        return None if view is None else view[None]
+
     def covers(self, ids: Array) -> Array:
         """Mark the tasks that select all of their chunk that lies inside the array."""
         selected, extents = self.selected(ids), self.extents(ids)

@@ -9,13 +9,13 @@ import numpy as np
 
 from codecjar._threads import in_parallel
 from codecjar.engine.cache import Cache
-from codecjar.engine.layout import SMALL_CHUNK, Layout
+from codecjar.engine.layout import Layout
 from codecjar.engine.planning import Batch, batches
 from codecjar.engine.tasks import Tasks
 from codecjar.errors import CorruptDataError, in_chunk
 from codecjar.pipeline.shard import Shard
 from codecjar.spec import Array, Bytes
-from codecjar.stores.base import Keys
+from codecjar.stores.base import Keys, Payload
 
 _REQUESTS_A_BATCH = 8
 
@@ -100,22 +100,17 @@ class Writing:
 
     async def _write_shard(self, shard: Shard, batch: Batch) -> None:
         (name,), ids = batch.names, batch.ids
-        numbers, covered = batch.tasks.numbers[ids].tolist(), self._covers(batch, ids).tolist()
+        numbers, covered = batch.tasks.numbers[ids], self._covers(batch, ids)
 
-        def rewritten(old: Bytes | None) -> Bytes | None:
+        def rewritten(old: Bytes | None) -> Payload | None:
+            olds: list[Bytes | None] = [None] * len(ids)
             with in_chunk(name):
-                pieces = {} if old is None else shard.split(old)
-            olds = [
-                None if is_covered else pieces.get(n) for n, is_covered in zip(numbers, covered, strict=True)
-            ]
-            for number, piece in zip(numbers, self._encode(batch, ids, olds), strict=True):
-                if piece is None:
-                    pieces.pop(number, None)
-                else:
-                    pieces[number] = piece
-            return shard.join(pieces) if pieces else None
+                stored = shard.stored(old)
+            for slot in np.flatnonzero(~covered).tolist() if old is not None else ():
+                olds[slot] = stored.piece(numbers[slot])
+            return shard.rewrite(stored, numbers, self._encode(batch, ids, olds)) or None
 
-        def change(old: Bytes | None) -> Bytes | None:
+        def change(old: Bytes | None) -> Payload | None:
             if old is not None and self._field is None and batch.tasks.covers_key(ids):
                 with suppress(CorruptDataError):  # writing all of its values must still repair a shard
                     return rewritten(old)
@@ -123,7 +118,7 @@ class Writing:
             return rewritten(old)
 
         work = self._layout.work(shard.count)
-        if len(ids) == shard.count and all(covered):
+        if len(ids) == shard.count and covered.all():
             await self._keys.put([(name, await self._keys.compute(partial(rewritten, None), work))])
         else:  # like zarr, this also keeps the chunks that a shard holds beyond the array's end
             await self._keys.update(name, change, work)
@@ -131,7 +126,7 @@ class Writing:
     def _encode(self, batch: Batch, ids: Array, olds: Sequence[Bytes | None]) -> list[Bytes | None]:
         """Return the new bytes of chunks that now have these, or `None` for one that need not be stored."""
         results: list[Bytes | None] = [None] * len(ids)
-        length = batch.length if self._layout.chunk_bytes <= SMALL_CHUNK else 1
+        length = batch.stack_length(len(ids), self._layout)
 
         def encode_some(at: int) -> None:
             results[at : at + length] = self._encode_stack(
@@ -158,8 +153,8 @@ class Writing:
     ) -> Array:
         """Return the chunks as they are to be: their old values or the fill value, under the new ones."""
         layout, tasks = self._layout, batch.tasks
-        if len(ids) == 1 and self._field is None and (view := tasks.view(int(ids[0]))) is not None:
-            return view.astype(layout.dtype, copy=False)[None]
+        if self._field is None and (whole := tasks.stack(ids)) is not None:
+            return whole.astype(layout.dtype, copy=False)
         stack = np.empty((len(ids), *layout.chunk_shape), layout.dtype)
         unset = ~self._is_whole(batch, ids)
         if slots := [slot for slot, old in enumerate(olds) if old is not None]:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from codecjar.codecs.chunks import BYTE, as_list, configured_limit
+from codecjar.codecs.chunks import BYTE, Pieces, as_list, configured_limit
 from codecjar.codecs.roles import ArrayArrayCodec, BytesBytesCodec
 from codecjar.pipeline.link import Link
 from codecjar.pipeline.steps import RawBytes, Transpose
@@ -34,7 +34,7 @@ def encode(links: Sequence[Link], stack: Array) -> list[Bytes]:
     return list(as_list(chunks))
 
 
-def decode(links: Sequence[Link], pieces: Sequence[Bytes]) -> Array:
+def decode(links: Sequence[Link], pieces: Pieces) -> Array:
     """Raises whatever the links do, without saying which chunk is at fault."""
     chunks: Any = pieces
     count = len(pieces)
@@ -46,11 +46,9 @@ def decode(links: Sequence[Link], pieces: Sequence[Bytes]) -> Array:
             chunks = (
                 [step.decode_chunk(p, spec, limit=limit) for p in as_list(chunks)] if found is None else found
             )
-            if size is not None and isinstance(chunks, list) and set(map(len, chunks)) != {size}:
-                raise ValueError("a chunk has the wrong size")
+            _check_sizes(chunks, size)
         elif isinstance(step, RawBytes):
-            if not isinstance(chunks, np.ndarray) and set(map(len, chunks)) != {limit}:
-                raise ValueError("a chunk has the wrong size")
+            _check_sizes(chunks, limit)
             joined = chunks if isinstance(chunks, np.ndarray) else np.frombuffer(b"".join(chunks), BYTE)
             chunks = joined.view(step.dtype).reshape(count, *spec.shape)
         elif isinstance(step, Transpose):
@@ -65,6 +63,12 @@ def decode(links: Sequence[Link], pieces: Sequence[Bytes]) -> Array:
                     out[...] = result
     stack: Array = chunks
     return stack
+
+
+def _check_sizes(pieces: Pieces, size: int | None) -> None:
+    sizes = {pieces.shape[1]} if isinstance(pieces, np.ndarray) else set(map(len, pieces))
+    if size is not None and sizes != {size}:
+        raise ValueError("a chunk has the wrong size")
 
 
 def _is_cell_by_cell(link: Link) -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from codecjar.codecs.chunks import BYTE, UNSIZED, configured_limit, raise_decoding_error
+from codecjar.codecs.chunks import BYTE, UNSIZED, Pieces, as_list, configured_limit, raise_decoding_error
 from codecjar.codecs.plan import Plan, Scope
 from codecjar.pipeline import batching
 from codecjar.pipeline.checks import RoundTripCheck
@@ -69,13 +69,13 @@ class Chain:
             return [self.encode(stack[slot, ...]) for slot in range(len(stack))]
         return batching.encode(self.links, stack)
 
-    def decode_many(self, pieces: Sequence[Bytes]) -> Array:
+    def decode_many(self, pieces: Pieces) -> Array:
         """Decode small chunks into a stack, with the same results as `decode`."""
         if self.spec.shape and self.is_native and not self.spec.dtype.hasobject:
             with suppress(Exception):  # going one by one says what is wrong
                 return batching.decode(self.links, pieces)
         stack = np.empty((len(pieces), *self.spec.shape), self.spec.dtype)
-        for slot, piece in enumerate(pieces):
+        for slot, piece in enumerate(as_list(pieces)):
             stack[slot, ...] = self.decode(piece)
         return stack
 

@@ -2,8 +2,9 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,6 +14,20 @@ from codecjar.pipeline.fill import Fill
 from codecjar.spec import Array, ArraySpec, Bytes
 
 ABSENT = 2**64 - 1
+
+
+class Stored(NamedTuple):
+    """A shard's bytes, and its index with every entry checked."""
+
+    data: memoryview
+    places: Array
+
+    def piece(self, number: int) -> Bytes | None:
+        offset, length = self.places[number].tolist()
+        return None if offset == ABSENT else self.data[offset : offset + length]
+
+    def numbers(self) -> Array:
+        return np.flatnonzero(self.places[:, 0] != ABSENT)
 
 
 class Shard:
@@ -57,23 +72,54 @@ class Shard:
                 f"its index puts a chunk at bytes {offset} to {offset + length}, which it lacks"
             )
 
-    def split(self, data: Bytes) -> dict[int, Bytes]:
-        """Return the bytes of each stored chunk, by its number."""
+    def stored(self, data: Bytes | None) -> Stored:
+        """Read the index of a shard that is all at hand. `None` stands for an empty one."""
+        if data is None:
+            return Stored(memoryview(b""), np.full((self.count, 2), ABSENT, np.uint64))
         view = memoryview(data)
         index = self.read_index(view[: self.index_size] if self.index_at_start else view[-self.index_size :])
-        numbers = np.flatnonzero((index[:, 0] & index[:, 1]) != ABSENT)
-        places = zip(numbers.tolist(), self.locate(index, numbers, len(view)).tolist(), strict=True)
-        return {number: view[offset : offset + length] for number, (offset, length) in places}
+        self.locate(index, np.flatnonzero((index[:, 0] & index[:, 1]) != ABSENT), len(view))
+        return Stored(view, index)
+
+    def split(self, data: Bytes) -> dict[int, Bytes]:
+        """Return the bytes of each stored chunk, by its number."""
+        stored = self.stored(data)
+        places = zip((numbers := stored.numbers()).tolist(), stored.places[numbers].tolist(), strict=True)
+        return {number: stored.data[offset : offset + length] for number, (offset, length) in places}
 
     def join(self, pieces: Mapping[int, Bytes]) -> Bytes:
-        numbers = self._in_write_order(np.fromiter(pieces, np.intp, len(pieces)))
-        stored = list(map(pieces.__getitem__, numbers.tolist()))
-        lengths = np.fromiter(map(len, stored), np.uint64, len(stored))
-        index = np.full((self.count, 2), ABSENT, np.uint64)
-        index[numbers, 0] = np.cumsum(lengths) - lengths + np.uint64(self.index_at_start * self.index_size)
-        index[numbers, 1] = lengths
+        numbers = np.fromiter(pieces, np.intp, len(pieces))
+        return b"".join(self.rewrite(self.stored(None), numbers, list(pieces.values()), even_empty=True))
+
+    def rewrite(
+        self, old: Stored, numbers: Array, pieces: Sequence[Bytes | None], *, even_empty: bool = False
+    ) -> list[Bytes]:
+        """Return a shard's bytes, in parts, with some chunks replaced or removed. An empty shard has none."""
+        index = np.array(old.places, np.uint64)
+        index[numbers] = ABSENT
+        new = [slot for slot, piece in enumerate(pieces) if piece is not None]
+        fresh: list[Any] = [pieces[slot] for slot in new]
+        is_new = np.zeros(self.count, bool)
+        is_new[numbers[new]] = True
+        index[numbers[new]] = np.array([np.arange(len(fresh)), list(map(len, fresh))], np.uint64).T
+        order = self._in_write_order(np.flatnonzero(index[:, 0] != ABSENT))
+        if not len(order) and not even_empty:
+            return []
+        # A new chunk's offset is its place in `fresh`. Old neighbours that stay so are copied as one part.
+        (offsets, lengths), is_new = index[order].T, is_new[order]
+        begins = np.ones(len(order) + 1, bool)
+        begins[1:-1] = is_new[1:] | is_new[:-1] | (offsets[1:] != (offsets + lengths)[:-1])
+        firsts, lasts = begins[:-1].nonzero()[0], begins[1:].nonzero()[0]
+        runs = zip(
+            is_new[firsts].tolist(),
+            offsets[firsts].tolist(),
+            (offsets + lengths)[lasts].tolist(),
+            strict=True,
+        )
+        parts = [fresh[start] if is_fresh else old.data[start:stop] for is_fresh, start, stop in runs]
+        index[order, 0] = np.cumsum(lengths) - lengths + np.uint64(self.index_at_start * self.index_size)
         encoded = self.index.encode(index.reshape(self.index.spec.shape))
-        return b"".join([encoded, *stored] if self.index_at_start else [*stored, encoded])
+        return [encoded, *parts] if self.index_at_start else [*parts, encoded]
 
     def regions(self) -> Iterator[tuple[Any, ...]]:
         """Yield each chunk's part of the shard, as an index that gives an array even with no dimensions."""
@@ -93,6 +139,14 @@ class Shard:
         return result
 
     def _in_write_order(self, numbers: Array) -> Array:
+        """Sort ascending numbers as their chunks are to lie in the bytes."""
+        return self._order_of_all if len(numbers) == self.count else self._sorted(numbers)
+
+    @cached_property
+    def _order_of_all(self) -> Array:
+        return self._sorted(np.arange(self.count))
+
+    def _sorted(self, numbers: Array) -> Array:
         keys: list[Array] = [numbers]
         if self.grid and self._write_order == "colexicographic":
             keys = list(np.unravel_index(numbers, self.grid))

@@ -14,7 +14,14 @@ from codecjar.spec import Bytes
 
 T = TypeVar("T")
 Work: TypeAlias = Coroutine[Any, Any, T]
-Change: TypeAlias = Callable[[Bytes | None], Bytes | None]
+Payload: TypeAlias = Bytes | list[Bytes]
+"""Bytes to store, perhaps in parts, which a file can take without their being joined first."""
+Change: TypeAlias = Callable[[Bytes | None], Payload | None]
+
+
+def own_bytes(payload: Payload) -> bytes:
+    """Return a payload as bytes to keep: it may view the caller's array, or a far larger allocation."""
+    return b"".join(payload) if isinstance(payload, list) else bytes(payload)
 
 
 class Changed(Exception):
@@ -71,7 +78,7 @@ class Keys(ABC):
     async def get(self, keys: Sequence[str]) -> list[Bytes | None]: ...
 
     @abstractmethod
-    async def put(self, items: Sequence[tuple[str, Bytes | None]]) -> None:
+    async def put(self, items: Sequence[tuple[str, Payload | None]]) -> None:
         """Replace keys whatever they hold, or delete those that are given `None`."""
 
     @abstractmethod

@@ -13,7 +13,7 @@ from contextlib import contextmanager
 
 from codecjar._threads import taking_turns
 from codecjar.spec import Bytes
-from codecjar.stores.base import Change, DirectKeys, Opened, end_range
+from codecjar.stores.base import Change, DirectKeys, Opened, Payload, end_range
 from codecjar.stores.staging import BINARY, UNSUPPORTED, Staged
 
 if sys.platform == "win32":
@@ -96,7 +96,7 @@ class Folder(DirectKeys):
             file.close()
             raise
 
-    async def put(self, items: Sequence[tuple[str, Bytes | None]]) -> None:
+    async def put(self, items: Sequence[tuple[str, Payload | None]]) -> None:
         for key, data in items:
             self._put(key, data)
 
@@ -121,7 +121,7 @@ class Folder(DirectKeys):
         finally:
             file.close()
 
-    def _put(self, key: str, data: Bytes | None) -> None:
+    def _put(self, key: str, data: Payload | None) -> None:
         """Replace a key whatever it holds, or delete it."""
         path = self._root + key
         if data is None:

@@ -4,7 +4,7 @@ from collections.abc import MutableMapping, Sequence
 
 from codecjar import _zarr_compat as compat
 from codecjar.spec import Bytes
-from codecjar.stores.base import Change, DirectKeys
+from codecjar.stores.base import Change, DirectKeys, Payload, own_bytes
 from codecjar.stores.folder import thread_lock
 
 
@@ -19,7 +19,7 @@ class Memory(DirectKeys):
     async def get(self, keys: Sequence[str]) -> list[Bytes | None]:
         return list(map(self.read, keys))
 
-    async def put(self, items: Sequence[tuple[str, Bytes | None]]) -> None:
+    async def put(self, items: Sequence[tuple[str, Payload | None]]) -> None:
         for key, data in items:
             with thread_lock((id(self._mapping), key)):
                 self._set(key, data)
@@ -28,8 +28,8 @@ class Memory(DirectKeys):
         with thread_lock((id(self._mapping), key)):
             self._set(key, change(self.read(key)))
 
-    def _set(self, key: str, data: Bytes | None) -> None:
-        if data is not None:  # copied, as it may view the caller's array, or a far larger allocation
-            self._mapping[key] = compat.to_buffer(memoryview(data).tobytes())
+    def _set(self, key: str, data: Payload | None) -> None:
+        if data is not None:
+            self._mapping[key] = compat.to_buffer(own_bytes(data))
         elif key in self._mapping:
             del self._mapping[key]

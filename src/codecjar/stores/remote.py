@@ -12,7 +12,7 @@ from zarr.abc.store import ByteRequest, RangeByteRequest, SuffixByteRequest
 from codecjar import _zarr_compat as compat
 from codecjar._threads import Stopped, offload, to_the_end
 from codecjar.spec import Bytes
-from codecjar.stores.base import Change, Changed, Keys, Opened, Work
+from codecjar.stores.base import Change, Changed, Keys, Opened, Payload, Work, own_bytes
 from codecjar.stores.interrupts import interruptible, stoppable
 
 T = TypeVar("T")
@@ -48,7 +48,7 @@ class Remote(Keys):
     async def get(self, keys: Sequence[str]) -> list[Bytes | None]:
         return await self._all([self._get(key) for key in keys])
 
-    async def put(self, items: Sequence[tuple[str, Bytes | None]]) -> None:
+    async def put(self, items: Sequence[tuple[str, Payload | None]]) -> None:
         await self._all([self._put(key, data) for key, data in items])
 
     async def update(self, key: str, change: Change, nbytes: int | None) -> None:
@@ -81,13 +81,13 @@ class Remote(Keys):
             buffer = await self._source.get(key, prototype=compat.PROTOTYPE, byte_range=byte_range)
         return None if buffer is None else compat.from_buffer(buffer)
 
-    async def _put(self, key: str, data: Bytes | None) -> None:
+    async def _put(self, key: str, data: Payload | None) -> None:
         async with self._requests:
             self._check_running()
             if data is None:
                 await self._source.delete(key)
-            else:  # copied unless it is immutable: it may view the caller's array, and the store may keep it
-                await self._source.set(key, compat.to_buffer(bytes(data)))
+            else:
+                await self._source.set(key, compat.to_buffer(own_bytes(data)))
 
     async def _all(self, requests: list[Work[T]]) -> list[T]:
         """Await requests together. All have ended before the first error is raised."""

@@ -9,11 +9,12 @@ from contextlib import suppress
 from functools import cache
 from typing import Any, Self
 
-from codecjar.spec import Bytes
+from codecjar.stores.base import Payload
 
 BINARY = getattr(os, "O_BINARY", 0)
 UNSUPPORTED = {errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.ENOTSUP, errno.EPERM, errno.EINVAL}
 
+_MOST_PARTS = 1024  # for one call of writev
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 _serial = itertools.count(int.from_bytes(os.urandom(7)))
 
@@ -26,7 +27,7 @@ class Staged:
 
     __slots__ = "_data", "_descriptor", "_name", "_path"
 
-    def __init__(self, path: str, data: Bytes) -> None:
+    def __init__(self, path: str, data: Payload) -> None:
         self._path, self._data = path, data
         self._descriptor: int | None = None
         self._name: str | None = None
@@ -117,9 +118,14 @@ class Staged:
             return os.open(path, flags, 0o666)
 
     def _write(self, descriptor: int) -> None:
-        done = os.write(descriptor, self._data)
-        while done < len(self._data):
-            done += os.write(descriptor, memoryview(self._data)[done:])
+        parts = self._data if isinstance(self._data, list) else [self._data]
+        for start in range(0, len(parts), _MOST_PARTS):
+            some = parts[start : start + _MOST_PARTS]
+            done = os.writev(descriptor, some) if len(some) > 1 and hasattr(os, "writev") else 0
+            if done < sum(map(len, some)):
+                rest = memoryview(some[0] if len(some) == 1 else b"".join(some))[done:]
+                while rest:
+                    rest = rest[os.write(descriptor, rest) :]
 
 
 @cache

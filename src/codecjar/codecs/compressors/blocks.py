@@ -142,6 +142,13 @@ class Blosc(
         blosc.decompress(data, target)
         return out if out is not None and len(out) == size else target.data
 
+    def _encode_many(self, pieces: Pieces) -> Pieces | None:
+        if not isinstance(pieces, np.ndarray) or self.typesize is None:
+            return None
+        settings = self.cname.encode(), self.clevel, self.shuffle, self.blocksize, self.typesize
+        self.check_size(pieces.shape[1])
+        return [blosc.compress(piece, *settings) for piece in as_list(pieces)]
+
     def _decode_many(self, pieces: Pieces, size: int | None) -> Pieces | None:
         """Chunks of one block each, all made alike, become the blocks of one frame: one native call."""
         listed = as_list(pieces)

@@ -75,6 +75,8 @@ class GZip(_Deflate, codec_name="gzip", format_2_id="gzip", readers=ANY_ZARR):
         result = _inflate_at_once("gzip_decompress", stream, spec, limit)
         if result is not None:
             # libdeflate stops after one member, and doesn't say where. Its trailer shows the place.
+            if _occurs_only_at_end(struct.pack("<I", len(result)), stream):
+                return result
             trailer = _TRAILER.pack(library(DEFLATE).crc32(result), len(result))
             if _occurs_only_at_end(trailer, stream):
                 return result
