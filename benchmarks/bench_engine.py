@@ -41,8 +41,9 @@ def layouts(itemsize):
 
 
 class TensorStore:
-    def __init__(self, path):
-        spec = {"driver": "zarr3", "kvstore": f"file://{path}/", "context": {"file_io_sync": False}}
+    def __init__(self, path, *, sync=False):
+        url = f"file://{path}/" if isinstance(path, Path) else f"{path}/"
+        spec = {"driver": "zarr3", "kvstore": url, "context": {"file_io_sync": sync}}
         self.array = tensorstore.open(spec).result()
 
     def __getitem__(self, selection):

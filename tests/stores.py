@@ -62,14 +62,15 @@ def obstore_store(endpoint, path):
 class Watched(WrapperStore):
     """Records chunk requests, and how many were under way at once."""
 
-    def __init__(self, store):
+    def __init__(self, store, delay=0.002):
         super().__init__(store)
+        self.delay = delay
         self.gets, self.sets, self.active, self.most_active = [], [], 0, 0
 
     async def get(self, key, prototype, byte_range=None):
         self.active += 1
         self.most_active = max(self.most_active, self.active)
-        await asyncio.sleep(0.002)
+        await asyncio.sleep(self.delay if key.startswith("c/") else 0)
         result = await super().get(key, prototype, byte_range)
         self.active -= 1
         if key.startswith("c/"):

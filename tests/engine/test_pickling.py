@@ -14,6 +14,7 @@ from zarr.storage import LocalStore, MemoryStore, WrapperStore, ZipStore
 
 import codecjar as cj
 
+from http_server import Server, through_fsspec
 from stores import fsspec_store, obstore_store
 from support import needs_posix, run_python
 
@@ -217,3 +218,15 @@ def test_a_codec_of_format_2_that_the_worker_has_not_registered_travels(tmp_path
         tmp_path,
     )
     assert run_python(WORKER, tmp_path / "pickle").split() == ["78", "None", "None"]
+
+
+@pytest.mark.parametrize("zarr_format", [2, 3])
+@pytest.mark.filterwarnings("ignore:Consolidated metadata is currently not part")
+def test_a_group_keeps_its_consolidated_metadata(zarr_format, tmp_path):
+    cj.open_group(tmp_path, mode="w", zarr_format=zarr_format).create_array("in/a", data=np.arange(5))
+    zarr.consolidate_metadata(tmp_path)
+    with Server(tmp_path) as server:  # which cannot list
+        group = cj.open_group(through_fsspec(server.url), mode="r")
+        assert [name for name, _ in pickle.loads(pickle.dumps(group)).members(None)] == ["in", "in/a"]
+        inner = pickle.loads(pickle.dumps(group["in"]))
+        assert [array[...].tolist() for _, array in inner.arrays()] == [[0, 1, 2, 3, 4]]

@@ -12,7 +12,7 @@ from zarr.storage import LocalStore, WrapperStore
 import codecjar as cj
 
 from stores import fsspec_store
-from support import contents, field, needs_posix
+from support import contents, field, needs_posix, run_python
 
 pytestmark = pytest.mark.filterwarnings("ignore:Consolidated metadata")
 
@@ -240,3 +240,30 @@ def test_a_target_behind_a_link_in_the_source_overlaps_it(tmp_path):
     (tmp_path / "a/link").symlink_to(tmp_path / "real")
     with pytest.raises(cj.ConfigError, match="overlaps"):
         cj.convert(tmp_path / "a", tmp_path / "real/new")
+
+
+@pytest.mark.parametrize("kind", ["zip", "wrapped"])
+def test_conversions_side_by_side_do_not_wait_for_each_other(kind, tmp_path):
+    run_python(
+        """
+        import faulthandler, sys, numpy as np, zarr, codecjar as cj
+        from concurrent.futures import ThreadPoolExecutor
+        from zarr.storage import LocalStore, WrapperStore, ZipStore
+        faulthandler.dump_traceback_later(120, exit=True)
+        zarr.config.set({"threading.max_workers": 2})
+        kind, folder = sys.argv[1:]
+        def store(mode):
+            path = f"{folder}/a"
+            return ZipStore(path, mode=mode) if kind == "zip" else WrapperStore(LocalStore(path))
+        data = np.arange(1 << 21).reshape(64, -1)
+        with store("w") as source:
+            cj.create_array(source, data=data, chunks=(2, 1 << 15))
+        def convert(number):
+            cj.convert(store("r"), f"{folder}/{number}", codecs=[cj.LZ4()], chunks=(4, 1 << 14))
+            assert (cj.open_array(f"{folder}/{number}")[...] == data).all()
+        with ThreadPoolExecutor(4) as pool:
+            list(pool.map(convert, range(4)))
+        """,
+        kind,
+        tmp_path,
+    )

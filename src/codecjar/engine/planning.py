@@ -19,7 +19,7 @@ from codecjar.spec import Array
 _MOST_TASKS = 4096
 """A larger selection is planned a part at a time, so that the plan's memory stays flat."""
 
-_LARGEST_BATCH = 4 * BATCH_BYTES
+_LARGEST_BATCH = 8 * BATCH_BYTES
 _LEAST_WORK = 1 << 12
 """What a chunk costs, in bytes of decoding, however small it is."""
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import re
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
 from contextlib import asynccontextmanager
 from typing import Any, Protocol, TypeVar
@@ -20,6 +21,7 @@ T = TypeVar("T")
 _REQUESTS = 64
 _ZARRS_DEFAULT_REQUESTS = 10
 _BYTES_IN_FLIGHT = 128 << 20
+_ABOUT_RANGE = re.compile(r"\b(range|InvalidRange|416|non-partial|requested \d+\.\.\d+)\b", re.IGNORECASE)
 _INLINE_BYTES = 1 << 16  # less than this is coded sooner than it is handed to a thread
 
 
@@ -57,9 +59,8 @@ class Remote(Keys):
 
     async def open(self, key: str, length: int, *, at_start: bool) -> tuple[Opened, Bytes] | None:
         if self._has_ranges:
-            data = await self._get(
-                key, RangeByteRequest(0, length) if at_start else SuffixByteRequest(length)
-            )
+            wanted = RangeByteRequest(0, length) if at_start else SuffixByteRequest(length)
+            data = await self._get_part(key, wanted)
             if data is None or len(data) == length:
                 return None if data is None else (Ranged(self, key, None), data)
             # The key is cut short, or the server ignores ranges. All of it will tell which.
@@ -70,10 +71,19 @@ class Remote(Keys):
         return Ranged(self, key, version) if self._has_ranges else None
 
     async def get_range(self, key: str, start: int, stop: int, version: str | None) -> Bytes:
-        data = await self._get(key, RangeByteRequest(start, stop))
+        data = await self._get_part(key, RangeByteRequest(start, stop))
         if data is None or len(data) != stop - start:
             raise Changed(try_ranges=False)
         return data
+
+    async def _get_part(self, key: str, byte_range: ByteRequest) -> Bytes | None:
+        """A range that the server refuses is an empty one."""
+        try:
+            return await self._get(key, byte_range)
+        except Exception as error:
+            if not is_about_range(error):
+                raise
+            return b""
 
     async def _get(self, key: str, byte_range: ByteRequest | None = None) -> Bytes | None:
         async with self._requests:
@@ -172,6 +182,11 @@ class Ranged(Opened):
         return await keys._all(
             [keys.get_range(self._key, start, stop, self.version) for start, stop in ranges]
         )
+
+
+def is_about_range(error: Exception) -> bool:
+    """Clients have no class for these that sets them apart from a failed connection."""
+    return _ABOUT_RANGE.search(str(error).partition("\n")[0]) is not None
 
 
 def _raise_first(errors: list[BaseException]) -> None:

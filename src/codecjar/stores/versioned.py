@@ -7,7 +7,7 @@ from zarr.storage import ObjectStore
 from codecjar._libraries import library
 from codecjar.spec import Bytes
 from codecjar.stores.base import Changed, Opened
-from codecjar.stores.remote import Ranged, Remote
+from codecjar.stores.remote import Ranged, Remote, is_about_range
 
 _MISSING = FileNotFoundError, IsADirectoryError, NotADirectoryError
 
@@ -24,10 +24,10 @@ class Versioned(Remote):
                 data, meta = await self._end_of(key, length, at_start=at_start)
             except _MISSING:
                 return None
-            except self._errors.GenericError as error:
-                self._has_ranges = "non-partial" not in str(error)
-                if not _is_about_range(error):
+            except self._errors.BaseError as error:
+                if not is_about_range(error):
                     raise
+                self._has_ranges = not isinstance(error, self._errors.NotSupportedError)
             else:
                 if len(data) == length:
                     return Ranged(self, key, meta["e_tag"], meta["size"]), data
@@ -37,6 +37,8 @@ class Versioned(Remote):
         try:
             return await self._request(key, {"range": (0, length) if at_start else {"suffix": length}})
         except self._errors.NotSupportedError:  # Azure has no suffix requests
+            if at_start:
+                raise
             size = (await self._obstore.head_async(self._store, key))["size"]
             data, meta = await self._request(key, {"range": {"offset": max(size - length, 0)}})
             return data, meta  # had the size changed between the two, so would the length
@@ -49,8 +51,8 @@ class Versioned(Remote):
             data, meta = await self._request(key, options)
         except (self._errors.PreconditionError, *_MISSING) as error:
             raise Changed(try_ranges=True) from error
-        except self._errors.GenericError as error:
-            if _is_about_range(error) or "412" in str(error):
+        except self._errors.BaseError as error:
+            if is_about_range(error) or "412" in str(error):
                 raise Changed(try_ranges=False) from error
             raise
         if version is not None and meta["e_tag"] != version:  # a server may ignore If-Match
@@ -65,8 +67,3 @@ class Versioned(Remote):
             reply = await self._obstore.get_async(self._store, key, options=options)
             meta = reply.meta
             return memoryview(await reply.bytes_async()), meta
-
-
-def _is_about_range(error: Exception) -> bool:
-    """obstore has one class for these and for a failed connection, which must not be tried again."""
-    return "range" in str(error).partition("\n")[0].lower()
