@@ -5,9 +5,11 @@ many callers there are and however jobs nest.
 """
 
 import asyncio
+import ctypes
 import itertools
 import os
 import queue
+import sys
 import threading
 from collections.abc import Callable, Coroutine, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -15,7 +17,6 @@ from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from typing import Any, TypeVar
 
-import numpy as np
 import zarr
 
 T = TypeVar("T")
@@ -66,9 +67,7 @@ class _Pool:
 
     def grow(self, size: int) -> None:
         if not self._is_warm:
-            # Until glibc has freed one large block, it hands each batch's buffers back to the system
-            # and faults them in again for the next, which costs an eighth of a zstd write.
-            np.empty(16 << 20, np.uint8)
+            _warm_allocator()
             self._is_warm = True
         with self._lock, suppress(RuntimeError):  # no thread can start once the interpreter is exiting
             while self._threads < size:
@@ -79,6 +78,17 @@ class _Pool:
         _thread.in_pool = True
         while True:
             self.work.get()()
+
+
+def _warm_allocator() -> None:
+    """Until glibc has freed one large block, it hands each batch's buffers back to the system.
+
+    Faulting them in again for the next batch costs an eighth of a zstd write.
+    """
+    if sys.platform == "linux":
+        libc = ctypes.CDLL(None)
+        libc.malloc.restype = ctypes.c_void_p
+        libc.free(ctypes.c_void_p(libc.malloc(16 << 20)))
 
 
 _thread = _Thread()

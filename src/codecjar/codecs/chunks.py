@@ -62,6 +62,17 @@ def flat_bytes(data: Any) -> Bytes:
     return view.cast("B") if view.c_contiguous and view.nbytes else view.tobytes()
 
 
+class Adjoining(list[Bytes]):
+    """Pieces that, end to end, are all of `whole`."""
+
+    whole: Bytes
+
+
+def joined(pieces: Sequence[Bytes], before: bytes = b"", after: bytes = b"") -> bytes:
+    """Python lets go of the GIL while it joins large `bytes`, but not views of them."""
+    return b"".join((before, pieces.whole, after) if type(pieces) is Adjoining else (before, *pieces, after))
+
+
 def as_list(chunks: Pieces) -> Sequence[Bytes]:
     if not isinstance(chunks, np.ndarray):
         return chunks

@@ -85,6 +85,9 @@ class Reading:
 
     def _deliver_present(self, batch: Batch, ids: Array, present: Pieces) -> None:
         length = batch.stack_length(len(ids), self._layout)
+        if length == len(ids):
+            self._deliver_stack(batch, ids, present)
+            return
         in_parallel(
             lambda at: self._deliver_stack(batch, ids[at : at + length], present[at : at + length]),
             range(0, len(ids), length),

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from codecjar.codecs.chunks import Pieces
+from codecjar.codecs.chunks import Adjoining, Pieces
 from codecjar.pipeline import shard
 from codecjar.spec import Array, Bytes
 
@@ -33,15 +33,14 @@ class Load(NamedTuple):
     def pieces(self, replies: Sequence[Bytes], size: int | None) -> Pieces:
         """Cut the replies into chunks. If all have one `size`, the rows of an array spare a copy."""
         starts, stops = self.spans[1:]
-        if (
-            size
-            and len(replies) == 1
-            and starts[1:] == stops[:-1]
-            and stops == [*range(size, len(replies[0]) + 1, size)]
-        ):
+        if len(replies) > 1 or starts[1:] != stops[:-1] or stops[-1] != len(replies[0]):
+            views = [memoryview(reply) for reply in replies]
+            return [views[run][start:stop] for run, start, stop in zip(*self.spans, strict=True)]
+        if size and stops == [*range(size, stops[-1] + 1, size)]:
             return np.frombuffer(replies[0], np.uint8).reshape(-1, size)
-        views = [memoryview(reply) for reply in replies]
-        return [views[run][start:stop] for run, start, stop in zip(*self.spans, strict=True)]
+        pieces = Adjoining(map(memoryview(replies[0]).__getitem__, map(slice, starts, stops)))
+        pieces.whole = replies[0]
+        return pieces
 
 
 def loads(

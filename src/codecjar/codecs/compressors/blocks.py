@@ -9,7 +9,7 @@ import numpy as np
 from numcodecs import blosc, lz4
 
 from codecjar.codecs import params
-from codecjar.codecs.chunks import BYTE, UNSIZED, Pieces, TooLarge, as_list
+from codecjar.codecs.chunks import BYTE, UNSIZED, Pieces, TooLarge, as_list, joined
 from codecjar.codecs.roles import BytesBytesCodec
 from codecjar.codecs.traits import ANY_ZARR, ZARR_PYTHON, Goal
 from codecjar.errors import ConfigError, MissingDependencyError
@@ -162,13 +162,14 @@ class Blosc(
             return None
         kind = int(heads["format"][usual.argmax()])
         usual &= heads["format"] == kind
-        lengths, joined = lengths[usual], [listed[slot] for slot in np.flatnonzero(usual).tolist()]
-        table_end = _BLOSC_HEADER.size + 4 * len(joined)
+        lengths = lengths[usual]
+        alike = listed if usual.all() else [listed[slot] for slot in np.flatnonzero(usual).tolist()]
+        table_end = _BLOSC_HEADER.size + 4 * len(alike)
         starts = table_end + lengths.cumsum() - lengths + _ONE_BLOCK.itemsize
-        header = struct.pack("<4I", kind, size * len(joined), size, table_end + int(lengths.sum()))
-        blocks = np.empty((len(joined), size), BYTE)
-        blosc.decompress(b"".join((header, starts.astype("<u4").tobytes(), *joined)), blocks)
-        if len(joined) == len(listed):
+        header = struct.pack("<4I", kind, size * len(alike), size, table_end + int(lengths.sum()))
+        blocks = np.empty((len(alike), size), BYTE)
+        blosc.decompress(joined(alike, header + starts.astype("<u4").tobytes()), blocks)
+        if len(alike) == len(listed):
             return blocks
         out = np.empty((len(listed), size), BYTE)
         out[usual] = blocks

@@ -1,5 +1,6 @@
 """`Zlib` and `GZip`, on libdeflate."""
 
+import itertools
 import struct
 import zlib
 from typing import Any
@@ -8,7 +9,7 @@ import numpy as np
 
 from codecjar._libraries import library
 from codecjar.codecs import params
-from codecjar.codecs.chunks import TooLarge
+from codecjar.codecs.chunks import Pieces, TooLarge, as_list, joined
 from codecjar.codecs.roles import BytesBytesCodec
 from codecjar.codecs.traits import ANY_ZARR, ZARR_PYTHON
 from codecjar.spec import ArraySpec, Bytes
@@ -17,6 +18,7 @@ DEFLATE = "deflate>=0.8"
 
 _LARGEST = 2**31 - 1  # the binding keeps sizes in 32 bits
 _PIECE = 1 << 16
+_SMALLEST_MEMBER = 18
 _GZIP = 16 + zlib.MAX_WBITS
 _TRAILER = struct.Struct("<II")
 
@@ -87,6 +89,21 @@ class GZip(_Deflate, codec_name="gzip", format_2_id="gzip", readers=ANY_ZARR):
                 position += 1
             if position == len(stream):
                 return result
+
+    def _decode_many(self, pieces: Pieces, size: int | None) -> Pieces | None:
+        """As in `decode_chunk`, each must have its length only at its end. One search serves them all."""
+        listed = as_list(pieces)
+        if not size or min(map(len, listed)) < _SMALLEST_MEMBER:
+            return None
+        stream, ends = np.frombuffer(joined(listed), np.uint8), np.cumsum(list(map(len, listed)))
+        pattern = np.array([size], "<u4").view(np.uint8)
+        rarest = int(pattern.argmax())
+        found = (stream[rarest : len(stream) - 3 + rarest] == pattern[rarest]).nonzero()[0]
+        for offset, byte in enumerate(pattern):
+            found = found[stream[found + offset] == byte]
+        if not np.array_equal(found + 4, ends):
+            return None
+        return list(map(library(DEFLATE).gzip_decompress, listed, itertools.repeat(size)))
 
 
 def _occurs_only_at_end(pattern: bytes, stream: bytes) -> bool:

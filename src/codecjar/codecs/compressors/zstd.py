@@ -12,7 +12,7 @@ from numcodecs import zstd
 
 from codecjar._libraries import library
 from codecjar.codecs import params
-from codecjar.codecs.chunks import BYTE, Pieces, TooLarge, as_list
+from codecjar.codecs.chunks import BYTE, Pieces, TooLarge, as_list, joined
 from codecjar.codecs.roles import BytesBytesCodec
 from codecjar.codecs.traits import ANY_ZARR, Goal
 from codecjar.spec import ArraySpec, Bytes
@@ -92,7 +92,7 @@ class Zstd(
         # A cut frame could swallow the next. A last frame of our own must land at the very end.
         out = np.empty(size * len(listed) + 1, BYTE)
         out[-1] = 0
-        zstd.decompress(b"".join((*listed, _FRAME_OF_ONE)), out)
+        zstd.decompress(joined(listed, after=_FRAME_OF_ONE), out)
         return out[:-1].reshape(-1, size) if out[-1] == 1 else None
 
     def _compressor(self) -> Any:
