@@ -37,3 +37,8 @@ def write_rows(array, rows):
     for row in rows:
         for value in row + 1, 0, row + 1:  # the zero may delete the chunk
             array[row] = value
+
+
+def append_runs(array, values):
+    """Append each value three times over, and return where each run ended."""
+    return {value: array.append([value] * 3)[0] for value in values}

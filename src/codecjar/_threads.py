@@ -13,8 +13,9 @@ import sys
 import threading
 from collections.abc import Callable, Coroutine, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from contextvars import ContextVar
+from functools import partial
 from typing import Any, TypeVar
 
 import zarr
@@ -32,24 +33,42 @@ class Stopped(BaseException):
     """Unwinds a job because the one around it has failed or been cancelled."""
 
 
+def surely(work: Callable[[], T], cleanup: Callable[[], object]) -> T:
+    """Like `try` and `finally`, for a cleanup that may run twice. Ctrl-C in its midst cannot cut it short."""
+    try:
+        try:
+            return work()
+        finally:
+            cleanup()
+    except BaseException:
+        cleanup()
+        raise
+
+
 class _Job:
-    """Items that several threads work on. Jobs that begin inside its items share its condition."""
+    """Items that several threads work on. It shares no lock that Ctrl-C could leave held."""
 
     def __init__(self, parent: "_Job | None", function: Callable[[Any], Any], items: Iterator[Any]) -> None:
         self.parent, self.function, self.items = parent, function, items
         self.error: BaseException | None = None
-        self.helpers = 0
+        self.helpers: set[int] = set()
         self.has_items = True
         self.lock = threading.Lock()
-        self.changed: threading.Condition = threading.Condition() if parent is None else parent.changed
-        self.children: list[_Job] = []
+        self.news: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self.children: set[_Job] = set()
 
     def is_stopped(self) -> bool:
         return self.error is not None or (self.parent is not None and self.parent.is_stopped())
 
+    def fail(self, error: BaseException) -> None:
+        if self.error is None or isinstance(error, KeyboardInterrupt):
+            self.error = error
+
     def unfinished_descendant(self) -> "_Job | None":
-        found = (child if child.has_items else child.unfinished_descendant() for child in self.children)
-        return next(filter(None, found), None)
+        for child in list(self.children):
+            if found := child if child.has_items else child.unfinished_descendant():
+                return found
+        return None
 
 
 class _Thread(threading.local):
@@ -60,7 +79,7 @@ class _Thread(threading.local):
 class _Pool:
     def __init__(self) -> None:
         self.work: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
-        self.turn = threading.Lock()
+        self.turn = threading.RLock()  # which only its owner can release
         self._threads = 0
         self._lock = threading.Lock()
         self._is_warm = False
@@ -104,20 +123,23 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_forget_threads)
 
 
-@contextmanager
-def taking_turns() -> Iterator[None]:
-    """Wrap a burst of short calls that each release the GIL, such as reading small files.
+def in_turn(burst: Callable[[], T]) -> T:
+    """Run a burst of short calls that each release the GIL, such as reading small files.
 
     Two threads in such bursts spend most of their time waking each other. It is quicker for one to wait,
     unless the calls turn out to be slow, as on a network file system: so the wait is brief.
     """
     turn = _pool.turn
-    mine = turn.acquire(timeout=0.002)
-    try:
-        yield
-    finally:
-        if mine:
+
+    def run() -> T:
+        turn.acquire(timeout=0.002)
+        return burst()
+
+    def end() -> None:
+        with suppress(RuntimeError):
             turn.release()
+
+    return surely(run, end)
 
 
 def thread_count() -> int:
@@ -149,73 +171,84 @@ def in_parallel(function: Callable[[T], Any], items: Iterable[T]) -> None:
             function(item)
         return
     job = _Job(parent, function, itertools.chain(head, remaining))
-    try:
-        if parent is not None:
-            with job.changed:
-                parent.children.append(job)
-                job.changed.notify_all()
-        helpers = thread_count() - 1
-        _pool.grow(helpers + _thread.in_pool)
-        for _ in range(helpers):
-            _pool.work.put(lambda: _help(job))
-        _work(job)
-    except BaseException as error:
-        job.error = error
-    finally:
-        _finish(job)
+    surely(partial(_work, job, is_owner=True), partial(_finish, job, _in_job.get()))
     if job.error is not None:
         raise job.error
 
 
+def check_running() -> None:
+    """Give up the rest of an item's work, if its job has failed meanwhile."""
+    if _thread.job is not None and _thread.job.is_stopped():
+        raise Stopped
+
+
+def _announce(job: _Job) -> None:
+    if (ancestor := job.parent) is not None:
+        ancestor.children.add(job)
+    while ancestor is not None:
+        ancestor.news.put(None)
+        ancestor = ancestor.parent
+    helpers = thread_count() - 1
+    _pool.grow(helpers + _thread.in_pool)
+    for _ in range(helpers):
+        _pool.work.put(partial(_help, job))
+
+
 def _help(job: _Job) -> None:
-    with job.changed:
-        if not job.has_items:
-            return
-        job.helpers += 1
-    try:
-        _work(job)
-    finally:
-        with job.changed:
-            job.helpers -= 1
-            job.changed.notify_all()
+    me, outer, was_in_job = threading.get_ident(), _thread.job, _in_job.get()
+
+    def join() -> None:
+        job.helpers.add(me)  # before looking, so that the owner either waits or has said that it won't
+        if job.has_items:
+            _work(job)
+
+    def leave() -> None:
+        _thread.job = outer
+        _in_job.set(was_in_job)
+        job.helpers.discard(me)
+        job.news.put(None)
+
+    surely(join, leave)
 
 
-def _work(job: _Job) -> None:
-    outer, _thread.job, token = _thread.job, job, _in_job.set(True)
+def _work(job: _Job, *, is_owner: bool = False) -> None:
     try:
-        while True:
-            with job.lock:
-                mine = list(itertools.islice(job.items, 1))
-            if not mine:
-                return
-            if job.is_stopped():
-                raise Stopped
-            job.function(mine.pop())
+        if is_owner:
+            _announce(job)
+        _thread.job = job
+        _in_job.set(True)
+        while _do_one(job):
+            pass
     except BaseException as error:
-        if job.error is None or isinstance(error, KeyboardInterrupt):
-            job.error = error
-    finally:
-        job.has_items, _thread.job = False, outer
-        _in_job.reset(token)
+        job.fail(error)
+    job.has_items = False
 
 
-def _finish(job: _Job) -> None:
+def _do_one(job: _Job) -> bool:
+    with job.lock:
+        mine = list(itertools.islice(job.items, 1))
+    if not mine:
+        return False
+    check_running()
+    job.function(mine.pop())
+    return True
+
+
+def _finish(job: _Job, was_in_job: bool) -> None:
     """Wait for a job's helpers, and meanwhile help with the jobs that they have begun."""
-    while True:
+    if job.has_items:  # Ctrl-C came before it could be recorded
+        job.fail(Stopped())
+    job.has_items, _thread.job = False, job.parent
+    _in_job.set(was_in_job)
+    while job.helpers:
         try:
-            with job.changed:
-                job.has_items = False
-                job.changed.wait_for(lambda: job.helpers == 0 or job.unfinished_descendant())
-                if job.helpers == 0:
-                    if job.parent is not None and job in job.parent.children:
-                        job.parent.children.remove(job)
-                    job.items, job.function = iter(()), id  # a late helper must not keep the arrays alive
-                    return
-                descendant = job.unfinished_descendant()
-            if descendant is not None:
-                _help(descendant)
+            descendant = job.unfinished_descendant()
+            job.news.get() if descendant is None else _help(descendant)
         except BaseException as interrupt:  # Ctrl-C stops the work, but must not leave it running
-            job.error = interrupt
+            job.fail(interrupt)
+    if job.parent is not None:
+        job.parent.children.discard(job)
+    job.items, job.function = iter(()), id  # a late helper must not keep the arrays alive
 
 
 async def offload(function: Callable[[], T]) -> T:

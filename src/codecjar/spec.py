@@ -5,12 +5,12 @@ import math
 import operator
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, Self, SupportsIndex, TypeAlias
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from codecjar._cached import cached_property
 from codecjar.errors import ConfigError
 
 Array: TypeAlias = NDArray[Any]

@@ -14,7 +14,7 @@ import pytest
 import zarr
 
 import codecjar as cj
-from codecjar.stores import folder as files
+from codecjar.stores import locking
 
 from support import field, needs_posix, run_python
 from tasks import write_rows
@@ -59,18 +59,14 @@ def refuse(code):
     return call
 
 
-@pytest.mark.parametrize(
-    "lacking", ["fcntl", "flock", "link", "O_TMPFILE", "pread", "sched_getaffinity", "exchange"]
-)
+@pytest.mark.parametrize("lacking", ["fcntl", "link", "O_TMPFILE", "pread", "sched_getaffinity", "exchange"])
 def test_works_without_each_posix_call(lacking, monkeypatch, tmp_path):
     if lacking == "fcntl":
-        monkeypatch.setattr(files, "fcntl", None)
-    elif lacking == "flock":
-        monkeypatch.setattr(pytest.importorskip("fcntl"), "flock", refuse(errno.ENOSYS))
+        monkeypatch.setattr(locking, "fcntl", None)
     elif lacking == "link":
         monkeypatch.setattr(os, "link", refuse(errno.EPERM))
     elif lacking == "exchange":
-        monkeypatch.setattr("codecjar.stores.staging._renameat2", lambda: None)
+        monkeypatch.setattr("codecjar.stores.staging._renameat2", None)
     else:
         monkeypatch.delattr(os, lacking, raising=False)
     with ThreadPoolExecutor(3) as pool:

@@ -53,7 +53,7 @@ def test_resize_and_append(engine, shards, tmp_path):
 
 def test_a_shard_keeps_what_lies_beyond_the_array_as_in_stock_zarr(engine):
     array = engine.create_array({}, data=np.arange(1, 5), chunks=(1,), shards=(4,))
-    array.resize(2)
+    zarr.core.sync.sync(array.async_array.resize(2, delete_outside_chunks=False))
     array[:] = 9
     array.resize(4)
     assert array[:].tolist() == [9, 9, 3, 4]

@@ -9,6 +9,7 @@ from zarr.core.sync import sync
 from zarr.storage._common import make_store_path
 
 from codecjar._zarr_compat.arrays import (
+    as_shape,
     check_writable,
     chunk_shape_at,
     ensure_open,
@@ -21,6 +22,7 @@ from codecjar._zarr_compat.arrays import (
     regular_chunk_shape,
     stored_chunk_shape,
     stored_codecs,
+    take_shape,
     unwrapped,
 )
 from codecjar._zarr_compat.codecs import (
@@ -72,6 +74,7 @@ __all__ = [
     "ZarrSpec",
     "array_document",
     "array_metadata",
+    "as_shape",
     "carried_by",
     "carrying",
     "check_fields",
@@ -108,6 +111,7 @@ __all__ = [
     "stored_chunk_shape",
     "stored_codecs",
     "sync",
+    "take_shape",
     "to_buffer",
     "to_nd_buffer",
     "to_zarr_spec",

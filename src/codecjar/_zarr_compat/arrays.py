@@ -5,6 +5,7 @@ from typing import Any
 
 from zarr.codecs._v2 import V2Codec
 from zarr.core.chunk_key_encodings import DefaultChunkKeyEncoding, V2ChunkKeyEncoding
+from zarr.core.common import parse_shapelike
 from zarr.storage import WrapperStore
 
 
@@ -71,6 +72,18 @@ def grid_shape(array: Any) -> tuple[int, ...]:
 def chunk_shape_at(array: Any, coordinates: tuple[int, ...]) -> tuple[int, ...]:
     edges = stored_chunk_shape(array.metadata)
     return tuple(array._chunk_grid[coordinates].codec_shape) if edges is None else edges
+
+
+def take_shape(array: Any, shape: tuple[int, ...]) -> None:
+    """Give an async array another shape, and store nothing."""
+    state = {"metadata": array.metadata.update_shape(shape)}
+    if "_chunk_grid" in vars(array):
+        state["_chunk_grid"] = type(array._chunk_grid).from_metadata(state["metadata"])
+    vars(array).update(state)
+
+
+def as_shape(given: Any) -> tuple[int, ...]:
+    return tuple(map(int, parse_shapelike(given)))
 
 
 def unwrapped(store: Any) -> Any:

@@ -15,7 +15,8 @@ from codecjar.engine.planning import tasks_for, tasks_for_many
 from codecjar.engine.reading import Reading
 from codecjar.engine.selection import Outer, Points, Selection, as_values
 from codecjar.engine.writing import Writing
-from codecjar.spec import Array
+from codecjar.spec import Array, Bytes
+from codecjar.stores import durable
 from codecjar.stores.base import Keys
 from codecjar.stores.choice import direct_keys, keys_of
 
@@ -38,7 +39,14 @@ class Access:
         self._direct = direct_keys(self.store)
         self._known: tuple[Layout, Grid] | None = None
 
-    def keys(self) -> Keys:
+    def documents(self) -> dict[str, Bytes]:
+        """Return the metadata as zarr would store it."""
+        buffers = self.metadata.to_buffer_dict(compat.PROTOTYPE)
+        return {name: compat.from_buffer(buffer) for name, buffer in buffers.items()}
+
+    def keys(self, *, writing: bool = False) -> Keys:
+        if writing and durable.is_wanted(self.facts.settings):
+            return keys_of(self.store, sync=True)
         return self._direct or keys_of(self.store)
 
     async def layout(self, keys: Keys, *, writing: bool = False) -> tuple[Layout, Grid]:
@@ -90,5 +98,6 @@ class Access:
         if values.size:
             compat.check_writable(self.store)
             layout, grid = await self.layout(keys, writing=True)
-            writing = Writing(keys, layout, self.facts.caches, field=field)
+            stored_shape = self.facts.shape_reader(keys, self.prefix)
+            writing = Writing(keys, layout, self.facts.caches, field=field, stored_shape=stored_shape)
             await writing.run(tasks_for(grid, selection, values, writing=True))

@@ -2,8 +2,7 @@
 
 import json
 import operator
-import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
@@ -18,7 +17,8 @@ from codecjar.codecs.traits import Provenance
 from codecjar.engine.cache import Cache
 from codecjar.engine.layout import Layout
 from codecjar.pipeline.binding import bind
-from codecjar.stores.base import Keys
+from codecjar.spec import Bytes
+from codecjar.stores.base import DirectKeys, Keys
 
 _KEPT_INDEX_BYTES = 4 << 20
 _MOST_LAYOUTS = 256
@@ -51,6 +51,7 @@ class ArrayFacts:
     indexes: Cache = field(default_factory=lambda: Cache(_KEPT_INDEX_BYTES))
     _layouts: dict[Any, Layout] = field(default_factory=dict)
     _stored_names: set[str] | None = None
+    _last_shape: tuple[bytes, tuple[int, ...] | None] = b"", None
 
     @classmethod
     def of(cls, metadata: Any) -> Self:
@@ -122,22 +123,26 @@ class ArrayFacts:
 
         return Provenance(dtype, names, self.settings)
 
-    async def stored_shape(self, keys: Keys, prefix: str | None) -> tuple[int, ...] | None:
-        """Read the array's present shape, if its grid is regular. A pipeline hears of no resize."""
-        metadata = await _document(keys, prefix, ".zarray" if self.zarr_format == 2 else "zarr.json")
-        is_regular = metadata.get("chunk_grid", {"name": "regular"})["name"] == "regular"
-        return tuple(metadata["shape"]) if is_regular and "shape" in metadata else None
+    @property
+    def document_name(self) -> str:
+        """The key, under the array's path, that holds its shape."""
+        return ".zarray" if self.zarr_format == 2 else "zarr.json"
 
+    def shape_in(self, document: Bytes | None) -> tuple[int, ...] | None:
+        """Return the shape in the stored metadata, if its grid is regular."""
+        text, shape = self._last_shape
+        if document is not None and document != text:
+            metadata = json.loads(text := bytes(document))
+            is_regular = metadata.get("chunk_grid", {"name": "regular"})["name"] == "regular"
+            shape = tuple(map(int, metadata["shape"])) if is_regular and "shape" in metadata else None
+            self._last_shape = text, shape
+        return None if document is None else shape
 
-def extent_in(shape: tuple[int, ...], layout: Layout, key: str, number: int) -> tuple[int, ...] | None:
-    """Return the part of a chunk that lies inside an array of `shape`. A key ends in its coordinates."""
-    coordinates = [int(digits) for digits in re.findall(r"\d+", key)][-len(shape) :]
-    if not len(coordinates) == len(shape) == len(layout.chunk_shape):
-        return None
-    within: Any = [0] * len(shape) if layout.shard is None else np.unravel_index(number, layout.shard.grid)
-    axes = zip(shape, coordinates, layout.key_shape, within, layout.chunk_shape, strict=True)
-    inside = tuple(min(edge, n - at * key_edge - int(i) * edge) for n, at, key_edge, i, edge in axes)
-    return inside if min(inside, default=0) > 0 else None
+    def shape_reader(self, keys: Keys, prefix: str | None) -> Callable[[], tuple[int, ...] | None] | None:
+        """Return a way to the array's present shape, where that costs next to nothing."""
+        if prefix is None or not isinstance(keys, DirectKeys):
+            return None
+        return lambda: self.shape_in(keys.read(prefix + self.document_name))
 
 
 async def _document(keys: Keys, prefix: str | None, name: str) -> dict[str, Any]:

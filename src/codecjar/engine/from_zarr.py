@@ -8,7 +8,7 @@ import numpy as np
 from zarr.storage import StorePath
 
 from codecjar import _zarr_compat as compat
-from codecjar.engine.facts import ArrayFacts, extent_in
+from codecjar.engine.facts import ArrayFacts
 from codecjar.engine.grid import Grid
 from codecjar.engine.layout import Layout
 from codecjar.engine.listed import ListedTasks, Task, covered_shape, is_basic
@@ -19,6 +19,7 @@ from codecjar.engine.tasks import Tasks
 from codecjar.engine.writing import Writing
 from codecjar.errors import DataLossError
 from codecjar.spec import Array
+from codecjar.stores import durable
 from codecjar.stores.base import Keys
 from codecjar.stores.choice import keys_of
 from codecjar.stores.remote import Remote
@@ -61,31 +62,35 @@ async def write(facts: ArrayFacts, batch: list[Any], value: Array, drop_axes: tu
     batch = [item for item in batch if not _is_empty(item[2])]  # older zarr hands those on
     if not batch:
         return
-    call, value = _Call(facts, batch), np.asarray(value)
+    call, value = _Call(facts, batch, sync=durable.is_wanted(facts.settings)), np.asarray(value)
     await call.open_store(writing=True)
     for spec, given in call.groups:
         layout = await facts.layout(spec, call.keys, call.prefix, writing=True)
         tasks = given if value.ndim == 0 else list(map(_in_callers_order, given))
         plans = partial(_plans, layout, tasks, value, drop_axes, None)
+        stored_shape = facts.shape_reader(call.keys, call.prefix)
         try:
-            await call.keys.run_async(Writing(call.keys, layout, facts.caches).run(plans()))
-        except DataLossError as error:  # perhaps only for the padding of an edge chunk, which the shape shows
-            keys = call.fresh_keys()
-            shape = await facts.stored_shape(keys, call.prefix)
-            last = 0 if layout.shard is None else layout.shard.count - 1
-            if not shape or extent_in(shape, layout, str(error.key), last) == layout.chunk_shape:
+            writing = Writing(call.keys, layout, facts.caches, stored_shape=stored_shape)
+            await call.keys.run_async(writing.run(plans()))
+        except DataLossError:  # perhaps only for the padding of an edge chunk, which the shape shows
+            if stored_shape is not None or call.prefix is None:
                 raise
-            informed = Writing(keys, layout, facts.caches, stored_extent=partial(extent_in, shape, layout))
+            keys = call.fresh_keys()
+            (document,) = await keys.get([call.prefix + facts.document_name])
+            shape = facts.shape_in(document)
+            if not shape or not any(n % edge for n, edge in zip(shape, layout.key_shape, strict=False)):
+                raise
+            informed = Writing(keys, layout, facts.caches, stored_shape=partial(facts.shape_in, document))
             await keys.run_async(informed.run(plans()))
 
 
 class _Call:
     """Where a batch's chunks are: in a store, or in a shard that zarr's own code is working on."""
 
-    def __init__(self, facts: ArrayFacts, batch: list[Any]) -> None:
+    def __init__(self, facts: ArrayFacts, batch: list[Any], *, sync: bool = False) -> None:
         store = getattr(batch[0][0], "store", None)
         in_one_store = all(type(item[0]) is StorePath and item[0].store is store for item in batch)
-        self._store, self._batch = store if in_one_store else None, batch
+        self._store, self._batch, self._sync = store if in_one_store else None, batch, sync
         self.names = [item[0].path if in_one_store else str(i) for i, item in enumerate(batch)]
         self.keys, self.prefix = self.fresh_keys(), facts.prefix_of(self.names[0]) if in_one_store else None
         # The shape of a chunk varies on a rectilinear grid.
@@ -96,7 +101,7 @@ class _Call:
 
     def fresh_keys(self) -> Keys:
         if self._store is not None:
-            return keys_of(self._store)
+            return keys_of(self._store, sync=self._sync)
         return Remote(_Getters([item[0] for item in self._batch]), has_ranges=False)
 
     async def open_store(self, *, writing: bool) -> None:

@@ -52,6 +52,13 @@ class Layout:
             return None
         return count * self.chunk_bytes // (16 if self.chain.only_views else 1)
 
+    def chunk_extents(self, key_extent: Sequence[int], numbers: Array) -> Array:
+        """Return how much of some of a key's chunks lies within the part of it that has `key_extent`."""
+        grid = (1,) * len(key_extent) if self.shard is None else self.shard.grid
+        corners = np.stack(np.unravel_index(numbers, grid), axis=1) * self.chunk_shape
+        extents: Array = np.minimum(np.maximum(key_extent - corners, 0), self.chunk_shape)
+        return extents
+
     def absent(self, count: int) -> Array:
         """Return a read-only stack of chunks that hold the fill value, in no memory."""
         return np.broadcast_to(self.fill.value, (count, *self.chunk_shape))

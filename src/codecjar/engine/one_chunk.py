@@ -6,7 +6,7 @@ from codecjar.engine.selection import Outer
 from codecjar.errors import CodecError
 from codecjar.pipeline.shard import ABSENT, Shard
 from codecjar.spec import Array, Bytes
-from codecjar.stores.base import Keys
+from codecjar.stores.base import Changed, Keys
 
 
 async def read_one_chunk(keys: Keys, layout: Layout, grid: Grid, selection: Outer, out: Array) -> bool:
@@ -35,6 +35,8 @@ async def read_one_chunk(keys: Keys, layout: Layout, grid: Grid, selection: Oute
             layout.chain.decode_into(data, view)
         else:
             view[...] = layout.chain.decode(data)[tuple(inside)]
+    except Changed:
+        return False
     except CodecError as error:
         error.key = name
         raise
@@ -45,11 +47,8 @@ async def _from_shard(keys: Keys, shard: Shard, name: str, number: int) -> Bytes
     if (found := await keys.open(name, shard.index_size, at_start=shard.index_at_start)) is None:
         return None
     source, index = found
-    try:
-        offset, length = shard.read_index(index)[number].tolist()
-        if offset == length == ABSENT:
-            return None
-        shard.check_range(offset, length, source.size)
-        return (await source.read([(offset, offset + length)]))[0]
-    finally:
-        source.close()
+    offset, length = shard.read_index(index)[number].tolist()
+    if offset == length == ABSENT:
+        return None
+    shard.check_range(offset, length, source.size)
+    return (await source.read([(offset, offset + length)]))[0]

@@ -150,9 +150,6 @@ class Reading:
             if reused:  # someone else may have rewritten the shard since
                 raise Changed(try_ranges=True) from error
             raise
-        finally:
-            for source in filter(None, opened):
-                source.close()
 
     def _kept_index(self, name: str, numbers: Array) -> tuple[Opened, Array] | None:
         (entry,) = (
@@ -176,13 +173,9 @@ class Reading:
             self.missing.add(name)
             return None, None
         source, data = found
-        try:
-            with in_chunk(name):
-                work = 0 if shard.index.is_native else None
-                index = await self._keys.compute(partial(shard.read_index, data), work)
-        except BaseException:
-            source.close()
-            raise
+        with in_chunk(name):
+            work = 0 if shard.index.is_native else None
+            index = await self._keys.compute(partial(shard.read_index, data), work)
         if self._indexes is not None and not self._keys.is_direct and (self._cache or source.version):
             self._indexes.put([((name, INDEX), Entry(index.copy(), source.version))], self._generation)
         return source, index

@@ -120,7 +120,7 @@ class MergedTasks(GridTasks):
         assert not to_stack
         slots, mentions = self.mentions(ids)
         slots, owners = np.arange(len(ids)) if slots is None else slots, self._owners[mentions]
-        for owner in np.unique(owners).tolist():
+        for owner in sorted(set(owners.tolist())):
             mine = owners == owner
             chunks = stack if len(stack) == 1 else stack[slots[mine]]
             self._parts[owner].copy(self._own_ids[mentions[mine]], chunks, to_stack=False)

@@ -1,13 +1,13 @@
 """The one routine that writes: gather a batch's values into a stack of chunks, encode that, and store it."""
 
+import re
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import TypeAlias
 
 import numpy as np
 
-from codecjar._threads import in_parallel
+from codecjar._threads import check_running, in_parallel
 from codecjar.engine.cache import Cache
 from codecjar.engine.layout import Layout
 from codecjar.engine.planning import Batch, batches
@@ -15,12 +15,9 @@ from codecjar.engine.tasks import Tasks
 from codecjar.errors import CorruptDataError, in_chunk
 from codecjar.pipeline.shard import Shard
 from codecjar.spec import Array, Bytes
-from codecjar.stores.base import Keys, Payload
+from codecjar.stores.base import DirectKeys, Keys, Payload
 
 _REQUESTS_A_BATCH = 8
-
-StoredExtent: TypeAlias = Callable[[str, int], tuple[int, ...] | None]
-"""Gives the part of a chunk, by its key and number, that lies inside the array as the store describes it."""
 
 
 class Writing:
@@ -31,7 +28,7 @@ class Writing:
         layout: What its keys hold.
         caches: Those that must not go on serving what is replaced.
         field: The only field of a record to write.
-        stored_extent: For the tasks that don't know their chunk's extent themselves.
+        stored_shape: Gives the array's shape as it is now. The tasks may not know it, or know an old one.
     """
 
     def __init__(
@@ -41,10 +38,10 @@ class Writing:
         caches: Sequence[Cache] = (),
         *,
         field: str | None = None,
-        stored_extent: StoredExtent | None = None,
+        stored_shape: Callable[[], tuple[int, ...] | None] | None = None,
     ) -> None:
         self._keys, self._layout, self._caches = keys, layout, caches
-        self._field, self._stored_extent = field, stored_extent
+        self._field, self._stored_shape = field, stored_shape
 
     async def run(self, plans: Iterable[Tasks]) -> None:
         """Store the tasks' values."""
@@ -74,6 +71,36 @@ class Writing:
             whole[whole] = (extents == self._layout.chunk_shape).all(axis=1)
         return whole
 
+    def _stored_extents(self, batch: Batch, ids: Array) -> Array | None:
+        """Return the part of some chunks of one key that lies inside the array as it is now."""
+        layout, shape = self._layout, self._stored_shape and self._stored_shape()
+        if not shape:
+            return None
+        coordinates = list(map(int, re.findall("[0-9]+", batch.name_of(int(ids[0])))))[-len(shape) :]
+        if not len(coordinates) == len(shape) == len(layout.chunk_shape):
+            return None
+        axes = zip(shape, coordinates, layout.key_shape, strict=True)
+        return layout.chunk_extents([n - at * edge for n, at, edge in axes], batch.tasks.numbers[ids])
+
+    def _outgrown(self, batch: Batch, ids: Array) -> Array:
+        """Of tasks that cover chunks of one key, mark those whose chunk has gained cells since."""
+        own = batch.tasks.extents(ids)
+        is_edge = own is not None and (own < self._layout.chunk_shape).any()
+        stored = self._stored_extents(batch, ids) if is_edge else None
+        return np.zeros(len(ids), bool) if stored is None else (stored > own).any(axis=1)
+
+    async def _replace(
+        self, batch: Batch, items: list[tuple[str, Payload | None]], at_edge: dict[str, Array]
+    ) -> list[str]:
+        """Replace keys, but return instead those at the edge, given with their tasks, that have grown."""
+        check_running()
+        if at_edge and self._stored_shape is not None and isinstance(self._keys, DirectKeys):
+            return self._keys.replace_unless(
+                items, lambda name: name in at_edge and bool(self._outgrown(batch, at_edge[name]).any())
+            )
+        await self._keys.put(items)
+        return []
+
     async def _write_chunks(self, batch: Batch) -> None:
         keys, layout, ids = self._keys, self._layout, batch.ids
         replaced = self._covers(batch, ids)
@@ -81,12 +108,16 @@ class Writing:
             chosen = ids[replaced]
             work = partial(self._encode, batch, chosen, [None] * len(chosen))
             pieces = await keys.compute(work, layout.work(len(chosen)))
-            names = [
-                name for name, is_replaced in zip(batch.names, replaced.tolist(), strict=True) if is_replaced
-            ]
-            await keys.put(list(zip(names, pieces, strict=True)))
+            slots = np.flatnonzero(replaced).tolist()
+            edges = np.flatnonzero(replaced & ~self._is_whole(batch, ids)).tolist()
+            items = [(batch.names[slot], piece) for slot, piece in zip(slots, pieces, strict=True)]
+            at_edge = {batch.names[slot]: ids[slot : slot + 1] for slot in edges}
+            for name in await self._replace(batch, list(items), at_edge):
+                replaced[at_edge[name] - ids[0]] = False
 
         async def update(slot: int) -> None:
+            check_running()
+
             def change(old: Bytes | None) -> Bytes | None:
                 return self._encode(batch, ids[slot : slot + 1], [old])[0]
 
@@ -106,8 +137,12 @@ class Writing:
             olds: list[Bytes | None] = [None] * len(ids)
             with in_chunk(name):
                 stored = shard.stored(old)
-            for slot in np.flatnonzero(~covered).tolist() if old is not None else ():
-                olds[slot] = stored.piece(numbers[slot])
+            if old is not None:
+                merged = ~covered
+                if covered.any():
+                    merged[covered] = self._outgrown(batch, ids[covered])
+                for slot in np.flatnonzero(merged).tolist():
+                    olds[slot] = stored.piece(numbers[slot])
             return shard.rewrite(stored, numbers, self._encode(batch, ids, olds)) or None
 
         def change(old: Bytes | None) -> Payload | None:
@@ -119,9 +154,10 @@ class Writing:
 
         work = self._layout.work(shard.count)
         if len(ids) == shard.count and covered.all():
-            await self._keys.put([(name, await self._keys.compute(partial(rewritten, None), work))])
-        else:  # like zarr, this also keeps the chunks that a shard holds beyond the array's end
-            await self._keys.update(name, change, work)
+            data = await self._keys.compute(partial(rewritten, None), work)
+            if not await self._replace(batch, [(name, data)], {name: ids}):
+                return
+        await self._keys.update(name, change, work)  # like zarr, this keeps the chunks beyond the array's end
 
     def _encode(self, batch: Batch, ids: Array, olds: Sequence[Bytes | None]) -> list[Bytes | None]:
         """Return the new bytes of chunks that now have these, or `None` for one that need not be stored."""
@@ -141,10 +177,11 @@ class Writing:
             return batch.name_of(int(ids[slot]))
 
         def extent(slot: int) -> tuple[int, ...] | None:
-            number = int(batch.tasks.numbers[ids[slot]])
-            stored = None if self._stored_extent is None else self._stored_extent(name_of(slot), number)
-            own = batch.tasks.extents(ids[slot : slot + 1])
-            return stored or (None if own is None else tuple(own[0].tolist()))
+            one = ids[slot : slot + 1]
+            own = batch.tasks.extents(one)
+            stored = self._stored_extents(batch, one) if own is None or olds[slot] is not None else None
+            known = [extents[0] for extents in (own, stored) if extents is not None and extents.all()]
+            return tuple(np.max(known, axis=0).tolist()) if known else None
 
         return self._layout.encode(self._gather(batch, ids, olds, name_of), olds, extent, name_of)
 

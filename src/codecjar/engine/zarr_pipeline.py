@@ -32,15 +32,17 @@ class ZarrPipeline(compat.BatchedCodecPipeline):
     `enable` selects it, and so does `zarr.config.set({"codec_pipeline.path": "codecjar.ZarrPipeline"})`.
     """
 
-    # zarr imports this module for all its users, so the engine itself is imported on first use.
+    # zarr imports this module for all its users, so the engine itself is imported when an array is opened.
 
     __module__ = "codecjar"
 
     @classmethod
     def from_array_metadata_and_store(cls, array_metadata: Any, store: Any) -> Self:
         from codecjar.engine.facts import ArrayFacts
+        from codecjar.engine.loading import load_for
 
         codecs = compat.stored_codecs(array_metadata)
+        load_for(codecs)
         shape = compat.stored_chunk_shape(array_metadata)
         # Opening yields zarr's classes, so ours mean a new array. Older zarr showed them too little to judge.
         if shape is not None and _holds_ours(codecs):
@@ -88,6 +90,12 @@ class ZarrPipeline(compat.BatchedCodecPipeline):
     def __getstate__(self) -> dict[str, Any]:
         state = {name: value for name, value in vars(self).items() if name != "_facts"}
         return state | {"_travelling_facts": self.facts.travelling()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        from codecjar.engine.loading import load_for
+
+        vars(self).update(state)
+        load_for(self)
 
 
 def _holds_ours(codecs: Iterable[Any]) -> bool:

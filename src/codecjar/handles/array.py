@@ -8,6 +8,7 @@ from typing import Any
 import zarr
 from zarr.storage import StorePath
 
+from codecjar import _zarr_compat as compat
 from codecjar.engine.cache import Cache
 from codecjar.handles.async_array import AsyncHandle, _restore_async_array
 from codecjar.handles.indexing import KINDS, finished, one_field, parse
@@ -49,7 +50,7 @@ def _set(kind: str, inner: AsyncHandle, /, selection: Any = None, value: Any = N
     selection = options.pop("mask", selection)
     access = inner.access(writing=True) if _are_defaults(options) else None
     if access is not None and (parsed := parse(kind, selection, access)) is not None:
-        keys, field = access.keys(), one_field(fields, access.dtype)
+        keys, field = access.keys(writing=True), one_field(fields, access.dtype)
         keys.run(access.write(keys, parsed, access.values_for(parsed, value, field), field))
     else:
         _through_zarr(f"set_{kind}_selection", inner, _own_copy(selection), value, fields=fields, **options)
@@ -66,6 +67,25 @@ def _own_copy(selection: Any) -> Any:
 
 def _returning_handle(name: str, inner: AsyncHandle, /, *args: Any, **kwargs: Any) -> zarr.Array[Any]:
     return adopt(_through_zarr(name, inner, *args, **kwargs).async_array)
+
+
+def _resize(inner: AsyncHandle, /, new_shape: Any, delete_outside_chunks: bool = True) -> None:
+    if (work := inner.resize_work(new_shape, delete_outside_chunks)) is None:
+        interruptible(compat.sync, inner.resize(new_shape, delete_outside_chunks))
+    else:
+        work[0].run(work[1])
+
+
+def _append(inner: AsyncHandle, /, data: Any, axis: int = 0) -> Any:
+    work = inner.append_work(data, axis)
+    return _through_zarr("append", inner, data, axis) if work is None else work[0].run(work[1])
+
+
+def _update_attributes(inner: AsyncHandle, /, new_attributes: dict[str, Any]) -> zarr.Array[Any]:
+    if (work := inner.attributes_work(new_attributes)) is None:
+        return _returning_handle("update_attributes", inner, new_attributes)
+    work[0].run(work[1])
+    return adopt(inner)
 
 
 def _reduce(inner: AsyncHandle, protocol: int) -> Any:
@@ -85,8 +105,10 @@ _restore_array.__module__ = "codecjar"  # pickles name it there, so that this mo
 _METHODS: dict[str, Callable[..., Any]] = {
     **{f"get_{kind}_selection": partial(_get, kind) for kind in KINDS},
     **{f"set_{kind}_selection": partial(_set, kind) for kind in KINDS},
-    **{name: partial(_returning_handle, name) for name in ("with_config", "update_attributes")},
-    "append": partial(_through_zarr, "append"),
+    "with_config": partial(_returning_handle, "with_config"),
+    "update_attributes": _update_attributes,
+    "resize": _resize,
+    "append": _append,
     "__reduce_ex__": _reduce,
     "__deepcopy__": _deep_copy,
 }

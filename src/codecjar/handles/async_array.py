@@ -2,11 +2,10 @@
 
 import copy
 import dataclasses
-import itertools
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import numpy as np
 import zarr
@@ -17,14 +16,17 @@ from codecjar.codecs.opening import existing_array
 from codecjar.engine.access import Access
 from codecjar.engine.cache import Cache
 from codecjar.engine.facts import ArrayFacts
+from codecjar.engine.resizing import Resizing
+from codecjar.engine.selection import as_values
 from codecjar.engine.zarr_pipeline import ZarrPipeline
 from codecjar.handles import pickling
 from codecjar.handles.arrival import anchored, reopen_in_this_process
 from codecjar.handles.indexing import finished, parse
+from codecjar.stores.base import Keys, Work
 from codecjar.stores.choice import keys_of
 from codecjar.stores.interrupts import stoppable
 
-_BRIEF_BYTES = 1 << 18
+T = TypeVar("T")
 
 
 class AsyncHandle(zarr.AsyncArray[Any]):
@@ -133,7 +135,7 @@ class AsyncHandle(zarr.AsyncArray[Any]):
             access = self.access(writing=True) if prototype is None else None
             if access is None or (parsed := parse("basic", selection, access)) is None:
                 return await super().setitem(selection, value, prototype)
-            keys = access.keys()
+            keys = access.keys(writing=True)
             return await keys.run_async(access.write(keys, parsed, access.values_for(parsed, value)))
 
     async def _get_selection(
@@ -154,31 +156,72 @@ class AsyncHandle(zarr.AsyncArray[Any]):
         with self._operation():
             await super()._set_selection(indexer, value, prototype=prototype)
 
+    # Changing the metadata. Each `…_work` returns `None` for an array that only zarr can index.
+
+    def _alone(self, access: Access, routine: Callable[[Resizing], Work[T]]) -> tuple[Keys, Work[T]]:
+        def adopt(shape: tuple[int, ...]) -> Access:
+            with existing_array():
+                compat.take_shape(self, shape)
+            self.facts.attributes = self.metadata.attributes
+            for cache in self.facts.caches:
+                cache.forget()
+            return self.access(writing=True) or access
+
+        compat.check_writable(access.store)
+        keys = access.keys(writing=True)
+        # The handle's shape is looked at under the lock, as other threads may be changing it.
+        return keys, keys.exclusively(
+            access.prefix, lambda: routine(Resizing(self.access(writing=True) or access, keys, adopt))
+        )
+
+    def resize_work(self, new_shape: Any, delete_outside_chunks: bool) -> tuple[Keys, Work[None]] | None:
+        if (access := self.access(writing=True)) is None:
+            return None
+        shape = compat.as_shape(new_shape)
+        if len(shape) != self.ndim:
+            raise ValueError(f"the new shape {shape} must have the same number of dimensions as {self.shape}")
+        return self._alone(access, lambda resizing: resizing.resize(shape, clear=delete_outside_chunks))
+
+    def append_work(self, data: Any, axis: int) -> tuple[Keys, Work[tuple[int, ...]]] | None:
+        if (access := self.access(writing=True)) is None:
+            return None
+        if not -self.ndim <= axis < self.ndim:
+            raise ValueError(f"an array of shape {self.shape} has no axis {axis} to append along")
+        data = data if hasattr(data, "shape") else np.asarray(data, access.dtype)
+        values = as_values(data, access.dtype, tuple(data.shape))
+        return self._alone(access, lambda resizing: resizing.append(values, axis % self.ndim))
+
+    def attributes_work(self, new_attributes: dict[str, Any]) -> tuple[Keys, Work[None]] | None:
+        access = self.access(writing=True)
+        if access is None or not access.keys().is_direct:
+            return None
+        return self._alone(access, lambda resizing: resizing.update_attributes(new_attributes))
+
     async def update_attributes(self, new_attributes: dict[str, Any]) -> Self:
         with self._operation():
+            if (work := self.attributes_work(new_attributes)) is not None:
+                await work[0].run_async(work[1])
+                return self
             await self._before_saving_metadata()
             return await super().update_attributes(new_attributes)
 
     async def append(self, data: Any, axis: int = 0) -> tuple[int, ...]:
         with self._operation():
+            if (work := self.append_work(data, axis)) is not None:
+                return await work[0].run_async(work[1])
             await self._before_saving_metadata()
             return await super().append(data, axis)
 
     async def resize(self, new_shape: Any, delete_outside_chunks: bool = True) -> None:
-        self._settle()
-        await self._before_saving_metadata()
-        access, old_shape = self.access(writing=True), self.shape
-        keys = None if access is None else access.keys()
-        is_ours = access is not None and keys is not None and keys.is_direct  # zarr's delete takes no lock
-        try:
-            with existing_array():
-                await super().resize(new_shape, delete_outside_chunks and not is_ours)
-            if delete_outside_chunks and is_ours and access is not None and keys is not None:
-                outside = map(access.name, _chunks_lost(old_shape, self.shape, access.key_edges))
-                await keys.run_async(keys.put([(key, None) for key in outside]))
-        finally:
-            for cache in self.facts.caches:
-                cache.forget()
+        with self._operation():
+            if (work := self.resize_work(new_shape, delete_outside_chunks)) is not None:
+                return await work[0].run_async(work[1])
+            await self._before_saving_metadata()
+            try:
+                await super().resize(new_shape, delete_outside_chunks)
+            finally:
+                for cache in self.facts.caches:
+                    cache.forget()
 
 
 def _restore_async_array(state: dict[str, Any]) -> AsyncHandle:
@@ -190,14 +233,3 @@ def _restore_async_array(state: dict[str, Any]) -> AsyncHandle:
 
 
 _restore_async_array.__module__ = "codecjar"  # pickles name it there, so that this module can move
-
-
-def _chunks_lost(old: tuple[int, ...], new: tuple[int, ...], edges: tuple[int, ...]) -> Any:
-    before = [-(-length // max(edge, 1)) for length, edge in zip(old, edges, strict=True)]
-    kept = [
-        min(count, -(-length // max(edge, 1))) for count, length, edge in zip(before, new, edges, strict=True)
-    ]
-    for axis in range(len(old)):
-        if kept[axis] < before[axis]:
-            lost = range(kept[axis], before[axis])
-            yield from itertools.product(*map(range, kept[:axis]), lost, *map(range, before[axis + 1 :]))

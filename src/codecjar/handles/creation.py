@@ -16,6 +16,8 @@ from codecjar.engine.grid import grown, tiles
 from codecjar.errors import ConfigError
 from codecjar.handles.array import adopt
 from codecjar.spec import ArraySpec
+from codecjar.stores import durable
+from codecjar.stores.choice import keys_of
 from codecjar.stores.place import Place
 
 _SLAB, _LARGEST_SLAB = 16 << 20, 64 << 20
@@ -46,6 +48,8 @@ def create(
         array = adopt(make(**options, write_data=False), cache=cache)
     if cache is not None:  # another array may have stood here
         cache.forget()
+    if durable.is_wanted():
+        keys_of(array.store, sync=True).make_durable(f"{array.path}/".lstrip("/"))
     if data is not None and write_data:
         _copy(adopt(data), array) if is_stored else array.set_basic_selection(..., data)
     return array

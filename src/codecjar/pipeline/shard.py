@@ -3,11 +3,11 @@
 import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from codecjar._cached import cached_property
 from codecjar.errors import CorruptDataError
 from codecjar.pipeline.chain import Chain
 from codecjar.pipeline.fill import Fill

@@ -3,12 +3,12 @@
 import json
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
 import zarr.codecs
 
+from codecjar._cached import cached_property
 from codecjar._zarr_compat import enum_text
 from codecjar.codecs.base import Codec
 from codecjar.codecs.chunks import flat_bytes

@@ -7,10 +7,12 @@ suspend: they run to their end on whichever thread calls them, with no event loo
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Sequence
 from contextlib import AbstractAsyncContextManager, nullcontext
+from functools import partial
 from typing import Any, TypeAlias, TypeVar
 
 from codecjar._threads import in_parallel, offload
 from codecjar.spec import Bytes
+from codecjar.stores import holdings
 
 T = TypeVar("T")
 Work: TypeAlias = Coroutine[Any, Any, T]
@@ -33,7 +35,7 @@ class Changed(Exception):
 
 
 class Opened(ABC):
-    """One version of a key, to read ranges from.
+    """One version of a key, to read ranges from until the routine that opened it ends.
 
     Attributes:
         size: Its length, if that is known.
@@ -46,9 +48,6 @@ class Opened(ABC):
     @abstractmethod
     async def read(self, ranges: Sequence[tuple[int, int]]) -> list[Bytes]:
         """Return the bytes from each start to its stop: fewer only if `size` says that there are no more."""
-
-    def close(self) -> None:  # noqa: B027
-        pass
 
 
 class Whole(Opened):
@@ -84,6 +83,21 @@ class Keys(ABC):
     @abstractmethod
     async def update(self, key: str, change: Change, nbytes: int | None) -> None:
         """Replace a key with a function of what it holds, which is `nbytes` of work and may run again."""
+
+    async def rewrite(self, key: str, data: Bytes) -> None:
+        """Replace a key whose loss would cost more than itself, such as the metadata."""
+        await self.put([(key, data)])
+
+    async def listing(self, prefix: str, most: int) -> list[str] | None:
+        """Return the keys that begin with a prefix. `None` if that is impossible, or slower than `most`."""
+        return None
+
+    async def exclusively(self, prefix: str, routine: Callable[[], Work[T]]) -> T:
+        """Run a routine that changes an array's metadata, alone if the store can see to that."""
+        return await routine()
+
+    def make_durable(self, prefix: str) -> None:  # noqa: B027
+        """Get the metadata that zarr has written there onto the disk, if these keys sync what they write."""
 
     async def open(self, key: str, length: int, *, at_start: bool) -> tuple[Opened, Bytes] | None:
         """Open a key, and read `length` bytes at its start or its end."""
@@ -127,6 +141,34 @@ class DirectKeys(Keys):
 
     is_direct = True
 
+    @abstractmethod
+    def read(self, key: str) -> Bytes | None: ...
+
+    @abstractmethod
+    def replace_unless(
+        self, items: Sequence[tuple[str, Payload | None]], keep: Callable[[str], bool] | None
+    ) -> list[str]:
+        """Like `put`, but ask `keep` about each existing key under its lock. Return those that it kept."""
+
+    def exclude_others(self, prefix: str) -> None:
+        """Take the lock on an array's metadata, until the enclosing scope ends."""
+
+    async def get(self, keys: Sequence[str]) -> list[Bytes | None]:
+        return list(map(self.read, keys))
+
+    async def put(self, items: Sequence[tuple[str, Payload | None]]) -> None:
+        self.replace_unless(items, None)
+
+    async def rewrite(self, key: str, data: Bytes) -> None:
+        await self.update(key, lambda _: data, 0)
+
+    async def exclusively(self, prefix: str, routine: Callable[[], Work[T]]) -> T:
+        def locked() -> T:
+            self.exclude_others(prefix)
+            return self.run(routine())
+
+        return holdings.scope(locked)
+
     async def each(self, routine: Callable[[T], Work[None]], items: Iterable[T]) -> None:
         in_parallel(lambda item: self.run(routine(item)), items)
 
@@ -134,15 +176,19 @@ class DirectKeys(Keys):
         return function()
 
     def run(self, work: Work[T]) -> T:
-        try:
-            work.send(None)
-        except StopIteration as end:
-            result: T = end.value
-            return result
-        raise RuntimeError("a routine on a direct store has suspended")
+        return holdings.scope(partial(_to_its_end, work))
 
     async def run_async(self, work: Work[T], *, is_brief: bool = False) -> T:
         try:
             return self.run(work) if is_brief else await offload(lambda: self.run(work))
         finally:
             work.close()
+
+
+def _to_its_end(work: Work[T]) -> T:
+    try:
+        work.send(None)
+    except StopIteration as end:
+        result: T = end.value
+        return result
+    raise RuntimeError("a routine on a direct store has suspended")

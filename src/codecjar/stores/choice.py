@@ -11,15 +11,17 @@ from codecjar.stores.remote import Remote
 from codecjar.stores.versioned import Versioned
 
 
-def direct_keys(store: Store | None) -> DirectKeys | None:
+def direct_keys(store: Store | None, *, sync: bool = False) -> DirectKeys | None:
     """Return a way past the store's own methods. A subclass or a wrapper gets none: it has its own."""
     if type(store) is LocalStore:
-        return Folder(store.root)
+        return Folder(store.root, sync=sync)
     if type(store) is MemoryStore and isinstance(compat.memory_of(store), dict):
         return Memory(compat.memory_of(store))
     return None
 
 
-def keys_of(store: Store) -> Keys:
+def keys_of(store: Store, *, sync: bool = False) -> Keys:
     """Return a store's keys, for one call."""
-    return direct_keys(store) or (Versioned(store) if type(store) is ObjectStore else Remote(store))
+    return direct_keys(store, sync=sync) or (
+        Versioned(store) if type(store) is ObjectStore else Remote(store)
+    )

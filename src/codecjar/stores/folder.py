@@ -1,211 +1,186 @@
 """Chunk files in a local folder: replaced whole, under a lock that readers don't take.
 
-The lock is `flock` on the chunk's own file, so there are no lock files. A replaced file is another inode,
-so a writer that has waited checks that it holds the current one. A missing chunk has nothing to lock: it is
-created by a hard link, which fails if another writer got there first.
+A missing chunk has nothing to lock: it is created by a hard link, which fails if another writer was first.
 """
 
+import errno
+import itertools
 import os
-import sys
-import threading
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
 
-from codecjar._threads import taking_turns
+from codecjar._cached import cached_property
+from codecjar._threads import in_turn
 from codecjar.spec import Bytes
-from codecjar.stores.base import Change, DirectKeys, Opened, Payload, end_range
-from codecjar.stores.staging import BINARY, UNSUPPORTED, Staged
+from codecjar.stores import holdings
+from codecjar.stores.base import Change, Changed, DirectKeys, Opened, Payload, end_range
+from codecjar.stores.durable import Folders
+from codecjar.stores.files import OpenFile
+from codecjar.stores.locking import Locked, lock, lock_name
+from codecjar.stores.staging import Staged, patiently
 
-if sys.platform == "win32":
-    fcntl = None
-else:
-    import fcntl
+LOCK_SUFFIX = ".codecjar-lock"
 
 _MISSING = FileNotFoundError, NotADirectoryError, IsADirectoryError
-
-
-class _ProcessLocks:
-    """Locks between this process's threads, for where the system offers nothing better."""
-
-    def reset(self) -> None:
-        self.by_name = [threading.Lock() for _ in range(251)]
-        self.creating, self.seeking = threading.Lock(), threading.Lock()
-
-
-_process_locks = _ProcessLocks()
-_process_locks.reset()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_process_locks.reset)
-
-
-def thread_lock(name: object) -> threading.Lock:
-    return _process_locks.by_name[hash(name) % len(_process_locks.by_name)]
-
-
-class OpenFile(Opened):
-    """One version of a file, which stays the same even if the path is replaced."""
-
-    size: int
-
-    def __init__(self, descriptor: int) -> None:
-        self._descriptor = descriptor
-        self.size = os.lseek(descriptor, 0, os.SEEK_END)
-
-    async def read(self, ranges: Sequence[tuple[int, int]]) -> list[Bytes]:
-        if len(ranges) == 1:
-            return [self.read_range(ranges[0][0], ranges[0][1] - ranges[0][0])]
-        with taking_turns():
-            return [self.read_range(start, stop - start) for start, stop in ranges]
-
-    def read_range(self, start: int, length: int) -> bytes:
-        data = self._read_some(start, length)
-        while len(data) < length and (more := self._read_some(start + len(data), length - len(data))):
-            data += more
-        return data
-
-    def _read_some(self, start: int, length: int) -> bytes:
-        if hasattr(os, "pread"):
-            return os.pread(self._descriptor, min(length, 1 << 30), start)
-        with _process_locks.seeking:
-            os.lseek(self._descriptor, start, os.SEEK_SET)
-            return os.read(self._descriptor, min(length, 1 << 30))
-
-    def close(self) -> None:
-        os.close(self._descriptor)
+_MOST_TRIES = 100
 
 
 class Folder(DirectKeys):
-    """The keys of a local store."""
+    """The keys of a local store. With `sync`, a change is on the disk when its method returns."""
 
-    def __init__(self, root: os.PathLike[str]) -> None:
+    def __init__(self, root: os.PathLike[str], *, sync: bool = False) -> None:
         self._root = os.path.join(root, "")
+        self._folders = Folders(self._real_root) if sync else None
+
+    @cached_property
+    def _real_root(self) -> str:
+        """Threads that write one file must claim it by one name."""
+        return os.path.join(os.path.realpath(self._root), "")
+
+    # Reading
 
     async def get(self, keys: Sequence[str]) -> list[Bytes | None]:
-        if len(keys) == 1:
-            return [self.read(keys[0])]
-        with taking_turns():
-            return list(map(self.read, keys))
+        return [self.read(keys[0])] if len(keys) == 1 else in_turn(lambda: list(map(self.read, keys)))
 
     async def open(self, key: str, length: int, *, at_start: bool) -> tuple[Opened, Bytes] | None:
-        if (file := self._open(key)) is None:
-            return None
         try:
-            start, stop = end_range(file.size, length, at_start=at_start)
-            return file, file.read_range(start, stop - start)
-        except BaseException:
-            file.close()
-            raise
-
-    async def put(self, items: Sequence[tuple[str, Payload | None]]) -> None:
-        for key, data in items:
-            self._put(key, data)
-
-    def _open(self, key: str) -> OpenFile | None:
-        try:
-            descriptor = os.open(self._root + key, os.O_RDONLY | BINARY)
-        except _MISSING:
-            return None
-        try:
-            return OpenFile(descriptor)
-        except BaseException:
-            os.close(descriptor)
-            raise
-
-    def read(self, key: str) -> Bytes | None:
-        if (file := self._open(key)) is None:
-            return None
-        try:
-            return file.read_range(0, file.size)
-        except _MISSING:
-            return None
-        finally:
-            file.close()
-
-    def _put(self, key: str, data: Payload | None) -> None:
-        """Replace a key whatever it holds, or delete it."""
-        path = self._root + key
-        if data is None:
-            with self._locked(path) as exists:
-                if exists:
-                    os.unlink(path)
-            return
-        with Staged(path, data) as staged:
-            while not self._create(staged, path):
-                with self._locked(path) as exists:
-                    if exists:
-                        staged.swap()
-                        return
-
-    async def update(self, key: str, change: Change, nbytes: int | None) -> None:
-        """Replace a key with a function of what it holds. `change` may be called more than once."""
-        path = self._root + key
-        while True:
-            with self._locked(path) as exists:
-                data = change(self.read(key) if exists else None)
-                if data is None:
-                    if exists:
-                        os.unlink(path)
-                    return
-                with Staged(path, data) as staged:
-                    if exists:
-                        staged.replace()
-                    if exists or self._create(staged, path):
-                        return
-
-    def _create(self, staged: Staged, path: str) -> bool:
-        """Give the staged file its name, if that is free."""
-        try:
-            staged.link()
-        except FileExistsError:
-            return False
+            file = OpenFile(holdings.open_descriptor(self._root + key, os.O_RDONLY))
+            return file, file.read_range(*end_range(file.size, length, at_start=at_start))
         except OSError as error:
-            if error.errno not in UNSUPPORTED:
-                raise
-            with _process_locks.creating:  # this file system has no hard links
-                if os.path.lexists(path):
+            if self._is_missing(key, error):
+                return None
+            raise
+
+    def read(self, key: str, tries: int = _MOST_TRIES) -> Bytes | None:
+        mark = holdings.depth()
+        try:
+            file = OpenFile(holdings.open_descriptor(self._root + key, os.O_RDONLY))
+            return file.read_range(0, file.size)
+        except OSError as error:
+            if self._is_missing(key, error):
+                return None
+            raise
+        except Changed as change:
+            if not tries:
+                raise change.__cause__ or change from None
+        finally:
+            holdings.release(mark)
+        return self.read(key, tries - 1)
+
+    def _is_missing(self, key: str, error: OSError) -> bool:
+        """As for zarr, a folder is no chunk. What reading one raises depends on the file system."""
+        return isinstance(error, _MISSING) or os.path.isdir(self._root + key)
+
+    async def listing(self, prefix: str, most: int) -> list[str] | None:
+        def fail(error: OSError) -> None:
+            if not isinstance(error, _MISSING):
+                raise error
+
+        walk = os.walk(self._root + prefix, onerror=fail, followlinks=True)
+        paths = (os.path.join(folder, name) for folder, _, names in walk for name in names)
+        found = [path[len(self._root) :].replace(os.sep, "/") for path in itertools.islice(paths, most + 1)]
+        return None if len(found) > most else found
+
+    # Writing
+
+    def exclude_others(self, prefix: str) -> None:
+        lock_name(self._real_root + prefix + LOCK_SUFFIX, self._real_root)
+
+    def replace_unless(
+        self, items: Sequence[tuple[str, Payload | None]], keep: Callable[[str], bool] | None
+    ) -> list[str]:
+        kept = [key for key, data in items if not holdings.scope(partial(self._put, key, data, keep))]
+        self._sync([key for key, _ in items])
+        return kept
+
+    def _put(self, key: str, data: Payload | None, keep: Callable[[str], bool] | None) -> bool:
+        path = self._real_root + key
+        staged = None if data is None else self._staged(path, data)
+        for tries_left in range(_MOST_TRIES, -1, -1):
+            if staged is not None and self._create(staged, path, insist=not tries_left):
+                break
+            mark = holdings.depth()
+            if lock(path, self._real_root).exists:
+                if keep is not None and keep(key):
                     return False
-                staged.replace()
+                _delete(path) if staged is None else staged.swap()
+                break
+            if staged is None:
+                break
+            _refuse_folder(path)
+            holdings.release(mark)
         return True
 
-    @contextmanager
-    def _locked(self, path: str) -> Iterator[bool]:
-        """Lock the file at `path`, and say whether there is one."""
-        while fcntl is not None:
-            try:
-                descriptor = _open_for_lock(path)
-            except _MISSING:
-                if os.path.islink(path):  # a broken link, which has no file to lock
-                    break
-                yield False
-                return
-            try:
-                try:
-                    fcntl.flock(descriptor, fcntl.LOCK_EX)
-                except OSError as error:
-                    if error.errno in UNSUPPORTED:
-                        break
-                    raise
-                try:
-                    if _is_current(descriptor, path):
-                        yield True
-                        return
-                finally:
-                    fcntl.flock(descriptor, fcntl.LOCK_UN)  # closing won't do: a forked child shares the lock
-            finally:
-                os.close(descriptor)
-        with thread_lock(os.path.abspath(path)):
-            yield os.path.lexists(path)
+    async def update(self, key: str, change: Change, nbytes: int | None) -> None:
+        for tries_left in range(_MOST_TRIES, -1, -1):
+            if holdings.scope(partial(self._update, key, change, insist=not tries_left)):
+                return self._sync([key])
+
+    def _update(self, key: str, change: Change, *, insist: bool) -> bool:
+        path = self._real_root + key
+        found = lock(path, self._real_root)
+        try:
+            old = self._read_locked(key, found)
+        except Changed as error:
+            if insist:
+                raise error.__cause__ or error from None
+            return False
+        if (data := change(old)) is None:
+            if found.exists:
+                _delete(path)
+        elif found.exists:
+            self._staged(path, data).replace()
+        else:
+            _refuse_folder(path)
+            return self._create(self._staged(path, data), path, insist=insist)
+        return True
+
+    def _read_locked(self, key: str, found: Locked) -> Bytes | None:
+        if found.descriptor is None:
+            return self.read(key) if found.exists else None
+        file = OpenFile(found.descriptor)
+        return file.read_range(0, file.size)
+
+    def _staged(self, path: str, data: Payload) -> Staged:
+        return Staged(path, data, sync=self._folders is not None)
+
+    def _create(self, staged: Staged, path: str, *, insist: bool) -> bool:
+        """Give the staged file its name, if that is free. Or `insist`, on a name that only seems taken."""
+
+        def without_links() -> bool:
+            lock_name(path + LOCK_SUFFIX, self._real_root)
+            if is_free := insist or not os.path.lexists(path):
+                staged.replace()
+            return is_free
+
+        try:
+            staged.link()
+            return True
+        except OSError as error:
+            return (insist or error.errno != errno.EEXIST) and holdings.scope(without_links)
+
+    def _sync(self, keys: list[str]) -> None:
+        if self._folders is not None:
+            self._folders.sync(self._real_root + key for key in keys)
+
+    def make_durable(self, prefix: str) -> None:
+        self._sync([prefix])
 
 
-def _open_for_lock(path: str) -> int:
-    try:
-        return os.open(path, os.O_RDWR)  # NFS locks only what is open for writing
-    except PermissionError:
-        return os.open(path, os.O_RDONLY)
+def _refuse_folder(path: str) -> None:
+    if os.path.isdir(path):
+        raise IsADirectoryError(errno.EISDIR, "a folder stands where this file belongs", path)
 
 
-def _is_current(descriptor: int, path: str) -> bool:
-    try:
-        return os.path.samestat(os.fstat(descriptor), os.stat(path))
-    except FileNotFoundError:
-        return False
+def _delete(path: str) -> None:
+    with suppress(FileNotFoundError):  # by a writer that takes no lock
+        patiently(partial(os.unlink, path))
+
+
+def remove_empty_folders(top: os.PathLike[str]) -> None:
+    """Remove those under `top`. Another layout's chunk could not be written where one stands."""
+    for folder, inner, _ in os.walk(top, topdown=False):
+        for name in inner:
+            with suppress(OSError):
+                os.rmdir(os.path.join(folder, name))

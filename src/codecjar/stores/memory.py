@@ -1,11 +1,12 @@
 """The keys of zarr's `MemoryStore`."""
 
-from collections.abc import MutableMapping, Sequence
+from collections.abc import Callable, MutableMapping, Sequence
+from functools import partial
 
 from codecjar import _zarr_compat as compat
 from codecjar.spec import Bytes
+from codecjar.stores import holdings
 from codecjar.stores.base import Change, DirectKeys, Payload, own_bytes
-from codecjar.stores.folder import thread_lock
 
 
 class Memory(DirectKeys):
@@ -16,17 +17,30 @@ class Memory(DirectKeys):
         buffer = self._mapping.get(key)
         return None if buffer is None else compat.from_buffer(buffer)
 
-    async def get(self, keys: Sequence[str]) -> list[Bytes | None]:
-        return list(map(self.read, keys))
+    async def listing(self, prefix: str, most: int) -> list[str] | None:
+        return [key for key in list(self._mapping) if key.startswith(prefix)]
 
-    async def put(self, items: Sequence[tuple[str, Payload | None]]) -> None:
-        for key, data in items:
-            with thread_lock((id(self._mapping), key)):
-                self._set(key, data)
+    def exclude_others(self, prefix: str) -> None:
+        holdings.claim((id(self._mapping), prefix))
+
+    def replace_unless(
+        self, items: Sequence[tuple[str, Payload | None]], keep: Callable[[str], bool] | None
+    ) -> list[str]:
+        def is_kept(key: str, data: Payload | None) -> bool:
+            holdings.claim((id(self._mapping), key))
+            if keep is not None and key in self._mapping and keep(key):
+                return True
+            self._set(key, data)
+            return False
+
+        return [key for key, data in items if holdings.scope(partial(is_kept, key, data))]
 
     async def update(self, key: str, change: Change, nbytes: int | None) -> None:
-        with thread_lock((id(self._mapping), key)):
+        def update() -> None:
+            holdings.claim((id(self._mapping), key))
             self._set(key, change(self.read(key)))
+
+        holdings.scope(update)
 
     def _set(self, key: str, data: Payload | None) -> None:
         if data is not None:

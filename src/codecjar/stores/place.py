@@ -10,7 +10,9 @@ from zarr.storage import FsspecStore, LocalStore, MemoryStore, ObjectStore, Stor
 from codecjar import _zarr_compat as compat
 from codecjar.errors import ConfigError
 from codecjar.spec import Bytes
+from codecjar.stores import durable
 from codecjar.stores.choice import direct_keys, keys_of
+from codecjar.stores.folder import remove_empty_folders
 
 
 def join(*parts: str) -> str:
@@ -32,8 +34,15 @@ class Place:
     def put(self, items: dict[str, Bytes | None]) -> None:
         """Replace keys, or delete those given `None`."""
         compat.check_writable(self.store)
-        store = keys_of(self.store)
+        store = keys_of(self.store, sync=durable.is_wanted())
         store.run(store.put([(join(self._prefix, key), data) for key, data in items.items()]))
+
+    def clear(self) -> None:
+        """Delete every key, and the folders that held them."""
+        self.put(dict.fromkeys(self.listing()))
+        kind, parts = self._location()
+        if kind == "file":
+            remove_empty_folders(Path(*parts))
 
     def listing(self, path: str = "") -> Iterator[str]:
         """Yield every key under a path, relative to it."""

@@ -8,7 +8,7 @@ from contextlib import asynccontextmanager
 from typing import Any, Protocol, TypeVar
 
 import zarr
-from zarr.abc.store import ByteRequest, RangeByteRequest, SuffixByteRequest
+from zarr.abc.store import ByteRequest, RangeByteRequest, Store, SuffixByteRequest
 
 from codecjar import _zarr_compat as compat
 from codecjar._threads import Stopped, offload, to_the_end
@@ -56,6 +56,16 @@ class Remote(Keys):
     async def update(self, key: str, change: Change, nbytes: int | None) -> None:
         old = await self._get(key)
         await self._put(key, await self.compute(lambda: change(old), nbytes))
+
+    async def listing(self, prefix: str, most: int) -> list[str] | None:
+        if not isinstance(self._source, Store) or not self._source.supports_listing:
+            return None
+        found = []
+        async for key in self._source.list_prefix(prefix):
+            found.append(key)
+            if len(found) > most:
+                return None
+        return found
 
     async def open(self, key: str, length: int, *, at_start: bool) -> tuple[Opened, Bytes] | None:
         if self._has_ranges:

@@ -1,52 +1,43 @@
-"""A file's new bytes, complete on disk before they take its name."""
+"""A file's new bytes, complete before they take its name."""
 
 import ctypes
-import errno
 import itertools
 import os
 import sys
-from contextlib import suppress
-from functools import cache
-from typing import Any, Self
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Any
 
+from codecjar.stores import holdings
 from codecjar.stores.base import Payload
-
-BINARY = getattr(os, "O_BINARY", 0)
-UNSUPPORTED = {errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.ENOTSUP, errno.EPERM, errno.EINVAL}
+from codecjar.stores.durable import sync_descriptor
 
 _MOST_PARTS = 1024  # for one call of writev
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
+_ACCESS_DENIED, _SHARING_VIOLATION = 5, 32
+_PAUSES = [0.001 * 2**n for n in range(9)]
+
 _serial = itertools.count(int.from_bytes(os.urandom(7)))
+_renameat2: Any = getattr(ctypes.CDLL(None), "renameat2", None) if sys.platform == "linux" else None
 
 
 class Staged:
-    """Use it in a `with` block, which removes whatever is left over.
+    """Whatever is left over goes when the enclosing scope ends.
 
     On Linux the file has no name at first, which is faster, and leaves nothing behind a killed writer.
     """
 
-    __slots__ = "_data", "_descriptor", "_name", "_path"
+    __slots__ = "_data", "_descriptor", "_name", "_path", "_sync"
 
-    def __init__(self, path: str, data: Payload) -> None:
-        self._path, self._data = path, data
-        self._descriptor: int | None = None
+    def __init__(self, path: str, data: Payload, *, sync: bool) -> None:
+        self._path, self._data, self._sync = path, data, sync
         self._name: str | None = None
-
-    def __enter__(self) -> Self:
-        try:
-            if not self._write_nameless():
-                self._write_named()
-        except BaseException:
-            self.__exit__()
-            raise
-        return self
-
-    def __exit__(self, *details: object) -> None:
-        if self._descriptor is not None:
-            os.close(self._descriptor)
-        if self._name is not None:
-            with suppress(FileNotFoundError):
-                os.unlink(self._name)
+        self._descriptor = self._open_nameless()
+        if self._descriptor is None:
+            self._write_named()
+        else:
+            self._write(self._descriptor)
 
     def link(self) -> None:
         """Take the path, or raise `FileExistsError`."""
@@ -55,8 +46,7 @@ class Staged:
 
     def replace(self) -> None:
         """Take the path from the file that has it."""
-        os.replace(self._named(), self._path)
-        self._name = None
+        patiently(partial(os.replace, self._named(), self._path))
 
     def swap(self) -> None:
         """Like `replace`, for when the old bytes are of no further use.
@@ -64,28 +54,21 @@ class Staged:
         ext4 flushes a file that is renamed over another, so that a power cut cannot cost the old one. That
         takes longer than all the rest of a write. An exchange is as atomic, and is treated like a new file.
         """
-        exchange, name = _renameat2(), os.fsencode(self._named())
-        if not exchange or exchange(_AT_FDCWD, name, _AT_FDCWD, os.fsencode(self._path), _RENAME_EXCHANGE):
+        names = _AT_FDCWD, os.fsencode(self._named()), _AT_FDCWD, os.fsencode(self._path)
+        if _renameat2 is None or _renameat2(*names, _RENAME_EXCHANGE):
             self.replace()
 
     def _named(self) -> str:
-        if self._name is None:
-            self._name = self._new_name()
-            if not self._link_nameless(self._name):
-                return self._write_named()
+        if self._name is None and not self._link_nameless(self._new_name()):
+            return self._write_named()
+        assert self._name is not None
         return self._name
 
-    def _write_nameless(self) -> bool:
-        if not hasattr(os, "O_TMPFILE"):
-            return False
+    def _open_nameless(self) -> int | None:
         try:
-            self._descriptor = self._open(self._path.rpartition("/")[0] or "/", os.O_TMPFILE)
-        except OSError as error:
-            if error.errno in UNSUPPORTED or error.errno == errno.EISDIR:
-                return False
-            raise
-        self._write(self._descriptor)
-        return True
+            return self._open(os.path.dirname(self._path), os.O_TMPFILE) if hasattr(os, "O_TMPFILE") else None
+        except OSError:  # if a named file fails too, that says why
+            return None
 
     def _link_nameless(self, target: str) -> bool:
         try:
@@ -98,24 +81,23 @@ class Staged:
         return True
 
     def _write_named(self) -> str:
-        self._name = self._new_name()
-        descriptor = self._open(self._name, os.O_CREAT | os.O_EXCL)
-        try:
-            self._write(descriptor)
-        finally:
-            os.close(descriptor)
-        return self._name
+        name = self._new_name()
+        self._write(self._open(name, os.O_CREAT | os.O_EXCL))
+        holdings.close_last()
+        return name
 
     def _new_name(self) -> str:
-        return f"{self._path}.{os.getpid():x}-{next(_serial):x}.partial"  # zarr's suffix for the same thing
+        # The suffix is zarr's for the same thing.
+        self._name = f"{self._path}.{os.getpid():x}-{next(_serial):x}.partial"
+        holdings.on_release(partial(os.unlink, self._name))
+        return self._name
 
     def _open(self, path: str, flags: int) -> int:
-        flags |= os.O_WRONLY | BINARY
         try:
-            return os.open(path, flags, 0o666)
+            return holdings.open_descriptor(path, flags | os.O_WRONLY)
         except FileNotFoundError:
             os.makedirs(os.path.dirname(self._path), exist_ok=True)
-            return os.open(path, flags, 0o666)
+            return holdings.open_descriptor(path, flags | os.O_WRONLY)
 
     def _write(self, descriptor: int) -> None:
         parts = self._data if isinstance(self._data, list) else [self._data]
@@ -126,8 +108,17 @@ class Staged:
                 rest = memoryview(some[0] if len(some) == 1 else b"".join(some))[done:]
                 while rest:
                     rest = rest[os.write(descriptor, rest) :]
+        if self._sync:
+            sync_descriptor(descriptor)
 
 
-@cache
-def _renameat2() -> Any:
-    return getattr(ctypes.CDLL(None), "renameat2", None) if sys.platform == "linux" else None
+def patiently(change: Callable[[], None]) -> None:
+    """Replace or delete a file. Windows refuses while a reader or a virus scanner has it open."""
+    for pause in _PAUSES:
+        try:
+            return change()
+        except OSError as error:
+            if getattr(error, "winerror", None) not in (_ACCESS_DENIED, _SHARING_VIOLATION):
+                raise
+        time.sleep(pause)
+    return change()

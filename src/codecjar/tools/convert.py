@@ -74,7 +74,7 @@ def convert(
         counts = sum((copy.run(progress) for copy in copies), Counter[str]())
     except DataLossError:
         if mode == "new" and new.store.supports_deletes:  # it was empty, and this job can never finish
-            new.put(dict.fromkeys(new.listing()))
+            new.clear()
         raise
     if mode != "compare":
         for key, data in documents.items():

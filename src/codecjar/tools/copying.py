@@ -12,8 +12,9 @@ from codecjar._threads import in_batches
 from codecjar.codecs.values import differs, has_same_bits, raise_loss
 from codecjar.engine.grid import cells_touched, every_cell
 from codecjar.engine.layout import Layout
-from codecjar.engine.single_key import decode_key, encode_key
+from codecjar.engine.single_key import decode_key, recode_keys
 from codecjar.errors import ConfigError, CorruptDataError, in_chunk
+from codecjar.handles.many import read_many
 from codecjar.spec import Array, Bytes
 from codecjar.stores.place import Place
 from codecjar.tools.report import Progress
@@ -145,9 +146,9 @@ class Copy:
 
     def _recode(self, batch: list[tuple[int, ...]]) -> None:
         layout, jobs = self._planned.layout(), dict[str, Array]()
-        for block in batch:
-            region = self._region(block)
-            values = np.asarray(self._source.array[tuple(slice(axis.start, axis.stop) for axis in region)])
+        regions = list(map(self._region, batch))
+        boxes = [tuple(slice(axis.start, axis.stop) for axis in region) for region in regions]
+        for region, values in zip(regions, read_many(self._source.array, boxes), strict=True):
             for at in cells_touched(region, layout.key_shape):
                 corner = (
                     i * edge - axis.start for i, edge, axis in zip(at, layout.key_shape, region, strict=True)
@@ -159,16 +160,15 @@ class Copy:
         present = dict(zip(jobs, self._present(list(jobs)), strict=True))
         wanted: dict[str, Bytes | None] = {}
         for key, values in jobs.items():
+            if (data := present[key]) is not None:
+                with suppress(CorruptDataError):
+                    if has_same_bits(values, decode_key(layout, key, data, values)):
+                        wanted[key] = data
+        for key, data, decoded in recode_keys(layout, {key: jobs[key] for key in jobs if key not in wanted}):
             with in_chunk(key):
-                if (data := present[key]) is not None:
-                    with suppress(CorruptDataError):
-                        if has_same_bits(values, decode_key(layout, key, data, values)):
-                            wanted[key] = data
-                            continue
-                wanted[key] = data = encode_key(layout, key, values)
-                if data is not None:
-                    self._check(values, decode_key(layout, key, data, values))
-        self._store(wanted, decoded=True, present=list(present.values()))
+                wanted[key] = data
+                self._check(jobs[key], decoded)
+        self._store({key: wanted[key] for key in jobs}, decoded=True, present=list(present.values()))
 
     def _check(self, values: Array, decoded: Array) -> None:
         """Compare what must come back exactly. A lossy codec is held to its bound as it encodes."""

@@ -1,0 +1,190 @@
+"""Changing an array's stored shape, and with it what its chunks hold."""
+
+import itertools
+import json
+import math
+import re
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import numpy as np
+import zarr
+
+from codecjar.engine.access import Access
+from codecjar.engine.layout import Layout
+from codecjar.engine.selection import Outer
+from codecjar.errors import CorruptDataError, DataLossError, in_chunk
+from codecjar.spec import Array, Bytes
+from codecjar.stores.base import Keys, Payload
+
+Shape = tuple[int, ...]
+
+_FEW_KEYS = 1000
+_DELETES_A_BATCH = 64
+
+
+class Resizing:
+    """One call's change of shape. Its routines must run under `Keys.exclusively`.
+
+    Args:
+        access: The array as its handle knows it, which may be out of date.
+        keys: Its store.
+        adopt: Gives the handle a shape, and returns its new `Access`.
+    """
+
+    def __init__(self, access: Access, keys: Keys, adopt: Callable[[Shape], Access]) -> None:
+        self._access, self._keys, self._adopt = access, keys, adopt
+        self._key = access.prefix + access.facts.document_name
+        self._document: dict[str, Any] = {}
+
+    async def catch_up(self) -> Shape:
+        """Take on the stored shape, and return it."""
+        (data,) = await self._keys.get([self._key])
+        if data is None:  # only consolidated metadata knows of the array
+            data = self._access.documents()[self._access.facts.document_name]
+        self._document = json.loads(bytes(data))
+        shape = tuple(map(int, self._document["shape"]))
+        if len(shape) != len(self._access.shape):
+            raise ValueError(f"this array has been replaced by one of shape {shape}: open it again")
+        self._become(shape)
+        return shape
+
+    async def resize(self, shape: Shape, *, clear: bool) -> None:
+        await self.catch_up()
+        uncleared = await self._clear_beyond(shape) if clear else []
+        await self._save(shape)
+        if uncleared:
+            warnings.warn(
+                f"the cells beyond the new shape stay in {len(uncleared)} of the chunks or shards, and will "
+                f"show if the array grows again: {uncleared[0]}",
+                RuntimeWarning,
+                stacklevel=1,
+            )
+
+    async def append(self, values: Array, axis: int) -> Shape:
+        old = await self.catch_up()
+        others, given = (shape[:axis] + shape[axis + 1 :] for shape in (old, values.shape))
+        if others != given or values.ndim != len(old):
+            raise ValueError(
+                f"shape of data to append is not compatible with the array: {values.shape} and {old} must "
+                f"match on every axis but {axis}"
+            )
+        shape = (*old[:axis], old[axis] + values.shape[axis], *old[axis + 1 :])
+        region = [range(n) if at != axis else range(old[at], n) for at, n in enumerate(shape)]
+        try:
+            await self._save(shape)  # first, so that a writer with the old shape learns of the new cells
+            await self._access.write(self._keys, Outer(list(region), values.shape), values)
+        except BaseException:
+            self._keys = self._access.keys(writing=True)  # an error has stopped the others
+            with suppress(Exception):
+                if await self.catch_up() == shape:
+                    await self._clear_beyond(old)
+                    await self._save(old)
+            raise
+        return shape
+
+    async def update_attributes(self, new: dict[str, Any]) -> None:
+        """Store the handle's attributes with these. zarr would store the handle's old shape too."""
+        await self.catch_up()
+        access = self._access
+        attributes = access.metadata.attributes
+        is_apart = access.facts.zarr_format == 2
+        text = _as_json(attributes | new if is_apart else self._document | {"attributes": attributes | new})
+        await self._keys.rewrite(access.prefix + ".zattrs" if is_apart else self._key, text)
+        attributes.update(new)
+
+    def _become(self, shape: Shape) -> None:
+        if shape != self._access.shape:
+            self._access = self._adopt(shape)
+
+    async def _save(self, shape: Shape) -> None:
+        """Change nothing else: another handle may have set attributes, or another tool fields of its own."""
+        await self._keys.rewrite(self._key, _as_json(self._document | {"shape": list(shape)}))
+        self._become(shape)
+
+    async def _clear_beyond(self, shape: Shape) -> list[Exception]:
+        """Delete the keys outside a shape, and fill the rest of those on its edge. Return what hindered."""
+        access, keys, errors = self._access, self._keys, list[Exception]()
+        if all(new >= old for new, old in zip(shape, access.shape, strict=True)) or 0 in access.shape:
+            return errors
+        layout, _ = await access.layout(keys, writing=True)
+
+        async def clear(batch: list[Shape]) -> None:
+            extents = {access.name(at): _extent(shape, access.key_edges, at) for at in batch}
+            await keys.put([(key, None) for key, extent in extents.items() if min(extent) <= 0])
+            for key, extent in extents.items():
+                if min(extent) > 0:
+                    try:
+                        await keys.update(key, partial(_cut, layout, key, extent), layout.work(1 << 10))
+                    except (DataLossError, CorruptDataError) as error:
+                        errors.append(error)
+
+        affected = await self._affected(shape)
+        length = _DELETES_A_BATCH if keys.is_direct else 1
+        try:
+            await keys.each(clear, iter(lambda: list(itertools.islice(affected, length)), []))
+        finally:
+            for cache in access.facts.caches:
+                cache.forget()
+        return errors
+
+    async def _affected(self, shape: Shape) -> Iterator[Shape]:
+        """Find the keys that lose cells, from the grid or from the store's listing, whichever is shorter."""
+        access = self._access
+        axes = list(zip(access.shape, shape, access.key_edges, strict=True))
+        counts = [-(-old // edge) for old, _, edge in axes]
+        whole = [-(-old // edge) if new >= old else new // edge for old, new, edge in axes]
+        count = math.prod(counts) - math.prod(whole)
+        stored = await self._keys.listing(access.prefix, min(count, 1 << 62)) if count > _FEW_KEYS else None
+        if stored is None:
+            return itertools.chain.from_iterable(
+                _product([*map(range, whole[:axis]), range(whole[axis], n), *map(range, counts[axis + 1 :])])
+                for axis, n in enumerate(counts)
+            )
+        found = ((key, tuple(map(int, re.findall("[0-9]+", key)[-len(shape) :]))) for key in stored)
+        return (
+            at
+            for key, at in found
+            if len(at) == len(shape) and access.name(at) == key and any(map(int.__ge__, at, whole))
+        )
+
+
+def _as_json(document: dict[str, Any]) -> bytes:
+    return json.dumps(document, indent=zarr.config.get("json_indent")).encode()
+
+
+def _product(ranges: list[range]) -> Iterator[Shape]:
+    return itertools.product(*ranges) if all(ranges) else iter(())  # which would list the others first
+
+
+def _extent(shape: Shape, edges: Shape, at: Shape) -> Shape:
+    return tuple(min(edge, n - i * edge) for n, edge, i in zip(shape, edges, at, strict=True))
+
+
+def _cut(layout: Layout, key: str, extent: Shape, old: Bytes | None) -> Payload | None:
+    """Return a key's bytes with the fill value in every cell beyond `extent`."""
+    if old is None:
+        return None
+    if (shard := layout.shard) is None:
+        return _cut_chunk(layout, key, extent, old)
+    with in_chunk(key):
+        stored = shard.stored(old)
+    numbers = stored.numbers()
+    extents = layout.chunk_extents(extent, numbers)
+    is_cut = (extents < layout.chunk_shape).any(axis=1)
+    pieces = [
+        _cut_chunk(layout, key, tuple(inside), stored.piece(number)) if min(inside) else None
+        for number, inside in zip(numbers[is_cut].tolist(), extents[is_cut].tolist(), strict=True)
+    ]
+    return shard.rewrite(stored, numbers[is_cut], pieces) or None
+
+
+def _cut_chunk(layout: Layout, key: str, extent: Shape, old: Bytes | None) -> Bytes | None:
+    assert old is not None
+    stack = np.array(layout.absent(1), layout.dtype)
+    inside = tuple(map(slice, (1, *extent)))
+    stack[inside] = layout.decode([old], lambda _: key)[inside]
+    return layout.encode(stack, [old], lambda _: extent, lambda _: key)[0]

@@ -1,0 +1,128 @@
+"""The one owner of every descriptor, lock and temporary name: a stack for each thread.
+
+Whatever is taken goes on the stack first, and `scope` unwinds it however its call ends. Python raises Ctrl-C
+only between bytecodes, so a descriptor is opened and recorded, or dropped and closed, within one native call.
+Every other entry is a function that does no harm if it runs twice, or before there is anything to undo.
+"""
+
+import os
+import threading
+import time
+from collections.abc import Callable, Hashable
+from contextlib import suppress
+from functools import partial
+from typing import Any, TypeVar
+
+from codecjar._threads import surely
+
+T = TypeVar("T")
+
+BINARY = getattr(os, "O_BINARY", 0)
+
+_stacks: dict[int, list[Any]] = {}
+_claims: dict[Hashable, Any] = {}
+
+
+def _stack() -> list[Any]:
+    return _stacks.setdefault(threading.get_ident(), [])
+
+
+def depth() -> int:
+    """Return a mark for `release`."""
+    return len(_stack())
+
+
+def release(mark: int) -> None:
+    """Give up all that this thread has taken since the mark, the latest first."""
+    stack = _stack()
+    while len(stack) > mark:
+        _release_last(stack)
+
+
+def _release_last(stack: list[Any]) -> None:
+    is_descriptor = type(stack[-1]) is int
+    try:  # noqa: SIM105  (`suppress` would be a tenth of reading a small file)
+        next(map(os.close, iter(stack.pop, None))) if is_descriptor else stack[-1]()
+    except OSError:
+        pass
+    if not is_descriptor:
+        stack.pop()
+
+
+def scope(function: Callable[[], T]) -> T:
+    """Call a function, and release whatever it takes."""
+    return surely(function, partial(release, depth()))
+
+
+def open_descriptor(path: str, flags: int) -> int:
+    stack = _stack()
+    stack.extend(map(os.open, (path,), (flags | BINARY,), (0o666,)))
+    descriptor: int = stack[-1]
+    return descriptor
+
+
+def close_last() -> None:
+    """Close the descriptor that was opened last. NFS reports a failed write here."""
+    next(map(os.close, iter(_stack().pop, None)))
+
+
+def on_release(undo: Callable[[], object]) -> None:
+    _stack().append(undo)
+
+
+def claim(name: Hashable) -> None:
+    """Wait until no other thread of this process has claimed a name."""
+    mine = threading.RLock()  # which only its owner can release
+    on_release(partial(_give_up, name, mine))
+    mine.acquire()
+    while (holder := _claims.setdefault(name, mine)) is not mine:
+        with holder:
+            if _claims.get(name) is holder:  # only its owner gets this far
+                raise RuntimeError(f"{name} is being written by the call that this one has interrupted")
+
+
+def _give_up(name: Hashable, mine: Any) -> None:
+    if _claims.get(name) is mine:
+        del _claims[name]
+    with suppress(RuntimeError):
+        mine.release()
+
+
+class _Forks:
+    begun = ended = 0
+
+
+def open_unshared(path: str, flags: int) -> int:
+    """Open a file to lock. A child that is forked before it is on the stack would keep it, and the lock."""
+    mark = depth()
+    for _ in range(20):
+        ended, descriptor = _Forks.ended, open_descriptor(path, flags)
+        if _Forks.begun == ended:
+            return descriptor
+        release(mark)
+        time.sleep(0.0005)
+    _Forks.ended = _Forks.begun  # Ctrl-C has cost us a hook
+    return open_descriptor(path, flags)
+
+
+def _before_fork() -> None:
+    _Forks.begun += 1
+
+
+def _in_parent() -> None:
+    _Forks.ended = min(_Forks.ended + 1, _Forks.begun)
+
+
+def _in_child() -> None:
+    """Close the copies, and undo nothing: the locks and the names are still the parent's."""
+    for stack in _stacks.values():
+        for descriptor in [entry for entry in stack if type(entry) is int]:
+            with suppress(OSError):
+                os.close(descriptor)
+        stack.clear()
+    _claims.clear()
+    _Forks.ended = _Forks.begun
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_before_fork, after_in_parent=_in_parent, after_in_child=_in_child)

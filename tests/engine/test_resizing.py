@@ -1,0 +1,189 @@
+"""Growing, shrinking and appending, with handles that know an older shape."""
+
+import asyncio
+import json
+import multiprocessing
+import pickle
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import zarr
+from hypothesis import given
+from hypothesis import strategies as st
+from zarr.storage import LocalStore, MemoryStore, WrapperStore
+
+import codecjar as cj
+
+from support import contents, field
+from tasks import append_runs
+
+LAYOUTS = {
+    "chunk": {"chunks": (10,)},
+    "format 2": {"chunks": (10,), "zarr_format": 2},
+    "shard": {"chunks": (2,), "shards": (10,)},
+    "shard of one": {"chunks": (10,), "shards": (10,)},
+    "shard with every chunk in use": {"chunks": (4,), "shards": (8,)},
+}
+layouts = pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)
+
+
+@layouts
+@pytest.mark.parametrize("value", [2, 0])
+@pytest.mark.parametrize("selection", [np.s_[0:5], ..., np.arange(5)], ids=["slice", "all", "list"])
+@pytest.mark.parametrize("in_memory", [False, True])
+def test_an_old_shape_erases_nothing_beyond_it(engine, layout, value, selection, in_memory, tmp_path):
+    store = MemoryStore() if in_memory else tmp_path
+    array = engine.create_array(store, name="g/7", data=np.ones(5, "i4"), **layout)
+    old = engine.open_array(store, path="g/7")
+    array.append([7, 8, 9])
+    old[selection] = value
+    assert array[...].tolist() == [value] * 5 + [7, 8, 9]
+
+
+@pytest.mark.parametrize("shards", [None, (8, 8)])
+def test_an_old_shape_on_several_axes(engine, shards, tmp_path):
+    model = field((11, 13))
+    array = engine.create_array(tmp_path, data=model[:6, :7], chunks=(4, 4), shards=shards)
+    old = pickle.loads(pickle.dumps(array))
+    array.append(model[6:, :7])
+    array.append(model[:, 7:], axis=1)
+    old[...] = model[:6, :7] = 3
+    np.testing.assert_array_equal(array[...], model)
+
+
+@layouts
+def test_an_old_handle_sets_attributes_and_appends_after_the_others(layout, tmp_path):
+    array, old = cj.create_array(tmp_path, data=np.ones(5, "i4"), **layout), cj.open_array(tmp_path)
+    array.append([7, 8])
+    old.attrs["units"] = "K"
+    assert zarr.open_array(tmp_path).shape == (7,)
+    assert old.append([9]) == (8,)
+    assert array.append([6]) == (9,)
+    stock = zarr.open_array(tmp_path)
+    assert (stock[5:].tolist(), dict(stock.attrs)) == ([7, 8, 9, 6], {"units": "K"})
+
+
+def test_an_old_handle_never_pads_over_new_cells(tmp_path):
+    array = cj.create_array(tmp_path, data=np.full(5, 280.0), chunks=(10,), fill_value=280.0,
+                            filters=[cj.FixedScaleOffset(280, 100, astype="i2")])  # fmt: skip
+    document = json.loads((tmp_path / "zarr.json").read_text()) | {"fill_value": -1e9}  # as others write
+    (tmp_path / "zarr.json").write_text(json.dumps(document))
+    array, old = cj.open_array(tmp_path), cj.open_array(tmp_path)
+    array[...] = 281
+    array.append([282, 283])
+    old[1] = 284
+    old[...] = old[...] + 1
+    assert array[...].tolist() == [282, 285, 282, 282, 282, 282, 283]
+
+
+@pytest.mark.parametrize("layout", [LAYOUTS["format 2"], LAYOUTS["shard"]], ids=["format 2", "shard"])
+@pytest.mark.parametrize("workers", ["threads", "threads in memory", "processes"])
+def test_appenders_keep_all_their_values_together(layout, workers, tmp_path):
+    store = MemoryStore() if "memory" in workers else tmp_path
+    array = cj.create_array(store, shape=0, dtype="i4", **layout)
+    spawn = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(3, spawn) if workers == "processes" else ThreadPoolExecutor(3) as pool:
+        ends = list(pool.map(append_runs, [array] * 3, [range(i, 61, 3) for i in (1, 2, 3)]))
+    stored = zarr.open_array(store)[...]
+    assert len(stored) == 180
+    assert all((stored[end - 3 : end] == value).all() for found in ends for value, end in found.items())
+    assert not [name for name in contents(tmp_path) if "lock" in name]
+
+
+def test_the_async_array_appends_alike(tmp_path):
+    inner = cj.create_array(tmp_path, shape=0, chunks=(4,), dtype="i4").async_array
+
+    async def append():
+        await asyncio.gather(*(inner.append([value] * 3) for value in range(1, 21)))
+
+    asyncio.run(append())
+    assert sorted(cj.open_array(tmp_path)[...].reshape(20, 3).tolist()) == [[v] * 3 for v in range(1, 21)]
+
+
+@pytest.mark.parametrize("wrap", [lambda store: store, WrapperStore], ids=["local", "other"])
+@pytest.mark.parametrize(
+    ("data", "axis", "error"),
+    [
+        (np.ones((2, 3)), 0, ValueError),
+        (np.ones(2), 0, ValueError),
+        (np.ones((3, 2)), 2, ValueError),
+        ([["a", "b"]], 0, ValueError),
+        ([[1, 1]] * 8 + [[1e9, 1]], 0, cj.DataLossError),
+    ],
+)
+def test_a_refused_append_changes_nothing(wrap, data, axis, error, tmp_path):
+    codec = cj.FixedScaleOffset(0, 1, astype="i2")
+    array = cj.create_array(wrap(LocalStore(tmp_path)), data=np.ones((3, 2)), chunks=(2, 2), filters=[codec])
+    before = contents(tmp_path)
+    with pytest.raises(error):
+        array.append(data, axis)
+    assert (array.shape, contents(tmp_path)) == ((3, 2), before)
+
+
+shapes = st.tuples(st.integers(0, 11), st.integers(0, 11))
+
+
+@pytest.mark.parametrize("wrap", [lambda store: store, WrapperStore], ids=["direct", "other"])
+@given(
+    steps=st.lists(shapes, min_size=2, max_size=4),
+    layout=st.sampled_from([{}, {"shards": (6, 4)}, {"zarr_format": 2}]),
+    dtype=st.sampled_from(["i4", "T"]),
+)
+def test_cells_that_were_cut_off_come_back_as_the_fill_value(wrap, steps, layout, dtype):
+    model, fill = np.arange(1, 73).reshape(8, 9).astype(dtype), np.array(-1).astype(dtype)[()]
+    array = cj.create_array(wrap(MemoryStore()), data=model, chunks=(3, 2), fill_value=fill, **layout)
+    for shape in steps:
+        array.resize(shape)
+        kept, model = model[: shape[0], : shape[1]], np.full(shape, fill, dtype)
+        model[: kept.shape[0], : kept.shape[1]] = kept
+        np.testing.assert_array_equal(zarr.open_array(array.store)[...], model)
+
+
+@layouts
+def test_the_cells_stay_on_request(layout, tmp_path):
+    array = cj.create_array(tmp_path, data=np.arange(1, 25), **layout)
+    array.resize(5, delete_outside_chunks=False)
+    array.resize(24)
+    assert array[...].tolist() == list(range(1, 25))
+
+
+def test_shrinking_never_moves_the_cells_that_stay(tmp_path):
+    array = cj.create_array(tmp_path, data=field((16, 16)), chunks=(8, 8), serializer=cj.ZFPY(tolerance=0.1))
+    before = array[:6, :6]
+    array.resize((6, 6))
+    array.resize((9, 9))
+    np.testing.assert_array_equal(array[...], np.pad(before, (0, 3)))
+
+
+def test_a_chunk_that_cannot_be_cut_stays_with_a_warning(tmp_path):
+    array = cj.create_array(tmp_path, data=np.arange(1, 17), chunks=(8,))
+    (tmp_path / "c/0").write_bytes(b"damaged")
+    with pytest.warns(RuntimeWarning, match="will show if the array grows again: .*c/0"):
+        array.resize(6)
+    assert cj.open_array(tmp_path).shape == (6,)
+    assert set(contents(tmp_path)) == {"zarr.json", "c/0"}
+
+
+@pytest.mark.parametrize("wrap", [lambda store: store, WrapperStore], ids=["local", "other"])
+@pytest.mark.parametrize(
+    "layout",
+    [
+        {"shape": (2**40,), "chunks": (100,)},
+        {"shape": (2**20, 2**20), "chunks": (10, 10), "zarr_format": 2},
+        {"shape": (2**20, 2**20), "chunks": (10, 10), "shards": (1000, 1000)},
+    ],
+)
+def test_halving_a_vast_sparse_array(wrap, layout, tmp_path):
+    array = cj.create_array(wrap(LocalStore(tmp_path)), name="a", dtype="u1", **layout)
+    neighbour = cj.create_array(
+        array.store, name="a2", data=np.ones(3), zarr_format=array.metadata.zarr_format
+    )
+    half = array.shape[0] // 2
+    points = (np.array([0, half - 1, half, 2 * half - 1]),) * array.ndim
+    array.vindex[points] = 1
+    array.resize((half, *array.shape[1:]))
+    assert sum("z" not in name for name in contents(tmp_path / "a")) == 2
+    array.resize(layout["shape"])
+    assert array.vindex[points].tolist() == [1, 1, 0, 0]
+    assert neighbour[...].all()
