@@ -4,7 +4,9 @@ python tests/worker_run.py ENGINE FOLDER [S3_ENDPOINT]
 """
 
 import multiprocessing
+import os
 import sys
+import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
@@ -110,6 +112,8 @@ def main(engine, folder, endpoint=None):
     def place(name):
         return fsspec_store(endpoint, f"{Path(folder).name}/{name}") if endpoint else Path(folder, name)
 
+    if engine == "lithops":  # whose jobs would otherwise share one folder with those of other tests
+        tempfile.tempdir = os.environ["TMPDIR"] = folder
     found = list(cases(place))
     with workers(engine) as run:
         run(

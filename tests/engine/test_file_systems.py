@@ -244,6 +244,9 @@ class TestSync:
                 lambda: array.attrs.update(units="K"),
                 lambda: array.resize(6),
                 lambda: cj.convert(array, tmp_path / "b"),
+                lambda: cj.open_group(tmp_path / "g").create_group("in/deep"),
+                lambda: cj.open_group(tmp_path / "g").__setitem__("x", np.arange(1, 5)),
+                lambda: cj.open_group(tmp_path / "g").attrs.update(a=1),
             ):
                 step()
                 self.check(synced, tmp_path)

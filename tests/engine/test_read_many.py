@@ -97,6 +97,13 @@ def test_a_bad_call_reads_nothing(wanted, out, error):
     assert store.gets == []
 
 
+def test_a_mask_beside_a_list_means_what_it_does_to_zarr():
+    array, selection = cj.create_array({}, data=DATA, chunks=(4, 3)), (np.arange(30) % 15 == 0, [0, 1])
+    out = np.zeros((2, 2, 2), DATA.dtype)
+    cj.read_many(array, [selection, np.s_[:2, :2]], out=out)
+    np.testing.assert_array_equal(out, [zarr.open_array(array.store)[selection], DATA[:2, :2]])
+
+
 def test_an_array_with_no_dimensions():
     assert cj.read_many(cj.create_array({}, data=np.array(4)), [(), ...]) == [4, 4]
 

@@ -11,7 +11,7 @@ import pytest
 import zarr
 from hypothesis import given
 from hypothesis import strategies as st
-from zarr.storage import LocalStore, MemoryStore, WrapperStore
+from zarr.storage import LocalStore, MemoryStore, WrapperStore, ZipStore
 
 import codecjar as cj
 
@@ -57,7 +57,7 @@ def test_an_old_handle_sets_attributes_and_appends_after_the_others(layout, tmp_
     array, old = cj.create_array(tmp_path, data=np.ones(5, "i4"), **layout), cj.open_array(tmp_path)
     array.append([7, 8])
     old.attrs["units"] = "K"
-    assert zarr.open_array(tmp_path).shape == (7,)
+    assert (zarr.open_array(tmp_path).shape, old.shape) == ((7,), (5,))
     assert old.append([9]) == (8,)
     assert array.append([6]) == (9,)
     stock = zarr.open_array(tmp_path)
@@ -187,3 +187,42 @@ def test_halving_a_vast_sparse_array(wrap, layout, tmp_path):
     array.resize(layout["shape"])
     assert array.vindex[points].tolist() == [1, 1, 0, 0]
     assert neighbour[...].all()
+
+
+def test_an_old_handle_that_grows_one_axis_deletes_nothing_on_another(tmp_path):
+    array, old = cj.create_array(tmp_path, data=np.ones((1, 1)), chunks=(1, 1)), cj.open_array(tmp_path)
+    array.append([[7], [8]])
+    old.resize((1, 2))
+    old.resize((3, 2))
+    assert old[...].tolist() == [[1, 0], [7, 0], [8, 0]]
+
+
+def test_cut_cells_never_become_copies_of_their_neighbour(tmp_path):
+    array = cj.create_array(tmp_path, data=np.arange(4.0), fill_value=np.nan, filters=[cj.Delta()])
+    with pytest.warns(RuntimeWarning, match="will show if the array grows again"):
+        array.resize(2)
+    array.resize(4)
+    assert array[...].tolist() == [0, 1, 2, 3]
+
+
+@pytest.mark.filterwarnings("ignore:Duplicate name")
+@pytest.mark.parametrize("shards", [None, (4,)])
+def test_shrinking_in_a_store_that_cannot_delete(shards, tmp_path):
+    with ZipStore(tmp_path / "a.zip", mode="w") as store:
+        array = cj.create_array(store, shape=6, dtype="i4", chunks=(4,), shards=shards)
+        array[5] = 1
+        array.resize(5)
+        array.resize(6)
+        assert not array[...].any()
+
+
+@pytest.mark.filterwarnings("ignore:Consolidated metadata is currently not part")
+@pytest.mark.parametrize("zarr_format", [2, 3])
+def test_attributes_add_up_in_a_consolidated_group_after_an_append(zarr_format, tmp_path):
+    zarr.open_group(tmp_path, zarr_format=zarr_format).create_array("x", data=np.arange(4))
+    zarr.consolidate_metadata(tmp_path)
+    group = cj.open_group(tmp_path)
+    group["x"].append([7, 8])
+    group["x"].attrs["a"] = 1
+    group["x"].update_attributes(cj.create_array({}, data=np.ones(1), attributes={"b": 2}).attrs)
+    assert dict(zarr.open_array(tmp_path / "x").attrs) == {"a": 1, "b": 2}

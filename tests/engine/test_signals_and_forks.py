@@ -28,7 +28,7 @@ def test_ctrl_c_at_any_moment_leaves_nothing_held(system, tmp_path):
         small = cj.create_array(folder / "small", shape=(7,), chunks=(4,), dtype="i4")
         tape = cj.create_array(folder / "tape", shape=(0,), chunks=(500,), dtype="i4")
         large = cj.create_array(folder / "large", shape=(8, 1 << 15), chunks=(1, 1 << 15),
-                                shards=(4, 1 << 15), dtype="i4")
+                                shards=(4, 1 << 15), dtype="i4", compressors=cj.Blosc())
         def overwrite(): small[...] = 1; small[2] = 2; small[...] = 0; small[5] = 3
         def threaded(): large[:, 1:] = 4; large[...]
         def append(): tape.append([1, 2])

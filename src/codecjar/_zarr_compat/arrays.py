@@ -77,6 +77,7 @@ def chunk_shape_at(array: Any, coordinates: tuple[int, ...]) -> tuple[int, ...]:
 def take_shape(array: Any, shape: tuple[int, ...]) -> None:
     """Give an async array another shape, and store nothing."""
     state = {"metadata": array.metadata.update_shape(shape)}
+    vars(state["metadata"])["attributes"] = array.metadata.attributes  # a group may hold the same dict
     if "_chunk_grid" in vars(array):
         state["_chunk_grid"] = type(array._chunk_grid).from_metadata(state["metadata"])
     vars(array).update(state)

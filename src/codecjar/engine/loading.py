@@ -14,7 +14,13 @@ from codecjar import _zarr_compat as compat
 from codecjar.codecs import registry
 from codecjar.codecs.flavours import is_numcodec, listed
 
-_MODULES = "codecjar.engine.from_zarr", "concurrent.futures.thread", "numpy.ma", "numpy.rec"
+_MODULES = (
+    "codecjar.engine.from_zarr",
+    "concurrent.futures.thread",
+    "multiprocessing.synchronize",  # for numcodecs' Blosc
+    "numpy.ma",
+    "numpy.rec",
+)
 _loaded: set[Any] = set()
 
 
@@ -22,7 +28,8 @@ def load_for(codecs: Iterable[Any]) -> None:
     """A library that is missing is left for the first read or write to report."""
     if not _loaded:
         for name in _MODULES:
-            importlib.import_module(name)
+            with suppress(ImportError):
+                importlib.import_module(name)
         _loaded.add(None)
     for codec in codecs:
         if isinstance(codec, ShardingCodec):

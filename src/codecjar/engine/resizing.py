@@ -40,12 +40,14 @@ class Resizing:
         self._key = access.prefix + access.facts.document_name
         self._document: dict[str, Any] = {}
 
-    async def catch_up(self) -> Shape:
-        """Take on the stored shape, and return it."""
+    async def _read_document(self) -> None:
         (data,) = await self._keys.get([self._key])
-        if data is None:  # only consolidated metadata knows of the array
-            data = self._access.documents()[self._access.facts.document_name]
-        self._document = json.loads(bytes(data))
+        # Without one, only consolidated metadata knows of the array.
+        self._document = json.loads(bytes(data or self._access.documents()[self._access.facts.document_name]))
+
+    async def _catch_up(self) -> Shape:
+        """Take on the stored shape, and return it."""
+        await self._read_document()
         shape = tuple(map(int, self._document["shape"]))
         if len(shape) != len(self._access.shape):
             raise ValueError(f"this array has been replaced by one of shape {shape}: open it again")
@@ -53,8 +55,12 @@ class Resizing:
         return shape
 
     async def resize(self, shape: Shape, *, clear: bool) -> None:
-        await self.catch_up()
-        uncleared = await self._clear_beyond(shape) if clear else []
+        known, stored = self._access.shape, await self._catch_up()
+        # Cells that the caller knew nothing of are cleared only along an axis that it means to shorten.
+        kept = tuple(
+            new if new < old else max(new, n) for new, old, n in zip(shape, known, stored, strict=True)
+        )
+        uncleared = await self._clear_beyond(kept) if clear else []
         await self._save(shape)
         if uncleared:
             warnings.warn(
@@ -65,7 +71,7 @@ class Resizing:
             )
 
     async def append(self, values: Array, axis: int) -> Shape:
-        old = await self.catch_up()
+        old = await self._catch_up()
         others, given = (shape[:axis] + shape[axis + 1 :] for shape in (old, values.shape))
         if others != given or values.ndim != len(old):
             raise ValueError(
@@ -80,7 +86,7 @@ class Resizing:
         except BaseException:
             self._keys = self._access.keys(writing=True)  # an error has stopped the others
             with suppress(Exception):
-                if await self.catch_up() == shape:
+                if await self._catch_up() == shape:
                     await self._clear_beyond(old)
                     await self._save(old)
             raise
@@ -88,7 +94,7 @@ class Resizing:
 
     async def update_attributes(self, new: dict[str, Any]) -> None:
         """Store the handle's attributes with these. zarr would store the handle's old shape too."""
-        await self.catch_up()
+        await self._read_document()
         access = self._access
         attributes = access.metadata.attributes
         is_apart = access.facts.zarr_format == 2
@@ -118,7 +124,11 @@ class Resizing:
             for key, extent in extents.items():
                 if min(extent) > 0:
                     try:
-                        await keys.update(key, partial(_cut, layout, key, extent), layout.work(1 << 10))
+                        await keys.update(
+                            key,
+                            partial(_cut, layout, key, extent, access.store.supports_deletes),
+                            layout.work(1 << 10),
+                        )
                     except (DataLossError, CorruptDataError) as error:
                         errors.append(error)
 
@@ -164,12 +174,13 @@ def _extent(shape: Shape, edges: Shape, at: Shape) -> Shape:
     return tuple(min(edge, n - i * edge) for n, edge, i in zip(shape, edges, at, strict=True))
 
 
-def _cut(layout: Layout, key: str, extent: Shape, old: Bytes | None) -> Payload | None:
+def _cut(layout: Layout, key: str, extent: Shape, may_go: bool, old: Bytes | None) -> Payload | None:
     """Return a key's bytes with the fill value in every cell beyond `extent`."""
     if old is None:
         return None
     if (shard := layout.shard) is None:
-        return _cut_chunk(layout, key, extent, old)
+        data = _cut_chunk(layout, key, extent, old)
+        return data if data is not None or may_go else layout.chain.encode(np.array(layout.absent(1)[0]))
     with in_chunk(key):
         stored = shard.stored(old)
     numbers = stored.numbers()
@@ -179,7 +190,7 @@ def _cut(layout: Layout, key: str, extent: Shape, old: Bytes | None) -> Payload 
         _cut_chunk(layout, key, tuple(inside), stored.piece(number)) if min(inside) else None
         for number, inside in zip(numbers[is_cut].tolist(), extents[is_cut].tolist(), strict=True)
     ]
-    return shard.rewrite(stored, numbers[is_cut], pieces) or None
+    return shard.rewrite(stored, numbers[is_cut], pieces, even_empty=not may_go) or None
 
 
 def _cut_chunk(layout: Layout, key: str, extent: Shape, old: Bytes | None) -> Bytes | None:
@@ -187,4 +198,4 @@ def _cut_chunk(layout: Layout, key: str, extent: Shape, old: Bytes | None) -> By
     stack = np.array(layout.absent(1), layout.dtype)
     inside = tuple(map(slice, (1, *extent)))
     stack[inside] = layout.decode([old], lambda _: key)[inside]
-    return layout.encode(stack, [old], lambda _: extent, lambda _: key)[0]
+    return layout.encode(stack, [old], lambda _: None, lambda _: key)[0]

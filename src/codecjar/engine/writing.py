@@ -179,9 +179,10 @@ class Writing:
         def extent(slot: int) -> tuple[int, ...] | None:
             one = ids[slot : slot + 1]
             own = batch.tasks.extents(one)
-            stored = self._stored_extents(batch, one) if own is None or olds[slot] is not None else None
-            known = [extents[0] for extents in (own, stored) if extents is not None and extents.all()]
-            return tuple(np.max(known, axis=0).tolist()) if known else None
+            if own is None or olds[slot] is not None or (own == self._layout.chunk_shape).all():
+                stored = self._stored_extents(batch, one)
+                own = stored if stored is not None and stored.all() else own
+            return None if own is None else tuple(own[0].tolist())
 
         return self._layout.encode(self._gather(batch, ids, olds, name_of), olds, extent, name_of)
 

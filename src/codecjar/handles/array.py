@@ -39,7 +39,7 @@ def _get(kind: str, inner: AsyncHandle, /, selection: Any = Ellipsis, **options:
     fields = options.pop("fields", None)
     selection = options.pop("mask", selection)
     access = inner.access() if not options or _are_defaults(options) else None
-    if access is not None and (parsed := parse(kind, selection, access)) is not None:
+    if access is not None and (parsed := parse(kind, selection, access, fields)) is not None:
         keys = access.keys()
         return finished(kind, keys.run(access.read(keys, parsed)), fields)
     return _through_zarr(f"get_{kind}_selection", inner, _own_copy(selection), fields=fields, **options)

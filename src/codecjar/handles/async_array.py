@@ -110,7 +110,7 @@ class AsyncHandle(zarr.AsyncArray[Any]):
         with self._operation():
             fields = options.pop("fields", None)
             access = self.access() if all(value is None for value in options.values()) else None
-            if access is not None and (parsed := parse(kind, selection, access)) is not None:
+            if access is not None and (parsed := parse(kind, selection, access, fields)) is not None:
                 keys = access.keys()
                 return finished(kind, await keys.run_async(access.read(keys, parsed)), fields)
             if kind == "basic":
@@ -162,7 +162,6 @@ class AsyncHandle(zarr.AsyncArray[Any]):
         def adopt(shape: tuple[int, ...]) -> Access:
             with existing_array():
                 compat.take_shape(self, shape)
-            self.facts.attributes = self.metadata.attributes
             for cache in self.facts.caches:
                 cache.forget()
             return self.access(writing=True) or access
@@ -192,10 +191,9 @@ class AsyncHandle(zarr.AsyncArray[Any]):
         return self._alone(access, lambda resizing: resizing.append(values, axis % self.ndim))
 
     def attributes_work(self, new_attributes: dict[str, Any]) -> tuple[Keys, Work[None]] | None:
-        access = self.access(writing=True)
-        if access is None or not access.keys().is_direct:
+        if (access := self.access(writing=True)) is None:
             return None
-        return self._alone(access, lambda resizing: resizing.update_attributes(new_attributes))
+        return self._alone(access, lambda resizing: resizing.update_attributes(dict(new_attributes)))
 
     async def update_attributes(self, new_attributes: dict[str, Any]) -> Self:
         with self._operation():

@@ -16,6 +16,8 @@ from codecjar.handles import pickling
 from codecjar.handles.array import adopt
 from codecjar.handles.arrival import anchored, reopen_in_this_process
 from codecjar.handles.creation import create
+from codecjar.stores import durable
+from codecjar.stores.choice import keys_of
 
 _OPEN_NODES = (
     "__getitem__ __contains__ __iter__ __len__ get get_array get_group members nmembers keys groups "
@@ -107,6 +109,14 @@ def adopt_nodes(result: Any, cache: Cache | None = None) -> Any:
     return tuple(adopt_nodes(item, cache) for item in result) if type(result) is tuple else result
 
 
+def _make_durable(group: GroupHandle, name: str | None) -> None:
+    """zarr has written a node itself: the group's own metadata, or the member with this name and its data."""
+    keys, prefix = keys_of(group.store, sync=True), f"{group.path}/".lstrip("/")
+    keys.make_durable(prefix)
+    if name is not None:
+        keys.make_durable(f"{prefix}{name.strip('/')}/", with_contents=True)
+
+
 def _adopting(method: Callable[..., Any], *, changes: bool) -> Callable[..., Any]:
     @functools.wraps(method)
     def wrapper(group: GroupHandle, /, *args: Any, **kwargs: Any) -> Any:
@@ -118,6 +128,8 @@ def _adopting(method: Callable[..., Any], *, changes: bool) -> Callable[..., Any
         finally:
             if changes and cache is not None:  # another array may now stand where one stood
                 cache.forget()
+        if (changes or method.__name__ == "update_attributes") and durable.is_wanted():
+            _make_durable(group, args[0] if args and isinstance(args[0], str) else kwargs.get("name"))
         return adopt_nodes(result, cache)
 
     return wrapper

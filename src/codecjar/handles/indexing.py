@@ -12,9 +12,11 @@ from codecjar.spec import Array
 KINDS = "basic", "orthogonal", "coordinate", "mask", "block"
 
 
-def parse(kind: str, selection: Any, access: Access) -> Selection | None:
+def parse(kind: str, selection: Any, access: Access, fields: Any = None) -> Selection | None:
     """Return `None` for what we leave to zarr, which is mostly to refuse in its own words."""
     shape = access.shape
+    if fields:
+        compat.check_fields(fields, access.dtype)
     if kind == "orthogonal":
         return parse_outer(selection, shape)
     if kind == "block":

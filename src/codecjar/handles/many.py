@@ -1,12 +1,12 @@
 """`read_many`: many selections of one array in one go."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import zarr
 
-from codecjar.engine.selection import Points, Selection, parse_like_getitem
+from codecjar.engine.selection import Outer, Points, parse_like_getitem
 from codecjar.errors import ConfigError
 from codecjar.handles.array import adopt
 from codecjar.pipeline.value import check_out
@@ -43,28 +43,26 @@ def read_many(
     access = handle.async_array.access()  # type: ignore[attr-defined]
     if access is None:  # a rectilinear grid, say, which only zarr can index
         return _into(targets, [np.asarray(handle[selection]) for selection in given])
-    parsed = [_parsed(selection, access.shape) for selection in given]
-    if targets is None:
-        arrays = list(map(access.new_result, parsed))
-    else:
-        for selection, target in zip(parsed, targets, strict=True):
-            _check(target, selection.shape, access.dtype)
-        arrays = [
-            access.new_result(selection) if isinstance(selection, Points) else np.asarray(target)
-            for selection, target in zip(parsed, targets, strict=True)
-        ]
+    parsed = [parse_like_getitem(selection, access.shape) for selection in given]
+    # zarr refuses nearly all that we cannot parse, in its own words.
+    arrays = [
+        np.asarray(handle[selection]) if ours is None else None
+        for selection, ours in zip(given, parsed, strict=True)
+    ]
+    for at, ours in enumerate(parsed):
+        if ours is not None and targets is not None:
+            _check(targets[at], ours.shape, access.dtype)
+        if ours is not None:
+            in_place = targets is not None and not isinstance(ours, Points)
+            arrays[at] = np.asarray(targets[at]) if targets and in_place else access.new_result(ours)
+    results = cast(list[Array], arrays)
+    wanted = [(ours, values) for ours, values in zip(parsed, results, strict=True) if ours is not None]
     keys = access.keys()
-    keys.run(access.read_many(keys, parsed, arrays))
-    for selection, target, values in zip(parsed, targets or (), arrays, strict=False):
-        if isinstance(selection, Points):
-            target[...] = values
-    return arrays if targets is None else targets
-
-
-def _parsed(selection: Any, shape: tuple[int, ...]) -> Selection:
-    if (parsed := parse_like_getitem(selection, shape)) is None:
-        raise IndexError(f"{selection!r} is out of bounds, or is no selection in an array of shape {shape}")
-    return parsed
+    keys.run(access.read_many(keys, [ours for ours, _ in wanted], [values for _, values in wanted]))
+    for ours, target, values in zip(parsed, targets or (), results, strict=False):
+        if not isinstance(ours, Outer):
+            _into([target], [values])
+    return results if targets is None else targets
 
 
 def _check(target: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:

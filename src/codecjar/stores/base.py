@@ -96,8 +96,8 @@ class Keys(ABC):
         """Run a routine that changes an array's metadata, alone if the store can see to that."""
         return await routine()
 
-    def make_durable(self, prefix: str) -> None:  # noqa: B027
-        """Get the metadata that zarr has written there onto the disk, if these keys sync what they write."""
+    def make_durable(self, prefix: str, *, with_contents: bool = False) -> None:  # noqa: B027
+        """Get a node that zarr has written onto the disk, if these keys sync what they write."""
 
     async def open(self, key: str, length: int, *, at_start: bool) -> tuple[Opened, Bytes] | None:
         """Open a key, and read `length` bytes at its start or its end."""

@@ -45,16 +45,16 @@ class Folders:
     def sync(self, paths: Iterable[str]) -> None:
         """Make the names of these files durable, with the metadata without which they mean nothing."""
         for folder in {os.path.dirname(path) for path in paths}:
-            _sync(folder)
+            sync_path(folder)
             while folder not in self._reachable and not os.path.ismount(folder):
                 for name in _DOCUMENTS if os.path.join(folder, "").startswith(self._root) else ():
-                    _sync(os.path.join(folder, name))
-                _sync(parent := os.path.dirname(folder))
+                    sync_path(os.path.join(folder, name))
+                sync_path(parent := os.path.dirname(folder))
                 self._reachable.add(folder)
                 folder = parent
 
 
-def _sync(path: str) -> None:
+def sync_path(path: str) -> None:
     try:
         holdings.scope(partial(_open_and_sync, path))
     except (FileNotFoundError, NotADirectoryError, PermissionError):  # Windows cannot open a folder

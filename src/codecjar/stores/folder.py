@@ -15,7 +15,7 @@ from codecjar._threads import in_turn
 from codecjar.spec import Bytes
 from codecjar.stores import holdings
 from codecjar.stores.base import Change, Changed, DirectKeys, Opened, Payload, end_range
-from codecjar.stores.durable import Folders
+from codecjar.stores.durable import Folders, sync_path
 from codecjar.stores.files import OpenFile
 from codecjar.stores.locking import Locked, lock, lock_name
 from codecjar.stores.staging import Staged, patiently
@@ -164,8 +164,12 @@ class Folder(DirectKeys):
         if self._folders is not None:
             self._folders.sync(self._real_root + key for key in keys)
 
-    def make_durable(self, prefix: str) -> None:
-        self._sync([prefix])
+    def make_durable(self, prefix: str, *, with_contents: bool = False) -> None:
+        listed = self.run(self.listing(prefix, 1 << 62)) if with_contents else None
+        keys = listed or []
+        for key in keys if self._folders is not None else ():
+            sync_path(self._root + key)
+        self._sync([prefix, *keys])
 
 
 def _refuse_folder(path: str) -> None:

@@ -1,9 +1,9 @@
 """`Blosc` and `LZ4`: formats with a 32-bit size in their header, which native code trusts."""
 
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, TypeVar
 
 import numpy as np
 from numcodecs import blosc, lz4
@@ -14,6 +14,8 @@ from codecjar.codecs.roles import BytesBytesCodec
 from codecjar.codecs.traits import ANY_ZARR, ZARR_PYTHON, Goal
 from codecjar.errors import ConfigError, MissingDependencyError
 from codecjar.spec import ArraySpec, Bytes
+
+T = TypeVar("T")
 
 _BLOSC_HEADER = struct.Struct("<BBBBIII")
 _ONE_BLOCK = np.dtype(
@@ -115,8 +117,14 @@ class Blosc(
     def encode_chunk(self, data: Bytes, spec: ArraySpec) -> Bytes:
         self.check_size(len(data))
         codec = self.resolve(spec)
-        result: Bytes = blosc.compress(
-            data, self.cname.encode(), self.clevel, codec.shuffle, self.blocksize, codec.typesize
+        result: Bytes = _call_blosc(
+            blosc.compress,
+            data,
+            self.cname.encode(),
+            self.clevel,
+            codec.shuffle,
+            self.blocksize,
+            codec.typesize,
         )
         return result
 
@@ -139,7 +147,7 @@ class Blosc(
         if flags >> 5 == _BLOSC_SNAPPY and not flags & _BLOSC_UNCOMPRESSED:
             self.check_spec(spec)
         target = _target(size, out)
-        blosc.decompress(data, target)
+        _call_blosc(blosc.decompress, data, target)
         return out if out is not None and len(out) == size else target.data
 
     def _encode_many(self, pieces: Pieces) -> Pieces | None:
@@ -147,7 +155,7 @@ class Blosc(
             return None
         settings = self.cname.encode(), self.clevel, self.shuffle, self.blocksize, self.typesize
         self.check_size(pieces.shape[1])
-        return [blosc.compress(piece, *settings) for piece in as_list(pieces)]
+        return _call_blosc(lambda: [blosc.compress(piece, *settings) for piece in as_list(pieces)])
 
     def _decode_many(self, pieces: Pieces, size: int | None) -> Pieces | None:
         """Chunks of one block each, all made alike, become the blocks of one frame: one native call."""
@@ -168,7 +176,7 @@ class Blosc(
         starts = table_end + lengths.cumsum() - lengths + _ONE_BLOCK.itemsize
         header = struct.pack("<4I", kind, size * len(alike), size, table_end + int(lengths.sum()))
         blocks = np.empty((len(alike), size), BYTE)
-        blosc.decompress(joined(alike, header + starts.astype("<u4").tobytes()), blocks)
+        _call_blosc(blosc.decompress, joined(alike, header + starts.astype("<u4").tobytes()), blocks)
         if len(alike) == len(listed):
             return blocks
         out = np.empty((len(listed), size), BYTE)
@@ -221,6 +229,17 @@ class LZ4(
         target = _target(size, out)
         lz4.decompress(data, target)
         return out if out is not None and len(out) == size else target.data
+
+
+def _call_blosc(function: Callable[..., T], *args: Any) -> T:
+    """On the main thread numcodecs takes a lock, and Ctrl-C during its work would leave that held."""
+    try:
+        return function(*args)
+    except BaseException:
+        mutex = blosc.get_mutex() if hasattr(blosc, "get_mutex") else getattr(blosc, "mutex", None)
+        if mutex is not None and mutex._semlock._is_mine():
+            mutex.release()
+        raise
 
 
 def _target(size: int, out: Bytes | None) -> Any:
