@@ -102,6 +102,19 @@ def test_a_reader_waits_for_as_long_as_a_mandatory_lock_is_held(monkeypatch, tmp
         assert future.result() == 3
 
 
+def test_the_metadata_is_never_locked_against_readers(monkeypatch, tmp_path):
+    array, real, locked = cj.create_array(tmp_path, data=np.arange(8)), fcntl.flock, []
+
+    def flock(descriptor, operation):
+        locked.append(os.path.samestat(os.fstat(descriptor), os.stat(tmp_path / "zarr.json")))
+        real(descriptor, operation)
+
+    monkeypatch.setattr(fcntl, "flock", flock)
+    array.append([1])
+    array.attrs["units"] = "K"
+    assert set(locked) == {False}
+
+
 def test_a_read_that_is_denied_for_good_raises(monkeypatch, tmp_path):
     array = cj.create_array(tmp_path, data=np.arange(8))
     monkeypatch.setattr(os, "pread", refusal(errno.EACCES))

@@ -85,7 +85,7 @@ class Keys(ABC):
         """Replace a key with a function of what it holds, which is `nbytes` of work and may run again."""
 
     async def rewrite(self, key: str, data: Bytes) -> None:
-        """Replace a key whose loss would cost more than itself, such as the metadata."""
+        """Replace a key of metadata, under `exclusively`."""
         await self.put([(key, data)])
 
     async def listing(self, prefix: str, most: int) -> list[str] | None:
@@ -158,9 +158,6 @@ class DirectKeys(Keys):
 
     async def put(self, items: Sequence[tuple[str, Payload | None]]) -> None:
         self.replace_unless(items, None)
-
-    async def rewrite(self, key: str, data: Bytes) -> None:
-        await self.update(key, lambda _: data, 0)
 
     async def exclusively(self, prefix: str, routine: Callable[[], Work[T]]) -> T:
         def locked() -> T:

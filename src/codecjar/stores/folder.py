@@ -112,6 +112,11 @@ class Folder(DirectKeys):
             holdings.release(mark)
         return True
 
+    async def rewrite(self, key: str, data: Bytes) -> None:
+        """The file itself is not locked: on SMB that would keep zarr from opening the array meanwhile."""
+        holdings.scope(lambda: self._staged(self._real_root + key, data).replace())
+        self._sync([key])
+
     async def update(self, key: str, change: Change, nbytes: int | None) -> None:
         for tries_left in range(_MOST_TRIES, -1, -1):
             if holdings.scope(partial(self._update, key, change, insist=not tries_left)):
