@@ -20,6 +20,8 @@ from codecjar.stores.base import Changed, Keys, Opened
 _ATTEMPTS_BY_RANGE = 4
 _LARGEST_WHOLE_SHARD = 32 << 20
 _OPEN_FILES = 16
+_FILES_A_BATCH = 64
+"""Few enough that one thread has read its files before the next has tired of waiting for its turn."""
 _REQUESTS_A_BATCH = 8
 
 
@@ -46,7 +48,7 @@ class Reading:
     async def run(self, plans: Iterable[Tasks]) -> None:
         """Fill the tasks' arrays."""
         if self._layout.shard is None:
-            most_keys = 1024 if self._keys.is_direct else _REQUESTS_A_BATCH
+            most_keys = _FILES_A_BATCH if self._keys.is_direct else _REQUESTS_A_BATCH
         else:
             most_keys = _OPEN_FILES if self._keys.is_direct else 1
         await self._keys.each(self._read_batch, batches(plans, self._layout, most_keys=most_keys))
