@@ -121,3 +121,13 @@ def test_a_child_forked_during_reads_has_a_working_cache(tmp_path):
 def test_a_bad_size_is_refused(size):
     with pytest.raises(cj.ConfigError, match="cache_bytes"):
         cj.open_array(zarr.create_array({}, data=DATA), cache_bytes=size)
+
+
+@pytest.mark.parametrize("value", [7, 0, np.arange(4.0)])
+def test_writing_exactly_one_chunk_replaces_what_is_cached(tmp_path, value):
+    cj.create_array(tmp_path, data=np.ones((4, 8), "i4"), chunks=(1, 4))
+    array, expected = cj.open_array(tmp_path, cache_bytes=1 << 20), np.ones((4, 8), "i4")
+    array[...]
+    array[2, 4:] = expected[2, 4:] = value
+    np.testing.assert_array_equal(array[...], expected)
+    np.testing.assert_array_equal(zarr.open_array(tmp_path)[...], expected)

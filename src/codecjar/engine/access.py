@@ -10,7 +10,7 @@ from codecjar import _zarr_compat as compat
 from codecjar.engine.facts import ArrayFacts
 from codecjar.engine.grid import Grid
 from codecjar.engine.layout import Layout
-from codecjar.engine.one_chunk import read_one_chunk
+from codecjar.engine.one_chunk import read_one_chunk, write_one_chunk
 from codecjar.engine.planning import tasks_for, tasks_for_many
 from codecjar.engine.reading import Reading
 from codecjar.engine.selection import Outer, Points, Selection, as_values
@@ -98,6 +98,13 @@ class Access:
         if values.size:
             compat.check_writable(self.store)
             layout, grid = await self.layout(keys, writing=True)
+            caches = self.facts.caches
+            if (
+                type(selection) is Outer
+                and (keys.is_direct and layout.shard is None and field is None and self.shape)
+                and await write_one_chunk(keys, layout, grid, selection, values, caches)
+            ):
+                return
             stored_shape = self.facts.shape_reader(keys, self.prefix)
-            writing = Writing(keys, layout, self.facts.caches, field=field, stored_shape=stored_shape)
+            writing = Writing(keys, layout, caches, field=field, stored_shape=stored_shape)
             await writing.run(tasks_for(grid, selection, values, writing=True))

@@ -1,5 +1,8 @@
-"""The short cut for a read within one chunk of a direct store, where planning would take most of the time."""
+"""The short cuts for one chunk of a direct store, where planning would take most of the time."""
 
+from collections.abc import Sequence
+
+from codecjar.engine.cache import Cache
 from codecjar.engine.grid import Grid
 from codecjar.engine.layout import Layout
 from codecjar.engine.selection import Outer
@@ -40,6 +43,25 @@ async def read_one_chunk(keys: Keys, layout: Layout, grid: Grid, selection: Oute
     except CodecError as error:
         error.key = name
         raise
+    return True
+
+
+async def write_one_chunk(
+    keys: Keys, layout: Layout, grid: Grid, selection: Outer, values: Array, caches: Sequence[Cache]
+) -> bool:
+    """Store `values`, or return `False` if the selection is not the whole of one unsharded chunk."""
+    coordinates = []
+    for axis, edge in zip(selection.axes, grid.edges, strict=True):
+        if type(axis) is not range or axis.step != 1 or len(axis) != edge or axis.start % edge:
+            return False
+        coordinates.append(axis.start // edge)
+    name = grid.name(tuple(coordinates))
+    stack = selection.with_all_axes(values).astype(layout.dtype, copy=False)[None]
+    try:
+        await keys.put([(name, layout.encode(stack, [None], lambda _: None, lambda _: name)[0])])
+    finally:
+        for cache in caches:
+            cache.forget([name])
     return True
 
 

@@ -17,7 +17,7 @@ from codecjar.pipeline.shard import Shard
 from codecjar.spec import Array, Bytes
 from codecjar.stores.base import DirectKeys, Keys, Payload
 
-_REQUESTS_A_BATCH = 8
+_FILES_A_BATCH, _REQUESTS_A_BATCH = 64, 8
 
 
 class Writing:
@@ -45,9 +45,8 @@ class Writing:
 
     async def run(self, plans: Iterable[Tasks]) -> None:
         """Store the tasks' values."""
-        most_keys = (
-            1 if self._layout.shard is not None else 1024 if self._keys.is_direct else _REQUESTS_A_BATCH
-        )
+        most_keys = _FILES_A_BATCH if self._keys.is_direct else _REQUESTS_A_BATCH
+        most_keys = most_keys if self._layout.shard is None else 1
         await self._keys.each(self._write_batch, batches(plans, self._layout, most_keys=most_keys))
 
     async def _write_batch(self, batch: Batch) -> None:

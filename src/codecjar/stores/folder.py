@@ -9,6 +9,7 @@ import os
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
+from typing import Literal
 
 from codecjar._cached import cached_property
 from codecjar._threads import in_turn
@@ -90,27 +91,42 @@ class Folder(DirectKeys):
     def replace_unless(
         self, items: Sequence[tuple[str, Payload | None]], keep: Callable[[str], bool] | None
     ) -> list[str]:
-        kept = [key for key, data in items if not holdings.scope(partial(self._put, key, data, keep))]
+        kept: list[str] = []
+
+        def put_all() -> None:
+            mark, existed = holdings.depth(), False
+            for key, data in items:
+                # A key is most likely as its neighbour was, and a wrong guess costs a call.
+                found = self._put(key, data, keep, likely_exists=existed)
+                holdings.release(mark)
+                existed = found != "nothing"
+                if found == "kept":
+                    kept.append(key)
+
+        holdings.scope(put_all) if len(items) == 1 else in_turn(partial(holdings.scope, put_all))
         self._sync([key for key, _ in items])
         return kept
 
-    def _put(self, key: str, data: Payload | None, keep: Callable[[str], bool] | None) -> bool:
+    def _put(
+        self, key: str, data: Payload | None, keep: Callable[[str], bool] | None, *, likely_exists: bool
+    ) -> Literal["nothing", "replaced", "kept"]:
+        """Store or delete a key, and say what became of its old file."""
         path = self._real_root + key
         staged = None if data is None else self._staged(path, data)
         for tries_left in range(_MOST_TRIES, -1, -1):
-            if staged is not None and self._create(staged, path, insist=not tries_left):
+            if not likely_exists and staged is not None and self._create(staged, path, insist=not tries_left):
                 break
-            mark = holdings.depth()
+            mark, likely_exists = holdings.depth(), False
             if lock(path, self._real_root).exists:
                 if keep is not None and keep(key):
-                    return False
+                    return "kept"
                 _delete(path) if staged is None else staged.swap()
-                break
+                return "replaced"
             if staged is None:
                 break
             _refuse_folder(path)
             holdings.release(mark)
-        return True
+        return "nothing"
 
     async def rewrite(self, key: str, data: Bytes) -> None:
         """The file itself is not locked: on SMB that would keep zarr from opening the array meanwhile."""

@@ -6,11 +6,12 @@ Every other entry is a function that does no harm if it runs twice, or before th
 """
 
 import os
-import threading
 import time
+from collections import defaultdict
 from collections.abc import Callable, Hashable
 from contextlib import suppress
 from functools import partial
+from threading import RLock, get_ident
 from typing import Any, TypeVar
 
 from codecjar._threads import surely
@@ -19,12 +20,12 @@ T = TypeVar("T")
 
 BINARY = getattr(os, "O_BINARY", 0)
 
-_stacks: dict[int, list[Any]] = {}
+_stacks: defaultdict[int, list[Any]] = defaultdict(list)
 _claims: dict[Hashable, Any] = {}
 
 
 def _stack() -> list[Any]:
-    return _stacks.setdefault(threading.get_ident(), [])
+    return _stacks[get_ident()]
 
 
 def depth() -> int:
@@ -72,7 +73,7 @@ def on_release(undo: Callable[[], object]) -> None:
 
 def claim(name: Hashable) -> None:
     """Wait until no other thread of this process has claimed a name."""
-    mine = threading.RLock()  # which only its owner can release
+    mine = RLock()  # which only its owner can release
     on_release(partial(_give_up, name, mine))
     mine.acquire()
     while (holder := _claims.setdefault(name, mine)) is not mine:
@@ -84,8 +85,10 @@ def claim(name: Hashable) -> None:
 def _give_up(name: Hashable, mine: Any) -> None:
     if _claims.get(name) is mine:
         del _claims[name]
-    with suppress(RuntimeError):
+    try:  # noqa: SIM105
         mine.release()
+    except RuntimeError:
+        pass
 
 
 class _Forks:

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from codecjar.spec import Bytes
 from codecjar.stores import holdings
 from codecjar.stores.base import Payload
 from codecjar.stores.durable import sync_descriptor
@@ -65,8 +66,10 @@ class Staged:
         return self._name
 
     def _open_nameless(self) -> int | None:
+        if not hasattr(os, "O_TMPFILE"):
+            return None
         try:
-            return self._open(os.path.dirname(self._path), os.O_TMPFILE) if hasattr(os, "O_TMPFILE") else None
+            return self._open(self._path[: self._path.rfind("/") + 1], os.O_TMPFILE)
         except OSError:  # if a named file fails too, that says why
             return None
 
@@ -100,16 +103,21 @@ class Staged:
             return holdings.open_descriptor(path, flags | os.O_WRONLY)
 
     def _write(self, descriptor: int) -> None:
-        parts = self._data if isinstance(self._data, list) else [self._data]
+        if not isinstance(self._data, list):
+            _write_all(descriptor, self._data)
+        parts = self._data if isinstance(self._data, list) else []
         for start in range(0, len(parts), _MOST_PARTS):
             some = parts[start : start + _MOST_PARTS]
             done = os.writev(descriptor, some) if len(some) > 1 and hasattr(os, "writev") else 0
             if done < sum(map(len, some)):
-                rest = memoryview(some[0] if len(some) == 1 else b"".join(some))[done:]
-                while rest:
-                    rest = rest[os.write(descriptor, rest) :]
+                _write_all(descriptor, memoryview(some[0] if len(some) == 1 else b"".join(some))[done:])
         if self._sync:
             sync_descriptor(descriptor)
+
+
+def _write_all(descriptor: int, data: Bytes) -> None:
+    while (done := os.write(descriptor, data)) < len(data):
+        data = memoryview(data)[done:]
 
 
 def patiently(change: Callable[[], None]) -> None:
