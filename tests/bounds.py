@@ -23,6 +23,21 @@ def stated_bound(codec, array):
     if isinstance(codec, cj.AsType) and array.dtype.kind == np.dtype(codec.encode_dtype).kind == "f":
         narrow = np.finfo(np.dtype(codec.encode_dtype))
         return np.maximum(size * float(narrow.eps), float(narrow.smallest_subnormal)) / 2
+    if isinstance(codec, cj.ScaleOffset) and array.dtype.kind == "f":
+        limits = np.finfo(array.dtype)
+        underflow = float(limits.smallest_subnormal) * (1 + 1 / abs(codec.scale))
+        return 2 * float(limits.eps) * size + 2 * float(limits.eps) * abs(codec.offset) + underflow
+    if isinstance(codec, cj.CastValue):
+        stored, steps = np.dtype(codec.data_type), 0.5 if "nearest" in codec.rounding else 1
+        if stored.kind != "f":
+            return steps if array.dtype.kind == "f" else 0
+        if stored.itemsize >= array.itemsize * (1 if array.dtype.kind == "f" else 2):
+            return 0
+        return steps * np.maximum(
+            size * float(np.finfo(stored).eps), float(np.finfo(stored).smallest_subnormal)
+        )
+    if isinstance(codec, cj.SPERR):
+        return codec.max_error
     if isinstance(codec, cj.ZFPY):
         return max(codec.tolerance, 0) if max(codec.rate, codec.precision) < 0 else size.max(initial=0)
     return 0

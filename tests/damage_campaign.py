@@ -17,7 +17,7 @@ from zarr.codecs import BytesCodec, ShardingCodec
 
 import codecjar as cj
 
-from support import CODECS, field
+from support import CODECS, field, sample_for
 
 SELF_CHECKING = (cj.Zlib, cj.GZip, cj.BZ2, cj.CRC32, cj.CRC32C, cj.Adler32, cj.Fletcher32, cj.JenkinsLookup3)
 EXTRA = [
@@ -29,6 +29,8 @@ EXTRA = [
     cj.PCodec(delta_spec="try_lookback"),
     cj.ZFPY(tolerance=0.01),
     cj.ZFPY(2, rate=8),
+    cj.SPERR(0.01),
+    cj.BitPack("last_byte", 0, 11),
     ShardingCodec(chunk_shape=(8, 8), codecs=[BytesCodec(), cj.Zstd()]),
 ]
 
@@ -84,12 +86,14 @@ def main(trials, seed=0):
     faulthandler.enable()
     rng, counts, numbers = np.random.default_rng(seed), Counter(), field((24, 32))
     for codec in CODECS:  # load the libraries, and their threads, first
-        cj.Pipeline(codec).encode(np.zeros(8, bool if isinstance(codec, cj.PackBits) else "f4"))
+        cj.Pipeline(codec).encode(sample_for(codec))
     cap_memory(1 << 30)
     for codec in [*CODECS, *EXTRA]:
         array = numbers > 281 if isinstance(codec, cj.PackBits) else numbers
         array = array.astype("i4") if isinstance(codec, cj.Delta) else array
-        attack([codec], array, trials, rng, counts)
+        array = (array * 9).astype("u2") if isinstance(codec, cj.JpegXL | cj.BitPack) else array
+        if not isinstance(codec, cj.SPERR):  # whose decoder trusts what follows the header
+            attack([codec], array, trials, rng, counts)
         attack([codec, cj.CRC32C()], array, trials // 4, rng, counts)
     attack([cj.PCodec()], (numbers * 10).astype("i8") * 1000, trials, rng, counts)
     attack([cj.PCodec()], np.round(numbers.astype("f8"), 1), trials, rng, counts)

@@ -6,6 +6,7 @@ import sys
 import textwrap
 from pathlib import Path
 
+import numcodecs
 import numpy as np
 import pytest
 
@@ -21,8 +22,12 @@ needs_posix = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs POSIX")
 REQUIRED_ARGUMENTS = {
     "astype": {"encode_dtype": "f4"},
     "bitround": {"keepbits": 9},
+    "cast_value": {"data_type": "float32"},
     "fixedscaleoffset": {"offset": 0, "scale": 4, "astype": "i2"},
     "quantize": {"digits": 2},
+    "reshape": {"shape": [-1]},
+    "scale_offset": {"offset": 0, "scale": 4},
+    "sperr": {"max_error": 1e-9},
 }
 
 
@@ -37,6 +42,9 @@ def example_of(cls):
 CODECS = list(map(example_of, built_in().values()))
 """One of each registered codec, so that a new one is tested by being defined."""
 
+NUMCODECS = [codec for codec in CODECS if hasattr(numcodecs, type(codec).__name__)]
+"""Those that have a namesake in numcodecs, and so work in any stock zarr."""
+
 
 def name_of(value):
     return type(value).__name__ if isinstance(value, cj.Codec) else None
@@ -45,6 +53,10 @@ def name_of(value):
 def sample_for(codec, shape=(12, 20)):
     """Return values that every codec in `CODECS` keeps exactly."""
     ramp = (np.arange(int(np.prod(shape))).reshape(shape) * 7 % 97 + 1) / 4
+    if isinstance(codec, cj.JpegXL):
+        return np.asarray(ramp * 999, "u2")
+    if isinstance(codec, cj.SPERR):
+        return np.asarray(ramp, "f4")
     return np.asarray(ramp > 9 if isinstance(codec, cj.PackBits) else ramp)
 
 
@@ -55,8 +67,13 @@ def field(shape, dtype="f4", seed=0):
     return (280 + 10 * np.sin(walk)).reshape(shape).astype(dtype)
 
 
+def with_checksum_if_needed(*codecs):
+    return [*codecs, cj.CRC32C()] if codecs and isinstance(codecs[-1], cj.SPERR) else list(codecs)
+
+
 def zarr_arguments(*codecs):
-    """Sort codecs into the arguments of `zarr.create_array`."""
+    """Sort codecs into the arguments of `zarr.create_array`, with a checksum where one is needed."""
+    codecs = with_checksum_if_needed(*codecs)
     return {
         "filters": [codec for codec in codecs if isinstance(codec, cj.ArrayArrayCodec)],
         "serializer": next((codec for codec in codecs if isinstance(codec, cj.ArrayBytesCodec)), "auto"),

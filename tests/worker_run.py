@@ -79,7 +79,8 @@ def cases(place):
     real = SHARED / "data" / "temperature.npy"
     data = np.load(real)[:12, :20, 0] if real.exists() else field((12, 20))
     for codec in [*CODECS, Negate()]:
-        values = {cj.PackBits: data > data.mean(), cj.Delta: data.astype("i4")}.get(type(codec), data)
+        values = {cj.PackBits: data > data.mean(), cj.Delta: data.astype("i4"), cj.JpegXL: data.astype("u2")}
+        values = values.get(type(codec), data)
         for shards in None, (6, 20):
             options = {"shape": data.shape, "dtype": values.dtype, "chunks": (3, 20), "shards": shards}
             yield (

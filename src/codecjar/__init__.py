@@ -15,13 +15,20 @@ if TYPE_CHECKING:
     from codecjar.codecs.compressors.shuffle import Shuffle
     from codecjar.codecs.compressors.streams import BZ2, LZMA
     from codecjar.codecs.compressors.zstd import Zstd
+    from codecjar.codecs.filters.axis_delta import AxisDelta
+    from codecjar.codecs.filters.cast_value import CastValue
     from codecjar.codecs.filters.casting import AsType, PackBits
     from codecjar.codecs.filters.delta import Delta
+    from codecjar.codecs.filters.reshape import Reshape
     from codecjar.codecs.filters.rounding import BitRound, Quantize
+    from codecjar.codecs.filters.scale_offset import ScaleOffset
     from codecjar.codecs.filters.scaling import FixedScaleOffset
     from codecjar.codecs.flavours import as_codec
     from codecjar.codecs.roles import ArrayArrayCodec, ArrayBytesCodec, BytesBytesCodec
+    from codecjar.codecs.serializers.bitpack import BitPack
+    from codecjar.codecs.serializers.jpegxl import JpegXL
     from codecjar.codecs.serializers.pcodec import PCodec
+    from codecjar.codecs.serializers.sperr import SPERR
     from codecjar.codecs.serializers.zfp import ZFPY
     from codecjar.engine.zarr_pipeline import ZarrPipeline, enable
     from codecjar.errors import (
@@ -43,7 +50,8 @@ if TYPE_CHECKING:
     from codecjar.spec import ArraySpec
     from codecjar.tools.convert import convert
     from codecjar.tools.report import Report
-    from codecjar.tools.suggest import Suggestion, suggest
+    from codecjar.tools.search import Suggestion
+    from codecjar.tools.suggest import suggest
     from codecjar.tools.verify import verify
     from codecjar.transport.packed import Packed, dumps, pack
     from codecjar.transport.pool import ArrayPool
@@ -57,6 +65,7 @@ __all__ = [
     "CRC32C",
     "LZ4",
     "LZMA",
+    "SPERR",
     "ZFPY",
     "Adler32",
     "ArrayArrayCodec",
@@ -65,9 +74,12 @@ __all__ = [
     "ArraySerde",
     "ArraySpec",
     "AsType",
+    "AxisDelta",
+    "BitPack",
     "BitRound",
     "Blosc",
     "BytesBytesCodec",
+    "CastValue",
     "Codec",
     "CodecError",
     "ConfigError",
@@ -78,6 +90,7 @@ __all__ = [
     "Fletcher32",
     "GZip",
     "JenkinsLookup3",
+    "JpegXL",
     "MissingDependencyError",
     "PCodec",
     "PackBits",
@@ -86,6 +99,8 @@ __all__ = [
     "Quantize",
     "ReopenStore",
     "Report",
+    "Reshape",
+    "ScaleOffset",
     "Shuffle",
     "Suggestion",
     "ZarrPipeline",
@@ -129,7 +144,8 @@ _MODULES = {
     "spec": "ArraySpec",
     "tools.convert": "convert",
     "tools.report": "Report",
-    "tools.suggest": "Suggestion suggest",
+    "tools.search": "Suggestion",
+    "tools.suggest": "suggest",
     "tools.verify": "verify",
     "transport.packed": "Packed dumps pack",
     "transport.pool": "ArrayPool",
@@ -137,6 +153,8 @@ _MODULES = {
 }
 # Not public, but named in stored pickles, so here for ever.
 _IN_PICKLES = {
+    "StandIn": "codecs.stand_in",
+    "_restore_metadata": "codecs.opening",
     "_build_store": "handles.store_recipes",
     "_open_tiff_store": "interop.tiff",
     "_restore": "handles.opening",

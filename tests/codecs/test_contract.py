@@ -18,7 +18,7 @@ from hypothesis.extra import numpy as arrays
 import codecjar as cj
 from codecjar.testing import check_codec
 
-from support import CODECS, name_of, round_trip, sample_for
+from support import CODECS, NUMCODECS, name_of, round_trip, sample_for
 
 VARIANTS = [
     cj.Zstd(-5, True),
@@ -89,7 +89,7 @@ def test_shuffle_writes_numcodecs_bytes(width, count):
     )
 
 
-@pytest.mark.parametrize("codec", CODECS, ids=name_of)
+@pytest.mark.parametrize("codec", NUMCODECS, ids=name_of)
 def test_has_numcodecs_arguments(codec):
     bound = codec.resolve(cj.ArraySpec.of(sample_for(codec)))
     theirs = getattr(numcodecs, type(codec).__name__)

@@ -112,7 +112,8 @@ def test_integer_streams_are_floats_only_after_bitround(serializer):
 )
 def test_a_stock_array_names_the_codec_and_keeps_the_cause(codec):
     store = {}
-    array = zarr.create_array(store, data=sample_for(codec), **zarr_arguments(codec))
+    alone = zarr_arguments(codec) | ({"compressors": None} if isinstance(codec, cj.SPERR) else {})
+    array = zarr.create_array(store, data=sample_for(codec), **alone)
     store["c/0/0"] = store["c/0/0"][:9]
     with pytest.raises(cj.CorruptDataError, match=name_of(codec)) as caught:
         array[...]

@@ -10,7 +10,7 @@ import zarr.codecs.numcodecs
 
 import codecjar as cj
 
-from support import CODECS, SHARED, name_of, needs_shared, sample_for
+from support import NUMCODECS, SHARED, name_of, needs_shared, sample_for
 
 
 @pytest.mark.parametrize(
@@ -63,7 +63,7 @@ def test_to_numcodecs_asks_for_what_it_cannot_infer():
         cj.Delta().to_numcodecs()
 
 
-@pytest.mark.parametrize("codec", CODECS, ids=name_of)
+@pytest.mark.parametrize("codec", NUMCODECS, ids=name_of)
 def test_numcodecs_and_we_read_each_other(codec):
     array = sample_for(codec)
     theirs = codec.resolve(cj.ArraySpec.of(array)).to_numcodecs()

@@ -132,13 +132,19 @@ def test_a_chunk_past_2_gib_is_refused_at_creation(codec):
 
 @pytest.mark.parametrize("fill_value", [0, np.nan, 250.004, -9999])
 @pytest.mark.parametrize("codec", [PACKING, cj.FixedScaleOffset(273.15, 7, astype="i1")], ids=repr)
-def test_the_fill_value_that_the_error_names_works(codec, fill_value):
-    with pytest.raises(cj.ConfigError) as caught:
+def test_the_error_advises_no_fill_value_that_looks_like_data(codec, fill_value):
+    with pytest.raises(cj.ConfigError, match="CastValue") as caught:
         zarr.create_array({}, shape=4, dtype="f4", filters=[codec], fill_value=fill_value)
-    usable = np.float32(re.search(r"use fill_value=(\S+)", str(caught.value))[1])
-    array = zarr.create_array({}, shape=4, dtype="f4", filters=[codec], fill_value=usable)
-    array[0] = 280
-    assert array[1] == usable
+    assert not re.search(r"fill_value=[-\d]", str(caught.value))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "stored", "fill_value"), [("f8", "f4", 0.1), ("f4", "u1", np.nan), ("i4", "i1", 999)]
+)
+def test_nor_does_astypes(dtype, stored, fill_value):
+    with pytest.raises(cj.ConfigError) as caught:
+        cj.create_array({}, shape=4, dtype=dtype, filters=[cj.AsType(stored)], fill_value=fill_value)
+    assert not re.search(r"fill_value=[-\d]", str(caught.value))
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,16 @@ import zarr
 import codecjar as cj
 from codecjar._zarr_compat import evolve_sees_filters
 
-from support import CODECS, WITHOUT_CODECJAR, field, name_of, run_python, sample_for, zarr_arguments
+from support import (
+    CODECS,
+    NUMCODECS,
+    WITHOUT_CODECJAR,
+    field,
+    name_of,
+    run_python,
+    sample_for,
+    zarr_arguments,
+)
 
 
 def write(path, codec, shards=None):
@@ -39,7 +48,7 @@ def test_workers_read_every_codec(tmp_path):
 
 
 def test_stock_zarr_reads_every_codec_without_codecjar(tmp_path):
-    for codec in [*CODECS, cj.CRC32C("start"), cj.Blosc(shuffle=-1), cj.Delta(">f8")]:
+    for codec in [*NUMCODECS, cj.CRC32C("start"), cj.Blosc(shuffle=-1), cj.Delta(">f8")]:
         for shards in None, (8, 20):
             path = tmp_path / f"{codec!r}{shards}".replace(">", "")
             np.save(path.with_name(path.name + ".npy"), write(path, codec, shards)[...])
@@ -50,7 +59,7 @@ for path in paths:
     np.testing.assert_array_equal(zarr.open_array(path.with_suffix(""))[...], np.load(path), strict=True)
 print(len(paths))
 """
-    assert run_python(WITHOUT_CODECJAR + reader, tmp_path) == f"{2 * (len(CODECS) + 3)}\n"
+    assert run_python(WITHOUT_CODECJAR + reader, tmp_path) == f"{2 * (len(NUMCODECS) + 3)}\n"
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ import zarr
 import codecjar as cj
 
 from bounds import assert_within_bound
+from peers import named_reader
 from support import CODECS, name_of, zarr_arguments
 
 REFUSALS = json.loads((Path(__file__).parent / "refusals.json").read_text())
@@ -43,11 +44,9 @@ def outcome(codec, data, sharded):
         assert set(store) <= {"zarr.json"}
         return type(error).__name__
     assert_within_bound(codec, data, array[...])
-    stock = zarr.open_array(store)
-    assert not any(
-        isinstance(other, cj.Codec) for other in (*stock.filters, stock.serializer, *stock.compressors)
-    )
-    assert_within_bound(codec, data, stock[...])
+    assert_within_bound(codec, data, cj.open_array(store)[...])
+    if (theirs := named_reader(codec)) is not None:
+        assert_within_bound(codec, data, theirs(store))
     return None
 
 

@@ -64,12 +64,14 @@ def test_nothing_is_first_imported_in_a_read_or_a_write(way, tmp_path):
     run_python(
         """
         import pickle, sys, numpy as np, zarr, codecjar as cj
-        from support import CODECS, sample_for, zarr_arguments
+        from support import CODECS, sample_for, with_checksum_if_needed, zarr_arguments
         folder, way = sys.argv[1:]
         for number, codec in enumerate(CODECS):
             dtype = sample_for(codec).dtype
             sharded = zarr_arguments(codec) | {"chunks": (128, 128), "shards": (256, 256)}
-            plain = cj.zarr_kwargs(codec, dtype, zarr_format=2) | {"chunks": (100, 128), "zarr_format": 2}
+            version, codecs = 2 if codec._traits.format_2_id else 3, with_checksum_if_needed(codec)
+            plain = cj.zarr_kwargs(codecs, dtype, zarr_format=version, chunks=(100, 128))
+            plain["zarr_format"] = version
             for name, options in enumerate([sharded, plain]):
                 cj.create_array(path := f"{folder}/{number}-{name}", shape=(512, 256), dtype=dtype, **options)
                 with cj.enable(), open(f"{path}/pickle", "wb") as file:

@@ -7,7 +7,7 @@ import zarr
 
 import codecjar as cj
 
-from support import CODECS, name_of, run_python, sample_for
+from support import NUMCODECS, name_of, run_python, sample_for
 from user_codecs import Xor
 
 MIXED = [
@@ -35,7 +35,7 @@ def test_what_it_returns():
     }
 
 
-@pytest.mark.parametrize("codec", CODECS, ids=name_of)
+@pytest.mark.parametrize("codec", NUMCODECS, ids=name_of)
 @pytest.mark.parametrize("zarr_format", [2, 3])
 def test_stock_zarr_takes_every_codec(codec, zarr_format, tmp_path):
     data = sample_for(codec)
@@ -91,7 +91,7 @@ def test_what_a_format_cannot_express_is_refused(codecs, like, zarr_format):
 
 @pytest.mark.skipif("CODECJAR_ZARR2_PYTHON" not in os.environ, reason="needs a Python with zarr 2.18")
 def test_zarr_2_reads_format_2(tmp_path):
-    for codec in CODECS:
+    for codec in NUMCODECS:
         for order in "CF":
             path, data = tmp_path / f"{codec.codec_name}{order}", sample_for(codec)
             cj.create_array(path, data=data, chunks=(5, 8), zarr_format=2, order=order, compressors=[codec])

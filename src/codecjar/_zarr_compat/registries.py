@@ -16,7 +16,9 @@ def _by_name() -> dict[str, Any]:
 def zarr_codec_paths(name: str) -> set[str]:
     """Return the import paths of the classes that zarr knows under a stored name, without loading any."""
     registry = _by_name().get(name)
-    if registry is None or (isinstance(registry, _Lent) and registry.is_lent):
+    if isinstance(registry, _Lent) and registry.is_lent:
+        registry = registry.displaced
+    if registry is None:
         return set()
     return {*registry, *(entry.value.replace(":", ".") for entry in registry.lazy_load_list)}
 
@@ -29,22 +31,28 @@ class _Lent(zarr.registry.Registry[Any]):
     """Holds our class until someone registers theirs. zarr would warn if it had two to choose from."""
 
     is_lent = True
+    displaced: Any = None
 
     def register(self, cls: Any, qualname: str | None = None) -> None:
         if self.is_lent:
             self.clear()
+            self.update(self.displaced or {})
             self.is_lent = False
         super().register(cls, qualname)
 
 
 def lend_to_format_3(name: str, cls: Any) -> Callable[[], None]:
-    """Let zarr find `cls` under a name that it lacks. Return the function that takes it back."""
-    lent = _by_name()[name] = _Lent()
-    lent["codecjar"] = cls
+    """Let zarr find `cls` under a name, in place of any other. Return the function that takes it back."""
+    lent = _Lent()
+    lent.displaced = _by_name().get(name)
+    lent[zarr.config.get("codecs", {}).get(name) or "codecjar"] = cls
+    _by_name()[name] = lent
 
     def take_back() -> None:
-        if lent.is_lent:
+        if lent.is_lent and lent.displaced is None:
             _by_name().pop(name, None)
+        elif lent.is_lent:
+            _by_name()[name] = lent.displaced
 
     return take_back
 

@@ -1,15 +1,18 @@
 """`Codec`: what every codec declares, and what makes it an immutable, picklable value."""
 
+import copy
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, ClassVar, NoReturn, Self, TypeVar, dataclass_transform
 
 import numcodecs
 
 from codecjar.codecs import registry
+from codecjar.codecs.opening import Travelling, lacks_numcodec, needs_loan
 from codecjar.codecs.params import freeze, thaw
+from codecjar.codecs.stand_in import StandIn
 from codecjar.codecs.traits import Goal, Provenance, Traits
 from codecjar.errors import ConfigError
 from codecjar.spec import Array, ArraySpec
@@ -62,6 +65,20 @@ class Codec:
         """In `__post_init__`, declare the facts that depend on the fields, as the class statement would."""
         vars(self)["_traits"] = dataclasses.replace(self._traits, **traits)
 
+    def declaring(self, **traits: Any) -> Self:
+        """In `resolve`, return an equal codec with the facts that depend on the data."""
+        if all(getattr(self._traits, name) == value for name, value in traits.items()):
+            return self
+        twin = copy.copy(self)
+        vars(twin).update(vars(self), _plans={})
+        twin.declare(**traits)
+        return twin
+
+    @classmethod
+    def load_libraries(cls) -> None:
+        """Import all that coding will need. The engine calls this when it opens an array."""
+        cls._traits.library()
+
     # What it does to an array
 
     def resolve(self, spec: ArraySpec) -> Self:
@@ -85,14 +102,22 @@ class Codec:
         return self
 
     @classmethod
-    def propose(cls, goal: Goal) -> Iterable[Self]:
-        """Yield the configurations that `suggest` should try."""
+    def propose(cls, goal: Goal) -> "Iterable[Self | Sequence[Codec]]":
+        """Yield the configurations that `suggest` should try: each alone, or a list that works together."""
+        return ()
+
+    @classmethod
+    def refinements(cls, goal: Goal) -> Iterable[Self]:
+        """Yield exact filters that `suggest` may add last, one after another, for as long as they help."""
         return ()
 
     # What it refuses
 
     def check_spec(self, spec: ArraySpec) -> None:
         """Raise `ConfigError` if this codec cannot encode arrays of `spec.dtype`."""
+
+    def check_shape(self, shape: tuple[int, ...]) -> None:
+        """Raise `ConfigError` for the shape of a chunk. Under zarr's own pipeline only encoding learns it."""
 
     def check_fill_value(self, spec: ArraySpec) -> None:
         """Raise `ConfigError` for a fill value that would not come back. Existing arrays are spared this."""
@@ -107,7 +132,8 @@ class Codec:
         name = self._traits.stored_as or getattr(self, "codec_name", None)
         if name is None:
             raise ConfigError(f"{self._title} cannot be stored: add codec_name= to its class statement")
-        return {"name": name, "configuration": self.stored_config(3)}
+        metadata = {"name": name, "configuration": self.stored_config(3)}
+        return Travelling(metadata) if needs_loan(type(self), name) else metadata
 
     def to_numcodecs(self) -> Any:
         """Return the equivalent numcodecs codec, as zarr's format 2 needs. It has none of our guards."""
@@ -115,11 +141,20 @@ class Codec:
             raise ConfigError(f"{self._title} has no numcodecs equivalent: use zarr_format=3")
         if self._traits.extra is not None:
             self._traits.library()
-        return numcodecs.get_codec({"id": self._traits.format_2_id, **self.stored_config(2)})
+        config = {"id": self._traits.format_2_id, **self.stored_config(2)}
+        return StandIn(config) if lacks_numcodec(type(self)) else numcodecs.get_codec(config)
 
     def stored_config(self, zarr_format: int) -> dict[str, Any]:
         """Return the configuration to store, as JSON values: by default the fields."""
         return {name: thaw(value) for name, value in self._fields().items()}
+
+    def for_format_2(self, spec: ArraySpec) -> Self:
+        """Return the codec to use in a new array of format 2. A shape with a zero in it is unknown."""
+        return self
+
+    def in_format_2_with(self, following: Any) -> "Codec | None":
+        """Return what format 2 has for this codec and the next one together, if it has neither."""
+        return None
 
     def for_format_3(self) -> Self:
         """Return the codec to use in a new array of format 3, where only the serializer has a byte order."""

@@ -15,11 +15,12 @@ from codecjar import _zarr_compat as compat
 from codecjar._zarr_compat import Buffer, NDBuffer, ZarrSpec
 from codecjar.codecs import chunks
 from codecjar.codecs.base import Codec
-from codecjar.codecs.flow import Flow
+from codecjar.codecs.flow import Flow, encoded_fill
 from codecjar.codecs.guards import guarded
 from codecjar.codecs.judge import judge_one
-from codecjar.codecs.opening import is_existing_array
+from codecjar.codecs.opening import is_existing_array, is_stored
 from codecjar.codecs.plan import NEW_DATA, Plan, Scope, Stage
+from codecjar.errors import DataLossError
 from codecjar.spec import ArraySpec, little_endian
 
 _MOST_PLANS = 16
@@ -38,7 +39,7 @@ class ZarrCodec(Codec):
     def evolve_from_array_spec(self, array_spec: ZarrSpec) -> Self:
         source = self._source(array_spec)
         codec = self.resolve(source.stream or source.spec).for_format_3()
-        if not is_existing_array():
+        if not (is_existing_array() or is_stored(self)):
             # Older zarr gives every codec the unfiltered dtype, so its true input may be another.
             sure = compat.evolve_sees_filters() or _declares_dtype(codec, source.spec)
             scope = Scope.FORMAT_3 | Scope.ZARRS_BYTE_ORDER
@@ -63,7 +64,13 @@ class ZarrCodec(Codec):
             self.check_size(ArraySpec(chunk_shape, native).nbytes + added)  # type: ignore[attr-defined]
 
     def resolve_metadata(self, chunk_spec: ZarrSpec) -> ZarrSpec:
-        result = replace(self._plan(chunk_spec).stages[0].result, zarr_fill=chunk_spec.fill_value)
+        stage = self._plan(chunk_spec).stages[0]
+        if self._traits.passes_fill:
+            fill = encoded_fill(stage.codec, stage.source.spec, chunk_spec.fill_value)
+            chunk_spec = replace(
+                chunk_spec, fill_value=np.zeros((), stage.result.spec.dtype)[()] if fill is None else fill
+            )
+        result = replace(stage.result, zarr_fill=chunk_spec.fill_value)
         return compat.carrying(chunk_spec, result.spec, result)
 
     def compute_encoded_size(self, input_byte_length: int, chunk_spec: ZarrSpec) -> int:
@@ -72,6 +79,28 @@ class ZarrCodec(Codec):
         if self._traits.overhead is None:
             raise NotImplementedError(f"the size of {self._title}'s output depends on the values")
         return input_byte_length + self._traits.overhead
+
+    def encode_with_padding(self, data: Any, spec: ArraySpec) -> Any:
+        """Encode a chunk that was refused, if it ends in the fill value and there is a way to keep that.
+
+        zarr pads a chunk at the array's edge, and its own pipeline doesn't say which cells are padding.
+        """
+        return None
+
+    def spec_of_encoded(self, data: Any) -> ArraySpec | None:
+        """Return what encoded bytes decode to, if they or the fields tell. Format 2 passes no spec."""
+        return None
+
+    def decode_unaided(self, data: Any) -> Any:
+        """Decode bytes without a spec, or return `None`."""
+        if (spec := self.spec_of_encoded(data)) is None:
+            return None
+        if spec.nbytes > chunks.configured_limit():
+            raise chunks.TooLarge
+        if isinstance(self, zarr.abc.codec.ArrayArrayCodec):
+            data = np.frombuffer(data, spec.dtype).reshape(spec.shape)
+        decoded = self.decode_chunk(data, spec, limit=spec.nbytes)  # type: ignore[attr-defined]
+        return decoded.astype(spec.dtype, copy=False)
 
     def _source(self, chunk_spec: ZarrSpec) -> Flow:
         spec, carried = compat.from_zarr_spec(chunk_spec), compat.carried_by(chunk_spec)
@@ -105,9 +134,15 @@ class ZarrCodec(Codec):
     def _encode_sync(self, chunk_data: Buffer | NDBuffer, chunk_spec: ZarrSpec) -> Any:
         # The checks of creation again: older zarr ran them without knowing the true input.
         plan = self._plan(chunk_spec)
-        plan.require(NEW_DATA if plan.source.after_stranger else NEW_DATA | Scope.FORMAT_3)
+        scope = NEW_DATA if plan.source.after_stranger else NEW_DATA | Scope.FORMAT_3
+        plan.require(Scope.ENCODING if is_stored(self) else scope)
         stage = self._stage(plan, chunk_spec)
-        result = guarded(stage).encode_chunk(_from_zarr(chunk_data, stage.source.spec), stage.source.spec)
+        data, spec = _from_zarr(chunk_data, stage.source.spec), stage.source.spec
+        try:
+            result = guarded(stage).encode_chunk(data, spec)
+        except DataLossError:
+            if (result := stage.codec.encode_with_padding(data, spec)) is None:
+                raise
         if stage.result.stream is not None:
             return chunk_spec.prototype.buffer.from_bytes(chunks.flat_bytes(result))
         buffer = chunk_spec.prototype.nd_buffer.from_numpy_array(chunks.conform(result, stage.result.spec))

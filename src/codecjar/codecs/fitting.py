@@ -67,14 +67,13 @@ def usable_fill(codecs: Sequence[Any], dtype: np.dtype[Any]) -> Any:
     Filters that pack numbers into integers take few. Of those, this is the nearest to zero.
     """
     filters, zero = by_role(codecs)[0], ArraySpec(1, dtype, 0 if dtype.kind in "iuf" else None)
-    filters = [codec for codec in filters if isinstance(codec, Codec)]
+    filters = [codec.for_format_3() for codec in filters if isinstance(codec, Codec)]
     try:
         plan = judge(filters, zero)
     except ConfigError:
         return None
-    packing = next(
-        (s for s in plan.stages if s.codec and s.codec._traits.output in ("codes", "entangled")), None
-    )
+    typed = [stage for stage in plan.stages if stage.codec and stage.codec._traits.input_dtype is not None]
+    packing = next((stage for stage in typed if stage.codec._traits.output in ("codes", "entangled")), None)
     if packing is None or zero.fill_value is None:
         return None
     candidates = [zero.fill_value, np.nan]

@@ -80,6 +80,8 @@ def is_numcodec(thing: Any) -> bool:
 
 def is_interchangeable(codec: Any) -> bool:
     """Say whether a codec's stored name tells all about it. A subclass or a namesake may code differently."""
+    if _is_from(codec, "imagecodecs"):  # its other names mean nothing until someone registers them
+        return registry.by_name(codec.codec_id if is_numcodec(codec) else codec.to_dict()["name"]) is not None
     return type(codec).__module__.partition(".")[0] in ("zarr", "numcodecs", "codecjar")
 
 

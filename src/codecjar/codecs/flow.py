@@ -86,6 +86,9 @@ class Flow:
             origin=None if output == "codes" else origin,
             may_be_integers=traits.stock_stores_integers or (self.may_be_integers and untouched),
             by_memory_order=self.by_memory_order or traits.stock_reads_memory_order,
+            zarr_fill=encoded_fill(codec, self.spec, self.zarr_fill)
+            if traits.passes_fill
+            else self.zarr_fill,
         )
 
     def _through(self, codec: Any, values: tuple[Any, ...], dtype: np.dtype[Any]) -> tuple[Any, ...]:
@@ -114,3 +117,22 @@ class Flow:
         return replace(
             self, stream=UNSIZED, bound=bound, after_stranger=self.stream is not UNSIZED and not is_ours
         )
+
+
+def encoded_fill(codec: Any, spec: ArraySpec, fill: Any) -> Any:
+    """Return what a filter makes of a fill value, or `None` if it refuses it."""
+    with suppress(TypeError, ValueError), np.errstate(all="ignore"):
+        cell = ArraySpec(1, spec.dtype, None if fill is None else np.array(fill).astype(spec.dtype))
+        return codec.encoded_spec(cell).fill_value
+    return None
+
+
+def changed_fills(codec: Any, source: Flow) -> list[tuple[Any, Any]]:
+    """Return each value that must be kept and that a filter on single cells changes, with what it becomes."""
+    found, spec = [], ArraySpec(1, source.spec.dtype, source.spec.fill_value)
+    for value in source.kept:
+        with suppress(ValueError):  # the filter refuses it by itself
+            code = codec.encode_chunk(np.full(1, value, spec.dtype), spec)
+            if (back := codec.decode_chunk(code, spec, limit=spec.nbytes)[0]) != value and value == value:
+                found.append((value, back))
+    return found

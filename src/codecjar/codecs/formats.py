@@ -1,6 +1,6 @@
 """A list of codecs to and from zarr's formats 2 and 3."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -14,7 +14,7 @@ from codecjar.codecs import registry
 from codecjar.codecs.base import Codec
 from codecjar.codecs.flavours import as_codec, by_role, is_interchangeable, is_numcodec, listed
 from codecjar.codecs.judge import judge
-from codecjar.codecs.opening import with_our_names
+from codecjar.codecs.opening import is_existing_array, with_our_names
 from codecjar.codecs.plan import NEW_DATA, Plan, Scope
 from codecjar.codecs.traits import Provenance
 from codecjar.errors import ConfigError
@@ -73,7 +73,9 @@ def _known(codec: Any) -> Any:
     return as_codec(codec) if known and is_interchangeable(codec) else None
 
 
-def for_format_3(codecs: Sequence[Any], spec: ArraySpec, *, sets_byte_order: bool) -> list[Any]:
+def for_format_3(
+    codecs: Sequence[Any], spec: ArraySpec, *, sets_byte_order: bool, in_shard: bool = False
+) -> list[Any]:
     """Return the codecs for a new array with chunks of `spec`, filled in and with every check passed.
 
     `sets_byte_order` says that the caller will choose a serializer that suits the filtered dtype.
@@ -82,8 +84,13 @@ def for_format_3(codecs: Sequence[Any], spec: ArraySpec, *, sets_byte_order: boo
     filters, serializer, on_bytes = by_role(parsed)
     if serializer is None and spec.dtype.kind == "O":  # zarr's only objects are byte strings
         parsed = [*filters, VLenBytesCodec(), *on_bytes]
-    scope = NEW_DATA | Scope.FORMAT_3
+    scope = _new_array() | Scope.FORMAT_3
+    scope |= Scope.IN_SHARD if in_shard else scope
     return judge(parsed, spec).require(scope if sets_byte_order else scope | Scope.ZARRS_BYTE_ORDER).codecs
+
+
+def _new_array() -> Scope:
+    return NEW_DATA if is_existing_array() else NEW_DATA | Scope.NEW_CHUNKS
 
 
 def _in_format_3(thing: Any) -> Any:
@@ -95,7 +102,8 @@ def _in_format_3(thing: Any) -> Any:
 
 def for_format_2(codecs: Sequence[Any], spec: ArraySpec | None) -> list[Any]:
     """Return numcodecs' codecs for a new array. Given a spec, fill them in and check them."""
-    given = [codec if is_numcodec(codec) else _expressible(codec) for codec in map(_from_dict, codecs)]
+    given = [codec if is_numcodec(codec) else as_codec(codec) for codec in map(_from_dict, codecs)]
+    given = [codec if is_numcodec(codec) else _expressible(codec) for codec in _paired_for_format_2(given)]
     given = [codec for codec in given if codec is not None]
     ours = [_known(codec) for codec in given]
     if spec is not None and spec.dtype.hasobject and None not in ours and by_role(ours)[1] is None:
@@ -109,14 +117,39 @@ def for_format_2(codecs: Sequence[Any], spec: ArraySpec | None) -> list[Any]:
     else:  # numcodecs takes its own codecs in any order, and those have nothing to fill in
         ours = _judged_in_format_2(ours, spec)
     with with_our_names():
-        return [old if is_numcodec(old) else new.to_numcodecs() for old, new in zip(given, ours, strict=True)]
+        return [
+            old
+            if is_numcodec(old) and (not depends_on_chunks(new) or new == _known(old))
+            else new.to_numcodecs()
+            for old, new in zip(given, ours, strict=True)
+        ]
+
+
+def depends_on_chunks(codec: Any) -> bool:
+    """Say whether format 2 stores something of the array's chunks in a codec's configuration."""
+    cls = registry.by_id(codec.codec_id) if is_numcodec(codec) else type(codec)
+    return cls is not None and issubclass(cls, Codec) and cls.for_format_2 is not Codec.for_format_2
+
+
+def _paired_for_format_2(codecs: list[Any]) -> Iterator[Any]:
+    while codecs:
+        codec, *codecs = codecs
+        if isinstance(codec, Codec) and codecs and (both := codec.in_format_2_with(codecs[0])) is not None:
+            codec, codecs = both, codecs[1:]
+        yield codec
 
 
 def _judged_in_format_2(codecs: list[Any], spec: ArraySpec | None) -> list[Any]:
     known = 0 if spec is None else next((i for i, codec in enumerate(codecs) if codec is None), len(codecs))
     head = []
     if spec is not None and known:
-        head = judge(codecs[:known], spec, in_format_2=True).require(NEW_DATA | Scope.FORMAT_2).codecs
+        # What follows a codec that we don't know may well be a checksum.
+        scope = (_new_array() if known == len(codecs) else NEW_DATA) | Scope.FORMAT_2
+        head = [
+            stage.codec.for_format_2(stage.source.spec) if isinstance(stage.codec, Codec) else stage.codec
+            for stage in judge(codecs[:known], spec, in_format_2=True).require(scope).stages
+            if stage.codec is not None
+        ]
     rest = codecs[known:]
     check_without_array([codec for codec in rest if codec is not None], Scope.FORMAT_2)
     if spec is not None:  # nothing says what an unknown codec produces, so it is taken for bytes
@@ -129,7 +162,11 @@ def _judged_in_format_2(codecs: list[Any], spec: ArraySpec | None) -> list[Any]:
 
 def check_without_array(codecs: Sequence[Any], scope: Scope) -> None:
     """Refuse what a format rules out whatever the array. Only bytes codecs can be judged without one."""
-    judge([codec for codec in by_role(codecs)[2] if isinstance(codec, Codec)], _ANY_BYTES).require(scope)
+    _, serializer, on_bytes = by_role(codecs)
+    on_bytes = [codec for codec in on_bytes if isinstance(codec, Codec)]
+    judge(on_bytes, _ANY_BYTES).require(scope)
+    if isinstance(serializer, Codec) and not is_existing_array():
+        judge([serializer, *on_bytes], _ANY_BYTES).require(Scope.NEW_CHUNKS)
 
 
 def _from_dict(codec: Any) -> Any:

@@ -7,6 +7,7 @@ import zarr.abc.codec
 
 from codecjar.codecs import chunks, registry
 from codecjar.codecs.base import Codec
+from codecjar.codecs.flow import changed_fills
 from codecjar.codecs.plan import Effect, Stage
 from codecjar.codecs.values import differs, is_mark, outside_bound, raise_loss, special_fill
 from codecjar.errors import CodecError, ConfigError
@@ -100,6 +101,8 @@ class _Guard:
         self._checks_bound = source.origin is not None or not self._is_ours
         kept = [value for value in source.kept if value != fill]
         self._kept = kept if self._is_ours or fill is None else [fill, *kept]
+        if self._is_ours and stage.codec._traits.cell_by_cell and source.origin is None:
+            self._kept = [value for value, _ in changed_fills(stage.codec, source)]
         self._marks = [mark for mark in source.marks if np.isfinite(mark)]  # any bound keeps the others
         self.has_work = bool(self._checks_bound or self._kept or self._marks)
 
@@ -149,7 +152,9 @@ class _Guard:
         if value in self._marks or decoded in self._marks:
             return mark_reason(decoded, is_missing=value in self._marks)
         if value in self._kept:
-            return f"(the fill value), which would come back as {decoded!s}: use another fill_value"
+            return (
+                f"(the fill value), which would come back as {decoded!s}: use fill_value=nan, or other codecs"
+            )
         return bound_reason(decoded)
 
 

@@ -15,9 +15,10 @@ from codecjar.codecs import registry
 from codecjar.codecs.base import Codec
 from codecjar.codecs.chunks import UNSIZED
 from codecjar.codecs.flavours import as_codec, by_role
-from codecjar.codecs.flow import Flow
+from codecjar.codecs.flow import Flow, changed_fills, encoded_fill
 from codecjar.codecs.opening import existing_array
 from codecjar.codecs.plan import Effect, Plan, Refusal, Scope, Stage
+from codecjar.codecs.values import integer_range
 from codecjar.errors import CodecError, ConfigError
 from codecjar.spec import ArraySpec, little_endian
 
@@ -58,15 +59,38 @@ def judge_one(codec: Codec, source: Flow) -> Plan:
 class _Walk:
     def __init__(self, in_format_2: bool, like: compat.ZarrSpec | None, *, under_zarr: bool = False) -> None:
         self._in_format_2, self._like, self._under_zarr = in_format_2, like, under_zarr
-        self._in_index = False
+        self._in_index = self._is_checked_later = False
+        self._array: ArraySpec | None = None
         self.refusals: list[Refusal] = []
 
     def over(self, codecs: Sequence[Any], source: Flow) -> Plan:
         filters, serializer, on_bytes = by_role([as_codec(codec) for codec in codecs])
         stages: list[Stage] = []
+        self._array = self._array or source.spec
+        self._is_checked_later |= any(isinstance(c, Codec) and c._traits.finds_damage for c in on_bytes)
+        if isinstance(serializer, Codec) and serializer._traits.needs_checksum and not self._is_checked_later:
+            message = (
+                f"damaged bytes can crash the decoder of {serializer._title}, so a new array needs a "
+                "checksum after it: give compressors=[cj.CRC32C()]"
+            )
+            self._refuse(Scope.NEW_CHUNKS, message, serializer)
         for codec in (*filters, serializer, *on_bytes):
             stages.append(self.step(codec, stages[-1].result if stages else source))
+        self._check_zero(stages)
         return Plan(source, tuple(stages), tuple(self.refusals), self._like)
+
+    def _check_zero(self, stages: list[Stage]) -> None:
+        """Whenever it opens a sharded array, stock zarr passes a fill value of zero through the filters."""
+        fill: Any = 0
+        for stage in stages:
+            if not (isinstance(stage.codec, Codec) and stage.codec._traits.passes_fill):
+                continue
+            if (fill := encoded_fill(stage.codec, stage.source.spec, fill)) is None:
+                message = (
+                    f"stock zarr opens a sharded array only if {stage.codec._title} can store zero: "
+                    "change the offset, widen the dtype, or use no shards"
+                )
+                return self._refuse(Scope.IN_SHARD, message, stage.codec)
 
     def step(self, codec: Any, source: Flow) -> Stage:
         if type(codec) is TransposeCodec:
@@ -117,6 +141,8 @@ class _Walk:
         with self._scoped(Scope.ENCODING):
             codec._traits.library()
             codec.check_spec(reaching)
+            if source.size_known and source.stream is None:
+                codec.check_shape(reaching.shape)
         usable = len(self.refusals) == refused
         lossy = usable and _is_lossy(codec, source.spec)
         if lossy and source.entangled:
@@ -128,6 +154,13 @@ class _Walk:
         if usable:
             with self._scoped(Scope.NEW_ARRAY):
                 codec.check_fill_value(reaching)
+                _check_kept(codec, source)
+        if codec._traits.stock_checks_arrays_dtype and usable and self._array is not None:
+            try:
+                codec.check_spec(self._array)
+            except ConfigError as error:
+                message = f"stock zarr would not open this, as it also tries the array's own dtype: {error}"
+                self._refuse(Scope.FORMAT_3, message, codec)
         for zarr_format, scope in (2, Scope.FORMAT_2), (3, Scope.FORMAT_3):
             with self._scoped(scope):
                 codec.check_stored(reaching, zarr_format)
@@ -143,6 +176,9 @@ class _Walk:
         shape, order = source.spec.shape, list(codec.order)
         if sorted(order) != list(range(len(shape))):
             raise ConfigError(f"transpose order {codec.order} does not suit a chunk of shape {shape}")
+        if self._array is not None and len(order) != len(self._array.shape):
+            message = "zarr opens no array whose transpose has other dimensions than itself: reshape after it"
+            self._refuse(Scope.FORMAT_3, message, codec)
         if source.by_memory_order and order != sorted(order):
             self._refuse(Scope.FORMAT_3, compat.MISREAD_TRANSPOSE)
         return Stage(codec, source, source.reshaped(tuple(shape[axis] for axis in order)))
@@ -175,7 +211,8 @@ class _Walk:
             encoded = codec.encoded_spec(spec)
         except ConfigError:  # it has replaced the dtype with one that cannot hold the fill value
             encoded = codec.encoded_spec(ArraySpec(spec.shape, spec.dtype))
-        takes_bytes = spec.dtype.byteorder == "|" and codec._traits.input_dtype == spec.dtype
+        is_sure = codec._traits.input_dtype == spec.dtype or codec._traits.passes_fill
+        takes_bytes = spec.dtype.byteorder == "|" and is_sure
         if takes_bytes and encoded.dtype.byteorder != "|":
             way_out = (
                 "cj.create_array" if compat.evolve_sees_filters() else "a newer zarr with cj.create_array"
@@ -224,10 +261,15 @@ class _Walk:
         with np.errstate(all="ignore"):
             fill = None if source.zarr_fill is None else np.array(source.zarr_fill).astype(spec.dtype)[()]
         chunk = ArraySpec(edges, spec.dtype, fill)
-        inner = _Walk(self._in_format_2, self._like).over(
+        inner_walk = _Walk(self._in_format_2, self._like)
+        inner_walk._is_checked_later = self._is_checked_later
+        inner = inner_walk.over(
             codec.codecs, replace(source, spec=chunk, size_known=True, by_memory_order=False, zarr_fill=fill)
         )
-        self.refusals += inner.refusals
+        self.refusals += [
+            Refusal(Scope.FORMAT_3 if scope is Scope.IN_SHARD else scope, error)
+            for scope, error in inner.refusals
+        ]
         grid = tuple(n // edge for n, edge in zip(spec.shape, edges, strict=True))
         index_walk = _Walk(in_format_2=False, like=None)
         index_walk._in_index = True
@@ -257,6 +299,17 @@ class _Walk:
         return source.after_bytes_codec(overhead, is_ours=registry.is_built_in(type(codec)))
 
 
+def _check_kept(codec: Codec, source: Flow) -> None:
+    """Only the walk knows what the array's fill value has become on its way to a filter."""
+    is_known = registry.is_built_in(type(codec)) and codec._traits.cell_by_cell
+    for value, back in changed_fills(codec, source) if is_known else ():
+        raise ConfigError(
+            f"the fill value reaches {codec._title} as {value!s}, and would come back as {back!s}: use "
+            "fill_value=nan, or give it a code of its own in a CastValue's scalar_map",
+            codec=codec._title,
+        )
+
+
 def _overrides(codec: Codec, method: str) -> bool:
     """Say whether a user's class has its own version of a method."""
     owner = next(cls for cls in type(codec).__mro__ if method in vars(cls))
@@ -268,8 +321,11 @@ def _is_lossy(codec: Codec, spec: ArraySpec) -> bool:
     if type(codec).error_bound is Codec.error_bound:
         return False
     try:
-        shape = (1,) * (len(spec.shape) - 1) + (4,) * bool(spec.shape)
-        sample = np.array([100, 1, 0, 7][: math.prod(shape)]).astype(spec.dtype).reshape(shape)
+        values = np.array([100, 1, 0, 7]).astype(spec.dtype)
+        if spec.dtype.kind in "iu" and registry.is_built_in(type(codec)):  # which may clamp
+            values = np.append(values, np.array(integer_range(spec.dtype), spec.dtype))
+        shape = (1,) * (len(spec.shape) - 1) + (len(values),) * bool(spec.shape)
+        sample = values[: math.prod(shape)].reshape(shape)
         return bool(np.any(codec.error_bound(sample, ArraySpec(shape, spec.dtype, spec.fill_value))))
     except Exception:
         return True

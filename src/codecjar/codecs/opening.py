@@ -1,20 +1,21 @@
 """What zarr must be told while it parses the metadata of an existing array for us."""
 
+import copy
 import os
 import threading
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache
-from typing import Any, ClassVar, NoReturn
+from typing import Any, ClassVar
 
-import numcodecs.abc
 import numcodecs.registry
 
 from codecjar import _zarr_compat as compat
 from codecjar.codecs import registry
-from codecjar.codecs.traits import Traits
-from codecjar.errors import MissingDependencyError
+from codecjar.codecs.stand_in import StandIn
+from codecjar.codecs.traits import ANY_ZARR, Traits
 
 _existing = ContextVar("existing", default=False)
 
@@ -33,28 +34,32 @@ def is_existing_array() -> bool:
     return _existing.get()
 
 
-class StandIn(numcodecs.abc.Codec):  # type: ignore[misc]
-    """Holds the configuration of one of our codecs in format 2, where numcodecs has no class for it.
+def is_stored(codec: object) -> bool:
+    """Say whether zarr has built one of our codecs from metadata, by a name that we lent it."""
+    return "_is_stored" in vars(codec)
 
-    Our engine reads the configuration and runs our codec, so this one never codes anything.
-    """
 
-    codec_id = ""  # zarr takes only a class with an id for a codec
+def needs_loan(cls: Any, name: str) -> bool:
+    return registry.is_built_in(cls) and (cls._traits.outranks_zarrs or not compat.zarr_codec_paths(name))
 
-    def __init__(self, config: Mapping[str, Any]) -> None:
-        self.codec_id, self._config = config["id"], dict(config)
 
-    def get_config(self) -> dict[str, Any]:
-        return dict(self._config)
+def lacks_numcodec(cls: Any) -> bool:
+    """numcodecs also lacks its own optional codecs, but only for want of libraries that we need too."""
+    traits = cls._traits
+    is_numcodecs = traits.stored_as.startswith("numcodecs.") or traits.readers == ANY_ZARR
+    return registry.is_built_in(cls) and traits.format_2_id is not None and not is_numcodecs
 
-    def __repr__(self) -> str:
-        return f"StandIn({self._config!r})"
 
-    def encode(self, buf: Any, out: Any = None) -> NoReturn:
-        readers = registry.by_id(self.codec_id)._traits.readers
-        raise MissingDependencyError(f"{self.codec_id} needs codecjar's engine, or else {readers}")
+class _ReaderForFormat3:
+    """What zarr finds in place of a class."""
 
-    decode = encode
+    def __init__(self, cls: Any) -> None:
+        self._cls = cls
+
+    def from_dict(self, data: Mapping[str, Any]) -> Any:
+        codec = self._cls.from_dict(data)
+        vars(codec)["_is_stored"] = True
+        return codec
 
 
 @cache
@@ -92,12 +97,10 @@ class _Loan:
             for cls in classes if self._borrowers == 1 else ():
                 traits = cls._traits
                 for name in traits.stored_as, *traits.also_read_as:
-                    if not compat.zarr_codec_paths(name):
-                        self._undo.append(compat.lend_to_format_3(name, cls))
-                # numcodecs lacks the ids of its optional codecs for want of the libraries that we need too.
-                codec_id, is_numcodecs = traits.format_2_id, traits.stored_as.startswith("numcodecs.")
-                unknown = codec_id is not None and not is_numcodecs and not compat.numcodecs_knows(codec_id)
-                if unknown or traits.foreign_settings:
+                    if needs_loan(cls, name):
+                        self._undo.append(compat.lend_to_format_3(name, _ReaderForFormat3(cls)))
+                codec_id = traits.format_2_id
+                if (lacks_numcodec(cls) and not compat.numcodecs_knows(codec_id)) or traits.foreign_settings:
                     reader = _reader_for_format_2(traits, numcodecs.registry.codec_registry.get(codec_id))
                     self._undo.append(compat.lend_to_format_2(codec_id, reader))
 
@@ -127,3 +130,29 @@ def with_our_names() -> Iterator[None]:
             yield
     finally:
         loan.end()
+
+
+class Travelling(dict[str, Any]):
+    """The metadata of a codec whose name zarr may not know.
+
+    zarr pickles a shard as its codecs' metadata, and looks their names up when it is loaded. So a loaded copy
+    of this lends our names for as long as it lives, which is until that pickle has been read.
+    """
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _restore_metadata, (dict(self),)
+
+    def __copy__(self) -> "Travelling":
+        return Travelling(self)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Travelling":
+        return Travelling(copy.deepcopy(dict(self), memo))
+
+
+def _restore_metadata(metadata: dict[str, Any]) -> Travelling:
+    loan.begin()
+    weakref.finalize(restored := Travelling(metadata), loan.end)
+    return restored
+
+
+_restore_metadata.__module__ = "codecjar"  # pickles name it there, so that this module can move

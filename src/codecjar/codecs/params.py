@@ -34,8 +34,15 @@ def freeze(value: Any) -> Any:
     if isinstance(value, np.dtype) or (isinstance(value, type) and issubclass(value, np.generic)):
         return freeze(dtype_literal(parse_dtype(value)))
     if isinstance(value, Mapping):
-        return FrozenDict((key, freeze(value[key])) for key in sorted(value))
+        return FrozenDict((freeze(key), freeze(value[key])) for key in _sorted_keys(value))
     return tuple(map(freeze, value)) if type(value) in (list, tuple) else value
+
+
+def _sorted_keys(mapping: Mapping[Any, Any]) -> list[Any]:
+    try:
+        return sorted(mapping)
+    except TypeError:  # numbers beside text
+        return sorted(mapping, key=str)
 
 
 def thaw(value: Any) -> Any:
@@ -91,6 +98,21 @@ def dtype(codec: object, name: str, kinds: str, allowed: str, *, optional: bool 
     if parsed is None or parsed.kind not in kinds or parsed.itemsize == 0 or parsed.char in "gG":
         refuse(codec, name, allowed)
     put(codec, **{name: parsed.str})
+
+
+def settings(codec: object) -> None:
+    """Check the field that holds another library's settings. Without any, it is `None`."""
+    value = vars(codec)["settings"]
+    if value is not None and not isinstance(value, Mapping):
+        refuse(codec, "settings", "a mapping, or None")
+    put(codec, settings=value or None)
+
+
+def gather_settings(config: dict[str, Any], *, own: Sequence[str], dropped: Sequence[str]) -> None:
+    """Move what a stored configuration sets, apart from a codec's `own` fields, to its field `settings`."""
+    given = {name: value for name, value in config.items() if value is not None and name not in dropped}
+    config.clear()
+    config.update({name: given.pop(name) for name in own if name in given}, settings=given)
 
 
 def require(codec: object, name: str) -> None:

@@ -20,6 +20,10 @@ class Scope(enum.Flag):
     FORMAT_3 = enum.auto()
     ZARRS_BYTE_ORDER = enum.auto()
     """A new array of format 3 whose serializer zarr chooses, which it does by the unfiltered dtype."""
+    IN_SHARD = enum.auto()
+    """A new array whose shards are to hold these codecs."""
+    NEW_CHUNKS = enum.auto()
+    """A new array of either format, unless it only takes over the chunks of an existing one."""
 
 
 NEW_DATA = Scope.ENCODING | Scope.NEW_ARRAY

@@ -11,6 +11,10 @@ from codecjar.spec import ArraySpec
 
 ANY_ZARR = "any zarr library"
 ZARR_PYTHON = "zarr-python"
+IMAGECODECS = "zarr-python with imagecodecs"
+ZARRS = "zarrs"
+
+IMAGECODECS_LIBRARY = "imagecodecs>=2025.3.30"
 
 
 @dataclass(frozen=True)
@@ -27,13 +31,19 @@ class Traits:
         encoding_only: The fields that decoding ignores. An unusable stored value gives way to the default.
         foreign_settings: Settings that other writers store, which neither decoding nor numcodecs has use for.
         finds_damage: Decoding reveals any change to the stored bytes.
+        needs_checksum: Damaged bytes can crash its decoder, so a new array must have a checksum after it.
         overhead: How many bytes a bytes codec adds, if that is fixed.
         output: What a filter gives. `"values"`: the same numbers, perhaps rounded, converted or moved.
             `"codes"`: one number for each, which stands for it. `"entangled"`: numbers in which an error
             would grow without bound on decoding, as in running differences.
+        cell_by_cell: A filter treats each cell alone, and leaves it in its place.
+        passes_fill: Its specification gives the codecs after it the encoded fill value.
+        refuses_some_codes: Decoding a filter raises for some numbers that it never produces itself.
         input_dtype: The dtype that a filter's stored configuration says it takes.
         decodes_as_is: Decoding a filter changes nothing, or decoding a bytes codec only trims its input.
         returns_views: Encoding may return its input's memory.
+        outranks_zarrs: It parses arrays for us even if zarr has a class, which may lack a library.
+        stock_checks_arrays_dtype: Stock zarr's filter must also suit the dtype from before all filters.
         stock_stores_integers: Stock zarr's filter passes floats on as integers with the same bits.
         stock_reads_memory_order: Stock zarr's filter decodes by memory order, so no transpose may follow.
     """
@@ -47,11 +57,17 @@ class Traits:
     encoding_only: tuple[str, ...] = ()
     foreign_settings: tuple[str, ...] = ()
     finds_damage: bool = False
+    needs_checksum: bool = False
     overhead: int | None = None
     output: Literal["values", "codes", "entangled"] | None = None
+    cell_by_cell: bool = False
+    passes_fill: bool = False
+    refuses_some_codes: bool = False
     input_dtype: np.dtype[Any] | None = None
     decodes_as_is: bool = False
     returns_views: bool = False
+    outranks_zarrs: bool = False
+    stock_checks_arrays_dtype: bool = False
     stock_stores_integers: bool = False
     stock_reads_memory_order: bool = False
 
@@ -69,9 +85,11 @@ class Goal:
         before: The codecs that come before it.
         has_lossy_before: One of those is lossy.
         max_error: The error that it may make. 0 if it must be exact.
-        low: The least finite value of the whole array, or zero if that is less. Known only with `max_error`.
+        low: The least finite value of the whole array, marks aside. Known only with `max_error`.
         high: Likewise the greatest.
-        finite: The array holds no NaN and no infinity.
+        marks: The finite values that must come back exactly, as they stand for missing data.
+        infinities: Those that the array holds.
+        has_gaps: It holds NaN, an infinity or a mark.
     """
 
     spec: ArraySpec
@@ -80,11 +98,20 @@ class Goal:
     max_error: float = 0
     low: float = 0
     high: float = 0
-    finite: bool = True
+    marks: tuple[Any, ...] = ()
+    infinities: tuple[float, ...] = ()
+    has_gaps: bool = False
 
     @property
     def largest(self) -> float:
         return max(-self.low, self.high)
+
+    @property
+    def has_mark_in_range(self) -> bool:
+        """Whether an error within the bound could turn a value into a mark."""
+        return any(
+            self.low - self.max_error <= float(mark) <= self.high + self.max_error for mark in self.marks
+        )
 
 
 @dataclass(frozen=True)

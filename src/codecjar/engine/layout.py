@@ -108,14 +108,18 @@ class Layout:
             inside = extent(slot)
             if inside is None or inside == self.chunk_shape:
                 raise
-        # Perhaps only the padding is at fault. The codecs may run through the chunk in C or F order.
+        # Perhaps only the padding is at fault. The codecs may see a field, or a row in C or F order.
         real = np.zeros(chunk.shape, bool)
         real[tuple(map(slice, inside))] = True
         kept = None if kept is None else kept & real
-        try:
+        with suppress(DataLossError):
+            nearest = (
+                np.minimum(np.arange(n), last - 1) for n, last in zip(chunk.shape, inside, strict=True)
+            )
+            return chain.encode(chunk[np.ix_(*nearest)], kept)
+        with suppress(DataLossError):
             return chain.encode(_repadded(chunk, real), kept)
-        except DataLossError:
-            return chain.encode(_repadded(chunk.T, real.T).T, kept)
+        return chain.encode(_repadded(chunk.T, real.T).T, kept)
 
 
 def _repadded(chunk: Array, real: Array) -> Array:

@@ -40,5 +40,5 @@ def load_for(codecs: Iterable[Any]) -> None:
             with suppress(Exception):
                 ours = registry.by_name(kind if isinstance(kind, str) else codec.to_dict()["name"])
                 if ours is not None:
-                    ours._traits.library()
+                    ours.load_libraries()
             _loaded.add(kind)

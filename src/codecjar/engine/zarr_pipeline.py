@@ -99,8 +99,12 @@ class ZarrPipeline(compat.BatchedCodecPipeline):
 
 
 def _holds_ours(codecs: Iterable[Any]) -> bool:
+    from codecjar.codecs.opening import is_stored
+
     return any(
-        _holds_ours(codec.codecs) if isinstance(codec, ShardingCodec) else is_built_in(type(codec))
+        _holds_ours(codec.codecs)
+        if isinstance(codec, ShardingCodec)
+        else is_built_in(type(codec)) and not is_stored(codec)
         for codec in codecs
     )
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import zarr
-from zarr.codecs import BytesCodec
+from zarr.codecs import BytesCodec, ShardingCodec
 
 from codecjar import _zarr_compat as compat
 from codecjar.codecs.flavours import by_role, listed
@@ -93,7 +93,8 @@ def _codec_arguments(model: Any, given: dict[str, Any]) -> dict[str, Any]:
         stored = for_format_2(codecs, spec)
         last = len(stored) - bool(compressors)
         return {"filters": stored[:last] or None, "serializer": "auto", "compressors": stored[last:] or None}
-    resolved = for_format_3(codecs, spec, sets_byte_order=compat.evolve_sees_filters())
+    in_shard = isinstance(model.metadata.codecs[0], ShardingCodec)
+    resolved = for_format_3(codecs, spec, sets_byte_order=compat.evolve_sees_filters(), in_shard=in_shard)
     filters, serializer, compressors = by_role(resolved)
     if serializer is None:
         serializer = BytesCodec(endian="little") if filters and not spec.dtype.hasobject else model.serializer

@@ -77,7 +77,8 @@ def _converted(variable: Any, zarr_format: int) -> dict[str, Any]:
     elif not (codecs := _from_netcdf(old, dtype)):
         return encoding
     if zarr_format == 2:
-        return encoding | zarr_kwargs(codecs, ArraySpec(variable.shape, dtype), zarr_format=2)
+        chunks = old.get("chunks") if isinstance(old.get("chunks"), tuple) else None
+        return encoding | zarr_kwargs(codecs, ArraySpec(variable.shape, dtype), zarr_format=2, chunks=chunks)
     codecs = list(map(as_codec, codecs))
     if "fill_value" not in encoding and (fill := usable_fill(codecs, dtype)) is not None:
         encoding["fill_value"] = fill

@@ -3,15 +3,16 @@
 from typing import Any
 
 import numpy as np
+import zarr
 
 from codecjar.codecs.flavours import as_codec, by_role, listed
-from codecjar.codecs.formats import check_without_array, for_format_2, for_format_3
+from codecjar.codecs.formats import check_without_array, depends_on_chunks, for_format_2, for_format_3
 from codecjar.codecs.plan import Scope
 from codecjar.errors import ConfigError
 from codecjar.spec import ArraySpec
 
 
-def zarr_kwargs(codecs: Any, like: Any = None, *, zarr_format: int = 3) -> dict[str, Any]:
+def zarr_kwargs(codecs: Any, like: Any = None, *, zarr_format: int = 3, chunks: Any = None) -> dict[str, Any]:
     """Return `compressors`, and `filters` and `serializer` if there are any, for `zarr.create_array`.
 
     They also serve as an xarray encoding, and as anndata's `dataset_kwargs`. In format 2 they are numcodecs'
@@ -21,12 +22,18 @@ def zarr_kwargs(codecs: Any, like: Any = None, *, zarr_format: int = 3) -> dict[
         codecs: A pipeline, a sequence or one codec, of any flavour.
         like: An array or a spec that supplies the dtype. Format 2 needs it for codecs that infer theirs.
         zarr_format: 2 or 3.
+        chunks: The chunks' shape, which is then among the results. Format 2 stores it with `AxisDelta`,
+            and then by default it is that of `like`, or zarr's choice for its shape.
 
     Raises:
         ConfigError: The format cannot express the codecs, or they cannot take that dtype.
     """
     check_format(zarr_format)
     given, spec = listed(codecs), None if like is None else _chunk_like(like)
+    if chunks is None and zarr_format == 2 and like is not None and any(map(depends_on_chunks, given)):
+        chunks = _usual_chunks(like)
+    if spec is not None and chunks is not None:
+        spec = ArraySpec(chunks, spec.dtype, spec.fill_value)
     if zarr_format == 2:
         stored = for_format_2(given, spec)
         # zarr adds the codec for strings by itself, but only if it is given no filters.
@@ -40,12 +47,14 @@ def zarr_kwargs(codecs: Any, like: Any = None, *, zarr_format: int = 3) -> dict[
         filters, serializer, compressors = stored[:-1], None, stored[-1:]
     elif spec is None:
         filters, serializer, compressors = by_role(list(map(as_codec, given)))
-        check_without_array(compressors, Scope.FORMAT_3)
+        check_without_array([*listed(serializer), *compressors], Scope.FORMAT_3)
     else:
         filters, serializer, compressors = by_role(for_format_3(given, spec, sets_byte_order=False))
     arguments: dict[str, Any] = {"filters": filters} if filters else {}
     if serializer is not None:
         arguments["serializer"] = serializer
+    if chunks is not None:
+        arguments["chunks"] = chunks
     return arguments | {"compressors": compressors or None}
 
 
@@ -62,3 +71,10 @@ def _chunk_like(like: Any) -> ArraySpec:
         first = like.flat[0] if isinstance(like, np.ndarray) and like.size else spec.fill_value
         return ArraySpec(unknown, "O" if isinstance(first, bytes) else "T")
     return ArraySpec(unknown, spec.dtype, spec.fill_value)
+
+
+def _usual_chunks(like: Any) -> tuple[int, ...] | None:
+    spec = ArraySpec.of(like)
+    if isinstance(like, zarr.Array) or not spec.size or spec.dtype.kind not in "iuf":
+        return like.chunks if isinstance(like, zarr.Array) else None
+    return zarr.create_array({}, shape=spec.shape, dtype=spec.dtype).chunks

@@ -72,11 +72,8 @@ def _check_sizes(pieces: Pieces, size: int | None) -> None:
 
 
 def _is_cell_by_cell(link: Link) -> bool:
-    """Say whether it is a filter of ours, with no guard, that treats each cell alone and keeps the shape."""
-    step = link.step
-    return (
-        isinstance(step, ArrayArrayCodec) and step._traits.output in ("values", "codes") and link.keeps_shape
-    )
+    """Say whether it is a filter of ours, with no guard, that treats each cell alone."""
+    return isinstance(link.step, ArrayArrayCodec) and link.step._traits.cell_by_cell
 
 
 def _stacked(spec: ArraySpec, count: int) -> ArraySpec:

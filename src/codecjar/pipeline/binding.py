@@ -61,7 +61,7 @@ def _link(stage: Stage, like: compat.ZarrSpec | None) -> Link:
 
     def link(step: Step, title: str, identity: object, *, is_native: bool = True) -> Link:
         exact = on_bytes and source.stream is not UNSIZED
-        role = stage.result.stream is None, stage.result.spec.shape == spec.shape, on_bytes
+        role = stage.result.stream is None, on_bytes
         return Link(step, title, spec, _limit(source), identity, *role, exact, is_native)
 
     if isinstance(codec, Codec):

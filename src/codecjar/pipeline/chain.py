@@ -8,6 +8,7 @@ import numpy as np
 
 from codecjar.codecs.chunks import BYTE, UNSIZED, Pieces, as_list, configured_limit, raise_decoding_error
 from codecjar.codecs.plan import Plan, Scope
+from codecjar.errors import CorruptDataError, DataLossError
 from codecjar.pipeline import batching
 from codecjar.pipeline.checks import RoundTripCheck
 from codecjar.pipeline.link import Link
@@ -60,7 +61,12 @@ class Chain:
         for encode, spec in self._encoders:
             data = encode(data, spec)
         if kept is not None or self.check.is_needed:
-            self.check.run(array, self.decode(data), kept)
+            try:
+                decoded = self.decode(data)
+            except CorruptDataError as error:
+                message = f"these codecs would store a chunk that they cannot read ({error}): lower the loss"
+                raise DataLossError(message, codec=error.codec) from error
+            self.check.run(array, decoded, kept)
         return data  # type: ignore[no-any-return]
 
     def encode_many(self, stack: Array) -> list[Bytes]:

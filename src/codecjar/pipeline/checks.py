@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from codecjar.codecs import registry
+from codecjar.codecs.base import Codec
 from codecjar.codecs.guards import bound_reason, mark_reason, misses_bound
 from codecjar.codecs.plan import Effect, Plan
 from codecjar.codecs.values import differs, is_mark, raise_loss
@@ -32,7 +33,11 @@ class RoundTripCheck:
         # A lossy codec on bytes has no guard of its own, as it never sees an array.
         is_alone = len(changing) == 1 and changing[0].source.same_values
         self._on_bytes = [stage.codec for stage in bounded if is_alone and stage.source.stream is not None]
-        self._spec, self.is_needed = plan.source.spec, bool(self.marks or self._on_bytes)
+        is_strict = may_be_unreadable = False
+        for stage in plan.all_stages():
+            may_be_unreadable |= is_strict and stage.effect is not Effect.EXACT
+            is_strict |= isinstance(stage.codec, Codec) and stage.codec._traits.refuses_some_codes
+        self._spec, self.is_needed = plan.source.spec, bool(self.marks or self._on_bytes or may_be_unreadable)
         # Rounding what one of our filters has rounded changes nothing.
         only_rounds = len(changing) == 1 and all(
             registry.is_built_in(type(stage.codec)) and stage.codec._traits.output == "values"

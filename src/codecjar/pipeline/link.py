@@ -18,7 +18,6 @@ class Link:
         limit: The most bytes that can reach it. `None` if nothing bounds them.
         identity: Equal for two links that code alike. `None` for one that changes nothing.
         is_filter: It comes before the serializer.
-        keeps_shape: Its output has its input's shape.
         on_bytes: It comes after the serializer.
         exact: Exactly `limit` bytes reach it.
         is_native: It runs none of someone else's code, which might need an event loop or take long.
@@ -31,7 +30,6 @@ class Link:
     limit: int | None
     identity: object
     is_filter: bool = True
-    keeps_shape: bool = False
     on_bytes: bool = False
     exact: bool = False
     is_native: bool = True

@@ -13,7 +13,7 @@ from zarr.codecs import BytesCodec, TransposeCodec
 from codecjar import _zarr_compat as compat
 from codecjar.codecs.fitting import fitting
 from codecjar.codecs.flavours import as_codec, by_role, is_numcodec, listed
-from codecjar.codecs.formats import for_format_2, for_format_3
+from codecjar.codecs.formats import depends_on_chunks, for_format_2, for_format_3
 from codecjar.codecs.opening import existing_array, with_our_names
 from codecjar.errors import ConfigError
 from codecjar.handles.opening import create_array
@@ -145,6 +145,11 @@ def _kept_codecs(old: Any, zarr_format: int, chunks: tuple[int, ...]) -> dict[st
     """Spell the array's codecs in the format, so that its chunks' bytes stay the same wherever they can."""
     spec = ArraySpec(chunks, old.dtype)  # with no fill value: the store has lived with its own so far
     reverse = TransposeCodec(order=tuple(range(old.ndim))[::-1])
+    if zarr_format == old.metadata.zarr_format == 2 and chunks != old.chunks:
+        stored = [*old.filters, *old.compressors]
+        if any(map(depends_on_chunks, stored)):
+            stored, last = for_format_2(stored, spec), len(old.filters)
+            return {"filters": stored[:last] or None, "compressors": stored[last:] or None}
     if zarr_format == old.metadata.zarr_format:
         kept = {"filters": old.filters or None, "compressors": old.compressors or None}
         return kept | ({"serializer": old.serializer} if zarr_format == 3 else {})

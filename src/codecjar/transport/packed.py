@@ -9,6 +9,7 @@ from typing import Any, SupportsIndex
 
 import numpy as np
 
+from codecjar.codecs.base import Codec
 from codecjar.codecs.chunks import BYTE, flat_bytes
 from codecjar.codecs.compressors.blocks import Blosc
 from codecjar.codecs.compressors.shuffle import Shuffle
@@ -148,6 +149,10 @@ def pack(array: Any, codecs: Any = None) -> Packed:
     order = "F" if np.isfortran(array) else "C"
     values = np.asarray(array).T if order == "F" else np.asarray(array)
     edges = blockwise.block_shape(values.shape, values.itemsize)
+    if any(
+        isinstance(codec, Codec) and type(codec).check_shape is not Codec.check_shape for codec in pipeline
+    ):
+        edges = tuple(max(length, 1) for length in values.shape)  # it was given for the whole array's shape
     extras.update(order=order, block=edges)
     pipeline = _default_for(values) if codecs is None else pipeline
     header = json.dumps(

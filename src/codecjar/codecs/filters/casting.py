@@ -31,6 +31,7 @@ class AsType(
     format_2_id="astype",
     readers=ZARR_PYTHON,
     output="values",
+    cell_by_cell=True,
 ):
     """Stores the values in another dtype. Stored as `numcodecs.astype`.
 
@@ -75,16 +76,13 @@ class AsType(
         if spec.fill_value is None or self._encoded_fill(spec) is not None:
             return
         before, after = self._dtypes(spec)
-        usable = np.zeros((), before).item()
-        if _rounds(before, after):
-            with np.errstate(all="ignore"):
-                nearest = np.array(spec.fill_value).astype(after)
-            usable = nearest.item() if np.isfinite(nearest) else np.nan
-        raise ConfigError(
-            f"AsType cannot store fill_value {spec.fill_value!s} exactly as {after}: "
-            f"use fill_value={usable!r}, or widen encode_dtype",
-            codec=self._title,
+        way_out = (
+            "use fill_value=nan, or widen encode_dtype" if _rounds(before, after) else "widen encode_dtype"
         )
+        if before.kind == "f" and after.kind in "iu":
+            way_out = "use CastValue, with a code for it in scalar_map"
+        message = f"AsType cannot store fill_value {spec.fill_value!s} exactly as {after}: {way_out}"
+        raise ConfigError(message, codec=self._title)
 
     def encode_chunk(self, data: Array, spec: ArraySpec) -> Array:
         before, after = self._dtypes(spec)

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import cache
 from typing import Any, Self
 
@@ -11,9 +11,11 @@ from numpy.typing import DTypeLike
 
 from codecjar.codecs import params
 from codecjar.codecs.filters.typed import TypedFilter
+from codecjar.codecs.opening import is_stored
 from codecjar.codecs.roles import ArrayArrayCodec
-from codecjar.codecs.traits import ZARR_PYTHON, Goal
+from codecjar.codecs.traits import ZARR_PYTHON, ZARRS, Goal
 from codecjar.codecs.values import (
+    integer_range,
     outside_bound,
     raise_loss,
     special_fill,
@@ -21,6 +23,7 @@ from codecjar.codecs.values import (
 from codecjar.errors import ConfigError
 from codecjar.spec import Array, ArraySpec
 
+_EXTENSION = "bitround"
 _MANTISSA_BITS = {2: 10, 4: 23, 8: 52}
 
 
@@ -28,9 +31,11 @@ class BitRound(
     ArrayArrayCodec,
     codec_name="bitround",
     stored_as="numcodecs.bitround",
+    also_read_as=("bitround",),
     format_2_id="bitround",
     readers=ZARR_PYTHON,
     output="values",
+    cell_by_cell=True,
     decodes_as_is=True,
     stock_stores_integers=True,
 ):
@@ -38,6 +43,9 @@ class BitRound(
 
     The error is at most `abs(x) / 2 ** (keepbits + 1)`. NaN, infinities, the fill value, subnormal numbers
     and those that would round to infinity are kept as they are.
+
+    Built from the metadata of zarr's extension `bitround`, it also takes complex numbers, and integers, and
+    stores them under that name. An integer keeps its `keepbits` highest bits: within `abs(x) / 2**keepbits`.
 
     Attributes:
         keepbits: From 0 to the dtype's own 10, 23 or 52.
@@ -55,6 +63,46 @@ class BitRound(
             config["keepbits"] = 52
 
     @classmethod
+    def from_dict(cls, data: Mapping[str, Any]) -> Self:
+        codec = super().from_dict(data)
+        if data.get("name") == _EXTENSION and "id" not in data:
+            keepbits = data["configuration"]["keepbits"]
+            codec._become_extension(
+                min(keepbits, 64) if type(keepbits) is int and keepbits > 52 else codec.keepbits
+            )
+        return codec
+
+    def _become_extension(self, keepbits: int) -> None:
+        params.put(self, keepbits=keepbits)
+        self.declare(stored_as=_EXTENSION, readers=ZARRS)
+
+    @property
+    def _is_extension(self) -> bool:
+        return self._traits.stored_as == _EXTENSION
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | ({"name": _EXTENSION} if self._is_extension else {})
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if state.get("name") != _EXTENSION:
+            return super().__setstate__(state)
+        super().__setstate__({"keepbits": 0})
+        self._become_extension(state["keepbits"])
+
+    def resolve(self, spec: ArraySpec) -> Self:
+        # For a new array of floats, more libraries read numcodecs' name.
+        if self._is_extension and spec.dtype.char in "efd" and not is_stored(self):
+            return type(self)(min(self.keepbits, _MANTISSA_BITS[spec.dtype.itemsize]))
+        return self
+
+    def adapted_to(self, spec: ArraySpec) -> Self | None:
+        return self if spec.dtype.kind == "f" else None
+
+    def check_stored(self, spec: ArraySpec, zarr_format: int) -> None:
+        if zarr_format == 2 and self._is_extension and spec.dtype.kind != "f":
+            raise ConfigError(f"format 2 has no BitRound of {spec.dtype}: use format 3", codec=self._title)
+
+    @classmethod
     def propose(cls, goal: Goal) -> Iterator[Self]:
         if goal.max_error and goal.spec.dtype.kind == "f":
             exponent = math.frexp(goal.largest)[1]
@@ -63,6 +111,8 @@ class BitRound(
                 yield cls(keepbits + (2.0 ** (exponent - keepbits - 2) > goal.max_error))
 
     def check_spec(self, spec: ArraySpec) -> None:
+        if self._is_extension and spec.dtype.kind in "iufcmM" and spec.dtype.char not in "gG":
+            return
         if spec.dtype.char not in "efd":
             message = f"BitRound needs float16, float32 or float64, not {spec.dtype}: leave it out"
             raise ConfigError(message, codec=self._title)
@@ -71,15 +121,28 @@ class BitRound(
             raise ConfigError(message, codec=self._title)
 
     def error_bound(self, data: Array, spec: ArraySpec) -> float | Array:
-        if self.keepbits >= _MANTISSA_BITS[data.itemsize]:
+        kind = data.dtype.kind
+        if self.keepbits >= _significant_bits(data.dtype):
             return 0
-        bound: Array = np.abs(data, dtype=np.float64) / 2 ** (self.keepbits + 1)
+        size = np.abs(data.astype(np.complex128 if kind == "c" else np.float64))
+        bound: Array = size / 2 ** (self.keepbits + (kind in "fc"))
         return bound
 
     def encode_chunk(self, data: Array, spec: ArraySpec) -> Array:
-        values = np.ascontiguousarray(data, data.dtype if data.dtype.isnative else data.dtype.char)
-        if self.keepbits == _MANTISSA_BITS[values.itemsize]:
+        if self.keepbits >= _significant_bits(data.dtype):
             return data.copy()
+        values = np.ascontiguousarray(data, data.dtype if data.dtype.isnative else data.dtype.char)
+        if values.dtype.kind == "f":
+            return self._round_floats(values, special_fill(spec)).reshape(data.shape)
+        if values.dtype.kind == "c":
+            result = self._round_floats(values.view(values.real.dtype), None).view(values.dtype)
+        else:
+            result = _round_integers(values, self.keepbits)
+        if (fill := special_fill(spec)) is not None:
+            np.copyto(result, values, where=values == fill)
+        return result.reshape(data.shape)
+
+    def _round_floats(self, values: Array, fill: Any) -> Array:
         one, dropped, half, mask, twice_tiny, span = _bit_constants(values.itemsize, self.keepbits)
         bits = values.view(one.dtype)
         # Doubling drops the sign; after the subtraction, both ends of the range lie above `span`.
@@ -91,16 +154,38 @@ class BitRound(
         result += half
         result += bits
         result &= mask
-        if (fill := special_fill(spec)) is not None:
+        if fill is not None:
             keep |= values == fill
         if np.count_nonzero(keep):
             keep &= result != bits  # zeros and the usual NaN round to themselves
             if np.count_nonzero(keep):
                 np.copyto(result, bits, where=keep)
-        return result.view(values.dtype).reshape(data.shape)
+        return result.view(values.dtype)
 
     def decode_chunk(self, data: Array, spec: ArraySpec, *, limit: int, out: Array | None = None) -> Array:
         return data
+
+
+def _significant_bits(dtype: np.dtype[Any]) -> int:
+    """Return how many bits there are to round. Dates and durations stay as they are."""
+    if dtype.kind in "fc":
+        return _MANTISSA_BITS[dtype.itemsize // (2 if dtype.kind == "c" else 1)]
+    return 8 * dtype.itemsize if dtype.kind in "iu" else 0
+
+
+def _round_integers(values: Array, keepbits: int) -> Array:
+    """Round the sizes, half to even, from their highest bit. One that would overflow is kept."""
+    unsigned = np.dtype(f"u{values.itemsize}")
+    sizes = np.abs(values).view(unsigned)
+    smeared = sizes.copy()
+    for doubling in range(values.itemsize.bit_length() + 2):
+        smeared |= smeared >> (1 << doubling)
+    dropped = smeared >> keepbits
+    is_odd = (sizes & (dropped + 1)) != 0
+    rounded = (sizes + (dropped >> 1) + (is_odd & (dropped != 0))) & ~dropped
+    overflows = (sizes + (dropped >> 1) + 1 < sizes) | (rounded > integer_range(values.dtype)[1])
+    result = rounded.view(values.dtype)
+    return np.where(overflows, values, np.where(values < 0, -result, result))
 
 
 @cache
@@ -121,6 +206,7 @@ class Quantize(
     format_2_id="quantize",
     readers=ZARR_PYTHON,
     output="values",
+    cell_by_cell=True,
 ):
     """Rounds floats to a binary grid at least as fine as `digits` decimals. Stored as `numcodecs.quantize`.
 

@@ -20,6 +20,10 @@ from codecjar.codecs.values import (
 from codecjar.errors import ConfigError, DataLossError
 from codecjar.spec import Array, ArraySpec
 
+_FOR_SPECIAL_VALUES = (
+    "use ScaleOffset and CastValue, with a code for it in scalar_map, or Quantize or BitRound"
+)
+
 
 class FixedScaleOffset(
     TypedFilter,
@@ -28,6 +32,7 @@ class FixedScaleOffset(
     format_2_id="fixedscaleoffset",
     readers=ZARR_PYTHON,
     output="codes",
+    cell_by_cell=True,
     stock_reads_memory_order=True,
 ):
     """Stores `round((x - offset) * scale)`. Stored as `numcodecs.fixedscaleoffset`.
@@ -68,19 +73,18 @@ class FixedScaleOffset(
     @classmethod
     def propose(cls, goal: Goal) -> Iterator[Self]:
         dtype = goal.spec.dtype
-        if not (goal.max_error and goal.finite):
+        margin = 2 * float(np.finfo(dtype).eps) * goal.largest if dtype.kind == "f" else 1
+        if not goal.max_error or (scale := scale_for(goal, margin=margin)) is None:
             return
-        is_float = dtype.kind == "f"
-        half_step = goal.max_error - (2 * float(np.finfo(dtype).eps) * goal.largest if is_float else 1)
-        if not max(goal.max_error / 2, 1e-300 if is_float else 1) <= half_step < 1e300:
-            return
-        unit = 10.0 ** (math.floor(math.log10(0.5 / half_step)) - 2)
-        scale = float(f"{math.ceil(0.5 / half_step / unit) * unit:.4g}")
-        for astype in "u2", "i2", "i4", "i8":
-            low, high = integer_range(np.dtype(astype))
-            if low <= goal.low * scale and goal.high * scale < high:
-                yield cls(0, scale, astype=astype)  # with no offset, zarr's default fill value is in range
-                return
+        # With no offset, zarr's default fill value is in range.
+        if dtype.kind == "f":  # whole numbers as floats, which can be NaN too
+            yield cls(0, scale)
+        elif scale <= 0.5:
+            for astype in "u2", "i2", "i4", "i8":
+                low, high = integer_range(np.dtype(astype))
+                if low <= goal.low * scale and goal.high * scale < high:
+                    yield cls(0, scale, astype=astype)
+                    return
 
     def error_bound(self, data: Array, spec: ArraySpec) -> float | Array:
         before, after = self._dtypes(spec)
@@ -97,27 +101,15 @@ class FixedScaleOffset(
     def check_fill_value(self, spec: ArraySpec) -> None:
         if spec.fill_value is None or self._encoded_fill(spec) is not None:
             return
-        usable = self._usable_fill(spec)
+        way_out = "change offset, scale or astype"
+        if spec.dtype.kind == "f":
+            is_float = self._dtypes(spec)[1].kind == "f"
+            way_out = "use fill_value=nan" if is_float else _FOR_SPECIAL_VALUES
         raise ConfigError(
             f"FixedScaleOffset cannot store fill_value {spec.fill_value!s} exactly as {self._target(spec)}: "
-            + ("change offset or scale" if usable is None else f"use fill_value={usable!s}"),
+            + way_out,
             codec=self._title,
         )
-
-    def _usable_fill(self, spec: ArraySpec) -> Any:
-        """Find a value near the fill value, or at an end of the range, that comes back exactly."""
-        after = self._dtypes(spec)[1]
-        if after.kind == "f":
-            return np.nan if spec.dtype.kind == "f" else None
-        low, high = integer_range(after)
-        wanted = (float(spec.fill_value) - self.offset) * self.scale
-        nearest = round(min(max(wanted, low), high)) if np.isfinite(wanted) else high
-        for code in (nearest, high, low, 0, 1):
-            with np.errstate(all="ignore"):
-                value = self._unscale(np.array([min(code, high)], after), spec.dtype)[0]
-            if np.isfinite(value) and self._encoded_fill(ArraySpec((), spec.dtype, value)) is not None:
-                return value
-        return None
 
     @np.errstate(all="ignore")
     def encode_chunk(self, data: Array, spec: ArraySpec) -> Array:
@@ -160,7 +152,7 @@ class FixedScaleOffset(
             if decoded != fill:
                 raise DataLossError(
                     f"FixedScaleOffset cannot store the fill value {fill!s}, which would come back as "
-                    f"{decoded!s}: write whole chunks without it, or use another fill_value",
+                    f"{decoded!s}: write whole chunks without it, or {_FOR_SPECIAL_VALUES}",
                     codec=self._title,
                     value=fill.item(),
                 )
@@ -186,4 +178,15 @@ class FixedScaleOffset(
     def _way_out(value: Any) -> str:
         if np.isfinite(value):
             return "widen astype, lower scale or move offset"
-        return "replace it with a fill value in that range, or use Quantize or BitRound"
+        return _FOR_SPECIAL_VALUES
+
+
+def scale_for(goal: Goal, *, margin: float) -> float | None:
+    """Return a scale of a few digits whose half step, with the arithmetic's `margin`, is within the bound."""
+    half_step = goal.max_error - margin
+    if goal.has_mark_in_range:
+        return None
+    if not max(goal.max_error / 2, 1e-300) <= half_step < 1e300:
+        return None
+    unit = 10.0 ** (math.floor(math.log10(0.5 / half_step)) - 3)
+    return float(f"{math.ceil(0.5 / half_step / unit) * unit:.5g}")

@@ -1,0 +1,224 @@
+"""`ScaleOffset`: shifts and scales numbers within their dtype, by zarr's extension `scale_offset`."""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from functools import lru_cache
+from typing import Any, Self
+
+import numpy as np
+
+from codecjar.codecs import params, scalars
+from codecjar.codecs.base import Codec
+from codecjar.codecs.filters.cast_value import CastValue
+from codecjar.codecs.filters.scaling import FixedScaleOffset, scale_for
+from codecjar.codecs.roles import ArrayArrayCodec
+from codecjar.codecs.traits import Goal
+from codecjar.codecs.values import integer_range, raise_loss
+from codecjar.errors import ConfigError, DataLossError
+from codecjar.spec import Array, ArraySpec
+
+
+class ScaleOffset(
+    ArrayArrayCodec,
+    codec_name="scale_offset",
+    readers="zarr-python with cast-value-rs",
+    output="codes",
+    cell_by_cell=True,
+    passes_fill=True,
+    outranks_zarrs=True,
+    stock_checks_arrays_dtype=True,
+):
+    """Stores `(x - offset) * scale`, in the data's own dtype. Stored as `scale_offset`.
+
+    Put `CastValue` after it to pack floats into integers. Integers are exact, and floats within
+    `2 * eps * (abs(x) + abs(offset))`, where `eps` is their dtype's. A result that doesn't fit raises.
+
+    Attributes:
+        offset: The value that is stored as zero. For integer data, an integer.
+        scale: The stored steps in one unit of the data. For integer data, an integer.
+    """
+
+    offset: float = 0
+    scale: float = 1
+
+    def __post_init__(self) -> None:
+        for name in "offset", "scale":
+            if type(getattr(self, name)) is not int:  # which may have more digits than a float
+                params.number(self, name)
+        if self.scale == 0:
+            params.refuse(self, "scale", "a number other than zero")
+
+    @classmethod
+    def normalise_stored_config(cls, config: dict[str, Any]) -> None:
+        for name in config.keys() & {"offset", "scale"}:
+            with suppress(ValueError):
+                config[name] = scalars.spelt(config[name])
+
+    @classmethod
+    def propose(cls, goal: Goal) -> Iterator[Sequence[Codec]]:
+        if goal.max_error and goal.spec.dtype.kind == "f" and not goal.before:
+            yield from _packings(goal)
+
+    def in_format_2_with(self, following: Any) -> Codec | None:
+        """What `suggest` gives for floats: whole numbers, and a code for NaN, which floats have anyway."""
+        if type(following) is not CastValue or self.offset or np.dtype(following.data_type).kind == "f":
+            return None
+        is_plain = following.rounding == "nearest-even" and following.out_of_range is None
+        keeps_nan = "NaN" in dict((following.scalar_map or {}).get("encode", ()))
+        return FixedScaleOffset(0, self.scale) if is_plain and keeps_nan else None
+
+    def resolve(self, spec: ArraySpec) -> Self:
+        if spec.dtype.kind not in "iu":
+            return self
+        # A code that is changed may be no multiple of the scale.
+        return self.declaring(
+            refuses_some_codes=True, output="codes" if abs(self.scale) == 1 else "entangled"
+        )
+
+    def check_spec(self, spec: ArraySpec) -> None:
+        if spec.dtype.kind not in "iuf" or spec.dtype.itemsize > 8:
+            message = f"ScaleOffset needs integers or floats, not {spec.dtype}: leave it out"
+            raise ConfigError(message, codec=self._title)
+        _held(self.offset, self.scale, spec.dtype)
+
+    def check_fill_value(self, spec: ArraySpec) -> None:
+        if spec.fill_value is not None and self.encoded_spec(spec).fill_value is None:
+            raise ConfigError(
+                f"ScaleOffset cannot store fill_value {spec.fill_value!s}, as the result would not fit "
+                f"{spec.dtype}: change offset or scale"
+                + (", or use fill_value=nan" * (spec.dtype.kind == "f")),
+                codec=self._title,
+            )
+
+    def error_bound(self, data: Array, spec: ArraySpec) -> float | Array:
+        if spec.dtype.kind != "f" or (self.offset, self.scale) == (0, 1):
+            return 0
+        limits = np.finfo(spec.dtype)
+        eps, underflow = 2 * float(limits.eps), float(limits.smallest_subnormal) * (1 + 1 / abs(self.scale))
+        size = np.abs(np.where(np.isfinite(data), data, 0), dtype=np.float64)
+        bound: Array = eps * size + (eps * abs(self.offset) + underflow)
+        return bound
+
+    def encoded_spec(self, spec: ArraySpec) -> ArraySpec:
+        fill = None
+        if spec.fill_value is not None:
+            with suppress(ConfigError, DataLossError):  # existing arrays are spared refusals
+                self.check_spec(spec)
+                fill = self.encode_chunk(np.full(1, spec.fill_value, spec.dtype), spec)[0]
+        return ArraySpec(spec.shape, spec.dtype, fill)
+
+    def encode_chunk(self, data: Array, spec: ArraySpec) -> Array:
+        offset, scale, is_tame = _held(self.offset, self.scale, spec.dtype)
+        values = data if data.ndim else data[None]
+        if spec.dtype.kind != "f":
+            self._check_integers(values)
+            return _scaled(values, offset, scale).reshape(data.shape)
+        if is_tame:
+            with suppress(FloatingPointError):
+                return _scaled_strictly(values, offset, scale).reshape(data.shape)
+        with np.errstate(all="ignore"):
+            codes = _scaled(values, offset, scale)
+            wrong = np.isinf(_unscaled(codes, offset, scale)) & np.isfinite(values)
+        if wrong.any():
+            raise_loss(self, values, wrong, f"as {spec.dtype}, where it would be infinite: lower scale")
+        return codes.reshape(data.shape)
+
+    def _check_integers(self, values: Array) -> None:
+        low, high = integer_range(values.dtype)
+        for value in (int(values.min()), int(values.max())) if values.size else ():
+            shifted = value - int(self.offset)
+            if not (low <= shifted <= high and low <= shifted * int(self.scale) <= high):
+                how = f"as {values.dtype} (range {low} to {high}): change offset or scale"
+                raise_loss(self, values, values == value, how)
+
+    @np.errstate(all="ignore")
+    def decode_chunk(self, data: Array, spec: ArraySpec, *, limit: int, out: Array | None = None) -> Array:
+        offset, scale, _ = _held(self.offset, self.scale, spec.dtype)
+        codes = data if data.ndim else data[None]
+        if spec.dtype.kind == "f":
+            result = _unscaled(codes, offset, scale, out if out is not None and out.ndim else None)
+            return result if result is out else result.reshape(spec.shape)
+        low, high = integer_range(spec.dtype)
+        for code in (int(codes.min()), int(codes.max())) if codes.size else ():
+            if not low <= code // int(scale) + int(offset) <= high:
+                raise ValueError(f"it holds {code}, which stands for no {spec.dtype}")
+        values: Array = codes // scale if scale != 1 else codes
+        if abs(int(scale)) != 1 and (values * scale != codes).any():
+            raise ValueError(f"it holds a number that is no multiple of {scale}")
+        shifted: Array = values + offset
+        return shifted.reshape(spec.shape)
+
+
+def _scaled(values: Array, offset: Any, scale: Any) -> Array:
+    codes: Array = np.subtract(values, offset, order="C") if offset else np.multiply(values, scale, order="C")
+    return np.multiply(codes, scale, out=codes) if offset and scale != 1 else codes
+
+
+_scaled_strictly = np.errstate(all="ignore", over="raise")(_scaled)
+
+
+def _unscaled(codes: Array, offset: Any, scale: Any, out: Array | None = None) -> Array:
+    values: Array = np.divide(codes, scale, out=out)
+    if offset:
+        values += offset
+    return values
+
+
+@lru_cache(64)
+def _held(offset: float, scale: float, dtype: np.dtype[Any]) -> tuple[Any, Any, bool]:
+    """Return both as scalars of `dtype`, and whether a finite code is sure to decode to a finite value."""
+    held = scalars.held_by(dtype, offset), scalars.held_by(dtype, scale)
+    if None in held or not held[1]:
+        name, value = ("offset", offset) if held[0] is None else ("scale", scale)
+        way_out = "widen the data first" if dtype.kind == "f" else "use an integer, or FixedScaleOffset"
+        message = f"ScaleOffset computes in {dtype}, which cannot hold its {name} {value!r}: {way_out}"
+        raise ConfigError(message, codec="ScaleOffset")
+    if dtype.kind != "f":
+        return *held, True
+    largest = np.finfo(dtype).max
+    with np.errstate(all="ignore"):  # both ways keep the order of values, so the ends speak for all
+        ends = np.clip(_scaled(np.array([-largest, largest]), *held), -largest, largest)
+        return *held, bool(np.isfinite(_unscaled(ends, *held)).all())
+
+
+def _packings(goal: Goal) -> Iterator[list[Codec]]:
+    """Yield filters that pack floats into integers, with a code of its own for each special value.
+
+    There is no offset, so that zero, which is zarr's default fill value, comes back as well as NaN.
+    """
+    dtype = goal.spec.dtype.newbyteorder("=")
+    if (scale := scale_for(goal, margin=1.01 * float(np.finfo(dtype).eps) * goal.largest)) is None:
+        return
+    if (held := scalars.held_by(dtype, scale)) is None or not held:
+        return
+    specials, stand_ins = {"NaN", *map(scalars.spelt, goal.infinities)}, []
+    spare = [word for word in ("-Infinity", "Infinity") if word not in specials]
+    for mark in goal.marks:
+        with np.errstate(all="ignore"):
+            code = mark * held
+        if code / held == mark:
+            specials.add(scalars.spelt(code.item()))
+        elif spare:  # scaling would change it, so it passes as an infinity
+            stand_ins.append((mark.item(), spare[0]))
+            specials.add(spare.pop(0))
+        else:
+            return
+    first = [CastValue(dtype, scalar_map=_both_ways(stand_ins))] if stand_ins else []
+    reach = goal.largest * scale * 1.001 + 2 + len(specials)
+    for data_type in ("int16", "int32", "int64"):
+        lowest, highest = integer_range(np.dtype(data_type))
+        if reach < highest:
+            # Far from the data, the codes leave room for other values. Next to it, they may cost less.
+            near = math.floor(goal.low * scale - abs(goal.low * scale) / 1000) - 1
+            for start in (lowest + len(specials), near) if goal.has_gaps else (lowest + len(specials),):
+                codes = [code for code in range(start, start - len(specials) - 1, -1) if code][
+                    : len(specials)
+                ]
+                pairs = list(zip(sorted(specials, key=str), codes[::-1], strict=True))
+                yield [*first, ScaleOffset(0, scale), CastValue(data_type, scalar_map=_both_ways(pairs))]
+            return
+
+
+def _both_ways(pairs: Sequence[tuple[Any, Any]]) -> dict[str, Any]:
+    return {"encode": list(pairs), "decode": [pair[::-1] for pair in pairs]}
