@@ -33,10 +33,15 @@ def codecjar() -> None:
 @codecjar.command("suggest")
 @click.argument("array")
 @click.option("--max-error", type=float, help="Allow lossy codecs, within this absolute error.")
+@click.option("--relative-error", type=float, help="Likewise, as a share of the range of the values.")
+@click.option(
+    "--readers", metavar="any|zarr-python", help="Only what these read with nothing more installed."
+)
+@click.option("--zarr-format", type=click.IntRange(2, 3), metavar="2|3", help="The format to be stored in.")
 @_as_json
-def suggest_command(array: str, max_error: float | None, as_json: bool) -> int:
+def suggest_command(array: str, as_json: bool, **wishes: Any) -> int:
     """Try codecs on ARRAY, a .npy file or a zarr array."""
-    found = suggest(array, max_error=max_error)
+    found = suggest(array, **wishes)
     if as_json:
         _print_json([{**vars(entry), "pipeline": spelling.spell(entry.pipeline)} for entry in found])
         return 0

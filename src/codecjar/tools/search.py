@@ -1,0 +1,202 @@
+"""Trying lists of codecs on pieces of an array: all on a little of it, and then the best on more."""
+
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import zarr.codecs
+
+from codecjar.codecs.checksums import CRC32C
+from codecjar.codecs.flavours import by_role
+from codecjar.codecs.formats import for_format_2, for_format_3
+from codecjar.codecs.judge import judge
+from codecjar.codecs.plan import NEW_DATA
+from codecjar.codecs.traits import Goal
+from codecjar.codecs.values import distance
+from codecjar.errors import CodecError
+from codecjar.pipeline.binding import bind
+from codecjar.pipeline.value import Pipeline
+from codecjar.spec import Array, ArraySpec
+from codecjar.tools.candidates import candidates, refinements
+from codecjar.tools.readers import reach, readers_of
+from codecjar.tools.sampling import probes_of
+
+_MOST_REFINEMENTS = 5
+_WORTH_A_FILTER = 1.01
+_WITHIN_REACH = 0.6
+"""A list that is further behind than this on the probes is not expected to win on the samples."""
+
+
+@dataclass(frozen=True)
+class Suggestion:
+    """A pipeline, and how it did on the sample.
+
+    Attributes:
+        pipeline: The codecs.
+        ratio: The size in memory divided by the stored size.
+        encode_speed: Megabytes of the array a second, on one thread.
+        decode_speed: The same for decoding.
+        error: The largest change to a value of the sample.
+        readers: Who can read the result without codecjar.
+    """
+
+    __module__ = "codecjar"
+
+    pipeline: Pipeline
+    ratio: float
+    encode_speed: float
+    decode_speed: float
+    error: float
+    readers: str
+
+
+@dataclass(frozen=True)
+class Search:
+    """One array's search.
+
+    Attributes:
+        goal: What the codecs are asked for.
+        samples: Pieces of the array.
+        fill_values: Those that every entry must work with. The first is the array's own.
+        marks: The values that mean missing data.
+        readers: Who must be able to read the result, if that matters.
+        zarr_format: The format that must be able to store it.
+        checksum: Every entry must end in one.
+    """
+
+    goal: Goal
+    samples: list[Array]
+    fill_values: tuple[Any, ...]
+    marks: tuple[Any, ...] = ()
+    readers: str | None = None
+    zarr_format: int = 3
+    checksum: bool = False
+
+    def all_good(self) -> list[Suggestion]:
+        """Return the entries that no other beats on every count, smallest first."""
+        probes = probes_of(self.samples)
+        found = self._first_round(probes)
+        if probes is not self.samples:
+            found = self._second_round([*_smallest_of_each_kind(found), *_unbeaten(found)])
+        return _unbeaten(found)
+
+    def smallest(self) -> Suggestion | None:
+        """Return the smallest entry. The clock has no part in the choice."""
+        probes = probes_of(self.samples)
+        found = self._first_round(probes)
+        if probes is not self.samples:
+            found = self._second_round(_smallest_of_each_kind(found))
+        return next(iter(found), None)
+
+    def _first_round(self, probes: list[Array]) -> list[Suggestion]:
+        tried = [(codecs, self.measure(codecs, probes)) for codecs in candidates(self.goal)]
+        ranked = sorted(
+            ((codecs, entry) for codecs, entry in tried if entry), key=lambda pair: -pair[1].ratio
+        )
+        found, kinds = [entry for _, entry in ranked], set()
+        for codecs, entry in ranked:
+            filters, serializer, _ = by_role(codecs)
+            if (kind := (*filters, serializer)) not in kinds:
+                kinds.add(kind)
+                found += self._refined(codecs, entry, probes)
+        return _by_size(found)
+
+    def _refined(self, codecs: list[Any], entry: Suggestion, probes: list[Array]) -> list[Suggestion]:
+        """Add the filter that helps most, again and again. Return each step's entry."""
+        steps = []
+        for _ in range(_MOST_REFINEMENTS):
+            tried = [(longer, self.measure(longer, probes)) for longer in refinements(codecs, self.goal.spec)]
+            better = [
+                (longer, new) for longer, new in tried if new and new.ratio > entry.ratio * _WORTH_A_FILTER
+            ]
+            if not better:
+                break
+            codecs, entry = max(better, key=lambda pair: pair[1].ratio)
+            steps.append(entry)
+        return steps
+
+    def _second_round(self, entries: list[Suggestion]) -> list[Suggestion]:
+        pipelines = dict.fromkeys(entry.pipeline for entry in entries)
+        return _by_size([entry for each in pipelines if (entry := self.measure(list(each), self.samples))])
+
+    def measure(self, codecs: list[Any], pieces: list[Array]) -> Suggestion | None:
+        """Return how codecs do, or `None` if they are unwanted, unsuitable or not installed."""
+        with suppress(CodecError):
+            codecs = self._completed(codecs)
+            if self.readers is None or reach(readers_of(codecs)) >= reach(self.readers):
+                self._check_storable(codecs)
+                if (entry := self._timed(codecs, pieces)).error <= self.goal.max_error:
+                    return entry
+        return None
+
+    def _completed(self, codecs: list[Any]) -> list[Any]:
+        if self.goal.spec.dtype.kind == "O" and by_role(codecs)[1] is None:
+            is_text = all(isinstance(item, str) for sample in self.samples for item in sample.flat)
+            codecs = [zarr.codecs.VLenUTF8Codec() if is_text else zarr.codecs.VLenBytesCodec(), *codecs]
+        plan, serializer = judge(codecs, self.goal.spec), by_role(codecs)[1]
+        is_needed = self.checksum or (hasattr(serializer, "_traits") and serializer._traits.needs_checksum)
+        return [*codecs, CRC32C()] if is_needed and not plan.finds_damage else codecs
+
+    def _check_storable(self, codecs: list[Any]) -> None:
+        goal = self.goal
+        for fill in self.fill_values:
+            spec = ArraySpec(goal.spec.shape, goal.spec.dtype, fill)
+            if self.zarr_format == 2:
+                for_format_2(codecs, spec)
+            else:
+                for_format_3(codecs, spec, sets_byte_order=False)
+        if goal.max_error:  # the samples may hold none of these. This also loads the libraries
+            rare = [*goal.marks, *goal.infinities, *[np.nan] * (goal.spec.dtype.kind == "f")] * goal.has_gaps
+            values = np.array([goal.low, goal.high, *rare], goal.spec.dtype)
+            if (
+                self._timed(codecs, [values.reshape(*[1] * (len(goal.spec.shape) - 1), -1)]).error
+                > goal.max_error
+            ):
+                raise CodecError
+
+    def _timed(self, codecs: list[Any], pieces: list[Array]) -> Suggestion:
+        chains: dict[tuple[int, ...], Any] = {}
+        raw = stored = 0
+        error, encoding, decoding = 0.0, 1e-9, 1e-9
+        for piece in pieces:
+            if piece.shape not in chains:
+                spec = ArraySpec(piece.shape, piece.dtype, self.fill_values[0])
+                chains[piece.shape] = bind(judge(codecs, spec, marks=self.marks).require(NEW_DATA))
+            start = time.perf_counter()
+            data = chains[piece.shape].encode(piece)
+            middle = time.perf_counter()
+            result = chains[piece.shape].decode(data)
+            encoding, decoding = encoding + middle - start, decoding + time.perf_counter() - middle
+            raw += sum(len(item) + 4 for item in piece.flat) if piece.dtype.hasobject else piece.nbytes
+            stored += len(data)
+            if self.goal.max_error:
+                gaps = distance(piece, result.astype(piece.dtype, copy=False))
+                error = max(error, float(np.fmax.reduce(gaps, axis=None, initial=0)))
+        speeds = raw / encoding / 1e6, raw / decoding / 1e6
+        return Suggestion(Pipeline(codecs), raw / stored, *speeds, error, readers_of(codecs))
+
+
+def _by_size(entries: list[Suggestion]) -> list[Suggestion]:
+    return sorted(entries, key=lambda entry: (-entry.ratio, -reach(entry.readers)))
+
+
+def _smallest_of_each_kind(entries: list[Suggestion]) -> list[Suggestion]:
+    """Larger pieces may change the order, so keep the best for each first filter and serializer too."""
+    kinds: dict[Any, list[Suggestion]] = {}
+    for entry in entries:
+        filters, serializer, _ = by_role(entry.pipeline.codecs)
+        if entry.ratio >= _WITHIN_REACH * entries[0].ratio:
+            kinds.setdefault((*map(type, filters[:1]), type(serializer)), []).append(entry)
+    return [*entries[:4], *(kind[0] for kind in kinds.values())]
+
+
+def _unbeaten(entries: list[Suggestion]) -> list[Suggestion]:
+    def merits(entry: Suggestion) -> tuple[float, ...]:
+        return entry.ratio, entry.encode_speed, entry.decode_speed, -entry.error, reach(entry.readers)
+
+    def beats(one: tuple[float, ...], other: tuple[float, ...]) -> bool:
+        return one != other and all(a >= b for a, b in zip(one, other, strict=True))
+
+    return [entry for entry in entries if not any(beats(merits(other), merits(entry)) for other in entries)]
