@@ -48,8 +48,11 @@ if TYPE_CHECKING:
     from codecjar.interop.zarr_arguments import zarr_kwargs
     from codecjar.pipeline.value import Pipeline
     from codecjar.spec import ArraySpec
+    from codecjar.tools.choosing import suggest_all
+    from codecjar.tools.compare import ArrayComparison, Comparison, compare
     from codecjar.tools.convert import convert
-    from codecjar.tools.report import Report
+    from codecjar.tools.info import ArrayInfo, info
+    from codecjar.tools.report import ArrayChange, Report
     from codecjar.tools.search import Suggestion
     from codecjar.tools.suggest import suggest
     from codecjar.tools.verify import verify
@@ -70,6 +73,9 @@ __all__ = [
     "Adler32",
     "ArrayArrayCodec",
     "ArrayBytesCodec",
+    "ArrayChange",
+    "ArrayComparison",
+    "ArrayInfo",
     "ArrayPool",
     "ArraySerde",
     "ArraySpec",
@@ -82,6 +88,7 @@ __all__ = [
     "CastValue",
     "Codec",
     "CodecError",
+    "Comparison",
     "ConfigError",
     "CorruptDataError",
     "DataLossError",
@@ -107,18 +114,21 @@ __all__ = [
     "Zlib",
     "Zstd",
     "as_codec",
+    "compare",
     "convert",
     "convert_encoding",
     "create_array",
     "dumps",
     "enable",
     "hdf5_kwargs",
+    "info",
     "open_array",
     "open_group",
     "open_tiff",
     "pack",
     "read_many",
     "suggest",
+    "suggest_all",
     "testing",
     "verify",
     "write_tree",
@@ -143,7 +153,10 @@ _MODULES = {
     "pipeline.value": "Pipeline",
     "spec": "ArraySpec",
     "tools.convert": "convert",
-    "tools.report": "Report",
+    "tools.choosing": "suggest_all",
+    "tools.compare": "ArrayComparison Comparison compare",
+    "tools.info": "ArrayInfo info",
+    "tools.report": "ArrayChange Report",
     "tools.search": "Suggestion",
     "tools.suggest": "suggest",
     "tools.verify": "verify",

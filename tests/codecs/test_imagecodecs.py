@@ -289,6 +289,13 @@ def test_under_zarrs_pipeline_what_looks_like_padding_comes_back_exactly(fill, s
         array[...] = data
 
 
+@pytest.mark.parametrize("fill", [1e20, 9.969209968386869e36])
+def test_a_vast_fill_value_pads_in_stock_format_2_too(fill):
+    options = cj.zarr_kwargs([cj.SPERR(0.01), cj.CRC32C()], FIELD, zarr_format=2, chunks=(8, 21, 8))
+    array = zarr.create_array({}, data=FIELD, fill_value=fill, zarr_format=2, **options)
+    np.testing.assert_allclose(array[...], FIELD, rtol=0, atol=0.01)
+
+
 def test_padding_costs_little_on_our_engine():
     def size(shape):
         options = {"chunks": (32, 32), "fill_value": np.nan, **zarr_arguments(cj.SPERR(0.01))}

@@ -46,7 +46,7 @@ def test_what_suggest_prints_goes_into_python_and_into_convert(run):
         )[0]
         == 0
     )
-    new = zarr.open_array("b.zarr")
+    new = cj.open_array("b.zarr")
     assert (new.chunks, new.shards) == ((5, 8), (40, 40))
     np.testing.assert_allclose(new[...], DATA, rtol=0, atol=0.01)
     for entry in json.loads(run("suggest", "a.zarr", "--json")[1]):
@@ -87,7 +87,12 @@ def test_the_status_of_verify(run):
         ["polish"],
         ["verify"],
         ["verify", "nothing"],
-        ["verify", "a.npy"],
+        ["verify", "a.zarr/0.0"],
+        ["compare", "a.zarr"],
+        ["compare", "a.zarr", "a.npy", "--max-error", "x"],
+        ["compare", "a.zarr", "a.npy", "--plot", "a.txt"],
+        ["info", "a.zarr", "--import", "no_such_module"],
+        ["convert", "a.zarr", "b", "--chunks", "time=3"],
         ["verify", "nope://a"],
         ["suggest", "a.zarr/.zarray"],
         ["suggest", "a.npy", "--max-error", "-1"],

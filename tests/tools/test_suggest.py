@@ -179,3 +179,16 @@ def test_an_array_of_format_2_gets_what_that_can_store():
     array = zarr.create_array({}, data=(SMOOTH * 99).astype("i2"), zarr_format=2)
     for entry in cj.suggest(array, max_error=5):
         assert cj.convert(array, {}, codecs=entry.pipeline).ok
+
+
+@pytest.mark.parametrize("kind", ["masked", "attribute", "encoding"])
+def test_marks_of_other_libraries_are_no_data(kind):
+    raw = np.where(LAND, np.float32(1e20), SMOOTH)
+    given = {
+        "masked": np.ma.masked_values(raw, 1e20),
+        "attribute": xr.DataArray(raw, attrs={"_FillValue": 1e20}),
+        "encoding": xr.decode_cf(xr.DataArray(raw, attrs={"_FillValue": 1e20}).to_dataset(name="t")).t,
+    }[kind]
+    best = cj.suggest(given, relative_error=0.001)[0]
+    assert 0 < best.error <= 0.018
+    np.testing.assert_allclose(round_trip(best.pipeline, raw), raw, rtol=0, atol=0.018)

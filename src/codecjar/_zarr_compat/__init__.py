@@ -24,6 +24,7 @@ from codecjar._zarr_compat.arrays import (
     stored_codecs,
     take_shape,
     unwrapped,
+    zip_sizes,
 )
 from codecjar._zarr_compat.codecs import (
     PICKLE_REFUSALS,
@@ -118,4 +119,5 @@ __all__ = [
     "unwrapped",
     "with_inner_codecs",
     "zarr_codec_paths",
+    "zip_sizes",
 ]

@@ -6,6 +6,7 @@ from typing import Any
 from zarr.codecs._v2 import V2Codec
 from zarr.core.chunk_key_encodings import DefaultChunkKeyEncoding, V2ChunkKeyEncoding
 from zarr.core.common import parse_shapelike
+from zarr.core.sync import sync
 from zarr.storage import WrapperStore
 
 
@@ -91,3 +92,9 @@ def unwrapped(store: Any) -> Any:
     while isinstance(store, WrapperStore):
         store = store._store
     return store
+
+
+def zip_sizes(store: Any) -> dict[str, int]:
+    """Return the size of each member of a zip store, as it lies in the file."""
+    sync(store._ensure_open())
+    return {item.filename: item.compress_size for item in store._zf.infolist() if not item.is_dir()}

@@ -32,6 +32,7 @@ class Traits:
         foreign_settings: Settings that other writers store, which neither decoding nor numcodecs has use for.
         finds_damage: Decoding reveals any change to the stored bytes.
         needs_checksum: Damaged bytes can crash its decoder, so a new array must have a checksum after it.
+        is_slow: It codes at tens of megabytes a second, so it is left out where speed is preferred.
         overhead: How many bytes a bytes codec adds, if that is fixed.
         output: What a filter gives. `"values"`: the same numbers, perhaps rounded, converted or moved.
             `"codes"`: one number for each, which stands for it. `"entangled"`: numbers in which an error
@@ -58,6 +59,7 @@ class Traits:
     foreign_settings: tuple[str, ...] = ()
     finds_damage: bool = False
     needs_checksum: bool = False
+    is_slow: bool = False
     overhead: int | None = None
     output: Literal["values", "codes", "entangled"] | None = None
     cell_by_cell: bool = False

@@ -1,17 +1,26 @@
 """`open_tiff`: a TIFF file as a picklable zarr array."""
 
+import lzma
+import math
+import operator
 import os
+import re
+import struct
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import zarr
 from zarr.storage import WrapperStore
 
 from codecjar._libraries import library
-from codecjar.errors import ConfigError
+from codecjar.errors import ConfigError, CorruptDataError, MissingDependencyError
 from codecjar.handles.group import adopt_nodes
 from codecjar.interop.reopen import ReopenStore
 
-_TIFFFILE = "tifffile>=2025.5.21"
+TIFFFILE = "tifffile>=2025.5.21"
+_METADATA = re.compile(r"(zarr\.json|\.z(array|attrs|group|metadata))$")
 
 
 def open_tiff(path: str | os.PathLike[str], **options: Any) -> zarr.Array[Any] | zarr.Group:
@@ -26,14 +35,19 @@ def open_tiff(path: str | os.PathLike[str], **options: Any) -> zarr.Array[Any] |
     Raises:
         FileNotFoundError: The file is missing, now or when it is read.
         ConfigError: When it is read, the file's size or modification time has changed.
+        CorruptDataError: When it is read, a tile or a strip is damaged, or the file is cut short.
     """
-    library(_TIFFFILE, "tiff")
+    library(TIFFFILE, "tiff")
     if options.pop("mode", "r") != "r" or not options.pop("aszarr", True) or "selection" in options:
         raise ConfigError("open_tiff gives a whole, read-only array: leave out mode, aszarr and selection")
     path = os.path.abspath(path)
     store = ReopenStore(_open_tiff_store, (path, _version(path)), options, read_only=True)
     node: zarr.Array[Any] | zarr.Group = adopt_nodes(zarr.open(store, mode="r"))
     return node
+
+
+def is_tiff_store(store: Any) -> bool:
+    return isinstance(store, ReopenStore) and store._opener is _open_tiff_store
 
 
 def _version(path: str) -> tuple[int, int]:
@@ -51,16 +65,61 @@ class _Unchanged(WrapperStore[Any]):
 
     path: str
     version: tuple[int, int]
+    is_cut: bool
 
     async def get(self, key: str, prototype: Any, byte_range: Any = None) -> Any:
         _check_unchanged(self.path, self.version)
-        return await self._store.get(key, prototype, byte_range)
+        if self.is_cut and not _METADATA.search(key):  # tifffile would give zeros, or fewer pages
+            raise CorruptDataError(f"{self.path} is cut short", key=key)
+        with _blaming(self.path, key):
+            return await self._store.get(key, prototype, byte_range)
+
+
+@contextmanager
+def _blaming(path: str, key: str | None) -> Iterator[None]:
+    """Turn what tifffile and its decoders raise for wrong bytes into our error."""
+    try:
+        yield
+    except (RuntimeError, ValueError, struct.error, zlib.error, lzma.LZMAError) as error:
+        if (
+            isinstance(error, NotImplementedError)
+            or "requires the" in str(error)
+            or "not supported" in str(error)
+        ):
+            raise MissingDependencyError(f"tifffile cannot decode {path}: {error}") from error
+        if key is None and not isinstance(error, library(TIFFFILE).TiffFileError | struct.error):
+            raise
+        raise CorruptDataError(f"{path} is damaged: {error}", key=key) from error
+
+
+def _is_cut(path: str, size: int) -> bool:
+    """Say whether the next page, or the pixels of the last or the first, would lie past the file's end."""
+    with library(TIFFFILE).TiffFile(path) as file:
+        if len(file.pages) == 0:
+            raise CorruptDataError(f"{path} is cut short: it has no page")
+        first, last = file.pages.first, file.pages[-1]
+        file.filehandle.seek(file.pages.next_page_offset)
+        pointer = file.filehandle.read(file.tiff.offsetsize).ljust(file.tiff.offsetsize, b"\xff")
+        if struct.unpack(file.tiff.offsetformat, pointer)[0] >= size or any(
+            at >= size for at in first.subifds or ()
+        ):
+            return True
+        pages = [first, last, *(getattr(last, "pages", None) or ())]
+        ends = [max(map(operator.add, page.dataoffsets, page.databytecounts), default=0) for page in pages]
+        if len(file.pages) == 1 and first.is_final:  # a long stack may have one page, and all images after it
+            images = (file.imagej_metadata or {}).get("images", 1)
+            for described in file.shaped_metadata or ():
+                images = math.prod(described["shape"]) // first.size if described.get("truncated") else images
+            ends.append(first.dataoffsets[0] + images * first.nbytes)
+        return bool(max(ends) > size)
 
 
 def _open_tiff_store(path: str, version: tuple[int, int], /, **options: Any) -> _Unchanged:
     _check_unchanged(path, version)
-    store = _Unchanged(library(_TIFFFILE, "tiff").imread(path, aszarr=True, **options))
-    store.path, store.version = path, version
+    with _blaming(path, None):
+        is_cut = _is_cut(path, version[0])
+        store = _Unchanged(library(TIFFFILE, "tiff").imread(path, aszarr=True, **options))
+    store.path, store.version, store.is_cut = path, version, is_cut
     return store
 
 

@@ -75,6 +75,8 @@ def _chunk_like(like: Any) -> ArraySpec:
 
 def _usual_chunks(like: Any) -> tuple[int, ...] | None:
     spec = ArraySpec.of(like)
+    if (chunks := getattr(like, "chunks", None)) and isinstance(chunks[0], tuple):  # dask's
+        return tuple(lengths[0] for lengths in chunks)
     if isinstance(like, zarr.Array) or not spec.size or spec.dtype.kind not in "iuf":
         return like.chunks if isinstance(like, zarr.Array) else None
     return zarr.create_array({}, shape=spec.shape, dtype=spec.dtype).chunks

@@ -5,6 +5,7 @@ from zarr.storage import LocalStore, MemoryStore, ObjectStore
 
 from codecjar import _zarr_compat as compat
 from codecjar.stores.base import DirectKeys, Keys
+from codecjar.stores.computed import Computed, ComputedStore
 from codecjar.stores.folder import Folder
 from codecjar.stores.memory import Memory
 from codecjar.stores.remote import Remote
@@ -17,7 +18,7 @@ def direct_keys(store: Store | None, *, sync: bool = False) -> DirectKeys | None
         return Folder(store.root, sync=sync)
     if type(store) is MemoryStore and isinstance(compat.memory_of(store), dict):
         return Memory(compat.memory_of(store))
-    return None
+    return Computed(store) if isinstance(store, ComputedStore) else None
 
 
 def keys_of(store: Store, *, sync: bool = False) -> Keys:

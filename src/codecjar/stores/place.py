@@ -1,7 +1,8 @@
 """`Place`: a path in a store, as the tools are given one, with blocking access to the keys under it."""
 
 import os
-from collections.abc import AsyncIterator, Iterator
+import re
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from codecjar.spec import Bytes
 from codecjar.stores import durable
 from codecjar.stores.choice import direct_keys, keys_of
 from codecjar.stores.folder import remove_empty_folders
+from codecjar.stores.listing import keys_under, pages, sizes_of, sizes_under
 
 
 def join(*parts: str) -> str:
@@ -22,10 +24,25 @@ def join(*parts: str) -> str:
 class Place:
     """Blocking access to the keys under one path, from any thread."""
 
-    def __init__(self, given: Any, *, writable: bool) -> None:
-        self.store_path: StorePath = _store_path(given, writable)
+    def __init__(
+        self, given: Any, *, writable: bool, storage_options: Mapping[str, Any] | None = None
+    ) -> None:
+        self.store_path: StorePath = _store_path(given, writable, storage_options)
         self.store, self._prefix = self.store_path.store, self.store_path.path
         self.is_remote = direct_keys(self.store) is None
+
+    def __str__(self) -> str:
+        return without_secrets(str(self.store_path))
+
+    @property
+    def can_list(self) -> bool:
+        """On the web, a listing may be empty for want of an index."""
+        return self.store.supports_listing and not (
+            self._location()[0] in ("http", "https") or _is_web(self.store)
+        )
+
+    def exists(self, key: str) -> bool:
+        return bool(compat.sync(self.store.exists(join(self._prefix, key))))
 
     def get(self, keys: list[str]) -> list[Bytes | None]:
         store = keys_of(self.store)
@@ -46,11 +63,15 @@ class Place:
 
     def listing(self, path: str = "") -> Iterator[str]:
         """Yield every key under a path, relative to it."""
+        return keys_under(self.store, f"{join(self._prefix, path)}/".lstrip("/"))
+
+    def sizes(self, path: str, among: Iterator[str] | None = None) -> Iterator[tuple[str, int]]:
+        """Like `listing`, with sizes. Given names, ask for each of those instead."""
         start = f"{join(self._prefix, path)}/".lstrip("/")
-        return (key.removeprefix(start) for key in _pages(self.store.list_prefix(start)))
+        return sizes_under(self.store, start) if among is None else sizes_of(self.store, start, among)
 
     def children(self, path: str) -> list[str]:
-        return sorted(set(_pages(self.store.list_dir(join(self._prefix, path)))))
+        return sorted({name for name in pages(lambda: self.store.list_dir(join(self._prefix, path))) if name})
 
     @property
     def name(self) -> str:
@@ -83,12 +104,27 @@ class Place:
         return kind, tuple(filter(None, join(root, self._prefix, path).split("/")))
 
 
-def _store_path(given: Any, writable: bool) -> StorePath:
+def is_url(text: str) -> bool:
+    return "://" in text or "::" in text
+
+
+def without_secrets(address: str) -> str:
+    """Return a URL without the password and the query, which may be a signature."""
+    return (
+        re.sub(r"(?<=://)[^/@]*@|\?[^,)]*", "", address)
+        if "://" in address and not address.startswith("file")
+        else address
+    )
+
+
+def _is_web(store: Any) -> bool:
+    return isinstance(store, ObjectStore) and type(store.store).__name__ == "HTTPStore"
+
+
+def _store_path(given: Any, writable: bool, storage_options: Mapping[str, Any] | None) -> StorePath:
     if isinstance(place := getattr(given, "store_path", given), StorePath):
         return place
-    if isinstance(given, os.PathLike) or (
-        isinstance(given, str) and "://" not in given and "::" not in given
-    ):
+    if isinstance(given, os.PathLike) or (isinstance(given, str) and not is_url(given)):
         path = Path(given)
         if not writable and not path.exists():
             raise FileNotFoundError(f"{path} does not exist")
@@ -101,18 +137,7 @@ def _store_path(given: Any, writable: bool) -> StorePath:
         if not path.is_file():  # not opened, as that would create the folder before all is checked
             return StorePath(LocalStore(path.absolute(), read_only=not writable))
         given = ZipStore(path, mode="r")
-    result: StorePath = compat.sync(
-        compat.make_store_path(given, mode=None if writable or not isinstance(given, str) else "r")
-    )
+    options = dict(storage_options) if storage_options and isinstance(given, str) else None
+    mode: Any = None if writable or not isinstance(given, str) else "r"
+    result: StorePath = compat.sync(compat.make_store_path(given, mode=mode, storage_options=options))
     return result
-
-
-def _pages(names: AsyncIterator[str]) -> Iterator[str]:
-    async def page() -> list[str]:
-        found: list[str] = []
-        while len(found) < 1000 and (name := await anext(names, None)) is not None:
-            found.append(name)
-        return found
-
-    while found := compat.sync(page()):
-        yield from found

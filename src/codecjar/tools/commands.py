@@ -1,141 +1,169 @@
 """The subcommands of `codecjar`. Each returns its exit status."""
 
-import dataclasses
-import json
-import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from importlib.metadata import version
 from typing import Any
 
 import click
 
-from codecjar.tools import spelling
+from codecjar.tools import options, plots, printing, spelling
+from codecjar.tools.choosing import suggest_all
+from codecjar.tools.compare import compare_with_maps
 from codecjar.tools.convert import convert
-from codecjar.tools.report import Progress, Report
-from codecjar.tools.suggest import suggest
+from codecjar.tools.info import info
+from codecjar.tools.report import Progress
+from codecjar.tools.suggest import NotAnArray, suggest
 from codecjar.tools.text import printable
 from codecjar.tools.verify import verify
-
-_as_json = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]}, no_args_is_help=False)
 @click.version_option(version("codecjar"))
 def codecjar() -> None:
-    """Choose codecs for an array, check a zarr store, or convert one.
+    """Choose codecs for arrays and datasets; convert, compare, check and describe them.
 
-    The exit status is 0 when all is well, 1 for damage, and 2 for a wrong call or a missing codec.
+    A source is a zarr array or group, by path or URL, or a NetCDF, HDF5, TIFF, .npy or zip file. The exit
+    status is 0 when all is well, 1 for damage or a difference, and 2 for a wrong call or what cannot be read.
     """
 
 
 @codecjar.command("suggest")
 @click.argument("array")
-@click.option("--max-error", type=float, help="Allow lossy codecs, within this absolute error.")
-@click.option("--relative-error", type=float, help="Likewise, as a share of the range of the values.")
-@click.option(
-    "--readers", metavar="any|zarr-python", help="Only what these read with nothing more installed."
-)
-@click.option("--zarr-format", type=click.IntRange(2, 3), metavar="2|3", help="The format to be stored in.")
-@_as_json
-def suggest_command(array: str, as_json: bool, **wishes: Any) -> int:
-    """Try codecs on ARRAY, a .npy file or a zarr array."""
-    found = suggest(array, **wishes)
-    if as_json:
-        _print_json([{**vars(entry), "pipeline": spelling.spell(entry.pipeline)} for entry in found])
-        return 0
-    _print(f"{'ratio':>8} {'encode MB/s':>12} {'decode MB/s':>12} {'error':>9}  {'readers':<24} codecs")
-    for entry in found:
-        figures = (
-            f"{entry.ratio:8.2f} {entry.encode_speed:12.0f} {entry.decode_speed:12.0f} {entry.error:9.3g}"
-        )
-        _print(f"{figures}  {entry.readers:<24} {spelling.spell(entry.pipeline)}")
-    _print(
-        "",
-        "The smallest, for Python or for --codecs:",
-        f"cj.Pipeline([{spelling.spell(found[0].pipeline, 'cj.')}])",
-    )
+@options.wishes
+@options.plot
+@options.common
+def suggest_command(array: str, plot: str | None, as_json: bool, **wishes: Any) -> int:
+    """Try codecs on ARRAY. For a dataset, this is suggest-all."""
+    wishes = _given(wishes)
+    if "prefer" in wishes or any(isinstance(wish, Mapping) for wish in wishes.values()):
+        return _suggest_all(array, plot, as_json, wishes)
+    if plot:
+        plots.check_target(plot)
+    try:
+        found = suggest(array, **wishes)
+    except NotAnArray:
+        return _suggest_all(array, plot, as_json, wishes)
+    _show(found, printing.suggestions(found), as_json)
+    if plot:
+        plots.draw_suggestions([(spelling.brief(entry.pipeline), entry) for entry in found], plot)
     return 0
+
+
+@codecjar.command("suggest-all")
+@click.argument("source")
+@options.wishes
+@options.plot
+@options.common
+def suggest_all_command(source: str, plot: str | None, as_json: bool, **wishes: Any) -> int:
+    """Choose codecs for every array of SOURCE."""
+    return _suggest_all(source, plot, as_json, _given(wishes))
+
+
+def _suggest_all(source: str, plot: str | None, as_json: bool, wishes: dict[str, Any]) -> int:
+    if plot:
+        plots.check_target(plot)
+    with _bars("choosing") as progress:
+        found = suggest_all(source, progress=progress, **wishes)
+    _show(found, printing.choices(found), as_json)
+    if plot:
+        labels = (f"{path or 'the array'}: {spelling.brief(entry.pipeline)}" for path, entry in found.items())
+        plots.draw_suggestions(list(zip(labels, found.values(), strict=True)), plot)
+    return 0
+
+
+@codecjar.command("info")
+@click.argument("source")
+@options.common
+def info_command(source: str, as_json: bool) -> int:
+    """List the arrays of SOURCE, without decoding any."""
+    with _bars("listing") as progress:
+        found = info(source, progress=progress)
+    _show({"arrays": found, "total": printing.totals(found)}, printing.inventory(found), as_json)
+    problems = {path: each.problem for path, each in found.items() if each.problem}
+    _complain("cannot read", problems)
+    return 1 if any(each.is_damaged for each in found.values()) else 2 if problems else 0
 
 
 @codecjar.command("verify")
 @click.argument("store")
-@_as_json
-def verify_command(store: str, as_json: bool) -> int:
-    """Decode every chunk of STORE, an array or a group."""
-    with _bars() as progress:
-        report = verify(store, progress=progress)
-    _show(report, as_json, f"{len(report.damaged):,} damaged")
-    if report.unreadable:
-        reasons = "; ".join(f"{path or 'the array'}: {why}" for path, why in report.unreadable.items())
-        click.echo(printable(f"codecjar: could not check {reasons}"), err=True)
-    return 1 if report.damaged else 2 if report.unreadable else 0
+@click.option("--complete", is_flag=True, help="A missing chunk is a fault.")
+@options.common
+def verify_command(store: str, complete: bool, as_json: bool) -> int:
+    """Decode every chunk of STORE."""
+    with _bars("array") as progress:
+        report = verify(store, complete=complete, progress=progress)
+    _show(report, printing.verdict(report), as_json)
+    _complain("could not check", report.unreadable)
+    return 1 if report.damaged or (complete and report.missing_keys) else 2 if report.unreadable else 0
 
 
-def _lengths(context: Any, option: Any, text: str | None) -> Any:
-    if text is None or (text.lower() == "none" and option.name == "shards"):
-        return None if text is None else False
-    if not re.fullmatch(r"[(\[]?\s*\d+(\s*[,x ]\s*\d+)*\s*,?\s*[)\]]?", text.strip()):
-        raise click.BadParameter(f"{text!r} is not a list of lengths, such as 100,100")
-    lengths = tuple(map(int, re.findall(r"\d+", text)))
-    return lengths[0] if text.strip().isdigit() else lengths
+@codecjar.command("compare")
+@click.argument("first")
+@click.argument("second")
+@options.max_error
+@options.plot
+@options.common
+def compare_command(first: str, second: str, max_error: Any, plot: str | None, as_json: bool) -> int:
+    """Say how FIRST and SECOND differ. Without --max-error, only equality is ok."""
+    maps: Any = {} if plot else None
+    if plot:
+        plots.check_target(plot)
+    with _bars("array") as progress:
+        found = compare_with_maps(first, second, max_error, progress, None, None, maps)
+    _show(found, printing.comparison(found), as_json)
+    if plot:
+        plots.draw_errors(found, maps, plot)
+    return 0 if found.ok else 1
 
 
 @codecjar.command("convert")
 @click.argument("source")
 @click.argument("target")
-@click.option("--codecs", help='New codecs, such as "Shuffle(), Zstd(level=5)", or what suggest prints.')
-@click.option("--zarr-format", type=click.IntRange(2, 3), metavar="2|3", help="The new format.")
-@click.option(
-    "--chunks", callback=_lengths, help="A new chunk shape such as 100,100, or one length for all axes."
-)
-@click.option("--shards", callback=_lengths, help="A new shard shape, or none.")
-@_as_json
-def convert_command(source: str, target: str, codecs: str | None, as_json: bool, **changes: Any) -> int:
-    """Copy SOURCE, an array or a group, to TARGET. If it is interrupted, run it again."""
-    pipeline = None if codecs is None else spelling.parse(codecs)
-    with _bars() as progress:
-        report = convert(source, target, codecs=pipeline, progress=progress, **changes)
-    _show(report, as_json, f"{report.copied:,} copied without decoding, {report.resumed:,} already there")
+@options.layout
+@options.wishes
+@options.common
+def convert_command(source: str, target: str, as_json: bool, **changes: Any) -> int:
+    """Copy SOURCE to TARGET, a zarr store. If it is interrupted, run it again.
+
+    With an error, --readers or --prefer, it chooses the codecs that aren't given, and prints its choices.
+    """
+    with _bars("array") as progress:
+        report = convert(source, target, progress=progress, **_given(changes))
+    _show(report, printing.conversion(report), as_json)
+    for warning in report.warnings:
+        click.echo(printable(f"codecjar: warning: {warning}"), err=True)
     return 0
 
 
-def _show(report: Report, as_json: bool, summary: str) -> None:
-    if as_json:
-        _print_json({"ok": report.ok, **dataclasses.asdict(report)})
-        return
-    _print(*(f"damaged: {key}: {problem}" for key, problem in report.damaged.items()))
-    _print(
-        *(
-            f"no checksum protects {path or 'the array'}, so damage can pass unseen"
-            for path in report.unprotected
-        )
-    )
-    counts = f"{report.arrays:,} array{'s' * (report.arrays != 1)}, {report.chunks:,} stored chunks or shards"
-    _print(f"{counts}: {summary}; {report.missing:,} missing, which read as the fill value")
+def _given(arguments: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in arguments.items() if value is not None}
 
 
-def _print(*lines: str) -> None:
-    for line in lines:
-        click.echo(printable(line))
+def _show(result: Any, lines: Iterable[str], as_json: bool) -> None:
+    for line in [printing.as_json(result)] if as_json else map(printable, lines):
+        click.echo(line)
 
 
-def _print_json(value: Any) -> None:
-    click.echo(json.dumps(value, indent=2))
+def _complain(verb: str, problems: Mapping[str, str]) -> None:
+    if problems:
+        reasons = "; ".join(f"{path or 'the root'}: {why}" for path, why in problems.items())
+        hint = ". --import loads a module that defines a codec" * ("is not installed" in reasons)
+        click.echo(printable(f"codecjar: {verb} {reasons}{hint}"), err=True)
 
 
 @contextmanager
-def _bars() -> Iterator[Progress | None]:
+def _bars(nameless: str) -> Iterator[Progress | None]:
     """Yield a function that draws one bar for each array, if there is a terminal to draw on."""
-    bars: dict[str, Any] = {}
+    bars: dict[tuple[str, int], Any] = {}
     with ExitStack() as stack:
 
         def progress(path: str, done: int, total: int) -> None:
-            if path not in bars:
+            if (path, total) not in bars:
                 stack.close()
-                bar = click.progressbar(length=total, label=printable(path) or "array", file=sys.stderr)
-                bars[path] = stack.enter_context(bar)
-            bars[path].update(done - bars[path].pos)
+                bar = click.progressbar(length=total, label=printable(path) or nameless, file=sys.stderr)
+                bars[path, total] = stack.enter_context(bar)
+            bars[path, total].update(done - bars[path, total].pos)
 
         yield progress if sys.stderr.isatty() else None

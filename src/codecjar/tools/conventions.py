@@ -16,6 +16,7 @@ _REFERENCES = re.compile(
 _SIGNS = {
     *("axis", "bounds", "climatology", "formula_terms", "grid_mapping_name", "cf_role", "compress"),
     *("sample_dimension", "instance_dimension", "_CoordinateAxisType", "flag_values", "flag_masks"),
+    *("flag_meanings", "image-label"),
 }
 """Attributes that only such arrays have, or arrays of flags, whose numbers are names."""
 
@@ -30,10 +31,34 @@ def must_stay_exact(nodes: Sequence[Node]) -> set[str]:
     arrays = {node.path: node for node in nodes if node.is_array and node.path}
     found = {path for path, node in arrays.items() if _describes_itself(attributes_of(node))}
     for node in nodes:
+        if not node.is_array and _holds_labels(node):
+            found.update(path for path in arrays if path.startswith(f"{node.path}/".lstrip("/")))
         group = posixpath.dirname(node.path) if node.is_array else node.path
         for name in (*dimensions_of(node), *_names_in(attributes_of(node))):
             found.update(_first(_places(str(name), group), arrays))
     return found
+
+
+def is_categorical(array: Node, nodes: Sequence[Node]) -> bool:
+    """Say whether its numbers may be classes or counts: integers that are neither packed nor an image's."""
+    dtype = array.document.get("data_type", array.document.get("dtype"))
+    if not re.fullmatch(r"u?int\d+|[<>|][iu]\d", str(dtype)) or {"scale_factor", "add_offset"} & set(
+        attributes_of(array)
+    ):
+        return False
+    parent = posixpath.dirname(array.path)
+    return not any(node.path == parent and "multiscales" in _ome(node) for node in nodes)
+
+
+def _ome(node: Node) -> dict[str, Any]:
+    attributes = attributes_of(node)
+    return attributes["ome"] if isinstance(attributes.get("ome"), dict) else attributes
+
+
+def _holds_labels(group: Node) -> bool:
+    return "image-label" in _ome(group) or (
+        posixpath.basename(group.path) == "labels" and "labels" in _ome(group)
+    )
 
 
 def attributes_of(node: Node) -> dict[str, Any]:

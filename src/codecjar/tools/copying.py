@@ -17,6 +17,7 @@ from codecjar.errors import ConfigError, CorruptDataError, in_chunk
 from codecjar.handles.many import read_many
 from codecjar.spec import Array, Bytes
 from codecjar.stores.place import Place
+from codecjar.tools.meaning import Meaning, errors
 from codecjar.tools.report import Progress
 from codecjar.tools.stored import StoredArray, windows
 
@@ -39,7 +40,8 @@ class Copy:
     def __init__(
         self, source: StoredArray, planned: StoredArray, target: Place, mode: str, *, exact: bool
     ) -> None:
-        self._exact = exact
+        self._exact, self._meaning, self.largest_change = exact, Meaning.of(source.array), 0.0
+        self._changes: list[float] = []
         self._source, self._planned, self._target, self._mode = source, planned, target, mode
         if planned.array.fill_value is None and source.array.fill_value is not None:
             planned.write_empty_chunks()  # without a fill value, what a missing chunk holds is undefined
@@ -58,6 +60,8 @@ class Copy:
             in_batches(work, window, block_bytes)
             total += sum(self._counts, Counter())
             self._counts.clear()
+            self.largest_change = max([self.largest_change, *self._changes])
+            self._changes.clear()
             if progress:
                 progress(self._source.path, total["done"], self._planned.count)
         return total
@@ -178,6 +182,9 @@ class Copy:
                 raise CorruptDataError("the new codecs do not give back what they were given")
             how = f"exactly, as {self._source.path!r} needs: a lossy codec must declare its error_bound"
             raise_loss("a codec", values, wrong, how)
+        if not is_exact:
+            gaps = errors(values.reshape(-1), self._meaning, decoded.reshape(-1), self._meaning)
+            self._changes.append(float(gaps[differs(values, decoded).reshape(-1)].max(initial=0)))
 
     def _present(self, keys: list[str]) -> list[Bytes | None]:
         return [None] * len(keys) if self._mode == "new" else self._target.get(keys)
@@ -204,7 +211,11 @@ class Copy:
         written = sum(data is not None for data in changed.values())
         self._counts.append(
             Counter(
-                done=len(wanted), stored=stored, resumed=stored - written, copied=0 if decoded else written
+                done=len(wanted),
+                nbytes=sum(map(len, filter(None, wanted.values()))),
+                stored=stored,
+                resumed=stored - written,
+                copied=0 if decoded else written,
             )
         )
 

@@ -6,11 +6,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from codecjar.errors import ConfigError
+from codecjar.errors import ConfigError, CorruptDataError, MissingDependencyError
 from codecjar.spec import Bytes
 from codecjar.stores.place import Place, join
+from codecjar.tools.documents import not_understood
 
-_DOCUMENTS = "zarr.json", ".zarray", ".zgroup", ".zattrs", ".zmetadata"
+DOCUMENTS = "zarr.json", ".zarray", ".zgroup", ".zattrs", ".zmetadata"
 _PART_OF_AN_ARRAY = re.compile(r"c|c?\d*(\.\d+)+|\.zattrs")
 
 
@@ -38,10 +39,10 @@ class Node:
 
 def walk(place: Place, path: str = "", listed: frozenset[str] = frozenset()) -> Iterator[Node]:
     """Yield the node at `path`, then all below it. `listed` holds the paths in consolidated metadata."""
-    found = dict(zip(_DOCUMENTS, place.get([join(path, name) for name in _DOCUMENTS]), strict=True))
+    found = dict(zip(DOCUMENTS, place.get([join(path, name) for name in DOCUMENTS]), strict=True))
     node = _node(path, found)
     if node is None and not path:
-        raise ConfigError(f"there is no zarr array or group at {place.store_path}")
+        raise ConfigError(f"there is no zarr array or group at {place}")
     if node is not None:
         yield node
         if node.is_array:
@@ -58,15 +59,26 @@ def walk(place: Place, path: str = "", listed: frozenset[str] = frozenset()) -> 
     if node is None and path in listed:
         yield Node(path, path, problem="the consolidated metadata lists this, but it is gone", is_index=True)
     if node is not None and not children and not listed:  # a true listing has at least the metadata
-        raise ConfigError(f"{place.store_path} cannot be listed: give the address of each array instead")
+        raise ConfigError(f"{place} cannot be listed: give the address of each array instead")
     children |= {name.rpartition("/")[2] for name in listed if name and name.rpartition("/")[0] == path}
-    for name in sorted(children.difference(_DOCUMENTS)):
+    for name in sorted(children.difference(DOCUMENTS)):
         if node is None or not node.problem or not _PART_OF_AN_ARRAY.fullmatch(name):
             yield from walk(place, join(path, name), listed)
 
 
+def readable_nodes(place: Place) -> list[Node]:
+    """Return all nodes, or raise for the first that is damaged or that we might misread."""
+    nodes = [node for node in walk(place) if not node.is_index]
+    for node in nodes:
+        if node.problem:
+            raise CorruptDataError(f"{node.key!r}: {node.problem}")
+        if problem := not_understood(node.document):
+            raise MissingDependencyError(f"cannot read {node.path or place}: {problem}")
+    return nodes
+
+
 def _node(path: str, found: dict[str, Bytes | None]) -> Node | None:
-    name = next((name for name in _DOCUMENTS[:3] if found[name] is not None), None)
+    name = next((name for name in DOCUMENTS[:3] if found[name] is not None), None)
     if name is None:
         return None
     key, document = join(path, name), _parsed(found[name])

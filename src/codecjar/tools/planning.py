@@ -11,15 +11,25 @@ import zarr
 from zarr.codecs import BytesCodec, TransposeCodec
 
 from codecjar import _zarr_compat as compat
+from codecjar.codecs.checksums import CRC32C
+from codecjar.codecs.compressors.blocks import Blosc
+from codecjar.codecs.compressors.zstd import Zstd
 from codecjar.codecs.fitting import fitting
 from codecjar.codecs.flavours import as_codec, by_role, is_numcodec, listed
 from codecjar.codecs.formats import depends_on_chunks, for_format_2, for_format_3
 from codecjar.codecs.opening import existing_array, with_our_names
 from codecjar.errors import ConfigError
 from codecjar.handles.opening import create_array
-from codecjar.spec import ArraySpec, parse_shape
+from codecjar.sources.opening import storage_of
+from codecjar.sources.variables import Storage
+from codecjar.sources.virtual import VirtualStore
+from codecjar.spec import ArraySpec
 from codecjar.stores.place import Place, join
+from codecjar.tools.documents import for_zarr
+from codecjar.tools.grids import Lengths, new_grid
+from codecjar.tools.naming import Setting
 from codecjar.tools.nodes import Node
+from codecjar.tools.search import Suggestion
 from codecjar.tools.stored import StoredArray
 
 _DIMENSIONS, _MASK = "_ARRAY_DIMENSIONS", "_FillValue"
@@ -27,31 +37,34 @@ _DIMENSIONS, _MASK = "_ARRAY_DIMENSIONS", "_FillValue"
 
 @dataclass(frozen=True)
 class Changes:
-    codecs: Any
-    zarr_format: int | None
-    chunks: Any
-    shards: Any
+    """What is asked, by path. An array that a mapping lacks keeps what it has."""
+
+    zarr_format: int
+    codecs: dict[str, Setting]
+    chunks: dict[str, Lengths]
+    shards: dict[str, Any]
 
 
 def plan(
     source: Place, nodes: list[Node], arrays: dict[str, StoredArray], changes: Changes, exact: set[str]
 ) -> dict[str, Any]:
-    """Return a memory store's contents: all of the target's metadata. `exact` arrays get no lossy codec."""
+    """Return a memory store's contents: all of the target's metadata.
+
+    An `exact` array gets no lossy codec unless it is named.
+    """
     memory: dict[str, Any] = {}
     root = nodes[0].document
-    zarr_format, in_group = changes.zarr_format or root["zarr_format"], not nodes[0].is_array
-    for name, given in ("chunks", changes.chunks), ("shards", changes.shards):
-        if given not in (None, False) and all(
-            _edges(given, array.array.ndim) is None for array in arrays.values()
-        ):
-            raise ConfigError(f"{name}={given!r} does not have as many dimensions as any array here")
+    zarr_format, in_group = changes.zarr_format, not nodes[0].is_array
     for_xarray = in_group and any(array.document.get("dimension_names") for array in arrays.values())
     for node in nodes:
         document, own = node.document, dict[str, Any]()
         if not node.is_array:
             zarr.create_group(own, zarr_format=zarr_format, attributes=document.get("attributes") or {})  # type: ignore[arg-type]
         elif (
-            changes == Changes(None, changes.zarr_format, None, None)
+            not any(node.path in asked for asked in (changes.codecs, changes.chunks, changes.shards))
+            and storage_of(source, node.path) is None
+            and for_zarr(document).get("codecs")
+            == document.get("codecs")  # or else zarr could not open the copy
             and zarr_format == document["zarr_format"]
             and arrays[node.path].as_meant() is arrays[node.path].array
         ):
@@ -60,13 +73,14 @@ def plan(
             own = {name: compat.to_buffer(bytes(data)) for name, data in found if data is not None}
         else:
             try:
-                _plan_array(
-                    own, arrays[node.path], changes, zarr_format, in_group, for_xarray, node.path in exact
-                )
+                _plan_array(own, arrays[node.path], changes, for_xarray, node.path in exact)
             except (ValueError, TypeError, NotImplementedError) as error:
                 raise ConfigError(f"cannot convert {node.path or 'the array'}: {error}") from error
         memory.update({join(node.path, name): data for name, data in own.items()})
-    if in_group and (root.get("consolidated_metadata") or source.get([".zmetadata"])[0] is not None):
+    is_foreign = isinstance(source.store, VirtualStore)  # xarray warns without it
+    if in_group and (
+        is_foreign or root.get("consolidated_metadata") or source.get([".zmetadata"])[0] is not None
+    ):
         with (
             compat.ignoring(zarr.errors.ZarrUserWarning),
             compat.quiet_data_types(),
@@ -81,15 +95,14 @@ def _plan_array(
     store: Any,
     stored: StoredArray,
     changes: Changes,
-    zarr_format: int,
-    in_group: bool,
     for_xarray: bool,
     exact: bool,
 ) -> None:
-    old = stored.as_meant()
+    old, path, zarr_format = stored.as_meant(), stored.path, changes.zarr_format
     same_format = zarr_format == old.metadata.zarr_format
     options = {"shape": old.shape, "dtype": old.metadata.dtype, "zarr_format": zarr_format}
-    options |= _grid(old, changes, zarr_format) | _labels(old, zarr_format, for_xarray)
+    options |= new_grid(old, changes.chunks.get(path), changes.shards.get(path), zarr_format)
+    options |= _labels(old, zarr_format, for_xarray)
     if same_format and zarr_format == 2:
         options |= {
             "order": old.order,
@@ -98,12 +111,14 @@ def _plan_array(
     elif same_format:
         options["chunk_key_encoding"] = old.metadata.chunk_key_encoding
     with compat.quiet_data_types(), with_our_names():
-        if changes.codecs is None:
+        storage, setting = storage_of(stored.place, path), changes.codecs.get(path)
+        if setting is None and storage is None:
             with existing_array():
                 zarr.create_array(store, **options | _kept_codecs(old, zarr_format, options["chunks"]))
             return
-        codecs = list(map(as_codec, listed(changes.codecs)))
-        if in_group:
+        given = _usual_codecs(old.dtype, storage) if setting is None else setting.value
+        codecs = list(map(as_codec, listed(given.pipeline if isinstance(given, Suggestion) else given)))
+        if setting is not None and not setting.is_named:
             dtype = np.dtype("T") if old.dtype.hasobject else old.dtype
             codecs = fitting(codecs, ArraySpec(options["chunks"], dtype), exact=exact)
         filters, serializer, compressors = by_role(codecs)
@@ -116,29 +131,10 @@ def _plan_array(
         )
 
 
-def _edges(given: Any, ndim: int) -> tuple[int, ...] | None:
-    """Return the lengths for an array of `ndim` dimensions, if `given` is meant for those."""
-    if given is None:
-        return None
-    edges = parse_shape(given) if np.iterable(given) else parse_shape(given) * ndim
-    if 0 in edges:
-        raise ConfigError(f"chunks and shards need lengths of 1 or more, not {given!r}")
-    return edges if len(edges) == ndim else None
-
-
-def _grid(old: Any, changes: Changes, zarr_format: int) -> dict[str, Any]:
-    chunks = _edges(changes.chunks, old.ndim) or tuple(max(edge, 1) for edge in old.chunks)
-    if zarr_format == 2 and changes.shards not in (None, False):
-        raise ConfigError("format 2 has no shards")
-    if zarr_format == 2 or changes.shards is False or not old.ndim:
-        return {"chunks": chunks}
-    shards = _edges(changes.shards, old.ndim)
-    if shards is None and old.shards:  # the nearest that the new chunks tile
-        shards = tuple(-(-length // edge) * edge for length, edge in zip(old.shards, chunks, strict=True))
-    if shards and any(length % edge for length, edge in zip(shards, chunks, strict=True)):
-        raise ConfigError(f"chunks of {chunks} do not tile shards of {shards}")
-    location = compat.enum_text(old.metadata.codecs[0].index_location) if old.shards else "end"
-    return {"chunks": chunks, "shards": shards and {"shape": shards, "index_location": location}}
+def _usual_codecs(dtype: np.dtype[Any], storage: Storage | None) -> list[Any]:
+    """Return lossless codecs that any zarr library reads, for an array of another format."""
+    compressor = Blosc("zstd") if dtype.kind in "iufcmM" and dtype.itemsize > 1 else Zstd()
+    return [compressor, CRC32C()] if storage and "fletcher32" in storage.codecs else [compressor]
 
 
 def _kept_codecs(old: Any, zarr_format: int, chunks: tuple[int, ...]) -> dict[str, Any]:

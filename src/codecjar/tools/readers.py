@@ -1,6 +1,6 @@
 """Who can read a list of codecs without codecjar."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import Any
 
 from codecjar.codecs.base import Codec
@@ -14,13 +14,32 @@ _SPELLINGS = {
 }
 
 
-def readers_of(codecs: Iterable[Any]) -> str:
-    """Name the readers that all of our codecs among these have in common."""
-    named = {codec._traits.readers for codec in codecs if isinstance(codec, Codec)} - {ANY_ZARR}
+def readers_of(codecs: Sequence[Any], zarr_format: int = 3) -> str:
+    """Name the readers that these codecs have in common."""
+    named = set(map(_readers_of_one, codecs)) - {ANY_ZARR}
+    # In format 2, other libraries have one compressor, and no checksum but gzip's own.
+    if zarr_format == 2 and (
+        len(codecs) > 1 or any(getattr(c, "checksum", False) or _is_checksum(c) for c in codecs)
+    ):
+        named.add(ZARR_PYTHON)
     libraries = sorted(name.removeprefix(_WITH) for name in named if name.startswith(_WITH))
     others = sorted(name for name in named if not name.startswith(_WITH) and name != ZARR_PYTHON)
     python = [_WITH + ", ".join(libraries)] if libraries else [ZARR_PYTHON] * (ZARR_PYTHON in named)
     return " and ".join([*python, *others]) or ANY_ZARR
+
+
+def _readers_of_one(codec: Any) -> str:
+    if isinstance(codec, Codec):
+        return codec._traits.readers
+    package = type(codec).__module__.partition(".")[0]
+    if package in ("zarr", "numcodecs"):
+        is_core = package == "zarr" and not codec.to_dict()["name"].startswith("numcodecs.")
+        return ANY_ZARR if is_core else ZARR_PYTHON
+    return _WITH + package
+
+
+def _is_checksum(codec: Any) -> bool:
+    return isinstance(codec, Codec) and bool(codec._traits.overhead)
 
 
 def reach(readers: str) -> int:

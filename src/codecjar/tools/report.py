@@ -2,10 +2,31 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 Progress: TypeAlias = Callable[[str, int, int], None]
-"""Called with an array's path, how many of its keys are done, and how many it has."""
+"""Called with an array's path, how much of it is done, and how much there is."""
+
+
+@dataclass(frozen=True)
+class ArrayChange:
+    """What `convert` did to one array.
+
+    Attributes:
+        bytes_before: The size of its stored chunks, if the source tells.
+        bytes_after: Their size in the target.
+        max_error: The largest change to a value, in physical units.
+        codecs: Its codecs in the target, as text.
+        readers: Who can read it there without codecjar.
+    """
+
+    __module__ = "codecjar"
+
+    bytes_before: int | None
+    bytes_after: int
+    max_error: float
+    codecs: tuple[str, ...]
+    readers: str
 
 
 @dataclass(frozen=True)
@@ -21,6 +42,11 @@ class Report:
         unprotected: The paths of the arrays without a checksum, in which damage can pass unseen.
         copied: Of `convert`'s chunks, those that it wrote without decoding.
         resumed: Those that an earlier run had written.
+        missing_keys: From `verify`, the first 1,000 keys that each array lacks, or whose shard lacks a chunk.
+        stray_keys: The first 1,000 keys that belong to nothing, by the array or group that they lie in.
+        complete: A missing chunk counts as a fault.
+        changes: From `convert`, each array's sizes and largest change.
+        warnings: What `convert` did that nobody asked for.
     """
 
     __module__ = "codecjar"
@@ -33,8 +59,16 @@ class Report:
     unprotected: tuple[str, ...] = ()
     copied: int = 0
     resumed: int = 0
+    missing_keys: dict[str, tuple[str, ...]] = field(default_factory=dict, compare=False)
+    stray_keys: dict[str, tuple[str, ...]] = field(default_factory=dict, compare=False)
+    complete: bool = False
+    changes: dict[str, ArrayChange] = field(default_factory=dict, compare=False)
+    warnings: tuple[str, ...] = ()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        Report.__init__(self, **state)  # an older pickle has fewer fields
 
     @property
     def ok(self) -> bool:
-        """Whether every array could be checked, and nothing is damaged."""
-        return not self.damaged and not self.unreadable
+        """Whether all could be checked, nothing is damaged, and with `complete` nothing is missing."""
+        return not (self.damaged or self.unreadable or (self.complete and self.missing_keys))

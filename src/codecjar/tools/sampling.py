@@ -6,10 +6,12 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import zarr
 
 from codecjar._threads import in_parallel
 from codecjar.codecs.traits import Goal
 from codecjar.engine.grid import grown, tiles
+from codecjar.handles.many import read_many
 from codecjar.spec import Array
 
 _LARGEST_WHOLE = 6 << 20
@@ -26,7 +28,11 @@ def samples_of(array: Any, chunks: Sequence[int] | None) -> list[Array]:
         return [np.array(array[...], array.dtype, order="C")]
     size = _cut_down(np.minimum(chunks or shape, shape).tolist(), itemsize, _LARGEST_SAMPLE)
     count = min(_MOST_SAMPLES, max(2, _SAMPLE_BYTES // (math.prod(size) * itemsize)))
-    return [np.array(array[region], array.dtype) for region in _regions(shape, chunks or size, size, count)]
+    regions = list(_regions(shape, chunks or size, size, count))
+    found = (
+        read_many(array, regions) if isinstance(array, zarr.Array) else [array[region] for region in regions]
+    )
+    return [np.array(piece, array.dtype, order="C") for piece in found]
 
 
 def probes_of(samples: list[Array]) -> list[Array]:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import zarr.codecs
 
+from codecjar.codecs.base import Codec
 from codecjar.codecs.checksums import CRC32C
 from codecjar.codecs.flavours import by_role
 from codecjar.codecs.formats import for_format_2, for_format_3
@@ -64,6 +65,7 @@ class Search:
         readers: Who must be able to read the result, if that matters.
         zarr_format: The format that must be able to store it.
         checksum: Every entry must end in one.
+        only_fast: Leave out the codecs that are slow by nature.
     """
 
     goal: Goal
@@ -73,6 +75,7 @@ class Search:
     readers: str | None = None
     zarr_format: int = 3
     checksum: bool = False
+    only_fast: bool = False
 
     def all_good(self) -> list[Suggestion]:
         """Return the entries that no other beats on every count, smallest first."""
@@ -125,18 +128,26 @@ class Search:
         """Return how codecs do, or `None` if they are unwanted, unsuitable or not installed."""
         with suppress(CodecError):
             codecs = self._completed(codecs)
-            if self.readers is None or reach(readers_of(codecs)) >= reach(self.readers):
+            if self._is_wanted(codecs):
                 self._check_storable(codecs)
                 if (entry := self._timed(codecs, pieces)).error <= self.goal.max_error:
                     return entry
         return None
+
+    def _is_wanted(self, codecs: list[Any]) -> bool:
+        ours = [codec._traits for codec in codecs if isinstance(codec, Codec)]
+        return (
+            (self.readers is None or reach(readers_of(codecs, self.zarr_format)) >= reach(self.readers))
+            and (self.zarr_format == 3 or all(traits.format_2_id for traits in ours))
+            and not (self.only_fast and any(traits.is_slow for traits in ours))
+        )
 
     def _completed(self, codecs: list[Any]) -> list[Any]:
         if self.goal.spec.dtype.kind == "O" and by_role(codecs)[1] is None:
             is_text = all(isinstance(item, str) for sample in self.samples for item in sample.flat)
             codecs = [zarr.codecs.VLenUTF8Codec() if is_text else zarr.codecs.VLenBytesCodec(), *codecs]
         plan, serializer = judge(codecs, self.goal.spec), by_role(codecs)[1]
-        is_needed = self.checksum or (hasattr(serializer, "_traits") and serializer._traits.needs_checksum)
+        is_needed = self.checksum or (isinstance(serializer, Codec) and serializer._traits.needs_checksum)
         return [*codecs, CRC32C()] if is_needed and not plan.finds_damage else codecs
 
     def _check_storable(self, codecs: list[Any]) -> None:
@@ -175,7 +186,9 @@ class Search:
                 gaps = distance(piece, result.astype(piece.dtype, copy=False))
                 error = max(error, float(np.fmax.reduce(gaps, axis=None, initial=0)))
         speeds = raw / encoding / 1e6, raw / decoding / 1e6
-        return Suggestion(Pipeline(codecs), raw / stored, *speeds, error, readers_of(codecs))
+        return Suggestion(
+            Pipeline(codecs), raw / stored, *speeds, error, readers_of(codecs, self.zarr_format)
+        )
 
 
 def _by_size(entries: list[Suggestion]) -> list[Suggestion]:

@@ -2,11 +2,16 @@
 
 import ast
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
+from zarr.codecs import BytesCodec
+
+from codecjar._zarr_compat import enum_text
 from codecjar.codecs import registry
 from codecjar.codecs.base import Codec
-from codecjar.codecs.flavours import portable
+from codecjar.codecs.flavours import is_numcodec, portable
+from codecjar.codecs.params import thaw
 from codecjar.errors import ConfigError
 from codecjar.pipeline.value import Pipeline
 
@@ -22,6 +27,31 @@ def spell(pipeline: Pipeline, prefix: str = "") -> str:
         return f"{prefix}{type(codec).__name__}({', '.join(arguments)})"
 
     return ", ".join(map(one, pipeline))
+
+
+def brief(pipeline: Pipeline) -> str:
+    """Return the codecs with only their short arguments, for a label."""
+
+    def one(codec: Any) -> str:
+        fields = dataclasses.fields(codec) if isinstance(codec, Codec) else ()
+        values = [value for field in fields if (value := getattr(codec, field.name)) != field.default]
+        shown = [f"{value:.4g}" if isinstance(value, float) else str(value) for value in values]
+        shown = [text for text in shown if len(text) <= 10]
+        return type(codec).__name__ + f"({', '.join(shown)})" * bool(shown)
+
+    return ", ".join(map(one, pipeline))
+
+
+def describe(codecs: Sequence[Any]) -> tuple[str, ...]:
+    """Spell an array's codecs of any flavour, apart from the plain serializer."""
+
+    def one(codec: Any) -> str:
+        if isinstance(codec, Codec):
+            return spell(Pipeline(codec))
+        return repr(codec.get_config() if is_numcodec(codec) else thaw(codec.to_dict()))
+
+    plain = [codec for codec in codecs if type(codec) is BytesCodec and enum_text(codec.endian) != "big"]
+    return tuple(one(codec) for codec in codecs if not any(codec is other for other in plain))
 
 
 def parse(text: str) -> Pipeline:
@@ -52,7 +82,7 @@ def _codecs(node: ast.expr) -> list[Any]:
         ):
             if name == "Pipeline" and len(node.args) == 1 and not node.keywords:
                 return _codecs(node.args[0])
-            classes = {cls.__name__: cls for cls in registry.built_in().values()}
+            classes = {cls.__name__: cls for cls in registry.all_classes()[::-1]}
             if name not in classes:
                 raise ConfigError(f"{name} is none of {', '.join(classes)}")
             keywords = {str(keyword.arg): _literal(keyword.value) for keyword in node.keywords}

@@ -4,10 +4,12 @@ import itertools
 import math
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 from codecjar import _zarr_compat as compat
 from codecjar.codecs import registry
+from codecjar.codecs.flavours import as_codec, is_interchangeable, is_numcodec
 from codecjar.codecs.opening import existing_array, with_our_names
 from codecjar.engine.grid import every_cell
 from codecjar.engine.layout import Layout
@@ -15,35 +17,66 @@ from codecjar.errors import CodecError, CorruptDataError, MissingDependencyError
 from codecjar.handles.array import adopt
 from codecjar.handles.async_array import AsyncHandle
 from codecjar.stores.choice import keys_of
+from codecjar.stores.computed import ComputedStore
 from codecjar.stores.place import Place, join
+from codecjar.tools.documents import codec_names, for_zarr, is_well_formed, not_understood, require_codec
 from codecjar.tools.nodes import Node
 
 _WORTH_LISTING = 100_000
+_NUMBERS = re.compile("[0-9]{1,20}")
 
 
 class StoredArray:
-    """Raises `MissingDependencyError` for an unknown codec, and `CorruptDataError` for bad metadata."""
+    """Raises `MissingDependencyError` for what we cannot read, and `CorruptDataError` for bad metadata."""
 
     def __init__(self, place: Place, node: Node, *, writing: bool = False) -> None:
-        self.place, self.path, self._writing = place, node.path, writing
-        self.document = node.document
+        document = node.document
+        if problem := not_understood(document):
+            raise MissingDependencyError(problem)
         try:
-            if unknown := [
-                name for name in _codec_names(self.document) if not _is_installed(name, self.document)
-            ]:
-                raise MissingDependencyError(f"the codec {unknown[0]!r} is not installed", codec=unknown[0])
+            for name in codec_names(document):
+                require_codec(name, document["zarr_format"])
             with existing_array(), with_our_names():
-                metadata = compat.array_metadata(self.document)
-            self._inner: Any = AsyncHandle(metadata, place.store_path / node.path)
+                metadata = compat.array_metadata(for_zarr(document))
+            inner = AsyncHandle(metadata, place.store_path / node.path)
         except CodecError:
             raise
         except (ValueError, TypeError, KeyError, AttributeError, ArithmeticError) as error:
-            if "No Zarr data type found" in str(error):  # an extension, most likely
-                raise MissingDependencyError(f"its data type is not installed: {error}") from error
+            if is_well_formed(document) and not isinstance(error, ArithmeticError):  # an extension, perhaps
+                raise MissingDependencyError(f"this zarr cannot parse {node.key!r}: {error}") from error
             raise CorruptDataError(f"zarr cannot read the metadata {node.key!r}: {error}") from error
-        self.array, self.grid = adopt(self._inner), compat.grid_shape(self._inner)
-        self.count, self.edges = math.prod(self.grid), compat.stored_chunk_shape(metadata)
+        self._adopt(inner, place, node, writing)
+
+    def _adopt(self, inner: Any, place: Place, node: Node, writing: bool) -> None:
+        self.place, self.node, self.path, self.document = place, node, node.path, node.document
+        self._inner, self._writing = inner, writing
+        self.array, self.grid = adopt(inner), compat.grid_shape(inner)
+        self.count, self.edges = math.prod(self.grid), compat.stored_chunk_shape(inner.metadata)
         self._layouts: dict[tuple[int, ...], Layout] = {}
+
+    @property
+    def codecs(self) -> list[Any]:
+        """Its codecs, as ours where we have them. Those of a plain shard stand for the shard."""
+        array: Any = self.array
+        found = []
+        is_format_3 = self.document["zarr_format"] == 3
+        for codec in (*array.filters, *[array.serializer] * is_format_3, *array.compressors):
+            is_ours = not is_numcodec(codec) or (registry.by_id(codec.codec_id) and is_interchangeable(codec))
+            with suppress(CodecError):
+                codec = as_codec(codec) if is_ours else codec
+            found.append(codec)
+        return found
+
+    def region(self, coordinates: tuple[int, ...]) -> list[range]:
+        """Return the cells that a key holds, on a regular grid."""
+        axes = zip(coordinates, self.edges or (), self.array.shape, strict=True)
+        return [range(at * edge, min((at + 1) * edge, length)) for at, edge, length in axes]
+
+    def coordinates(self, name: str) -> tuple[int, ...] | None:
+        """Return which key a name under the array's path is, or `None` if it is none of them."""
+        found = tuple(map(int, _NUMBERS.findall(name))) if self.grid else ()
+        is_inside = len(found) == len(self.grid) and all(map(int.__lt__, found, self.grid))
+        return found if is_inside and self._inner.metadata.encode_chunk_key(found) == name else None
 
     def key(self, coordinates: tuple[int, ...]) -> str:
         return join(self.path, self._inner.metadata.encode_chunk_key(coordinates))
@@ -70,19 +103,14 @@ class StoredArray:
 
     def is_vast(self, place: Place) -> bool:
         """Say whether to list the keys in `place` rather than try each: a vast grid is mostly empty."""
-        web = str(place.store_path).startswith("http")  # where a listing may be empty for want of an index
-        return self.count >= _WORTH_LISTING and place.store.supports_listing and not web
+        return self.count >= _WORTH_LISTING and place.can_list and not isinstance(place.store, ComputedStore)
 
     def candidates(self) -> Iterator[tuple[int, ...]]:
         """Yield the coordinates of every key that may exist."""
         return self.listed_in(self.place) if self.is_vast(self.place) else every_cell(self.grid)
 
     def listed_in(self, place: Place) -> Iterator[tuple[int, ...]]:
-        for name in place.listing(self.path):
-            found = tuple(map(int, re.findall(r"\d+", name)))
-            inside = len(found) == len(self.grid) and all(map(int.__lt__, found, self.grid))
-            if inside and self.key(found) == join(self.path, name):
-                yield found
+        return (at for name in place.listing(self.path) if (at := self.coordinates(name)) is not None)
 
 
 def windows(items: Iterator[Any], item_bytes: int) -> Iterator[list[Any]]:
@@ -90,21 +118,3 @@ def windows(items: Iterator[Any], item_bytes: int) -> Iterator[list[Any]]:
     length = max(2, min(1024, (32 << 20) // max(item_bytes, 1)))
     while window := list(itertools.islice(items, length)):
         yield window
-
-
-def _codec_names(document: dict[str, Any]) -> Iterator[str]:
-    if document.get("zarr_format") == 2:
-        yield from (
-            codec["id"] for codec in [*(document.get("filters") or ()), document.get("compressor")] if codec
-        )
-        return
-    for codec in [*document.get("codecs", ()), *document.get("index_codecs", ())]:
-        yield (name := codec if isinstance(codec, str) else codec["name"])
-        if name == "sharding_indexed":
-            yield from _codec_names(codec["configuration"])
-
-
-def _is_installed(name: str, document: dict[str, Any]) -> bool:
-    if document.get("zarr_format") == 2:
-        return compat.numcodecs_knows(name) or registry.by_id(name) is not None
-    return bool(compat.zarr_codec_paths(name)) or registry.by_name(name) is not None

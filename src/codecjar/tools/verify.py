@@ -1,107 +1,196 @@
 """`verify`: decode everything in a store, and say what is wrong."""
 
+import heapq
+import itertools
 import zipfile
 import zlib
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
 from typing import Any
+
+import numpy as np
 
 from codecjar import _zarr_compat as compat
 from codecjar._threads import in_batches
 from codecjar.codecs.plan import Scope
+from codecjar.engine.grid import every_cell
 from codecjar.engine.layout import Layout
 from codecjar.errors import ConfigError, CorruptDataError, MissingDependencyError
+from codecjar.sources.opening import opened, storage_of
 from codecjar.spec import Bytes
 from codecjar.stores.place import Place
-from codecjar.tools.nodes import walk
+from codecjar.tools.documents import not_understood
+from codecjar.tools.inventory import MOST_NAMED, stray_in_array, stray_in_group
+from codecjar.tools.nodes import Node, walk
 from codecjar.tools.report import Progress, Report
-from codecjar.tools.stored import StoredArray, windows
+from codecjar.tools.running import Runner
+from codecjar.tools.stored import StoredArray
 
 _CANNOT_READ: tuple[type[Exception], ...] = (MissingDependencyError, ConfigError, *compat.PICKLE_REFUSALS)
 
+Coordinates = tuple[int, ...]
 
-def verify(store: Any, *, progress: Progress | None = None) -> Report:
+
+def verify(
+    store: Any,
+    *,
+    complete: bool = False,
+    progress: Progress | None = None,
+    executor: Any = None,
+    storage_options: Mapping[str, Any] | None = None,
+) -> Report:
     """Decode every stored chunk of an array or a group, in parallel and in bounded memory. Never writes.
 
     Args:
-        store: A path, a URL, a zarr store, or an open array or group.
+        store: Anything that `info` takes.
+        complete: A missing chunk is a fault. zarr leaves out those that hold only the fill value.
         progress: Called now and then with an array's path, its keys done, and their total.
+        executor: Where to do the work, as for `convert`.
+        storage_options: For a URL, as in zarr.
 
     Raises:
         ConfigError: There is no array or group there. A store's own errors pass through.
     """
-    place = Place(store, writable=False)
-    arrays = chunks = missing = 0
-    damaged: dict[str, str] = {}
-    unreadable, unprotected = {}, []
-    for node in walk(place):
-        if node.problem:
-            damaged[node.key] = node.problem
-        elif node.is_array:
-            arrays += 1
-            try:
-                array = StoredArray(place, node)
-                stored = _check_array(array, damaged, progress)
-            except CorruptDataError as error:
-                damaged[node.key] = str(error)
-            except _CANNOT_READ as error:
-                unreadable[node.path] = str(error)
-            else:
-                chunks, missing = chunks + stored, missing + array.count - stored
-                unprotected += (
-                    [] if not array.count or array.layout().key_chain.plan.finds_damage else [node.path]
-                )
-    return Report(arrays, chunks, missing, dict(sorted(damaged.items())), unreadable, tuple(unprotected))
+    runner, report = Runner(executor), Report(complete=bool(complete))
+    with ExitStack() as stack:
+        try:
+            place = stack.enter_context(opened(store, storage_options=storage_options))
+        except CorruptDataError as error:  # a file of another format
+            return replace(report, damaged={"": str(error)})
+        nodes = list(walk(place))
+        runner.check_reach(place)
+        for node in nodes:
+            if node.problem:
+                report.damaged[node.key] = node.problem
+            elif node.is_array:
+                report = _with_array(replace(report, arrays=report.arrays + 1), place, node, runner, progress)
+            elif problem := not_understood(node.document):
+                report.unreadable[node.path] = problem
+            elif stray := tuple(itertools.islice(stray_in_group(place, node.path, nodes), MOST_NAMED)):
+                report.stray_keys[node.path] = stray
+    return replace(report, damaged=dict(sorted(report.damaged.items())))
 
 
-def _check_array(array: StoredArray, damaged: dict[str, str], progress: Progress | None) -> int:
-    """Note what is damaged, and return the number of stored keys."""
+def _with_array(
+    report: Report, place: Place, node: Node, runner: Runner, progress: Progress | None
+) -> Report:
+    try:
+        array = StoredArray(place, node)
+        found = _check_array(array, runner, progress)
+    except CorruptDataError as error:
+        return replace(report, damaged=report.damaged | {node.key: str(error)})
+    except _CANNOT_READ as error:
+        return replace(report, unreadable=report.unreadable | {node.path: str(error)})
+    report.damaged.update(found.damaged)
+    if found.lacking:
+        report.missing_keys[node.path] = tuple(map(array.key, found.lacking))
+    if stray := stray_in_array(array):
+        report.stray_keys[node.path] = tuple(stray)
+    storage = storage_of(place, node.path)
+    is_protected = not array.count or (
+        storage.checksum if storage else array.layout().key_chain.plan.finds_damage
+    )
+    return replace(
+        report,
+        chunks=report.chunks + found.stored,
+        missing=report.missing + array.count - found.stored,
+        unprotected=report.unprotected + (node.path,) * (not is_protected),
+    )
+
+
+@dataclass
+class _Found:
+    """Of some keys: how many there are, how many are stored, which are damaged, and which lack a chunk."""
+
+    done: int = 0
+    stored: int = 0
+    damaged: dict[str, str] = field(default_factory=dict)
+    lacking: list[Coordinates] = field(default_factory=list)
+
+
+def _check_array(array: StoredArray, runner: Runner, progress: Progress | None) -> _Found:
+    total = _Found()
     if not array.count:
-        return 0
-    found: list[int] = []
-    fetched: dict[tuple[int, ...], Bytes | None] = {}
+        return total
     if isinstance(refusal := array.layout().key_chain.plan.refusal(Scope.ENCODING), MissingDependencyError):
         raise refusal
-
-    def check(batch: list[tuple[int, ...]]) -> None:
-        keys = list(map(array.key, batch))
-        pieces = [fetched[at] for at in batch] if array.place.is_remote else array.place.get(keys)
-        for at, key, data in zip(batch, keys, pieces, strict=True):
-            if data is not None and key not in damaged and (problem := _problem(array.layout(at), data)):
-                damaged[key] = problem
-        found.append(sum(data is not None for data in pieces))
-
-    done = stored = 0
-    for window in windows(array.candidates(), array.layout().key_bytes):
-        if array.place.is_remote:  # all at once, so that the requests overlap
-            fetched = dict(
-                zip(window, _fetch(array.place, list(map(array.key, window)), damaged), strict=True)
-            )
-        in_batches(check, window, array.layout().key_bytes)
-        done, stored = done + len(window), stored + sum(found)
-        found.clear()
+    key_bytes, candidates = array.layout().key_bytes, array.candidates()
+    most_keys, most_bytes = (64, 16 << 20) if array.place.is_remote else (64, 1 << 19)
+    length = max(1, min(most_keys, most_bytes // max(key_bytes, 1)))
+    batches = iter(lambda: list(itertools.islice(candidates, length)), [])
+    for found in runner.results(_Checking(array), batches, length * key_bytes):
+        total.done, total.stored = total.done + found.done, total.stored + found.stored
+        total.damaged.update(found.damaged)
+        total.lacking = (
+            heapq.nsmallest(MOST_NAMED, total.lacking + found.lacking) if found.lacking else total.lacking
+        )
         if progress:
-            progress(array.path, done, array.count)
-    return stored
+            progress(array.path, total.done, array.count)
+    if total.done < array.count:  # only what was listed has been asked for
+        total.lacking = sorted({*total.lacking, *_first_unlisted(array)})[:MOST_NAMED]
+    return total
+
+
+def _first_unlisted(array: StoredArray) -> Iterator[Coordinates]:
+    present = set(array.candidates())
+    return itertools.islice((at for at in every_cell(array.grid) if at not in present), MOST_NAMED)
+
+
+class _Checking:
+    """Checks batches of one array's keys. It pickles, so that workers can take some."""
+
+    def __init__(self, array: StoredArray) -> None:
+        self._array = array
+
+    def __call__(self, batch: list[Coordinates]) -> _Found:
+        array, found = self._array, _Found(len(batch))
+        keys = list(map(array.key, batch))
+        fetched = list(zip(batch, keys, _fetch(array.place, keys, found.damaged), strict=True))
+
+        def check(some: list[tuple[Coordinates, str, Bytes | None]]) -> None:
+            for at, key, data in some:
+                if data is None:
+                    found.lacking.append(at)
+                elif key not in found.damaged:
+                    self._check(at, key, data, found)
+
+        in_batches(check, fetched, array.layout().key_bytes)
+        found.stored = sum(data is not None for _, _, data in fetched)
+        return found
+
+    def _check(self, at: Coordinates, key: str, data: Bytes, found: _Found) -> None:
+        layout = self._array.layout(at)
+        try:
+            if layout.shard is None:
+                layout.chain.decode(data)
+                return
+            pieces = layout.shard.split(data)
+        except CorruptDataError as error:
+            found.damaged[key] = str(error)
+            return
+        if problem := _among_chunks(layout, pieces):
+            found.damaged[key] = problem
+        if len(pieces) < layout.shard.count and self._array.edges is not None:
+            extent = [len(axis) for axis in self._array.region(at)]
+            is_inside = layout.chunk_extents(extent, np.arange(layout.shard.count)).all(axis=1)
+            if is_inside.sum() > is_inside[list(pieces)].sum():
+                found.lacking.append(at)
 
 
 def _fetch(place: Place, keys: list[str], damaged: dict[str, str]) -> list[Bytes | None]:
-    """Get keys, noting those that a zip file's own checks find damaged."""
+    """Get keys, noting those that a zip file's checks, or another format's library, find damaged."""
     try:
         return place.get(keys)
-    except (zipfile.BadZipFile, zlib.error) as error:
+    except (zipfile.BadZipFile, zlib.error, CorruptDataError) as error:
         if len(keys) > 1:
             return [data for key in keys for data in _fetch(place, [key], damaged)]
-        damaged[keys[0]] = f"the zip file cannot give this: {error}"
+        is_ours = isinstance(error, CorruptDataError)
+        damaged[keys[0]] = str(error) if is_ours else f"the zip file cannot give this: {error}"
         return [b""]
 
 
-def _problem(layout: Layout, data: Bytes) -> str | None:
-    try:
-        if layout.shard is None:
-            layout.chain.decode(data)
-            return None
-        pieces = layout.shard.split(data)
-    except CorruptDataError as error:
-        return str(error)
+def _among_chunks(layout: Layout, pieces: Mapping[int, Bytes]) -> str | None:
     bad = []
     for number, piece in pieces.items():
         try:

@@ -120,7 +120,9 @@ class AxisDelta(
         """Return unsigned integers in three dimensions, with the axis in the middle."""
         shape = self.shape or data.shape or (1,)
         if math.prod(shape) != data.size:
-            message = f"AxisDelta has shape={shape}, but the chunk is {data.shape}: leave shape out"
+            message = (
+                f"AxisDelta has shape={shape}, not {data.shape}: for other chunks, call zarr_kwargs again"
+            )
             raise ConfigError(message, codec=self._title)
         axis, native = self._axis_of(shape), np.ascontiguousarray(data, data.dtype.newbyteorder("="))
         lengths = math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :])

@@ -96,8 +96,9 @@ class CastValue(
     def check_fill_value(self, spec: ArraySpec) -> None:
         if spec.fill_value is not None and self.encoded_spec(spec).fill_value is None:
             raise ConfigError(
-                f"CastValue cannot store the fill value, which reaches it as {spec.fill_value!s}, in "
-                f"{self.data_type}: give it a code of its own in scalar_map, both ways, or widen data_type",
+                f"CastValue cannot store the fill value (0 unless you give one), which reaches it as "
+                f"{spec.fill_value!s}, in {self.data_type}: widen data_type, or map it in scalar_map, "
+                'as for fill_value=nan: {"encode": [["NaN", code]], "decode": [[code, "NaN"]]}',
                 codec=self._title,
             )
 
@@ -159,7 +160,10 @@ class CastValue(
         if not np.isfinite(values[cells][0]):
             raise_loss(self, values, cells, f"as {stored}: give it a code of its own in scalar_map")
         span = "" if stored.kind == "f" else " (range {} to {})".format(*integer_range(stored))
-        raise_loss(self, values, cells, f"as {stored}{span}: widen data_type")
+        way_out = (
+            "widen data_type, or if that is a scaled mark for missing data, give it a code in scalar_map"
+        )
+        raise_loss(self, values, cells, f"as {stored}{span}: {way_out}")
 
     @np.errstate(all="ignore")
     def decode_chunk(self, data: Array, spec: ArraySpec, *, limit: int, out: Array | None = None) -> Array:

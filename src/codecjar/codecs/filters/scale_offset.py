@@ -1,6 +1,5 @@
 """`ScaleOffset`: shifts and scales numbers within their dtype, by zarr's extension `scale_offset`."""
 
-import math
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import lru_cache
@@ -208,15 +207,9 @@ def _packings(goal: Goal) -> Iterator[list[Codec]]:
     reach = goal.largest * scale * 1.001 + 2 + len(specials)
     for data_type in ("int16", "int32", "int64"):
         lowest, highest = integer_range(np.dtype(data_type))
-        if reach < highest:
-            # Far from the data, the codes leave room for other values. Next to it, they may cost less.
-            near = math.floor(goal.low * scale - abs(goal.low * scale) / 1000) - 1
-            for start in (lowest + len(specials), near) if goal.has_gaps else (lowest + len(specials),):
-                codes = [code for code in range(start, start - len(specials) - 1, -1) if code][
-                    : len(specials)
-                ]
-                pairs = list(zip(sorted(specials, key=str), codes[::-1], strict=True))
-                yield [*first, ScaleOffset(0, scale), CastValue(data_type, scalar_map=_both_ways(pairs))]
+        if reach < highest:  # the codes lie far from the data, which leaves room for other values
+            pairs = list(zip(sorted(specials, key=str), range(lowest, 0), strict=False))
+            yield [*first, ScaleOffset(0, scale), CastValue(data_type, scalar_map=_both_ways(pairs))]
             return
 
 

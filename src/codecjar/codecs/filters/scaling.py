@@ -76,14 +76,15 @@ class FixedScaleOffset(
         margin = 2 * float(np.finfo(dtype).eps) * goal.largest if dtype.kind == "f" else 1
         if not goal.max_error or (scale := scale_for(goal, margin=margin)) is None:
             return
-        # With no offset, zarr's default fill value is in range.
         if dtype.kind == "f":  # whole numbers as floats, which can be NaN too
             yield cls(0, scale)
         elif scale <= 0.5:
+            offset = int(goal.marks[0]) if len(goal.marks) == 1 else 0  # which is sure to come back
+            ends = [(value - offset) * scale for value in (0, goal.low, goal.high)]
             for astype in "u2", "i2", "i4", "i8":
                 low, high = integer_range(np.dtype(astype))
-                if low <= goal.low * scale and goal.high * scale < high:
-                    yield cls(0, scale, astype=astype)
+                if low <= min(ends) and max(ends) < high:
+                    yield cls(offset, scale, astype=astype)
                     return
 
     def error_bound(self, data: Array, spec: ArraySpec) -> float | Array:

@@ -82,8 +82,8 @@ class BitPack(ArrayBytesCodec, codec_name="bitpack", stored_as="packbits", reade
             raise ConfigError(message, codec=self._title)
         if spec.dtype.kind == "i" and first + count <= width - 8:
             raise ConfigError(
-                f"zarrs would misread negative {spec.dtype} in {self._range(spec.dtype)}: put CastValue to a "
-                "narrower or an unsigned dtype before BitPack",
+                f"zarrs would misread negative {spec.dtype} in {self._range(spec.dtype)}: give the array a "
+                "narrower or an unsigned dtype",
                 codec=self._title,
             )
 

@@ -28,6 +28,7 @@ class JpegXL(
     readers=IMAGECODECS,
     needs=IMAGECODECS_LIBRARY,
     extra="imagecodecs",
+    is_slow=True,
 ):
     """Lossless JPEG XL, usually the smallest choice for images. Stored as `imagecodecs_jpegxl`.
 

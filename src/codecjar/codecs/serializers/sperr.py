@@ -37,6 +37,7 @@ class SPERR(
     readers=IMAGECODECS,
     needs=IMAGECODECS_LIBRARY,
     extra="imagecodecs",
+    is_slow=True,
     needs_checksum=True,
 ):
     """SPERR, usually the smallest choice for smooth floats without gaps. Stored as `imagecodecs_sperr`.
@@ -106,6 +107,13 @@ class SPERR(
             message = f"SPERR needs float32 or float64, not {spec.dtype}: use PCodec or Zstd"
             raise ConfigError(message, codec=self._title)
 
+    def check_stored(self, spec: ArraySpec, zarr_format: int) -> None:
+        if zarr_format == 2 and not self._settings.get("header", True) and "shape" not in self._settings:
+            message = (
+                "in format 2, SPERR without a header needs a shape of its own: keep format 3, or give codecs"
+            )
+            raise ConfigError(message, codec=self._title)
+
     def error_bound(self, data: Array, spec: ArraySpec) -> float:
         return math.inf if self.max_error is None else self.max_error
 
@@ -131,8 +139,6 @@ class SPERR(
     def encode_with_padding(self, data: Array, spec: ArraySpec) -> Bytes | None:
         """Cut the chunk into parts so that the padding has its own, which store their one value exactly."""
         values, fill = _native(data), data.flat[-1]
-        if np.isfinite(fill) and fill != special_fill(spec):
-            return None
         is_fill = is_mark(values, fill)
         extents = [
             int((~is_fill).any(axis=tuple(np.delete(range(data.ndim), at))).sum()) for at in range(data.ndim)

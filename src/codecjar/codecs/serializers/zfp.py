@@ -36,6 +36,7 @@ class ZFPY(
     readers="zarr-python with zfpy",
     needs="zfpy>=1.0.1",
     extra="zfp",
+    is_slow=True,
     encoding_only=("mode", "tolerance", "rate", "precision"),
 ):
     """zfp, for smooth arrays of float32, float64, int32 or int64. Stored as `numcodecs.zfpy`.

@@ -1,0 +1,1 @@
+"""Whatever the tools are given, as a zarr store."""

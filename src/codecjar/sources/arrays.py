@@ -1,0 +1,75 @@
+"""Arrays without a container: NumPy's, dask's and their like, and `.npy` files."""
+
+import os
+from typing import Any
+
+import numpy as np
+
+from codecjar.errors import ConfigError, CorruptDataError
+from codecjar.sources.variables import Contents, Region, Storage, Variable
+from codecjar.spec import Array
+
+
+def of_array(array: Any) -> Contents:
+    if not (hasattr(array, "shape") and isinstance(getattr(array, "dtype", None), np.dtype)) or np.isscalar(
+        array
+    ):
+        array = np.asarray(array)
+    if any(length != length for length in array.shape):
+        raise ConfigError("this dask array's shape is unknown: call its compute_chunk_sizes() first")
+    is_masked = np.ma.isMaskedArray(getattr(array, "_meta", array))
+    mark = _mark_for(array) if is_masked else None
+
+    def read(region: Region) -> Array:
+        values = computed(array[(*region, ...)])
+        if not is_masked:
+            return np.asarray(values)
+        if np.ma.filled(values == mark, False).any():
+            raise ConfigError(f"this masked array holds its fill_value, {mark!s}, as data too: set another")
+        filled: Array = np.ma.filled(values, mark)
+        return filled
+
+    storage = Storage("NumPy", nbytes=array.size * array.dtype.itemsize, has_attributes=is_masked)
+    attributes = {} if mark is None else {"_FillValue": mark}
+    chunks = getattr(array, "chunksize", None)
+    return Contents(
+        {"": Variable(tuple(array.shape), stored_dtype(array), read, storage, chunks, attributes)}
+    )
+
+
+def _mark_for(array: Any) -> Any:
+    if array.dtype.kind not in "iuf":
+        raise ConfigError(f"zarr has no mask for {array.dtype}: pass array.filled(value)")
+    with np.errstate(all="ignore"):  # NumPy's usual one, 999999, wraps around in a narrow dtype
+        return np.array(getattr(array, "_meta", array).fill_value).astype(array.dtype)[()]
+
+
+def computed(values: Any) -> Any:
+    """Compute a dask array in this thread: the tools have threads and workers of their own."""
+    return values.compute(scheduler="synchronous") if hasattr(values, "__dask_graph__") else values
+
+
+def stored_dtype(array: Any) -> np.dtype[Any]:
+    """Objects are taken for text, unless the first is bytes."""
+    dtype: np.dtype[Any] = array.dtype
+    if dtype.kind != "O" or (
+        array.size and isinstance(np.asarray(array[(slice(1),) * array.ndim]).item(), bytes)
+    ):
+        return dtype
+    return np.dtype("T")
+
+
+def of_npy(path: str) -> Contents:
+    def mapped() -> Array:
+        try:
+            array: Array = np.lib.format.open_memmap(path, mode="r")
+        except (ValueError, EOFError) as error:
+            kind = ConfigError if "objects" in str(error) else CorruptDataError
+            raise kind(f"{path} is not a whole .npy file of numbers or text: {error}") from error
+        return array
+
+    # A mapping for each read, since what has been read through one counts as memory in use.
+    first, storage = mapped(), Storage("NumPy", nbytes=os.path.getsize(path), has_attributes=False)
+    return Contents(
+        {"": Variable(first.shape, first.dtype, lambda at: np.array(mapped()[(*at, ...)]), storage)}
+    )

@@ -1,0 +1,129 @@
+"""`info`: what a store holds, from its metadata and its listing."""
+
+import math
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from codecjar._threads import in_parallel
+from codecjar.errors import CodecError, CorruptDataError
+from codecjar.sources.opening import opened, storage_of
+from codecjar.stores.place import Place
+from codecjar.tools.conventions import dimensions_of
+from codecjar.tools.documents import codec_names
+from codecjar.tools.inventory import inventory_of
+from codecjar.tools.nodes import DOCUMENTS, Node, walk
+from codecjar.tools.readers import readers_of
+from codecjar.tools.report import Progress
+from codecjar.tools.spelling import describe
+from codecjar.tools.stored import StoredArray, windows
+
+
+@dataclass(frozen=True)
+class ArrayInfo:
+    """One array. What cannot be known of it is `None`.
+
+    Attributes:
+        shape: Its shape.
+        dtype: Its dtype.
+        dimensions: The names of its axes.
+        chunks: The shape of a chunk, on a regular grid.
+        shards: The shape of a shard, if it has those.
+        codecs: Its codecs, as text.
+        nbytes: Its size in memory.
+        stored_bytes: The size of its stored chunks, without the metadata.
+        stored_chunks: How many chunks, or shards, are stored.
+        expected_chunks: How many it has room for.
+        checksum: Decoding reveals any change to its bytes.
+        readers: Who can read it without codecjar.
+        problem: Why it cannot be read, if it cannot.
+        is_damaged: That is because its metadata is wrong.
+    """
+
+    __module__ = "codecjar"
+
+    shape: tuple[int, ...] | None = None
+    dtype: np.dtype[Any] | None = None
+    dimensions: tuple[str | None, ...] | None = None
+    chunks: tuple[int, ...] | None = None
+    shards: tuple[int, ...] | None = None
+    codecs: tuple[str, ...] = ()
+    nbytes: int | None = None
+    stored_bytes: int | None = None
+    stored_chunks: int | None = None
+    expected_chunks: int | None = None
+    checksum: bool | None = None
+    readers: str | None = None
+    problem: str | None = None
+    is_damaged: bool = False
+
+    @property
+    def ratio(self) -> float | None:
+        """The size in memory divided by the stored size. `None` if nothing is stored."""
+        return self.nbytes / self.stored_bytes if self.nbytes is not None and self.stored_bytes else None
+
+
+def info(
+    source: Any, *, progress: Progress | None = None, storage_options: Mapping[str, Any] | None = None
+) -> dict[str, ArrayInfo]:
+    """Describe every array, by its path. It decodes nothing, and lists those too that cannot be read.
+
+    Args:
+        source: A zarr array, group or store, a path or URL of one, an xarray object, an array of another
+            library, or a NetCDF, HDF5, TIFF or `.npy` file. A lone array has the path `""`.
+        progress: Called now and then with `""`, the arrays done, and their total.
+        storage_options: For a URL, as in zarr.
+
+    Raises:
+        ConfigError: There is no array or group there.
+    """
+    with opened(source, storage_options=storage_options) as place:
+        nodes = [node for node in walk(place) if node.is_array or (node.problem and not node.is_index)]
+        found: dict[str, ArrayInfo] = {}
+        for window in windows(iter(nodes), 2 << 20):
+            in_parallel(lambda node: found.update({node.path: _info_of(place, node)}), window)
+            if progress:
+                progress("", len(found), len(nodes))
+    return {node.path: found[node.path] for node in nodes}
+
+
+def _info_of(place: Place, node: Node) -> ArrayInfo:
+    if node.problem:
+        return ArrayInfo(problem=node.problem, is_damaged=True)
+    try:
+        stored = StoredArray(place, node)
+        layout = stored.layout() if stored.count else None
+    except CodecError as error:
+        return replace(_unreadable(place, node, str(error)), is_damaged=isinstance(error, CorruptDataError))
+    array, inventory = stored.array, inventory_of(stored)
+    found = ArrayInfo(
+        shape=array.shape,
+        dtype=array.dtype,
+        dimensions=tuple(dimensions_of(node)) or None,
+        chunks=array.chunks if stored.edges is not None else None,
+        shards=array.shards if stored.edges is not None else None,
+        nbytes=math.prod(array.shape) * array.dtype.itemsize,
+        stored_bytes=inventory.nbytes,
+        stored_chunks=inventory.count,
+        expected_chunks=stored.count,
+    )
+    if (storage := storage_of(place, node.path)) is not None:
+        return replace(found, codecs=storage.codecs, checksum=storage.checksum, readers=storage.reader)
+    checksum = None if layout is None else layout.key_chain.plan.finds_damage
+    readers = readers_of(stored.codecs, node.document["zarr_format"])
+    return replace(found, codecs=describe(stored.codecs), checksum=checksum, readers=readers)
+
+
+def _unreadable(place: Place, node: Node, problem: str) -> ArrayInfo:
+    """Return what the plain metadata and the listing show."""
+    found = ArrayInfo(problem=problem)
+    with suppress(TypeError, KeyError, AttributeError, ValueError):
+        found = replace(found, shape=tuple(map(int, node.document["shape"])))
+        found = replace(found, codecs=tuple(map(str, codec_names(node.document))))
+    if place.can_list and storage_of(place, node.path) is None:
+        sizes = (size for name, size in place.sizes(node.path) if name not in DOCUMENTS)
+        found = replace(found, stored_bytes=sum(sizes))
+    return found

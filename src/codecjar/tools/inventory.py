@@ -1,0 +1,66 @@
+"""Which keys a store holds: each array's chunks, and those that belong to nothing."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from codecjar.engine.grid import every_cell
+from codecjar.sources.opening import storage_of
+from codecjar.stores.place import Place, join
+from codecjar.tools.nodes import DOCUMENTS, Node
+from codecjar.tools.stored import StoredArray
+
+MOST_NAMED = 1000
+"""Of one array's missing chunks or stray keys."""
+
+
+@dataclass
+class Inventory:
+    """What is stored under an array's path, apart from its metadata.
+
+    Attributes:
+        count: Its chunks, or shards.
+        nbytes: Their size, if that is known.
+        stray: The first of the other keys.
+    """
+
+    count: int = 0
+    nbytes: int | None = 0
+    stray: list[str] = field(default_factory=list)
+
+
+def inventory_of(array: StoredArray) -> Inventory:
+    if (storage := storage_of(array.place, array.path)) is not None:
+        return Inventory(array.count, storage.nbytes)
+    place, found, nbytes = array.place, Inventory(), 0
+    expected = (array.key(at).removeprefix(f"{array.path}/") for at in every_cell(array.grid))
+    for name, size in place.sizes(array.path, None if place.can_list else expected):
+        if array.coordinates(name) is not None:
+            found.count, nbytes = found.count + 1, nbytes + size
+        elif name not in DOCUMENTS and len(found.stray) < MOST_NAMED:
+            found.stray.append(join(array.path, name))
+    found.nbytes = nbytes
+    return found
+
+
+def stray_in_array(array: StoredArray) -> list[str]:
+    if not array.place.can_list or storage_of(array.place, array.path) is not None:
+        return []
+    names = array.place.listing(array.path)
+    stray = (name for name in names if name not in DOCUMENTS and array.coordinates(name) is None)
+    return sorted(join(array.path, name) for name in itertools.islice(stray, MOST_NAMED))
+
+
+def stray_in_group(place: Place, path: str, nodes: Sequence[Node]) -> Iterator[str]:
+    """Yield the keys under a group that lie in none of its members."""
+    paths = {node.path for node in nodes}
+    for name in place.children(path) if place.can_list else ():
+        child = join(path, name)
+        if name in DOCUMENTS or child in paths:
+            continue
+        if any(other.startswith(f"{child}/") for other in paths):  # a folder that only leads to members
+            yield from stray_in_group(place, child, nodes)
+        elif (first := next(inside := place.listing(child), None)) is not None:
+            yield from (join(child, key) for key in itertools.chain([first], inside))
+        elif place.exists(child):
+            yield child

@@ -1,0 +1,62 @@
+"""Settings that are given for arrays by their paths or by glob patterns, or for dimensions by their names."""
+
+import difflib
+import fnmatch
+import re
+from collections.abc import Collection, Mapping
+from typing import Any, NamedTuple, NoReturn
+
+from codecjar.errors import ConfigError
+
+
+class Setting(NamedTuple):
+    """What one array is given.
+
+    Attributes:
+        value: The setting.
+        is_named: By the array's own path, or because it is the only array.
+        is_picked: By that, or by a pattern that doesn't match every name.
+    """
+
+    value: Any
+    is_named: bool
+    is_picked: bool
+
+
+def is_by_name(given: Any) -> bool:
+    """Say whether it is a mapping of settings, and not the metadata of a codec."""
+    return isinstance(given, Mapping) and not isinstance(given.get("id", given.get("name")), str)
+
+
+def by_path(what: str, given: Any, paths: Collection[str]) -> dict[str, Setting]:
+    """Return the setting of each array that has one. A path comes first, then the longest pattern."""
+    if not is_by_name(given):
+        return {} if given is None else {path: Setting(given, not path, not path) for path in paths}
+    found = {}
+    for key in sorted(given, key=lambda key: (_path(what, key) in paths, len(re.sub(r"[*?]", "", key)))):
+        name = _path(what, key)
+        matches = [name] if name in paths else [path for path in paths if fnmatch.fnmatchcase(path, name)]
+        if not matches:
+            refuse_name(what, key, "array", paths)
+        for path in matches:
+            is_named = path in (name, "")
+            found[path] = Setting(given[key], is_named, is_named or bool(name.strip("*/")))
+    return {path: setting for path, setting in found.items() if setting.value is not None}
+
+
+def _path(what: str, key: Any) -> str:
+    if not isinstance(key, str):
+        raise ConfigError(f"the keys of {what} must be paths or glob patterns, not {key!r}")
+    return key.strip("/")
+
+
+def refuse_name(what: str, name: str, kind: str, known: Collection[str]) -> NoReturn:
+    """Raise for a name that matches nothing, and offer the nearest."""
+
+    def likeness(other: str) -> float:
+        forms = other.lower(), other.lower().rpartition("/")[2]
+        return max(difflib.SequenceMatcher(None, name.lower().strip("*"), form).ratio() for form in forms)
+
+    nearest = sorted(sorted(filter(None, known)), key=likeness, reverse=True)[:3]
+    offer = f"did you mean {' or '.join(map(repr, nearest))}?" if nearest else f"no {kind} here has a name"
+    raise ConfigError(f"{what} has {name!r}, which matches no {kind}: {offer}")
