@@ -203,7 +203,8 @@ def conversion(report: Report) -> Iterator[str]:
         ("array", "before", "after", "largest change", "codecs"), rows + [total] * (len(rows) > 1), (1, 2, 3)
     )
     if special := [path for path, each in report.changes.items() if reach(each.readers) < reach(ZARR_PYTHON)]:
-        yield f"stock zarr alone cannot read {_some(list(map(_name, special)))}: see codecjar info, and --readers"
+        names = _some(list(map(_name, special)))
+        yield f"stock zarr alone cannot read {names}: see codecjar info, and --readers"
     yield from _summary(
         report, f"{report.copied:,} copied without decoding, {report.resumed:,} already there"
     )
