@@ -1,6 +1,7 @@
 """Codecs as users would write them: on our bases, and on zarr's."""
 
 import asyncio
+import os
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -139,3 +140,19 @@ class AsyncOnly(zarr.abc.codec.BytesBytesCodec):
 
 
 register_codec("tests.async_only", AsyncOnly)
+
+
+class DiesOnce(cj.BytesBytesCodec, codec_name="tests.dies_once"):
+    """Kills the first worker that encodes with it."""
+
+    tombstone: str = ""
+    client: int = 0
+
+    def encode_chunk(self, data, spec):
+        if os.getpid() != self.client and not os.path.exists(self.tombstone):
+            os.close(os.open(self.tombstone, os.O_CREAT))
+            os.kill(os.getpid(), 9)
+        return data
+
+    def decode_chunk(self, data, spec, *, limit, out=None):
+        return data

@@ -52,7 +52,7 @@ if TYPE_CHECKING:
     from codecjar.tools.compare import ArrayComparison, Comparison, compare
     from codecjar.tools.convert import convert
     from codecjar.tools.info import ArrayInfo, info
-    from codecjar.tools.report import ArrayChange, Report
+    from codecjar.tools.report import ArrayChange, Report, Stage
     from codecjar.tools.search import Suggestion
     from codecjar.tools.suggest import suggest
     from codecjar.tools.verify import verify
@@ -109,6 +109,7 @@ __all__ = [
     "Reshape",
     "ScaleOffset",
     "Shuffle",
+    "Stage",
     "Suggestion",
     "ZarrPipeline",
     "Zlib",
@@ -156,7 +157,7 @@ _MODULES = {
     "tools.choosing": "suggest_all",
     "tools.compare": "ArrayComparison Comparison compare",
     "tools.info": "ArrayInfo info",
-    "tools.report": "ArrayChange Report",
+    "tools.report": "ArrayChange Report Stage",
     "tools.search": "Suggestion",
     "tools.suggest": "suggest",
     "tools.verify": "verify",

@@ -132,17 +132,18 @@ def test_a_store_that_we_would_not_create_converts(tmp_path):
 def test_finishes_after_a_kill(changes, tmp_path):
     data = field((3000, 20))
     cj.create_array(tmp_path / "a", data=data, chunks=(1, 20))
-    script = "import os, codecjar as cj\n"
+    script = "import os, zarr, codecjar as cj\nzarr.config.set({'threading.max_workers': 2})\n"
     script += f"cj.convert('a', 'b', {changes}, progress=lambda *_: os.kill(os.getpid(), 9))"
     assert subprocess.run([sys.executable, "-c", script], cwd=tmp_path).returncode == -9
     with pytest.raises(FileNotFoundError):
         zarr.open_array(tmp_path / "b", mode="r")
     with pytest.raises(cj.ConfigError, match="another conversion"):
         cj.convert(tmp_path / "a", tmp_path / "b", chunks=7)
+    assert 1 < (before := len(contents(tmp_path / "b")) - 1) < 3000
     (tmp_path / "b" / ("0.0" if "format" in changes else "c/0/0")).write_bytes(b"torn")
     (tmp_path / "b/5.0.abc.partial").touch()
     report = cj.convert(tmp_path / "a", tmp_path / "b", **eval(f"dict({changes})"))
-    assert (report.chunks, report.resumed) == (3000, 1023)
+    assert (report.chunks, report.resumed) == (3000, before - 1)
     np.testing.assert_array_equal(cj.open_array(tmp_path / "b")[...], data)
     assert len(contents(tmp_path / "b")) == 3001 + ("format" in changes)
 

@@ -121,6 +121,14 @@ class Shard:
         encoded = self.index.encode(index.reshape(self.index.spec.shape))
         return [encoded, *parts] if self.index_at_start else [*parts, encoded]
 
+    def arranged(self, numbers: Array, lengths: Array) -> tuple[Array, Bytes]:
+        """For a new shard of chunks with ascending numbers, return the order of their bytes and its index."""
+        index, order = np.full((self.count, 2), ABSENT, np.uint64), self._in_write_order(numbers)
+        index[numbers, 1] = lengths
+        ordered = index[order, 1]
+        index[order, 0] = np.cumsum(ordered) - ordered + np.uint64(self.index_at_start * self.index_size)
+        return order, self.index.encode(index.reshape(self.index.spec.shape))
+
     def regions(self) -> Iterator[tuple[Any, ...]]:
         """Yield each chunk's part of the shard, as an index that gives an array even with no dimensions."""
         edges = zip(self.grid, self.inner.spec.shape, strict=True)

@@ -15,7 +15,7 @@ from codecjar.interop.tiff import is_tiff_store
 from codecjar.sources import arrays, datasets, hdf5, tiff
 from codecjar.sources.variables import Contents, Storage
 from codecjar.sources.virtual import VirtualStore
-from codecjar.stores.place import Place, is_url, without_secrets
+from codecjar.stores.place import Place, is_url, options_for, without_secrets
 
 _HDF5 = b"\x89HDF\r\n\x1a\n"
 _NETCDF_SUFFIXES = ".nc", ".nc4", ".cdf"
@@ -69,7 +69,8 @@ def of_file(path: str) -> Contents:
 def _of_url(url: str, storage_options: Mapping[str, Any] | None) -> Contents:
     """These libraries read local files, so fsspec fetches a copy, which it removes at exit."""
     protocol = url.partition("://")[0].rpartition("::")[2]
-    options = {protocol: dict(storage_options)} if storage_options else {}
+    own = options_for(url.rpartition("::")[2], storage_options)
+    options = {protocol: own} if own else {}
     return of_file(library("fsspec").open_local(f"simplecache::{url}", **options))
 
 

@@ -5,7 +5,7 @@ suspend: they run to their end on whichever thread calls them, with no event loo
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Coroutine, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator, Sequence
 from contextlib import AbstractAsyncContextManager, nullcontext
 from functools import partial
 from typing import Any, TypeAlias, TypeVar
@@ -16,14 +16,26 @@ from codecjar.stores import holdings
 
 T = TypeVar("T")
 Work: TypeAlias = Coroutine[Any, Any, T]
-Payload: TypeAlias = Bytes | list[Bytes]
+
+
+class Stream:
+    """Bytes that are made a part at a time, afresh for each pass, so that a file never needs all at once."""
+
+    def __init__(self, parts: Callable[[], Iterable[Bytes]]) -> None:
+        self._parts = parts
+
+    def __iter__(self) -> Iterator[Bytes]:
+        return iter(self._parts())
+
+
+Payload: TypeAlias = Bytes | list[Bytes] | Stream
 """Bytes to store, perhaps in parts, which a file can take without their being joined first."""
 Change: TypeAlias = Callable[[Bytes | None], Payload | None]
 
 
 def own_bytes(payload: Payload) -> bytes:
     """Return a payload as bytes to keep: it may view the caller's array, or a far larger allocation."""
-    return b"".join(payload) if isinstance(payload, list) else bytes(payload)
+    return b"".join(payload) if isinstance(payload, list | Stream) else bytes(payload)
 
 
 class Changed(Exception):

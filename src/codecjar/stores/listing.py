@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import Any, TypeVar
 
 from zarr.abc.store import Store
-from zarr.storage import FsspecStore, LocalStore, ObjectStore, ZipStore
+from zarr.storage import FsspecStore, LocalStore, MemoryStore, ObjectStore, ZipStore
 
 from codecjar import _zarr_compat as compat
 
@@ -41,12 +41,23 @@ def keys_under(store: Store, prefix: str) -> Iterator[str]:
     return (key.removeprefix(prefix) for key in keys if not key.endswith("/"))  # folders of a zip file
 
 
+def knows_sizes(store: Store) -> bool:
+    """Say whether a store can tell a key's size without reading it, which zarr's base class does."""
+    inner = compat.unwrapped(store)
+    return isinstance(inner, ZipStore | MemoryStore) or type(inner).getsize is not Store.getsize
+
+
 def sizes_under(store: Store, prefix: str) -> Iterator[tuple[str, int]]:
     """Like `keys_under`, with each key's size."""
-    if type(store) is LocalStore:
+    store = compat.unwrapped(store)
+    if isinstance(store, LocalStore):
         for name, entry in _files(os.path.join(store.root, prefix), ""):
             with suppress(FileNotFoundError):
                 yield name, entry.stat().st_size
+    elif isinstance(store, MemoryStore):
+        start = f"{getattr(store, 'path', '')}/".lstrip("/") + prefix
+        items = list(compat.memory_of(store).items())
+        yield from ((key.removeprefix(start), len(value)) for key, value in items if key.startswith(start))
     elif type(store) is FsspecStore:
         top = f"{store.path.rstrip('/')}/{prefix}"
         for name, details in compat.sync(store.fs._find(top.rstrip("/"), detail=True)).items():

@@ -1,8 +1,11 @@
 """`Place`: a path in a store, as the tools are given one, with blocking access to the keys under it."""
 
+import bisect
+import itertools
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +15,14 @@ from codecjar import _zarr_compat as compat
 from codecjar.errors import ConfigError
 from codecjar.spec import Bytes
 from codecjar.stores import durable
+from codecjar.stores.base import Changed, Payload, Stream
 from codecjar.stores.choice import direct_keys, keys_of
 from codecjar.stores.folder import remove_empty_folders
-from codecjar.stores.listing import keys_under, pages, sizes_of, sizes_under
+from codecjar.stores.listing import keys_under, knows_sizes, pages, sizes_of, sizes_under
+
+_PROTOCOLS = {"s3", "s3a", "gs", "gcs", "az", "abfs", "adl", "http", "https", "ftp", "sftp", "hdfs", "file"}
+
+Locate = Callable[[Bytes], list[tuple[int, int]]]
 
 
 def join(*parts: str) -> str:
@@ -29,7 +37,7 @@ class Place:
     ) -> None:
         self.store_path: StorePath = _store_path(given, writable, storage_options)
         self.store, self._prefix = self.store_path.store, self.store_path.path
-        self.is_remote = direct_keys(self.store) is None
+        self.is_remote, self.is_synced = direct_keys(self.store) is None, durable.is_wanted()
 
     def __str__(self) -> str:
         return without_secrets(str(self.store_path))
@@ -41,6 +49,14 @@ class Place:
             self._location()[0] in ("http", "https") or _is_web(self.store)
         )
 
+    def folder(self) -> Path | None:
+        """Return where it is, if it is a plain local store."""
+        return Path(self.store.root, self._prefix) if type(self.store) is LocalStore else None
+
+    def size(self, key: str) -> int:
+        size: int = compat.sync(self.store.getsize(join(self._prefix, key)))
+        return size
+
     def exists(self, key: str) -> bool:
         return bool(compat.sync(self.store.exists(join(self._prefix, key))))
 
@@ -48,15 +64,70 @@ class Place:
         store = keys_of(self.store)
         return store.run(store.get([join(self._prefix, key) for key in keys]))
 
-    def put(self, items: dict[str, Bytes | None]) -> None:
+    def put(self, items: Mapping[str, Payload | None]) -> None:
         """Replace keys, or delete those given `None`."""
         compat.check_writable(self.store)
-        store = keys_of(self.store, sync=durable.is_wanted())
+        store = keys_of(self.store, sync=self.is_synced)
         store.run(store.put([(join(self._prefix, key), data) for key, data in items.items()]))
 
-    def clear(self) -> None:
-        """Delete every key, and the folders that held them."""
-        self.put(dict.fromkeys(self.listing()))
+    def read_end(self, key: str, length: int, *, at_start: bool) -> tuple[Bytes, int | None] | None:
+        """Return the bytes at one end of a key, and its size if the store tells."""
+        store = keys_of(self.store)
+
+        async def read() -> tuple[Bytes, int | None] | None:
+            found = await store.open(join(self._prefix, key), length, at_start=at_start)
+            return None if found is None else (found[1], found[0].size)
+
+        return store.run(read())
+
+    def read_ranges(self, key: str, ranges: list[tuple[int, int]]) -> list[Bytes]:
+        """Return parts of a key that must be there. Those that adjoin take one request."""
+        runs: list[tuple[int, int]] = []
+        for start, stop in sorted(ranges):
+            joins = bool(runs) and start <= runs[-1][1]
+            runs.append((runs[-1][0], max(stop, runs.pop()[1])) if joins else (start, stop))
+        found = self.read_by_index([(key, 1, lambda _: runs)])[0] if runs else []
+        if found is None or list(map(len, found)) != [stop - start for start, stop in runs]:
+            raise OSError(f"{key} in {self} has changed while it was being read")
+        starts = [start for start, _ in runs]
+        slots = (bisect.bisect(starts, start) - 1 for start, _ in ranges)
+        return [
+            memoryview(found[slot])[start - starts[slot] : stop - starts[slot]]
+            for slot, (start, stop) in zip(slots, ranges, strict=True)
+        ]
+
+    def read_by_index(self, wanted: Sequence[tuple[str, int, Locate]]) -> list[list[Bytes] | None]:
+        """For each key, read so many bytes at its end, and then the ranges that a function finds in them."""
+        store = keys_of(self.store)
+        results: list[list[Bytes] | None] = [None] * len(wanted)
+
+        async def read(slot: int) -> None:
+            key, length, locate = wanted[slot]
+            if (found := await store.open(join(self._prefix, key), length, at_start=False)) is not None:
+                results[slot] = await found[0].read(ranges) if (ranges := locate(found[1])) else []
+
+        try:
+            store.run(store.each(read, range(len(wanted))))
+        except Changed as error:
+            raise OSError(f"{self} has changed while it was being read, or serves no ranges") from error
+        return results
+
+    def holds(self, key: str, data: Stream, nbytes: int) -> bool:
+        """Say whether a key holds these bytes. From a folder it is read a part at a time."""
+        if (folder := self.folder()) is not None:
+            with suppress(FileNotFoundError), open(folder / key, "rb") as file:
+                return all(file.read(len(part)) == part for part in data) and not file.read(1)
+            return False
+        found, start = self.get([key])[0], 0
+        if found is None or len(found) != nbytes:
+            return False
+        return all(bytes(found[start : (start := start + len(part))]) == part for part in data)
+
+    def clear(self, path: str = "") -> None:
+        """Delete every key under a path, and the folders that held them."""
+        names = iter(list(self.listing(path)))
+        while some := list(itertools.islice(names, 1000)):
+            self.put(dict.fromkeys(join(path, name) for name in some))
         kind, parts = self._location()
         if kind == "file":
             remove_empty_folders(Path(*parts))
@@ -69,6 +140,10 @@ class Place:
         """Like `listing`, with sizes. Given names, ask for each of those instead."""
         start = f"{join(self._prefix, path)}/".lstrip("/")
         return sizes_under(self.store, start) if among is None else sizes_of(self.store, start, among)
+
+    def quick_sizes(self, path: str) -> Iterator[tuple[str, int]] | None:
+        """Like `sizes`, unless that would mean reading every key."""
+        return self.sizes(path) if self.can_list and knows_sizes(self.store) else None
 
     def children(self, path: str) -> list[str]:
         return sorted({name for name in pages(lambda: self.store.list_dir(join(self._prefix, path))) if name})
@@ -117,6 +192,14 @@ def without_secrets(address: str) -> str:
     )
 
 
+def options_for(url: str, options: Mapping[str, Any] | None) -> dict[str, Any] | None:
+    """Return a URL's storage options. Nested by protocol, they can serve URLs of several."""
+    if not options:
+        return None
+    is_nested = all(isinstance(value, Mapping) and name in _PROTOCOLS for name, value in options.items())
+    return dict(options if "::" in url or not is_nested else options.get(url.partition("://")[0], {})) or None
+
+
 def _is_web(store: Any) -> bool:
     return isinstance(store, ObjectStore) and type(store.store).__name__ == "HTTPStore"
 
@@ -137,7 +220,7 @@ def _store_path(given: Any, writable: bool, storage_options: Mapping[str, Any] |
         if not path.is_file():  # not opened, as that would create the folder before all is checked
             return StorePath(LocalStore(path.absolute(), read_only=not writable))
         given = ZipStore(path, mode="r")
-    options = dict(storage_options) if storage_options and isinstance(given, str) else None
+    options = options_for(given, storage_options) if isinstance(given, str) else None
     mode: Any = None if writable or not isinstance(given, str) else "r"
     result: StorePath = compat.sync(compat.make_store_path(given, mode=mode, storage_options=options))
     return result

@@ -11,7 +11,7 @@ from typing import Any
 
 from codecjar.spec import Bytes
 from codecjar.stores import holdings
-from codecjar.stores.base import Payload
+from codecjar.stores.base import Payload, Stream
 from codecjar.stores.durable import sync_descriptor
 
 _MOST_PARTS = 1024  # for one call of writev
@@ -104,7 +104,8 @@ class Staged:
 
     def _write(self, descriptor: int) -> None:
         if not isinstance(self._data, list):
-            _write_all(descriptor, self._data)
+            for part in self._data if isinstance(self._data, Stream) else [self._data]:
+                _write_all(descriptor, part)
         parts = self._data if isinstance(self._data, list) else []
         for start in range(0, len(parts), _MOST_PARTS):
             some = parts[start : start + _MOST_PARTS]

@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from codecjar._threads import in_parallel
 from codecjar.codecs.checksums import CRC32C
 from codecjar.codecs.compressors.deflate import GZip
 from codecjar.codecs.traits import ANY_ZARR
@@ -18,10 +17,12 @@ from codecjar.tools.meaning import Meaning
 from codecjar.tools.nodes import Node, readable_nodes
 from codecjar.tools.readers import parse_readers, readers_of
 from codecjar.tools.report import Progress
+from codecjar.tools.running import Runner
 from codecjar.tools.search import Suggestion
-from codecjar.tools.stored import StoredArray, windows
+from codecjar.tools.stored import StoredArray
 from codecjar.tools.suggest import search_for
 
+_SEARCH_BYTES = 96 << 20
 _SMALL_ARRAY = 16 << 10
 """Up to this size, the few bytes saved are not worth a library that every reader must have."""
 
@@ -81,16 +82,20 @@ class Chooser:
         self._shares = bounds_by_path("relative_error", relative_error, nodes, cautious=True)
 
     def choose_all(
-        self, pairs: Sequence[tuple[StoredArray, Any]], zarr_format: int, progress: Progress | None
+        self,
+        pairs: Sequence[tuple[StoredArray, Any]],
+        zarr_format: int,
+        progress: Progress | None,
+        most_bytes: int = 1 << 30,
     ) -> dict[str, Suggestion]:
         """Each array comes with the zarr array that it is to become, or with `None` if it stays as it is."""
         found: dict[str, Suggestion] = {}
 
-        def choose(pair: tuple[StoredArray, Any]) -> None:
-            found[pair[0].path] = self._choose(*pair, zarr_format)
+        def choose(pair: tuple[StoredArray, Any]) -> tuple[str, Suggestion]:
+            return pair[0].path, self._choose(*pair, zarr_format)
 
-        for window in windows(iter(pairs), 8 << 20):
-            in_parallel(choose, window)
+        for path, entry in Runner(None).results(choose, iter(pairs), 0, at_once=most_bytes // _SEARCH_BYTES):
+            found[path] = entry
             if progress:
                 progress("", len(found), len(pairs))
         return {stored.path: found[stored.path] for stored, _ in pairs}

@@ -1,12 +1,16 @@
 """The entry point of the `codecjar` command: whatever goes wrong ends as one line and an exit status."""
 
+import re
 import sys
 import warnings
 from collections.abc import Sequence
 
 from codecjar._libraries import library
 from codecjar.errors import CorruptDataError
+from codecjar.stores.place import without_secrets
 from codecjar.tools.text import printable
+
+_URL = re.compile(r"\w+://[^\s'\"]+")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -30,5 +34,5 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _fail(message: str, status: int) -> int:
-    sys.stderr.write(f"codecjar: {printable(message)}\n")
+    sys.stderr.write(f"codecjar: {printable(_URL.sub(lambda url: without_secrets(url[0]), message))}\n")
     return status

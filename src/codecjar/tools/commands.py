@@ -2,12 +2,13 @@
 
 import sys
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from importlib.metadata import version
 from typing import Any
 
 import click
 
+from codecjar._libraries import library
 from codecjar.tools import options, plots, printing, spelling
 from codecjar.tools.choosing import suggest_all
 from codecjar.tools.compare import compare_with_maps
@@ -37,7 +38,9 @@ def codecjar() -> None:
 def suggest_command(array: str, plot: str | None, as_json: bool, **wishes: Any) -> int:
     """Try codecs on ARRAY. For a dataset, this is suggest-all."""
     wishes = _given(wishes)
-    if "prefer" in wishes or any(isinstance(wish, Mapping) for wish in wishes.values()):
+    if "prefer" in wishes or any(
+        isinstance(wishes.get(name), Mapping) for name in ("max_error", "relative_error")
+    ):
         return _suggest_all(array, plot, as_json, wishes)
     if plot:
         plots.check_target(plot)
@@ -76,10 +79,10 @@ def _suggest_all(source: str, plot: str | None, as_json: bool, wishes: dict[str,
 @codecjar.command("info")
 @click.argument("source")
 @options.common
-def info_command(source: str, as_json: bool) -> int:
+def info_command(source: str, as_json: bool, storage_options: Any) -> int:
     """List the arrays of SOURCE, without decoding any."""
     with _bars("listing") as progress:
-        found = info(source, progress=progress)
+        found = info(source, progress=progress, storage_options=storage_options)
     _show({"arrays": found, "total": printing.totals(found)}, printing.inventory(found), as_json)
     problems = {path: each.problem for path, each in found.items() if each.problem}
     _complain("cannot read", problems)
@@ -89,11 +92,16 @@ def info_command(source: str, as_json: bool) -> int:
 @codecjar.command("verify")
 @click.argument("store")
 @click.option("--complete", is_flag=True, help="A missing chunk is a fault.")
+@options.scheduler
 @options.common
-def verify_command(store: str, complete: bool, as_json: bool) -> int:
+def verify_command(
+    store: str, complete: bool, as_json: bool, scheduler: str | None, storage_options: Any
+) -> int:
     """Decode every chunk of STORE."""
-    with _bars("array") as progress:
-        report = verify(store, complete=complete, progress=progress)
+    with _cluster(scheduler) as executor, _bars("array") as progress:
+        report = verify(
+            store, complete=complete, progress=progress, executor=executor, storage_options=storage_options
+        )
     _show(report, printing.verdict(report), as_json)
     _complain("could not check", report.unreadable)
     return 1 if report.damaged or (complete and report.missing_keys) else 2 if report.unreadable else 0
@@ -104,14 +112,23 @@ def verify_command(store: str, complete: bool, as_json: bool) -> int:
 @click.argument("second")
 @options.max_error
 @options.plot
+@options.scheduler
 @options.common
-def compare_command(first: str, second: str, max_error: Any, plot: str | None, as_json: bool) -> int:
+def compare_command(
+    first: str,
+    second: str,
+    max_error: Any,
+    plot: str | None,
+    as_json: bool,
+    scheduler: str | None,
+    storage_options: Any,
+) -> int:
     """Say how FIRST and SECOND differ. Without --max-error, only equality is ok."""
     maps: Any = {} if plot else None
     if plot:
         plots.check_target(plot)
-    with _bars("array") as progress:
-        found = compare_with_maps(first, second, max_error, progress, None, None, maps)
+    with _cluster(scheduler) as executor, _bars("array") as progress:
+        found = compare_with_maps(first, second, max_error, progress, executor, storage_options, maps)
     _show(found, printing.comparison(found), as_json)
     if plot:
         plots.draw_errors(found, maps, plot)
@@ -123,18 +140,23 @@ def compare_command(first: str, second: str, max_error: Any, plot: str | None, a
 @click.argument("target")
 @options.layout
 @options.wishes
+@options.resources
 @options.common
-def convert_command(source: str, target: str, as_json: bool, **changes: Any) -> int:
+def convert_command(source: str, target: str, as_json: bool, scheduler: str | None, **changes: Any) -> int:
     """Copy SOURCE to TARGET, a zarr store. If it is interrupted, run it again.
 
     With an error, --readers or --prefer, it chooses the codecs that aren't given, and prints its choices.
     """
-    with _bars("array") as progress:
-        report = convert(source, target, progress=progress, **_given(changes))
-    _show(report, printing.conversion(report), as_json)
+    with _cluster(scheduler) as executor, _bars("array") as progress:
+        report = convert(source, target, progress=progress, executor=executor, **_given(changes))
+    _show(report, (printing.stages if changes["dry_run"] else printing.conversion)(report), as_json)
     for warning in report.warnings:
         click.echo(printable(f"codecjar: warning: {warning}"), err=True)
     return 0
+
+
+def _cluster(address: str | None) -> AbstractContextManager[Any]:
+    return nullcontext() if address is None else library("distributed").Client(address, set_as_default=False)
 
 
 def _given(arguments: dict[str, Any]) -> dict[str, Any]:

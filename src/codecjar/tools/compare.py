@@ -12,7 +12,7 @@ from codecjar.sources.datasets import is_xarray
 from codecjar.sources.opening import opened
 from codecjar.spec import Array
 from codecjar.stores.place import Place
-from codecjar.tools import differences
+from codecjar.tools import differences, ome
 from codecjar.tools.bounds import bounds_by_path, check_bounds
 from codecjar.tools.nodes import Node, readable_nodes
 from codecjar.tools.report import Progress
@@ -125,6 +125,11 @@ def compare_with_maps(
             )
             places[side], nodes[side] = place, {node.path: node for node in readable_nodes(place)}
         runner.check_reach(*places.values())
+        if len({found[""].document["zarr_format"] for found in nodes.values()}) > 1:
+            nodes = {
+                side: {node.path: node for node in ome.translated([*found.values()], 3)}
+                for side, found in nodes.items()
+            }
         ours, theirs = nodes[0], nodes[1]
         shared = [path for path in ours if path in theirs and ours[path].is_array == theirs[path].is_array]
         bounds = bounds_by_path("max_error", max_error, list((theirs | ours).values()), cautious=False)

@@ -1,9 +1,10 @@
-"""`convert`: copy an array or a group, perhaps into another format, other codecs or other chunks."""
+"""`convert`: copy an array or a dataset, perhaps into another format, other codecs or other chunks."""
 
 import hashlib
+import math
 import warnings
-from collections import Counter
 from collections.abc import Mapping
+from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -11,21 +12,26 @@ from codecjar.errors import ConfigError, DataLossError
 from codecjar.interop.zarr_arguments import check_format
 from codecjar.sources.opening import opened
 from codecjar.stores.place import Place
+from codecjar.tools import ome
 from codecjar.tools.bounds import bounds_by_path
+from codecjar.tools.budget import Budget
 from codecjar.tools.choosing import Chooser
 from codecjar.tools.conventions import must_stay_exact
-from codecjar.tools.copying import Copy
+from codecjar.tools.copying import Copy, Demands
+from codecjar.tools.extras import copy_extras
 from codecjar.tools.grids import lengths_by_path
-from codecjar.tools.inventory import inventory_of
+from codecjar.tools.intermediate import cleared_afterwards, temporary_place
+from codecjar.tools.inventory import stored_bytes
 from codecjar.tools.naming import Setting, by_path
 from codecjar.tools.nodes import Node, readable_nodes, walk
 from codecjar.tools.planning import Changes, plan
 from codecjar.tools.readers import readers_of
 from codecjar.tools.report import ArrayChange, Progress, Report
+from codecjar.tools.running import Runner
+from codecjar.tools.sink import Done
 from codecjar.tools.spelling import describe
 from codecjar.tools.stored import StoredArray
-
-_MARKER = ".codecjar-convert"
+from codecjar.tools.target import Claim, icechunk_session
 
 
 def convert(
@@ -41,12 +47,16 @@ def convert(
     readers: str | None = None,
     prefer: str | None = None,
     progress: Progress | None = None,
+    max_memory: int | str | None = None,
+    temp_store: Any = None,
+    executor: Any = None,
     storage_options: Mapping[str, Any] | None = None,
+    dry_run: bool = False,
 ) -> Report:
     """Copy an array or a whole group, keeping whatever isn't given anew. The source is only read.
 
-    It streams, and reads back what it wrote. Chunks whose bytes need no change are copied without decoding.
-    The metadata is written last, so an unfinished target doesn't open: run the same call again to finish it.
+    It reads each chunk once, and reads back what it wrote. Chunks whose bytes need no change are copied as
+    they are. The metadata is written last, so an unfinished target doesn't open: run the same call again.
 
     Args:
         source: Anything that `info` takes.
@@ -64,39 +74,92 @@ def convert(
         readers: Likewise.
         prefer: Likewise.
         progress: Called now and then with an array's path, its keys done, and their total.
-        storage_options: For URLs, as in zarr.
+        max_memory: Bytes, or text such as `"2GB"`: for this process, or for each task of an executor. By
+            default 1 GiB, or more if a chunk needs it.
+        temp_store: Where values wait if one pass cannot rechunk them. A local temporary folder by default.
+        executor: A `concurrent.futures.Executor`, a dask `Client` or a lithops `FunctionExecutor`.
+        storage_options: For URLs, as in zarr. To give each protocol its own, nest them: `{"s3": {...}}`.
+        dry_run: Write nothing, and only report the `stages` and the codecs.
 
     Raises:
-        ConfigError: The target holds other data or overlaps the source, or the changes are impossible.
+        ConfigError: The target holds other data or overlaps the source, the changes are impossible or need
+            more memory, or workers cannot reach a store. Nothing has been written.
         CorruptDataError: A chunk that had to be decoded is damaged.
         DataLossError: A value would not come back from the new codecs.
     """
     if zarr_format is not None:
         check_format(zarr_format)
-    with opened(source, storage_options=storage_options) as old:
+    budget, runner = Budget.parse(max_memory), Runner(executor)
+    with ExitStack() as stack:
+        old = stack.enter_context(opened(source, storage_options=storage_options))
         new = Place(target, writable=True, storage_options=storage_options)
-        nodes = readable_nodes(old)  # without consolidated metadata, which is made afresh
-        if any(old.overlaps(new, node.path) for node in nodes):  # a node may be a link to somewhere else
-            raise ConfigError(f"the target {new} overlaps the source: choose one outside it")
+        nodes, orphans = _nodes_of(old, new)
+        zarr_format = _format_for(new, zarr_format, nodes[0], runner)
+        nodes = ome.translated(nodes, zarr_format)
         arrays = {node.path: StoredArray(old, node) for node in nodes if node.is_array}
         changes = Changes(
-            zarr_format or nodes[0].document["zarr_format"],
+            zarr_format,
             by_path("codecs", codecs, arrays),
             lengths_by_path("chunks", chunks, arrays),
             lengths_by_path("shards", shards, arrays),
+            may_consolidate=icechunk_session(new) is None,
         )
-        exact, bounds = must_stay_exact(nodes), None
+        runner.check_reach(old)
+        exact, bounds = must_stay_exact(nodes), {}
         if any(wish is not None for wish in (max_error, relative_error, readers, prefer)):
             chooser = Chooser(nodes, max_error, relative_error, readers, prefer or "size")
-            if max_error is not None and relative_error is None:
-                bounds = bounds_by_path("max_error", max_error, nodes, cautious=False)
-            changes = _with_choices(old, nodes, arrays, changes, chooser, progress)
-        report = _convert(
-            old, new, arrays, plan(old, nodes, arrays, changes, exact), changes, exact, bounds, progress
-        )
+            bounds = bounds_by_path("max_error", max_error, nodes, cautious=False)
+            changes = _with_choices(old, nodes, arrays, changes, chooser, budget, progress)
+        memory = plan(old, nodes, arrays, changes, exact)
+        claim = Claim(old, new, memory)
+        name = hashlib.sha256(f"{claim.job} {new.name}".encode()).hexdigest()[:16] if new.name else None
+        temporary = temporary_place(temp_store, name, storage_options)
+        if temporary.overlaps(new, "") or old.overlaps(temporary, ""):
+            raise ConfigError("temp_store overlaps the source or the target: choose one outside both")
+        copies = {}
+        for planned in _planned_arrays(memory):
+            path, setting = planned.path, changes.codecs.get(planned.path)
+            is_exact = path in exact and setting is not None and not setting.is_named
+            demands = Demands(setting is None, is_exact, bounds.get(path, math.inf))
+            copies[path] = Copy(arrays[path], planned, new, temporary, budget, demands)
+        results = {path: Done() for path in copies}
+        if not dry_run:
+            is_staged = any(copy.needs_temporary for copy in copies.values())
+            with cleared_afterwards(temporary) if is_staged else nullcontext():
+                if is_staged:
+                    runner.check_writing(temporary, "temp_store")
+                results = _run(claim, new, copies, runner, progress)
+        is_writing = not dry_run and claim.mode != "compare"
+        files = copy_extras(old, new, nodes, arrays, budget.total // 4, write=is_writing)
+        if not dry_run:
+            claim.finish()
+        report = _report(arrays, copies, results, changes, orphans)
     for warning in report.warnings:
         warnings.warn(warning, UserWarning, stacklevel=2)
-    return report
+    return replace(report, copied_files=files[0], skipped_files=files[1])
+
+
+def _nodes_of(old: Place, new: Place) -> tuple[list[Node], list[Node]]:
+    """Return the arrays and groups, and the folders that only look as if they held chunks."""
+    found = list(walk(old))
+    orphans = [node for node in found if node.problem and node.key == node.path and not node.is_index]
+    nodes = readable_nodes(old, [node for node in found if node not in orphans])
+    if any(old.overlaps(new, node.path) for node in nodes):  # a node may be a link to somewhere else
+        raise ConfigError(f"the target {new} overlaps the source: choose one outside it")
+    return nodes, orphans
+
+
+def _format_for(new: Place, given: int | None, root: Node, runner: Runner) -> int:
+    if icechunk_session(new) is None:
+        return given or int(root.document["zarr_format"])
+    if given == 2:
+        raise ConfigError("Icechunk holds format 3 only: leave out zarr_format")
+    if not runner.is_in_process:
+        raise ConfigError(
+            "workers cannot write to an Icechunk session, as their changes would be lost: use no executor, "
+            "or a ThreadPoolExecutor"
+        )
+    return 3
 
 
 def _planned_arrays(memory: dict[str, Any]) -> list[StoredArray]:
@@ -110,93 +173,71 @@ def _with_choices(
     arrays: dict[str, StoredArray],
     changes: Changes,
     chooser: Chooser,
+    budget: Budget,
     progress: Progress | None,
 ) -> Changes:
     """Choose the codecs that aren't given, for the target's own chunks, fill values and marks."""
-    bare = replace(changes, codecs=dict.fromkeys(arrays, Setting([], True, True)))
+    bare = replace(changes, codecs=dict.fromkeys(arrays, Setting([], True, True)), may_consolidate=False)
     models = _planned_arrays(plan(old, nodes, arrays, bare, set()))
     pairs = [(arrays[model.path], model.array) for model in models if model.path not in changes.codecs]
-    chosen = chooser.choose_all(pairs, changes.zarr_format, progress)
+    chosen = chooser.choose_all(pairs, changes.zarr_format, progress, budget.total)
     return replace(
         changes, codecs=changes.codecs | {path: Setting(entry, True, True) for path, entry in chosen.items()}
     )
 
 
-def _convert(
-    old: Place,
-    new: Place,
-    arrays: dict[str, StoredArray],
-    memory: dict[str, Any],
-    changes: Changes,
-    exact: set[str],
-    bounds: dict[str, float] | None,
-    progress: Progress | None,
-) -> Report:
-    targets, results, unasked = _planned_arrays(memory), {}, []
-    # Deepest first, and attributes before the document that they belong to: the root opens last of all.
-    order = sorted(memory, key=lambda key: (-key.count("/"), key.endswith((".zarray", ".zgroup")), key))
-    documents = {key: memory[key].to_bytes() for key in order}
-
-    mode = _start(old, new, documents)
+def _run(
+    claim: Claim, new: Place, copies: dict[str, Copy], runner: Runner, progress: Progress | None
+) -> dict[str, Done]:
+    if claim.mode != "compare":
+        runner.check_writing(new, "the target")
+    claim.begin()
     try:
-        counts = Counter[str]()
-        for planned in targets:
-            path, setting = planned.path, changes.codecs.get(planned.path)
-            is_exact = path in exact and setting is not None and not setting.is_named
-            copy = Copy(arrays[path], planned, new, mode, exact=is_exact)
-            counts += (own := copy.run(progress))
-            change = copy.largest_change
-            if bounds is not None and change > bounds.get(path, change):
-                name = path or "the array"
-                raise DataLossError(f"the codecs change {name} by {change:.4g}, more than max_error")
-            if change and setting is None:
-                unasked.append(
-                    f"{path or 'the array'} changed by up to {change:.4g}, as its lossy codecs "
-                    "have compressed it a second time: keep its chunks, or give it lossless codecs"
-                )
-            results[path] = ArrayChange(
-                inventory_of(arrays[path]).nbytes,
-                own["nbytes"],
-                change,
-                describe(planned.codecs),
-                readers_of(planned.codecs, changes.zarr_format),
-            )
+        return {path: copy.run(claim.mode, runner, progress) for path, copy in copies.items()}
     except DataLossError:
-        if mode == "new" and new.store.supports_deletes:  # it was empty, and this job can never finish
-            new.clear()
+        claim.abandon()
         raise
-    if mode != "compare":
-        for key, data in documents.items():
-            new.put({key: data})
-        if new.store.supports_deletes:
-            leftovers = [key for key in new.listing() if key.endswith(".partial")] if mode == "resume" else []
-            new.put(dict.fromkeys([*leftovers, _MARKER]))
+
+
+def _report(
+    arrays: dict[str, StoredArray],
+    copies: dict[str, Copy],
+    results: dict[str, Done],
+    changes: Changes,
+    orphans: list[Node],
+) -> Report:
+    unasked = [
+        f"{path or 'the array'} changed by up to {done.change:.4g}, as its lossy codecs have compressed it a "
+        "second time: keep its chunks, or give it lossless codecs"
+        for path, done in results.items()
+        if done.change and path not in changes.codecs
+    ]
+    unasked += [
+        f"{node.path} seems to hold chunks without metadata, and is copied as plain files" for node in orphans
+    ]
+    planned = {path: copy.planned for path, copy in copies.items()}
+    stored = sum(done.stored for done in results.values())
     return Report(
-        arrays=len(targets),
-        chunks=counts["stored"],
-        missing=sum(array.count for array in targets) - counts["stored"],
+        arrays=len(copies),
+        chunks=stored,
+        missing=sum(array.count for array in planned.values()) - stored,
         unprotected=tuple(
-            array.path for array in targets if array.count and not array.layout().key_chain.plan.finds_damage
+            path
+            for path, array in planned.items()
+            if array.count and not array.layout().key_chain.plan.finds_damage
         ),
-        copied=counts["copied"],
-        resumed=counts["resumed"],
-        changes=results,
+        copied=sum(done.written for path, done in results.items() if copies[path].kind != "encode"),
+        resumed=sum(done.stored - done.written for done in results.values()),
+        changes={
+            path: ArrayChange(
+                stored_bytes(arrays[path]),
+                results[path].nbytes,
+                results[path].change,
+                describe(array.codecs),
+                readers_of(array.codecs, changes.zarr_format),
+                copies[path].stages(),
+            )
+            for path, array in planned.items()
+        },
         warnings=tuple(unasked),
     )
-
-
-def _start(source: Place, target: Place, documents: dict[str, bytes]) -> str:
-    """Claim the target, and return the mode of `Copy` that suits what it holds."""
-    job = hashlib.sha256(repr((source.name, documents)).encode()).hexdigest().encode()
-    marker, *present = target.get([_MARKER, *documents])
-    if marker is not None and bytes(marker) == job:
-        return "resume"
-    if marker is not None:
-        raise ConfigError(f"{target} holds part of another conversion: finish that, or delete it")
-    if all(key.startswith(_MARKER) for key in target.listing()):
-        if target.store.supports_deletes:
-            target.put({_MARKER: job})
-        return "new"
-    if [data and bytes(data) for data in present] == list(documents.values()):
-        return "compare"  # perhaps this very job, finished
-    raise ConfigError(f"the target {target} holds other data: choose an empty one")

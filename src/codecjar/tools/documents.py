@@ -76,7 +76,11 @@ def _are_lengths(lengths: Any, least: int) -> bool:
 def for_zarr(document: dict[str, Any]) -> dict[str, Any]:
     """Return an array's metadata with the specification's short forms spelt out, as zarr needs them."""
     if document.get("zarr_format") != 3:
-        return document
+        return {
+            name: value
+            for name, value in document.items()
+            if name != "dimension_names" and not _is_optional(value)
+        }
     result = {name: value for name, value in document.items() if name in _KNOWN["array"]}
     result.pop("storage_transformers", None)  # any that are left may be ignored
     for name in result.keys() & {"chunk_grid", "chunk_key_encoding"}:

@@ -1,6 +1,7 @@
 """Which keys a store holds: each array's chunks, and those that belong to nothing."""
 
 import itertools
+import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
@@ -43,12 +44,20 @@ def inventory_of(array: StoredArray) -> Inventory:
     return found
 
 
-def stray_in_array(array: StoredArray) -> list[str]:
+def stored_bytes(array: StoredArray) -> int | None:
+    """Return the size of an array's chunks, if that can be had without reading them."""
+    if (storage := storage_of(array.place, array.path)) is not None:
+        return storage.nbytes
+    sizes = array.place.quick_sizes(array.path)
+    return None if sizes is None else sum(size for name, size in sizes if array.coordinates(name) is not None)
+
+
+def stray_in_array(array: StoredArray, most: int | None = MOST_NAMED) -> list[str]:
     if not array.place.can_list or storage_of(array.place, array.path) is not None:
         return []
     names = array.place.listing(array.path)
     stray = (name for name in names if name not in DOCUMENTS and array.coordinates(name) is None)
-    return sorted(join(array.path, name) for name in itertools.islice(stray, MOST_NAMED))
+    return sorted(join(array.path, name) for name in itertools.islice(stray, most))
 
 
 def stray_in_group(place: Place, path: str, nodes: Sequence[Node]) -> Iterator[str]:
@@ -62,5 +71,11 @@ def stray_in_group(place: Place, path: str, nodes: Sequence[Node]) -> Iterator[s
             yield from stray_in_group(place, child, nodes)
         elif (first := next(inside := place.listing(child), None)) is not None:
             yield from (join(child, key) for key in itertools.chain([first], inside))
-        elif place.exists(child):
+        elif _is_no_folder(place, child):
             yield child
+
+
+def _is_no_folder(place: Place, key: str) -> bool:
+    """zarr overlooks a pipe or a broken link."""
+    folder = place.folder()
+    return place.exists(key) if folder is None else not os.path.isdir(folder / key)

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -66,9 +66,9 @@ def walk(place: Place, path: str = "", listed: frozenset[str] = frozenset()) -> 
             yield from walk(place, join(path, name), listed)
 
 
-def readable_nodes(place: Place) -> list[Node]:
+def readable_nodes(place: Place, found: Iterable[Node] | None = None) -> list[Node]:
     """Return all nodes, or raise for the first that is damaged or that we might misread."""
-    nodes = [node for node in walk(place) if not node.is_index]
+    nodes = [node for node in (walk(place) if found is None else found) if not node.is_index]
     for node in nodes:
         if node.problem:
             raise CorruptDataError(f"{node.key!r}: {node.problem}")

@@ -1,6 +1,7 @@
 """The command line's options, and the values that their text stands for."""
 
 import importlib
+import json
 import os
 import re
 import sys
@@ -76,6 +77,17 @@ def _import(context: Any, option: Any, modules: tuple[str, ...]) -> None:
             raise click.BadParameter(f"{error}.") from error
 
 
+def _storage_options(context: Any, option: Any, text: str | None) -> Any:
+    """No message repeats the text, as it may hold a secret."""
+    try:
+        options = None if text is None else json.loads(text)
+    except ValueError:
+        options = ""
+    if options is not None and not isinstance(options, dict):
+        raise click.BadParameter("it must be a JSON object.")
+    return options
+
+
 def _together(*options: Callable[[Any], Any]) -> Callable[[Any], Any]:
     def decorate(command: Any) -> Any:
         for option in reversed(options):
@@ -91,6 +103,14 @@ def _by_name(flag: str, callback: Any, metavar: str, text: str) -> Callable[[Any
 
 common = _together(
     click.option("--json", "as_json", is_flag=True, help="Print the result as JSON."),
+    click.option(
+        "--storage-options",
+        callback=_storage_options,
+        envvar="CODECJAR_STORAGE_OPTIONS",
+        show_envvar=True,
+        metavar="JSON",
+        help="Options for URLs, as in zarr.",
+    ),
     click.option(
         "--import",
         multiple=True,
@@ -122,3 +142,14 @@ layout = _together(
     _by_name("--shards", _grid, "LENGTHS", "Likewise, or auto, or none."),
 )
 plot = click.option("--plot", metavar="FILE", help="Draw the result in a .png, .svg or .pdf file.")
+scheduler = click.option("--scheduler", metavar="ADDRESS", help="Do the work on this dask cluster.")
+resources = _together(
+    click.option(
+        "--max-memory", metavar="SIZE", help="Such as 2GB: for this process, or for each task of a cluster."
+    ),
+    click.option("--temp-store", metavar="STORE", help="Where values wait if one pass cannot rechunk them."),
+    click.option(
+        "--dry-run", is_flag=True, help="Print the stages, tasks, memory and bytes, and write nothing."
+    ),
+    scheduler,
+)

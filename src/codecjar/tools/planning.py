@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import zarr
+from zarr.abc.codec import BytesBytesCodec
 from zarr.codecs import BytesCodec, TransposeCodec
 
 from codecjar import _zarr_compat as compat
@@ -15,7 +16,7 @@ from codecjar.codecs.checksums import CRC32C
 from codecjar.codecs.compressors.blocks import Blosc
 from codecjar.codecs.compressors.zstd import Zstd
 from codecjar.codecs.fitting import fitting
-from codecjar.codecs.flavours import as_codec, by_role, is_numcodec, listed
+from codecjar.codecs.flavours import by_role, is_numcodec, listed
 from codecjar.codecs.formats import depends_on_chunks, for_format_2, for_format_3
 from codecjar.codecs.opening import existing_array, with_our_names
 from codecjar.errors import ConfigError
@@ -25,10 +26,13 @@ from codecjar.sources.variables import Storage
 from codecjar.sources.virtual import VirtualStore
 from codecjar.spec import ArraySpec
 from codecjar.stores.place import Place, join
+from codecjar.tools.conventions import attributes_of
 from codecjar.tools.documents import for_zarr
+from codecjar.tools.foreign import any_foreign, in_format, is_foreign, takes
 from codecjar.tools.grids import Lengths, new_grid
 from codecjar.tools.naming import Setting
 from codecjar.tools.nodes import Node
+from codecjar.tools.ome import IS_LEVEL
 from codecjar.tools.search import Suggestion
 from codecjar.tools.stored import StoredArray
 
@@ -43,6 +47,7 @@ class Changes:
     codecs: dict[str, Setting]
     chunks: dict[str, Lengths]
     shards: dict[str, Any]
+    may_consolidate: bool
 
 
 def plan(
@@ -55,7 +60,9 @@ def plan(
     memory: dict[str, Any] = {}
     root = nodes[0].document
     zarr_format, in_group = changes.zarr_format, not nodes[0].is_array
-    for_xarray = in_group and any(array.document.get("dimension_names") for array in arrays.values())
+    for_xarray = in_group and any(
+        array.document.get("dimension_names") and IS_LEVEL not in array.document for array in arrays.values()
+    )
     for node in nodes:
         document, own = node.document, dict[str, Any]()
         if not node.is_array:
@@ -77,9 +84,11 @@ def plan(
             except (ValueError, TypeError, NotImplementedError) as error:
                 raise ConfigError(f"cannot convert {node.path or 'the array'}: {error}") from error
         memory.update({join(node.path, name): data for name, data in own.items()})
-    is_foreign = isinstance(source.store, VirtualStore)  # xarray warns without it
-    if in_group and (
-        is_foreign or root.get("consolidated_metadata") or source.get([".zmetadata"])[0] is not None
+    is_virtual = isinstance(source.store, VirtualStore)  # xarray warns without it
+    if (
+        changes.may_consolidate
+        and in_group
+        and (is_virtual or root.get("consolidated_metadata") or source.get([".zmetadata"])[0] is not None)
     ):
         with (
             compat.ignoring(zarr.errors.ZarrUserWarning),
@@ -102,7 +111,8 @@ def _plan_array(
     same_format = zarr_format == old.metadata.zarr_format
     options = {"shape": old.shape, "dtype": old.metadata.dtype, "zarr_format": zarr_format}
     options |= new_grid(old, changes.chunks.get(path), changes.shards.get(path), zarr_format)
-    options |= _labels(old, zarr_format, for_xarray)
+    is_image = IS_LEVEL in stored.document and not same_format
+    options |= _labels(old, zarr_format, for_xarray) if not is_image else _image_labels(stored, zarr_format)
     if same_format and zarr_format == 2:
         options |= {
             "order": old.order,
@@ -117,18 +127,42 @@ def _plan_array(
                 zarr.create_array(store, **options | _kept_codecs(old, zarr_format, options["chunks"]))
             return
         given = _usual_codecs(old.dtype, storage) if setting is None else setting.value
-        codecs = list(map(as_codec, listed(given.pipeline if isinstance(given, Suggestion) else given)))
+        codecs = [
+            in_format(codec, zarr_format)
+            for codec in listed(given.pipeline if isinstance(given, Suggestion) else given)
+        ]
         if setting is not None and not setting.is_named:
-            dtype = np.dtype("T") if old.dtype.hasobject else old.dtype
-            codecs = fitting(codecs, ArraySpec(options["chunks"], dtype), exact=exact)
-        filters, serializer, compressors = by_role(codecs)
-        create_array(
-            store,
-            filters=filters or "auto",
-            serializer=serializer or "auto",
-            compressors=compressors,
-            **options,
-        )
+            spec = ArraySpec(options["chunks"], np.dtype("T") if old.dtype.hasobject else old.dtype)
+            codecs = _fitting(codecs, spec, zarr_format, exact=exact)
+        create_array(store, **_arguments(codecs, zarr_format), **options)
+
+
+def _arguments(codecs: list[Any], zarr_format: int) -> dict[str, Any]:
+    if zarr_format == 2 and any_foreign(codecs):  # numcodecs' codecs have no roles
+        return {"filters": codecs[:-1] or "auto", "compressors": codecs[-1:]}
+    filters, serializer, compressors = by_role(codecs)
+    return {"filters": filters or "auto", "serializer": serializer or "auto", "compressors": compressors}
+
+
+def _fitting(codecs: list[Any], spec: ArraySpec, zarr_format: int, *, exact: bool) -> list[Any]:
+    """Return those of one list for many arrays that suit one of them."""
+    if not any_foreign(codecs):
+        return fitting(codecs, spec, exact=exact)
+    is_on_bytes = all(isinstance(codec, BytesBytesCodec) or not any_foreign([codec]) for codec in codecs)
+    if is_on_bytes:
+        return fitting(codecs, spec, exact=exact)
+    if not exact and takes(_arguments(codecs, zarr_format), spec, zarr_format):
+        return codecs
+    return fitting([codec for codec in codecs if not any_foreign([codec])], spec, exact=exact) or [Zstd()]
+
+
+def _image_labels(stored: StoredArray, zarr_format: int) -> dict[str, Any]:
+    """OME-Zarr 0.5 names an array's axes, and 0.4 nests its keys. Neither masks by the fill value."""
+    attributes = {name: value for name, value in attributes_of(stored.node).items() if name != _DIMENSIONS}
+    labels = {"attributes": attributes, "fill_value": stored.array.fill_value}
+    if zarr_format == 3:
+        return labels | {"dimension_names": stored.document["dimension_names"]}
+    return labels | {"chunk_key_encoding": {"name": "v2", "separator": "/"}}
 
 
 def _usual_codecs(dtype: np.dtype[Any], storage: Storage | None) -> list[Any]:
@@ -156,10 +190,11 @@ def _kept_codecs(old: Any, zarr_format: int, chunks: tuple[int, ...]) -> dict[st
             if type(codec) is not BytesCodec
         ]
         order = "F" if codecs[:1] == [reverse] else "C"
+        codecs = [in_format(codec, 2) if is_foreign(codec) else codec for codec in codecs]
         stored = for_format_2(codecs[order == "F" :], spec)
-        last = len(stored) - bool(old.compressors)
+        last = len(stored) - bool(old.compressors or any_foreign(codecs[-1:]))
         return {"order": order, "filters": stored[:last] or None, "compressors": stored[last:] or None}
-    codecs = [codec for codec in (*old.filters, *old.compressors) if is_numcodec(codec)]
+    codecs = [in_format(codec, 3) for codec in (*old.filters, *old.compressors) if is_numcodec(codec)]
     filters, serializer, compressors = by_role(
         for_format_3(codecs, spec, sets_byte_order=compat.evolve_sees_filters())
     )

@@ -179,6 +179,44 @@ def verdict(report: Report) -> Iterator[str]:
     yield from _summary(report, f"{len(report.damaged):,} damaged")
 
 
+def stages(report: Report) -> Iterator[str]:
+    found = [
+        (path, number, stage)
+        for path, each in report.changes.items()
+        for number, stage in enumerate(each.stages, 1)
+    ]
+    rows = [
+        [
+            _name(path),
+            f"{number}: {stage.action}",
+            f"{stage.tasks:,}",
+            size_text(stage.memory),
+            size_text(stage.nbytes),
+            f"{stage.requests:,}",
+        ]
+        for path, number, stage in found
+    ]
+    tasks, nbytes, requests = (
+        sum(getattr(each[2], name) for each in found) for name in ("tasks", "nbytes", "requests")
+    )
+    memory = max((each[2].memory for each in found), default=0)
+    rows.append(["total", "", f"{tasks:,}", size_text(memory), size_text(nbytes), f"{requests:,}"])
+    yield from _table(
+        ("array", "stage", "tasks", "memory a task", "bytes moved", "requests"), rows, range(2, 6)
+    )
+    yield from (
+        f"{_name(path)}: {', '.join(each.codecs) or 'no codecs'}" for path, each in report.changes.items()
+    )
+    yield from _files(report)
+    yield "nothing was written"
+
+
+def _files(report: Report) -> Iterator[str]:
+    if report.copied_files:
+        yield f"other files, as they are: {_some(report.copied_files)}"
+    yield from (f"left out: {key}: {why}" for key, why in report.skipped_files.items())
+
+
 def conversion(report: Report) -> Iterator[str]:
     rows = [
         [
@@ -202,6 +240,7 @@ def conversion(report: Report) -> Iterator[str]:
     yield from _table(
         ("array", "before", "after", "largest change", "codecs"), rows + [total] * (len(rows) > 1), (1, 2, 3)
     )
+    yield from _files(report)
     if special := [path for path, each in report.changes.items() if reach(each.readers) < reach(ZARR_PYTHON)]:
         names = _some(list(map(_name, special)))
         yield f"stock zarr alone cannot read {names}: see codecjar info, and --readers"

@@ -9,6 +9,27 @@ Progress: TypeAlias = Callable[[str, int, int], None]
 
 
 @dataclass(frozen=True)
+class Stage:
+    """One pass of `convert` over an array.
+
+    Attributes:
+        action: What it does.
+        tasks: How many there are.
+        memory: The bytes that one of them needs.
+        nbytes: The bytes of values that it moves, before compression.
+        requests: About how many it makes of its stores.
+    """
+
+    __module__ = "codecjar"
+
+    action: str
+    tasks: int
+    memory: int
+    nbytes: int
+    requests: int
+
+
+@dataclass(frozen=True)
 class ArrayChange:
     """What `convert` did to one array.
 
@@ -18,6 +39,7 @@ class ArrayChange:
         max_error: The largest change to a value, in physical units.
         codecs: Its codecs in the target, as text.
         readers: Who can read it there without codecjar.
+        stages: The passes that it takes.
     """
 
     __module__ = "codecjar"
@@ -27,6 +49,7 @@ class ArrayChange:
     max_error: float
     codecs: tuple[str, ...]
     readers: str
+    stages: tuple[Stage, ...]
 
 
 @dataclass(frozen=True)
@@ -47,6 +70,8 @@ class Report:
         complete: A missing chunk counts as a fault.
         changes: From `convert`, each array's sizes and largest change.
         warnings: What `convert` did that nobody asked for.
+        copied_files: The first 1,000 files that aren't zarr's and that `convert` copied.
+        skipped_files: Why it left out each of the first 1,000 others.
     """
 
     __module__ = "codecjar"
@@ -64,6 +89,8 @@ class Report:
     complete: bool = False
     changes: dict[str, ArrayChange] = field(default_factory=dict, compare=False)
     warnings: tuple[str, ...] = ()
+    copied_files: tuple[str, ...] = ()
+    skipped_files: dict[str, str] = field(default_factory=dict)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         Report.__init__(self, **state)  # an older pickle has fewer fields

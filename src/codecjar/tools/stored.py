@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
+from zarr.storage import StorePath
+
 from codecjar import _zarr_compat as compat
 from codecjar.codecs import registry
 from codecjar.codecs.flavours import as_codec, is_interchangeable, is_numcodec
@@ -53,6 +55,13 @@ class StoredArray:
         self.array, self.grid = adopt(inner), compat.grid_shape(inner)
         self.count, self.edges = math.prod(self.grid), compat.stored_chunk_shape(inner.metadata)
         self._layouts: dict[tuple[int, ...], Layout] = {}
+
+    def __getstate__(self) -> tuple[Any, ...]:
+        return self._inner, self.place.store_path.path, self.node, self._writing
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        inner, root, node, writing = state
+        self._adopt(inner, Place(StorePath(inner.store_path.store, root), writable=False), node, writing)
 
     @property
     def codecs(self) -> list[Any]:

@@ -8,9 +8,11 @@ from typing import Any
 import numpy as np
 
 from codecjar.codecs.values import has_same_bits
-from codecjar.engine.grid import cells_touched, every_cell, grown
+from codecjar.engine.grid import every_cell, grown
 from codecjar.spec import Array
 from codecjar.tools.meaning import Meaning, errors
+from codecjar.tools.occupancy import stored_boxes, tuples_of
+from codecjar.tools.rechunking import grid_of
 from codecjar.tools.stored import StoredArray
 
 _TILE_BYTES, _LARGEST_TILE = 2 << 20, 64 << 20
@@ -79,21 +81,11 @@ class Tallying:
     def tiles(self) -> Iterator[tuple[int, ...]]:
         """Yield the tiles to compare. Those left out hold nothing but fill values that mean the same."""
         absent = self.of_absent(1)
-        if (
-            absent.changed
-            or absent.masks_changed
-            or not all(side.is_vast(side.place) and side.edges for side in self._sides)
-        ):
-            return every_cell(
-                [-(-length // edge) for length, edge in zip(self.shape, self.edges, strict=True)]
-            )
-        found = {
-            tile
-            for side in self._sides
-            for at in side.candidates()
-            for tile in cells_touched(side.region(at), self.edges)
-        }
-        return iter(sorted(found))
+        if not (absent.changed or absent.masks_changed):
+            first = stored_boxes(self._sides[0])
+            if first is not None and (second := stored_boxes(self._sides[1])) is not None:
+                return tuples_of(first.joined(second).blocks(self.edges))
+        return every_cell(grid_of(self.shape, self.edges))
 
     def of_absent(self, cells: int) -> Tally:
         """Return the tally of so many cells that neither side stores."""

@@ -128,8 +128,8 @@ class ScaleOffset(
         for value in (int(values.min()), int(values.max())) if values.size else ():
             shifted = value - int(self.offset)
             if not (low <= shifted <= high and low <= shifted * int(self.scale) <= high):
-                how = f"as {values.dtype} (range {low} to {high}): change offset or scale"
-                raise_loss(self, values, values == value, how)
+                how = f"as its code is outside the range of dtype {values.dtype} ({low} to {high})"
+                raise_loss(self, values, values == value, f"{how}: change offset or scale")
 
     @np.errstate(all="ignore")
     def decode_chunk(self, data: Array, spec: ArraySpec, *, limit: int, out: Array | None = None) -> Array:
@@ -141,10 +141,10 @@ class ScaleOffset(
         low, high = integer_range(spec.dtype)
         for code in (int(codes.min()), int(codes.max())) if codes.size else ():
             if not low <= code // int(scale) + int(offset) <= high:
-                raise ValueError(f"it holds {code}, which stands for no {spec.dtype}")
+                raise ValueError(f"it holds {code}, whose value is outside the range of dtype {spec.dtype}")
         values: Array = codes // scale if scale != 1 else codes
         if abs(int(scale)) != 1 and (values * scale != codes).any():
-            raise ValueError(f"it holds a number that is no multiple of {scale}")
+            raise ValueError(f"it holds a number that leaves a non-zero remainder when divided by {scale}")
         shifted: Array = values + offset
         return shifted.reshape(spec.shape)
 

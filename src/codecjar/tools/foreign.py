@@ -1,0 +1,80 @@
+"""Other libraries' codecs in `convert`: in the other format, and among many arrays."""
+
+import inspect
+from collections.abc import Sequence
+from typing import Any
+
+import numcodecs
+import numpy as np
+from zarr.registry import get_codec_class
+
+from codecjar.codecs.base import Codec
+from codecjar.codecs.flavours import as_codec, is_interchangeable, is_numcodec
+from codecjar.errors import ConfigError, MissingDependencyError
+from codecjar.handles.opening import create_array
+from codecjar.spec import ArraySpec
+from codecjar.tools.documents import require_codec
+
+_LARGEST_TRIAL = 64
+
+
+def is_foreign(codec: Any) -> bool:
+    return not isinstance(codec, Codec | dict) and not is_interchangeable(codec)
+
+
+def in_format(codec: Any, zarr_format: int) -> Any:
+    """Return a codec as that format takes it. Another library's is looked up there by its own name."""
+    if isinstance(codec, dict) and (name := str(codec.get("id", codec.get("name")))).startswith(
+        "imagecodecs_"
+    ):
+        require_codec(name, 2 if "id" in codec else 3)
+        codec = numcodecs.get_codec(codec) if "id" in codec and not _is_ours(codec) else codec
+    if zarr_format == 2 and is_numcodec(codec) and not _is_ours(codec):
+        return _registered(codec, codec.codec_id, 2)
+    if not is_foreign(codec := codec if is_numcodec(codec) and is_foreign(codec) else as_codec(codec)):
+        return codec
+    metadata = (
+        {"name": codec.codec_id, "configuration": codec.get_config()}
+        if is_numcodec(codec)
+        else codec.to_dict()
+    )
+    name, config = metadata["name"], dict(metadata.get("configuration") or {})
+    if zarr_format == 3 and not is_numcodec(codec):
+        return _registered(codec, name, 3)
+    try:
+        require_codec(name, zarr_format)
+    except MissingDependencyError:
+        raise ConfigError(f"{name} has no counterpart in format {zarr_format}: give other codecs") from None
+    cls = get_codec_class(name) if zarr_format == 3 else numcodecs.registry.codec_registry[name]
+    taken = inspect.signature(cls).parameters  # what is left out here, the check of each chunk reveals
+    return cls(**{key: value for key, value in config.items() if value is not None and key in taken})
+
+
+def _is_ours(codec: Any) -> bool:
+    try:
+        return isinstance(as_codec(codec), Codec)
+    except ConfigError:
+        return False
+
+
+def _registered(codec: Any, name: str, zarr_format: int) -> Any:
+    require_codec(name, zarr_format)
+    return codec
+
+
+def takes(arguments: dict[str, Any], spec: ArraySpec, zarr_format: int) -> bool:
+    """Say whether codecs can store such a chunk. Another library's declares nothing, so this tries."""
+    shape = tuple(min(length, _LARGEST_TRIAL) for length in spec.shape)
+    try:
+        trial = create_array(
+            {}, shape=shape, chunks=shape, dtype=spec.dtype, zarr_format=zarr_format, **arguments
+        )
+        trial[...] = np.ones(shape, spec.dtype)
+        trial[...]
+    except Exception:
+        return False
+    return True
+
+
+def any_foreign(codecs: Sequence[Any]) -> bool:
+    return any(is_foreign(codec) or is_numcodec(codec) for codec in codecs)

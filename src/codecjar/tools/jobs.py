@@ -1,0 +1,290 @@
+"""The tasks of `convert`. A job pickles, and each of its tasks owns whole keys and may run twice."""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from codecjar._threads import check_running, in_parallel, thread_count
+from codecjar.codecs.values import differs, raise_loss
+from codecjar.engine.grid import cells_touched
+from codecjar.engine.layout import Layout
+from codecjar.errors import CorruptDataError, DataLossError, in_chunk
+from codecjar.handles.many import read_many
+from codecjar.pipeline.shard import ABSENT
+from codecjar.spec import Array, Bytes
+from codecjar.tools.intermediate import Intermediate, region_of, within
+from codecjar.tools.meaning import Meaning, errors
+from codecjar.tools.occupancy import index_of
+from codecjar.tools.rechunking import Shape
+from codecjar.tools.sink import Done, Sink, Target
+from codecjar.tools.stored import StoredArray
+
+_STACK_BYTES, _REMOTE_STACK_BYTES, _MOST_IN_A_STACK = 1 << 20, 8 << 20, 256
+_SLAB_CELLS = 1 << 16
+
+
+class Block(NamedTuple):
+    """A block's coordinates, and those of the previous stage's that hold anything of it. `None` means all."""
+
+    at: Shape
+    sources: tuple[Shape, ...] | None = None
+
+
+class Task(NamedTuple):
+    """A task of the last stage, and those of its blocks that hold anything. `None` means all."""
+
+    at: Shape
+    blocks: tuple[Block, ...] | None = None
+
+
+@dataclass(frozen=True)
+class CopyKeys:
+    """Copies keys as they are."""
+
+    source: StoredArray
+    target: Target
+
+    def __call__(self, batch: Sequence[Shape]) -> Done:
+        found = self.source.place.get(list(map(self.source.key, batch)))
+        return self.target.store(dict(zip(map(self.target.planned.key, batch), found, strict=True)))
+
+
+@dataclass(frozen=True)
+class Regroup:
+    """Moves encoded chunks into or out of shards.
+
+    Attributes:
+        edges: What one task covers: whole keys of both.
+        absent: What stands for a chunk that the source lacks.
+        most_bytes: How much to fetch at once.
+        is_sparse: Only the keys that are stored matter.
+    """
+
+    source: StoredArray
+    target: Target
+    edges: Shape
+    absent: bytes | None
+    most_bytes: int
+    is_sparse: bool
+
+    def __call__(self, batch: Sequence[Task]) -> Done:
+        done = Done()
+        for task in batch:
+            check_running()
+            done.add(self._run(task))
+        return done
+
+    def _run(self, task: Task) -> Done:
+        old, new, shape = self.source.layout(), self.target.planned.layout(), self.source.array.shape
+        region = region_of(task.at, self.edges, shape)
+        keys = (
+            cells_touched(region, old.key_shape)
+            if task.blocks is None
+            else (block.at for block in task.blocks)
+        )
+        with closing(Sink(self.target)) as sink:
+            while some := list(itertools.islice(keys, max(1, min(256, self.most_bytes // old.key_bytes)))):
+                for chunks in self._chunks(old, some):
+                    sink.add(chunks)
+            return sink.finish(cells_touched(region, new.key_shape))
+
+    def _chunks(self, old: Layout, keys: list[Shape]) -> Iterator[dict[Shape, Bytes | None]]:
+        source, shard = self.source, old.shard
+        if shard is not None and old.key_bytes > self.most_bytes:
+            (at,) = keys
+            index = index_of(source, shard, at)
+            for some in self._in_key(old, at, np.flatnonzero(index[:, 0] != ABSENT)):
+                numbers = [number for number in some if index[number, 0] != ABSENT]
+                ranges = [(start, start + length) for start, length in index[numbers].tolist()]
+                pieces = dict(zip(numbers, source.place.read_ranges(source.key(at), ranges), strict=True))
+                yield {chunk: pieces.get(number, self.absent) for number, chunk in some.items()}
+            return
+        chunks: dict[Shape, Bytes | None] = {}
+        for at, data in zip(keys, source.place.get(list(map(source.key, keys))), strict=True):
+            with in_chunk(source.key(at)):
+                if (
+                    data is not None and len(data) == 0
+                ):  # a shard's index could not tell it from a missing one
+                    raise CorruptDataError("this chunk is empty")
+                pieces = {} if data is None else {0: data} if shard is None else shard.split(data)
+            for some in self._in_key(old, at, np.array(list(pieces), np.intp)):
+                chunks |= {chunk: pieces.get(number, self.absent) for number, chunk in some.items()}
+        yield chunks
+
+    def _in_key(self, old: Layout, at: Shape, stored: Array) -> Iterator[dict[int, Shape]]:
+        """Yield, some at a time, the coordinates of a key's chunks that matter, by their numbers."""
+        if old.shard is None:
+            yield {0: at}
+            return
+        grid, step = old.shard.grid, max(1, min(4096, self.most_bytes // old.chunk_bytes))
+        numbers = stored if self.is_sparse else np.arange(old.shard.count)
+        for start in range(0, len(numbers), step):
+            some = numbers[start : start + step]
+            chunks = np.stack(np.unravel_index(some, grid), axis=1) + np.multiply(at, grid)
+            is_inside = (chunks * old.chunk_shape < self.source.array.shape).all(axis=1)
+            yield dict(zip(some[is_inside].tolist(), map(tuple, chunks[is_inside].tolist()), strict=True))
+
+
+@dataclass(frozen=True)
+class Reader:
+    """Gives the values of blocks of `edges`, from the source or from the stage before."""
+
+    source: StoredArray
+    edges: Shape
+    previous: Intermediate | None
+
+    def region(self, block: Block) -> list[range]:
+        return region_of(block.at, self.edges, self.source.array.shape)
+
+    def read(self, blocks: Sequence[Block]) -> list[Array]:
+        check_running()
+        if self.previous is not None:
+            return [self.previous.get(block.at, block.sources, self.source.layout().fill) for block in blocks]
+        boxes = [tuple(slice(axis.start, axis.stop) for axis in self.region(block)) for block in blocks]
+        return [np.asarray(values, self.source.array.dtype) for values in read_many(self.source.array, boxes)]
+
+
+@dataclass(frozen=True)
+class Pass:
+    """Stores blocks for the next stage."""
+
+    reader: Reader
+    following: Intermediate
+
+    def __call__(self, batch: Sequence[Block]) -> Done:
+        for block, values in zip(batch, self.reader.read(batch), strict=True):
+            self.following.put(block.at, values, self.reader.source.layout().fill)
+        return Done()
+
+
+@dataclass(frozen=True)
+class Recode:
+    """Encodes values as the target's chunks, and decodes them again to check.
+
+    Attributes:
+        edges: What one task covers.
+        spare_bytes: How much memory there is beside a block.
+        is_exact: No value may change, whatever the codecs say of themselves.
+        bound: The most that a value may change, in physical units.
+    """
+
+    reader: Reader
+    target: Target
+    edges: Shape
+    spare_bytes: int
+    is_exact: bool
+    bound: float
+
+    def __call__(self, batch: Sequence[Task]) -> Done:
+        shape, layout = self.reader.source.array.shape, self.target.planned.layout()
+        regions = [region_of(task.at, self.edges, shape) for task in batch]
+        blocks = (
+            block
+            for task, region in zip(batch, regions, strict=True)
+            for block in (
+                map(Block, cells_touched(region, self.reader.edges)) if task.blocks is None else task.blocks
+            )
+        )
+        count = max(
+            1,
+            min(_STACK_BYTES, self.spare_bytes)
+            // (math.prod(self.reader.edges) * layout.dtype.itemsize or 1),
+        )
+        with closing(Sink(self.target)) as sink:
+            while some := list(itertools.islice(blocks, count)):
+                self._encode(some, sink)
+            return sink.finish(at for region in regions for at in cells_touched(region, layout.key_shape))
+
+    def _encode(self, blocks: list[Block], sink: Sink) -> None:
+        layout, shape = self.target.planned.layout(), self.reader.source.array.shape
+        chunks = (
+            (at, values[within(region_of(at, layout.chunk_shape, shape), region)])
+            for region, values in zip(map(self.reader.region, blocks), self.reader.read(blocks), strict=True)
+            for at in cells_touched(region, layout.chunk_shape)
+        )
+        most = _REMOTE_STACK_BYTES if self.target.place.is_remote else _STACK_BYTES
+        length = max(1, min(_MOST_IN_A_STACK, min(most, self.spare_bytes // 8) // layout.chunk_bytes))
+        at_once = max(1, min(4 * thread_count(), self.spare_bytes // (4 * length * layout.chunk_bytes)))
+        stacks = iter(lambda: list(itertools.islice(chunks, length)), [])
+        results: list[tuple[dict[Shape, Bytes | None], Done]] = []
+
+        def encode(stack: list[tuple[Shape, Array]]) -> None:
+            encoded, change = self._encode_stack(layout, stack)
+            done = sink.store_now(encoded)
+            results.append((encoded if done is None else {}, replace(done or Done(), change=change)))
+
+        while window := list(itertools.islice(stacks, at_once)):
+            in_parallel(encode, window)
+            while results:
+                encoded, done = results.pop()
+                sink.done.add(done)
+                sink.add(encoded)
+
+    def _encode_stack(
+        self, layout: Layout, chunks: list[tuple[Shape, Array]]
+    ) -> tuple[dict[Shape, Bytes | None], float]:
+        grid = (1,) * len(layout.chunk_shape) if layout.shard is None else layout.shard.grid
+
+        def name_of(slot: int) -> str:
+            return self.target.planned.key(
+                tuple(at // n for at, n in zip(chunks[slot][0], grid, strict=True))
+            )
+
+        stack = np.empty((len(chunks), *layout.chunk_shape), layout.dtype)
+        cells: list[Any] = [(*map(slice, values.shape), ...) for _, values in chunks]
+        for slot, (_, values) in enumerate(chunks):
+            if values.shape != layout.chunk_shape:
+                stack[slot, ...] = layout.fill.value
+            stack[slot, ...][cells[slot]] = values
+        pieces = layout.encode(stack, [None] * len(chunks), lambda slot: chunks[slot][1].shape, name_of)
+        slots, change = [slot for slot, piece in enumerate(pieces) if piece is not None], 0.0
+        if slots:
+            decoded = layout.decode(
+                [piece for piece in pieces if piece is not None], lambda at: name_of(slots[at])
+            )
+            if not _is_same(stack if len(slots) == len(stack) else stack[slots], decoded):
+                for slot, found in zip(slots, decoded, strict=True):
+                    with in_chunk(name_of(slot)):
+                        pair = (np.asarray(each, layout.dtype)[cells[slot]] for each in (stack[slot], found))
+                        change = max(change, self._change(layout, *pair))
+        return {at: piece for (at, _), piece in zip(chunks, pieces, strict=True)}, change
+
+    def _change(self, layout: Layout, values: Array, decoded: Array) -> float:
+        """Return the largest change, if any is allowed. A lossy codec keeps its own bound as it encodes."""
+        if not (wrong := np.asarray(differs(values, decoded))).any():
+            return 0
+        name = self.reader.source.path
+        if layout.key_chain.plan.is_exact:
+            raise CorruptDataError("the new codecs do not give back what they were given")
+        if self.is_exact:
+            raise_loss(
+                "a codec",
+                values,
+                wrong,
+                f"exactly, as {name!r} needs: a lossy codec must declare its error_bound",
+            )
+        meaning, change = Meaning.of(self.reader.source.array), 0.0
+        values, decoded, wrong = values.reshape(-1), decoded.reshape(-1), wrong.reshape(-1)
+        for part in (slice(start, start + _SLAB_CELLS) for start in range(0, values.size, _SLAB_CELLS)):
+            change = max(
+                change,
+                float(errors(values[part], meaning, decoded[part], meaning)[wrong[part]].max(initial=0)),
+            )
+        if change > self.bound:
+            raise DataLossError(
+                f"the codecs change {name or 'the array'} by {change:.4g}, more than max_error"
+            )
+        return change
+
+
+def _is_same(stack: Array, decoded: Array) -> bool:
+    """Say quickly whether all bits came back."""
+    if stack.dtype != decoded.dtype or stack.dtype.kind not in "biufmM" or stack.itemsize > 8:
+        return False
+    bits = f"u{stack.itemsize}"
+    return bool(np.array_equal(stack.view(bits), decoded.view(bits)))

@@ -1,0 +1,130 @@
+"""Where a vast array has anything stored, so that the time of a job can follow that and not its shape."""
+
+import array
+import itertools
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from codecjar._threads import in_batches
+from codecjar.engine.grid import spread_boxes
+from codecjar.errors import in_chunk
+from codecjar.pipeline.shard import ABSENT, Shard
+from codecjar.spec import Array
+from codecjar.stores.computed import ComputedStore
+from codecjar.tools.stored import StoredArray
+
+_MANY_CHUNKS, _MANY_BYTES = 20_000, 1 << 30
+_SPARSE_SHARD = 32
+"""A shard that is stored in less than this share of its size is worth a look at its index."""
+_AT_ONCE = 1 << 15
+
+
+class Boxes(NamedTuple):
+    """Boxes of cells, one a row: where each starts, and where it stops."""
+
+    starts: Array
+    stops: Array
+
+    @classmethod
+    def of(cls, coordinates: Array, edges: Sequence[int], shape: Sequence[int]) -> "Boxes":
+        starts = coordinates * np.array(edges, np.int64)
+        is_inside = (starts < np.array(shape, np.int64)).all(axis=1)
+        return cls(starts[is_inside], np.minimum(starts[is_inside] + edges, shape))
+
+    def joined(self, other: "Boxes") -> "Boxes":
+        return Boxes(np.concatenate([self.starts, other.starts]), np.concatenate([self.stops, other.stops]))
+
+    def pairs(self, edges: Sequence[int]) -> Iterator[tuple[Array, Array]]:
+        """Yield, some at a time, the numbers of boxes and the coordinates of the blocks that they meet."""
+        firsts = self.starts // edges
+        counts = (self.stops - 1) // edges - firsts + 1
+        step = max(1, _AT_ONCE // int(counts.prod(axis=1).max(initial=1)))
+        for start in range(0, len(firsts), step):
+            boxes, places = spread_boxes(counts[start : start + step])
+            yield boxes + start, firsts[boxes + start] + places
+
+    def blocks(self, edges: Sequence[int]) -> Array:
+        """Return the coordinates of the blocks that meet a box, in C order."""
+        found, fresh = [np.empty((0, len(edges)), np.int64)], 0
+        for _, coordinates in self.pairs(edges):
+            found.append(_distinct(coordinates))
+            if (fresh := fresh + len(found[-1])) > len(found[0]) + _AT_ONCE:
+                found, fresh = [_distinct(np.concatenate(found))], 0
+        return _distinct(np.concatenate(found))
+
+
+def _distinct(rows: Array) -> Array:
+    rows = rows[np.lexsort(rows.T[::-1])]
+    is_new = np.ones(len(rows), bool)
+    is_new[1:] = (rows[1:] != rows[:-1]).any(axis=1)
+    distinct: Array = rows[is_new]
+    return distinct
+
+
+def rows_of(coordinates: Iterable[tuple[int, ...]], ndim: int) -> Array:
+    return np.array(array.array("q", itertools.chain.from_iterable(coordinates)), np.int64).reshape(-1, ndim)
+
+
+def tuples_of(rows: Array) -> Iterator[tuple[int, ...]]:
+    return (
+        tuple(row)
+        for start in range(0, len(rows), _AT_ONCE)
+        for row in rows[start : start + _AT_ONCE].tolist()
+    )
+
+
+def stored_boxes(stored: StoredArray) -> Boxes | None:
+    """Return boxes that hold all that is stored, or `None` if visiting everything is as quick."""
+    shape, layout = stored.array.shape, stored.layout()
+    cells = math.prod(shape)
+    is_vast = (
+        cells // math.prod(layout.chunk_shape) >= _MANY_CHUNKS or cells * layout.dtype.itemsize >= _MANY_BYTES
+    )
+    if not (is_vast and stored.edges and stored.place.can_list) or isinstance(
+        stored.place.store, ComputedStore
+    ):
+        return None
+    if layout.shard is None or (sizes := stored.place.quick_sizes(stored.path)) is None:
+        keys = rows_of(stored.listed_in(stored.place), len(shape))
+        full, thin = (keys, []) if layout.shard is None else (keys[:0], list(tuples_of(keys)))
+    else:
+        thin, least = [], layout.shard.index_size + layout.key_bytes // _SPARSE_SHARD
+
+        def large_ones() -> Iterator[tuple[int, ...]]:
+            for name, size in sizes:
+                if (at := stored.coordinates(name)) is not None:
+                    yield from [at] if size >= least else ()
+                    thin.extend([at] if size < least else ())
+
+        full = rows_of(large_ones(), len(shape))
+    boxes = Boxes.of(full, stored.edges, shape)
+    if layout.shard is not None and thin:
+        boxes = boxes.joined(Boxes.of(_chunks_in(stored, layout.shard, thin), layout.chunk_shape, shape))
+    return boxes if (boxes.stops - boxes.starts).astype(float).prod(axis=1).sum() < cells / 2 else None
+
+
+def _chunks_in(stored: StoredArray, shard: Shard, keys: list[tuple[int, ...]]) -> Array:
+    found = [np.empty((0, len(shard.grid)), np.int64)]
+
+    def look(batch: list[tuple[int, ...]]) -> None:
+        for at in batch:
+            numbers = np.flatnonzero(index_of(stored, shard, at)[:, 0] != ABSENT)
+            found.append(
+                np.stack(np.unravel_index(numbers, shard.grid), axis=1) + np.multiply(at, shard.grid)
+            )
+
+    in_batches(look, keys, 1 << 17)
+    return np.concatenate(found)
+
+
+def index_of(stored: StoredArray, shard: Shard, at: tuple[int, ...]) -> Array:
+    """Return a shard's index, with every entry checked. A missing shard has an empty one."""
+    with in_chunk(key := stored.key(at)):
+        if (found := stored.place.read_end(key, shard.index_size, at_start=shard.index_at_start)) is None:
+            return shard.stored(None).places
+        index = shard.read_index(found[0])
+        shard.locate(index, np.flatnonzero((index[:, 0] & index[:, 1]) != ABSENT), found[1])
+    return index

@@ -1,0 +1,181 @@
+"""Where a task of `convert` puts encoded chunks: into keys of the target, each of which is read back."""
+
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, fields
+from typing import IO
+
+import numpy as np
+
+from codecjar.errors import ConfigError, CorruptDataError
+from codecjar.pipeline.shard import Shard
+from codecjar.spec import Bytes
+from codecjar.stores.base import Stream
+from codecjar.stores.place import Place
+from codecjar.tools.rechunking import Shape
+from codecjar.tools.stored import StoredArray
+
+_RUN_BYTES = 2 << 20
+
+
+@dataclass
+class Done:
+    """What tasks did.
+
+    Attributes:
+        keys: The target's keys that they dealt with.
+        stored: Those that hold anything.
+        written: Of those, the ones that weren't there already.
+        nbytes: The size of the stored ones.
+        change: The largest change to a value, in physical units.
+    """
+
+    keys: int = 0
+    stored: int = 0
+    written: int = 0
+    nbytes: int = 0
+    change: float = 0.0
+
+    def add(self, other: "Done") -> None:
+        for name in (field.name for field in fields(self)):
+            pair = getattr(self, name), getattr(other, name)
+            setattr(self, name, max(pair) if name == "change" else sum(pair))
+
+
+@dataclass(frozen=True)
+class Target:
+    """One array of the target.
+
+    Attributes:
+        place: Its store.
+        planned: Its metadata.
+        mode: `"new"` for an empty target; `"resume"` to keep the keys that are right; `"compare"` to write
+            nothing, and raise unless all are.
+        held_bytes: The most bytes of unfinished shards to keep in memory. More go to a temporary file.
+    """
+
+    place: Place
+    planned: StoredArray
+    mode: str
+    held_bytes: int
+
+    def store(self, wanted: Mapping[str, Bytes | None]) -> Done:
+        present = [None] * len(wanted) if self.mode == "new" else self.place.get(list(wanted))
+        changed = {
+            key: data
+            for (key, data), old in zip(wanted.items(), present, strict=True)
+            if not _same(data, old)
+        }
+        del present
+        if changed:
+            self._check_writable(next(iter(changed)))
+            self.place.put(changed)
+            for (key, data), found in zip(changed.items(), self.place.get(list(changed)), strict=True):
+                if not _same(data, found):
+                    raise _not_as_written(key)
+        stored = [data for data in wanted.values() if data is not None]
+        written = sum(data is not None for data in changed.values())
+        return Done(len(wanted), len(stored), written, sum(map(len, stored)))
+
+    def store_large(self, key: str, data: Stream, nbytes: int) -> Done:
+        """Like `store`, without ever holding all of it if the target is a folder."""
+        is_there = self.mode != "new" and self.place.holds(key, data, nbytes)
+        if not is_there:
+            self._check_writable(key)
+            self.place.put({key: data})
+            if not self.place.holds(key, data, nbytes):
+                raise _not_as_written(key)
+        return Done(1, 1, int(not is_there), nbytes)
+
+    def _check_writable(self, key: str) -> None:
+        if self.mode == "compare":
+            raise ConfigError(f"the target holds other data, in {key!r}: choose an empty one")
+
+
+def _not_as_written(key: str) -> CorruptDataError:
+    return CorruptDataError("the target does not hold what was written to it", key=key)
+
+
+def _same(first: Bytes | None, second: Bytes | None) -> bool:
+    return first is second or (first is not None and second is not None and bytes(first) == bytes(second))
+
+
+class Sink:
+    """Takes one task's chunks, by their coordinates among all the array's. Shards are written at its end."""
+
+    def __init__(self, target: Target) -> None:
+        self._target, self._shard, self.done = target, target.planned.layout().shard, Done()
+        self._shards: dict[Shape, dict[int, bytes | tuple[int, int]]] = {}
+        self._held = 0
+        self._file: IO[bytes] | None = None
+
+    def close(self) -> None:
+        if self._file is not None:
+            self._file.close()
+
+    def store_now(self, chunks: Mapping[Shape, Bytes | None]) -> Done | None:
+        """Store chunks that are keys of their own. Threads may call this side by side."""
+        if self._shard is not None:
+            return None
+        return self._target.store({self._target.planned.key(at): data for at, data in chunks.items()})
+
+    def add(self, chunks: Mapping[Shape, Bytes | None]) -> None:
+        if (done := self.store_now(chunks)) is not None:
+            return self.done.add(done)
+        assert self._shard is not None
+        for at, data in chunks.items():
+            key, number = [], 0
+            for index, count in zip(at, self._shard.grid, strict=True):
+                key.append(index // count)
+                number = number * count + index % count
+            if data is not None:
+                self._shards.setdefault(tuple(key), {})[number] = self._kept(data)
+
+    def _kept(self, data: Bytes) -> bytes | tuple[int, int]:
+        if self._held + len(data) <= self._target.held_bytes:
+            self._held += len(data)
+            return bytes(data)
+        self._file = self._file or tempfile.TemporaryFile()  # noqa: SIM115
+        return self._file.tell(), self._file.write(data)
+
+    def finish(self, keys: Iterable[Shape]) -> Done:
+        """Write the task's shards, and see to it that those without a chunk aren't stored."""
+        small: dict[str, Bytes | None] = {}
+        for at in keys if self._shard is not None else ():
+            key, chunks = self._target.planned.key(at), self._shards.pop(at, None)
+            if not chunks or self._shard is None:
+                small[key] = None
+                continue
+            stream, nbytes = self._joined(self._shard, chunks)
+            if nbytes > _RUN_BYTES:
+                self.done.add(self._target.store_large(key, stream, nbytes))
+            else:
+                small[key] = b"".join(stream)
+        self.done.add(self._target.store(small))
+        return self.done
+
+    def _joined(self, shard: Shard, chunks: dict[int, bytes | tuple[int, int]]) -> tuple[Stream, int]:
+        numbers = np.array(sorted(chunks))
+        lengths = [
+            len(each) if isinstance(each, bytes) else each[1]
+            for each in map(chunks.__getitem__, numbers.tolist())
+        ]
+        order, index = shard.arranged(numbers, np.array(lengths, np.uint64))
+
+        def parts() -> Iterator[Bytes]:
+            run = bytearray(index if shard.index_at_start else b"")
+            for number in order.tolist():
+                run += self._bytes_of(chunks[number])
+                if len(run) >= _RUN_BYTES:
+                    yield run
+                    run = bytearray()
+            yield run + (b"" if shard.index_at_start else index)
+
+        return Stream(parts), sum(lengths) + len(index)
+
+    def _bytes_of(self, kept: bytes | tuple[int, int]) -> bytes:
+        if isinstance(kept, bytes):
+            return kept
+        assert self._file is not None
+        self._file.seek(kept[0])
+        return self._file.read(kept[1])

@@ -1,0 +1,238 @@
+"""`convert`, `verify` and `compare` on real pools, a real dask cluster and lithops, with folders and S3."""
+
+import json
+import multiprocessing
+import os
+import pickle
+import tempfile
+import threading
+from concurrent.futures import Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+
+import dask.array as da
+import distributed
+import numpy as np
+import pytest
+import xarray as xr
+import zarr
+
+import codecjar as cj
+from codecjar.tools.cli import main
+
+from stores import s3_options
+from support import field, needs_posix, run_python
+from user_codecs import DiesOnce
+
+MAPS = field((60, 40, 50))
+SERIES = {"chunks": {"time": -1, "y": 10, "x": 10}, "max_memory": "200kB"}
+
+pytestmark = pytest.mark.filterwarnings(
+    "ignore::ResourceWarning", "ignore::pytest.PytestUnraisableExceptionWarning"
+)
+
+
+def archive(store, **options):
+    root = zarr.create_group(store, **options)
+    root.create_array("t", data=MAPS, chunks=(2, 40, 50), dimension_names=("time", "y", "x"))
+    return store
+
+
+@pytest.fixture(scope="module")
+def client():
+    options = {"n_workers": 2, "threads_per_worker": 1, "host": "127.0.0.1", "dashboard_address": None}
+    with distributed.Client(**options, set_as_default=False) as client:
+        yield client
+
+
+@pytest.fixture(scope="module")
+def pool():
+    with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as pool:
+        yield pool
+
+
+@pytest.fixture
+def threads():
+    with ThreadPoolExecutor(3) as threads:
+        yield threads
+
+
+@pytest.mark.parametrize(
+    ("kind", "on_s3"), [("threads", False), ("pool", False), ("client", False), ("client", True)]
+)
+def test_all_three_tools(kind, on_s3, request, tmp_path):
+    options = {"storage_options": s3_options(request.getfixturevalue("s3"))} if on_s3 else {}
+    old, new, between = (
+        f"s3://bucket/{tmp_path.name}/{name}" if on_s3 else tmp_path / name for name in "abc"
+    )
+    archive(old, **options)
+    options["executor"], seen = request.getfixturevalue(kind), []
+    report = cj.convert(
+        old,
+        new,
+        codecs=cj.BitRound(12),
+        temp_store=between if on_s3 else None,
+        progress=lambda *each: seen.append(each),
+        **SERIES,
+        **options,
+    )
+    assert (report.chunks, len(report.changes["t"].stages), seen[-1], seen) == (
+        20,
+        2,
+        ("t", 20, 20),
+        sorted(seen),
+    )
+    found = cj.compare(old, new, max_error=0.05, **options)
+    assert found.ok
+    assert found.arrays["t"].max_error == report.changes["t"].max_error > 0
+    assert cj.verify(new, complete=True, **options) == cj.Report(1, 20, unprotected=("t",), complete=True)
+    assert (
+        cj.convert(
+            old, new, codecs=cj.BitRound(12), temp_store=between if on_s3 else None, **SERIES, **options
+        ).resumed
+        == 20
+    )
+
+
+@pytest.mark.parametrize("on_s3", [False, True])
+def test_lithops(on_s3, request, tmp_path):
+    options = s3_options(request.getfixturevalue("s3")) if on_s3 else None
+    old, new = (f"s3://bucket/{tmp_path.name}/{name}" if on_s3 else str(tmp_path / name) for name in "ab")
+    archive(old, storage_options=options)
+    source = """
+        import json, os, sys, tempfile
+        old, new, options, folder = sys.argv[1:]
+        tempfile.tempdir = os.environ["TMPDIR"] = folder
+        import lithops, codecjar as cj
+        config = {"lithops": {"backend": "localhost", "storage": "localhost"}}
+        config["localhost"] = {"runtime": sys.executable}
+        with lithops.FunctionExecutor(config=config, log_level="ERROR") as executor:
+            more = {"executor": executor, "storage_options": json.loads(options)}
+            report = cj.convert(old, new, chunks=(-1, 20, 25), max_memory="800kB", **more)
+            found = cj.verify(new, **more) if options != "null" else cj.compare(old, new, **more)
+            print(len(report.changes["t"].stages), found.ok)
+        """
+    assert run_python(source, old, new, json.dumps(options), tmp_path).split() == ["2", "True"]
+    np.testing.assert_array_equal(zarr.open_array(new + "/t", storage_options=options)[...], MAPS)
+
+
+def test_other_sources_reach_workers(pool, tmp_path):
+    xr.Dataset({"t": (("time", "y", "x"), MAPS)}).to_netcdf(path := tmp_path / "a.nc")
+    with xr.open_dataset(path, chunks={"time": 9}) as lazy:
+        for number, source in enumerate(
+            [path, lazy, da.ones((999, 999), chunks=300).map_blocks(lambda block: block + 1)]
+        ):
+            cj.convert(source, tmp_path / str(number), executor=pool)
+            assert cj.compare(source, tmp_path / str(number)).ok
+
+
+@pytest.mark.parametrize("kind", ["pool", "client"])
+def test_errors_are_as_they_are_locally(kind, request, tmp_path):
+    old, executor = archive(tmp_path / "a"), request.getfixturevalue(kind)
+    with pytest.raises(cj.DataLossError, match="AsType") as caught:
+        cj.convert(old, tmp_path / "b", codecs=cj.AsType("i2"), chunks=9, executor=executor)
+    assert caught.value.key.startswith("t/c/")
+    assert not list((tmp_path / "b").iterdir())
+    (old / "t/c/7/0/0").write_text("junk")
+    assert list(cj.verify(old, executor=executor).damaged) == ["t/c/7/0/0"]
+    with pytest.raises(cj.CorruptDataError, match="t/c/7/0/0"):
+        cj.convert(old, tmp_path / "b", chunks=9, executor=executor)
+
+
+@needs_posix
+def test_after_a_worker_is_killed(client, tmp_path):
+    old = archive(tmp_path / "a")
+    codecs = [DiesOnce(str(tmp_path / "died on dask"), os.getpid()), cj.Zstd()]
+    cj.convert(old, tmp_path / "b", codecs=codecs, executor=client, **SERIES)
+    codecs[0] = DiesOnce(str(tmp_path / "died in a pool"), os.getpid())
+    with (
+        ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool,
+        pytest.raises(BrokenProcessPool),
+    ):
+        cj.convert(old, tmp_path / "c", codecs=codecs, executor=pool, **SERIES)
+    cj.convert(old, tmp_path / "c", codecs=codecs, **SERIES)
+    assert len(list(tmp_path.glob("died*"))) == 2
+    assert cj.compare(old, tmp_path / "b").ok
+    assert cj.compare(old, tmp_path / "c").ok
+
+
+class Recording(Executor):
+    """Runs each task twice, from its pickle, a moment after it was given."""
+
+    def __init__(self):
+        self.sizes, self.waiting, self.most_waiting, self.threads = [], 0, 0, ThreadPoolExecutor(1)
+        self.lock = threading.Lock()
+
+    def submit(self, *call):
+        def run():
+            function, *arguments = pickle.loads(sent)
+            function(*arguments)
+            self.sizes.append(len(pickle.dumps(result := function(*arguments))))
+            with self.lock:
+                self.waiting -= 1
+            return result
+
+        self.sizes.append(len(sent := pickle.dumps(call)))
+        with self.lock:
+            self.waiting += 1
+            self.most_waiting = max(self.most_waiting, self.waiting)
+        return self.threads.submit(run)
+
+
+def test_tasks_are_small_go_out_as_needed_and_may_run_twice(tmp_path, monkeypatch):
+    monkeypatch.setattr("codecjar.tools.running._MOST_IN_A_TASK", 1)
+    old, executor = archive(tmp_path / "a"), Recording()
+    cj.convert(
+        old, tmp_path / "b", executor=executor, chunks=(-1, 5, 5), shards=(-1, 10, 10), max_memory="100kB"
+    )
+    executor.threads.shutdown()
+    assert cj.compare(old, tmp_path / "b").ok
+    assert (len(executor.sizes) > 2 * 40, executor.most_waiting <= 32, max(executor.sizes) < 6000) == (
+        True,
+    ) * 3
+
+
+class Elsewhere(Executor):
+    """A worker on a machine that lacks one folder."""
+
+    def __init__(self, folder):
+        self.names = os.fsencode(folder), os.fsencode(folder)[:-1] + b"_"
+
+    def submit(self, *call):
+        function, *arguments = pickle.loads(pickle.dumps(call).replace(*self.names))
+        future = Future()
+        try:
+            future.set_result(function(*arguments))
+        except Exception as error:
+            future.set_exception(error)
+        return future
+
+
+def test_a_store_that_workers_cannot_reach_is_refused_at_the_start(pool, tmp_path, monkeypatch):
+    old, new = archive(tmp_path / "a"), tmp_path / "b"
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "t"))
+    for what, source, target, options in [
+        ("the source", archive({}), new, {"executor": pool}),
+        ("the source", np.zeros(10**6), new, {"executor": pool, "chunks": None, "max_memory": None}),
+        ("the target", old, {}, {"executor": pool}),
+        ("temp_store", old, new, {"executor": pool, "temp_store": {}}),
+        ("the source", old, new, {"executor": Elsewhere(old)}),
+        ("the target", old, new, {"executor": Elsewhere(new)}),
+        ("temp_store", old, new, {"executor": Elsewhere(tmp_path / "t")}),
+    ]:
+        with pytest.raises(cj.ConfigError, match=f"workers cannot reach {what}"):
+            cj.convert(source, target, **SERIES | options)
+        assert not list(new.glob("*"))
+    with pytest.raises(cj.ConfigError, match="cannot reach"):
+        cj.verify(archive({}), executor=pool)
+
+
+def test_the_commands_take_a_scheduler_and_print_no_secret(client, s3, tmp_path, capsys):
+    options = s3_options(s3) | {"secret": "hunter2"}
+    more = ["--scheduler", client.scheduler.address, "--storage-options", json.dumps(options)]
+    old, new = str(archive(tmp_path / "a")), f"s3://bucket/{tmp_path.name}"
+    assert main(["convert", old, new, "--chunks", "time=30", *more]) == 0
+    assert main(["compare", old, new, *more]) == main(["verify", new, "--json", *more]) == 0
+    assert main(["convert", old, new, *more]) == main(["info", new + "/none", *more[2:]]) == 2
+    assert main(["info", new, "--storage-options", json.dumps(options)[:-1]]) == 2
+    assert main(["info", s3.replace("://", "://me:hunter2@") + "/none?key=hunter2"]) == 2
+    assert "hunter2" not in "".join(capsys.readouterr())
