@@ -40,6 +40,7 @@ def test_icechunk_is_a_target_and_a_source(zarr_format, repository, tmp_path):
         report = cj.convert(old, session.store, executor=threads, **options)
     assert (list(report.skipped_files), report.resumed > 0) == (["README"], True)
     session.commit("converted")
+    (old / "README").unlink()
     store = repository.readonly_session("main").store
     xr.testing.assert_identical(
         *(xr.open_zarr(each, consolidated=False, chunks=None) for each in (store, old))

@@ -323,6 +323,7 @@ class Copy:
                 else min(math.prod(task) * itemsize, max(self._room - held, held // 4))
             )
             spare = task_bytes(held, self._unit, is_remote=self._is_remote) - held
+            spare = max(spare, min(self._room // 16, _BATCH_BYTES // 8))  # lets tiny chunks go in stacks
             job = jobs.Recode(
                 reader,
                 replace(target, held_bytes=max(waiting, min(self._room // 4, _BATCH_BYTES))),

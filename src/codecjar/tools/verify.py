@@ -1,6 +1,5 @@
 """`verify`: decode everything in a store, and say what is wrong."""
 
-import heapq
 import itertools
 import zipfile
 import zlib
@@ -122,13 +121,14 @@ def _check_array(array: StoredArray, runner: Runner, progress: Progress | None) 
     for found in runner.results(_Checking(array), batches, length * key_bytes):
         total.done, total.stored = total.done + found.done, total.stored + found.stored
         total.damaged.update(found.damaged)
-        total.lacking = (
-            heapq.nsmallest(MOST_NAMED, total.lacking + found.lacking) if found.lacking else total.lacking
-        )
+        total.lacking += found.lacking
+        if len(total.lacking) > 2 * MOST_NAMED:
+            total.lacking = sorted(total.lacking)[:MOST_NAMED]
         if progress:
             progress(array.path, total.done, array.count)
     if total.done < array.count:  # only what was listed has been asked for
-        total.lacking = sorted({*total.lacking, *_first_unlisted(array)})[:MOST_NAMED]
+        total.lacking += _first_unlisted(array)
+    total.lacking = sorted(set(total.lacking))[:MOST_NAMED]
     return total
 
 
