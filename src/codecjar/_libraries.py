@@ -10,7 +10,7 @@ from codecjar.errors import MissingDependencyError
 
 @cache
 def library(requirement: str, extra: str | None = None) -> Any:
-    """Import the module that a requirement such as `"pcodec>=1.0"` names, or say how to install it."""
+    """Import the module that a requirement such as `"deflate>=0.8"` names, or say how to install it."""
     name, _, lowest = requirement.partition(">=")
     package = name.partition(".")[0]
     target = f"codecjar[{extra}]" if extra else package + (lowest and f">={lowest}")

@@ -18,7 +18,7 @@ from codecjar.tools.cli import main
 from codecjar.tools.rechunking import route
 
 from stores import Watched
-from support import contents, field
+from support import ROOT, contents, field
 
 MAPS = field((240, 40, 50))
 SERIES = {"chunks": (-1, 5, 5), "max_memory": "400kB"}
@@ -128,6 +128,21 @@ def test_a_vast_archive_takes_three_stages():
     found = route(shape, (1, 721, 1440), (shape[0], 1, 1), (shape[0], 1, 1), cells, 4, grow=True)
     assert len(found.blocks) == 3
     assert all(math.prod(block) <= cells for block in found.blocks)
+
+
+def test_the_manuals_100_tb_are_what_a_dry_run_gives(monkeypatch):
+    monkeypatch.setattr("codecjar.tools.copying.stored_boxes", lambda _: None)  # as if it were all stored
+    monkeypatch.setattr("codecjar.tools.budget._physical_memory", lambda: 2**40)
+    layout = {"shape": (38_400, 18_000, 36_000), "chunks": (1, 1800, 3600), "dtype": "f4"}
+    source = zarr.create_array(Watched(MemoryStore()), **layout)
+    rows = [
+        f"| {memory} | {each.action} | {each.tasks:,} | {each.memory / 1e9:.1f} | {each.requests:,} |"
+        for memory in ("4GB", "16GB")
+        for each in cj.convert(source, {}, chunks=(-1, 20, 20), max_memory=memory, dry_run=True)
+        .changes[""]
+        .stages
+    ]
+    assert "\n".join(rows) in (ROOT / "docs/scaling.md").read_text("utf-8")
 
 
 def peak_of(function):

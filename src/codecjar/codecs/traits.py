@@ -26,7 +26,7 @@ class Traits:
         also_read_as: Other names of format 3 that mean the same chunks.
         format_2_id: Its id in format 2, if that format can hold it.
         readers: Who can read its chunks without codecjar.
-        needs: The module that does the work, such as `"pcodec>=1.0"`.
+        needs: The module that does the work, such as `"pcodec>=1.0.4"`.
         extra: The extra of codecjar that installs that module.
         encoding_only: The fields that decoding ignores. An unusable stored value gives way to the default.
         foreign_settings: Settings that other writers store, which neither decoding nor numcodecs has use for.

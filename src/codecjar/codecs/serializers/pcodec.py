@@ -19,7 +19,7 @@ class PCodec(
     stored_as="numcodecs.pcodec",
     format_2_id="pcodec",
     readers="zarr-python with pcodec",
-    needs="pcodec>=1.0",
+    needs="pcodec>=1.0.4",
     extra="pcodec",
     encoding_only=(
         "level",
