@@ -56,9 +56,11 @@ if TYPE_CHECKING:
     from codecjar.tools.search import Suggestion
     from codecjar.tools.suggest import suggest
     from codecjar.tools.verify import verify
+    from codecjar.transport.executor import ProcessPoolExecutor
     from codecjar.transport.packed import Packed, dumps, pack
     from codecjar.transport.pool import ArrayPool
     from codecjar.transport.serde import ArraySerde
+    from codecjar.transport.sharing import share
 
 __version__ = "0.1.0"
 
@@ -103,6 +105,7 @@ __all__ = [
     "PackBits",
     "Packed",
     "Pipeline",
+    "ProcessPoolExecutor",
     "Quantize",
     "ReopenStore",
     "Report",
@@ -128,6 +131,7 @@ __all__ = [
     "open_tiff",
     "pack",
     "read_many",
+    "share",
     "suggest",
     "suggest_all",
     "testing",
@@ -161,13 +165,17 @@ _MODULES = {
     "tools.search": "Suggestion",
     "tools.suggest": "suggest",
     "tools.verify": "verify",
+    "transport.executor": "ProcessPoolExecutor",
     "transport.packed": "Packed dumps pack",
     "transport.pool": "ArrayPool",
     "transport.serde": "ArraySerde",
+    "transport.sharing": "share",
 }
 # Not public, but named in stored pickles, so here for ever.
 _IN_PICKLES = {
+    "SharedArray": "transport.sharing",
     "StandIn": "codecs.stand_in",
+    "_open_shared": "transport.sharing",
     "_restore_metadata": "codecs.opening",
     "_build_store": "handles.store_recipes",
     "_open_tiff_store": "interop.tiff",

@@ -1,9 +1,11 @@
 """`ArraySpec`: what a codec knows about a chunk."""
 
 import ast
+import importlib
 import math
 import operator
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Self, SupportsIndex, TypeAlias
 
@@ -16,6 +18,8 @@ from codecjar.errors import ConfigError
 Array: TypeAlias = NDArray[Any]
 Bytes: TypeAlias = bytes | bytearray | memoryview
 """Flat bytes: `len` counts them."""
+
+_FIRST_EXTENSION = 256
 
 
 @dataclass(frozen=True, eq=False, repr=False, init=False)
@@ -109,12 +113,27 @@ def little_endian(dtype: np.dtype[Any]) -> np.dtype[Any]:
     return little
 
 
+def is_extension(dtype: np.dtype[Any]) -> bool:
+    """Say whether another library defines it, as ml_dtypes does. Its `str` and `kind` then mean nothing."""
+    return dtype.num >= _FIRST_EXTENSION and dtype.kind != "T"
+
+
 def parse_dtype(dtype: Any) -> np.dtype[Any]:
     try:
-        parsed: np.dtype[Any] = np.dtype(dtype)
+        parsed: np.dtype[Any] = _dtype_or_extension(dtype)
     except (TypeError, ValueError, SyntaxError) as error:
         raise ConfigError(f"{dtype!r} is not a dtype: use a NumPy dtype such as 'float32'") from error
+    if is_extension(parsed) and not parsed.isnative:  # unpickling it would swap every array of that type
+        raise ConfigError(f"{parsed.name} works in native byte order only: convert the array first")
     return parsed
+
+
+def _dtype_or_extension(dtype: Any) -> Any:
+    with suppress(TypeError):
+        return np.dtype(dtype)
+    with suppress(ImportError):
+        importlib.import_module("ml_dtypes")  # NumPy knows a name such as bfloat16 only after this
+    return np.dtype(dtype)
 
 
 def parse_shape(shape: Any) -> tuple[int, ...]:
@@ -127,16 +146,19 @@ def parse_shape(shape: Any) -> tuple[int, ...]:
     return parsed
 
 
-def dtype_literal(dtype: np.dtype[Any]) -> Any:
-    """Spell a dtype in plain values that `numpy.dtype` reads back."""
+def dtype_literal(dtype: np.dtype[Any], *, by_name: bool = True) -> Any:
+    """Spell a dtype in plain values that `numpy.dtype` reads back. An extension needs `by_name` for that."""
     if dtype.subdtype is not None:
-        return dtype_literal(dtype.subdtype[0]), dtype.subdtype[1]
+        return dtype_literal(dtype.subdtype[0], by_name=by_name), dtype.subdtype[1]
+    if by_name and is_extension(dtype):
+        return dtype.name
     if dtype.names is None:
         return "T" if dtype.kind == "T" else dtype.str
-    formats = [dtype_literal(dtype[name]) for name in dtype.names]
+    formats = [dtype_literal(dtype[name], by_name=by_name) for name in dtype.names]
     packed = list(zip(dtype.names, formats, strict=True))
-    if np.dtype(packed) == dtype:
-        return packed
+    with suppress(TypeError):  # not by name, an extension's spelling may be no dtype at all
+        if np.dtype(packed) == dtype:
+            return packed
     assert dtype.fields is not None
     offsets = [dtype.fields[name][1] for name in dtype.names]
     return {"names": list(dtype.names), "formats": formats, "offsets": offsets, "itemsize": dtype.itemsize}
@@ -150,6 +172,10 @@ def _parse_fill(fill: Any, dtype: np.dtype[Any]) -> Any:
             held = np.array(fill, dtype)
         if held.ndim or (dtype.kind in "biu" and held.item() != fill):
             raise ValueError("it would change")
+        if is_extension(dtype) and (
+            held.item() != fill if isinstance(held.item(), int) else np.isfinite(fill) > np.isfinite(held)
+        ):
+            raise ValueError("it is out of range")
         if dtype.kind in "SU" and held != np.array(fill, dtype.kind):
             raise ValueError("it is too long")
     except (TypeError, ValueError, ArithmeticError) as error:

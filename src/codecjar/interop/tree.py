@@ -9,6 +9,7 @@ import numpy as np
 import zarr
 
 from codecjar import _zarr_compat as compat
+from codecjar._array_likes import as_array
 from codecjar._libraries import library
 from codecjar.codecs.fitting import fitting, usable_fill
 from codecjar.codecs.flavours import by_role
@@ -121,6 +122,8 @@ def _as_array(value: Any) -> Array:
             )
         else:
             return items.astype("S")
+    if not isinstance(value, np.ndarray):
+        as_array(value, "write_tree")
     return array.view(array.dtype.str) if array.dtype.char in "qQ" else array  # zarr knows int64 as `long`
 
 

@@ -8,6 +8,7 @@ from typing import Any, Self
 import numpy as np
 import zarr.codecs
 
+from codecjar._array_likes import as_array
 from codecjar._cached import cached_property
 from codecjar._zarr_compat import enum_text
 from codecjar.codecs.base import Codec
@@ -62,7 +63,7 @@ class Pipeline:
         if type(array) is not np.ndarray:
             if isinstance(array, np.ndarray) and np.any(getattr(array, "mask", False)):
                 raise ConfigError("a pipeline would drop this array's mask: encode array.filled(value)")
-            array = np.asarray(array)
+            array = np.asarray(as_array(array, "a pipeline"))
         if spec is not None and type(spec) is not ArraySpec:
             spec = ArraySpec.of(spec)
         key = array.shape, array.dtype, spec

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from codecjar._array_likes import as_array
 from codecjar.errors import ConfigError, CorruptDataError
 from codecjar.sources.variables import Contents, Region, Storage, Variable
 from codecjar.spec import Array
@@ -14,7 +15,7 @@ def of_array(array: Any) -> Contents:
     if not (hasattr(array, "shape") and isinstance(getattr(array, "dtype", None), np.dtype)) or np.isscalar(
         array
     ):
-        array = np.asarray(array)
+        array = as_array(array, "codecjar")
     if any(length != length for length in array.shape):
         raise ConfigError("this dask array's shape is unknown: call its compute_chunk_sizes() first")
     is_masked = np.ma.isMaskedArray(getattr(array, "_meta", array))

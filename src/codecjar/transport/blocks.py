@@ -40,7 +40,7 @@ def describe(spec: ArraySpec, pipeline: Pipeline, extras: dict[str, Any]) -> dic
     codecs = [codec.__getstate__() if isinstance(codec, Codec) else None for codec in pipeline]
     found = {
         "shape": spec.shape,
-        "dtype": dtype_literal(spec.dtype),
+        "dtype": dtype_literal(spec.dtype, by_name=False),
         "extras": extras,
         "codecs": codecs,
     }

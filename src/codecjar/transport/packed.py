@@ -8,7 +8,9 @@ from dataclasses import dataclass, field, fields
 from typing import Any, SupportsIndex
 
 import numpy as np
+from numpy.typing import DTypeLike
 
+from codecjar._array_likes import as_array, has_own_pickling
 from codecjar.codecs.base import Codec
 from codecjar.codecs.chunks import BYTE, flat_bytes
 from codecjar.codecs.compressors.blocks import Blosc
@@ -20,6 +22,7 @@ from codecjar.errors import ConfigError
 from codecjar.pipeline.value import Pipeline, check_out
 from codecjar.spec import Array, ArraySpec, Bytes
 from codecjar.transport import blocks as blockwise
+from codecjar.transport.sharing import SharedArray, unshared
 
 _VERSION = 1
 _FASTER, _SMALLER = Pipeline(Blosc("lz4", 9)), Pipeline([Shuffle(), Zstd(-1)])
@@ -31,7 +34,7 @@ _SMALLEST_PACKED = 1 << 16
 class Packed:
     """A compressed array, made by `pack`: an immutable value that pickles under every protocol.
 
-    Under protocol 5 its blocks can travel out of band.
+    Under protocol 5 its blocks can travel out of band. `numpy.asarray` unpacks it.
 
     Attributes:
         spec: The shape and dtype of the array.
@@ -100,6 +103,15 @@ class Packed:
         )
         return out
 
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
+        if copy is False:
+            raise ConfigError("a packed array has no values to view: allow a copy, or call unpack")
+        return self.unpack() if dtype is None else self.unpack().astype(dtype, copy=False)
+
+    def __sizeof__(self) -> int:
+        """dask goes by this when it places data and spills it."""
+        return object.__sizeof__(self) + self.nbytes + len(self._checksums) + len(self._header)
+
     def __repr__(self) -> str:
         return f"<Packed {self.spec.dtype} {self.spec.shape} in {self.nbytes:,} bytes>"
 
@@ -124,9 +136,9 @@ def pack(array: Any, codecs: Any = None) -> Packed:
 
     Raises:
         ConfigError: The codecs cannot take this array.
-        DataLossError: A value would not come back.
+        DataLossError: A value would not come back, or would change as a list or a table became one array.
     """
-    array, pipeline = np.asanyarray(array), Pipeline(codecs)
+    array, pipeline = unshared(as_array(array, "pack")), Pipeline(codecs)
     spec, extras = ArraySpec.of(array), dict[str, Any]()
     filters, serializer, _ = by_role(pipeline.codecs)
     if _needs_pickle(array) and not (type(array) is np.ndarray and serializer is not None):
@@ -143,7 +155,7 @@ def pack(array: Any, codecs: Any = None) -> Packed:
         extras.update(fill_value=None if usual else array.fill_value, hard_mask=array.hardmask)
         if array.mask is not np.ma.nomask:
             extras["mask"] = pack(array.mask)
-        array = array.data
+        array = unshared(array.data)
     if type(array) is not np.ndarray:
         extras["type"] = type(array)
     order = "F" if np.isfortran(array) else "C"
@@ -196,10 +208,7 @@ def _needs_pickle(array: Array) -> bool:
     """Say whether there is more to the array than its type, its memory and a mask."""
     if type(array) is np.ma.MaskedArray:
         return _needs_pickle(array.data)
-    hooks = "__reduce__", "__reduce_ex__", "__setstate__"
-    return array.dtype.hasobject or any(
-        getattr(type(array), name) is not getattr(np.ndarray, name) for name in hooks
-    )
+    return array.dtype.hasobject or has_own_pickling(unshared(array))
 
 
 def dumps(obj: Any, codecs: Any = None) -> bytes:
@@ -225,6 +234,8 @@ class _PackingPickler(pickle.Pickler):
     def reducer_override(self, obj: Any) -> Any:
         if not isinstance(obj, np.ndarray):
             return NotImplemented
+        if isinstance(obj, SharedArray):  # a reference would not outlive its owner
+            obj = unshared(obj)
         # Objects stay in this pickle, so that shared ones stay shared and arrays among them are packed.
         if obj.nbytes < _SMALLEST_PACKED or (obj.dtype.hasobject and obj.dtype.kind != "T"):
             read_only = type(obj) is np.ndarray and not obj.flags.writeable and not obj.dtype.hasobject

@@ -9,7 +9,8 @@ import numpy as np
 from numpy import ndarray
 from numpy.typing import DTypeLike
 
-from codecjar.errors import ConfigError, CorruptDataError
+from codecjar._array_likes import as_array
+from codecjar.errors import ConfigError, CorruptDataError, DataLossError
 from codecjar.spec import Array, parse_dtype, parse_shape
 from codecjar.transport.pool import ArrayPool
 
@@ -157,7 +158,9 @@ class ArraySerde:
                 "ArraySerde would drop this array's mask: send array.filled(value), or use pack"
             )
         try:
-            array: Array = np.asarray(given)
+            array: Array = np.asarray(as_array(given, "ArraySerde"))
+        except DataLossError:
+            raise
         except ValueError as error:
             raise ConfigError(f"ArraySerde cannot make an array of this: {error}") from error
         if array.dtype != self._dtype or (self._shape is not None and array.shape != self._shape):
@@ -176,8 +179,8 @@ class ArraySerde:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         ArraySerde.__init__(self, **state)
-        if self._dtype.kind in "biufc":  # back to NumPy's own instance: `dumps` goes by identity first
-            self._dtype = np.dtype(self._dtype.str)
+        if self._dtype == (usual := np.dtype(self._dtype.type)):  # `dumps` goes by identity first
+            self._dtype = usual
 
     def _key(self) -> tuple[Any, ...]:
         return self._dtype, self._shape, self._preprocess, self._postprocess, repr(self._pool)

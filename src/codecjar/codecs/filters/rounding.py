@@ -113,7 +113,7 @@ class BitRound(
     def check_spec(self, spec: ArraySpec) -> None:
         if self._is_extension and spec.dtype.kind in "iufcmM" and spec.dtype.char not in "gG":
             return
-        if spec.dtype.char not in "efd":
+        if spec.dtype.type not in (np.float16, np.float32, np.float64):
             message = f"BitRound needs float16, float32 or float64, not {spec.dtype}: leave it out"
             raise ConfigError(message, codec=self._title)
         if self.keepbits > (bits := _MANTISSA_BITS[spec.dtype.itemsize]):
