@@ -2,6 +2,8 @@ site_name: codecjar
 theme: readthedocs
 nav:
   - index.md
+  - tutorial.md
+  - recipes.md
   - codecs.md
   - guarantees.md
   - engine.md
@@ -9,6 +11,7 @@ nav:
   - transport.md
   - containers.md
   - tools.md
+  - scaling.md
   - own-codec.md
   - migrating.md
   - limits.md

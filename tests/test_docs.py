@@ -1,11 +1,14 @@
 """The manual's examples run."""
 
 import re
+import shlex
+import shutil
 
 import numpy as np
 import pytest
 
 from codecjar.codecs.registry import built_in
+from codecjar.tools.cli import main
 
 from support import ROOT, run_python
 
@@ -13,17 +16,36 @@ EXAMPLES = ROOT / "docs" / "examples"
 PAGES = [
     page
     for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
-    if "```python" in page.read_text("utf-8")
+    if "```python" in page.read_text("utf-8") and page.name != "recipes.md"
 ]
 
 
+RECIPES = dict(
+    re.findall(r"^## (.*)\n((?:(?!## ).*\n)*)", (ROOT / "docs/recipes.md").read_text("utf-8"), re.M)
+)
+
+
+def code_in(text, language="python"):
+    return "\n".join(re.findall(rf"^```{language}\n(.*?)^```", text, re.S | re.M))
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_a_pages_python_runs_from_top_to_bottom(page, tmp_path):
-    script = tmp_path / "page.py"
-    script.write_text(
-        "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.S | re.M)), "utf-8"
-    )
-    run_python(script, cwd=tmp_path)
+def test_a_pages_python_runs_from_top_to_bottom(page, tmp_path, monkeypatch):
+    run_python(code_in(text := page.read_text("utf-8")), cwd=tmp_path)
+    if page.name == "tutorial.md":  # and its commands do the same
+        monkeypatch.chdir(tmp_path)
+        shutil.rmtree("weather.zarr")
+        assert [main(shlex.split(line)[1:]) for line in code_in(text, "console").splitlines()] == [0, 0]
+
+
+@pytest.mark.parametrize("title", RECIPES)
+def test_a_recipe_runs_by_itself(title, request, tmp_path, monkeypatch):
+    if "S3_ENDPOINT" in (code := code_in(RECIPES[title])):
+        monkeypatch.setenv("S3_ENDPOINT", request.getfixturevalue("s3"))
+        for name in "AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY":
+            monkeypatch.setenv(name, "test")
+    assert "assert" in code
+    run_python(code, cwd=tmp_path)
 
 
 @pytest.mark.parametrize("script", sorted(EXAMPLES.glob("*.py")), ids=lambda script: script.name)
