@@ -1,6 +1,7 @@
 """What the tests of shared memory run in workers. It imports little, so that workers start quickly."""
 
 import os
+import pickle
 import re
 import signal
 import time
@@ -8,6 +9,16 @@ from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
+
+
+class Holder:
+    """Keeps whatever buffer it is given."""
+
+    def __init__(self, data):
+        self.data = data
+
+    def __reduce_ex__(self, protocol):
+        return Holder, (pickle.PickleBuffer(self.data),)
 
 
 def echo(value):

@@ -21,7 +21,7 @@ def as_array(given: Any, caller: str) -> Array:
     """
     if isinstance(given, np.ndarray):
         return given
-    made: Array = np.asanyarray(given)
+    made = _made_of(given)
     for old, new in _changes(given, made):
         raise DataLossError(
             f"{caller} cannot make one array of this {type(given).__name__}, as {old!r} would become {new!r} "
@@ -37,24 +37,38 @@ def has_own_pickling(array: Array) -> bool:
     return any(getattr(type(array), name) is not getattr(np.ndarray, name) for name in hooks)
 
 
+def _made_of(given: Any) -> Array:
+    is_lazy_and_masked = isinstance(
+        getattr(given, "_meta", None), np.ma.MaskedArray
+    )  # dask would drop the mask
+    made: Array = np.asanyarray(given.compute() if is_lazy_and_masked else given)
+    return made
+
+
+def _changes_in_part(part: Any, made: Array) -> Iterator[tuple[Any, Any]]:
+    """Like `_changes`, for one of several parts that have been brought to a common dtype."""
+    if not hasattr(part, "__array__"):
+        yield from _changes(part, made)
+    elif np.ma.is_masked(own := _made_of(part)):
+        yield np.ma.masked, made[np.ma.getmaskarray(own)].flat[0]
+    else:
+        yield from _changes(part, own)
+        yield from _changed_by_cast(np.asarray(own), made) if own.dtype != made.dtype and own.size else ()
+
+
 def _changes(given: Any, made: Array) -> Iterator[tuple[Any, Any]]:
     """Yield values that have changed, each with what it has become."""
-    dtype = getattr(given, "dtype", None)
-    if isinstance(given, np.ma.MaskedArray) and np.ma.is_masked(given):
-        yield np.ma.masked, made[np.ma.getmaskarray(given)].flat[0]
-    elif not made.size or (isinstance(dtype, np.dtype) and dtype == made.dtype):
+    if not made.size or isinstance(getattr(given, "dtype", None), np.dtype):  # it has one dtype already
         return
-    elif isinstance(dtype, np.dtype):
-        yield from _changed_by_cast(np.asarray(given), made)
-    elif not made.ndim:
+    if not made.ndim:
         yield from _changed_scalar(given, made)
     elif isinstance(given, Sequence) and not isinstance(given, memoryview | bytearray):
         if not all(made.dtype.kind in _OWN_KINDS.get(kind, "") for kind in set(map(type, given))):
             for number in _worth_a_look(given, made):
-                yield from _changes(given[number], made[number, ...])
+                yield from _changes_in_part(given[number], made[number, ...])
     elif made.ndim == 2 and (columns := _columns(given)) is not None:
         for column, values in zip(columns, made.T, strict=False):
-            yield from _changes(column, values)
+            yield from _changes_in_part(column, values)
     elif made.dtype.kind in "fc" and _may_be_rounded(made).any():  # a column of integers with gaps, perhaps
         names = (name for name in ("to_pylist", "tolist", "to_list") if hasattr(given, name))
         if name := next(names, None):

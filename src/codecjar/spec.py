@@ -125,7 +125,8 @@ def parse_dtype(dtype: Any) -> np.dtype[Any]:
         raise ConfigError(f"{dtype!r} is not a dtype: use a NumPy dtype such as 'float32'") from error
     if is_extension(parsed) and not parsed.isnative:  # unpickling it would swap every array of that type
         raise ConfigError(f"{parsed.name} works in native byte order only: convert the array first")
-    return parsed
+    # An array's variable-length strings live in its dtype, so keeping that would keep them all.
+    return np.empty(0, parsed).dtype if parsed.kind == "T" else parsed
 
 
 def _dtype_or_extension(dtype: Any) -> Any:

@@ -5,7 +5,7 @@ import zarr
 
 import codecjar as cj
 
-from support import field
+from support import field, run_python
 
 DATA = field((40, 50))
 FILTER_IDS = {
@@ -214,3 +214,15 @@ def test_lists_lose_nothing_and_any_integer_or_shuffle_size_will_do(group):
     }
     cj.write_tree(group, tree, [cj.Shuffle(4), cj.Zlib()])
     assert {name: read(group, name) for name in tree} == {**tree, "long": [0, 1, 2]}
+
+
+def test_hdf5s_plugins_work_after_netcdf_has_brought_its_own(tmp_path):
+    pytest.importorskip("netCDF4")
+    source = """
+        import netCDF4, h5py, numpy as np, codecjar as cj
+        with h5py.File("a.h5", "w") as file:
+            for codec in cj.Blosc(), cj.Zstd(), cj.BZ2(), cj.LZ4():
+                data = np.arange(9999)
+                print(file.create_dataset(codec.codec_name, data=data, **cj.hdf5_kwargs(codec, data))[-1])
+        """
+    assert run_python(source, cwd=tmp_path).split() == ["9998"] * 4

@@ -125,6 +125,14 @@ def test_other_sources_reach_workers(pool, tmp_path):
             assert cj.compare(source, tmp_path / str(number)).ok
 
 
+def test_a_dask_array_that_a_cluster_holds_is_a_source(client, tmp_path):
+    with client.as_current():
+        held = client.persist(da.from_array(MAPS, chunks=(20, 40, 50)) + 0)
+        for name, executor in ("here", None), ("there", client):
+            cj.convert(held, tmp_path / name, executor=executor)
+            assert cj.compare(MAPS, tmp_path / name).ok
+
+
 @pytest.mark.parametrize("kind", ["pool", "client"])
 def test_errors_are_as_they_are_locally(kind, request, tmp_path):
     old, executor = archive(tmp_path / "a"), request.getfixturevalue(kind)

@@ -238,6 +238,31 @@ def test_a_job_that_cannot_work_leaves_nothing(changes, message, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+def test_a_failed_job_does_not_block_the_corrected_one(tmp_path):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    with pytest.raises(cj.ConfigError, match="set another"):
+        cj.convert(np.ma.array([1, 2, 3], mask=[0, 1, 0], fill_value=3), target := tmp_path / "b")
+    source = cj.create_array(tmp_path / "a", data=np.arange(3000), chunks=(1,))
+    with pytest.raises(KeyboardInterrupt):
+        cj.convert(source, target, codecs=cj.AsType("i2"), progress=interrupt)
+    source[-1] = 10**6
+    with pytest.raises(cj.DataLossError):
+        cj.convert(source, target, codecs=cj.AsType("i2"))
+    (tmp_path / "a/c/5").write_text("junk")
+    with pytest.raises(cj.CorruptDataError):
+        cj.convert(source, target, chunks=-1)
+    assert not list(target.iterdir())
+
+
+def test_long_text_keeps_to_max_memory(tmp_path):
+    source = cj.create_array(tmp_path / "a", shape=(100, 200), chunks=(1, 200), dtype=str)
+    source[...] = "é" + "x" * 2000
+    assert peak_of(lambda: cj.convert(source, tmp_path / "b", chunks=(-1, 2), max_memory="12MB")) < 18e6
+    assert cj.compare(source, tmp_path / "b").ok
+
+
 def test_only_a_folder_takes_a_shard_that_memory_cannot_hold():
     with pytest.raises(cj.ConfigError, match="only a folder"):
         cj.convert(cj.create_array({}, data=MAPS, chunks=(2, 40, 50)), {}, shards=-1, max_memory="1MB")

@@ -4,10 +4,12 @@ import json
 import os
 import pickle
 import shutil
+import sys
 
 import dask.array as da
 import h5py
 import imagecodecs.numcodecs
+import netCDF4
 import numpy as np
 import obstore.store
 import pytest
@@ -333,3 +335,56 @@ def test_a_chunk_that_a_shard_lacks_is_missing_too():
     assert cj.verify(array, complete=True).ok
     array[2:4] = 0
     assert cj.verify(array, complete=True).missing_keys == {"": ("c/0",)}
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the process's memory from /proc")
+def test_files_keep_to_max_memory(tmp_path):
+    data = (np.arange(80 << 18, dtype="f4") % 1013).reshape(80, 512, 512)
+    np.save(tmp_path / "F.npy", data.T)
+    tiff(tmp_path / "page.tif", data.reshape(-1, 4096), byteorder=">")
+    encoding = {name: {"zlib": True, "complevel": 1, "chunksizes": (1, 512, 512)} for name in "abcd"}
+    parts = zip("abcd", np.split(data, 4), strict=True)
+    xr.Dataset({name: (tuple("tyx"), part) for name, part in parts}).to_netcdf(
+        tmp_path / "many.nc", encoding=encoding
+    )
+    source = """
+        import re, netCDF4, h5py, tifffile, xarray, zarr, codecjar as cj
+        def peak():
+            return int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]) >> 10
+        zarr.config.set({"threading.max_workers": 2})
+        names = "F.npy", "page.tif", "many.nc"
+        list(map(cj.info, names))
+        idle = peak()
+        for name in names:
+            cj.convert(name, name + ".zarr", codecs=cj.LZ4(), max_memory="16MB")
+        print(peak() - idle)
+        """
+    assert int(run_python(source, cwd=tmp_path)) < 60
+    np.testing.assert_array_equal(cj.open_array(tmp_path / "F.npy.zarr")[...], data.T)
+    np.testing.assert_array_equal(cj.open_array(tmp_path / "page.tif.zarr")[...], data.reshape(-1, 4096))
+
+
+def test_time_follows_what_an_hdf5_file_stores(tmp_path):
+    with h5py.File(path := tmp_path / "a.h5", "w") as file:
+        file.create_dataset("v", (2**20, 2**20), "f4", chunks=(256, 256), fillvalue=7)[5, -1] = 1
+    assert cj.convert(path, tmp_path / "b", chunks=100).chunks == 1
+    assert cj.open_array(tmp_path / "b/v")[4:6, -1].tolist() == [7, 1]
+    assert cj.compare(path, tmp_path / "b").ok
+
+
+def test_ragged_arrays_and_text_of_unknown_encoding_are_named(tmp_path):
+    with netCDF4.Dataset(tmp_path / "a.nc", "w") as file:
+        file.createDimension("x", 1)
+        file.createVariable("v", file.createVLType("i4", "ragged"), ("x",))[0] = np.arange(3, dtype="i4")
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file.create_dataset("v", data=[b"caf\xe9"], dtype=h5py.string_dtype("ascii"))
+    for name, word in ("a.nc", "ragged"), ("a.h5", "UTF-8"):
+        assert word in cj.verify(tmp_path / name).unreadable["v"]
+        with pytest.raises(cj.CodecError, match=word):
+            cj.convert(tmp_path / name, tmp_path / "b")
+        assert not list(tmp_path.glob("b/*"))
+
+
+def test_scalars_alone_open_in_xarray_in_format_2(tmp_path):
+    cj.convert(dataset := xr.Dataset({"v": 0.0, "n": 0}), tmp_path, zarr_format=2)
+    xr.testing.assert_identical(xr.open_zarr(tmp_path, chunks=None), dataset)

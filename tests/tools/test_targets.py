@@ -65,6 +65,21 @@ def test_what_icechunk_cannot_do_is_said_first(repository, tmp_path):
         cj.convert(IMAGE, repository.readonly_session("main").store)
 
 
+def test_icechunk_takes_new_paths_and_keeps_what_it_has(repository):
+    session = repository.writable_session("main")
+    zarr.create_group(session.store)
+    first, second = (cj.create_array({}, data=IMAGE + n, chunk_key_encoding={"name": "v2"}) for n in (0, 1))
+    target = zarr.storage.StorePath(session.store, "new")
+    with pytest.raises(cj.DataLossError):
+        cj.convert(first, target, codecs=cj.AsType("i1"))
+    with pytest.raises(cj.ConfigError, match="Infinity"):
+        cj.convert(cj.create_array({}, data=IMAGE, attributes={"most": np.inf}), target)
+    cj.convert(first, target)
+    with pytest.raises(cj.ConfigError, match="other data"):
+        cj.convert(second, target)
+    assert cj.compare(first, target).ok
+
+
 @needs_posix
 def test_other_files_are_copied_or_named(tmp_path):
     old = tmp_path / "old"
@@ -86,6 +101,7 @@ def test_other_files_are_copied_or_named(tmp_path):
     assert list(report.skipped_files) == ["deep/a/c/0/0/0.1.partial", "deep/a/c/9/0/0", "link", "pipe"]
     assert kept.items() <= contents(tmp_path / "new").items()
     np.testing.assert_array_equal(zarr.open_array(tmp_path / "new/deep/a")[...], IMAGE)
+    assert cj.compare(old, tmp_path / "new").ok
 
 
 def add_image(group, data, **attributes):

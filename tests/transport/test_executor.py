@@ -25,7 +25,17 @@ import codecjar as cj
 from codecjar.transport.parcels import Wrapper, unwrap
 from codecjar.transport.segments import Segment
 
-from pool_tasks import add_one_in_place, die, echo, eventually, fail, segments_of, share_here, wait_for
+from pool_tasks import (
+    Holder,
+    add_one_in_place,
+    die,
+    echo,
+    eventually,
+    fail,
+    segments_of,
+    share_here,
+    wait_for,
+)
 from support import ROOT, field, needs_posix, run_python
 
 LARGE = field((700, 1001))
@@ -102,6 +112,8 @@ def test_buffers_are_found_wherever_they_are_nested(leftovers, piped):
         given = {"table": table, "dataset": dataset, "twice": [LARGE, LARGE], "others": others}
         result = pool.submit(echo, value=given).result()
         assert pool.submit(echo, cj.pack(LARGE)).result().unpack().tobytes() == others[0]
+        held = [each.data for each in pool.map(echo, map(Holder, [*others[:2], LARGE]))]
+    assert ([*map(type, held[:2])], {*map(bytes, held)}) == ([bytes, bytearray], {others[0]})
     pd.testing.assert_frame_equal(result["table"], table)
     xr.testing.assert_identical(result["dataset"], dataset)
     assert result["twice"][0] is result["twice"][1]
@@ -238,6 +250,36 @@ def test_it_works_without_any_shared_memory_or_mapping(monkeypatch):
         monkeypatch.setattr(f"codecjar.transport.{name}", refuse)
         with new_pool() as pool:
             check_arrays(pool)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs memfd")
+def test_a_process_that_has_run_out_of_descriptors_still_gets_its_results():
+    run_python("""
+        import contextlib, os, resource, numpy as np, codecjar as cj
+        resource.setrlimit(resource.RLIMIT_NOFILE, (99, 99))
+        with cj.ProcessPoolExecutor(1) as pool:
+            list(pool.map(abs, range(9)))
+            with contextlib.suppress(OSError):
+                while os.dup(0):
+                    pass
+            assert all(pool.submit(np.negative, np.ones(10**5)).result()[-1] == -1 for _ in range(9))
+    """)
+
+
+def test_a_fork_in_the_midst_of_calls_keeps_none_of_their_descriptors(leftovers):
+    def holds_one():
+        return any("codecjar-" in str(entry.resolve()) for entry in Path("/proc/self/fd").iterdir())
+
+    statuses = []
+    with new_pool("forkserver") as pool:
+        pool.submit(os.getpid).result()
+        calls = [pool.submit(len, LARGE[:120]) for _ in range(3000)]
+        for _ in range(20):
+            if not (child := os.fork()):
+                os._exit(holds_one())
+            statuses.append(os.waitpid(child, 0)[1])
+        list(map(futures.Future.cancel, calls))
+    assert statuses == [0] * 20
 
 
 def test_the_road_that_windows_takes(monkeypatch, tmp_path):

@@ -6,6 +6,7 @@ from collections import deque
 
 import dask.array as da
 import ml_dtypes
+import netCDF4
 import numpy as np
 import pandas as pd
 import pytest
@@ -34,6 +35,8 @@ CHANGING = {
     "bytes beside text": [b"a", "b"],
     "trailing zero": [b"a\0"],
     "dates of two units": [np.datetime64("3000-01-01"), np.datetime64(1, "ns")],
+    "packed": [cj.pack([ODD]), cj.pack([0.5])],
+    "lazy masks": [da.ma.masked_equal(da.arange(3), 1)],
     "masks": [np.ma.array([1, 2], mask=[0, 1])] * 2,
 }
 SAFE = {
@@ -72,6 +75,19 @@ def test_making_an_array_must_change_no_value(given):
 def test_other_array_likes_pack(given):
     found, expected = cj.pack(given).unpack(), np.asarray(given)
     assert (found.dtype, repr(found)) == (expected.dtype, repr(expected))
+
+
+def test_what_reads_as_a_masked_array_keeps_its_mask():
+    with netCDF4.Dataset("unsaved.nc", "w", diskless=True) as file:
+        file.createDimension("x", 3)
+        variable = file.createVariable("v", "i2", ("x",), fill_value=-1)
+        variable.scale_factor = 0.5
+        variable[:2] = [1.5, 2.5]
+        for given in variable, da.ma.masked_equal(da.from_array(np.array([1.5, 2.5, -9])), -9):
+            assert cj.pack(given).unpack().tolist() == [1.5, 2.5, None]
+            for use in cj.Pipeline().encode, cj.ArraySerde("f8").dumps, cj.share:
+                with pytest.raises(cj.ConfigError, match="mask"):
+                    use(given)
 
 
 def test_a_packed_array_weighs_what_it_holds_and_converts_to_its_values():
@@ -117,6 +133,8 @@ def test_ml_dtypes_travel(dtype):
     found = pickle.loads(pickle.dumps(cj.pack(masked))).unpack()
     assert same(found.data, data)
     assert same(found.mask, masked.mask)
+    masked.fill_value = np.ones((), dtype)
+    assert pickle.loads(cj.dumps(masked)).fill_value == masked.fill_value
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)

@@ -159,7 +159,17 @@ def test_an_expired_reference_is_an_error_of_the_task_and_hangs_no_pool(leftover
     near, far = multiprocessing.Pipe()
     near.send(cj.share(DATA))
     result = far.recv()
-    for use in np.asarray, np.sum, len, pickle.dumps, lambda a: a[0], lambda a: 1 + a, lambda a: a.shape:
+    for use in (
+        np.asarray,
+        np.sum,
+        len,
+        abs,
+        float,
+        pickle.dumps,
+        lambda a: a[0],
+        lambda a: 1 + a,
+        lambda a: a.shape,
+    ):
         with pytest.raises(cj.ConfigError, match="has expired"):
             use(result)
 

@@ -89,6 +89,10 @@ def _compression(codec: Any, spec: ArraySpec) -> dict[str, Any]:
     if isinstance(codec, Zlib | GZip):
         return {"compression": "gzip", "compression_opts": codec.level}
     plugin = library("hdf5plugin>=5", "hdf5")
+    name = "bzip2" if isinstance(codec, BZ2) else codec.codec_name
+    # After `import netCDF4`, h5py finds that library's plugins first, and cannot use them all.
+    if plugin.get_config().registered_filters.get(name) == "unknown":
+        plugin.register(name, force=True)
     if isinstance(codec, Zstd):
         # The filter takes its level unsigned. Before hdf5plugin 7, its class refuses a negative one.
         return {"compression": plugin.ZSTD_ID, "compression_opts": ((codec.level or 3) % 2**32,)}

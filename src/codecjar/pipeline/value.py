@@ -20,7 +20,7 @@ from codecjar.codecs.plan import NEW_DATA
 from codecjar.errors import ConfigError
 from codecjar.pipeline.binding import bind
 from codecjar.pipeline.chain import Chain
-from codecjar.spec import Array, ArraySpec, Bytes
+from codecjar.spec import Array, ArraySpec, Bytes, parse_dtype
 
 _MOST_CHAINS = 64
 
@@ -61,14 +61,16 @@ class Pipeline:
             DataLossError: A value would not come back.
         """
         if type(array) is not np.ndarray:
-            if isinstance(array, np.ndarray) and np.any(getattr(array, "mask", False)):
+            array = as_array(array, "a pipeline")
+            if np.any(getattr(array, "mask", False)):
                 raise ConfigError("a pipeline would drop this array's mask: encode array.filled(value)")
-            array = np.asarray(as_array(array, "a pipeline"))
+            array = np.asarray(array)
         if spec is not None and type(spec) is not ArraySpec:
             spec = ArraySpec.of(spec)
-        key = array.shape, array.dtype, spec
         encoders: dict[Any, Chain] = self._encoders  # type: ignore[attr-defined]
-        chain = encoders.get(key) or _remember(encoders, key, self._encoder(array, spec))
+        chain = encoders.get((array.shape, array.dtype, spec)) or _remember(
+            encoders, (array.shape, parse_dtype(array.dtype), spec), self._encoder(array, spec)
+        )
         data = chain.encode(array)
         return (
             data if chain.always_copies or not np.may_share_memory(array, memoryview(data)) else bytes(data)

@@ -1,13 +1,14 @@
 """Arrays without a container: NumPy's, dask's and their like, and `.npy` files."""
 
 import os
+import sys
 from typing import Any
 
 import numpy as np
 
 from codecjar._array_likes import as_array
 from codecjar.errors import ConfigError, CorruptDataError
-from codecjar.sources.variables import Contents, Region, Storage, Variable
+from codecjar.sources.variables import Contents, Region, Storage, Variable, slabs
 from codecjar.spec import Array
 
 
@@ -46,8 +47,11 @@ def _mark_for(array: Any) -> Any:
 
 
 def computed(values: Any) -> Any:
-    """Compute a dask array in this thread: the tools have threads and workers of their own."""
-    return values.compute(scheduler="synchronous") if hasattr(values, "__dask_graph__") else values
+    """Compute a dask array in this thread, as the tools have their own, unless a cluster holds its parts."""
+    if not hasattr(values, "__dask_graph__"):
+        return values
+    is_persisted = "distributed" in sys.modules and sys.modules["distributed"].futures_of(values)
+    return values.compute(scheduler=None if is_persisted else "synchronous")
 
 
 def stored_dtype(array: Any) -> np.dtype[Any]:
@@ -71,6 +75,7 @@ def of_npy(path: str) -> Contents:
 
     # A mapping for each read, since what has been read through one counts as memory in use.
     first, storage = mapped(), Storage("NumPy", nbytes=os.path.getsize(path), has_attributes=False)
+    chunks = slabs(first.shape[::-1], first.itemsize)[::-1] if first.flags.fnc else None
     return Contents(
-        {"": Variable(first.shape, first.dtype, lambda at: np.array(mapped()[(*at, ...)]), storage)}
+        {"": Variable(first.shape, first.dtype, lambda at: np.array(mapped()[(*at, ...)]), storage, chunks)}
     )

@@ -12,7 +12,7 @@ import numpy as np
 from codecjar._libraries import library
 from codecjar.errors import CodecError, ConfigError, CorruptDataError, MissingDependencyError
 from codecjar.sources.arrays import computed, stored_dtype
-from codecjar.sources.hdf5 import stored_sizes
+from codecjar.sources.hdf5 import sizes_and_problems
 from codecjar.sources.variables import Contents, Region, Storage, Variable
 from codecjar.spec import Array
 from codecjar.stores.place import join
@@ -91,10 +91,10 @@ def _as_stored(variable: Any, storage: Storage, path: str | None = None) -> Vari
 
 
 def of_netcdf(path: str) -> Contents:
-    xarray, _ = library(_XARRAY, "netcdf"), library("netCDF4", "netcdf")
+    xarray = library(_XARRAY, "netcdf")
     off = "mask_and_scale", "decode_times", "decode_timedelta", "concat_characters", "decode_coords", "cache"
     options = {"engine": "netcdf4", "create_default_indexes": False, **dict.fromkeys(off, False)}
-    with _blaming(None, path), warnings.catch_warnings():
+    with _blaming(None, path), warnings.catch_warnings(), _without_chunk_cache():
         warnings.simplefilter("ignore")  # of a variable that has one dimension twice, say
         datasets = xarray.open_groups(path, **options)
 
@@ -102,22 +102,36 @@ def of_netcdf(path: str) -> Contents:
         for dataset in datasets.values():
             dataset.close()
 
-    contents, sizes = Contents({}, {}, close), dict[str, int]()
+    contents, stored = Contents({}, {}, close), dict[str, tuple[int | None, str | None]]()
     with open(path, "rb") as file:
         is_classic = file.read(3) == b"CDF"
     with suppress(ImportError, OSError):
-        sizes = {} if is_classic else stored_sizes(path)
+        stored = {} if is_classic else sizes_and_problems(path)
     for group, dataset in datasets.items():
         contents.groups[group := group.strip("/")] = dataset.attrs
         for name, variable in dataset.variables.items():
             codecs = tuple(each for each in _FILTERS if variable.encoding.get(each))
-            nbytes = variable.nbytes if is_classic else sizes.get(join(group, name))
+            nbytes, problem = stored.get(join(group, name), (variable.nbytes if is_classic else None, None))
             storage = Storage("NetCDF", codecs, nbytes, bool({"zlib", "bzip2", "fletcher32"} & set(codecs)))
-            contents.variables[join(group, name)] = _as_stored(variable, storage, path)
+            contents.variables[join(group, name)] = replace(
+                _as_stored(variable, storage, path), problem=problem
+            )
     if is_classic and (problem := _cut_short(path, datasets["/"].nbytes)):
         close()
         raise CorruptDataError(problem)
     return contents
+
+
+@contextmanager
+def _without_chunk_cache() -> Iterator[None]:
+    """We read each chunk once, and netCDF would keep up to 64 MiB of every variable that is opened now."""
+    netcdf = library("netCDF4", "netcdf")
+    before = netcdf.get_chunk_cache()
+    netcdf.set_chunk_cache(0)
+    try:
+        yield
+    finally:
+        netcdf.set_chunk_cache(*before)
 
 
 def _cut_short(path: str, nbytes: int) -> str | None:

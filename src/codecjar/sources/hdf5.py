@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from codecjar._libraries import library
-from codecjar.errors import CorruptDataError, MissingDependencyError
+from codecjar.errors import ConfigError, CorruptDataError, MissingDependencyError
 from codecjar.sources.variables import Contents, Region, Storage, Variable
 from codecjar.spec import Array
 
@@ -25,12 +26,13 @@ def is_netcdf(path: str) -> bool:
         return bool(file.visititems(lambda _, item: "_Netcdf4Dimid" in item.attrs or None))
 
 
-def stored_sizes(path: str) -> dict[str, int]:
-    h5py, sizes = library(_H5PY, "hdf5"), {}
+def sizes_and_problems(path: str) -> dict[str, tuple[int | None, str | None]]:
+    """Return each dataset's stored bytes, and why zarr cannot hold it."""
+    h5py, sizes = library(_H5PY, "hdf5"), dict[str, tuple[int | None, str | None]]()
 
     def note(name: str, item: Any) -> None:
         if isinstance(item, h5py.Dataset):
-            sizes[name] = item.id.get_storage_size()
+            sizes[name] = item.id.get_storage_size(), _without_counterpart(item)
 
     with h5py.File(path, "r") as file:
         file.visititems(note)
@@ -42,7 +44,7 @@ def of_hdf5(path: str) -> Contents:
     with suppress(ImportError):
         library("hdf5plugin")  # which registers its filters
     with _blaming(path):
-        file = h5py.File(path, "r")
+        file = h5py.File(path, "r", rdcc_nbytes=0)  # each chunk is read once
         contents = Contents({}, {}, file.close)
         _add(contents, file, "", (), path)
     return contents
@@ -66,15 +68,26 @@ def _attributes(item: Any) -> dict[str, Any]:
     return {name: None if isinstance(value, empty) else value for name, value in found.items()}
 
 
+def _without_counterpart(dataset: Any) -> str | None:
+    is_text = dataset.dtype.kind == "O" and library(_H5PY, "hdf5").check_string_dtype(dataset.dtype)
+    if dataset.shape is None or (dataset.dtype.hasobject and not is_text):
+        return "zarr has nothing like HDF5's references, ragged arrays and empty datasets"
+    return None
+
+
+def _stored_corners(dataset: Any) -> list[tuple[int, ...]]:
+    corners: list[tuple[int, ...]] = []
+    dataset.id.chunk_iter(lambda chunk: corners.append(chunk.chunk_offset))
+    return corners
+
+
 def _variable(dataset: Any, path: str) -> Variable:
     h5py, settings = library(_H5PY, "hdf5"), dataset.id.get_create_plist()
     filters = [settings.get_filter(index) for index in range(settings.get_nfilters())]
     names = tuple(name.decode(errors="replace").split(";")[0] or str(code) for code, _, _, name in filters)
-    dtype, problem = dataset.dtype, None
+    dtype, problem = dataset.dtype, _without_counterpart(dataset)
     is_text = dtype.kind == "O" and h5py.check_string_dtype(dtype) is not None
-    if dataset.shape is None or (dtype.hasobject and not is_text):
-        problem = "zarr has nothing like HDF5's references, ragged arrays and empty datasets"
-    elif lacking := [code for code, *_ in filters if not h5py.h5z.filter_avail(code)]:
+    if lacking := [code for code, *_ in filters if not h5py.h5z.filter_avail(code)]:
         problem = f'HDF5 lacks the filter {lacking[0]}: try pip install "codecjar[hdf5]"'
 
     def read(region: Region) -> Array:
@@ -83,6 +96,7 @@ def _variable(dataset: Any, path: str) -> Variable:
                 dataset.asstr("utf-8")[region] if is_text else dataset[region], object if is_text else None
             )
 
+    can_list = dataset.chunks and dtype.kind in "iuf" and hasattr(dataset.id, "chunk_iter")
     shape = (*(dataset.shape or ()), *dtype.shape)
     labels = tuple(axis.label or _scale_of(axis) for axis in dataset.dims) if dataset.shape else ()
     return Variable(
@@ -95,6 +109,7 @@ def _variable(dataset: Any, path: str) -> Variable:
         (*labels, *[None] * len(dtype.shape)) if any(labels) else None,
         dataset.fillvalue if dtype.kind in "iuf" else None,
         problem,
+        partial(_stored_corners, dataset) if can_list else None,
     )
 
 
@@ -107,6 +122,8 @@ def _blaming(what: str) -> Iterator[None]:
     """Turn HDF5's errors into ours. Those of the system have a number, and pass."""
     try:
         yield
+    except UnicodeDecodeError as error:
+        raise ConfigError(f"{what} holds text that is not UTF-8, as zarr's must be: {error}") from error
     except (OSError, KeyError, RuntimeError) as error:
         if getattr(error, "errno", None) or isinstance(error, MissingDependencyError):
             raise

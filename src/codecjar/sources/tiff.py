@@ -1,6 +1,8 @@
 """TIFF files: an array, or a group of them for a pyramid."""
 
+import math
 import os
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -8,7 +10,10 @@ import zarr
 
 from codecjar._libraries import library
 from codecjar.interop.tiff import TIFFFILE, open_tiff
-from codecjar.sources.variables import Contents, Storage, Variable
+from codecjar.sources.variables import Contents, Region, Storage, Variable
+from codecjar.spec import Array
+
+_LARGE_PAGE = 4 << 20
 
 
 def of_tiff(path: str) -> Contents:
@@ -16,8 +21,10 @@ def of_tiff(path: str) -> Contents:
     with library(TIFFFILE, "tiff").TiffFile(path) as file:
         page = file.pages.first
         names = (getattr(page.compression, "name", str(page.compression)).lower(),) * (page.compression != 1)
-        others = len(file.series) - 1
+        others, start, order = len(file.series) - 1, file.series[0].dataoffset, file.byteorder
     contents = of_tiff_node(node, Storage("TIFF", names, os.path.getsize(path), "deflate" in "".join(names)))
+    if not others and start is not None and "" in contents.variables:
+        contents.variables[""] = _in_slabs(contents.variables[""], path, start, order)
     if not others:
         return Contents(contents.variables, contents.groups, node.store.close)
     # Several images that are not levels of one: each gets a member of its own.
@@ -32,6 +39,19 @@ def of_tiff(path: str) -> Contents:
             {f"{number}/{name}".rstrip("/"): found for name, found in part.variables.items()}
         )
     return Contents(whole.variables, whole.groups, lambda: _close(nodes))
+
+
+def _in_slabs(whole: Variable, path: str, start: int, order: Any) -> Variable:
+    """tifffile reads an uncompressed page all at once, however large, though any part of it can be had."""
+    is_whole = start + math.prod(whole.shape) * whole.dtype.itemsize <= os.path.getsize(path)
+    if not is_whole or math.prod(whole.chunks or ()) * whole.dtype.itemsize <= _LARGE_PAGE:
+        return whole
+    dtype = whole.dtype.newbyteorder(order)
+
+    def read(region: Region) -> Array:
+        return np.array(np.memmap(path, dtype, "r", start, whole.shape)[region], whole.dtype)
+
+    return replace(whole, read=read, chunks=None)
 
 
 def _close(nodes: list[Any]) -> None:

@@ -8,9 +8,12 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from codecjar.engine.grid import grown
 from codecjar.spec import Array
 
 Region: TypeAlias = tuple[Any, ...]
+
+_SLAB_BYTES = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,7 @@ class Variable:
         read: Returns a region's values. Any thread may call it.
         chunks: The regions that are cheapest to read, if it has such.
         problem: Why it cannot be read as a zarr array, if it cannot.
+        stored_corners: Returns where each stored chunk starts, if the others hold `fill_value`.
     """
 
     shape: tuple[int, ...]
@@ -51,6 +55,7 @@ class Variable:
     dimensions: tuple[str | None, ...] | None = None
     fill_value: Any = None
     problem: str | None = None
+    stored_corners: Callable[[], list[tuple[int, ...]]] | None = None
 
 
 @dataclass(frozen=True)
@@ -60,6 +65,13 @@ class Contents:
     variables: dict[str, Variable]
     groups: dict[str, Mapping[str, Any]] = field(default_factory=dict)
     close: Callable[[], None] = lambda: None
+
+
+def slabs(shape: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
+    """Return chunks for an array that has none: of equal size, and contiguous in C order."""
+    lengths = [max(length, 1) for length in shape]
+    edges = grown((1,) * len(shape), lengths, max(itemsize, 1), _SLAB_BYTES)
+    return tuple(-(-length // -(-length // edge)) for length, edge in zip(lengths, edges, strict=True))
 
 
 def as_json(value: Any) -> Any:

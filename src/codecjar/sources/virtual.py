@@ -10,10 +10,10 @@ import zarr
 
 from codecjar import _zarr_compat as compat
 from codecjar.codecs.marks import marks_of
-from codecjar.engine.grid import every_cell, grown
+from codecjar.engine.grid import every_cell
 from codecjar.errors import ConfigError
 from codecjar.pipeline.steps import RawBytes, VariableLength
-from codecjar.sources.variables import Contents, Variable, as_json, spelt_mark
+from codecjar.sources.variables import Contents, Variable, as_json, slabs, spelt_mark
 from codecjar.spec import ArraySpec, Bytes, little_endian
 from codecjar.stores.computed import ComputedStore
 from codecjar.stores.place import join
@@ -21,7 +21,6 @@ from codecjar.stores.place import join
 PROBLEM = "codecjar_cannot_read"
 """The field of an array's metadata that says why it cannot be read."""
 
-_CHUNK_BYTES = 1 << 20
 _CHUNK_KEY = re.compile(r"(?:(.*)/)?c((?:/\d+)*)", re.DOTALL)
 
 
@@ -96,12 +95,9 @@ class VirtualStore(ComputedStore):
 
 
 def _chunks_of(variable: Variable) -> tuple[int, ...]:
-    """Return its own chunks, or else equal slabs that are contiguous in C order."""
-    shape = [max(length, 1) for length in variable.shape]
-    if variable.chunks is not None:
-        return tuple(max(1, min(edge, length)) for edge, length in zip(variable.chunks, shape, strict=True))
-    edges = grown((1,) * len(shape), shape, max(variable.dtype.itemsize, 1), _CHUNK_BYTES)
-    return tuple(-(-length // -(-length // edge)) for length, edge in zip(shape, edges, strict=True))
+    if variable.chunks is None:
+        return slabs(variable.shape, variable.dtype.itemsize)
+    return tuple(max(1, min(pair)) for pair in zip(variable.chunks, variable.shape, strict=True))
 
 
 def _packed(dtype: np.dtype[Any]) -> np.dtype[Any]:

@@ -45,12 +45,13 @@ class Budget:
             raise ConfigError(f'max_memory must be a number of bytes, or text such as "2GB", not {given!r}')
         return cls(int(nbytes), True)
 
-    def at_least(self, needed: int, reason: str) -> "Budget":
-        """Return a budget with that much, or raise if there can be none."""
+    def at_least(self, needed: int, reason: str, *, is_chosen: bool = True) -> "Budget":
+        """Return a budget with that much, or raise. `is_chosen` says that the call could ask for less."""
         most = min(self.total, _physical_memory()) if self.is_given else _physical_memory() * 3 // 4
         if needed > most:
             limit = "max_memory is" if most == self.total else "this machine can spare"
-            way_out = "choose smaller ones" + ", or raise max_memory" * (most == self.total)
+            ways = ["choose smaller ones"] * is_chosen + ["raise max_memory"] * (most == self.total)
+            way_out = ", or ".join(ways) or "use a larger machine"
             raise ConfigError(
                 f"{reason}, which needs {size_text(needed)}, and {limit} {size_text(most)}: {way_out}"
             )

@@ -14,7 +14,7 @@ from codecjar.spec import Array
 from codecjar.stores.place import Place
 from codecjar.tools import differences, ome
 from codecjar.tools.bounds import bounds_by_path, check_bounds
-from codecjar.tools.nodes import Node, readable_nodes
+from codecjar.tools.nodes import Node, readable_nodes, walk
 from codecjar.tools.report import Progress
 from codecjar.tools.running import Runner
 from codecjar.tools.stored import StoredArray
@@ -117,13 +117,23 @@ def compare_with_maps(
     check_bounds("max_error", max_error)
     with ExitStack() as stack:
         runner, given, places = Runner(executor), [first, second], dict[int, Place]()
-        nodes: dict[int, dict[str, Node]] = {}
+        walked: dict[int, list[Node]] = {}
         for side in sorted(range(2), key=lambda side: is_xarray(given[side])):
-            is_lone = any(found[""].is_array for found in nodes.values())
-            place = stack.enter_context(
+            is_lone = any(found[0].is_array for found in walked.values())
+            places[side] = stack.enter_context(
                 opened(given[side], only_values=is_lone, storage_options=storage_options)
             )
-            places[side], nodes[side] = place, {node.path: node for node in readable_nodes(place)}
+            walked[side] = list(walk(places[side]))
+        stray = [
+            node for node in walked[0] if node.is_orphan and node in walked[1]
+        ]  # as `convert` copies them
+        nodes = {
+            side: {
+                node.path: node
+                for node in readable_nodes(places[side], (each for each in found if each not in stray))
+            }
+            for side, found in walked.items()
+        }
         runner.check_reach(*places.values())
         if len({found[""].document["zarr_format"] for found in nodes.values()}) > 1:
             nodes = {

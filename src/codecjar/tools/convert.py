@@ -8,7 +8,7 @@ from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from typing import Any
 
-from codecjar.errors import ConfigError, DataLossError
+from codecjar.errors import ConfigError
 from codecjar.interop.zarr_arguments import check_format
 from codecjar.sources.opening import opened
 from codecjar.stores.place import Place
@@ -103,6 +103,7 @@ def convert(
             lengths_by_path("chunks", chunks, arrays),
             lengths_by_path("shards", shards, arrays),
             may_consolidate=icechunk_session(new) is None,
+            needs_default_keys=icechunk_session(new) is not None,
         )
         runner.check_reach(old)
         exact, bounds = must_stay_exact(nodes), {}
@@ -142,7 +143,7 @@ def convert(
 def _nodes_of(old: Place, new: Place) -> tuple[list[Node], list[Node]]:
     """Return the arrays and groups, and the folders that only look as if they held chunks."""
     found = list(walk(old))
-    orphans = [node for node in found if node.problem and node.key == node.path and not node.is_index]
+    orphans = [node for node in found if node.is_orphan]
     nodes = readable_nodes(old, [node for node in found if node not in orphans])
     if any(old.overlaps(new, node.path) for node in nodes):  # a node may be a link to somewhere else
         raise ConfigError(f"the target {new} overlaps the source: choose one outside it")
@@ -194,8 +195,8 @@ def _run(
     claim.begin()
     try:
         return {path: copy.run(claim.mode, runner, progress) for path, copy in copies.items()}
-    except DataLossError:
-        claim.abandon()
+    except BaseException as error:
+        claim.give_up(error)
         raise
 
 

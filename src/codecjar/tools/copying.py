@@ -27,6 +27,7 @@ from codecjar.tools.stored import StoredArray
 from codecjar.tools.text import size_text
 
 _BATCH_BYTES, _REMOTE_BATCH_BYTES = 2 << 20, 16 << 20
+_SAMPLED_CHUNKS = 4
 _WORTH_GROWING = 4
 """Larger blocks are faster, but in a sparse array only if they aren't many times as empty."""
 
@@ -82,10 +83,12 @@ class Copy:
         self._is_remote = source.place.is_remote or target.is_remote or temporary.is_remote
         self._same_fill = new.fill.covers(old.fill.value.reshape(1)) and not new.write_empty
         self._boxes = stored_boxes(source) if self._same_fill and planned.edges is not None else None
-        self._unit = max(old.chunk_bytes, new.chunk_bytes)
+        self._weight = _weight_of_text(source) if old.chunk_shape != new.chunk_shape else 1
+        self._unit = max(old.chunk_bytes, new.chunk_bytes) * self._weight
         name = source.path or "the array"
         reason = f"{name} has chunks of {size_text(self._unit)}"
-        self._budget = budget.at_least(task_bytes(0, self._unit, is_remote=self._is_remote), reason)
+        needed = task_bytes(0, self._unit, is_remote=self._is_remote)
+        self._budget = budget.at_least(needed, reason, is_chosen=new.chunk_bytes > old.chunk_bytes)
         if new.shard is not None:
             whole = 0 if target.folder() is not None else 2 * self._largest_shard()
             reason = (
@@ -161,7 +164,7 @@ class Copy:
         return large if self._cells_moved(large) <= _WORTH_GROWING * self._cells_moved(small) else small
 
     def _itemsize(self) -> int:
-        return max(1, self._new.chunk_bytes // math.prod(self._new.chunk_shape))
+        return max(1, self._new.chunk_bytes // math.prod(self._new.chunk_shape)) * self._weight
 
     def _occupied(self, blocks: tuple[Shape, ...]) -> list[Array | None]:
         """Return, for each stage, the blocks that hold anything. `None` stands for all."""
@@ -328,7 +331,7 @@ class Copy:
                 reader,
                 replace(target, held_bytes=max(waiting, min(self._room // 4, _BATCH_BYTES))),
                 task,
-                spare,
+                spare // self._weight,
                 self._demands.is_exact,
                 self._demands.bound,
             )
@@ -376,6 +379,19 @@ class Copy:
                     group = next(groups, None)
 
         return tasks, len(every)
+
+
+def _weight_of_text(source: StoredArray) -> int:
+    """Return how many times as large as its layout supposes an array is, by a sample. Only text can be."""
+    layout, largest = source.layout(), 0
+    if not layout.dtype.hasobject or source.edges is None:
+        return 1
+    step = 1 if source.is_vast(source.place) else -(-source.count // _SAMPLED_CHUNKS)
+    for at in itertools.islice(source.candidates(), 0, step * _SAMPLED_CHUNKS, step):
+        axes = zip(source.region(at), layout.chunk_shape, strict=True)
+        values = np.asarray(source.array[tuple(slice(axis.start, axis.start + edge) for axis, edge in axes)])
+        largest = max(largest, sum(len(each) for each in values.flat if isinstance(each, str | bytes)))
+    return 1 + 2 * largest // layout.chunk_bytes  # it passes through Python's strings too
 
 
 def _sources(boxes: Boxes, earlier: Array, edges: Shape, wanted: Array | None) -> dict[Shape, list[Shape]]:

@@ -36,6 +36,11 @@ class Node:
     def is_array(self) -> bool:
         return self.document.get("node_type") == "array" or self.key.endswith(".zarray")
 
+    @property
+    def is_orphan(self) -> bool:
+        """It is a folder whose files are named like chunks, without metadata."""
+        return self.problem is not None and self.key == self.path and not self.is_index
+
 
 def walk(place: Place, path: str = "", listed: frozenset[str] = frozenset()) -> Iterator[Node]:
     """Yield the node at `path`, then all below it. `listed` holds the paths in consolidated metadata."""

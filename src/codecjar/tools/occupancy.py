@@ -12,8 +12,8 @@ from codecjar._threads import in_batches
 from codecjar.engine.grid import spread_boxes
 from codecjar.errors import in_chunk
 from codecjar.pipeline.shard import ABSENT, Shard
+from codecjar.sources.virtual import VirtualStore
 from codecjar.spec import Array
-from codecjar.stores.computed import ComputedStore
 from codecjar.tools.stored import StoredArray
 
 _MANY_CHUNKS, _MANY_BYTES = 20_000, 1 << 30
@@ -83,11 +83,13 @@ def stored_boxes(stored: StoredArray) -> Boxes | None:
     is_vast = (
         cells // math.prod(layout.chunk_shape) >= _MANY_CHUNKS or cells * layout.dtype.itemsize >= _MANY_BYTES
     )
-    if not (is_vast and stored.edges and stored.place.can_list) or isinstance(
-        stored.place.store, ComputedStore
-    ):
+    if not (is_vast and stored.edges and stored.place.can_list):
         return None
-    if layout.shard is None or (sizes := stored.place.quick_sizes(stored.path)) is None:
+    if isinstance(store := stored.place.store, VirtualStore):
+        if (corners := store.contents.variables[stored.path].stored_corners) is None:
+            return None
+        full, thin = rows_of(corners(), len(shape)) // stored.edges, list[tuple[int, ...]]()
+    elif layout.shard is None or (sizes := stored.place.quick_sizes(stored.path)) is None:
         keys = rows_of(stored.listed_in(stored.place), len(shape))
         full, thin = (keys, []) if layout.shard is None else (keys[:0], list(tuples_of(keys)))
     else:

@@ -48,6 +48,7 @@ class Changes:
     chunks: dict[str, Lengths]
     shards: dict[str, Any]
     may_consolidate: bool
+    needs_default_keys: bool
 
 
 def plan(
@@ -61,7 +62,9 @@ def plan(
     root = nodes[0].document
     zarr_format, in_group = changes.zarr_format, not nodes[0].is_array
     for_xarray = in_group and any(
-        array.document.get("dimension_names") and IS_LEVEL not in array.document for array in arrays.values()
+        (array.document.get("dimension_names") and IS_LEVEL not in array.document)
+        or getattr(storage_of(source, path), "reader", None) in ("xarray", "NetCDF")
+        for path, array in arrays.items()
     )
     for node in nodes:
         document, own = node.document, dict[str, Any]()
@@ -70,6 +73,7 @@ def plan(
         elif (
             not any(node.path in asked for asked in (changes.codecs, changes.chunks, changes.shards))
             and storage_of(source, node.path) is None
+            and not (changes.needs_default_keys and _has_other_keys(arrays[node.path]))
             and for_zarr(document).get("codecs")
             == document.get("codecs")  # or else zarr could not open the copy
             and zarr_format == document["zarr_format"]
@@ -100,6 +104,10 @@ def plan(
     return memory
 
 
+def _has_other_keys(array: StoredArray) -> bool:
+    return array.key((0,) * len(array.grid)) != join(array.path, "c", *"0" * len(array.grid))
+
+
 def _plan_array(
     store: Any,
     stored: StoredArray,
@@ -118,7 +126,7 @@ def _plan_array(
             "order": old.order,
             "chunk_key_encoding": {"name": "v2", "separator": old.metadata.dimension_separator},
         }
-    elif same_format:
+    elif same_format and not changes.needs_default_keys:
         options["chunk_key_encoding"] = old.metadata.chunk_key_encoding
     with compat.quiet_data_types(), with_our_names():
         storage, setting = storage_of(stored.place, path), changes.codecs.get(path)

@@ -3,13 +3,15 @@
 import hashlib
 import json
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 from codecjar import _zarr_compat as compat
-from codecjar.errors import ConfigError
+from codecjar.errors import ConfigError, DataLossError
 from codecjar.stores.place import Place
 
 _MARKER = ".codecjar-convert"
+_ROOT = "zarr.json"
 
 
 def icechunk_session(place: Place) -> Any:
@@ -38,45 +40,79 @@ class Claim:
         self._has_marker = target.store.supports_deletes and self._session is None
         if target.store.read_only:
             raise ConfigError(f"the target {target} is read-only")
+        if self._session is not None:
+            _check_finite(self._documents)
         self.mode = self._mode()
 
     def _mode(self) -> str:
         target = self._target
-        marker = None if self._session is not None else target.get([_MARKER])[0]
-        if marker is not None and bytes(marker) == self.job.encode():
+        if (marker := self._marker()) == self.job:
             return "resume"
         if marker is not None:
             raise ConfigError(f"{target} holds part of another conversion: finish that, or delete it")
-        if all(key.startswith(_MARKER) for key in target.listing()):
+        if self._is_empty():
             return "new"
         present = [data and _parsed(data) for data in target.get(list(self._documents))]
         if present != list(map(_parsed, self._documents.values())):
             raise ConfigError(f"the target {target} holds other data: choose an empty one")
-        # Perhaps it is this very job, finished, or in a session that is still open, begun.
-        return "resume" if self._session is not None and self._session.has_uncommitted_changes else "compare"
+        return "compare"  # perhaps it is this very job, finished
+
+    def _marker(self) -> Any:
+        """Icechunk takes no other file, so there it is an attribute of the root."""
+        data = self._target.get([_MARKER if self._session is None else _ROOT])[0]
+        if data is None or self._session is None:
+            return None if data is None else bytes(data).decode(errors="replace")
+        return json.loads(bytes(data)).get("attributes", {}).get(_MARKER)
+
+    def _is_empty(self) -> bool:
+        target = self._target
+        if self._session is not None and target.store_path.path:  # it lists no path that isn't a node
+            return not any(target.get(list(self._documents)))
+        return all(key.startswith(_MARKER) for key in target.listing())
 
     def begin(self) -> None:
         if self.mode == "new" and self._has_marker:
             self._target.put({_MARKER: self.job.encode()})
         elif self.mode == "new" and self._session is not None:
             # Icechunk takes no chunk before its array. Nobody else sees any of it until the commit.
+            root = json.loads(self._documents[_ROOT])
+            root["attributes"] = root.get("attributes", {}) | {_MARKER: self.job}
             for key in reversed(self._documents):
-                self._target.put({key: self._documents[key]})
+                self._target.put({key: json.dumps(root).encode() if key == _ROOT else self._documents[key]})
 
-    def abandon(self) -> None:
-        """Empty the target again, if it was empty, so that a job that can never finish blocks no other."""
-        if self.mode == "new" and self._target.store.supports_deletes:
-            self._target.clear()
+    def give_up(self, error: BaseException) -> None:
+        """See to it that a job that can never finish, or has written nothing, blocks no other."""
+        if self.mode == "compare" or not self._target.store.supports_deletes:
+            return
+        if isinstance(error, DataLossError) or (isinstance(error, ConfigError) and self.mode == "new"):
+            if self._session is None:
+                self._target.clear()
+            for key in () if self._session is None else self._documents:  # an array takes its chunks along
+                self._target.put({key: None})
+        elif self._has_marker:
+            with suppress(Exception):  # the store may be what has failed
+                if self._is_empty():
+                    self._target.clear()
 
     def finish(self) -> None:
-        if self.mode == "compare" or self._session is not None:
+        if self.mode == "compare":
             return
-        for key, data in self._documents.items():
-            self._target.put({key: data})
+        for key in self._documents if self._session is None else [_ROOT]:
+            self._target.put({key: self._documents[key]})
         if self._has_marker:
             listing = self._target.listing() if self.mode == "resume" else ()
             leftovers = [key for key in listing if key.endswith(".partial") or key.startswith(f"{_MARKER}-")]
             self._target.put(dict.fromkeys([*leftovers, _MARKER]))
+
+
+def _check_finite(documents: Mapping[str, bytes]) -> None:
+    for key, data in documents.items():
+        found: list[str] = []
+        json.loads(data, parse_constant=found.append)
+        if found:
+            raise ConfigError(
+                f"Icechunk takes no attribute that is {found[0]}, as in {key!r}: change or remove it"
+            )
 
 
 def _parsed(data: Any) -> str | None:

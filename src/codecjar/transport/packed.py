@@ -20,7 +20,7 @@ from codecjar.codecs.fitting import fitting
 from codecjar.codecs.flavours import by_role
 from codecjar.errors import ConfigError
 from codecjar.pipeline.value import Pipeline, check_out
-from codecjar.spec import Array, ArraySpec, Bytes
+from codecjar.spec import Array, ArraySpec, Bytes, is_extension
 from codecjar.transport import blocks as blockwise
 from codecjar.transport.sharing import SharedArray, unshared
 
@@ -149,10 +149,7 @@ def pack(array: Any, codecs: Any = None) -> Packed:
         array = np.frombuffer(pickle.dumps(array, 5), BYTE)
         extras["pickled"] = array.size
     elif isinstance(array, np.ma.MaskedArray):
-        usual = np.array_equal(
-            array.fill_value, np.ma.zeros(0, array.dtype).fill_value
-        )  # may not fit the dtype
-        extras.update(fill_value=None if usual else array.fill_value, hard_mask=array.hardmask)
+        extras.update(fill_value=_chosen_fill_value(array), hard_mask=array.hardmask)
         if array.mask is not np.ma.nomask:
             extras["mask"] = pack(array.mask)
         array = unshared(array.data)
@@ -175,6 +172,15 @@ def pack(array: Any, codecs: Any = None) -> Packed:
     vars(packed).update(spec=spec, pipeline=pipeline, blocks=blocks, _checksums=checksums, _header=header)
     vars(packed)["_extras"] = extras
     return packed
+
+
+def _chosen_fill_value(array: Any) -> Any:
+    """Return it, or `None` for NumPy's default, which may not fit the dtype or even compare with it."""
+    if array._fill_value is None:  # asking for `fill_value` would set it
+        return None
+    default = np.ma.zeros(0, array.dtype).fill_value
+    is_comparable = is_extension(array._fill_value.dtype) == is_extension(np.asarray(default).dtype)
+    return None if is_comparable and np.array_equal(array.fill_value, default) else array.fill_value
 
 
 def _spelled(extras: dict[str, Any]) -> dict[str, Any]:

@@ -86,8 +86,8 @@ class Wrapper:
     def _stays_in_band(self, buffer: pickle.PickleBuffer) -> bool:
         if id(buffer) in self._arrays:
             self._buffers.append(self._arrays[id(buffer)][1])
-        elif buffer.raw().nbytes >= _LARGE:
-            self._buffers.append(np.frombuffer(buffer.raw(), np.uint8))
+        elif (raw := buffer.raw()).nbytes >= _LARGE and type(raw.obj) not in (bytes, bytearray):
+            self._buffers.append(np.frombuffer(raw, np.uint8))  # those two keep their type only in band
         else:
             return True
         return False

@@ -11,6 +11,7 @@ import platform
 import subprocess
 import sys
 import tempfile
+import threading
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -27,6 +28,10 @@ _JANITOR = 'exec 3<&0; (trap "" HUP INT TERM; read _ <&3; rm -rf -- "$0") &'
 
 _descriptors: set[int] = set()
 """All that this module has open. A forked child closes them, or it would keep their memory for its life."""
+_no_fork = threading.RLock()
+"""Held from opening or closing a descriptor until that set says so."""
+_held: dict[str, int] = {}
+"""This process's own segments, by name. It needs no further descriptor to use one."""
 _folders: list[str] = []
 
 
@@ -47,31 +52,42 @@ class Segment:
 
     def __init__(self, *, as_file: bool = False) -> None:
         name, self.owner = f"codecjar-{os.urandom(12).hex()}", os.getpid()
-        descriptor = None if as_file else _anonymous(name)
-        if descriptor is not None:
+        with _no_fork:
+            descriptor = None if as_file else _anonymous(name)
             path = f"/proc/{self.owner}/fd/{descriptor}"
-        else:
-            path = os.path.join(tempfile.gettempdir() if _HOLDS_FILES else _private_folder(), name)
-            descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL | _FLAGS, 0o600)
-            if not _HOLDS_FILES:
-                os.close(descriptor)
-                descriptor = None
-        if descriptor is not None:
-            _descriptors.add(descriptor)
+            if descriptor is None:
+                descriptor, path = _temporary_file(name)
+            if descriptor is not None:
+                _descriptors.add(descriptor)
+                _held[name] = descriptor
         self.address = Address(path, name, _machine())
-        self.close = weakref.finalize(self, _release, self.owner, descriptor, path)
+        self.close = weakref.finalize(self, _release, self.owner, self.address)
         self.close.atexit = False  # a pool may still be finishing its work then
 
 
-def _release(owner: int, descriptor: int | None, path: str) -> None:
+def _release(owner: int, address: Address) -> None:
     if owner != os.getpid():
         return
-    if descriptor is not None:
-        _descriptors.discard(descriptor)
-        os.close(descriptor)
+    if (descriptor := _held.pop(address.name, None)) is not None:
+        _close(descriptor)
     else:
         with suppress(OSError):
-            os.unlink(path)
+            os.unlink(address.path)
+
+
+def _close(descriptor: int) -> None:
+    with _no_fork:
+        _descriptors.discard(descriptor)
+        os.close(descriptor)
+
+
+def _temporary_file(name: str) -> tuple[int | None, str]:
+    path = os.path.join(tempfile.gettempdir() if _HOLDS_FILES else _private_folder(), name)
+    descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL | _FLAGS, 0o600)
+    if _HOLDS_FILES:
+        return descriptor, path
+    os.close(descriptor)
+    return None, path
 
 
 def _anonymous(name: str) -> int | None:
@@ -103,7 +119,7 @@ def _private_folder() -> str:
             command = ["/bin/sh", "-c", _JANITOR, folder]
             subprocess.call(command, stdin=far, stdout=quiet, stderr=quiet, cwd="/", start_new_session=True)
         except OSError:
-            _release(os.getpid(), near, folder)
+            _close(near)
             os.rmdir(folder)
             raise
         finally:
@@ -119,22 +135,26 @@ def opened(address: Address, *, writable: bool) -> Iterator[FileIO]:
     Raises:
         ConfigError: It has gone, is another user's, or is on another machine.
     """
+    if (own := _held.get(address.name)) is not None:
+        yield FileIO(own, "r+", closefd=False)
+        return
     is_anonymous = not address.path.endswith(address.name)
     try:
         # The owner may have reused the number, for a file that it would be wrong even to open.
         if is_anonymous and address.name not in os.readlink(address.path):
             raise FileNotFoundError
-        descriptor = os.open(address.path, (os.O_RDWR if writable else os.O_RDONLY) | _FLAGS)
+        with _no_fork:
+            descriptor = os.open(address.path, (os.O_RDWR if writable else os.O_RDONLY) | _FLAGS)
+            _descriptors.add(descriptor)
     except (FileNotFoundError, NotADirectoryError, ProcessLookupError, PermissionError) as error:
         raise _out_of_reach(address, error) from None
-    _descriptors.add(descriptor)
     try:
         if is_anonymous and address.name not in os.readlink(f"/proc/self/fd/{descriptor}"):
             raise _out_of_reach(address, FileNotFoundError())
         with FileIO(descriptor, "r+" if writable else "r", closefd=False) as file:
             yield file
     finally:
-        _release(os.getpid(), descriptor, "")
+        _close(descriptor)
 
 
 def _out_of_reach(address: Address, error: OSError) -> ConfigError:
@@ -160,7 +180,9 @@ def _machine() -> str:
 
 
 def _forget_parent() -> None:
+    _no_fork.release()
     _folders.clear()
+    _held.clear()
     _machine.cache_clear()
     while _descriptors:
         with suppress(OSError):
@@ -168,4 +190,6 @@ def _forget_parent() -> None:
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget_parent)
+    os.register_at_fork(
+        before=_no_fork.acquire, after_in_parent=_no_fork.release, after_in_child=_forget_parent
+    )

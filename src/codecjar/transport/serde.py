@@ -153,16 +153,7 @@ class ArraySerde:
 
     def _checked(self, given: Any) -> Array:
         given = given if self._preprocess is None else self._preprocess(given)
-        if type(given) is not ndarray and isinstance(given, np.ma.MaskedArray):
-            raise ConfigError(
-                "ArraySerde would drop this array's mask: send array.filled(value), or use pack"
-            )
-        try:
-            array: Array = np.asarray(as_array(given, "ArraySerde"))
-        except DataLossError:
-            raise
-        except ValueError as error:
-            raise ConfigError(f"ArraySerde cannot make an array of this: {error}") from error
+        array: Array = given if type(given) is ndarray else _plain_array(given)
         if array.dtype != self._dtype or (self._shape is not None and array.shape != self._shape):
             raise self._mismatch(array)
         return array
@@ -194,6 +185,18 @@ class ArraySerde:
     def __repr__(self) -> str:
         settings = (f"{name}={value!r}" for name, value in self.__getstate__().items() if value is not None)
         return f"ArraySerde({', '.join(settings)})"
+
+
+def _plain_array(given: Any) -> Array:
+    try:
+        array = as_array(given, "ArraySerde")
+    except DataLossError:
+        raise
+    except ValueError as error:
+        raise ConfigError(f"ArraySerde cannot make an array of this: {error}") from error
+    if np.ma.isMaskedArray(given) or np.ma.is_masked(array):
+        raise ConfigError("ArraySerde would drop this array's mask: send array.filled(value), or use pack")
+    return np.asarray(array)
 
 
 def _bytes_of(buffer: Any, offset: int) -> memoryview:

@@ -184,16 +184,9 @@ class _Unavailable:
     __getattr__ = __getitem__ = __iter__ = __len__ = __reduce_ex__ = __eq__ = __ne__ = _refuse
 
 
-_OPERATORS = "add sub mul matmul truediv floordiv mod pow and or xor lshift rshift"
-for _name in [
-    *_OPERATORS.split(),
-    *(f"r{each}" for each in _OPERATORS.split()),
-    "lt",
-    "le",
-    "gt",
-    "ge",
-    "neg",
-]:
+_BINARY = "add sub mul matmul truediv floordiv mod divmod pow and or xor lshift rshift"
+_OTHERS = "lt le gt ge neg pos abs invert bool int float complex index contains"
+for _name in [*_BINARY.split(), *(f"r{each}" for each in _BINARY.split()), *_OTHERS.split()]:
     setattr(_Unavailable, f"__{_name}__", _Unavailable._refuse)
 
 
