@@ -131,7 +131,7 @@ def test_a_vast_archive_takes_three_stages():
 
 
 def test_the_manuals_100_tb_are_what_a_dry_run_gives(monkeypatch):
-    monkeypatch.setattr("codecjar.tools.copying.stored_boxes", lambda _: None)  # as if it were all stored
+    monkeypatch.setattr("codecjar.tools.approach.stored_boxes", lambda _: None)  # as if it were all stored
     monkeypatch.setattr("codecjar.tools.budget._physical_memory", lambda: 2**40)
     layout = {"shape": (38_400, 18_000, 36_000), "chunks": (1, 1800, 3600), "dtype": "f4"}
     source = zarr.create_array(Watched(MemoryStore()), **layout)

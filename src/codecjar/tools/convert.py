@@ -13,11 +13,12 @@ from codecjar.interop.zarr_arguments import check_format
 from codecjar.sources.opening import opened
 from codecjar.stores.place import Place
 from codecjar.tools import ome
+from codecjar.tools.approach import Approach, Demands
 from codecjar.tools.bounds import bounds_by_path
 from codecjar.tools.budget import Budget
 from codecjar.tools.choosing import Chooser
 from codecjar.tools.conventions import must_stay_exact
-from codecjar.tools.copying import Copy, Demands
+from codecjar.tools.copying import Copy
 from codecjar.tools.extras import copy_extras
 from codecjar.tools.grids import lengths_by_path
 from codecjar.tools.intermediate import cleared_afterwards, temporary_place
@@ -122,7 +123,7 @@ def convert(
             path, setting = planned.path, changes.codecs.get(planned.path)
             is_exact = path in exact and setting is not None and not setting.is_named
             demands = Demands(setting is None, is_exact, bounds.get(path, math.inf))
-            copies[path] = Copy(arrays[path], planned, new, temporary, budget, demands)
+            copies[path] = Copy(Approach(arrays[path], planned, new, temporary, budget, demands))
         results = {path: Done() for path in copies}
         if not dry_run:
             is_staged = any(copy.needs_temporary for copy in copies.values())

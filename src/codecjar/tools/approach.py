@@ -1,0 +1,179 @@
+"""How to convert one array: the cheapest kind of job, and the blocks that fit the memory."""
+
+import itertools
+import math
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from codecjar.codecs.values import has_same_bits
+from codecjar.errors import CorruptDataError
+from codecjar.spec import Array
+from codecjar.stores.place import Place
+from codecjar.tools.budget import Budget, block_bytes, task_bytes
+from codecjar.tools.occupancy import stored_boxes
+from codecjar.tools.rechunking import Route, Shape, grid_of, route
+from codecjar.tools.stored import StoredArray
+from codecjar.tools.text import size_text
+
+_SAMPLED_CHUNKS = 4
+_WORTH_GROWING = 4
+"""Larger blocks are faster, but in a sparse array only if they aren't many times as empty."""
+
+
+@dataclass(frozen=True)
+class Demands:
+    """What is asked of one array.
+
+    Attributes:
+        keeps_codecs: Its codecs are the source's, perhaps in another format's spelling.
+        is_exact: No value may change, whatever the codecs say of themselves.
+        bound: The most that a value may change, in physical units.
+    """
+
+    keeps_codecs: bool
+    is_exact: bool
+    bound: float
+
+
+class Approach:
+    """Works out, without writing, how to make each key of the target what the source implies.
+
+    Attributes:
+        kind: `"copy"` for keys as they are, `"regroup"` for encoded chunks, `"encode"`, or `"nothing"`.
+        boxes: What the source has stored, if it is sparse.
+        route: The blocks of each stage, if values are encoded.
+        unit: The bytes of the larger of the old and the new chunks.
+        room: The most bytes of values to hold at once.
+
+    Raises:
+        ConfigError: That cannot be done within the memory.
+    """
+
+    def __init__(
+        self,
+        source: StoredArray,
+        planned: StoredArray,
+        target: Place,
+        temporary: Place,
+        budget: Budget,
+        demands: Demands,
+    ) -> None:
+        self.source, self.planned, self.place, self.temporary = source, planned, target, temporary
+        self.demands, self.budget, self.shape = demands, budget, planned.array.shape
+        self.kind, self.boxes, self.route = "nothing", None, Route((), ())
+        if not planned.count:
+            return
+        if planned.array.fill_value is None and source.array.fill_value is not None:
+            planned.write_empty_chunks()  # without a fill value, what a missing chunk holds is undefined
+        self.old, self.new = old, new = source.layout(), planned.layout()
+        self.is_remote = source.place.is_remote or target.is_remote or temporary.is_remote
+        self.same_fill = new.fill.covers(old.fill.value.reshape(1)) and not new.write_empty
+        self.boxes = stored_boxes(source) if self.same_fill and planned.edges is not None else None
+        self.weight = _weight_of_text(source) if old.chunk_shape != new.chunk_shape else 1
+        self.unit = max(old.chunk_bytes, new.chunk_bytes) * self.weight
+        name = source.path or "the array"
+        reason = f"{name} has chunks of {size_text(self.unit)}"
+        needed = task_bytes(0, self.unit, is_remote=self.is_remote)
+        self.budget = budget.at_least(needed, reason, is_chosen=new.chunk_bytes > old.chunk_bytes)
+        if new.shard is not None:
+            whole = 0 if target.folder() is not None else 2 * self._largest_shard()
+            reason = (
+                f"{name} has shards of {size_text(new.key_bytes)}"
+                + ", and only a folder takes one in parts" * bool(whole)
+            )
+            self.budget = self.budget.at_least(whole + 4 * new.shard.index_size, reason)
+        self.room = block_bytes(self.budget.total, self.unit, is_remote=self.is_remote)
+        self.kind = self._cheapest()
+        if self.kind == "encode":
+            self.route = self._best_route()
+
+    def _largest_shard(self) -> int:
+        """Return the bytes of values in the fullest one, since nothing tells how well they will compress."""
+        new = self.new
+        if self.boxes is None:
+            return (
+                math.prod(
+                    map(min, grid_of(self.shape, new.chunk_shape), grid_of(new.key_shape, new.chunk_shape))
+                )
+                * new.chunk_bytes
+            )
+        keys = self.boxes.blocks(new.chunk_shape) // grid_of(new.key_shape, new.chunk_shape)
+        return int(np.unique(keys, axis=0, return_counts=True)[1].max(initial=0)) * new.chunk_bytes
+
+    def _cheapest(self) -> str:
+        old, new, source = self.old, self.new, self.source
+        if (source.edges is None) != (self.planned.edges is None):
+            return "encode"
+        is_alike = old.chain.signature == new.chain.signature or self._reads_the_same()
+        same_keys = old.key_chain.signature == new.key_chain.signature or (
+            is_alike and old.shard is new.shard is None
+        )
+        if (
+            same_keys
+            and self.same_fill
+            and (new.shard is None or 2 * new.key_bytes <= self.room or not source.edges)
+        ):
+            return "copy"
+        is_nested = all(max(pair) % min(pair) == 0 for pair in zip(old.key_shape, new.key_shape, strict=True))
+        return "regroup" if is_alike and is_nested else "encode"
+
+    def _reads_the_same(self) -> bool:
+        """Say whether another library's codecs, spelt for the other format, read a chunk the same."""
+        old, new, source = self.old, self.new, self.source
+        if not self.demands.keeps_codecs or old.chain.is_native or old.chunk_shape != new.chunk_shape:
+            return False
+        for at in source.candidates():
+            if (data := source.place.get([source.key(at)])[0]) is not None:
+                for piece in [data] if old.shard is None else old.shard.split(data).values():
+                    try:
+                        return has_same_bits(old.chain.decode(piece), new.chain.decode(piece))
+                    except CorruptDataError:
+                        return False
+        return False
+
+    def _best_route(self) -> Route:
+        old, new = self.old, self.new
+        itemsize = self.itemsize()
+        plan = partial(
+            route,
+            self.shape,
+            old.chunk_shape,
+            new.chunk_shape,
+            new.key_shape,
+            self.room // itemsize,
+            itemsize,
+        )
+        large = plan(grow=True)
+        if self.boxes is None:
+            return large
+        small = plan(grow=False)
+        return large if self._cells_moved(large) <= _WORTH_GROWING * self._cells_moved(small) else small
+
+    def itemsize(self) -> int:
+        return max(1, self.new.chunk_bytes // math.prod(self.new.chunk_shape)) * self.weight
+
+    def occupied(self, blocks: tuple[Shape, ...]) -> list[Array | None]:
+        """Return, for each stage, the blocks that hold anything. `None` stands for all."""
+        return [None if self.boxes is None else self.boxes.blocks(edges) for edges in blocks]
+
+    def _cells_moved(self, candidate: Route) -> int:
+        found = zip(self.occupied(candidate.blocks), candidate.blocks, strict=True)
+        return sum(self.count(rows, edges) * math.prod(edges) for rows, edges in found)
+
+    def count(self, rows: Array | None, edges: Shape) -> int:
+        return math.prod(grid_of(self.shape, edges)) if rows is None else len(rows)
+
+
+def _weight_of_text(source: StoredArray) -> int:
+    """Return how many times as large as its layout supposes an array is, by a sample. Only text can be."""
+    layout, largest = source.layout(), 0
+    if not layout.dtype.hasobject or source.edges is None:
+        return 1
+    step = 1 if source.is_vast(source.place) else -(-source.count // _SAMPLED_CHUNKS)
+    for at in itertools.islice(source.candidates(), 0, step * _SAMPLED_CHUNKS, step):
+        axes = zip(source.region(at), layout.chunk_shape, strict=True)
+        values = np.asarray(source.array[tuple(slice(axis.start, axis.start + edge) for axis, edge in axes)])
+        largest = max(largest, sum(len(each) for each in values.flat if isinstance(each, str | bytes)))
+    return 1 + 2 * largest // layout.chunk_bytes  # it passes through Python's strings too
