@@ -54,7 +54,7 @@ def on_dask(workers):
         import distributed
 
         client = distributed.Client(
-            n_workers=workers, threads_per_worker=1, host="127.0.0.1", dashboard_address=None
+            n_workers=workers, threads_per_worker=1, host="127.0.0.1", dashboard_address="127.0.0.1:0"
         )
         client.run(warm_up)
         return ours(source, target, client)

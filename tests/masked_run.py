@@ -26,7 +26,7 @@ def load(source):
 def main(source, folder):
     dataset = load(source)
     assert dataset.tos.isnull().any()
-    with Client(n_workers=2, threads_per_worker=1, host="127.0.0.1", dashboard_address=None):
+    with Client(n_workers=2, threads_per_worker=1, host="127.0.0.1", dashboard_address="127.0.0.1:0"):
         for zarr_format in 2, 3:
             for codec in cj.BitRound(10), cj.Quantize(1), cj.ZFPY(tolerance=0.05):
                 path = Path(folder, f"{codec.codec_name}{zarr_format}")

@@ -51,7 +51,9 @@ def workers(engine):
     if engine == "dask":
         from distributed import Client
 
-        with Client(n_workers=2, threads_per_worker=2, host="127.0.0.1", dashboard_address=None) as client:
+        with Client(
+            n_workers=2, threads_per_worker=2, host="127.0.0.1", dashboard_address="127.0.0.1:0"
+        ) as client:
             yield lambda function, items: client.gather(
                 [client.submit(function, tuple(item), pure=False) for item in items]
             )

@@ -13,7 +13,7 @@ def main():
     data = np.random.default_rng(0).normal(280, 5, (400, 300)).astype("float32")
     with (
         tempfile.TemporaryDirectory() as folder,
-        Client(n_workers=2, host="127.0.0.1", dashboard_address=None),
+        Client(n_workers=2, host="127.0.0.1", dashboard_address="127.0.0.1:0"),
     ):
         array = cj.create_array(
             folder,

@@ -39,7 +39,12 @@ def archive(store, **options):
 
 @pytest.fixture(scope="module")
 def client():
-    options = {"n_workers": 2, "threads_per_worker": 1, "host": "127.0.0.1", "dashboard_address": None}
+    options = {
+        "n_workers": 2,
+        "threads_per_worker": 1,
+        "host": "127.0.0.1",
+        "dashboard_address": "127.0.0.1:0",
+    }
     with distributed.Client(**options, set_as_default=False) as client:
         yield client
 
@@ -66,13 +71,14 @@ def test_all_three_tools(kind, on_s3, request, tmp_path):
     )
     archive(old, **options)
     options["executor"], seen = request.getfixturevalue(kind), []
+    series = SERIES | {"max_memory": "900kB"} if on_s3 else SERIES  # fewer pieces, as the server is slow
     report = cj.convert(
         old,
         new,
         codecs=cj.BitRound(12),
         temp_store=between if on_s3 else None,
         progress=lambda *each: seen.append(each),
-        **SERIES,
+        **series,
         **options,
     )
     assert (report.chunks, len(report.changes["t"].stages), seen[-1], seen) == (
@@ -87,7 +93,7 @@ def test_all_three_tools(kind, on_s3, request, tmp_path):
     assert cj.verify(new, complete=True, **options) == cj.Report(1, 20, unprotected=("t",), complete=True)
     assert (
         cj.convert(
-            old, new, codecs=cj.BitRound(12), temp_store=between if on_s3 else None, **SERIES, **options
+            old, new, codecs=cj.BitRound(12), temp_store=between if on_s3 else None, **series, **options
         ).resumed
         == 20
     )

@@ -125,7 +125,7 @@ def test_any_pool_on_this_machine_can_use_it(leftovers):
 def test_dask_and_joblib_can_use_it():
     shared = cj.share(field((2000, 200)))
     expected = describe(shared)
-    with distributed.Client(n_workers=1, host="127.0.0.1", dashboard_address=None) as client:
+    with distributed.Client(n_workers=1, host="127.0.0.1", dashboard_address="127.0.0.1:0") as client:
         assert client.submit(describe, shared).result() == expected
     assert joblib.Parallel(2)([joblib.delayed(describe)(shared)]) == [expected]
     joblib.externals.loky.get_reusable_executor().shutdown()
