@@ -9,6 +9,7 @@ import pickle
 import sys
 from pathlib import Path
 
+import ml_dtypes
 import numpy as np
 import zarr
 
@@ -79,8 +80,57 @@ PACKED = [
 ]
 SERDE = cj.ArraySerde("f8", pool=cj.ArrayPool(max_size=3))
 
+# Since 0.2.0
+CODES = {"encode": [["NaN", -32768]], "decode": [[-32768, "NaN"]]}
+GAPS, COUNTS = np.where(NUMBERS > 20, np.nan, NUMBERS).astype("f4"), (NUMBERS * 4).astype("u2")
+LATER_ARRAYS = {
+    "sperr": (NUMBERS, [cj.SPERR(0.01), cj.CRC32C()], (2, 3)),
+    "jpegxl": (COUNTS, [cj.JpegXL(5)], (2, 3)),
+    "axis_delta": (COUNTS, [cj.AxisDelta(0), cj.Zstd()], (2, 3)),
+    "cast_value": (GAPS, [cj.ScaleOffset(0, 4), cj.CastValue("int16", scalar_map=CODES)], (3,)),
+    "bitpack": (COUNTS, [cj.Reshape([-1]), cj.BitPack(last_bit=6)], (3,)),
+}
+LATER_STORES = {
+    f"{name}-{zarr_format}.zarr": (data, codecs, zarr_format)
+    for name, (data, codecs, formats) in LATER_ARRAYS.items()
+    for zarr_format in formats
+}
+BFLOAT = NUMBERS.astype(ml_dtypes.bfloat16)
+LATER_VALUES = [
+    *(cj.Pipeline(codecs) for _, codecs, _ in LATER_ARRAYS.values()),
+    cj.ArraySpec(3, ml_dtypes.bfloat16, 1.5),
+    cj.ArraySerde(ml_dtypes.float8_e5m2),
+]
+
+
+def write_later(folder):
+    handles = {}
+    for name, (data, codecs, zarr_format) in LATER_STORES.items():
+        arguments = cj.zarr_kwargs(codecs, data, zarr_format=zarr_format, chunks=data.shape)
+        for store in folder / name, {}:
+            array = cj.create_array(store, data=data, zarr_format=zarr_format, **arguments)
+        handles[name] = cj.open_array(array.store, cache_bytes=9999)
+    report = cj.convert(NUMBERS, copy := {}, codecs=cj.Quantize(0))
+    results = report, cj.compare(NUMBERS, copy), cj.info(copy), cj.suggest_all(copy)
+    later = LATER_VALUES, handles, results, cj.pack(BFLOAT), cj.ArraySerde(BFLOAT.dtype).dumps(BFLOAT)
+    (folder / "later.pickle").write_bytes(pickle.dumps(later))
+
+
+def check_later(folder):
+    values, handles, results, packed, message = pickle.loads((folder / "later.pickle").read_bytes())
+    assert values == LATER_VALUES
+    for name, (data, _, _) in LATER_STORES.items():
+        for array in handles[name], cj.open_array(folder / name, mode="r"):
+            np.testing.assert_allclose(array[...], data, rtol=0, atol=0.01 * ("sperr" in name), strict=True)
+    report, comparison, listed, choices = results
+    assert report.changes[""].max_error == comparison.arrays[""].max_error == 0.5
+    assert (report.changes[""].stages[0].tasks, listed[""].shape, choices[""].error) == (1, NUMBERS.shape, 0)
+    for array in packed.unpack(), cj.ArraySerde(BFLOAT.dtype).loads(message):
+        assert (array.dtype, array.tolist()) == (BFLOAT.dtype, BFLOAT.tolist())
+
 
 def write(folder):
+    write_later(folder)
     (folder / "packed.pickle").write_bytes(
         pickle.dumps([*map(cj.pack, PACKED), cj.pack(NUMBERS, VALUES[-4])])
     )
@@ -107,6 +157,8 @@ def check(folder):
     def load(name):
         return pickle.loads((folder / f"{name}.pickle").read_bytes())
 
+    if not folder.name.startswith("0.1.0"):
+        check_later(folder)
     assert load("values") == VALUES
     for packed, array in zip(load("packed"), [*PACKED, NUMBERS], strict=True):
         assert (packed.unpack().dtype, packed.unpack().tolist()) == (array.dtype, array.tolist())
