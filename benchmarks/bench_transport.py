@@ -1,4 +1,4 @@
-"""`pack` beside blosc2, `ArraySerde` beside pickle and a pipe, and where `ArrayPool` pays."""
+"""`pack` beside pickle and blosc2, `ArraySerde` beside pickle and a pipe, and where `ArrayPool` pays."""
 
 import multiprocessing
 import pickle
@@ -13,24 +13,28 @@ from harness import MIB, NAMES, enlarged, extra_memory, options, race, row
 
 
 def packing(args):
-    row("32 MiB of", "pack, ms", "blosc2, ms", "blosc2 ÷ pack", "Size ÷ blosc2's", header=True)
+    ways = {
+        "plain pickle": (np.asarray, np.asarray),
+        "pack": (cj.pack, cj.Packed.unpack),
+        "blosc2": (blosc2.pack_array2, blosc2.unpack_array2),
+    }
+    cells, pays = {way: [] for way in ways}, []
     for name in NAMES:
         data = enlarged(np.load(args.data / f"{name}.npy"), 32 * MIB)
-        ways = {"ours": (cj.pack, cj.Packed.unpack), "theirs": (blosc2.pack_array2, blosc2.unpack_array2)}
         trips = {
             key: lambda way=way, data=data: way[1](pickle.loads(pickle.dumps(way[0](data), 5)))
             for key, way in ways.items()
         }
-        times, sizes = (
-            race(trips, args.rounds, least=0),
-            [len(pickle.dumps(way[0](data))) for way in ways.values()],
-        )
-        row(
-            name,
-            *(f"{1000 * value:.0f}" for value in times.values()),
-            times["theirs"] / times["ours"],
-            sizes[0] / sizes[1],
-        )
+        times = race(trips, args.rounds, least=0)
+        sizes = {key: len(pickle.dumps(way[0](data))) for key, way in ways.items()}
+        for way in ways:
+            cells[way].append(f"{1000 * times[way]:.0f} ms, {sizes[way] / MIB:.2f} MiB")
+        saved, spent = sizes["plain pickle"] - sizes["pack"], times["pack"] - times["plain pickle"]
+        pays.append(f"{saved / spent / 1e6:,.0f} MB/s" if spent > 0 else "any speed")
+    row("32 MiB by", *NAMES, header=True)
+    for way in ways:
+        row(way, *cells[way])
+    row("pack beats plain pickle on a link below", *pays)
     print()
     row("MiB", "Extra MiB to pack", "Extra MiB to unpack", header=True)
     for size in 32, 320:
