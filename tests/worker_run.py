@@ -65,9 +65,15 @@ def workers(engine):
             "localhost": {"runtime": sys.executable},
         }
         with lithops.FunctionExecutor(config=config, log_level="ERROR") as executor:
-            yield lambda function, items: executor.get_result(
-                executor.map(function, [(item,) for item in items]), show_progressbar=False
-            )
+
+            def run(function, items):
+                # lithops starts no workers for a job that comes before the last one's thread has ended.
+                if last := executor.compute_handler.job_manager:
+                    last.join()
+                calls = executor.map(function, [(item,) for item in items])
+                return executor.get_result(calls, show_progressbar=False)
+
+            yield run
     elif engine.endswith("pool"):
         with multiprocessing.get_context(engine.split()[0]).Pool(2) as pool:
             yield pool.map

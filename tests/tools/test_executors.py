@@ -101,17 +101,21 @@ def test_all_three_tools(kind, on_s3, request, tmp_path):
 
 @pytest.mark.parametrize("on_s3", [False, True])
 def test_lithops(on_s3, request, tmp_path):
+    """In a folder, each job also comes while lithops takes the last one's thread to be running."""
     options = s3_options(request.getfixturevalue("s3")) if on_s3 else None
     old, new = (f"s3://bucket/{tmp_path.name}/{name}" if on_s3 else str(tmp_path / name) for name in "ab")
     archive(old, storage_options=options)
     source = """
-        import json, os, sys, tempfile
+        import json, os, sys, tempfile, threading
         old, new, options, folder = sys.argv[1:]
         tempfile.tempdir = os.environ["TMPDIR"] = folder
         import lithops, codecjar as cj
         config = {"lithops": {"backend": "localhost", "storage": "localhost"}}
         config["localhost"] = {"runtime": sys.executable}
         with lithops.FunctionExecutor(config=config, log_level="ERROR") as executor:
+            if options == "null":
+                assert executor.compute_handler.job_manager is None
+                executor.compute_handler.job_manager = threading.current_thread()
             more = {"executor": executor, "storage_options": json.loads(options)}
             report = cj.convert(old, new, chunks=(-1, 20, 25), max_memory="800kB", **more)
             found = cj.verify(new, **more) if options != "null" else cj.compare(old, new, **more)

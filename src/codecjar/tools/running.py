@@ -119,6 +119,7 @@ class Runner:
         executor = self._executor
         while some := list(itertools.islice(tasks, _LITHOPS_IN_FLIGHT)):
             calls = executor.map(_run_for_lithops, [(job, task) for task in some])
+            _start_idle_localhost(executor)
             outcomes = executor.get_result(calls, show_progressbar=False)
             sent = set(map(id, calls))
             executor.futures[:] = [call for call in executor.futures if id(call) not in sent]
@@ -126,6 +127,16 @@ class Runner:
                 if isinstance(outcome, BaseException):
                     raise outcome
                 yield from outcome
+
+
+def _start_idle_localhost(executor: Any) -> None:
+    """lithops' localhost mode starts no workers for a job that comes before the last one's thread has ended.
+
+    The job would then wait for ever.
+    """
+    environment = getattr(getattr(executor, "compute_handler", None), "env", None)
+    if environment is not None and getattr(environment, "consumer_threads", None) == []:
+        environment.start()
 
 
 def _in_threads(job: Callable[[T], R], items: Iterator[T], at_once: int) -> Iterator[R]:
