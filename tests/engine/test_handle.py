@@ -174,6 +174,7 @@ def test_missing_chunks_and_rectilinear_grids(engine):
         array.with_config({"read_missing_chunks": False})[...]
 
 
+@pytest.mark.filterwarnings("ignore:The Pickle codec is deprecated")
 def test_a_refusal_to_unpickle_stays_in_force(engine):
     array = engine.create_array({}, data=np.arange(3), zarr_format=2, filters=[numcodecs.Pickle()])
     with pytest.raises(PICKLE_REFUSALS):
@@ -249,3 +250,23 @@ def test_an_open_group_can_be_made_read_only_and_requires_arrays_with_any_codec(
         )
     with pytest.raises(ValueError, match="read-only"):
         cj.open_group(group, mode="r")["a"][0] = 9
+
+
+@pytest.mark.parametrize("dtype", ["S3", "V3"])
+def test_bytes_of_a_fixed_length_through_vlen_bytes(engine, dtype):
+    data = np.array([b"abc", b"d\0\0", b"\0e\0", b"fgh", b"i"], dtype)
+    array = engine.create_array(store := {}, data=data, chunks=(2,), serializer=zarr.codecs.VLenBytesCodec())
+    array[2] = data[2] = data[1]
+    np.testing.assert_array_equal(array[...], data, strict=True)
+    np.testing.assert_array_equal(zarr.open_array(store)[...], data, strict=True)
+
+
+@pytest.mark.skipif(not hasattr(zarr.storage, "URLPipeline"), reason="needs zarr 3.5")
+def test_a_url_pipeline_is_a_store_for_handles_and_tools(tmp_path):
+    old, new = (zarr.storage.URLPipeline.from_url(f"{(tmp_path / name).as_uri()}|zarr3:x") for name in "ab")
+    with pytest.raises(FileNotFoundError):
+        cj.verify(old)
+    assert not list(tmp_path.iterdir())
+    cj.create_array(old, data=np.arange(9), compressors=cj.Zstd())
+    cj.convert(old, new, chunks=2)
+    assert (cj.compare(old, new).ok, cj.verify(new).chunks, cj.open_array(new)[8]) == (True, 5, 8)

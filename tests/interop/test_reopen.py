@@ -9,8 +9,12 @@ import numpy as np
 import pytest
 import tifffile
 import zarr
+from zarr.abc.store import OffsetByteRequest, RangeByteRequest, SuffixByteRequest
+from zarr.core.buffer import default_buffer_prototype
+from zarr.core.sync import sync
 
 import codecjar as cj
+from codecjar.sources.opening import opened
 
 from support import needs_posix, run_python
 from tasks import open_logged, read_row
@@ -89,6 +93,26 @@ def test_a_tiff_is_a_picklable_read_only_array(options, tmp_path):
     np.testing.assert_array_equal(cj.open_tiff(tmp_path / "a.tif", key=1)[60:, 5], IMAGE[1, 60:, 5])
     with pytest.raises(ValueError, match="read-only"):
         array[0] = 1
+
+
+@pytest.mark.parametrize("kind", ["tifffile", "open_tiff", "another source"])
+def test_stores_that_make_whole_chunks_give_ranges(kind, tmp_path):
+    tifffile.imwrite(path := str(tmp_path / "a.tif"), IMAGE[0], tile=(16, 16))
+    with opened(IMAGE[0]) as place, cj.ReopenStore(tifffile.imread, (path,), {"aszarr": True}) as plain:
+        store = {"tifffile": plain, "open_tiff": cj.open_tiff(path).store, "another source": place.store}[
+            kind
+        ]
+        array = zarr.open_array(store, mode="r")
+        np.testing.assert_array_equal(array[17:19, 3], IMAGE[0, 17:19, 3])
+        key, prototype = array.metadata.encode_chunk_key((0, 0)), default_buffer_prototype()
+        whole = sync(store.get(key, prototype)).to_bytes()
+        for wanted, part in [
+            (RangeByteRequest(3, 9), whole[3:9]),
+            (OffsetByteRequest(5), whole[5:]),
+            (SuffixByteRequest(4), whole[-4:]),
+            (SuffixByteRequest(len(whole) + 1), whole),
+        ]:
+            assert sync(store.get(key, prototype, wanted)).to_bytes() == part
 
 
 def test_series_and_pyramids(tmp_path):

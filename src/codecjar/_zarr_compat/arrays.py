@@ -3,11 +3,25 @@
 from collections.abc import Callable
 from typing import Any
 
+import zarr.storage
 from zarr.codecs._v2 import V2Codec
 from zarr.core.chunk_key_encodings import DefaultChunkKeyEncoding, V2ChunkKeyEncoding
 from zarr.core.common import parse_shapelike
 from zarr.core.sync import sync
 from zarr.storage import WrapperStore
+from zarr.storage._utils import _normalize_byte_range_index
+
+
+def part_of(whole: Any, byte_range: Any) -> Any:
+    """Answer a request for a range from all of a key's buffer, or with `None` if there is none."""
+    if whole is None or byte_range is None:
+        return whole
+    start, stop = _normalize_byte_range_index(whole, byte_range)
+    return whole[max(start, 0) : stop]
+
+
+def is_url_pipeline(thing: Any) -> bool:
+    return isinstance(thing, getattr(zarr.storage, "URLPipeline", ()))
 
 
 def regular_chunk_shape(chunk_grid: Any) -> tuple[int, ...] | None:

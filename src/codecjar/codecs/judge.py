@@ -22,7 +22,7 @@ from codecjar.codecs.values import integer_range
 from codecjar.errors import CodecError, ConfigError
 from codecjar.spec import ArraySpec, little_endian
 
-_STRINGS = {VLenUTF8Codec: ("vlen-utf8", "OTU"), VLenBytesCodec: ("vlen-bytes", "OS")}
+_STRINGS = {VLenUTF8Codec: ("vlen-utf8", "OTU"), VLenBytesCodec: ("vlen-bytes", "OSV")}
 
 
 def judge(
@@ -230,7 +230,7 @@ class _Walk:
         dtype = source.spec.dtype
         if type(codec) in _STRINGS or (codec is None and dtype.kind == "T"):
             name, kinds = _STRINGS.get(type(codec), _STRINGS[VLenUTF8Codec])
-            if dtype.kind not in kinds:
+            if dtype.kind not in kinds or dtype.names:
                 raise ConfigError(f"{name} needs strings, not {dtype}: leave it out", codec=name)
             return Stage(codec, source, source.serialised(None))
         if dtype.hasobject:

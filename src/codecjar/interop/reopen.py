@@ -9,12 +9,13 @@ import os
 import pickle
 import threading
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from typing import Any, Self
 
 from zarr.abc.store import Store
 from zarr.storage import ZipStore
 
+from codecjar import _zarr_compat as compat
 from codecjar._threads import run_coroutine
 from codecjar.errors import ConfigError
 
@@ -185,7 +186,11 @@ class ReopenStore(Store):
 
     async def get(self, key: str, prototype: Any, byte_range: Any = None) -> Any:
         async with self._store() as store:
-            return await store.get(key, prototype, byte_range)
+            if byte_range is not None:
+                # zarr asks for parts of uncompressed chunks, and some stores, as tifffile's, have no ranges.
+                with suppress(NotImplementedError):
+                    return await store.get(key, prototype, byte_range)
+            return compat.part_of(await store.get(key, prototype), byte_range)
 
     async def get_partial_values(self, prototype: Any, key_ranges: Any) -> Any:
         async with self._store() as store:

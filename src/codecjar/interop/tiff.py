@@ -14,6 +14,7 @@ from typing import Any
 import zarr
 from zarr.storage import WrapperStore
 
+from codecjar import _zarr_compat as compat
 from codecjar._libraries import library
 from codecjar.errors import ConfigError, CorruptDataError, MissingDependencyError
 from codecjar.handles.group import adopt_nodes
@@ -72,7 +73,7 @@ class _Unchanged(WrapperStore[Any]):
         if self.is_cut and not _METADATA.search(key):  # tifffile would give zeros, or fewer pages
             raise CorruptDataError(f"{self.path} is cut short", key=key)
         with _blaming(self.path, key):
-            return await self._store.get(key, prototype, byte_range)
+            return compat.part_of(await self._store.get(key, prototype), byte_range)
 
 
 @contextmanager

@@ -9,6 +9,7 @@ import zarr
 from zarr.abc.store import Store
 from zarr.storage import StorePath
 
+from codecjar import _zarr_compat as compat
 from codecjar._libraries import library
 from codecjar.errors import ConfigError, CorruptDataError, MissingDependencyError
 from codecjar.interop.tiff import is_tiff_store
@@ -55,7 +56,11 @@ def _virtual(given: Any, only_values: bool, storage_options: Mapping[str, Any] |
         return VirtualStore("the TIFF file", tiff.of_tiff_node, given) if is_tiff_store(given.store) else None
     if datasets.is_xarray(given):
         return VirtualStore(f"the {type(given).__name__}", datasets.of_xarray, given, only_values)
-    if isinstance(given, Store | StorePath | Mapping) or hasattr(given, "store_path"):
+    if (
+        isinstance(given, Store | StorePath | Mapping)
+        or hasattr(given, "store_path")
+        or compat.is_url_pipeline(given)
+    ):
         return None
     if not hasattr(given, "__array__") and not isinstance(given, list | tuple | int | float | complex):
         raise ConfigError(f"{type(given).__name__} is no array, group, store, path, URL or xarray object")

@@ -37,10 +37,8 @@ class ComputedStore(Store):
         return id(self)
 
     async def get(self, key: str, prototype: Any, byte_range: Any = None) -> Any:
-        if byte_range is not None:  # only a shard is read in parts
-            raise NotImplementedError("this source has no ranges of bytes")
         data = await asyncio.to_thread(self.read, key)
-        return None if data is None else compat.to_buffer(data)
+        return None if data is None else compat.part_of(compat.to_buffer(data), byte_range)
 
     async def get_partial_values(self, prototype: Any, key_ranges: Iterable[Any]) -> Any:
         return [await self.get(key, prototype, byte_range) for key, byte_range in key_ranges]

@@ -221,6 +221,6 @@ def _store_path(given: Any, writable: bool, storage_options: Mapping[str, Any] |
             return StorePath(LocalStore(path.absolute(), read_only=not writable))
         given = ZipStore(path, mode="r")
     options = options_for(given, storage_options) if isinstance(given, str) else None
-    mode: Any = None if writable or not isinstance(given, str) else "r"
+    mode: Any = "r" if not writable and (isinstance(given, str) or compat.is_url_pipeline(given)) else None
     result: StorePath = compat.sync(compat.make_store_path(given, mode=mode, storage_options=options))
     return result
