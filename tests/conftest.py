@@ -1,4 +1,7 @@
+import gc
 import os
+import zlib
+from collections import Counter
 from contextlib import nullcontext
 
 import pytest
@@ -20,6 +23,24 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--half", type=int, choices=[1, 2], help="of the slow tests' cases, run only this half")
+
+
+def pytest_collection_modifyitems(config, items):
+    """Deal out each slow test's cases, by a count of bits so that both halves get some of every parameter."""
+    if half := config.getoption("--half"):
+        seen, kept, left = Counter(), [], []
+        for item in items:
+            test = item.nodeid.partition("[")[0]
+            its_half = 1 + (zlib.crc32(test.encode()) + seen[test].bit_count()) % 2
+            seen[test] += 1
+            (left if item.get_closest_marker("slow") and its_half != half else kept).append(item)
+        items[:] = kept
+        config.hook.pytest_deselected(items=left)
+    gc.freeze()  # or every full collection walks all that was imported
 
 
 @pytest.fixture(scope="session")

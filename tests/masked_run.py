@@ -32,7 +32,7 @@ def main(source, folder):
                 path = Path(folder, f"{codec.codec_name}{zarr_format}")
                 arguments = cj.zarr_kwargs([codec, cj.Zstd()], dataset.tos, zarr_format=zarr_format)
                 with cj.enable():
-                    dataset.chunk({"y": 64, "x": 64}).to_zarr(
+                    dataset.chunk({"y": 128, "x": 128}).to_zarr(
                         path,
                         zarr_format=zarr_format,
                         encoding={"tos": {"_FillValue": np.float32(1e20), **arguments}},

@@ -45,6 +45,7 @@ def test_no_entry_point_takes_a_name_from_zarr():
     assert not [entry for entry in distribution("codecjar").entry_points if "codecs" in entry.group]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("module", "codec", "advice"),
     [
@@ -69,6 +70,7 @@ def test_a_missing_library_is_named_when_it_is_needed(module, codec, advice):
     assert [advice in line for line in printed.splitlines()] == [True, True]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("module", "version", "codec"), [("pcodec", "0.3.6", "PCodec"), ("deflate", "0.5.0", "GZip")]
 )

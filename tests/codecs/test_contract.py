@@ -44,6 +44,7 @@ def test_every_exported_codec_is_tested():
     assert {type(codec) for codec in CODECS} == exported
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("codec", CODECS + VARIANTS, ids=repr)
 def test_keeps_the_contract(codec):
     check_codec(codec, sample_for(codec))
@@ -66,6 +67,7 @@ def test_the_result_shares_no_memory_with_the_input(codec):
         assert not np.may_share_memory(array, np.frombuffer(cj.Pipeline(codec).encode(array), "u1"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("codec", [c for c in CODECS if isinstance(c, cj.BytesBytesCodec)], ids=name_of)
 @given(
     array=arrays.arrays(

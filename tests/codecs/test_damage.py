@@ -135,6 +135,7 @@ def test_data_of_unknown_size_has_a_settable_limit(codec):
         pipeline.decode(data, cj.ArraySpec.of(words))
 
 
+@pytest.mark.slow
 @needs_linux
 def test_a_bomb_is_refused_in_little_memory(tmp_path):
     zeros = np.zeros(1 << 27, "u1")
@@ -167,6 +168,7 @@ def test_a_bomb_is_refused_in_little_memory(tmp_path):
     assert float(printed.split()[1]) < 48
 
 
+@pytest.mark.slow
 @needs_linux
 def test_a_quick_damage_campaign():
     counts = ast.literal_eval(run_python(ROOT / "tests" / "damage_campaign.py", 300))

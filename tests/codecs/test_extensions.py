@@ -58,6 +58,7 @@ def expected_cast(value, dtype, rounding, out_of_range):
     return None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rounding", ROUNDINGS)
 @pytest.mark.parametrize("source", NUMBERS)
 def test_cast_value_follows_the_specification(source, rounding):
@@ -170,6 +171,7 @@ def test_stock_zarr_and_we_store_the_same(filters, data, fill, shards):
         np.testing.assert_array_equal(cj.open_array(store)[...], expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("filters", "data", "fill"), STOCK_CASES)
 def test_they_reopen_and_take_partial_writes(filters, data, fill, engine):
     store = {}

@@ -111,6 +111,7 @@ def test_we_read_and_write_their_arrays(name, config, data, zarr_format, registe
     assert all(f'"{key}": {json.dumps(value)}' in stored for key, value in config.items())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("when", ["before", "during", "after"])
 def test_no_warning_whenever_imagecodecs_registers(when, tmp_path):
     for zarr_format in 2, 3:

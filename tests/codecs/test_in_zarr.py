@@ -47,6 +47,7 @@ def test_workers_read_every_codec(tmp_path):
             np.testing.assert_array_equal(result.result(), sample_for(codec, (13, 20)))
 
 
+@pytest.mark.slow
 def test_stock_zarr_reads_every_codec_without_codecjar(tmp_path):
     for codec in [*NUMCODECS, cj.CRC32C("start"), cj.Blosc(shuffle=-1), cj.Delta(">f8")]:
         for shards in None, (8, 20):

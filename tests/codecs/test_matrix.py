@@ -50,6 +50,7 @@ def outcome(codec, data, sharded):
     return None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("codec", CODECS, ids=name_of)
 @pytest.mark.parametrize("sharded", [False, True], ids=["plain", "sharded"])
 def test_every_cell(codec, sharded):

@@ -36,6 +36,7 @@ def race(array, pool):
     assert array[:, 0].tolist() == list(range(1, 61))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", LAYOUTS, ids=["chunk", "shard"])
 @pytest.mark.parametrize("in_memory", [False, True])
 def test_threads_in_one_chunk_keep_their_data(engine, layout, in_memory, tmp_path):
@@ -44,6 +45,7 @@ def test_threads_in_one_chunk_keep_their_data(engine, layout, in_memory, tmp_pat
     assert stray_files(tmp_path) == []
 
 
+@pytest.mark.slow
 @needs_posix
 def test_processes_in_one_chunk_keep_their_data(engine, tmp_path):
     with ProcessPoolExecutor(3, multiprocessing.get_context("spawn")) as pool:
@@ -100,6 +102,7 @@ def test_every_change_takes_the_lock_and_readers_none(change, tmp_path):
     assert (tmp_path / "c/1").exists() == (change == "replace")
 
 
+@pytest.mark.slow
 @needs_posix
 def test_a_killed_writer_leaves_each_chunk_whole(tmp_path):
     array = cj.create_array(tmp_path, shape=(8, 1 << 16), chunks=(1, 1 << 16), dtype="i4", compressors=None)
@@ -178,6 +181,7 @@ def test_an_error_stops_the_rest_and_nothing_is_written_afterwards(engine, wrapp
     assert array.nchunks_initialized < 50
 
 
+@pytest.mark.slow
 @needs_posix
 def test_ctrl_c_stops_the_rest_and_nothing_is_written_afterwards(tmp_path):
     run_python(
@@ -208,6 +212,7 @@ def test_ctrl_c_stops_the_rest_and_nothing_is_written_afterwards(tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_many_callers_share_one_pool(engine, tmp_path):
     data = field((32, 1 << 15))
     array = engine.create_array(

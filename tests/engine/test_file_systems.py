@@ -42,6 +42,7 @@ def use_from_threads(array):
     assert list(contents(array.store.root)) == ["zarr.json"]
 
 
+@pytest.mark.slow
 @layouts
 @pytest.mark.parametrize("code", [524, errno.ENOSYS, errno.ENOLCK, errno.EIO, errno.ESTALE])
 def test_any_refusal_of_flock_leaves_the_thread_lock_and_one_warning(layout, code, monkeypatch, tmp_path):
@@ -51,6 +52,7 @@ def test_any_refusal_of_flock_leaves_the_thread_lock_and_one_warning(layout, cod
     assert len(caught) == 1
 
 
+@pytest.mark.slow
 @layouts
 @pytest.mark.parametrize("system", [file_systems.nfs, file_systems.smb])
 def test_nfs_and_smb_keep_their_locks(engine, layout, system, monkeypatch, tmp_path):
@@ -58,6 +60,7 @@ def test_nfs_and_smb_keep_their_locks(engine, layout, system, monkeypatch, tmp_p
     use_from_threads(engine.create_array(tmp_path, shape=(60, 8), dtype="i4", **layout))
 
 
+@pytest.mark.slow
 @layouts
 def test_a_colleagues_chunk_on_nfs(engine, layout, monkeypatch, tmp_path):
     array, turns = engine.create_array(tmp_path, shape=(60, 8), dtype="i4", **layout), itertools.count()
@@ -79,6 +82,7 @@ def test_a_chunk_that_cannot_be_opened_can_still_be_replaced(monkeypatch, tmp_pa
     assert array[...].tolist() == [2] * 4
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:This process .* is multi-threaded")
 @pytest.mark.parametrize("code", [errno.EPERM, errno.EACCES, 524])
 def test_processes_create_one_chunk_safely_without_hard_links(code, monkeypatch, tmp_path):

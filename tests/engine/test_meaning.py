@@ -47,6 +47,7 @@ def around(*marks):
     return np.array([mark + step for mark in marks for step in (0, 0.25, -0.5, 3)] + [1, 2, 30, 40], "f4")
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:Combining a")
 @pytest.mark.parametrize("codecs", NEVER_RAISE + MAY_RAISE, ids=lambda codecs: str(codecs)[:60])
 @given(
@@ -123,6 +124,7 @@ def test_someone_elses_lossy_codec_is_checked_too():
         cj.create_array({}, attributes={"missing_value": int(image[0, 0])}, **run)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("zarr_format", [2, 3])
 @pytest.mark.parametrize("mark", [1e20, 280, 0])
 @pytest.mark.parametrize("codec", [cj.BitRound(5), cj.Quantize(0), cj.ZFPY(tolerance=1)], ids=repr)
@@ -144,6 +146,7 @@ def test_xarrays_mask_survives_writing_appending_and_converting(zarr_format, mar
         assert not np.array_equal(result, values, equal_nan=True) or isinstance(codec, cj.ZFPY)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "source", ["made up", pytest.param(SHARED / "datasets/nemo_sst.nc", marks=needs_shared)]
 )

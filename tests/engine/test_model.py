@@ -100,6 +100,7 @@ def selections(draw, shape):
     return "oindex", tuple(items), tuple(axis[dropped] for axis in np.broadcast_arrays(*grid))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", ["handle", "enabled"])
 @pytest.mark.parametrize("store_kind", ["memory", "local", "async"])
 @given(options=layouts(), data=st.data())

@@ -67,6 +67,7 @@ def test_a_relative_path_means_the_same_in_a_worker(wrap, tmp_path, monkeypatch)
     assert array[0] == 101
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make", [fsspec_store, obstore_store])
 def test_s3_travels(make, s3, tmp_path):
     array = cj.create_array(make(s3, tmp_path.name), data=DATA)
@@ -95,6 +96,7 @@ def test_within_a_process_a_pickle_is_the_same_memory_and_a_deep_copy_is_not():
     assert (array[:2].tolist(), own[:2].tolist()) == ([50, 2], [50, 60])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("wrap", [lambda store: store, WrapperStore])
 def test_a_zip_is_safe_while_it_is_written_and_reads_once_finished(wrap, tmp_path):
     with ZipStore(tmp_path / "a.zip", mode="w") as store:

@@ -30,6 +30,7 @@ selections = st.one_of(
 )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["i4", "T"])
 @pytest.mark.parametrize("shards", [None, (8, 12)])
 @given(wanted=st.lists(selections, max_size=6))

@@ -101,6 +101,7 @@ def test_an_index_without_a_version_is_not_kept(server):
     assert array[12, 7] == DATA[12, 7]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", [{"chunks": (2, 4)}, {"chunks": (1, 4), "shards": (2, 4)}])
 @pytest.mark.parametrize(("setting", "expected"), [({}, 64), ({"async.concurrency": 100}, 100)])
 def test_requests_in_flight(engine, layout, setting, expected):

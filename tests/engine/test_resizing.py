@@ -77,6 +77,7 @@ def test_an_old_handle_never_pads_over_new_cells(tmp_path):
     assert array[...].tolist() == [282, 285, 282, 282, 282, 282, 283]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", [LAYOUTS["format 2"], LAYOUTS["shard"]], ids=["format 2", "shard"])
 @pytest.mark.parametrize("workers", ["threads", "threads in memory", "processes"])
 def test_appenders_keep_all_their_values_together(layout, workers, tmp_path):
@@ -124,6 +125,7 @@ def test_a_refused_append_changes_nothing(wrap, data, axis, error, tmp_path):
 shapes = st.tuples(st.integers(0, 11), st.integers(0, 11))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("wrap", [lambda store: store, WrapperStore], ids=["direct", "other"])
 @given(
     steps=st.lists(shapes, min_size=2, max_size=4),

@@ -79,6 +79,7 @@ def test_an_index_out_of_bounds_changes_nothing(index):
     np.testing.assert_array_equal(array[...], DATA)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shards", [None, (30, 40, 2)])
 @pytest.mark.parametrize("wrap", [lambda store: store, WrapperStore], ids=["direct", "async"])
 def test_selections_of_thousands_of_chunks(shards, wrap):
@@ -117,6 +118,7 @@ def test_memory_follows_the_chunks_touched_in_a_vast_shard(engine, wrap, tmp_pat
     assert peak_mib(use) < 16
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", [{}, {"chunks": (300, 1000)}, {"chunks": (64, 64), "shards": (512, 512)}])
 def test_an_array_made_from_another_streams(target, tmp_path):
     source = zarr.create_array(tmp_path / "a", shape=(8192, 4096), chunks=(256, 1024), dtype="f8")

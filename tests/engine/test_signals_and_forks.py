@@ -13,6 +13,7 @@ from support import ROOT, needs_posix, run_python
 pytestmark = needs_posix
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("system", ["local", "without links"])
 def test_ctrl_c_at_any_moment_leaves_nothing_held(system, tmp_path):
     run_python(
@@ -59,6 +60,7 @@ def test_ctrl_c_at_any_moment_leaves_nothing_held(system, tmp_path):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", ["handle", "enabled", "pickled handle", "pickled enabled"])
 def test_nothing_is_first_imported_in_a_read_or_a_write(way, tmp_path):
     run_python(
@@ -128,6 +130,7 @@ def test_a_child_forked_during_the_first_write_works(tmp_path):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("call", ["array[1] = 5", "array.append([5])"])
 @pytest.mark.parametrize("moment", ["locked", "just opened"])
 def test_an_idle_child_holds_none_of_its_killed_parents_locks(call, moment, tmp_path):
@@ -170,6 +173,7 @@ def test_an_idle_child_holds_none_of_its_killed_parents_locks(call, moment, tmp_
     )
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="it looks at locks in /proc")
 def test_a_short_campaign():
     counts = ast.literal_eval(run_python(ROOT / "tests/writer_campaign.py", 6))

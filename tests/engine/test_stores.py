@@ -11,6 +11,7 @@ from support import field
 DATA = field((200, 300))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make", [fsspec_store, obstore_store])
 @pytest.mark.parametrize(
     "layout", [{"chunks": (100, 200)}, {"chunks": (20, 50), "shards": (100, 200)}], ids=["plain", "sharded"]

@@ -47,6 +47,7 @@ def test_opens_lazily_once_and_closes(logged):
     assert [event.split()[0] for event in events()] == ["open", "close"] * 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", multiprocessing.get_all_start_methods())
 @pytest.mark.filterwarnings("ignore:This process .* is multi-threaded")
 def test_each_worker_opens_it_once(logged, method):

@@ -55,6 +55,7 @@ def refuse_to_compute(*args, **kwargs):
     raise AssertionError("data was loaded")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("source", "target"), [(2, 3), (3, 2), (2, 2), (3, 3)])
 @pytest.mark.parametrize("chunks", [None, {}], ids=["lazy", "dask"])
 def test_between_formats(source, target, chunks, tmp_path):
@@ -142,6 +143,7 @@ def test_xarray_takes_our_codecs(enabled, with_dask, tmp_path):
     assert codecs_of(tmp_path, "raw") == [cj.Shuffle(4), cj.Zlib(5)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("enabled", [False, True])
 @pytest.mark.parametrize("zarr_format", [2, 3])
 @pytest.mark.parametrize("kind", ["sparse", "dask", "handle"])

@@ -20,6 +20,7 @@ def stored(data, **options):
     return zarr.create_array({}, data=np.asarray(data), **options)
 
 
+@pytest.mark.slow
 @given(data=st.data(), shape=arrays.array_shapes(min_dims=0, max_side=7))
 def test_the_figures_are_numpys(data, shape):
     values = st.sampled_from([0, 1, 2.5, -7, np.nan, -999])

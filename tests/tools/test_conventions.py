@@ -59,6 +59,7 @@ def changed(first, second):
     return {name for name in arrays if not np.array_equal(old[name][...], new[name][...], equal_nan=True)}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("source", "target"), [(2, 2), (2, 3), (3, 3)])
 @pytest.mark.parametrize("codecs", LOSSY, ids=str)
 def test_only_the_data_changes(source, target, codecs, tmp_path):

@@ -93,6 +93,7 @@ def test_any_array(values, source, target, codecs, tmp_path):
     np.testing.assert_array_equal(zarr.open_array(tmp_path / "b")[...], values)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("source", "target"), [(2, 3), (3, 2), (3, 3)])
 @pytest.mark.parametrize(
     "changes",
@@ -127,6 +128,7 @@ def test_a_store_that_we_would_not_create_converts(tmp_path):
     np.testing.assert_array_equal(zarr.open_array(tmp_path / "b")[...], old[...])
 
 
+@pytest.mark.slow
 @needs_posix
 @pytest.mark.parametrize("changes", ["zarr_format=2", "codecs=cj.Zlib()"])
 def test_finishes_after_a_kill(changes, tmp_path):
@@ -243,6 +245,7 @@ def test_a_target_behind_a_link_in_the_source_overlaps_it(tmp_path):
         cj.convert(tmp_path / "a", tmp_path / "real/new")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["zip", "wrapped"])
 def test_conversions_side_by_side_do_not_wait_for_each_other(kind, tmp_path):
     run_python(

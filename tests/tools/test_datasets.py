@@ -32,6 +32,7 @@ def small(tmp_path_factory):
     )
 
 
+@pytest.mark.slow
 def test_one_bound_for_all_is_physical_and_spares_the_grid(old):
     choices = cj.suggest_all(old, max_error=0.05)
     assert pickle.loads(pickle.dumps(choices)) == choices
@@ -55,6 +56,7 @@ def test_one_bound_for_all_is_physical_and_spares_the_grid(old):
         assert report.changes[name].bytes_after < report.changes[name].bytes_before / 2
 
 
+@pytest.mark.slow
 def test_the_three_commands(old, tmp_path, capsys):
     new, bounds = str(tmp_path / "new"), ["--max-error", "t2m=0.01", "--max-error", "u*=0.05"]
     command = ["convert", str(old), new, *bounds, "--chunks", "time=-1,lat=20,lon=20"]
@@ -87,6 +89,7 @@ def test_the_three_commands(old, tmp_path, capsys):
     assert "total" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_the_same_choice_resumes_whatever_the_clock_says(small, tmp_path, monkeypatch):
     def interrupt(path, done, total):
         if path == "u10":
@@ -120,6 +123,7 @@ def test_integers_that_may_be_labels_change_only_if_they_are_picked():
         } == changed
 
 
+@pytest.mark.slow
 def test_readers_and_speed_limit_the_choice(small):
     for zarr_format in 2, 3:
         choices = cj.suggest_all(small, max_error=0.01, readers="any", zarr_format=zarr_format)
@@ -252,6 +256,7 @@ def test_a_change_that_nobody_asked_for_gets_a_warning(tmp_path, capsys):
     assert "warning: the array changed" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 @needs_shared
 @pytest.mark.parametrize(
     ("name", "bounds", "chunks"),

@@ -61,6 +61,7 @@ def threads():
         yield threads
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "on_s3"), [("threads", False), ("pool", False), ("client", False), ("client", True)]
 )
@@ -99,6 +100,7 @@ def test_all_three_tools(kind, on_s3, request, tmp_path):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("on_s3", [False, True])
 def test_lithops(on_s3, request, tmp_path):
     """In a folder, each job also comes while lithops takes the last one's thread to be running."""
@@ -125,6 +127,7 @@ def test_lithops(on_s3, request, tmp_path):
     np.testing.assert_array_equal(zarr.open_array(new + "/t", storage_options=options)[...], MAPS)
 
 
+@pytest.mark.slow
 def test_other_sources_reach_workers(pool, tmp_path):
     xr.Dataset({"t": (("time", "y", "x"), MAPS)}).to_netcdf(path := tmp_path / "a.nc")
     with xr.open_dataset(path, chunks={"time": 9}) as lazy:
@@ -244,6 +247,7 @@ def test_a_store_that_workers_cannot_reach_is_refused_at_the_start(pool, tmp_pat
         cj.verify(archive({}), executor=pool)
 
 
+@pytest.mark.slow
 def test_the_commands_take_a_scheduler_and_print_no_secret(client, s3, tmp_path, capsys):
     options = s3_options(s3) | {"secret": "hunter2"}
     more = ["--scheduler", client.scheduler.address, "--storage-options", json.dumps(options)]

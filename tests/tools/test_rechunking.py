@@ -35,6 +35,7 @@ def temporary(tmp_path_factory, monkeypatch):
     assert not list(folder.iterdir())
 
 
+@pytest.mark.slow
 @settings(max_examples=150)
 @given(
     data=st.data(), ndim=st.integers(1, 3), is_sparse=st.booleans(), dtype=st.sampled_from(["i4", "f8", "T"])
@@ -72,6 +73,7 @@ def test_any_grid_to_any_other_in_any_memory(data, ndim, is_sparse, dtype):
     assert not between
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "count"),
     [
@@ -155,6 +157,7 @@ def peak_of(function):
         tracemalloc.stop()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("old", "new"),
     [
@@ -196,6 +199,7 @@ def test_one_value_in_vast_shards(changes, tmp_path):
     assert cj.compare(tmp_path / "a", tmp_path / "b").ok
 
 
+@pytest.mark.slow
 def test_many_scattered_chunks():
     source = cj.create_array({}, shape=2**40, chunks=(4,), dtype="u1", compressors=None)
     source[cells := np.arange(50_100) * 9_999_991] = 1
@@ -256,6 +260,7 @@ def test_a_failed_job_does_not_block_the_corrected_one(tmp_path):
     assert not list(target.iterdir())
 
 
+@pytest.mark.slow
 def test_long_text_keeps_to_max_memory(tmp_path):
     source = cj.create_array(tmp_path / "a", shape=(100, 200), chunks=(1, 200), dtype=str)
     source[...] = "é" + "x" * 2000

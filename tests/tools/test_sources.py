@@ -77,6 +77,7 @@ SOURCES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", SOURCES)
 def test_every_tool_takes_it(kind, tmp_path):
     source = SOURCES[kind](tmp_path)
@@ -123,6 +124,7 @@ def test_info_on_s3_lists_and_decodes_nothing(s3, tmp_path):
     assert not [key for key, _ in watched.gets if "/c/" in key]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("zarr_format", [2, 3])
 @pytest.mark.parametrize("kind", ["NETCDF4", "NETCDF3_64BIT", "object", "lazy", "dask"])
 @pytest.mark.filterwarnings("ignore:Consolidated metadata")
@@ -337,6 +339,7 @@ def test_a_chunk_that_a_shard_lacks_is_missing_too():
     assert cj.verify(array, complete=True).missing_keys == {"": ("c/0",)}
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the process's memory from /proc")
 def test_files_keep_to_max_memory(tmp_path):
     data = (np.arange(80 << 18, dtype="f4") % 1013).reshape(80, 512, 512)

@@ -91,6 +91,7 @@ def test_bad_input_is_refused(array, max_error):
         cj.suggest(array, max_error=max_error)
 
 
+@pytest.mark.slow
 @needs_shared
 def test_beats_zarrs_default_on_real_data():
     gains = []
@@ -127,6 +128,7 @@ def test_it_finds_the_axis_along_which_values_change_least():
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("gap", [np.nan, -np.inf, -9999.9, 1e20, 9.969209968386869e36, 0])
 def test_gaps_are_packed_into_integers_and_come_back(gap):
     data, attributes = (

@@ -25,6 +25,7 @@ def repository(tmp_path):
     return icechunk.Repository.create(icechunk.local_filesystem_storage(str(tmp_path / "repository")))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("zarr_format", [2, 3])
 def test_icechunk_is_a_target_and_a_source(zarr_format, repository, tmp_path):
     def fail(path, done, total):
@@ -155,6 +156,7 @@ def test_ome_zarr_stays_valid_both_ways(kind, tmp_path):
     assert dict(zarr.open_group(tmp_path / "back", path=image.path).attrs) == dict(image.attrs)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("codec", ["Png()", "Jpeg2k(reversible=True)", "Jpeg(level=60)"])
 def test_another_librarys_codec_is_taken_and_carried_between_formats(codec, tmp_path):
     dataset = xr.Dataset(

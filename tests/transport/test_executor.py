@@ -95,6 +95,7 @@ def check_arrays(pool):
         assert np.array_equal(np.ma.getmask(result), np.ma.getmask(array))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
 def test_every_kind_of_array_arrives_as_if_pickled_and_avoids_the_pipe(method, leftovers, piped):
     with new_pool(method) as pool:
@@ -222,6 +223,7 @@ def test_nothing_is_left_after_the_owner_is_killed(kind, tmp_path):
             os.kill(worker, signal.SIGKILL)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
 def test_full_memory_means_the_pipe_and_nothing_is_printed(method, tmp_path):
     (script := tmp_path / "script.py").write_text(
@@ -266,6 +268,7 @@ def test_a_process_that_has_run_out_of_descriptors_still_gets_its_results():
     """)
 
 
+@pytest.mark.slow
 def test_a_fork_in_the_midst_of_calls_keeps_none_of_their_descriptors(leftovers):
     def holds_one():
         return any("codecjar-" in str(entry.resolve()) for entry in Path("/proc/self/fd").iterdir())

@@ -152,6 +152,7 @@ def test_damage_in_transit_is_found_whatever_the_codecs(damage):
         pickle.loads(header, buffers=buffers).unpack()
 
 
+@pytest.mark.slow
 def test_an_array_past_2_gib():
     run_python("""
         import numpy as np, codecjar as cj

@@ -33,6 +33,7 @@ def travelled(array, protocol=5):
     return pickle.loads(message)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "array",
     [
