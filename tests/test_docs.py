@@ -3,6 +3,7 @@
 import re
 import shlex
 import shutil
+import statistics
 
 import numpy as np
 import pytest
@@ -29,6 +30,7 @@ def code_in(text, language="python"):
     return "\n".join(re.findall(rf"^```{language}\n(.*?)^```", text, re.S | re.M))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_a_pages_python_runs_from_top_to_bottom(page, tmp_path, monkeypatch):
     run_python(code_in(text := page.read_text("utf-8")), cwd=tmp_path)
@@ -38,6 +40,7 @@ def test_a_pages_python_runs_from_top_to_bottom(page, tmp_path, monkeypatch):
         assert [main(shlex.split(line)[1:]) for line in code_in(text, "console").splitlines()] == [0, 0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("title", RECIPES)
 def test_a_recipe_runs_by_itself(title, request, tmp_path, monkeypatch):
     if "S3_ENDPOINT" in (code := code_in(RECIPES[title])):
@@ -48,11 +51,13 @@ def test_a_recipe_runs_by_itself(title, request, tmp_path, monkeypatch):
     run_python(code, cwd=tmp_path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("script", sorted(EXAMPLES.glob("*.py")), ids=lambda script: script.name)
 def test_an_example_runs(script, tmp_path):
     assert "equal to the original" in run_python(script, cwd=tmp_path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "array", [np.float64(3), np.arange(14, dtype=">i2").reshape(2, 7).T, np.array(["a", "bc"])]
 )
@@ -67,3 +72,20 @@ def test_the_quick_start_takes_a_file(array, tmp_path):
 def test_the_reference_has_every_codec(page):
     text = (ROOT / "docs" / page).read_text("utf-8")
     assert [cls for cls in built_in().values() if f"`{cls.__name__}" not in text] == []
+
+
+def test_the_readmes_speeds_are_those_of_all_the_benchmarks_rows():
+    text = (ROOT / "docs/benchmarks.md").read_text("utf-8")
+
+    def ratios(start, columns):
+        rows = text[text.index(start) :].partition("\n\n")[0].splitlines()[2:]
+        return [float(cell) for row in rows for cell in row.strip("| ").split("|")[-columns:]]
+
+    kinds = [
+        ratios("| Operation | codecjar | enable", 1),
+        ratios("| Job | codecjar", 1),
+        ratios("| Job | fsspec", 2),
+    ]
+    readme = (ROOT / "README.md").read_text("utf-8")
+    for found in *kinds, [ratio for kind in kinds for ratio in kind]:
+        assert f"| {len(found)} | {statistics.geometric_mean(found):.2f} | {min(found):.2f} |" in readme
