@@ -31,8 +31,8 @@ def main(source, folder):
             for codec in cj.BitRound(10), cj.Quantize(1), cj.ZFPY(tolerance=0.05):
                 path = Path(folder, f"{codec.codec_name}{zarr_format}")
                 arguments = cj.zarr_kwargs([codec, cj.Zstd()], dataset.tos, zarr_format=zarr_format)
-                with cj.enable():
-                    dataset.chunk({"y": 128, "x": 128}).to_zarr(
+                with cj.enable():  # in chunks so small that some are all sea: ZFPY keeps the others exact
+                    dataset.chunk({"y": 64, "x": 64}).to_zarr(
                         path,
                         zarr_format=zarr_format,
                         encoding={"tos": {"_FillValue": np.float32(1e20), **arguments}},
