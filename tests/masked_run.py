@@ -26,13 +26,15 @@ def load(source):
 def main(source, folder):
     dataset = load(source)
     assert dataset.tos.isnull().any()
+    # So small that some chunks are all sea: ZFPY keeps the others exact.
+    chunked = dataset.chunk({"y": 192}).assign(tos=dataset.tos.variable.chunk({"y": 64, "x": 64}))
     with Client(n_workers=2, threads_per_worker=1, host="127.0.0.1", dashboard_address="127.0.0.1:0"):
         for zarr_format in 2, 3:
             for codec in cj.BitRound(10), cj.Quantize(1), cj.ZFPY(tolerance=0.05):
                 path = Path(folder, f"{codec.codec_name}{zarr_format}")
                 arguments = cj.zarr_kwargs([codec, cj.Zstd()], dataset.tos, zarr_format=zarr_format)
-                with cj.enable():  # in chunks so small that some are all sea: ZFPY keeps the others exact
-                    dataset.chunk({"y": 64, "x": 64}).to_zarr(
+                with cj.enable():
+                    chunked.to_zarr(
                         path,
                         zarr_format=zarr_format,
                         encoding={"tos": {"_FillValue": np.float32(1e20), **arguments}},

@@ -9,6 +9,7 @@ import sys
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -19,6 +20,9 @@ import codecjar as cj
 from bounds import assert_within_bound
 from stores import fsspec_store
 from support import CODECS, SHARED, field, zarr_arguments
+
+# One of each kind, as the store has no part in coding and the server is slow.
+ON_S3 = [codec for codec in CODECS if isinstance(codec, cj.FixedScaleOffset | cj.PCodec | cj.Zstd)]
 
 
 class Negate(cj.ArrayArrayCodec, codec_name="main.negate"):
@@ -82,11 +86,11 @@ def workers(engine):
             yield lambda function, items: list(pool.map(function, items))
 
 
-def cases(place):
+def cases(place, codecs):
     """Yield each codec, an empty array that has it, and values for it."""
     real = SHARED / "data" / "temperature.npy"
     data = np.load(real)[:12, :20, 0] if real.exists() else field((12, 20))
-    for codec in [*CODECS, Negate()]:
+    for codec in [*codecs, Negate()]:
         values = {cj.PackBits: data > data.mean(), cj.Delta: data.astype("i4"), cj.JpegXL: data.astype("u2")}
         values = values.get(type(codec), data)
         for shards in None, (6, 20):
@@ -111,10 +115,15 @@ def cases(place):
 def with_dask_arrays(found):
     import dask.array as da
 
-    for number, (codec, array, values) in enumerate(found):
+    writes = []
+    for number, (_, array, values) in enumerate(found):
         source = da.from_array(values[::-1], chunks=array.shards or array.chunks)
-        source.to_zarr(array) if number % 4 < 2 else da.store(source, array, lock=False)
-        assert_within_bound(codec, values[::-1], da.from_zarr(array).compute())
+        write = source.to_zarr if number % 4 < 2 else partial(da.store, source, lock=False)
+        writes.append(write(array, compute=False))
+    da.compute(*writes)
+    results = da.compute(*(da.from_zarr(array) for _, array, _ in found))
+    for (codec, _, values), result in zip(found, results, strict=True):
+        assert_within_bound(codec, values[::-1], result)
 
 
 def main(engine, folder, endpoint=None):
@@ -123,7 +132,7 @@ def main(engine, folder, endpoint=None):
 
     if engine == "lithops":  # whose jobs would otherwise share one folder with those of other tests
         tempfile.tempdir = os.environ["TMPDIR"] = folder
-    found = list(cases(place))
+    found = list(cases(place, ON_S3 if endpoint else CODECS))
     with workers(engine) as run:
         run(
             write,

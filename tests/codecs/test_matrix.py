@@ -31,8 +31,11 @@ def values(dtype):
     return (counts % 2 if dtype == "?" else counts).astype(dtype)
 
 
-def outcome(codec, data, sharded):
-    """Return `None` for a cell that works, or the name of its refusal."""
+def outcome(codec, data, sharded, sound):
+    """Return `None` for a cell that works, or the name of its refusal.
+
+    `sound` gathers the stores that have been read back as these values, which need no second reading.
+    """
     store = {}
     options = {"chunks": (2, 6), "shards": (4, 6)} if sharded else {"chunks": data.shape}
     try:
@@ -43,6 +46,9 @@ def outcome(codec, data, sharded):
     except (cj.ConfigError, cj.DataLossError) as error:
         assert set(store) <= {"zarr.json"}
         return type(error).__name__
+    if (stored := {key: value.to_bytes() for key, value in store.items()}) in sound:
+        return None
+    sound.append(stored)
     assert_within_bound(codec, data, array[...])
     assert_within_bound(codec, data, cj.open_array(store)[...])
     if (theirs := named_reader(codec)) is not None:
@@ -64,7 +70,8 @@ def test_every_cell(codec, sharded):
             continue
         # That zarr's own string serializer also scrambles a chunk in F order, before any codec of ours.
         layouts = [name for name in LAYOUTS if (dtype, name) != ("T", "F") or hasattr(zarr.dtype, "Struct")]
-        (result,) = {outcome(codec, LAYOUTS[name](values(dtype)), sharded) for name in layouts}
+        sound = []
+        (result,) = {outcome(codec, LAYOUTS[name](values(dtype)), sharded, sound) for name in layouts}
         if result:
             refused[dtype] = result
     expected = {d: name for name, dtypes in REFUSALS.get(name_of(codec), {}).items() for d in dtypes.split()}
