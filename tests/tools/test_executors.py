@@ -146,6 +146,25 @@ def test_a_dask_array_that_a_cluster_holds_is_a_source(client, tmp_path):
             assert cj.compare(MAPS, tmp_path / name).ok
 
 
+@pytest.mark.slow
+def test_a_dask_array_is_read_while_another_thread_imports_distributed():
+    """dask imports it in whichever thread computes first, and here that thread is held up halfway."""
+    run_python("""
+        import sys, threading, time, dask.array as da, numpy as np, codecjar as cj
+        source, halfway = da.from_array(np.arange(9), chunks=3), threading.Event()
+        cj.compare(np.arange(9), np.arange(9))
+        assert "distributed" not in sys.modules
+        def hold_up(event, arguments):
+            if event == "import" and arguments[0] == "distributed.client":
+                halfway.set()
+                time.sleep(1)
+        sys.addaudithook(hold_up)
+        threading.Thread(target=__import__, args=["distributed"]).start()
+        assert halfway.wait(60)
+        assert cj.compare(source, np.arange(9)).ok
+    """)
+
+
 @pytest.mark.parametrize("kind", ["pool", "client"])
 def test_errors_are_as_they_are_locally(kind, request, tmp_path):
     old, executor = archive(tmp_path / "a"), request.getfixturevalue(kind)

@@ -50,7 +50,9 @@ def computed(values: Any) -> Any:
     """Compute a dask array in this thread, as the tools have their own, unless a cluster holds its parts."""
     if not hasattr(values, "__dask_graph__"):
         return values
-    is_persisted = "distributed" in sys.modules and sys.modules["distributed"].futures_of(values)
+    # No future exists until distributed is imported, and another thread may be halfway through that.
+    futures_of = getattr(sys.modules.get("distributed"), "futures_of", None)
+    is_persisted = futures_of is not None and futures_of(values)
     return values.compute(scheduler=None if is_persisted else "synchronous")
 
 
