@@ -21,9 +21,6 @@ from bounds import assert_within_bound
 from stores import fsspec_store
 from support import CODECS, SHARED, field, zarr_arguments
 
-# One of each kind, as the store has no part in coding and the server is slow.
-ON_S3 = [codec for codec in CODECS if isinstance(codec, cj.FixedScaleOffset | cj.PCodec | cj.Zstd)]
-
 
 class Negate(cj.ArrayArrayCodec, codec_name="main.negate"):
     def encode_chunk(self, data, spec):
@@ -86,11 +83,11 @@ def workers(engine):
             yield lambda function, items: list(pool.map(function, items))
 
 
-def cases(place, codecs):
+def cases(place):
     """Yield each codec, an empty array that has it, and values for it."""
     real = SHARED / "data" / "temperature.npy"
     data = np.load(real)[:12, :20, 0] if real.exists() else field((12, 20))
-    for codec in [*codecs, Negate()]:
+    for codec in [*CODECS, Negate()]:
         values = {cj.PackBits: data > data.mean(), cj.Delta: data.astype("i4"), cj.JpegXL: data.astype("u2")}
         values = values.get(type(codec), data)
         for shards in None, (6, 20):
@@ -132,7 +129,7 @@ def main(engine, folder, endpoint=None):
 
     if engine == "lithops":  # whose jobs would otherwise share one folder with those of other tests
         tempfile.tempdir = os.environ["TMPDIR"] = folder
-    found = list(cases(place, ON_S3 if endpoint else CODECS))
+    found = list(cases(place))
     with workers(engine) as run:
         run(
             write,
