@@ -112,6 +112,11 @@ metadata.entry_points = lambda **selection: others.select(**selection)
 """Source that makes an interpreter behave as if codecjar were not installed."""
 
 
+def bytes_of(store):
+    """Return what a store that is a dict holds, by key."""
+    return {key: value.to_bytes() for key, value in store.items()}
+
+
 def contents(folder):
     """Return every file under a folder, by its relative path."""
     return {

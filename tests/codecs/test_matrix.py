@@ -11,7 +11,7 @@ import codecjar as cj
 
 from bounds import assert_within_bound
 from peers import named_reader
-from support import CODECS, name_of, zarr_arguments
+from support import CODECS, bytes_of, name_of, zarr_arguments
 
 REFUSALS = json.loads((Path(__file__).parent / "refusals.json").read_text())
 DTYPES = ["?", "i1", "u1", "i2", "u2", "i4", ">i4", "u4", "i8", "u8", "f2", "f4", ">f4", "f8", "c8", "c16"]
@@ -46,7 +46,7 @@ def outcome(codec, data, sharded, sound):
     except (cj.ConfigError, cj.DataLossError) as error:
         assert set(store) <= {"zarr.json"}
         return type(error).__name__
-    if (stored := {key: value.to_bytes() for key, value in store.items()}) in sound:
+    if (stored := bytes_of(store)) in sound:
         return None
     sound.append(stored)
     assert_within_bound(codec, data, array[...])

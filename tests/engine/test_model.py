@@ -14,6 +14,7 @@ from zarr.storage import LocalStore, MemoryStore, WrapperStore
 
 import codecjar as cj
 
+from support import bytes_of
 from user_codecs import AsyncOnly, Xor
 
 FILLS = {
@@ -142,6 +143,4 @@ def test_stores_the_same_bytes_as_stock_zarr(engine, fill_value, write_empty_chu
         array[...] = 5
         array[...] = [0, 0, -0.0, 0, np.nan, np.nan, np.nan, np.nan, 2, 2, 2]
         array[9] = fill_value
-    assert {key: value.to_bytes() for key, value in ours.items()} == {
-        key: value.to_bytes() for key, value in theirs.items()
-    }
+    assert bytes_of(ours) == bytes_of(theirs)

@@ -7,7 +7,7 @@ from zarr.codecs import TransposeCodec
 
 import codecjar as cj
 
-from support import CODECS, sample_for, zarr_arguments
+from support import CODECS, bytes_of, sample_for, zarr_arguments
 
 CHAINS = [
     *([codec] for codec in CODECS),
@@ -31,10 +31,6 @@ def chunks_for(codecs):
 def create(store, codecs, data, **options):
     arguments = zarr_arguments(*codecs) | options
     return cj.create_array(store, shape=data.shape, dtype=data.dtype, chunks=(1, 16, 32), **arguments)
-
-
-def bytes_of(store):
-    return {key: value.to_bytes() for key, value in store.items()}
 
 
 @pytest.mark.parametrize("codecs", CHAINS, ids=lambda codecs: "+".join(type(c).__name__ for c in codecs))

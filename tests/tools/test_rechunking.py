@@ -18,7 +18,7 @@ from codecjar.tools.cli import main
 from codecjar.tools.rechunking import route
 
 from stores import Watched
-from support import ROOT, contents, field
+from support import ROOT, bytes_of, contents, field
 
 MAPS = field((240, 40, 50))
 SERIES = {"chunks": (-1, 5, 5), "max_memory": "400kB"}
@@ -120,9 +120,7 @@ def test_a_lossy_codec_is_applied_once():
     results = [{}, {}]
     for target, memory in zip(results, ("400kB", "1GB"), strict=True):
         cj.convert(source, target, codecs=cj.ZFPY(tolerance=0.1), **SERIES | {"max_memory": memory})
-    assert {key: data.to_bytes() for key, data in results[0].items()} == {
-        key: data.to_bytes() for key, data in results[1].items()
-    }
+    assert bytes_of(results[0]) == bytes_of(results[1])
 
 
 def test_a_vast_archive_takes_three_stages():
