@@ -11,6 +11,7 @@ nav:
   - transport.md
   - containers.md
   - tools.md
+  - files.md
   - scaling.md
   - own-codec.md
   - migrating.md

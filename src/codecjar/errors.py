@@ -53,6 +53,14 @@ class MissingDependencyError(CodecError, ImportError):
     __module__ = "codecjar"
 
 
+class CodecWarning(UserWarning):
+    """Something that the user did not ask for, or that may be wrong. The command line prints these."""
+
+
+class CodecRuntimeWarning(CodecWarning, RuntimeWarning):
+    """The machine or the store cannot give one of the usual guarantees."""
+
+
 @contextmanager
 def in_chunk(key: str) -> Iterator[None]:
     """Add a chunk's key to our errors."""

@@ -163,7 +163,9 @@ def test_what_hdf5_can_hold(tmp_path):
         file["deep/loop"], file["nowhere"] = h5py.SoftLink("/deep"), h5py.SoftLink("/gone")
         file.create_dataset("sparse", (9,), "i2", chunks=(2,), fillvalue=7)[0] = 1
         file["sparse"].attrs.update(unit=np.bytes_(b"m"), steps=np.arange(2), nothing=h5py.Empty("f"))
-    cj.convert(path, target := {})
+    with pytest.warns(UserWarning, match="this link is left out"):
+        report = cj.convert(path, target := {})
+    assert [text.partition(":")[0] for text in report.warnings] == ["deep/loop", "nowhere"]
     root = zarr.open_group(target)
     assert (root["deep/text"][...].tolist(), root["scalar"][()], root["records"][...].tolist()) == (
         ["é", "b"],
@@ -177,7 +179,7 @@ def test_what_hdf5_can_hold(tmp_path):
     with h5py.File(path, "a") as file:
         file.create_dataset("ragged", (1,), h5py.vlen_dtype("i4"))
     assert list(cj.verify(path).unreadable) == ["ragged"]
-    with pytest.raises(cj.MissingDependencyError, match="ragged"):
+    with pytest.raises(cj.ConfigError, match="ragged"):
         cj.convert(path, {})
 
 

@@ -73,8 +73,10 @@ def test_icechunk_takes_new_paths_and_keeps_what_it_has(repository):
     target = zarr.storage.StorePath(session.store, "new")
     with pytest.raises(cj.DataLossError):
         cj.convert(first, target, codecs=cj.AsType("i1"))
-    with pytest.raises(cj.ConfigError, match="Infinity"):
-        cj.convert(cj.create_array({}, data=IMAGE, attributes={"most": np.inf}), target)
+    infinite = cj.create_array({}, data=IMAGE, attributes={"most": np.inf})
+    with pytest.warns(UserWarning, match="Infinity"):
+        cj.convert(infinite, zarr.storage.StorePath(session.store, "infinite"))
+    assert zarr.open_array(session.store, path="infinite").attrs["most"] == "Infinity"
     cj.convert(first, target)
     with pytest.raises(cj.ConfigError, match="other data"):
         cj.convert(second, target)

@@ -8,6 +8,7 @@ import numpy as np
 
 from codecjar.codecs.base import Codec
 from codecjar.codecs.chunks import BYTE, UNSIZED
+from codecjar.codecs.missing_values import MissingValues, ValidRange
 from codecjar.codecs.traits import Traits
 from codecjar.codecs.values import special_fill
 from codecjar.spec import ArraySpec
@@ -25,6 +26,7 @@ class Flow:
         after_stranger: A bytes codec that doesn't state its size came before, so `stream` is only a guess.
         kept: Values that must come back exactly, because they stand for the array's fill value.
         marks: Values that stand for missing data. They must come back, and no other may become one.
+        valid_range: Values outside it are missing, so none may enter or leave it. Only with `same_values`.
         same_values: The numbers here are still the array's own, so `marks` are sure to be all there are.
         entangled: An error made from here on would grow without bound on decoding.
         origin: The dtype that these values were widened from, and must still fit.
@@ -40,6 +42,7 @@ class Flow:
     after_stranger: bool = False
     kept: tuple[Any, ...] = ()
     marks: tuple[Any, ...] = ()
+    valid_range: ValidRange | None = None
     same_values: bool = True
     entangled: bool = False
     origin: np.dtype[Any] | None = None
@@ -48,10 +51,18 @@ class Flow:
     zarr_fill: Any = field(default=None, compare=False)
 
     @classmethod
-    def start(cls, spec: ArraySpec, marks: tuple[Any, ...] = ()) -> "Flow":
+    def start(cls, spec: ArraySpec, missing: MissingValues | None = None) -> "Flow":
         """Return what reaches the first codec. A shape with a zero in it stands for an unknown one."""
         kept = () if (fill := special_fill(spec)) is None else (fill,)
-        return cls(spec, size_known=spec.size > 0, kept=kept, marks=marks, zarr_fill=spec.fill_value)
+        missing = missing or MissingValues()
+        return cls(
+            spec,
+            size_known=spec.size > 0,
+            kept=kept,
+            marks=missing.sentinels,
+            valid_range=missing.valid_range,
+            zarr_fill=spec.fill_value,
+        )
 
     def reshaped(self, shape: tuple[int, ...]) -> "Flow":
         return replace(self, spec=ArraySpec(shape, self.spec.dtype, self.spec.fill_value))
@@ -60,7 +71,9 @@ class Flow:
         """Return the flow of the same memory as another dtype."""
         same_size = dtype.itemsize == self.spec.dtype.itemsize
         spec = ArraySpec(self.spec.shape if same_size else self.spec.nbytes // dtype.itemsize, dtype)
-        return replace(self, spec=spec, kept=(), marks=(), same_values=False, entangled=True)
+        return replace(
+            self, spec=spec, kept=(), marks=(), valid_range=None, same_values=False, entangled=True
+        )
 
     def after_filter(self, codec: object, encoded: ArraySpec) -> "Flow":
         """Return the flow after a filter that gives `encoded`. One that isn't ours declares nothing."""
@@ -80,6 +93,7 @@ class Flow:
             spec=encoded,
             kept=kept,
             marks=marks,
+            valid_range=self.valid_range if output == "values" else None,
             same_values=self.same_values and output == "values",
             # A code that is changed could decode to a value beyond the dtype that it was widened from.
             entangled=self.entangled or output == "entangled" or (output == "codes" and origin is not None),

@@ -14,6 +14,7 @@ from codecjar.codecs import registry
 from codecjar.codecs.base import Codec
 from codecjar.codecs.flavours import as_codec, by_role, is_interchangeable, is_numcodec, listed
 from codecjar.codecs.judge import judge
+from codecjar.codecs.missing_values import MissingValues
 from codecjar.codecs.opening import is_existing_array, with_our_names
 from codecjar.codecs.plan import NEW_DATA, Plan, Scope
 from codecjar.codecs.traits import Provenance
@@ -25,18 +26,18 @@ _ANY_BYTES = ArraySpec(0, "u1")
 
 
 def plan_stored(
-    codecs: Sequence[Any], like: compat.ZarrSpec, provenance: Provenance, marks: tuple[Any, ...] = ()
+    codecs: Sequence[Any], like: compat.ZarrSpec, provenance: Provenance, missing: MissingValues | None = None
 ) -> Plan:
     """Judge the codecs of an existing array, as zarr hands them to a pipeline."""
     if len(codecs) != 1 or type(codecs[0]) is not compat.V2Codec:
-        return judge(codecs, compat.from_zarr_spec(like), marks=marks, like=like)
+        return judge(codecs, compat.from_zarr_spec(like), missing=missing, like=like)
     stored = [
         settled(codec, provenance) for codec in (*(codecs[0].filters or ()), *listed(codecs[0].compressor))
     ]
     fill = like.dtype.default_scalar() if like.fill_value is None else like.fill_value  # NaT for dates
     spec = ArraySpec(like.shape, like.dtype.to_native_dtype(), fill)
     in_format_3 = _from_format_2(stored, len(spec.shape), like.config.order)
-    return judge(in_format_3, spec, marks=marks, in_format_2=True, like=like)
+    return judge(in_format_3, spec, missing=missing, in_format_2=True, like=like)
 
 
 def settled(codec: Any, provenance: Provenance) -> Any:

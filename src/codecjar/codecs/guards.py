@@ -1,5 +1,6 @@
 """Runs one codec of a plan, with the checks that it cannot be trusted to make, or lacks the facts for."""
 
+from contextlib import suppress
 from typing import Any, Protocol
 
 import numpy as np
@@ -8,9 +9,10 @@ import zarr.abc.codec
 from codecjar.codecs import chunks, registry
 from codecjar.codecs.base import Codec
 from codecjar.codecs.flow import changed_fills
+from codecjar.codecs.missing_values import is_nan_or_infinite
 from codecjar.codecs.plan import Effect, Stage
 from codecjar.codecs.values import differs, is_mark, outside_bound, raise_loss, special_fill
-from codecjar.errors import CodecError, ConfigError
+from codecjar.errors import CodecError, ConfigError, DataLossError
 from codecjar.spec import Array, ArraySpec
 
 
@@ -103,21 +105,27 @@ class _Guard:
         self._kept = kept if self._is_ours or fill is None else [fill, *kept]
         if self._is_ours and stage.codec._traits.cell_by_cell and source.origin is None:
             self._kept = [value for value, _ in changed_fills(stage.codec, source)]
-        self._marks = [mark for mark in source.marks if np.isfinite(mark)]  # any bound keeps the others
-        self.has_work = bool(self._checks_bound or self._kept or self._marks)
+        self._marks = [mark for mark in source.marks if not is_nan_or_infinite(mark)]
+        self._valid_range = source.valid_range
+        self.has_work = bool(self._checks_bound or self._kept or self._marks or self._valid_range)
 
     def encode_chunk(self, data: Array, spec: ArraySpec) -> Any:
         encoded = self._step.encode_chunk(data, spec)
         decoded = self._decoded(encoded, spec)
-        wrong = self._spoilt(data, decoded, spec)
-        if not wrong.any():
+        wrong = unwanted = self._spoilt(data, decoded, spec)
+        if self._valid_range is not None:
+            # An invalid value is often a code such as -999, so keep it exact if the codec has a way to.
+            unwanted = wrong | (self._valid_range.excludes(data) & (data != decoded))
+        if not unwanted.any():
             return encoded
-        mended = self._mended(data, encoded, wrong, spec)
-        if mended is None or self._spoilt(data, self._decoded(mended, spec), spec).any():
+        mended = self._mended(data, encoded, unwanted, spec)
+        if mended is not None and not self._spoilt(data, self._decoded(mended, spec), spec).any():
+            return mended
+        if wrong.any():
             first = int(np.argmax(wrong.reshape(-1)))
             reason = self._reason(data.reshape(-1)[first], decoded.reshape(-1)[first])
             raise_loss(self._stage.codec, data, wrong, reason)
-        return mended
+        return encoded
 
     def _decoded(self, encoded: Any, spec: ArraySpec) -> Array:
         decoded: Array = self._step.decode_chunk(encoded, spec, limit=spec.nbytes)
@@ -129,6 +137,8 @@ class _Guard:
     def _spoilt(self, data: Array, decoded: Array, spec: ArraySpec) -> Array:
         found = [(data == value) & (decoded != value) for value in self._kept]
         found += [is_mark(data, mark) != is_mark(decoded, mark) for mark in self._marks]
+        if self._valid_range is not None:
+            found.append(self._valid_range.excludes(data) != self._valid_range.excludes(decoded))
         if self._stage.source.entangled:  # its bound was zero when it was judged
             found.append(differs(data, decoded))
         elif self._checks_bound:
@@ -139,7 +149,9 @@ class _Guard:
         """Return another encoding to try: the lossless twin's, or one with the spoilt cells as given."""
         stage = self._stage
         if (twin := stage.codec.lossless_twin()) is not None:
-            return unguarded(Stage(twin, stage.source, stage.result)).encode_chunk(data, spec)
+            with suppress(DataLossError):
+                return unguarded(Stage(twin, stage.source, stage.result)).encode_chunk(data, spec)
+            return None
         output = stage.codec._traits.output
         if not isinstance(encoded, np.ndarray) or encoded.shape != data.shape:
             return None
@@ -151,6 +163,10 @@ class _Guard:
     def _reason(self, value: Any, decoded: Any) -> str:
         if value in self._marks or decoded in self._marks:
             return mark_reason(decoded, is_missing=value in self._marks)
+        if self._valid_range is not None:
+            was_invalid, is_invalid = self._valid_range.excludes(np.array([value, decoded]))
+            if was_invalid != is_invalid:
+                return valid_range_reason(decoded)
         if value in self._kept:
             return (
                 f"(the fill value), which would come back as {decoded!s}: use fill_value=nan, or other codecs"
@@ -168,6 +184,14 @@ def misses_bound(codec: Codec, data: Array, decoded: Array, spec: ArraySpec) -> 
 
 def bound_reason(decoded: Any) -> str:
     return f"within its bound, as it would come back as {decoded!s}: use another codec for such values"
+
+
+def valid_range_reason(decoded: Any) -> str:
+    """Complete the message for a value that would enter or leave the array's valid range."""
+    return (
+        f"because it would come back as {decoded!s}, on the other side of the array's valid range, and "
+        "values outside that range are missing: use other codecs, or change valid_min and valid_max"
+    )
 
 
 def mark_reason(decoded: Any, *, is_missing: bool) -> str:

@@ -16,6 +16,7 @@ from codecjar.codecs.base import Codec
 from codecjar.codecs.chunks import UNSIZED
 from codecjar.codecs.flavours import as_codec, by_role
 from codecjar.codecs.flow import Flow, changed_fills, encoded_fill
+from codecjar.codecs.missing_values import MissingValues
 from codecjar.codecs.opening import existing_array
 from codecjar.codecs.plan import Effect, Plan, Refusal, Scope, Stage
 from codecjar.codecs.values import integer_range
@@ -29,7 +30,7 @@ def judge(
     codecs: Sequence[Any],
     spec: ArraySpec,
     *,
-    marks: tuple[Any, ...] = (),
+    missing: MissingValues | None = None,
     in_format_2: bool = False,
     like: compat.ZarrSpec | None = None,
 ) -> Plan:
@@ -38,7 +39,7 @@ def judge(
     Args:
         codecs: Filters, at most one serializer, and bytes codecs.
         spec: The chunk. A shape with a zero in it stands for an unknown one.
-        marks: The values that mean missing data.
+        missing: The values that mean missing data.
         in_format_2: Keep the array's byte order, where format 3 is little-endian.
         like: zarr's spec for the same chunk, if there is one.
 
@@ -47,7 +48,7 @@ def judge(
     """
     if not in_format_2 and little_endian(spec.dtype) != spec.dtype:
         spec = ArraySpec(spec.shape, little_endian(spec.dtype), spec.fill_value)
-    return _Walk(in_format_2, like).over(codecs, Flow.start(spec, marks))
+    return _Walk(in_format_2, like).over(codecs, Flow.start(spec, missing))
 
 
 def judge_one(codec: Codec, source: Flow) -> Plan:

@@ -91,7 +91,8 @@ class Goal:
         high: Likewise the greatest.
         marks: The finite values that must come back exactly, as they stand for missing data.
         infinities: Those that the array holds.
-        has_gaps: It holds NaN, an infinity or a mark.
+        has_gaps: It holds NaN, an infinity or a missing value.
+        borders_missing: An error within the bound could carry a value into those that are missing.
     """
 
     spec: ArraySpec
@@ -103,6 +104,7 @@ class Goal:
     marks: tuple[Any, ...] = ()
     infinities: tuple[float, ...] = ()
     has_gaps: bool = False
+    borders_missing: bool = False
 
     @property
     def largest(self) -> float:

@@ -12,7 +12,7 @@ import zarr
 from codecjar import _zarr_compat as compat
 from codecjar.codecs.flavours import listed
 from codecjar.codecs.formats import plan_stored, settled
-from codecjar.codecs.marks import marks_of
+from codecjar.codecs.missing_values import MissingValues
 from codecjar.codecs.traits import Provenance
 from codecjar.engine.cache import Cache
 from codecjar.engine.layout import Layout
@@ -73,29 +73,47 @@ class ArrayFacts:
             return None
         return "".join(f"{part}/" for part in key.split("/")[: -self.key_depth])
 
-    async def layout(self, spec: compat.ZarrSpec, keys: Keys, prefix: str | None, *, writing: bool) -> Layout:
-        """Return how chunks of this spec are coded."""
+    async def layout(
+        self,
+        spec: compat.ZarrSpec,
+        keys: Keys,
+        prefix: str | None,
+        *,
+        writing: bool,
+        also_missing: MissingValues | None = None,
+    ) -> Layout:
+        """Return how chunks of this spec are coded.
+
+        `also_missing` has values that a write must keep missing although the attributes don't declare them.
+        """
         try:
-            layout = self._layout(spec, ())
+            layout = self._layout(spec, None)
         except _MetadataNeeded:  # zarr drops the names in `.zarray` that it doesn't know
             self._stored_names = set(await _document(keys, prefix, ".zarray"))
-            layout = self._layout(spec, ())
+            layout = self._layout(spec, None)
         if not writing or layout.key_chain.plan.is_exact:
             return layout
-        # Anyone may have set a mark for missing data since the array was opened.
+        # Anyone may have declared a missing value since the array was opened.
         if self.zarr_format == 2:
-            stored, fill = await _document(keys, prefix, ".zattrs"), spec.fill_value
+            stored, fill, has_names = await _document(keys, prefix, ".zattrs"), spec.fill_value, False
         else:
-            stored, fill = (await _document(keys, prefix, "zarr.json")).get("attributes") or {}, None
-        return self._layout(spec, marks_of([self.attributes, stored], spec.dtype.to_native_dtype(), fill))
+            document = await _document(keys, prefix, "zarr.json")
+            stored, fill = document.get("attributes") or {}, None
+            has_names = bool(document.get("dimension_names"))
+        missing, dtype = also_missing or MissingValues(), spec.dtype.to_native_dtype()
+        for attributes in self.attributes, stored:
+            missing = missing.merged(
+                MissingValues.of(attributes, dtype, format_2_fill=fill, has_dimension_names=has_names)
+            )
+        return self._layout(spec, missing)
 
-    def _layout(self, spec: compat.ZarrSpec, marks: tuple[Any, ...]) -> Layout:
+    def _layout(self, spec: compat.ZarrSpec, missing: MissingValues | None) -> Layout:
         write_empty = spec.config.write_empty_chunks
-        key = spec.dtype, compat.from_zarr_spec(spec), spec.config.order, write_empty, repr(marks)
+        key = spec.dtype, compat.from_zarr_spec(spec), spec.config.order, write_empty, repr(missing)
         if (layout := self._layouts.get(key)) is None:
             if len(self._layouts) >= _MOST_LAYOUTS:
                 self._layouts.clear()
-            plan = plan_stored(self.codecs, spec, self._provenance(spec.dtype.to_native_dtype()), marks)
+            plan = plan_stored(self.codecs, spec, self._provenance(spec.dtype.to_native_dtype()), missing)
             layout = self._layouts[key] = Layout(bind(plan), write_empty=write_empty)
         return layout
 

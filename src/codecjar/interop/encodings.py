@@ -14,6 +14,7 @@ from codecjar.codecs.compressors.streams import BZ2
 from codecjar.codecs.compressors.zstd import Zstd
 from codecjar.codecs.fitting import usable_fill
 from codecjar.codecs.flavours import as_codec, is_numcodec, listed
+from codecjar.codecs.missing_values import FILL_VALUE, move_text_fill_value
 from codecjar.errors import ConfigError
 from codecjar.interop.zarr_arguments import check_format, zarr_kwargs
 from codecjar.spec import ArraySpec
@@ -67,7 +68,11 @@ def _converted(variable: Any, zarr_format: int) -> dict[str, Any]:
     encoding = {key: value for key, value in old.items() if key not in dropped}
     if zarr_format == 2 and dtype.kind == "T":
         encoding["dtype"] = np.dtype(object)  # or else xarray pads the strings to one length
-    _mend_masks(variable, encoding, dtype, zarr_format)
+    if isinstance(variable.attrs.get(FILL_VALUE), np.datetime64 | np.timedelta64):
+        # xarray reads this from zarr's own dates, but cannot write it.
+        variable.attrs = {name: value for name, value in variable.attrs.items() if name != FILL_VALUE}
+    elif zarr_format == 3 and dtype.kind in "SUT":
+        move_text_fill_value(encoding)
     given = {key: listed(old[key]) for key in _ZARR if key in old and not isinstance(old[key], str)}
     if given:
         compressors = given.get("compressors", given.get("compressor"))
@@ -83,17 +88,6 @@ def _converted(variable: Any, zarr_format: int) -> dict[str, Any]:
     if "fill_value" not in encoding and (fill := usable_fill(codecs, dtype)) is not None:
         encoding["fill_value"] = fill
     return encoding | zarr_kwargs(codecs)
-
-
-def _mend_masks(variable: Any, encoding: dict[str, Any], dtype: np.dtype[Any], zarr_format: int) -> None:
-    """Respell the marks for missing values that xarray reads, but cannot write."""
-    if isinstance(variable.attrs.get("_FillValue"), np.datetime64 | np.timedelta64):  # from zarr's own dates
-        variable.attrs = {name: value for name, value in variable.attrs.items() if name != "_FillValue"}
-    elif zarr_format == 3 and dtype.kind in "SUT" and (mask := encoding.pop("_FillValue", None)) is not None:
-        if isinstance(mask, str):
-            encoding["missing_value"] = str(mask)
-        elif mask:
-            raise ConfigError(f"xarray cannot mask bytes in format 3: remove the _FillValue {mask!r}")
 
 
 def _is_automatic(codec: Any) -> bool:

@@ -1,5 +1,6 @@
 """`open_tiff`: a TIFF file as a picklable zarr array."""
 
+import json
 import lzma
 import math
 import operator
@@ -16,11 +17,13 @@ from zarr.storage import WrapperStore
 
 from codecjar import _zarr_compat as compat
 from codecjar._libraries import library
-from codecjar.errors import ConfigError, CorruptDataError, MissingDependencyError
+from codecjar.codecs.missing_values import GDAL_NODATA, parse_gdal_nodata
+from codecjar.errors import CodecError, ConfigError, CorruptDataError, MissingDependencyError
 from codecjar.handles.group import adopt_nodes
 from codecjar.interop.reopen import ReopenStore
 
 TIFFFILE = "tifffile>=2025.5.21"
+_ARRAY_METADATA = re.compile(r"(zarr\.json|\.zarray)$")
 _METADATA = re.compile(r"(zarr\.json|\.z(array|attrs|group|metadata))$")
 
 
@@ -51,6 +54,12 @@ def is_tiff_store(store: Any) -> bool:
     return isinstance(store, ReopenStore) and store._opener is _open_tiff_store
 
 
+def arguments_of(store: ReopenStore) -> tuple[str, dict[str, Any]]:
+    """Return the path and the options with which `open_tiff` made a store."""
+    _, (path, _), options = store._recipe
+    return path, options
+
+
 def _version(path: str) -> tuple[int, int]:
     status = os.stat(path)
     return status.st_size, status.st_mtime_ns
@@ -67,20 +76,29 @@ class _Unchanged(WrapperStore[Any]):
     path: str
     version: tuple[int, int]
     is_cut: bool
+    nodata: float | None
 
     async def get(self, key: str, prototype: Any, byte_range: Any = None) -> Any:
         _check_unchanged(self.path, self.version)
         if self.is_cut and not _METADATA.search(key):  # tifffile would give zeros, or fewer pages
             raise CorruptDataError(f"{self.path} is cut short", key=key)
-        with _blaming(self.path, key):
-            return compat.part_of(await self._store.get(key, prototype), byte_range)
+        with translate_errors(self.path, key):
+            data = await self._store.get(key, prototype)
+        if data is not None and self.nodata is not None and _ARRAY_METADATA.search(key):
+            document = json.loads(data.to_bytes())
+            if "fill_value" in document:  # what absent tiles hold
+                fill_value = self.nodata if math.isfinite(self.nodata) else json.dumps(self.nodata)
+                data = compat.to_buffer(json.dumps(document | {"fill_value": fill_value}).encode())
+        return compat.part_of(data, byte_range)
 
 
 @contextmanager
-def _blaming(path: str, key: str | None) -> Iterator[None]:
+def translate_errors(path: str, key: str | None = None) -> Iterator[None]:
     """Turn what tifffile and its decoders raise for wrong bytes into our error."""
     try:
         yield
+    except CodecError:
+        raise
     except (RuntimeError, ValueError, struct.error, zlib.error, lzma.LZMAError) as error:
         if (
             isinstance(error, NotImplementedError)
@@ -115,12 +133,22 @@ def _is_cut(path: str, size: int) -> bool:
         return bool(max(ends) > size)
 
 
+def _nodata(path: str, series: int) -> float | None:
+    """Read the tag `GDAL_NODATA`. tifffile rejects the usual value for float32, and would give zero."""
+    with library(TIFFFILE).TiffFile(path) as file:
+        if GDAL_NODATA not in file.pages.first.tags or (page := file.series[series].keyframe).dtype is None:
+            return None
+        values = parse_gdal_nodata(page.tags.valueof(GDAL_NODATA), page.dtype)
+    return values[0].item() if values and page.dtype.kind != "c" else None
+
+
 def _open_tiff_store(path: str, version: tuple[int, int], /, **options: Any) -> _Unchanged:
     _check_unchanged(path, version)
-    with _blaming(path, None):
+    with translate_errors(path):
         is_cut = _is_cut(path, version[0])
+        nodata = None if "fillvalue" in options else _nodata(path, options.get("series") or 0)
         store = _Unchanged(library(TIFFFILE, "tiff").imread(path, aszarr=True, **options))
-    store.path, store.version, store.is_cut = path, version, is_cut
+    store.path, store.version, store.is_cut, store.nodata = path, version, is_cut, nodata
     return store
 
 

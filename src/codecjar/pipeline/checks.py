@@ -6,7 +6,8 @@ import numpy as np
 
 from codecjar.codecs import registry
 from codecjar.codecs.base import Codec
-from codecjar.codecs.guards import bound_reason, mark_reason, misses_bound
+from codecjar.codecs.guards import bound_reason, mark_reason, misses_bound, valid_range_reason
+from codecjar.codecs.missing_values import ValidRange, is_nan_or_infinite
 from codecjar.codecs.plan import Effect, Plan
 from codecjar.codecs.values import differs, is_mark, raise_loss
 from codecjar.spec import Array
@@ -17,6 +18,7 @@ class RoundTripCheck:
 
     Attributes:
         marks: Those that the guards of single codecs may miss.
+        valid_range: The array's valid range, if those guards may miss that too.
         is_needed: Every chunk must be checked, not only one that holds old values.
         may_drift: Values that have been through these codecs once might change again.
     """
@@ -26,10 +28,12 @@ class RoundTripCheck:
         bounded = [stage for stage in changing if stage.effect is Effect.BOUNDED]
         self._title = " and ".join(type(stage.codec).__name__ for stage in bounded or changing)
         self.marks: tuple[Any, ...] = ()
+        self.valid_range: ValidRange | None = None
         if any(stage.effect is Effect.UNDECLARED or stage.source.stream is not None for stage in changing):
-            self.marks = plan.source.marks
+            self.marks, self.valid_range = plan.source.marks, plan.source.valid_range
         elif not all(stage.source.same_values for stage in changing):
-            self.marks = tuple(mark for mark in plan.source.marks if np.isfinite(mark))
+            self.marks = tuple(mark for mark in plan.source.marks if not is_nan_or_infinite(mark))
+            self.valid_range = plan.source.valid_range
         # A lossy codec on bytes has no guard of its own, as it never sees an array.
         is_alone = len(changing) == 1 and changing[0].source.same_values
         self._on_bytes = [stage.codec for stage in bounded if is_alone and stage.source.stream is not None]
@@ -37,7 +41,8 @@ class RoundTripCheck:
         for stage in plan.all_stages():
             may_be_unreadable |= is_strict and stage.effect is not Effect.EXACT
             is_strict |= isinstance(stage.codec, Codec) and stage.codec._traits.refuses_some_codes
-        self._spec, self.is_needed = plan.source.spec, bool(self.marks or self._on_bytes or may_be_unreadable)
+        self._spec = plan.source.spec
+        self.is_needed = bool(self.marks or self.valid_range or self._on_bytes or may_be_unreadable)
         # Rounding what one of our filters has rounded changes nothing.
         only_rounds = len(changing) == 1 and all(
             registry.is_built_in(type(stage.codec)) and stage.codec._traits.output == "values"
@@ -55,6 +60,10 @@ class RoundTripCheck:
             if (wrong := np.asarray(was != became)).any():
                 reason = mark_reason(decoded[wrong][0], is_missing=bool(was[wrong][0]))
                 raise_loss(self._title, chunk, wrong, reason)
+        if self.valid_range is not None:
+            wrong = np.asarray(self.valid_range.excludes(chunk) != self.valid_range.excludes(decoded))
+            if wrong.any():
+                raise_loss(self._title, chunk, wrong, valid_range_reason(decoded[wrong][0]))
         if kept is not None and (wrong := np.asarray(kept & differs(chunk, decoded))).any():
             reason = (
                 f"again: it was read from this chunk and would now become {decoded[wrong][0]!s}, so errors "

@@ -1,14 +1,14 @@
-"""Arrays without a container: NumPy's, dask's and their like, and `.npy` files."""
+"""Arrays without a container: NumPy's, dask's and their like."""
 
-import os
 import sys
 from typing import Any
 
 import numpy as np
 
 from codecjar._array_likes import as_array
-from codecjar.errors import ConfigError, CorruptDataError
-from codecjar.sources.variables import Contents, Region, Storage, Variable, slabs
+from codecjar.codecs.missing_values import FILL_VALUE
+from codecjar.errors import ConfigError
+from codecjar.sources.variables import Contents, Region, Storage, Variable
 from codecjar.spec import Array
 
 
@@ -32,7 +32,7 @@ def of_array(array: Any) -> Contents:
         return filled
 
     storage = Storage("NumPy", nbytes=array.size * array.dtype.itemsize, has_attributes=is_masked)
-    attributes = {} if mark is None else {"_FillValue": mark}
+    attributes = {} if mark is None else {FILL_VALUE: mark}
     chunks = getattr(array, "chunksize", None)
     return Contents(
         {"": Variable(tuple(array.shape), stored_dtype(array), read, storage, chunks, attributes)}
@@ -64,20 +64,3 @@ def stored_dtype(array: Any) -> np.dtype[Any]:
     ):
         return dtype
     return np.dtype("T")
-
-
-def of_npy(path: str) -> Contents:
-    def mapped() -> Array:
-        try:
-            array: Array = np.lib.format.open_memmap(path, mode="r")
-        except (ValueError, EOFError) as error:
-            kind = ConfigError if "objects" in str(error) else CorruptDataError
-            raise kind(f"{path} is not a whole .npy file of numbers or text: {error}") from error
-        return array
-
-    # A mapping for each read, since what has been read through one counts as memory in use.
-    first, storage = mapped(), Storage("NumPy", nbytes=os.path.getsize(path), has_attributes=False)
-    chunks = slabs(first.shape[::-1], first.itemsize)[::-1] if first.flags.fnc else None
-    return Contents(
-        {"": Variable(first.shape, first.dtype, lambda at: np.array(mapped()[(*at, ...)]), storage, chunks)}
-    )

@@ -1,78 +1,174 @@
-"""HDF5 files that are not NetCDF."""
+"""HDF5 files that are not NetCDF, among them anndata's `.h5ad`."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+import posixpath
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 from codecjar._libraries import library
-from codecjar.errors import ConfigError, CorruptDataError, MissingDependencyError
-from codecjar.sources.variables import Contents, Region, Storage, Variable
+from codecjar.codecs.missing_values import MISSING_VALUE, PACKING_ATTRIBUTES
+from codecjar.sources import hdf5_objects as objects
+from codecjar.sources.hdf5_dimensions import Dimensions, name_dimensions
+from codecjar.sources.hdf5_objects import H5PY, translate_errors
+from codecjar.sources.variables import Contents, Note, Region, Storage, Unreadable, Variable, with_enum_names
 from codecjar.spec import Array
 
-_H5PY = "h5py>=3.11"
-_SCALES = {"DIMENSION_LIST", "REFERENCE_LIST", "DIMENSION_LABELS"}
-"""Attributes by which HDF5 itself ties datasets to their dimensions."""
-_CHECKING = {"deflate", "fletcher32"}
+_CHECKING_FILTERS = {"deflate", "fletcher32"}
+_SCALAR_ATTRIBUTES = {*PACKING_ATTRIBUTES, MISSING_VALUE, "units", "calendar", "coordinates", "_Unsigned"}
+"""xarray needs these as scalars. netCDF shows it any array of one element as such, but zarr would not."""
 
 
 def is_netcdf(path: str) -> bool:
-    """Say whether an HDF5 file bears one of netCDF's marks."""
-    with _blaming(path), library(_H5PY, "hdf5").File(path, "r") as file:
+    """Say whether an HDF5 file has any of netCDF's own attributes."""
+    with translate_errors(path), library(H5PY, "hdf5").File(path, "r") as file:
         if {"_NCProperties", "_nc3_strict"} & set(file.attrs):
             return True
-        return bool(file.visititems(lambda _, item: "_Netcdf4Dimid" in item.attrs or None))
-
-
-def sizes_and_problems(path: str) -> dict[str, tuple[int | None, str | None]]:
-    """Return each dataset's stored bytes, and why zarr cannot hold it."""
-    h5py, sizes = library(_H5PY, "hdf5"), dict[str, tuple[int | None, str | None]]()
-
-    def note(name: str, item: Any) -> None:
-        if isinstance(item, h5py.Dataset):
-            sizes[name] = item.id.get_storage_size(), _without_counterpart(item)
-
-    with h5py.File(path, "r") as file:
-        file.visititems(note)
-    return sizes
+        return any("_Netcdf4Dimid" in item.attrs for _, item in objects.walk(file, []))
 
 
 def of_hdf5(path: str) -> Contents:
-    h5py = library(_H5PY, "hdf5")
+    h5py = library(H5PY, "hdf5")
     with suppress(ImportError):
         library("hdf5plugin")  # which registers its filters
-    with _blaming(path):
-        file = h5py.File(path, "r", rdcc_nbytes=0)  # each chunk is read once
-        contents = Contents({}, {}, file.close)
-        _add(contents, file, "", (), path)
+    with translate_errors(path), ExitStack() as on_error:
+        file = on_error.enter_context(h5py.File(path, "r", rdcc_nbytes=0))  # each chunk is read once
+        contents = Contents(close=file.close)
+        _add_objects(contents, file)
+        on_error.pop_all()
     return contents
 
 
-def _add(contents: Contents, group: Any, prefix: str, above: tuple[Any, ...], path: str) -> None:
-    """Links are followed, as zarr has none, unless they lead nowhere or in a circle."""
-    h5py = library(_H5PY, "hdf5")
-    contents.groups[prefix.rstrip("/")] = _attributes(group)
-    for name in group:
-        item = group[name] if isinstance(group.get(name, getlink=True), h5py.HardLink) else group.get(name)
-        if isinstance(item, h5py.Dataset):
-            contents.variables[prefix + name] = _variable(item, path)
-        elif isinstance(item, h5py.Group) and item not in (*above, group):
-            _add(contents, item, f"{prefix}{name}/", (*above, group), path)
+def _add_objects(contents: Contents, file: Any) -> None:
+    h5py = library(H5PY, "hdf5")
+    found, readable = dict(objects.walk(file, contents.notes)), {}
+    contents.notes.extend(objects.named_type_notes(found))
+    if file.userblock_size:
+        contents.notes.append(Note("", f"the file's user block of {file.userblock_size} bytes is left out"))
+    for path, item in found.items():
+        if isinstance(item, h5py.Group):
+            contents.groups[path] = _attributes(path, item, contents.notes)
+        elif not isinstance(item, h5py.Dataset) or objects.is_netcdf_dimension(item):
+            continue
+        elif _is_anndata_none(item):
+            contents.variables[path] = _anndata_none(_attributes(path, item, contents.notes))
+        elif problem := _problem(item):
+            contents.variables[path] = problem
+        else:
+            readable[path] = item
+    for path, dimensions in name_dimensions(readable, list(contents.groups)).items():
+        contents.variables[path] = _variable(path, readable[path], dimensions, contents.notes)
 
 
-def _attributes(item: Any) -> dict[str, Any]:
-    empty = library(_H5PY, "hdf5").Empty
-    found = {name: item.attrs[name] for name in item.attrs if name not in _SCALES}
-    return {name: None if isinstance(value, empty) else value for name, value in found.items()}
+def _problem(dataset: Any) -> Unreadable | None:
+    if (code := objects.missing_filter(dataset)) is not None:
+        reason = f'HDF5 lacks the filter {code}: try pip install "codecjar[hdf5]"'
+        return Unreadable(reason, dataset.shape, needs_library=True)
+    return objects.find_problem(dataset)
 
 
-def _without_counterpart(dataset: Any) -> str | None:
-    is_text = dataset.dtype.kind == "O" and library(_H5PY, "hdf5").check_string_dtype(dataset.dtype)
-    if dataset.shape is None or (dataset.dtype.hasobject and not is_text):
-        return "zarr has nothing like HDF5's references, ragged arrays and empty datasets"
-    return None
+def _is_anndata_none(dataset: Any) -> bool:
+    return dataset.shape is None and str(dataset.attrs.get("encoding-type")) == "null"
+
+
+def _anndata_none(attributes: dict[str, Any]) -> Variable:
+    """In zarr, anndata stores `None` as a boolean scalar whose value it ignores."""
+    storage = Storage("HDF5", nbytes=0)
+    return Variable((), np.dtype(bool), lambda _: np.zeros((), bool), storage, attributes=attributes)
+
+
+def _attributes(path: str, item: Any, notes: list[Note]) -> dict[str, Any]:
+    h5py, found = library(H5PY, "hdf5"), {}
+    hidden = set(objects.NETCDF_ATTRIBUTES)
+    if isinstance(item, h5py.Dataset):
+        hidden |= objects.DIMENSION_ATTRIBUTES - {"CLASS", "NAME"}
+    for name in item.attrs:
+        if name in hidden:
+            continue
+        try:
+            type_id, value = item.attrs.get_id(name).get_type(), item.attrs[name]
+        except (TypeError, ValueError, OSError) as error:
+            notes.append(Note(path, f"the attribute {name!r} is left out, as h5py cannot read it: {error}"))
+            continue
+        if type_id.detect_class(h5py.h5t.REFERENCE):
+            notes.append(Note(path, f"the attribute {name!r} is left out, as it refers to HDF5 objects"))
+            continue
+        if _has_enum(type_id.dtype):
+            notes.append(Note(path, f"the attribute {name!r} keeps its numbers, but not its enum's names"))
+        if isinstance(value, h5py.Empty):
+            value = "" if h5py.check_string_dtype(value.dtype) else None
+        elif name in _SCALAR_ATTRIBUTES and isinstance(value, np.ndarray) and value.size == 1:
+            value = value.flat[0]
+        found[name] = value
+    if item.id.get_comment(b".") if isinstance(item, h5py.Group) else _has_comment(item):
+        notes.append(Note(path, "its HDF5 comment is left out"))
+    return found
+
+
+def _has_comment(dataset: Any) -> bool:
+    return isinstance(dataset.name, str) and bool(dataset.file.id.get_comment(dataset.name.encode()))
+
+
+def _has_enum(dtype: np.dtype[Any]) -> bool:
+    if dtype.base.names:
+        return any(_has_enum(dtype.base[name]) for name in dtype.base.names)
+    return library(H5PY, "hdf5").check_enum_dtype(dtype.base) is not None
+
+
+def _variable(path: str, dataset: Any, dimensions: Dimensions, notes: list[Note]) -> Variable | Unreadable:
+    h5py, element = library(H5PY, "hdf5"), dataset.dtype
+    attributes = _attributes(path, dataset, notes) | dimensions.attributes
+    if dataset.is_scale and dimensions.names == (own_name := posixpath.basename(path),):
+        # An array that is named like its dimension is a coordinate, so these say nothing more.
+        del attributes["CLASS"]
+        if attributes.get("NAME") in (b"", own_name.encode(errors="surrogateescape")):
+            del attributes["NAME"]
+    if element.kind == "S" and element.itemsize > 1 and objects.invalid_text(dataset) is None:
+        attributes.setdefault("_Encoding", "utf-8")  # xarray then shows text, as it does for the HDF5 file
+    if members := h5py.check_enum_dtype(element.base):
+        attributes, warnings = with_enum_names(attributes, members)
+        notes += [Note(path, text) for text in warnings]
+    for field in element.base.names or ():
+        if _has_enum(element.base[field]):
+            notes.append(Note(path, f"the field {field!r} keeps its numbers, but not its enum's names"))
+
+    try:
+        dtype, read_elements = _reader(dataset)
+    except UnicodeDecodeError as error:
+        return Unreadable(objects.invalid_text_reason(error), dataset.shape)
+
+    def read(region: Region) -> Array:
+        # An element that is itself an array adds axes, which HDF5 cannot select from.
+        with translate_errors(f"{dataset.name} in {dataset.file.filename}"):
+            elements = read_elements(region[: dataset.ndim])
+        return elements[(slice(None),) * dataset.ndim + region[dataset.ndim :]] if element.shape else elements
+
+    filters = tuple(objects.filters_of(dataset).values())
+    fill_value = _fill_value(dataset)
+    can_list = dataset.chunks and fill_value is not None and hasattr(dataset.id, "chunk_iter")
+    return Variable(
+        shape=(*dataset.shape, *element.shape),
+        dtype=dtype,
+        read=read,
+        storage=Storage(
+            "HDF5", filters, dataset.id.get_storage_size(), bool(_CHECKING_FILTERS & set(filters))
+        ),
+        chunks=dataset.chunks and (*dataset.chunks, *element.shape),
+        attributes=attributes,
+        dimensions=dimensions.names or None,
+        fill_value=fill_value,
+        stored_corners=partial(_stored_corners, dataset) if can_list else None,
+    )
+
+
+def _fill_value(dataset: Any) -> Any:
+    """Return the number that unwritten chunks hold, if the dataset defines one."""
+    h5py, settings = library(H5PY, "hdf5"), dataset.id.get_create_plist()
+    if dataset.dtype.kind not in "iuf" or settings.fill_value_defined() == h5py.h5d.FILL_VALUE_UNDEFINED:
+        return None
+    return 0 if settings.get_fill_time() == h5py.h5d.FILL_TIME_NEVER else dataset.fillvalue
 
 
 def _stored_corners(dataset: Any) -> list[tuple[int, ...]]:
@@ -81,50 +177,34 @@ def _stored_corners(dataset: Any) -> list[tuple[int, ...]]:
     return corners
 
 
-def _variable(dataset: Any, path: str) -> Variable:
-    h5py, settings = library(_H5PY, "hdf5"), dataset.id.get_create_plist()
-    filters = [settings.get_filter(index) for index in range(settings.get_nfilters())]
-    names = tuple(name.decode(errors="replace").split(";")[0] or str(code) for code, _, _, name in filters)
-    dtype, problem = dataset.dtype, _without_counterpart(dataset)
-    is_text = dtype.kind == "O" and h5py.check_string_dtype(dtype) is not None
-    if lacking := [code for code, *_ in filters if not h5py.h5z.filter_avail(code)]:
-        problem = f'HDF5 lacks the filter {lacking[0]}: try pip install "codecjar[hdf5]"'
+def _reader(dataset: Any) -> tuple[np.dtype[Any], Callable[[Region], Array]]:
+    """Return the dtype that zarr will store, and a function that reads values of that dtype."""
+    element = dataset.dtype.base
+    if element.kind == "O":
+        return np.dtype("T"), lambda region: np.asarray(dataset.asstr("utf-8")[region], object)
+    if element.names is None:
+        return np.dtype(element.str), lambda region: np.asarray(dataset[region])
+    h5py = library(H5PY, "hdf5")
+    text_fields = [
+        name for name in element.names if element[name].kind == "O" and h5py.check_string_dtype(element[name])
+    ]
+    if not text_fields:
+        return element, lambda region: np.asarray(dataset[region])
 
-    def read(region: Region) -> Array:
-        with _blaming(f"{dataset.name} in {path}"):
-            return np.asarray(
-                dataset.asstr("utf-8")[region] if is_text else dataset[region], object if is_text else None
-            )
+    # zarr's fields have a fixed size, so text gets the width of its longest value, as in anndata's stores.
+    decode = np.frompyfunc(bytes.decode, 1, 1)
 
-    can_list = dataset.chunks and dtype.kind in "iuf" and hasattr(dataset.id, "chunk_iter")
-    shape = (*(dataset.shape or ()), *dtype.shape)
-    labels = tuple(axis.label or _scale_of(axis) for axis in dataset.dims) if dataset.shape else ()
-    return Variable(
-        shape,
-        np.dtype("T") if is_text else dtype.base if dtype.names else np.dtype(dtype.base.str),
-        lambda region: read(region[: len(dataset.shape)])[(..., *region[len(dataset.shape) :])],
-        Storage("HDF5", names, dataset.id.get_storage_size(), bool(_CHECKING & set(names))),
-        dataset.chunks and (*dataset.chunks, *dtype.shape),
-        _attributes(dataset),
-        (*labels, *[None] * len(dtype.shape)) if any(labels) else None,
-        dataset.fillvalue if dtype.kind in "iuf" else None,
-        problem,
-        partial(_stored_corners, dataset) if can_list else None,
+    def read_decoded(region: Region) -> Array:
+        records = np.array(dataset[region])
+        for name in text_fields:
+            records[name] = decode(records[name])
+        return records
+
+    widths = dict.fromkeys(text_fields, 1)
+    for region in objects.text_regions(dataset.shape):
+        records = read_decoded(region)
+        widths = {name: max(width, *map(len, records[name].flat)) for name, width in widths.items()}
+    dtype = np.dtype(
+        [(name, f"U{widths[name]}" if name in widths else element[name]) for name in element.names]
     )
-
-
-def _scale_of(axis: Any) -> str | None:
-    return str(axis[0].name).rpartition("/")[2] if len(axis) else None
-
-
-@contextmanager
-def _blaming(what: str) -> Iterator[None]:
-    """Turn HDF5's errors into ours. Those of the system have a number, and pass."""
-    try:
-        yield
-    except UnicodeDecodeError as error:
-        raise ConfigError(f"{what} holds text that is not UTF-8, as zarr's must be: {error}") from error
-    except (OSError, KeyError, RuntimeError) as error:
-        if getattr(error, "errno", None) or isinstance(error, MissingDependencyError):
-            raise
-        raise CorruptDataError(f"HDF5 cannot read {what}: {error}") from error
+    return dtype, lambda region: read_decoded(region).astype(dtype)

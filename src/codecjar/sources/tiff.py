@@ -1,50 +1,170 @@
-"""TIFF files: an array, or a group of them for a pyramid."""
+"""TIFF files: an array, or a group of them for a pyramid or for several images."""
 
 import math
 import os
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import zarr
 
+from codecjar import _zarr_compat as compat
 from codecjar._libraries import library
-from codecjar.interop.tiff import TIFFFILE, open_tiff
-from codecjar.sources.variables import Contents, Region, Storage, Variable
+from codecjar.interop.tiff import TIFFFILE, arguments_of, open_tiff, translate_errors
+from codecjar.sources import tiff_metadata
+from codecjar.sources.variables import Contents, Note, Region, Storage, Unreadable, Variable
 from codecjar.spec import Array
+from codecjar.stores.place import join
 
 _LARGE_PAGE = 4 << 20
 
 
 def of_tiff(path: str) -> Contents:
-    node = open_tiff(path)
-    with library(TIFFFILE, "tiff").TiffFile(path) as file:
-        page = file.pages.first
-        names = (getattr(page.compression, "name", str(page.compression)).lower(),) * (page.compression != 1)
-        others, start, order = len(file.series) - 1, file.series[0].dataoffset, file.byteorder
-    contents = of_tiff_node(node, Storage("TIFF", names, os.path.getsize(path), "deflate" in "".join(names)))
-    if not others and start is not None and "" in contents.variables:
-        contents.variables[""] = _in_slabs(contents.variables[""], path, start, order)
-    if not others:
-        return Contents(contents.variables, contents.groups, node.store.close)
-    # Several images that are not levels of one: each gets a member of its own.
-    nodes, whole = (
-        [node, *(open_tiff(path, series=number + 1) for number in range(others))],
-        Contents({}, {"": {}}),
+    with ExitStack() as stores, translate_errors(path), library(TIFFFILE, "tiff").TiffFile(path) as file:
+
+        def opened(**options: Any) -> Any:
+            node = open_tiff(path, **options)
+            stores.callback(node.store.close)
+            return node
+
+        first = opened()  # which raises for a file without pages
+        stray_pages = _pages_outside_series(file)
+        is_one_image = len(file.series) == 1 and not stray_pages
+        contents = Contents() if is_one_image else Contents(groups={"": {}})
+        for number, series in enumerate(file.series):
+            node = opened(series=number) if number else first
+            _add_image(contents, "" if is_one_image else str(number), node, file, series, number)
+        for number, page in enumerate(stray_pages, len(file.series)):
+            _add_image(contents, str(number), opened(key=page.index), file, _as_series(page), number)
+        contents.notes.extend(Note("", text) for text in _sub_images_left_out(file))
+
+        if isinstance(whole := contents.variables.get(""), Variable):
+            whole = replace(whole, storage=replace(whole.storage, nbytes=os.path.getsize(path)))
+            contents.variables[""] = _in_slabs(whole, path, file.series[0].dataoffset, file.byteorder)
+        return replace(contents, close=stores.pop_all().close)
+
+
+def of_tiff_node(node: Any) -> Contents:
+    """Describe what `open_tiff` returned, or one level of it."""
+    path, options = arguments_of(node.store)
+    contents, number, key = Contents(), options.get("series") or 0, options.get("key")
+    with translate_errors(path), library(TIFFFILE, "tiff").TiffFile(path) as file:
+        if key is None:
+            series = file.series[number]
+        else:
+            series = _as_series(file.pages[np.ravel(np.arange(len(file.pages))[key])[0].item()])
+        _add_image(contents, "", node, file, series, number)
+    return contents
+
+
+def _as_series(page: Any) -> Any:
+    return library(TIFFFILE).TiffPageSeries([page.aspage()])
+
+
+def _add_image(contents: Contents, path: str, node: Any, file: Any, series: Any, number: int) -> None:
+    """Add one image: an array, or a group with an array for each level of its pyramid."""
+    page = series.keyframe
+    attributes, warnings = tiff_metadata.tag_attributes(page)
+    warnings += _later_tags_left_out(series, attributes)
+    contents.notes.extend(Note(path, text) for text in warnings)
+    attributes |= tiff_metadata.parsed_attributes(file, page)
+    if isinstance(node, zarr.Array):
+        axes = node.attrs.get("_ARRAY_DIMENSIONS") or getattr(node.metadata, "dimension_names", None)
+        contents.variables[path] = _variable(node, series, page, attributes, axes and _distinct(axes))
+        return
+
+    ome_zarr = tiff_metadata.ome_zarr_attributes(series, file.ome_metadata, number)
+    contents.groups[path] = attributes | ome_zarr
+    for index, level in enumerate(series.levels):
+        level_path, names = join(path, str(index)), _distinct(level.axes)
+        if not ome_zarr and index:  # in a plain group, xarray needs one length for each name
+            lengths = dict(zip(_distinct(series.axes), series.shape, strict=True))
+            axes = zip(names, level.shape, strict=True)
+            names = tuple(name if lengths.get(name) == length else f"{name}{index}" for name, length in axes)
+        own, warnings = tiff_metadata.tag_attributes(level.keyframe) if index else ({}, [])
+        contents.notes.extend(Note(level_path, text) for text in warnings)
+        contents.variables[level_path] = _variable(node[str(index)], level, page, own, names)
+
+
+def _distinct(axes: Any) -> tuple[str, ...]:
+    """tifffile calls every axis of unknown meaning Q."""
+    return tuple(f"{axis}_{index}" if axis in axes[:index] else axis for index, axis in enumerate(axes))
+
+
+def _variable(
+    array: Any, series: Any, first_page: Any, attributes: dict[str, Any], dimensions: tuple[str, ...] | None
+) -> Variable | Unreadable:
+    if problem := _problem(series):
+        return problem
+    array = array.with_config(compat.known_config({"read_missing_chunks": True}))  # a sparse file lacks tiles
+    compression = series.keyframe.compression
+    codecs = () if compression == 1 else (getattr(compression, "name", str(compression)).lower(),)
+    return Variable(
+        shape=array.shape,
+        dtype=array.dtype,
+        read=lambda region: np.asarray(array[region]),
+        storage=Storage("TIFF", codecs, checksum=any("deflate" in name for name in codecs)),
+        chunks=array.chunks,
+        attributes=attributes | tiff_metadata.nodata_attributes(first_page, array.dtype),
+        dimensions=dimensions,
+        fill_value=array.fill_value,
     )
-    for number, each in enumerate(nodes):
-        part = of_tiff_node(each, Storage("TIFF", names, None, "deflate" in "".join(names)))
-        whole.groups.update({f"{number}/{name}".rstrip("/"): found for name, found in part.groups.items()})
-        whole.variables.update(
-            {f"{number}/{name}".rstrip("/"): found for name, found in part.variables.items()}
-        )
-    return Contents(whole.variables, whole.groups, lambda: _close(nodes))
 
 
-def _in_slabs(whole: Variable, path: str, start: int, order: Any) -> Variable:
+def _problem(series: Any) -> Unreadable | None:
+    """tifffile gives zeros for absent pages, and finds out that it cannot decode only when it reads."""
+    page = series.keyframe
+    if page.dtype is None:
+        reason = f"NumPy has no type for {page.bitspersample}-bit samples of format {page.sampleformat}"
+        return Unreadable(reason, series.shape)
+    try:
+        page.decode(None, 0)
+    except (ValueError, NotImplementedError) as error:
+        return Unreadable(f"tifffile cannot decode it: {error}", series.shape, "imagecodecs" in str(error))
+    if series.dataoffset is None and (absent := sum(each is None for each in series)):
+        reason = f"{absent} of its {len(series)} pages are absent, perhaps in other files of the same set"
+        return Unreadable(reason, series.shape)
+    return None
+
+
+def _pages_outside_series(file: Any) -> list[Any]:
+    """Return the pages that tifffile counts as part of no image, such as labels and thumbnails."""
+    levels = [level for series in file.series for level in series.levels if not level.keyframe.is_subifd]
+    if not any(series.is_multifile for series in file.series) and sum(map(len, levels)) >= len(file.pages):
+        return []
+    used = {page.offset for level in levels for page in level if page is not None and page.parent is file}
+    return [page for page in file.pages if page.offset not in used]
+
+
+def _sub_images_left_out(file: Any) -> list[str]:
+    levels = [level for series in file.series for level in series.levels]
+    used = {level.keyframe.offset for level in levels}
+    offsets = {offset for level in levels for offset in level.keyframe.subifds or ()}
+    return [
+        f"the sub-image (SubIFD) at byte {offset} is left out, as tifffile counts it as part of no image"
+        for offset in sorted(offsets - used)
+    ]
+
+
+def _later_tags_left_out(series: Any, carried: dict[str, Any]) -> list[str]:
+    """Only the first page's tags become attributes. Look at the second and the last for others."""
+    names: set[str] = set()
+    for index in {1, len(series) - 1} if len(series) > 1 else ():
+        if (page := series[index]) is not None and not page.is_virtual and not page.parent.filehandle.closed:
+            tags = tiff_metadata.tag_attributes(page.aspage())[0]
+            names.update(name for name, value in tags.items() if repr(value) != repr(carried.get(name)))
+    return [
+        f"the tag {name!r} differs from page to page, and only the first page's is kept"
+        for name in sorted(names)
+    ]
+
+
+def _in_slabs(whole: Variable, path: str, start: int | None, order: Any) -> Variable:
     """tifffile reads an uncompressed page all at once, however large, though any part of it can be had."""
-    is_whole = start + math.prod(whole.shape) * whole.dtype.itemsize <= os.path.getsize(path)
-    if not is_whole or math.prod(whole.chunks or ()) * whole.dtype.itemsize <= _LARGE_PAGE:
+    if start is None or start + math.prod(whole.shape) * whole.dtype.itemsize > os.path.getsize(path):
+        return whole
+    if math.prod(whole.chunks or ()) * whole.dtype.itemsize <= _LARGE_PAGE:
         return whole
     dtype = whole.dtype.newbyteorder(order)
 
@@ -52,32 +172,3 @@ def _in_slabs(whole: Variable, path: str, start: int, order: Any) -> Variable:
         return np.array(np.memmap(path, dtype, "r", start, whole.shape)[region], whole.dtype)
 
     return replace(whole, read=read, chunks=None)
-
-
-def _close(nodes: list[Any]) -> None:
-    for node in nodes:
-        node.store.close()
-
-
-def of_tiff_node(node: Any, storage: Storage | None = None) -> Contents:
-    """Describe what `open_tiff` returned."""
-    storage = storage or Storage("TIFF")
-    if isinstance(node, zarr.Array):
-        return Contents({"": _variable(node, storage)})
-    shared = Storage(storage.reader, storage.codecs, None, storage.checksum)
-    return Contents({name: _variable(array, shared) for name, array in node.arrays()}, {"": dict(node.attrs)})
-
-
-def _variable(array: Any, storage: Storage) -> Variable:
-    attributes = dict(array.attrs)
-    names = attributes.pop("_ARRAY_DIMENSIONS", None) or getattr(array.metadata, "dimension_names", None)
-    return Variable(
-        array.shape,
-        array.dtype,
-        lambda region: np.asarray(array[region]),
-        storage,
-        array.chunks,
-        attributes,
-        names and tuple(names),
-        array.fill_value,
-    )

@@ -1,17 +1,15 @@
-"""What a reader of another format hands over: variables to read by region, and groups."""
+"""What a reader of another format hands over: variables to read by region, groups, and warnings."""
 
-import base64
-import struct
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from codecjar.engine.grid import grown
 from codecjar.spec import Array
 
-Region: TypeAlias = tuple[Any, ...]
+Region: TypeAlias = tuple[slice, ...]
 
 _SLAB_BYTES = 1 << 20
 
@@ -42,8 +40,9 @@ class Variable:
     Attributes:
         read: Returns a region's values. Any thread may call it.
         chunks: The regions that are cheapest to read, if it has such.
-        problem: Why it cannot be read as a zarr array, if it cannot.
         stored_corners: Returns where each stored chunk starts, if the others hold `fill_value`.
+        is_netcdf: netCDF's default fill value means missing data here, whatever the dtype.
+        encoded_dtype: Set if these are values that xarray has decoded: the dtype that it would store.
     """
 
     shape: tuple[int, ...]
@@ -54,16 +53,50 @@ class Variable:
     attributes: Mapping[str, Any] = field(default_factory=dict)
     dimensions: tuple[str | None, ...] | None = None
     fill_value: Any = None
-    problem: str | None = None
     stored_corners: Callable[[], list[tuple[int, ...]]] | None = None
+    is_netcdf: bool = False
+    encoded_dtype: np.dtype[Any] | None = None
+
+
+@dataclass(frozen=True)
+class Unreadable:
+    """An array that the source holds, and that cannot be read as a zarr array.
+
+    Attributes:
+        reason: Why not.
+        shape: Its shape, if that is known.
+        needs_library: Installing something would help.
+    """
+
+    reason: str
+    shape: tuple[int, ...] | None = None
+    needs_library: bool = False
+
+
+class Note(NamedTuple):
+    """Something at a path of the source, such as an attribute or a link, that is not carried as it is."""
+
+    path: str
+    text: str
+
+    def __str__(self) -> str:
+        return f"{self.path}: {self.text}" if self.path else self.text
 
 
 @dataclass(frozen=True)
 class Contents:
-    """Variables, and the attributes of groups, by path. A lone array has the empty path."""
+    """Everything in a source, by path. A lone array has the empty path.
 
-    variables: dict[str, Variable]
+    Attributes:
+        variables: Its arrays.
+        groups: The attributes of its groups.
+        notes: All else that it holds.
+        close: Closes its files.
+    """
+
+    variables: dict[str, Variable | Unreadable] = field(default_factory=dict)
     groups: dict[str, Mapping[str, Any]] = field(default_factory=dict)
+    notes: list[Note] = field(default_factory=list)
     close: Callable[[], None] = lambda: None
 
 
@@ -74,23 +107,18 @@ def slabs(shape: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
     return tuple(-(-length // -(-length // edge)) for length, edge in zip(lengths, edges, strict=True))
 
 
-def as_json(value: Any) -> Any:
-    """Return an attribute as JSON values. What has no such form becomes text."""
-    if isinstance(value, np.ndarray | np.generic):
-        value = value.astype(str).tolist() if value.dtype.kind in "mM" else value.tolist()
-    if isinstance(value, Mapping):
-        return {str(key): as_json(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return list(map(as_json, value))
-    if isinstance(value, bytes):
-        return value.decode("utf-8", "backslashreplace")
-    return value if value is None or isinstance(value, str | int | float) else str(value)
-
-
-def spelt_mark(mark: Any, dtype: np.dtype[Any]) -> Any:
-    """Return a `_FillValue` as xarray spells it in format 3, or `None` if it has no spelling there."""
-    if dtype.kind == "c":
-        return [spelt_mark(part, np.dtype(float)) for part in (complex(mark).real, complex(mark).imag)]
-    if dtype.kind == "f":
-        return base64.b64encode(struct.pack("<d", float(mark))).decode()
-    return dtype.type(mark).item() if dtype.kind in "iub" else None
+def with_enum_names(
+    attributes: Mapping[str, Any], members: Mapping[str, int]
+) -> tuple[dict[str, Any], list[str]]:
+    """Add an enum's names to its variable's attributes as CF flags. Also return any warnings."""
+    names = sorted(members, key=members.__getitem__)
+    flags: dict[str, Any] = {
+        "flag_values": [int(members[name]) for name in names],
+        "flag_meanings": " ".join("_".join(name.split()) for name in names),
+    }
+    if not flags.keys() & attributes.keys():
+        return {**attributes, **flags}, []
+    if all(np.array_equal(attributes.get(name, ()), value) for name, value in flags.items()):
+        return dict(attributes), []
+    listed = ", ".join(f"{name}={members[name]}" for name in names)
+    return dict(attributes), [f"its enum's names are left out, as it has other flag attributes: {listed}"]

@@ -2,14 +2,16 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 from zarr.abc.store import Store
 
 from codecjar import _zarr_compat as compat
 from codecjar.errors import ConfigError
 from codecjar.spec import Bytes
-from codecjar.stores.base import Change, DirectKeys, Payload
+from codecjar.stores.base import Change, DirectKeys, Payload, Work
+
+T = TypeVar("T")
 
 _READ_ONLY = "this source can only be read"
 
@@ -73,6 +75,10 @@ class Computed(DirectKeys):
 
     def read(self, key: str) -> Bytes | None:
         return self._store.read(key)
+
+    async def run_async(self, work: Work[T], *, is_brief: bool = False) -> T:
+        """Another library makes the values. It may take long, or need the event loop itself."""
+        return await super().run_async(work, is_brief=False)
 
     def replace_unless(
         self, items: Sequence[tuple[str, Payload | None]], keep: Callable[[str], bool] | None

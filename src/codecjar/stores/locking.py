@@ -11,6 +11,7 @@ from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 
+from codecjar.errors import CodecRuntimeWarning
 from codecjar.stores import holdings
 
 if sys.platform == "win32":
@@ -133,6 +134,6 @@ def _warn(root: str, error: OSError) -> None:
             f"cannot lock files in {root} ({error.strerror or error}): processes are no longer protected "
             "from each other, though threads are. Give each process whole chunks or shards, and let only "
             "one append",
-            RuntimeWarning,
+            CodecRuntimeWarning,
             stacklevel=1,
         )

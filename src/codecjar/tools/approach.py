@@ -65,8 +65,11 @@ class Approach:
         self.kind, self.boxes, self.route = "nothing", None, Route((), ())
         if not planned.count:
             return
-        if planned.array.fill_value is None and source.array.fill_value is not None:
-            planned.write_empty_chunks()  # without a fill value, what a missing chunk holds is undefined
+        # Without a fill value, the specification doesn't say what a missing chunk holds. Readers give zeros
+        # in practice, which is relied on only where storing them all could take for ever.
+        is_undefined = planned.array.fill_value is None and source.array.fill_value is not None
+        if is_undefined and (source.array.fill_value or stored_boxes(source) is None):
+            planned.write_empty_chunks()
         self.old, self.new = old, new = source.layout(), planned.layout()
         self.is_remote = source.place.is_remote or target.is_remote or temporary.is_remote
         self.same_fill = new.fill.covers(old.fill.value.reshape(1)) and not new.write_empty

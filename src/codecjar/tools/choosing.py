@@ -11,15 +11,14 @@ from codecjar.codecs.traits import ANY_ZARR
 from codecjar.errors import ConfigError
 from codecjar.interop.zarr_arguments import check_format
 from codecjar.pipeline.value import Pipeline
-from codecjar.sources.opening import opened
 from codecjar.tools.bounds import bounds_by_path
-from codecjar.tools.meaning import Meaning
 from codecjar.tools.nodes import Node, readable_nodes
 from codecjar.tools.readers import parse_readers, readers_of
 from codecjar.tools.report import Progress
 from codecjar.tools.running import Runner
 from codecjar.tools.search import Suggestion
 from codecjar.tools.stored import StoredArray
+from codecjar.tools.subset import Patterns, Subset, opened_subset
 from codecjar.tools.suggest import search_for
 
 _SEARCH_BYTES = 96 << 20
@@ -30,6 +29,8 @@ _SMALL_ARRAY = 16 << 10
 def suggest_all(
     source: Any,
     *,
+    include: Patterns = None,
+    exclude: Patterns = None,
     max_error: float | Mapping[str, float] | None = None,
     relative_error: float | Mapping[str, float] | None = None,
     readers: str | None = None,
@@ -44,6 +45,8 @@ def suggest_all(
 
     Args:
         source: Anything that `info` takes.
+        include: As for `convert`.
+        exclude: Likewise.
         max_error: The error allowed in physical units, after `scale_factor`, as are those in the result: one
             for all arrays, or a mapping from paths or glob patterns. Coordinates, bounds, flags and labels
             stay exact unless they are named.
@@ -57,10 +60,15 @@ def suggest_all(
     Raises:
         ConfigError: A name matches no array.
     """
-    with opened(source, storage_options=storage_options) as place:
-        nodes = readable_nodes(place)
+    with opened_subset(source, Subset.parse(include, exclude), storage_options) as (
+        place,
+        all_nodes,
+        taken,
+        _,
+    ):
+        nodes = readable_nodes(taken)
         check_format(zarr_format := zarr_format or nodes[0].document["zarr_format"])
-        chooser = Chooser(nodes, max_error, relative_error, readers, prefer)
+        chooser = Chooser(all_nodes, max_error, relative_error, readers, prefer)
         pairs = [(StoredArray(place, node), None) for node in nodes if node.is_array]
         return chooser.choose_all(pairs, zarr_format, progress)
 
@@ -83,15 +91,15 @@ class Chooser:
 
     def choose_all(
         self,
-        pairs: Sequence[tuple[StoredArray, Any]],
+        pairs: Sequence[tuple[StoredArray, StoredArray | None]],
         zarr_format: int,
         progress: Progress | None,
         most_bytes: int = 1 << 30,
     ) -> dict[str, Suggestion]:
-        """Each array comes with the zarr array that it is to become, or with `None` if it stays as it is."""
+        """Each array comes with the array that it is to become, or with `None` if it stays as it is."""
         found: dict[str, Suggestion] = {}
 
-        def choose(pair: tuple[StoredArray, Any]) -> tuple[str, Suggestion]:
+        def choose(pair: tuple[StoredArray, StoredArray | None]) -> tuple[str, Suggestion]:
             return pair[0].path, self._choose(*pair, zarr_format)
 
         for path, entry in Runner(None).results(choose, iter(pairs), 0, at_once=most_bytes // _SEARCH_BYTES):
@@ -100,12 +108,10 @@ class Chooser:
                 progress("", len(found), len(pairs))
         return {stored.path: found[stored.path] for stored, _ in pairs}
 
-    def _choose(self, stored: StoredArray, target: Any, zarr_format: int) -> Suggestion:
-        array, meaning, best = stored.array, Meaning.of(stored.array), None
-        bound, share = self.bounds.get(stored.path), self._shares.get(stored.path)
-        bound = bound if bound is None else meaning.stored_bound(bound, array.dtype)
+    def _choose(self, stored: StoredArray, target: StoredArray | None, zarr_format: int) -> Suggestion:
+        array, best = stored.array, None
         if math.prod(array.shape):
-            search = search_for(array, bound, None if meaning.is_unsigned else share, target)
+            search = search_for(stored, self.bounds.get(stored.path), self._shares.get(stored.path), target)
             is_small = math.prod(array.shape) * array.dtype.itemsize <= _SMALL_ARRAY
             readers = ANY_ZARR if is_small and not search.goal.max_error else self._readers
             wishes = {"readers": readers, "zarr_format": zarr_format, "only_fast": self._only_fast}
@@ -113,4 +119,4 @@ class Chooser:
         if best is None:  # an empty array, say. Every reader has this, and it finds damage
             codecs = [GZip(5)] if zarr_format == 2 else [GZip(5), CRC32C()]
             return Suggestion(Pipeline(codecs), 1.0, 0.0, 0.0, 0.0, readers_of(codecs, zarr_format))
-        return replace(best, error=best.error * abs(meaning.scale))
+        return best

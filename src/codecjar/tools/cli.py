@@ -4,9 +4,10 @@ import re
 import sys
 import warnings
 from collections.abc import Sequence
+from functools import partial
 
 from codecjar._libraries import library
-from codecjar.errors import CorruptDataError
+from codecjar.errors import CodecWarning, CorruptDataError
 from codecjar.stores.place import without_secrets
 from codecjar.tools.text import printable
 
@@ -22,7 +23,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         from codecjar.tools.commands import codecjar
 
         with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # zarr's notices quote names from the store, unescaped
+            warnings.simplefilter("ignore")  # other libraries' notices are about our calls, not the user's
+            warnings.simplefilter("always", CodecWarning)
+            warnings.showwarning = partial(_show_warning, set())
             try:
                 return int(codecjar.main(arguments, "codecjar", standalone_mode=False))
             except click.ClickException as error:
@@ -33,6 +36,16 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return _fail(str(error) or type(error).__name__, 1 if isinstance(error, CorruptDataError) else 2)
 
 
+def _show_warning(shown: set[str], message: Warning | str, *_: object, **__: object) -> None:
+    if str(message) not in shown:
+        shown.add(str(message))
+        _print(f"warning: {message}")
+
+
 def _fail(message: str, status: int) -> int:
-    sys.stderr.write(f"codecjar: {printable(_URL.sub(lambda url: without_secrets(url[0]), message))}\n")
+    _print(message)
     return status
+
+
+def _print(message: str) -> None:
+    sys.stderr.write(f"codecjar: {printable(_URL.sub(lambda url: without_secrets(url[0]), message))}\n")

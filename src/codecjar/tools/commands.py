@@ -15,6 +15,7 @@ from codecjar.tools.compare import compare_with_maps
 from codecjar.tools.convert import convert
 from codecjar.tools.info import info
 from codecjar.tools.report import Progress
+from codecjar.tools.subset import Patterns, Subset
 from codecjar.tools.suggest import NotAnArray, suggest
 from codecjar.tools.text import printable
 from codecjar.tools.verify import verify
@@ -25,20 +26,22 @@ from codecjar.tools.verify import verify
 def codecjar() -> None:
     """Choose codecs for arrays and datasets; convert, compare, check and describe them.
 
-    A source is a zarr array or group, by path or URL, or a NetCDF, HDF5, TIFF, .npy or zip file. The exit
-    status is 0 when all is well, 1 for damage or a difference, and 2 for a wrong call or what cannot be read.
+    A source is a zarr array or group, by path or URL, or a NetCDF, HDF5, TIFF, .npy, .npz or zip file. The
+    exit status is 0 when all is well, 1 for damage or a difference, and 2 for a wrong call or what cannot be
+    read.
     """
 
 
 @codecjar.command("suggest")
 @click.argument("array")
+@options.subset
 @options.wishes
 @options.plot
 @options.common
 def suggest_command(array: str, plot: str | None, as_json: bool, **wishes: Any) -> int:
     """Try codecs on ARRAY. For a dataset, this is suggest-all."""
     wishes = _given(wishes)
-    if "prefer" in wishes or any(
+    if wishes.keys() & {"prefer", "include", "exclude"} or any(
         isinstance(wishes.get(name), Mapping) for name in ("max_error", "relative_error")
     ):
         return _suggest_all(array, plot, as_json, wishes)
@@ -56,6 +59,7 @@ def suggest_command(array: str, plot: str | None, as_json: bool, **wishes: Any) 
 
 @codecjar.command("suggest-all")
 @click.argument("source")
+@options.subset
 @options.wishes
 @options.plot
 @options.common
@@ -110,6 +114,7 @@ def verify_command(
 @codecjar.command("compare")
 @click.argument("first")
 @click.argument("second")
+@options.subset
 @options.max_error
 @options.plot
 @options.scheduler
@@ -117,6 +122,8 @@ def verify_command(
 def compare_command(
     first: str,
     second: str,
+    include: Patterns,
+    exclude: Patterns,
     max_error: Any,
     plot: str | None,
     as_json: bool,
@@ -128,7 +135,16 @@ def compare_command(
     if plot:
         plots.check_target(plot)
     with _cluster(scheduler) as executor, _bars("array") as progress:
-        found = compare_with_maps(first, second, max_error, progress, executor, storage_options, maps)
+        found = compare_with_maps(
+            first,
+            second,
+            Subset.parse(include, exclude),
+            max_error,
+            progress,
+            executor,
+            storage_options,
+            maps,
+        )
     _show(found, printing.comparison(found), as_json)
     if plot:
         plots.draw_errors(found, maps, plot)
@@ -138,6 +154,7 @@ def compare_command(
 @codecjar.command("convert")
 @click.argument("source")
 @click.argument("target")
+@options.subset
 @options.layout
 @options.wishes
 @options.resources
@@ -150,8 +167,6 @@ def convert_command(source: str, target: str, as_json: bool, scheduler: str | No
     with _cluster(scheduler) as executor, _bars("array") as progress:
         report = convert(source, target, progress=progress, executor=executor, **_given(changes))
     _show(report, (printing.stages if changes["dry_run"] else printing.conversion)(report), as_json)
-    for warning in report.warnings:
-        click.echo(printable(f"codecjar: warning: {warning}"), err=True)
     return 0
 
 

@@ -8,16 +8,21 @@ from typing import Any
 
 import numpy as np
 
-from codecjar.sources.datasets import is_xarray
+from codecjar.errors import ConfigError
 from codecjar.sources.opening import opened
+from codecjar.sources.variables import Note
+from codecjar.sources.xarray_objects import is_xarray
 from codecjar.spec import Array
 from codecjar.stores.place import Place
 from codecjar.tools import differences, ome
 from codecjar.tools.bounds import bounds_by_path, check_bounds
+from codecjar.tools.decoded import decoded_shape, tally_decoded
+from codecjar.tools.documents import reading_error
 from codecjar.tools.nodes import Node, readable_nodes, walk
 from codecjar.tools.report import Progress
 from codecjar.tools.running import Runner
 from codecjar.tools.stored import StoredArray
+from codecjar.tools.subset import Patterns, Subset, all_paths
 from codecjar.tools.tally import Tally, Tallying
 
 
@@ -59,6 +64,8 @@ class Comparison:
         only_in_first: The paths of the arrays and groups that the second lacks.
         only_in_second: Those that the first lacks.
         groups: How the attributes of groups differ, by path.
+        not_compared: Whatever a side holds that could not be compared, by name and with the reason. An array
+            among these also counts as a difference. An attribute or a link does not.
     """
 
     __module__ = "codecjar"
@@ -67,6 +74,7 @@ class Comparison:
     only_in_first: tuple[str, ...] = ()
     only_in_second: tuple[str, ...] = ()
     groups: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    not_compared: tuple[str, ...] = ()
 
     @property
     def ok(self) -> bool:
@@ -79,6 +87,8 @@ def compare(
     first: Any,
     second: Any,
     *,
+    include: Patterns = None,
+    exclude: Patterns = None,
     max_error: float | Mapping[str, float] | None = None,
     progress: Progress | None = None,
     executor: Any = None,
@@ -86,9 +96,13 @@ def compare(
 ) -> Comparison:
     """Compare two arrays or datasets, whatever their formats, chunks and codecs, in bounded memory.
 
+    An xarray object is compared by the values that it shows, whatever its encodings say.
+
     Args:
         first: Anything that `info` takes.
         second: Likewise.
+        include: Paths or glob patterns of the arrays and groups to compare. Each brings its coordinates.
+        exclude: Paths or glob patterns of those to leave out.
         max_error: The error allowed in physical units: one for all arrays, or a mapping from paths or glob
             patterns. Coordinates, bounds, flags and labels must be equal unless they are named. By default
             all must be.
@@ -99,14 +113,16 @@ def compare(
     Raises:
         ConfigError: A name matches no array.
         CorruptDataError: A chunk or metadata is damaged.
-        MissingDependencyError: An array cannot be read.
+        MissingDependencyError: An array needs something that isn't installed.
     """
-    return compare_with_maps(first, second, max_error, progress, executor, storage_options, None)
+    subset = Subset.parse(include, exclude)
+    return compare_with_maps(first, second, subset, max_error, progress, executor, storage_options, None)
 
 
 def compare_with_maps(
     first: Any,
     second: Any,
+    subset: Subset,
     max_error: Any,
     progress: Progress | None,
     executor: Any,
@@ -115,68 +131,92 @@ def compare_with_maps(
 ) -> Comparison:
     """Also put a small map of each array's largest errors, and its shape, in `maps`, if that is given."""
     check_bounds("max_error", max_error)
+    runner = Runner(executor)
     with ExitStack() as stack:
-        runner, given, places = Runner(executor), [first, second], dict[int, Place]()
-        walked: dict[int, list[Node]] = {}
-        for side in sorted(range(2), key=lambda side: is_xarray(given[side])):
-            is_lone = any(found[0].is_array for found in walked.values())
-            places[side] = stack.enter_context(
-                opened(given[side], only_values=is_lone, storage_options=storage_options)
-            )
-            walked[side] = list(walk(places[side]))
-        stray = [
-            node for node in walked[0] if node.is_orphan and node in walked[1]
-        ]  # as `convert` copies them
-        nodes = {
-            side: {
-                node.path: node
-                for node in readable_nodes(places[side], (each for each in found if each not in stray))
-            }
-            for side, found in walked.items()
+        places, walked = _open_both(stack, first, second, storage_options)
+        subset.check(all_paths(places[0], walked[0]) | all_paths(places[1], walked[1]))
+        paths = subset.paths_in(walked[0]) | subset.paths_in(walked[1])
+        ours, theirs = _comparable_nodes([subset.nodes_in(nodes, paths) for nodes in walked])
+        runner.check_reach(*places)
+        bounds = bounds_by_path("max_error", max_error, [*walked[1], *walked[0]], cautious=False)
+        unreadable = {
+            path: reading_error(node.document)
+            for side in (ours, theirs)
+            for path, node in side.items()
+            if _is_unreadable(node)
         }
-        runner.check_reach(*places.values())
-        if len({found[""].document["zarr_format"] for found in nodes.values()}) > 1:
-            nodes = {
-                side: {node.path: node for node in ome.translated([*found.values()], 3)}
-                for side, found in nodes.items()
-            }
-        ours, theirs = nodes[0], nodes[1]
         shared = [path for path in ours if path in theirs and ours[path].is_array == theirs[path].is_array]
-        bounds = bounds_by_path("max_error", max_error, list((theirs | ours).values()), cautious=False)
-        pairs = {
-            path: (StoredArray(places[0], ours[path]), StoredArray(places[1], theirs[path]))
-            for path in shared
-            if ours[path].is_array
-        }
-        arrays = {
-            path: _compared(*pair, bounds.get(path, 0.0), runner, progress, maps)
-            for path, pair in pairs.items()
-        }
-    from_xarray = any(map(is_xarray, given))
-    groups = {
-        path: differences.between_groups(ours[path], theirs[path], from_xarray=from_xarray)
-        for path in shared
-        if path not in pairs
-    }
-    only = (tuple(sorted(side.keys() - shared)) for side in (ours, theirs))
+        arrays, groups = {}, {}
+        for path in shared:
+            if path in unreadable:
+                arrays[path] = ArrayComparison(math.inf, math.inf, differences=("it could not be compared",))
+            elif ours[path].is_array:
+                pair = StoredArray(places[0], ours[path]), StoredArray(places[1], theirs[path])
+                stored_nodes = theirs if is_xarray(first) else ours
+                arrays[path] = _compared(*pair, bounds.get(path, 0.0), stored_nodes, runner, progress, maps)
+            elif found := differences.between_groups(
+                ours[path], theirs[path], from_xarray=is_xarray(first) or is_xarray(second)
+            ):
+                groups[path] = found
+        notes = [note for place in places for note in subset.notes_in(place, paths)]
+    notes += [Note(path, str(error)) for path, error in unreadable.items()]
     return Comparison(
-        arrays, next(only), next(only), {path: found for path, found in groups.items() if found}
+        arrays=arrays,
+        only_in_first=tuple(sorted(ours.keys() - shared)),
+        only_in_second=tuple(sorted(theirs.keys() - shared)),
+        groups=groups,
+        not_compared=tuple(dict.fromkeys(map(str, notes))),
     )
+
+
+def _open_both(
+    stack: ExitStack, first: Any, second: Any, storage_options: Mapping[str, Any] | None
+) -> tuple[list[Place], list[list[Node]]]:
+    """An xarray object is opened last, since a `DataArray` beside a lone array is taken as one too."""
+    given, places, walked = [first, second], dict[int, Place](), dict[int, list[Node]]()
+    for side in sorted(range(2), key=lambda side: is_xarray(given[side])):
+        is_lone = any(nodes[0].is_array for nodes in walked.values())
+        source = opened(given[side], only_values=is_lone, decoded=True, storage_options=storage_options)
+        places[side] = stack.enter_context(source)
+        walked[side] = list(walk(places[side]))
+    return [places[0], places[1]], [walked[0], walked[1]]
+
+
+def _is_unreadable(node: Node) -> bool:
+    """Say whether it belongs to another format and has no counterpart in zarr, whatever is installed."""
+    return isinstance(reading_error(node.document), ConfigError)
+
+
+def _comparable_nodes(sides: list[list[Node]]) -> list[dict[str, Node]]:
+    """Return each side's nodes by path, with OME-Zarr in one version. Raise for any that is damaged."""
+    stray = [node for node in sides[0] if node.is_orphan and node in sides[1]]  # as `convert` copies them
+    sides = [[node for node in nodes if node not in stray and not node.is_index] for nodes in sides]
+    for nodes in sides:
+        readable_nodes(node for node in nodes if not _is_unreadable(node))
+    if len({nodes[0].document["zarr_format"] for nodes in sides}) > 1:
+        sides = [ome.translated(nodes, 3) for nodes in sides]
+    return [{node.path: node for node in nodes} for nodes in sides]
 
 
 def _compared(
     first: StoredArray,
     second: StoredArray,
     bound: float,
+    stored_nodes: dict[str, Node],
     runner: Runner,
     progress: Progress | None,
     maps: dict[str, tuple[Array, tuple[int, ...]]] | None,
 ) -> ArrayComparison:
-    others, shape = differences.between_arrays(first, second), first.array.shape
-    if shape != second.array.shape:
+    others, shape = differences.between_arrays(first, second), decoded_shape(first, second)
+    if shape != decoded_shape(second, first):
         return ArrayComparison(math.inf, math.inf, bound=bound, differences=others)
     total, size = Tally(), math.prod(shape)
-    if size:
+    if size and (first.is_decoded_object or second.is_decoded_object):
+        for tally in tally_decoded(first, second, stored_nodes):
+            total.add(tally)
+            if progress:
+                progress(first.path, total.cells, size)
+    elif size:
         job = Tallying(first, second, with_maps=maps is not None)
         picture = np.full([-(-n // step) for n, step in zip(shape[-2:], job.map_steps, strict=True)], np.nan)
         for tally in runner.results(job, job.tiles(), job.tile_bytes):

@@ -9,9 +9,12 @@ from codecjar.tools.nodes import Node
 
 _REFERENCES = re.compile(
     "bounds|climatology|grid_mapping|formula_terms|cell_measures|geometry|nodes|node_count|part_node_count|"
-    r"interior_ring|coordinate_interpolation|interpolation_parameters|(\w+_)?coordinates|\w+_connectivity"
+    r"interior_ring|coordinate_interpolation|interpolation_parameters|tie_point_mapping|"
+    r"bounds_tie_points|mesh|location_index_set|axes|DIMENSION_LIST|(\w+_)?coordinates|\w+_connectivity"
 )
-"""Attributes whose words name such arrays."""
+"""Attributes whose words name such arrays. `axes` is from NeXus, and `DIMENSION_LIST` from HDF5."""
+_NAMING_BEFORE_A_COLON = "grid_mapping", "coordinate_interpolation", "axes"
+"""In the others, a word that ends in a colon is a term such as "area:", and names no array."""
 
 _SIGNS = {
     *("axis", "bounds", "climatology", "formula_terms", "grid_mapping_name", "cf_role", "compress"),
@@ -33,10 +36,25 @@ def must_stay_exact(nodes: Sequence[Node]) -> set[str]:
     for node in nodes:
         if not node.is_array and _holds_labels(node):
             found.update(path for path in arrays if path.startswith(f"{node.path}/".lstrip("/")))
-        group = posixpath.dirname(node.path) if node.is_array else node.path
-        for name in (*dimensions_of(node), *_names_in(attributes_of(node))):
-            found.update(_first(_places(str(name), group), arrays))
+        found.update(_coordinates_of(node, arrays))
     return found
+
+
+def with_coordinates(paths: set[str], nodes: Sequence[Node]) -> set[str]:
+    """Add the arrays that describe those at `paths`: their coordinates, the bounds of those, and so on."""
+    arrays = {node.path: node for node in nodes if node.is_array}
+    found, waiting = set(paths), [path for path in paths if path in arrays]
+    while waiting:
+        new = set(_coordinates_of(arrays[waiting.pop()], arrays)) - found
+        found |= new
+        waiting += new
+    return found
+
+
+def _coordinates_of(node: Node, arrays: Mapping[str, Node]) -> Iterator[str]:
+    group = posixpath.dirname(node.path) if node.is_array else node.path
+    for name in (*dimensions_of(node), *_names_in(attributes_of(node))):
+        yield from _first(_places(str(name), group), arrays)
 
 
 def is_categorical(array: Node, nodes: Sequence[Node]) -> bool:
@@ -77,6 +95,7 @@ def dimensions_of(node: Node) -> list[str | None]:
 def _describes_itself(attributes: Mapping[str, Any]) -> bool:
     return bool(
         _SIGNS.intersection(attributes)
+        or attributes.get("CLASS") == "DIMENSION_SCALE"
         or _STANDARD_NAMES.fullmatch(str(attributes.get("standard_name")))
         or _UNITS.fullmatch(str(attributes.get("units")).strip())
     )
@@ -84,11 +103,22 @@ def _describes_itself(attributes: Mapping[str, Any]) -> bool:
 
 def _names_in(attributes: Mapping[str, Any]) -> Iterator[str]:
     for attribute, value in attributes.items():
-        words = value.split() if isinstance(value, str) else value if isinstance(value, list) else ()
-        for word in words if _REFERENCES.fullmatch(attribute) else ():
-            # In "term: variable" the term names no array, except in a grid mapping's long form.
-            if isinstance(word, str) and (attribute == "grid_mapping" or not word.endswith(":")):
-                yield word.rpartition(":")[2] or word.rstrip(":")
+        if not _REFERENCES.fullmatch(attribute):
+            continue
+        if isinstance(value, list):
+            yield from _strings_in(value)
+        elif isinstance(value, str):
+            for word, colon in re.findall(r"([^\s,:]+)(:?)", value):
+                if not colon or attribute in _NAMING_BEFORE_A_COLON:
+                    yield word
+
+
+def _strings_in(items: list[Any]) -> Iterator[str]:
+    for item in items:
+        if isinstance(item, list):
+            yield from _strings_in(item)
+        elif isinstance(item, str):
+            yield item
 
 
 def _places(name: str, group: str) -> Iterator[str]:

@@ -4,13 +4,14 @@ import hashlib
 import math
 import warnings
 from collections.abc import Mapping
-from contextlib import ExitStack, nullcontext
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
-from codecjar.errors import ConfigError
+from codecjar.codecs.missing_values import MissingValues
+from codecjar.errors import CodecWarning, ConfigError
 from codecjar.interop.zarr_arguments import check_format
-from codecjar.sources.opening import opened
+from codecjar.sources.variables import Note
 from codecjar.stores.place import Place
 from codecjar.tools import ome
 from codecjar.tools.approach import Approach, Demands
@@ -20,7 +21,7 @@ from codecjar.tools.choosing import Chooser
 from codecjar.tools.conventions import must_stay_exact
 from codecjar.tools.copying import Copy
 from codecjar.tools.extras import copy_extras
-from codecjar.tools.grids import lengths_by_path
+from codecjar.tools.grids import Lengths, lengths_by_path, merged_chunks
 from codecjar.tools.intermediate import cleared_afterwards, temporary_place
 from codecjar.tools.inventory import stored_bytes
 from codecjar.tools.naming import Setting, by_path
@@ -32,6 +33,7 @@ from codecjar.tools.running import Runner
 from codecjar.tools.sink import Done
 from codecjar.tools.spelling import describe
 from codecjar.tools.stored import StoredArray
+from codecjar.tools.subset import Patterns, Subset, opened_subset
 from codecjar.tools.target import Claim, icechunk_session
 
 
@@ -39,6 +41,8 @@ def convert(
     source: Any,
     target: Any,
     *,
+    include: Patterns = None,
+    exclude: Patterns = None,
     codecs: Any = None,
     zarr_format: int | None = None,
     chunks: Any = None,
@@ -62,12 +66,15 @@ def convert(
     Args:
         source: Anything that `info` takes.
         target: A path, a URL or a store, with nothing in it.
+        include: Paths or glob patterns of the arrays and groups to take. Each brings its coordinates.
+        exclude: Paths or glob patterns of those to leave out.
         codecs: The new codecs, or a mapping to them from paths or glob patterns, such as `suggest_all` gives.
             For an array that isn't named by its path, a filter or serializer is skipped if it refuses the
             array, and a lossy one for coordinates, bounds and whatever else describes the grid.
         zarr_format: 2 or 3.
         chunks: One length for every axis, or a shape, for the arrays with that many dimensions. Or a mapping,
-            with lengths by dimension and shapes by path or pattern. -1 is a whole axis.
+            with lengths by dimension and shapes by path or pattern. -1 is a whole axis. By default they
+            are kept, except that chunks under 16 KiB of a source that isn't zarr are merged to about 1 MiB.
         shards: The same, or `"auto"`, or `False` for none.
         max_error: With this or one of the next three, the codecs that aren't given are chosen as by
             `suggest_all`, for the new chunks. No array may change by more, whatever its codecs.
@@ -83,43 +90,45 @@ def convert(
         dry_run: Write nothing, and only report the `stages` and the codecs.
 
     Raises:
-        ConfigError: The target holds other data or overlaps the source, the changes are impossible or need
-            more memory, or workers cannot reach a store. Nothing has been written.
+        ConfigError: The target holds other data or overlaps the source, zarr cannot hold one of the arrays,
+            the changes are impossible or need more memory, or workers cannot reach a store. Nothing has been
+            written.
         CorruptDataError: A chunk that had to be decoded is damaged.
         DataLossError: A value would not come back from the new codecs.
     """
     if zarr_format is not None:
         check_format(zarr_format)
-    budget, runner = Budget.parse(max_memory), Runner(executor)
-    with ExitStack() as stack:
-        old = stack.enter_context(opened(source, storage_options=storage_options))
+    budget, runner, subset = Budget.parse(max_memory), Runner(executor), Subset.parse(include, exclude)
+    with opened_subset(source, subset, storage_options) as (old, all_nodes, taken, notes):
         new = Place(target, writable=True, storage_options=storage_options)
-        nodes, orphans = _nodes_of(old, new)
+        orphans = [node for node in taken if node.is_orphan]
+        nodes = readable_nodes(node for node in taken if not node.is_orphan)
+        if any(old.overlaps(new, node.path) for node in all_nodes):  # a node may be a link to somewhere else
+            raise ConfigError(f"the target {new} overlaps the source: choose one outside it")
         zarr_format = _format_for(new, zarr_format, nodes[0], runner)
         nodes = ome.translated(nodes, zarr_format)
         arrays = {node.path: StoredArray(old, node) for node in nodes if node.is_array}
         changes = Changes(
             zarr_format,
-            by_path("codecs", codecs, arrays),
-            lengths_by_path("chunks", chunks, arrays),
-            lengths_by_path("shards", shards, arrays),
+            by_path("codecs", codecs, [node.path for node in all_nodes if node.is_array]),
+            *_new_grids(arrays, chunks, shards),
             may_consolidate=icechunk_session(new) is None,
             needs_default_keys=icechunk_session(new) is not None,
         )
         runner.check_reach(old)
-        exact, bounds = must_stay_exact(nodes), {}
+        exact, bounds = must_stay_exact(all_nodes), {}
         if any(wish is not None for wish in (max_error, relative_error, readers, prefer)):
-            chooser = Chooser(nodes, max_error, relative_error, readers, prefer or "size")
-            bounds = bounds_by_path("max_error", max_error, nodes, cautious=False)
+            chooser = Chooser(all_nodes, max_error, relative_error, readers, prefer or "size")
+            bounds = bounds_by_path("max_error", max_error, all_nodes, cautious=False)
             changes = _with_choices(old, nodes, arrays, changes, chooser, budget, progress)
-        memory = plan(old, nodes, arrays, changes, exact)
+        memory, changed_form = plan(old, nodes, arrays, changes, exact)
         claim = Claim(old, new, memory)
         name = hashlib.sha256(f"{claim.job} {new.name}".encode()).hexdigest()[:16] if new.name else None
         temporary = temporary_place(temp_store, name, storage_options)
         if temporary.overlaps(new, "") or old.overlaps(temporary, ""):
             raise ConfigError("temp_store overlaps the source or the target: choose one outside both")
         copies = {}
-        for planned in _planned_arrays(memory):
+        for planned in _planned_arrays(memory, arrays):
             path, setting = planned.path, changes.codecs.get(planned.path)
             is_exact = path in exact and setting is not None and not setting.is_named
             demands = Demands(setting is None, is_exact, bounds.get(path, math.inf))
@@ -132,23 +141,34 @@ def convert(
                     runner.check_writing(temporary, "temp_store")
                 results = _run(claim, new, copies, runner, progress)
         is_writing = not dry_run and claim.mode != "compare"
-        files = copy_extras(old, new, nodes, arrays, budget.total // 4, write=is_writing)
+        known = [node for node in all_nodes if not (node.is_orphan or node.is_index)]
+        files = copy_extras(old, new, known, arrays, budget.total // 4, subset.covers, write=is_writing)
         if not dry_run:
             claim.finish()
-        report = _report(arrays, copies, results, changes, orphans)
+        notes += [
+            Note("", f"{node.path} seems to hold chunks without metadata, and is copied as plain files")
+            for node in orphans
+        ]
+        report = _report(arrays, copies, results, changes, [*notes, *changed_form])
     for warning in report.warnings:
-        warnings.warn(warning, UserWarning, stacklevel=2)
+        warnings.warn(warning, CodecWarning, stacklevel=2)
     return replace(report, copied_files=files[0], skipped_files=files[1])
 
 
-def _nodes_of(old: Place, new: Place) -> tuple[list[Node], list[Node]]:
-    """Return the arrays and groups, and the folders that only look as if they held chunks."""
-    found = list(walk(old))
-    orphans = [node for node in found if node.is_orphan]
-    nodes = readable_nodes(old, [node for node in found if node not in orphans])
-    if any(old.overlaps(new, node.path) for node in nodes):  # a node may be a link to somewhere else
-        raise ConfigError(f"the target {new} overlaps the source: choose one outside it")
-    return nodes, orphans
+def _new_grids(
+    arrays: dict[str, StoredArray], chunks: Any, shards: Any
+) -> tuple[dict[str, Lengths], dict[str, Any]]:
+    """Return the chunks and the shards of each array that gets new ones."""
+    new_chunks, new_shards = (
+        lengths_by_path("chunks", chunks, arrays),
+        lengths_by_path("shards", shards, arrays),
+    )
+    for path, array in arrays.items():
+        # Merged chunks might not tile the shards that were asked for, and in shards tiny ones are no files.
+        is_free = path not in new_chunks and not isinstance(new_shards.get(path), tuple)
+        if is_free and (merged := merged_chunks(array)) is not None:
+            new_chunks[path] = merged
+    return new_chunks, new_shards
 
 
 def _format_for(new: Place, given: int | None, root: Node, runner: Runner) -> int:
@@ -164,9 +184,14 @@ def _format_for(new: Place, given: int | None, root: Node, runner: Runner) -> in
     return 3
 
 
-def _planned_arrays(memory: dict[str, Any]) -> list[StoredArray]:
-    planned = Place(memory, writable=False)
-    return [StoredArray(planned, node, writing=True) for node in walk(planned) if node.is_array]
+def _planned_arrays(memory: dict[str, Any], sources: dict[str, StoredArray]) -> list[StoredArray]:
+    """No attribute declares netCDF's default fill value, so each array takes that over from its source."""
+    planned, arrays = Place(memory, writable=False), []
+    for node in walk(planned):
+        if node.is_array:
+            implied = MissingValues(default_fill=sources[node.path].missing_values.default_fill)
+            arrays.append(StoredArray(planned, node, writing=True, also_missing=implied))
+    return arrays
 
 
 def _with_choices(
@@ -180,8 +205,8 @@ def _with_choices(
 ) -> Changes:
     """Choose the codecs that aren't given, for the target's own chunks, fill values and marks."""
     bare = replace(changes, codecs=dict.fromkeys(arrays, Setting([], True, True)), may_consolidate=False)
-    models = _planned_arrays(plan(old, nodes, arrays, bare, set()))
-    pairs = [(arrays[model.path], model.array) for model in models if model.path not in changes.codecs]
+    models = _planned_arrays(plan(old, nodes, arrays, bare, set())[0], arrays)
+    pairs = [(arrays[model.path], model) for model in models if model.path not in changes.codecs]
     chosen = chooser.choose_all(pairs, changes.zarr_format, progress, budget.total)
     return replace(
         changes, codecs=changes.codecs | {path: Setting(entry, True, True) for path, entry in chosen.items()}
@@ -206,16 +231,13 @@ def _report(
     copies: dict[str, Copy],
     results: dict[str, Done],
     changes: Changes,
-    orphans: list[Node],
+    notes: list[Note],
 ) -> Report:
     unasked = [
         f"{path or 'the array'} changed by up to {done.change:.4g}, as its lossy codecs have compressed it a "
         "second time: keep its chunks, or give it lossless codecs"
         for path, done in results.items()
         if done.change and path not in changes.codecs
-    ]
-    unasked += [
-        f"{node.path} seems to hold chunks without metadata, and is copied as plain files" for node in orphans
     ]
     planned = {path: copy.planned for path, copy in copies.items()}
     stored = sum(done.stored for done in results.values())
@@ -241,5 +263,5 @@ def _report(
             )
             for path, array in planned.items()
         },
-        warnings=tuple(unasked),
+        warnings=(*map(str, notes), *unasked),
     )

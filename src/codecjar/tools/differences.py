@@ -2,72 +2,127 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
-from codecjar.codecs.marks import marks_of
-from codecjar.sources.opening import storage_of
+from codecjar.codecs.missing_values import (
+    DECLARING_ATTRIBUTES,
+    FILL_VALUE,
+    PACKING_ATTRIBUTES,
+    MissingValues,
+    parse_values,
+)
+from codecjar.sources.attributes import as_strict_json
 from codecjar.spec import little_endian
 from codecjar.tools.conventions import attributes_of, dimensions_of
+from codecjar.tools.decoded import decoded_shape
 from codecjar.tools.nodes import Node
 from codecjar.tools.stored import StoredArray
 
 _MIDNIGHT = re.compile(r"(?<=\d)[ T]00:00(:00(\.0*)?)?(?=$| *(Z|UTC|\+00:?00)$).*")
 _LONGEST = 60
+_USED_UP_BY_XARRAY = {
+    *PACKING_ATTRIBUTES,
+    *DECLARING_ATTRIBUTES,
+    "_Unsigned",
+    "dtype",
+    "_Encoding",
+    "least_significant_digit",
+}
+"""xarray applies these attributes when it decodes, and no longer shows them."""
 
 
 def between_groups(first: Node, second: Node, *, from_xarray: bool) -> tuple[str, ...]:
-    return tuple(_attributes(attributes_of(first), attributes_of(second), from_xarray))
+    ignored = ["coordinates"] if from_xarray else []  # xarray writes that afresh
+    return tuple(_attributes(attributes_of(first), attributes_of(second), ignored))
 
 
 def between_arrays(first: StoredArray, second: StoredArray) -> tuple[str, ...]:
-    a, b = first.array, second.array
-    found = [f"shape {a.shape} and {b.shape}"] if a.shape != b.shape else []
-    are_text = {a.dtype.kind, b.dtype.kind} in ({"T"}, {"T", "U"}, {"T", "O"})
-    if little_endian(a.dtype) != little_endian(b.dtype) and not are_text:
-        found.append(f"dtype {a.dtype} and {b.dtype}")
-    storages = [storage for each in (first, second) if (storage := storage_of(each.place, each.path))]
-    if all(storage.has_attributes for storage in storages):
-        names = [tuple(dimensions_of(each.node)) for each in (first, second)]
-        if names[0] != names[1] and any(map(any, names)):
-            found.append(f"dimensions {names[0]} and {names[1]}")
-        from_xarray = any(storage.reader == "xarray" for storage in storages)
-        found += _attributes(_normalised(first, second), _normalised(second, first), from_xarray)
-    return tuple(found)
+    found = []
+    shapes = decoded_shape(first, second), decoded_shape(second, first)
+    if shapes[0] != shapes[1]:
+        found.append(f"shape {shapes[0]} and {shapes[1]}")
+    if not _have_same_dtype(first, second):
+        found.append(f"dtype {first.array.dtype} and {second.array.dtype}")
+    if any(side.variable and not side.variable.storage.has_attributes for side in (first, second)):
+        return tuple(found)
+
+    names = [_dimensions(side, len(shape)) for side, shape in zip((first, second), shapes, strict=True)]
+    if names[0] != names[1] and any(map(any, names)):
+        found.append(f"dimensions {names[0]} and {names[1]}")
+    ignored = {"_ARRAY_DIMENSIONS"}
+    if _declare_the_same(first, second):
+        ignored.update(DECLARING_ATTRIBUTES)
+    for side, other in (first, second), (second, first):
+        if side.is_decoded:
+            ignored.add("coordinates")
+        if side.is_decoded and not other.is_decoded:
+            used_up = _USED_UP_BY_XARRAY | ({"units", "calendar"} if side.is_decoded_object else set())
+            ignored |= used_up - attributes_of(side.node).keys()
+    return (*found, *_attributes(_shown_attributes(first), _shown_attributes(second), ignored))
 
 
-def _normalised(stored: StoredArray, other: StoredArray) -> dict[str, Any]:
-    """Return the attributes with the mark for missing data as a number, wherever the format keeps it."""
-    array, attributes = stored.array, dict(attributes_of(stored.node))
-    theirs, other_format = attributes_of(other.node), other.document["zarr_format"]
-    mark = attributes.pop("_FillValue", None)
-    is_format_2 = stored.document["zarr_format"] == 2
-    # Format 2's fill value is a mark too. But where the other side has none, only the cells can tell.
-    if (
-        mark is None
-        and is_format_2
-        and "_ARRAY_DIMENSIONS" in attributes
-        and (other_format == 2 or "_FillValue" in theirs)
-    ):
-        mark = array.fill_value
-    if array.dtype.kind in "iufc":
-        mark = [each.item() for each in marks_of([{"_FillValue": mark}], array.dtype) if each == each] or None
-        if (given := attributes.get("missing_value")) is not None:
-            attributes["missing_value"] = [
-                each.item() for each in marks_of([{"_FillValue": given}], array.dtype)
-            ]
-    elif other_format == 2 and not is_format_2 and attributes.get("missing_value") == other.array.fill_value:
-        attributes.pop("missing_value", None)  # where format 3 keeps the mark of text
-    attributes.pop("_ARRAY_DIMENSIONS", None)
-    return attributes if not mark or array.dtype.kind not in "iufc" else attributes | {"_FillValue": mark}
+def _dimensions(array: StoredArray, ndim: int) -> tuple[str | None, ...]:
+    return tuple(name and name.rpartition("/")[2] for name in dimensions_of(array.node)[:ndim])
 
 
-def _attributes(first: dict[str, Any], second: dict[str, Any], from_xarray: bool) -> Iterator[str]:
+def _have_same_dtype(first: StoredArray, second: StoredArray) -> bool:
+    a, b = first.array.dtype, second.array.dtype
+    if little_endian(a) == little_endian(b) or {a.kind, b.kind} in ({"T"}, {"T", "U"}, {"T", "O"}):
+        return True
+    return _may_be_stored_as(first, second) or _may_be_stored_as(second, first)
+
+
+def _may_be_stored_as(decoded: StoredArray, stored: StoredArray) -> bool:
+    """Say whether one side is an xarray variable whose encoding explains the other side's dtype."""
+    if decoded.is_decoded_object:  # then the values show any difference
+        return True
+    if decoded.variable is None or decoded.variable.encoded_dtype is None or stored.is_decoded:
+        return False
+    if little_endian(decoded.variable.encoded_dtype) == little_endian(stored.array.dtype):
+        return True
+    attributes = attributes_of(stored.node)
+    if decoded.array.dtype.kind == "f":  # xarray makes floats of packed or masked integers
+        return stored.encoding.is_packed or (
+            stored.array.dtype.kind in "iu" and bool(stored.missing_values.declared)
+        )
+    return "_Unsigned" in attributes or attributes.get("dtype") == "bool"
+
+
+def _declare_the_same(first: StoredArray, second: StoredArray) -> bool:
+    """Say whether the same values are declared missing, by whichever attribute or fill value."""
+
+    def values(missing: MissingValues) -> set[str]:
+        return {str(value) for value in missing.declared if value == value}
+
+    if values(first.missing_values) == values(second.missing_values):
+        return True
+    # Format 2 must have some fill value. If that is the only difference, the masks show whether it matters.
+    in_attributes = (MissingValues.of(attributes_of(side.node), side.array.dtype) for side in (first, second))
+    formats = {side.document["zarr_format"] for side in (first, second)}
+    return len(formats) == 2 and not any(map(values, in_attributes))
+
+
+def _shown_attributes(array: StoredArray) -> dict[str, Any]:
+    """Return the attributes with `_FillValue` as a plain value, wherever and however the format keeps it."""
+    attributes = dict(attributes_of(array.node))
+    given = attributes.get(FILL_VALUE)
+    if given is None and array.document["zarr_format"] == 2 and dimensions_of(array.node):
+        given = array.array.fill_value
+    attributes.pop(FILL_VALUE, None)
+    for value in parse_values(given, array.array.dtype)[:1]:
+        if value == value:
+            attributes[FILL_VALUE] = value.item() if hasattr(value, "item") else value
+    return attributes
+
+
+def _attributes(first: dict[str, Any], second: dict[str, Any], ignored: Collection[str]) -> Iterator[str]:
+    first, second = as_strict_json(first)[0], as_strict_json(second)[0]
     for name in sorted(first.keys() | second.keys()):
-        if name.startswith("_nczarr") or (from_xarray and name == "coordinates"):  # xarray writes that afresh
+        if name.startswith("_nczarr") or name in ignored:
             continue
         a, b = (_comparable(name, side[name]) if name in side else None for side in (first, second))
-        if a != b and not (from_xarray and name == "calendar" and None in (a, b)):
+        if a != b:
             yield f"attribute {name!r}: {_shown(first, name)} and {_shown(second, name)}"
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from codecjar import _zarr_compat as compat
 from codecjar.codecs import registry
-from codecjar.errors import MissingDependencyError
+from codecjar.errors import CodecError, ConfigError, MissingDependencyError
 from codecjar.sources.virtual import PROBLEM
 
 _COMMON = {"zarr_format", "node_type", "attributes"}
@@ -18,10 +18,16 @@ _KNOWN = {
 }
 
 
-def not_understood(document: dict[str, Any]) -> str | None:
+def reading_error(document: dict[str, Any]) -> CodecError | None:
+    """Return the error for a node that cannot be read rightly, or `None` if it can be."""
+    if isinstance(problem := document.get(PROBLEM), dict):  # from another format, with no counterpart in zarr
+        return (MissingDependencyError if problem["needs_library"] else ConfigError)(problem["reason"])
+    reason = _not_understood(document)
+    return None if reason is None else MissingDependencyError(reason)
+
+
+def _not_understood(document: dict[str, Any]) -> str | None:
     """Say what a reader must understand, and we don't, in order to read this node rightly."""
-    if PROBLEM in document:
-        return str(document[PROBLEM])
     if document.get("zarr_format") != 3 or (
         document["node_type"] == "array" and not is_well_formed(document)
     ):

@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from codecjar.stores.base import Stream
 from codecjar.stores.computed import ComputedStore
@@ -22,13 +22,19 @@ def copy_extras(
     nodes: Sequence[Node],
     arrays: Mapping[str, StoredArray],
     most_bytes: int,
+    is_wanted: Callable[[str], bool],
     *,
     write: bool,
 ) -> tuple[tuple[str, ...], dict[str, str]]:
-    """Return the first of the keys that were copied, and why each of the first of the others was not."""
+    """Return the first of the keys that were copied, and why each of the first of the others was not.
+
+    `nodes` are all of the source's, and `arrays` those that are converted, whose folders are searched too.
+    """
     copied: list[str] = []
     skipped: dict[str, str] = {}
     for key, in_array in _extras(source, nodes, arrays):
+        if not is_wanted(key):
+            continue
         if _LEFTOVER.fullmatch(key):
             reason = "a writer left it behind"
         elif key.rpartition("/")[2] in DOCUMENTS or (
@@ -51,11 +57,11 @@ def _extras(
 ) -> Iterator[tuple[str, str | None]]:
     """Yield each key, with its name within its array if it lies in one."""
     for node in () if isinstance(source.store, ComputedStore) else nodes:
-        if node.is_array:
+        if node.path in arrays:
             yield from (
                 (key, key.removeprefix(f"{node.path}/")) for key in stray_in_array(arrays[node.path], None)
             )
-        else:
+        elif not node.is_array and not node.problem:
             yield from zip(stray_in_group(source, node.path, nodes), itertools.repeat(None))
 
 

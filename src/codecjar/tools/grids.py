@@ -15,6 +15,7 @@ from codecjar.tools.naming import by_path, refuse_name
 from codecjar.tools.stored import StoredArray
 
 _SHARD_BYTES, _MOST_IN_A_SHARD = 32 << 20, 4096
+_TINY_CHUNK, _MERGED_CHUNK = 16 << 10, 1 << 20
 _WHOLE = -1
 
 Lengths = tuple[int | None, ...]
@@ -87,6 +88,22 @@ def _for_array(what: str, given: Any, stored: StoredArray, *, is_named: bool) ->
     if len(lengths) != stored.array.ndim and is_named:
         raise ConfigError(f"{what} has {given!r} for {stored.path!r}, whose shape is {stored.array.shape}")
     return lengths if len(lengths) == stored.array.ndim else None
+
+
+def merged_chunks(array: StoredArray) -> tuple[int, ...] | None:
+    """Return chunks of about 1 MiB if an array of another format has tiny ones, as each becomes a file."""
+    if array.variable is None or array.count <= 1 or (layout := array.layout()).chunk_bytes >= _TINY_CHUNK:
+        return None
+    old, shape = layout.chunk_shape, array.array.shape
+    itemsize, edges = layout.chunk_bytes // math.prod(old), list(old)
+    # Tiles grow on all their sides, so that they stay about square. Strips and records then grow in C order.
+    while growing := [axis for axis, edge in enumerate(edges) if 1 < edge < shape[axis]]:
+        if 2 * math.prod(edges) * itemsize > _MERGED_CHUNK:
+            break
+        edges[min(growing, key=edges.__getitem__)] *= 2
+    merged = grown(list(map(min, edges, shape)), shape, itemsize, _MERGED_CHUNK)
+    axes = zip(merged, old, shape, strict=True)
+    return tuple(min(_evened(size, edge, length), length) for size, edge, length in axes)
 
 
 def new_grid(old: Any, chunks: Lengths | None, shards: Any, zarr_format: int) -> dict[str, Any]:

@@ -17,8 +17,8 @@ from codecjar.errors import CorruptDataError, DataLossError, in_chunk
 from codecjar.handles.many import read_many
 from codecjar.pipeline.shard import ABSENT
 from codecjar.spec import Array, Bytes
+from codecjar.tools.cf_encoding import errors
 from codecjar.tools.intermediate import Intermediate, region_of, within
-from codecjar.tools.meaning import Meaning, errors
 from codecjar.tools.occupancy import index_of
 from codecjar.tools.rechunking import Shape
 from codecjar.tools.sink import Done, Sink, Target
@@ -268,12 +268,12 @@ class Recode:
                 wrong,
                 f"exactly, as {name!r} needs: a lossy codec must declare its error_bound",
             )
-        meaning, change = Meaning.of(self.reader.source.array), 0.0
+        encoding, change = self.reader.source.encoding, 0.0
         values, decoded, wrong = values.reshape(-1), decoded.reshape(-1), wrong.reshape(-1)
         for part in (slice(start, start + _SLAB_CELLS) for start in range(0, values.size, _SLAB_CELLS)):
             change = max(
                 change,
-                float(errors(values[part], meaning, decoded[part], meaning)[wrong[part]].max(initial=0)),
+                float(errors(values[part], encoding, decoded[part], encoding)[wrong[part]].max(initial=0)),
             )
         if change > self.bound:
             raise DataLossError(

@@ -9,9 +9,10 @@ from typing import Any
 from codecjar.errors import ConfigError, CorruptDataError, MissingDependencyError
 from codecjar.spec import Bytes
 from codecjar.stores.place import Place, join
-from codecjar.tools.documents import not_understood
+from codecjar.tools.documents import reading_error
 
 DOCUMENTS = "zarr.json", ".zarray", ".zgroup", ".zattrs", ".zmetadata"
+_MOST_NAMED = 5
 _PART_OF_AN_ARRAY = re.compile(r"c|c?\d*(\.\d+)+|\.zattrs")
 
 
@@ -71,15 +72,24 @@ def walk(place: Place, path: str = "", listed: frozenset[str] = frozenset()) -> 
             yield from walk(place, join(path, name), listed)
 
 
-def readable_nodes(place: Place, found: Iterable[Node] | None = None) -> list[Node]:
-    """Return all nodes, or raise for the first that is damaged or that we might misread."""
-    nodes = [node for node in (walk(place) if found is None else found) if not node.is_index]
+def readable_nodes(found: Iterable[Node]) -> list[Node]:
+    """Return the arrays and groups, or raise if any is damaged or cannot be read rightly."""
+    nodes = [node for node in found if not node.is_index]
     for node in nodes:
         if node.problem:
             raise CorruptDataError(f"{node.key!r}: {node.problem}")
-        if problem := not_understood(node.document):
-            raise MissingDependencyError(f"cannot read {node.path or place}: {problem}")
-    return nodes
+    errors = {node.path: error for node in nodes if (error := reading_error(node.document))}
+    if not errors:
+        return nodes
+    named = list(errors)[:_MOST_NAMED]
+    reasons = "; ".join(f"cannot read {path or 'the source'}: {errors[path]}" for path in named)
+    way_out = f"To go on without {'it' if len(named) == 1 else 'them'}, pass exclude={named} (--exclude)"
+    if "" in errors:
+        way_out = "That is all it holds, so exclude= would leave nothing"
+    elif len(errors) > len(named):
+        way_out += f", and the {len(errors) - len(named):,} others that `info` lists"
+    is_installable = all(isinstance(error, MissingDependencyError) for error in errors.values())
+    raise (MissingDependencyError if is_installable else ConfigError)(f"{reasons}. {way_out}")
 
 
 def _node(path: str, found: dict[str, Bytes | None]) -> Node | None:

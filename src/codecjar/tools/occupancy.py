@@ -12,7 +12,6 @@ from codecjar._threads import in_batches
 from codecjar.engine.grid import spread_boxes
 from codecjar.errors import in_chunk
 from codecjar.pipeline.shard import ABSENT, Shard
-from codecjar.sources.virtual import VirtualStore
 from codecjar.spec import Array
 from codecjar.tools.stored import StoredArray
 
@@ -85,8 +84,8 @@ def stored_boxes(stored: StoredArray) -> Boxes | None:
     )
     if not (is_vast and stored.edges and stored.place.can_list):
         return None
-    if isinstance(store := stored.place.store, VirtualStore):
-        if (corners := store.contents.variables[stored.path].stored_corners) is None:
+    if stored.variable is not None:
+        if (corners := stored.variable.stored_corners) is None:
             return None
         full, thin = rows_of(corners(), len(shape)) // stored.edges, list[tuple[int, ...]]()
     elif layout.shard is None or (sizes := stored.place.quick_sizes(stored.path)) is None:

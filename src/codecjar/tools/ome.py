@@ -1,6 +1,7 @@
 """OME-Zarr, whose version 0.4 is for format 2 and 0.5 for format 3."""
 
 import copy
+import posixpath
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -36,6 +37,32 @@ def translated(nodes: Sequence[Node], zarr_format: int) -> list[Node]:
         else:
             changes = {}
         found.append(replace(node, document=node.document | changes))
+    return found
+
+
+def without_absent_members(nodes: Sequence[Node]) -> list[Node]:
+    """Return the nodes without mention of the levels and labels that aren't among them, which is invalid."""
+    paths, found = {node.path for node in nodes}, []
+    for node in nodes:
+        attributes = copy.deepcopy(attributes_of(node))
+        ome = attributes.get("ome", attributes)
+        with suppress(KeyError, TypeError, AttributeError):
+            for image in ome["multiscales"]:
+                levels = image["datasets"]
+                image["datasets"] = [
+                    each for each in levels if join(node.path, each["path"].strip("/")) in paths
+                ]
+            ome["multiscales"] = [image for image in ome["multiscales"] if image["datasets"]]
+            if not ome["multiscales"]:
+                del ome["multiscales"]
+        if posixpath.basename(node.path) == "labels":
+            with suppress(KeyError, TypeError):
+                ome["labels"] = [name for name in ome["labels"] if join(node.path, name) in paths]
+        if ome == {"version": "0.5"}:
+            attributes.pop("ome", None)
+        found.append(
+            node if node.is_array else replace(node, document=node.document | {"attributes": attributes})
+        )
     return found
 
 

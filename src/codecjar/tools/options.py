@@ -101,6 +101,12 @@ def _by_name(flag: str, callback: Any, metavar: str, text: str) -> Callable[[Any
     return click.option(flag, multiple=True, callback=callback, metavar=f"[NAME=]{metavar}", help=text)
 
 
+def _patterns(flag: str, text: str) -> Callable[[Any], Any]:
+    return click.option(
+        flag, multiple=True, callback=lambda _, __, given: given or None, metavar="PATTERN", help=text
+    )
+
+
 common = _together(
     click.option("--json", "as_json", is_flag=True, help="Print the result as JSON."),
     click.option(
@@ -120,6 +126,10 @@ common = _together(
         metavar="MODULE",
         help="Import a module that registers codecs.",
     ),
+)
+subset = _together(
+    _patterns("--include", "Take only these arrays or groups, with their coordinates. It may be repeated."),
+    _patterns("--exclude", "Leave out these arrays or groups. It may be repeated."),
 )
 max_error = _by_name(
     "--max-error", _bounds, "ERROR", "The error allowed, in physical units. NAME is a path or a pattern."

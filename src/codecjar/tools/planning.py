@@ -1,8 +1,5 @@
 """The metadata that `convert` will write, worked out in memory before the target is touched."""
 
-import base64
-import json
-import struct
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +9,7 @@ from zarr.abc.codec import BytesBytesCodec
 from zarr.codecs import BytesCodec, TransposeCodec
 
 from codecjar import _zarr_compat as compat
+from codecjar.codecs import missing_values
 from codecjar.codecs.checksums import CRC32C
 from codecjar.codecs.compressors.blocks import Blosc
 from codecjar.codecs.compressors.zstd import Zstd
@@ -21,22 +19,24 @@ from codecjar.codecs.formats import depends_on_chunks, for_format_2, for_format_
 from codecjar.codecs.opening import existing_array, with_our_names
 from codecjar.errors import ConfigError
 from codecjar.handles.opening import create_array
+from codecjar.sources.attributes import as_strict_json, is_strict_json
 from codecjar.sources.opening import storage_of
-from codecjar.sources.variables import Storage
+from codecjar.sources.variables import Note, Storage
 from codecjar.sources.virtual import VirtualStore
 from codecjar.spec import ArraySpec
 from codecjar.stores.place import Place, join
-from codecjar.tools.conventions import attributes_of
+from codecjar.tools.conventions import attributes_of, dimensions_of
 from codecjar.tools.documents import for_zarr
 from codecjar.tools.foreign import any_foreign, in_format, is_foreign, takes
 from codecjar.tools.grids import Lengths, new_grid
 from codecjar.tools.naming import Setting
 from codecjar.tools.nodes import Node
+from codecjar.tools.occupancy import stored_boxes
 from codecjar.tools.ome import IS_LEVEL
 from codecjar.tools.search import Suggestion
 from codecjar.tools.stored import StoredArray
 
-_DIMENSIONS, _MASK = "_ARRAY_DIMENSIONS", "_FillValue"
+_DIMENSIONS = "_ARRAY_DIMENSIONS"
 
 
 @dataclass(frozen=True)
@@ -53,23 +53,24 @@ class Changes:
 
 def plan(
     source: Place, nodes: list[Node], arrays: dict[str, StoredArray], changes: Changes, exact: set[str]
-) -> dict[str, Any]:
-    """Return a memory store's contents: all of the target's metadata.
+) -> tuple[dict[str, Any], list[Note]]:
+    """Return a memory store's contents, which are all of the target's metadata, and what changed form in it.
 
     An `exact` array gets no lossy codec unless it is named.
     """
     memory: dict[str, Any] = {}
+    notes: list[Note] = []
     root = nodes[0].document
     zarr_format, in_group = changes.zarr_format, not nodes[0].is_array
-    for_xarray = in_group and any(
-        (array.document.get("dimension_names") and IS_LEVEL not in array.document)
-        or getattr(storage_of(source, path), "reader", None) in ("xarray", "NetCDF")
-        for path, array in arrays.items()
+    for_xarray = in_group and (
+        isinstance(source.store, VirtualStore)
+        or any(dimensions_of(array.node) and IS_LEVEL not in array.document for array in arrays.values())
     )
     for node in nodes:
-        document, own = node.document, dict[str, Any]()
+        document, own, warnings = node.document, dict[str, Any](), list[str]()
         if not node.is_array:
-            zarr.create_group(own, zarr_format=zarr_format, attributes=document.get("attributes") or {})  # type: ignore[arg-type]
+            attributes, warnings = as_strict_json(attributes_of(node))
+            zarr.create_group(own, zarr_format=zarr_format, attributes=attributes)  # type: ignore[arg-type]
         elif (
             not any(node.path in asked for asked in (changes.codecs, changes.chunks, changes.shards))
             and storage_of(source, node.path) is None
@@ -77,6 +78,7 @@ def plan(
             and for_zarr(document).get("codecs")
             == document.get("codecs")  # or else zarr could not open the copy
             and zarr_format == document["zarr_format"]
+            and is_strict_json(document)
             and arrays[node.path].as_meant() is arrays[node.path].array
         ):
             names = ["zarr.json"] if zarr_format == 3 else [".zarray", ".zattrs"]
@@ -84,9 +86,10 @@ def plan(
             own = {name: compat.to_buffer(bytes(data)) for name, data in found if data is not None}
         else:
             try:
-                _plan_array(own, arrays[node.path], changes, for_xarray, node.path in exact)
+                warnings = _plan_array(own, arrays[node.path], changes, for_xarray, node.path in exact)
             except (ValueError, TypeError, NotImplementedError) as error:
                 raise ConfigError(f"cannot convert {node.path or 'the array'}: {error}") from error
+        notes += [Note(node.path, text) for text in warnings]
         memory.update({join(node.path, name): data for name, data in own.items()})
     is_virtual = isinstance(source.store, VirtualStore)  # xarray warns without it
     if (
@@ -101,7 +104,7 @@ def plan(
             with_our_names(),
         ):
             zarr.consolidate_metadata(memory)
-    return memory
+    return memory, notes
 
 
 def _has_other_keys(array: StoredArray) -> bool:
@@ -114,13 +117,14 @@ def _plan_array(
     changes: Changes,
     for_xarray: bool,
     exact: bool,
-) -> None:
+) -> list[str]:
+    """Create the array's metadata in `store`, and return warnings about its attributes."""
     old, path, zarr_format = stored.as_meant(), stored.path, changes.zarr_format
     same_format = zarr_format == old.metadata.zarr_format
     options = {"shape": old.shape, "dtype": old.metadata.dtype, "zarr_format": zarr_format}
     options |= new_grid(old, changes.chunks.get(path), changes.shards.get(path), zarr_format)
-    is_image = IS_LEVEL in stored.document and not same_format
-    options |= _labels(old, zarr_format, for_xarray) if not is_image else _image_labels(stored, zarr_format)
+    labels, warnings = _labels(stored, zarr_format, for_xarray)
+    options |= labels
     if same_format and zarr_format == 2:
         options |= {
             "order": old.order,
@@ -133,7 +137,7 @@ def _plan_array(
         if setting is None and storage is None:
             with existing_array():
                 zarr.create_array(store, **options | _kept_codecs(old, zarr_format, options["chunks"]))
-            return
+            return warnings
         given = _usual_codecs(old.dtype, storage) if setting is None else setting.value
         codecs = [
             in_format(codec, zarr_format)
@@ -143,6 +147,7 @@ def _plan_array(
             spec = ArraySpec(options["chunks"], np.dtype("T") if old.dtype.hasobject else old.dtype)
             codecs = _fitting(codecs, spec, zarr_format, exact=exact)
         create_array(store, **_arguments(codecs, zarr_format), **options)
+    return warnings
 
 
 def _arguments(codecs: list[Any], zarr_format: int) -> dict[str, Any]:
@@ -162,15 +167,6 @@ def _fitting(codecs: list[Any], spec: ArraySpec, zarr_format: int, *, exact: boo
     if not exact and takes(_arguments(codecs, zarr_format), spec, zarr_format):
         return codecs
     return fitting([codec for codec in codecs if not any_foreign([codec])], spec, exact=exact) or [Zstd()]
-
-
-def _image_labels(stored: StoredArray, zarr_format: int) -> dict[str, Any]:
-    """OME-Zarr 0.5 names an array's axes, and 0.4 nests its keys. Neither masks by the fill value."""
-    attributes = {name: value for name, value in attributes_of(stored.node).items() if name != _DIMENSIONS}
-    labels = {"attributes": attributes, "fill_value": stored.array.fill_value}
-    if zarr_format == 3:
-        return labels | {"dimension_names": stored.document["dimension_names"]}
-    return labels | {"chunk_key_encoding": {"name": "v2", "separator": "/"}}
 
 
 def _usual_codecs(dtype: np.dtype[Any], storage: Storage | None) -> list[Any]:
@@ -213,37 +209,49 @@ def _kept_codecs(old: Any, zarr_format: int, chunks: tuple[int, ...]) -> dict[st
     return {"filters": filters, "serializer": serializer, "compressors": compressors}
 
 
-def _labels(old: Any, zarr_format: int, for_xarray: bool) -> dict[str, Any]:
-    """Carry over the attributes, the dimension names and the fill value, which xarray keeps per format.
+def _labels(stored: StoredArray, zarr_format: int, for_xarray: bool) -> tuple[dict[str, Any], list[str]]:
+    """Return the arguments for an array's attributes, dimension names and fill value, and any warnings.
 
-    In format 2 the names are an attribute, and the fill value masks data. In format 3 the names are metadata,
-    and only the attribute `_FillValue` masks.
+    xarray keeps these differently in each format. In format 2 the names are an attribute, and the fill value
+    masks data. In format 3 the names are metadata, and only attributes mask.
     """
-    attributes, fill, dtype = json.loads(json.dumps(dict(old.attrs))), old.fill_value, old.dtype
-    names = getattr(old.metadata, "dimension_names", None)
-    if zarr_format == old.metadata.zarr_format:
-        return {"attributes": attributes, "fill_value": fill} | ({"dimension_names": names} if names else {})
-    if zarr_format == 3:
-        if isinstance(names := attributes.get(_DIMENSIONS), list) and len(names) == old.ndim:
-            del attributes[_DIMENSIONS]
-            if fill is not None and dtype.kind in "iuf":
-                encoded = (
-                    base64.b64encode(struct.pack("<d", fill)).decode() if dtype.kind == "f" else int(fill)
-                )
-                attributes[_MASK] = encoded
-            elif fill and dtype.kind in "UT":  # xarray reads no `_FillValue` of text in format 3
-                attributes.setdefault("missing_value", str(fill))
-            return {"attributes": attributes, "fill_value": fill, "dimension_names": names}
-        return {"attributes": attributes, "fill_value": fill}
-    if names or (for_xarray and not old.ndim):
-        attributes[_DIMENSIONS] = list(names or ())
-        if _MASK in attributes and dtype.kind in "iuf":
-            mask = attributes.pop(_MASK)
-            fill = (
-                struct.unpack("<d", base64.b64decode(mask))[0]
-                if str(mask).endswith("=")
-                else dtype.type(mask)
+    old, old_format = stored.array, stored.document["zarr_format"]
+    attributes, warnings = missing_values.without_nan(attributes_of(stored.node))
+    declared = missing_values.Declaration(attributes, old.fill_value)
+    names = [name and name.rpartition("/")[2] for name in dimensions_of(stored.node)]
+    has_names = len(names) == old.ndim and bool(names or for_xarray or _DIMENSIONS in attributes)
+    options: dict[str, Any] = {}
+    if zarr_format == old_format == 3:
+        options["dimension_names"] = stored.document.get("dimension_names") or None
+        if stored.variable is not None or not is_strict_json(attributes.get(missing_values.FILL_VALUE)):
+            declared = missing_values.declare_in_format_3(
+                attributes, old.dtype, old.fill_value, fill_is_missing=False
             )
-        elif for_xarray and dtype.kind in "biufcSUT" and not fill:
-            fill = None  # or else every zero would be masked
-    return {"attributes": attributes, "fill_value": fill}
+    elif zarr_format != old_format and IS_LEVEL in stored.document:
+        # OME-Zarr 0.5 names an array's axes, and 0.4 nests its keys. Neither masks by the fill value.
+        attributes.pop(_DIMENSIONS, None)
+        if zarr_format == 3:
+            options["dimension_names"] = names
+        else:
+            options["chunk_key_encoding"] = {"name": "v2", "separator": "/"}
+    elif zarr_format == 3 and has_names:
+        attributes.pop(_DIMENSIONS, None)
+        options["dimension_names"] = names
+        declared = missing_values.declare_in_format_3(
+            attributes, old.dtype, old.fill_value, fill_is_missing=True
+        )
+    elif old_format == 3 and has_names:
+        declared = missing_values.declare_in_format_2(
+            {**attributes, _DIMENSIONS: names}, old.dtype, old.fill_value
+        )
+        if declared.fill_value is None and old.fill_value is not None:
+            if not stored.path and stored.variable is None:  # xarray opens no lone array, so keep what it has
+                declared = declared._replace(fill_value=old.fill_value)
+            elif old.fill_value and stored.count and stored_boxes(stored) is not None:
+                warning = (
+                    f"xarray will mask its fill value, {old.fill_value!s}, as it is too sparse to do without"
+                )
+                declared = declared._replace(fill_value=old.fill_value, warnings=(warning,))
+    strict, changes = as_strict_json(declared.attributes)
+    options |= {"attributes": strict, "fill_value": declared.fill_value}
+    return options, [*warnings, *declared.warnings, *changes]

@@ -168,8 +168,13 @@ def comparison(found: Comparison) -> Iterator[str]:
     yield from (f"{path or 'the group'}: {text}" for path, texts in found.groups.items() for text in texts)
     for side, paths in ("first", found.only_in_first), ("second", found.only_in_second):
         yield from (f"only in the {side}: {path or 'the root, as what it is there'}" for path in paths)
+    yield from (f"not compared: {text}" for text in found.not_compared)
+    if not found.ok:
+        yield "they differ"
+        return
     is_equal = not any(each.changed for each in found.arrays.values())
-    yield "they differ" if not found.ok else "ok: they are equal" if is_equal else "ok: within the bounds"
+    verdict = "ok: they are equal" if is_equal else "ok: within the bounds"
+    yield f"{verdict}, apart from what was not compared" if found.not_compared else verdict
 
 
 def verdict(report: Report) -> Iterator[str]:

@@ -2,17 +2,18 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import zarr
 
 from codecjar._threads import in_parallel
+from codecjar.codecs.missing_values import MissingValues, ValidRange
 from codecjar.codecs.traits import Goal
 from codecjar.engine.grid import grown, tiles
 from codecjar.handles.many import read_many
-from codecjar.spec import Array
+from codecjar.spec import Array, ArraySpec
 
 _LARGEST_WHOLE = 6 << 20
 _SAMPLE_BYTES, _LARGEST_SAMPLE = 4 << 20, 2 << 20
@@ -69,26 +70,75 @@ def _regions(shape: Sequence[int], edges: Sequence[int], size: Sequence[int], co
         yield (*region[::-1], ...)
 
 
-def with_range(goal: Goal, array: Any, chunks: Sequence[int] | None) -> Goal:
-    """Add what one pass over the array shows."""
+@dataclass(frozen=True)
+class Survey:
+    """What one pass over an array shows.
+
+    Attributes:
+        low: Its least finite value that isn't missing.
+        high: Its greatest.
+        rare_values: The other values that it holds: NaN, infinities and missing ones. Of those outside its
+            valid range, which may be many, these are only the farthest and the nearest on each side.
+    """
+
+    low: float
+    high: float
+    rare_values: tuple[Any, ...]
+
+    def goal(self, spec: ArraySpec, max_error: float, missing: MissingValues) -> Goal:
+        """Return what to ask of the codecs."""
+        finite = [value for value in self.rare_values if np.isfinite(value)]
+        marks = {value for value in missing.declared if np.isfinite(value)} | set(finite)
+        if missing.default_fill is not None and self.low <= float(missing.default_fill) <= self.high:
+            marks.add(missing.default_fill)
+        reach = np.array([self.low - max_error, self.high + max_error])
+        may_leave_range = missing.valid_range is not None and missing.valid_range.excludes(reach).any()
+        return Goal(
+            spec,
+            max_error=max_error,
+            low=self.low,
+            high=self.high,
+            marks=tuple(sorted(marks)),
+            infinities=tuple(float(value) for value in self.rare_values if np.isinf(value)),
+            has_gaps=bool(self.rare_values),
+            borders_missing=bool(may_leave_range)
+            or any(reach[0] <= float(value) <= reach[1] for value in missing.sentinels),
+        )
+
+
+def survey(array: Any, chunks: Sequence[int] | None, missing: MissingValues) -> Survey:
     if isinstance(array, np.ndarray) and np.isfortran(array):
         array = array.T
     edges = grown(list(chunks or (1,) * array.ndim), array.shape, array.dtype.itemsize, _SLAB_BYTES)
     ends: set[Any] = set()
-    gaps: set[str] = set()
+    special: dict[str, Any] = {}
+    invalid: set[Any] = set()
 
     def look_at(region: tuple[slice, ...]) -> None:
         values = np.asarray(array[(*region, ...)])
-        low, high = values.min(), values.max()
-        if not np.isfinite([low, high]).all() or any(low <= mark <= high for mark in goal.marks):
-            is_plain = np.isfinite(values) & ~np.isin(values, goal.marks)
-            gaps.update(map(str, np.unique(values[~is_plain]).tolist()))
-            if not is_plain.any():
+        extremes = np.array([values.min(), values.max()])
+        has_sentinel = any(extremes[0] <= value <= extremes[1] for value in missing.sentinels)
+        if has_sentinel or missing.valid_range or not np.isfinite(extremes).all():
+            is_special = ~np.isfinite(values) | np.isin(values, missing.sentinels)
+            special.update({str(value): value for value in np.unique(values[is_special])})
+            values = values[~is_special]
+            if missing.valid_range is not None:
+                is_invalid = missing.valid_range.excludes(values)
+                invalid.update(_ends_on_each_side(values[is_invalid], missing.valid_range))
+                values = values[~is_invalid]
+            if not values.size:
                 return
-            low, high = values[is_plain].min(), values[is_plain].max()
-        ends.update((low.item(), high.item()))
+            extremes = np.array([values.min(), values.max()])
+        ends.update(extremes.tolist())
 
     in_parallel(look_at, tiles(array.shape, edges))
-    infinities = tuple(float(word) for word in ("-inf", "inf") if word in gaps)
-    low, high = min(ends, default=0), max(ends, default=0)
-    return replace(goal, low=low, high=high, infinities=infinities, has_gaps=bool(gaps))
+    rare_values = [special[text] for text in sorted(special)]
+    if missing.valid_range is not None:
+        rare_values += sorted(_ends_on_each_side(np.array(list(invalid), array.dtype), missing.valid_range))
+    return Survey(min(ends, default=0), max(ends, default=0), tuple(rare_values))
+
+
+def _ends_on_each_side(invalid: Array, valid_range: ValidRange) -> set[Any]:
+    is_below = replace(valid_range, high=None).excludes(invalid)
+    sides = invalid[is_below], invalid[~is_below]
+    return {end for side in sides if side.size for end in (side.min(), side.max())}

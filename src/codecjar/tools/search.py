@@ -2,7 +2,7 @@
 
 import time
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from codecjar.codecs.checksums import CRC32C
 from codecjar.codecs.flavours import by_role
 from codecjar.codecs.formats import for_format_2, for_format_3
 from codecjar.codecs.judge import judge
+from codecjar.codecs.missing_values import MissingValues
 from codecjar.codecs.plan import NEW_DATA
 from codecjar.codecs.traits import Goal
 from codecjar.codecs.values import distance
@@ -61,7 +62,9 @@ class Search:
         goal: What the codecs are asked for.
         samples: Pieces of the array.
         fill_values: Those that every entry must work with. The first is the array's own.
-        marks: The values that mean missing data.
+        missing: The values that mean missing data.
+        rare_values: Values of the array that the samples may lack, and that codecs may trip over.
+        scale: The size of a stored unit in physical units, in which the results give their errors.
         readers: Who must be able to read the result, if that matters.
         zarr_format: The format that must be able to store it.
         checksum: Every entry must end in one.
@@ -71,7 +74,9 @@ class Search:
     goal: Goal
     samples: list[Array]
     fill_values: tuple[Any, ...]
-    marks: tuple[Any, ...] = ()
+    missing: MissingValues
+    rare_values: tuple[Any, ...] = ()
+    scale: float = 1
     readers: str | None = None
     zarr_format: int = 3
     checksum: bool = False
@@ -83,7 +88,7 @@ class Search:
         found = self._first_round(probes)
         if probes is not self.samples:
             found = self._second_round([*_smallest_of_each_kind(found), *_unbeaten(found)])
-        return _unbeaten(found)
+        return list(map(self._in_physical_units, _unbeaten(found)))
 
     def smallest(self) -> Suggestion | None:
         """Return the smallest entry. The clock has no part in the choice."""
@@ -91,7 +96,10 @@ class Search:
         found = self._first_round(probes)
         if probes is not self.samples:
             found = self._second_round(_smallest_of_each_kind(found))
-        return next(iter(found), None)
+        return self._in_physical_units(found[0]) if found else None
+
+    def _in_physical_units(self, entry: Suggestion) -> Suggestion:
+        return replace(entry, error=entry.error * self.scale)
 
     def _first_round(self, probes: list[Array]) -> list[Suggestion]:
         tried = [(codecs, self.measure(codecs, probes)) for codecs in candidates(self.goal)]
@@ -159,7 +167,9 @@ class Search:
             else:
                 for_format_3(codecs, spec, sets_byte_order=False)
         if goal.max_error:  # the samples may hold none of these. This also loads the libraries
-            rare = [*goal.marks, *goal.infinities, *[np.nan] * (goal.spec.dtype.kind == "f")] * goal.has_gaps
+            rare = [*self.rare_values]
+            if goal.has_gaps:
+                rare += [*goal.marks, np.nan] if goal.spec.dtype.kind == "f" else goal.marks
             values = np.array([goal.low, goal.high, *rare], goal.spec.dtype)
             if (
                 self._timed(codecs, [values.reshape(*[1] * (len(goal.spec.shape) - 1), -1)]).error
@@ -174,7 +184,7 @@ class Search:
         for piece in pieces:
             if piece.shape not in chains:
                 spec = ArraySpec(piece.shape, piece.dtype, self.fill_values[0])
-                chains[piece.shape] = bind(judge(codecs, spec, marks=self.marks).require(NEW_DATA))
+                chains[piece.shape] = bind(judge(codecs, spec, missing=self.missing).require(NEW_DATA))
             start = time.perf_counter()
             data = chains[piece.shape].encode(piece)
             middle = time.perf_counter()

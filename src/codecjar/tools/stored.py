@@ -10,18 +10,25 @@ from typing import Any
 from zarr.storage import StorePath
 
 from codecjar import _zarr_compat as compat
+from codecjar._cached import cached_property
 from codecjar.codecs import registry
 from codecjar.codecs.flavours import as_codec, is_interchangeable, is_numcodec
+from codecjar.codecs.missing_values import MissingValues
 from codecjar.codecs.opening import existing_array, with_our_names
 from codecjar.engine.grid import every_cell
 from codecjar.engine.layout import Layout
 from codecjar.errors import CodecError, CorruptDataError, MissingDependencyError
 from codecjar.handles.array import adopt
 from codecjar.handles.async_array import AsyncHandle
+from codecjar.sources.opening import variable_of
+from codecjar.sources.variables import Variable
+from codecjar.sources.xarray_objects import is_numeric
 from codecjar.stores.choice import keys_of
 from codecjar.stores.computed import ComputedStore
 from codecjar.stores.place import Place, join
-from codecjar.tools.documents import codec_names, for_zarr, is_well_formed, not_understood, require_codec
+from codecjar.tools.cf_encoding import CFEncoding
+from codecjar.tools.conventions import attributes_of, dimensions_of
+from codecjar.tools.documents import codec_names, for_zarr, is_well_formed, reading_error, require_codec
 from codecjar.tools.nodes import Node
 
 _WORTH_LISTING = 100_000
@@ -29,39 +36,86 @@ _NUMBERS = re.compile("[0-9]{1,20}")
 
 
 class StoredArray:
-    """Raises `MissingDependencyError` for what we cannot read, and `CorruptDataError` for bad metadata."""
+    """One array of a store.
 
-    def __init__(self, place: Place, node: Node, *, writing: bool = False) -> None:
+    Args:
+        place: The store.
+        node: The array in it.
+        writing: Its layouts are for writing, and so guard the missing values.
+        also_missing: What they must guard although the attributes don't declare it.
+
+    Raises:
+        CorruptDataError: Its metadata is wrong.
+        MissingDependencyError: It needs a codec or an extension that isn't installed.
+        ConfigError: It is an array of another format that zarr cannot hold.
+    """
+
+    def __init__(
+        self, place: Place, node: Node, *, writing: bool = False, also_missing: MissingValues | None = None
+    ) -> None:
         document = node.document
-        if problem := not_understood(document):
-            raise MissingDependencyError(problem)
+        if problem := reading_error(document):
+            raise problem
         try:
             for name in codec_names(document):
                 require_codec(name, document["zarr_format"])
             with existing_array(), with_our_names():
                 metadata = compat.array_metadata(for_zarr(document))
-            inner = AsyncHandle(metadata, place.store_path / node.path)
+            config = compat.known_config({"read_missing_chunks": True})  # whatever the user's arrays do
+            inner = AsyncHandle(metadata, place.store_path / node.path, config)
         except CodecError:
             raise
         except (ValueError, TypeError, KeyError, AttributeError, ArithmeticError) as error:
             if is_well_formed(document) and not isinstance(error, ArithmeticError):  # an extension, perhaps
                 raise MissingDependencyError(f"this zarr cannot parse {node.key!r}: {error}") from error
             raise CorruptDataError(f"zarr cannot read the metadata {node.key!r}: {error}") from error
-        self._adopt(inner, place, node, writing)
+        self._adopt(inner, place, node, writing, also_missing)
 
-    def _adopt(self, inner: Any, place: Place, node: Node, writing: bool) -> None:
+    def _adopt(
+        self, inner: Any, place: Place, node: Node, writing: bool, also_missing: MissingValues | None
+    ) -> None:
         self.place, self.node, self.path, self.document = place, node, node.path, node.document
-        self._inner, self._writing = inner, writing
+        self._inner, self._writing, self._also_missing = inner, writing, also_missing
         self.array, self.grid = adopt(inner), compat.grid_shape(inner)
         self.count, self.edges = math.prod(self.grid), compat.stored_chunk_shape(inner.metadata)
         self._layouts: dict[tuple[int, ...], Layout] = {}
 
     def __getstate__(self) -> tuple[Any, ...]:
-        return self._inner, self.place.store_path.path, self.node, self._writing
+        return self._inner, self.place.store_path.path, self.node, self._writing, self._also_missing
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
-        inner, root, node, writing = state
-        self._adopt(inner, Place(StorePath(inner.store_path.store, root), writable=False), node, writing)
+        inner, root, node, *options = state
+        self._adopt(inner, Place(StorePath(inner.store_path.store, root), writable=False), node, *options)
+
+    @property
+    def variable(self) -> Variable | None:
+        """What lies behind it, if that is not zarr."""
+        return variable_of(self.place, self.path)
+
+    @property
+    def is_decoded(self) -> bool:
+        """Whether it is a variable of an xarray object, with the values that the user sees."""
+        return self.variable is not None and self.variable.encoded_dtype is not None
+
+    @property
+    def is_decoded_object(self) -> bool:
+        """Whether those values are dates, durations or text, which only its `variable` can read."""
+        return self.is_decoded and not is_numeric(self.variable)
+
+    @cached_property
+    def missing_values(self) -> MissingValues:
+        missing = MissingValues.of(
+            attributes_of(self.node),
+            self.array.dtype,
+            format_2_fill=self.array.fill_value if self.document["zarr_format"] == 2 else None,
+            has_dimension_names=bool(dimensions_of(self.node)),
+            is_netcdf=self.variable is not None and self.variable.is_netcdf,
+        )
+        return missing if self._also_missing is None else self._also_missing.merged(missing)
+
+    @cached_property
+    def encoding(self) -> CFEncoding:
+        return CFEncoding.of(attributes_of(self.node), self.array.dtype)
 
     @property
     def codecs(self) -> list[Any]:
@@ -96,7 +150,9 @@ class StoredArray:
             spec = compat.chunk_spec(self._inner.metadata, self._inner.config, shape)
             keys, prefix = keys_of(self.place.store), self._inner.prefix
             self._layouts[shape] = keys.run(
-                self._inner.facts.layout(spec, keys, prefix, writing=self._writing)
+                self._inner.facts.layout(
+                    spec, keys, prefix, writing=self._writing, also_missing=self._also_missing
+                )
             )
         return self._layouts[shape]
 

@@ -9,23 +9,23 @@ from typing import Any
 import numpy as np
 import zarr
 
-from codecjar import _zarr_compat as compat
+from codecjar.codecs.missing_values import DECLARING_ATTRIBUTES, PACKING_ATTRIBUTES, MissingValues
 from codecjar.codecs.traits import Goal
 from codecjar.codecs.values import special_fill
 from codecjar.errors import ConfigError, CorruptDataError
-from codecjar.handles.opening import open_array
 from codecjar.interop.zarr_arguments import check_format
-from codecjar.sources.datasets import is_xarray
 from codecjar.sources.opening import opened
-from codecjar.sources.virtual import VirtualStore
-from codecjar.spec import ArraySpec
+from codecjar.sources.xarray_objects import is_xarray
+from codecjar.spec import Array, ArraySpec
 from codecjar.tools.bounds import check_bound
-from codecjar.tools.meaning import Meaning
+from codecjar.tools.cf_encoding import CFEncoding
 from codecjar.tools.nodes import walk
 from codecjar.tools.readers import parse_readers
-from codecjar.tools.sampling import samples_of, with_range
+from codecjar.tools.sampling import samples_of, survey
 from codecjar.tools.search import Search, Suggestion
 from codecjar.tools.stored import StoredArray
+
+_LARGEST_BOUND = 1e300
 
 
 class NotAnArray(ConfigError):
@@ -48,9 +48,9 @@ def suggest(
 
     Args:
         array: Any one array that `info` takes.
-        max_error: Allow lossy codecs, with this absolute bound on every value of the whole array. NaN,
-            infinities and marks for missing data stay exact. It takes one pass over the array. By default
-            all are lossless.
+        max_error: Allow lossy codecs, with this absolute bound on every value of the whole array. It is in
+            physical units, after `scale_factor`, as are the errors in the result. NaN, infinities and missing
+            values stay as they are. It takes one pass over the array. By default all are lossless.
         relative_error: Likewise, as a share of the range of the values. Given both, the tighter one holds.
         readers: `"any zarr library"` (or `"any"`) or `"zarr-python"`, for only what that reads with nothing
             more installed.
@@ -63,68 +63,82 @@ def suggest(
     check_bound("max_error", max_error)
     check_bound("relative_error", relative_error)
     wanted = parse_readers(readers)
-    with _as_array(array, storage_options) as array:
+    with _as_array(array, storage_options) as source:
+        values = source.array if isinstance(source, StoredArray) else source
         if zarr_format is None:
-            zarr_format = array.metadata.zarr_format if isinstance(array, zarr.Array) else 3
+            zarr_format = values.metadata.zarr_format if isinstance(values, zarr.Array) else 3
         check_format(zarr_format)
-        if math.prod(array.shape) == 0:
+        if math.prod(values.shape) == 0:
             raise ConfigError("this array is empty, so there is nothing to try codecs on")
-        search = search_for(array, max_error, relative_error)
+        search = search_for(source, max_error, relative_error)
     if not (found := replace(search, readers=wanted, zarr_format=zarr_format).all_good()):
-        raise ConfigError(f"no codec can store an array of {array.dtype}: convert it to numbers or strings")
+        raise ConfigError(f"no codec can store an array of {values.dtype}: convert it to numbers or strings")
     return found
 
 
 def search_for(
-    array: Any, max_error: float | None, relative_error: float | None, target: Any = None
+    source: StoredArray | Array,
+    max_error: float | None,
+    relative_error: float | None,
+    target: StoredArray | None = None,
 ) -> Search:
-    """Look at a NumPy or zarr array that isn't empty. `target` is the zarr array that it is to become."""
-    model = array if target is None else target
-    spec, marks = ArraySpec.of(model), Meaning.of(model).marks if isinstance(model, zarr.Array) else ()
+    """Look at an array that isn't empty. `max_error` is physical, and `target` is what it is to become."""
+    model = source if target is None else target
+    array = source.array if isinstance(source, StoredArray) else source
+    spec, missing, encoding = ArraySpec.of(array), MissingValues(), CFEncoding()
+    if isinstance(model, StoredArray):
+        spec, missing, encoding = ArraySpec.of(model.array), model.missing_values, model.encoding
     samples = samples_of(array, _chunks_of(model, as_stored=target is not None))
     goal = Goal(ArraySpec(samples[0].shape, array.dtype))
-    bounds = [bound for bound in (max_error, relative_error) if bound is not None]
-    if bounds and all(bounds) and spec.dtype.kind in "iuf" and spec.dtype.itemsize <= 8:
-        kept = {value for value in (*marks, special_fill(spec)) if value is not None and np.isfinite(value)}
-        goal = with_range(replace(goal, marks=tuple(sorted(kept))), array, _chunks_of(array, as_stored=True))
-        span = 2 * (goal.high / 2 - goal.low / 2)
-        share = math.inf if relative_error is None else float(relative_error) * span
-        goal = replace(goal, max_error=min(float(max_error or math.inf), share))
+    rare_values: tuple[Any, ...] = ()
+
+    bound = _LARGEST_BOUND if max_error is None else float(max_error)
+    is_wanted = (max_error, relative_error) != (None, None) and relative_error != 0
+    if (
+        is_wanted
+        and spec.dtype.kind in "iuf"
+        and spec.dtype.itemsize <= 8
+        and encoding.stored_bound(bound, spec.dtype)
+    ):
+        fill = special_fill(spec)
+        kept = missing.merged(MissingValues(() if fill is None else (fill,)))
+        found = survey(array, _chunks_of(source, as_stored=True), kept)
+        bound = encoding.stored_bound(bound, spec.dtype)
+        if relative_error is not None:  # by halves, as the whole range may overflow
+            bound = min(bound, 2 * float(relative_error) * (found.high / 2 - found.low / 2))
+        goal, rare_values = found.goal(goal.spec, bound, kept), found.rare_values
     usual = (np.nan, 0) if spec.dtype.kind == "f" else ()
-    return Search(goal, samples, (spec.fill_value, *usual), marks)
+    return Search(goal, samples, (spec.fill_value, *usual), missing, rare_values, abs(encoding.scale))
 
 
-def _chunks_of(array: Any, *, as_stored: bool) -> tuple[int, ...] | None:
+def _chunks_of(array: StoredArray | Array, *, as_stored: bool) -> tuple[int, ...] | None:
     """A NumPy array or a `.npy` file has no chunks, apart from those that it is read in."""
-    if not isinstance(array, zarr.Array) or compat.stored_chunk_shape(array.metadata) is None:
+    if not isinstance(array, StoredArray) or array.edges is None:
         return None
-    store = array.store
-    is_made_up = isinstance(store, VirtualStore) and store.contents.variables[array.path].chunks is None
-    return None if is_made_up and not as_stored else array.chunks
+    is_made_up = array.variable is not None and array.variable.chunks is None
+    return None if is_made_up and not as_stored else array.array.chunks
 
 
 @contextmanager
-def _as_array(given: Any, storage_options: Mapping[str, Any] | None) -> Iterator[Any]:
-    if isinstance(given, zarr.Array):
-        yield open_array(given)
-    elif not np.ma.isMaskedArray(given) and isinstance(given, np.ndarray | np.generic | list | tuple):
+def _as_array(given: Any, storage_options: Mapping[str, Any] | None) -> Iterator[StoredArray | Array]:
+    if not np.ma.isMaskedArray(given) and isinstance(given, np.ndarray | np.generic | list | tuple):
         yield np.asarray(given)
-    else:
-        with opened(_unpacked(given), only_values=True, storage_options=storage_options) as place:
-            node = next(walk(place))
-            if node.problem:
-                raise CorruptDataError(f"{node.key!r}: {node.problem}")
-            if not node.is_array:
-                raise NotAnArray(f"{place} is not an array: give one of the arrays in it, or use suggest_all")
-            yield StoredArray(place, node).array
+        return
+    with opened(_unpacked(given), only_values=True, storage_options=storage_options) as place:
+        node = next(walk(place))
+        if node.problem:
+            raise CorruptDataError(f"{node.key!r}: {node.problem}")
+        if not node.is_array:
+            raise NotAnArray(f"{place} is not an array: give one of the arrays in it, or use suggest_all")
+        yield StoredArray(place, node)
 
 
 def _unpacked(given: Any) -> Any:
     """The bound is for the values that an xarray variable shows. Of its encoding, only the marks count."""
     if not is_xarray(given) or not hasattr(given, "dtype"):
         return given
-    is_packed = bool(given.encoding.keys() & {"scale_factor", "add_offset"})
-    kept = "chunks", "chunksizes", *(() if is_packed else ("_FillValue", "missing_value"))
+    is_packed = bool(given.encoding.keys() & set(PACKING_ATTRIBUTES))
+    kept = "chunks", "chunksizes", *(() if is_packed else DECLARING_ATTRIBUTES)
     shown = given.copy(deep=False)
     shown.encoding = {name: value for name, value in given.encoding.items() if name in kept}
     return shown

@@ -2,15 +2,17 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
+from codecjar.codecs.missing_values import MissingValues
 from codecjar.codecs.values import has_same_bits
 from codecjar.engine.grid import every_cell, grown
 from codecjar.spec import Array
-from codecjar.tools.meaning import Meaning, errors
+from codecjar.tools.cf_encoding import errors
+from codecjar.tools.conventions import attributes_of
 from codecjar.tools.occupancy import stored_boxes, tuples_of
 from codecjar.tools.rechunking import grid_of
 from codecjar.tools.stored import StoredArray
@@ -68,12 +70,50 @@ class Tally:
         return self.largest * math.sqrt(self.squares / self.count) if is_plain else self.largest
 
 
+def summarise(
+    gaps: Array | None,
+    no_value: Array,
+    masks_differ: Array,
+    start: int,
+    shape: tuple[int, ...],
+    corner: tuple[int, ...],
+) -> Tally:
+    """Sum up a flat run of a tile's elements.
+
+    Args:
+        gaps: Their errors, or `None` if all are zero.
+        no_value: A mask of those that lack a value on either side.
+        masks_differ: A mask of those that are missing on one side only.
+        start: Where the run begins in the flattened tile.
+        shape: The tile's shape.
+        corner: Where the tile begins in the array.
+    """
+
+    def index(number: np.intp) -> tuple[int, ...]:
+        within = np.unravel_index(start + number, shape)
+        return tuple(int(at) + base for at, base in zip(within, corner, strict=True))
+
+    tally = Tally(cells=no_value.size, count=no_value.size - int(np.count_nonzero(no_value)))
+    if masks_differ.any():
+        tally.masks_changed, tally.first_mask = (
+            int(np.count_nonzero(masks_differ)),
+            index(masks_differ.argmax()),
+        )
+    if gaps is not None and (largest := float(gaps[worst := gaps.argmax()])):
+        tally.largest, tally.worst, tally.changed = largest, index(worst), int(np.count_nonzero(gaps != 0))
+        if largest < math.inf:
+            shares = gaps / largest
+            tally.squares = float(np.einsum("i,i", shares, shares))
+    return tally
+
+
 class Tallying:
     """Compares two arrays of one shape. It pickles, so that workers can take tiles."""
 
     def __init__(self, first: StoredArray, second: StoredArray, *, with_maps: bool = False) -> None:
         self._sides, self._with_maps = (first, second), with_maps
-        self._meanings = Meaning.of(first.array), Meaning.of(second.array)
+        self._encodings = first.encoding, second.encoding
+        self._missing = _missing_values(first, second)
         self.shape, self.edges = first.array.shape, _tile_shape(first, second)
         self.tile_bytes = math.prod(self.edges) * first.array.dtype.itemsize
         self.map_steps = tuple(-(-length // _MAP_PIXELS) for length in self.shape[-2:])
@@ -114,40 +154,44 @@ class Tallying:
     def _of_cells(
         self, first: Array, second: Array, start: int, shape: tuple[int, ...], corner: tuple[int, ...]
     ) -> tuple[Tally, Any]:
-        def index(number: Any) -> tuple[int, ...]:
-            return tuple(
-                int(at) + base
-                for at, base in zip(np.unravel_index(start + number, shape), corner, strict=True)
+        """Compare flat runs of a tile's elements. Also return their errors, if maps are wanted."""
+        sides = list(zip(self._missing, (first, second), strict=True))
+        ours, theirs = (missing.explicit_mask(values) for missing, values in sides)
+        no_value, masks_differ = ours | theirs, ours != theirs
+        is_same = (
+            self._encodings[0] == self._encodings[1]
+            and first.dtype == second.dtype
+            and has_same_bits(first, second)
+        )
+        gaps = None if is_same else self._errors(first, second)
+        if gaps is not None:
+            np.copyto(gaps, 0, where=no_value)
+        if (gaps is not None or masks_differ.any()) and any(each.has_implicit for each in self._missing):
+            # Not every reader hides invalid values, so they are compared as numbers too. One that is the
+            # same number on both sides has not changed, whatever each side's attributes make of it.
+            may_differ = no_value if gaps is None else no_value | (gaps != 0)
+            masks_differ = may_differ & (
+                (ours | sides[0][0].implicit_mask(first)) != (theirs | sides[1][0].implicit_mask(second))
             )
-
-        tally, (ours, theirs) = Tally(first.size, first.size), self._meanings
-        masks = [
-            mask for mask in (ours.missing(first), theirs.missing(second)) if mask is not None and mask.any()
-        ]
-        either = masks[0] | masks[-1] if masks else None
-        only_one = masks[0] ^ masks[1] if len(masks) == 2 else either
-        if either is not None and only_one is not None:
-            tally.count -= int(np.count_nonzero(either))
-            tally.masks_changed = int(np.count_nonzero(only_one))
-            tally.first_mask = index(only_one.argmax()) if tally.masks_changed else None
-        is_same = repr(ours) == repr(theirs) and first.dtype == second.dtype and has_same_bits(first, second)
-        if is_same and not self._with_maps:
+        tally = summarise(gaps, no_value, masks_differ, start, shape, corner)
+        if not self._with_maps:
             return tally, None
-        gaps = errors(first, ours, second, theirs)
-        if either is not None:
-            np.copyto(gaps, 0, where=either)
-        if largest := float(gaps[worst := gaps.argmax()]):
-            tally.largest, tally.worst, tally.changed = (
-                largest,
-                index(worst),
-                int(np.count_nonzero(gaps != 0)),
+        return tally, np.where(
+            masks_differ, np.inf, np.where(no_value, np.nan, 0.0 if gaps is None else gaps)
+        )
+
+    def _errors(self, first: Array, second: Array) -> Array:
+        gaps = errors(first, self._encodings[0], second, self._encodings[1])
+        values = first, second
+        for side, other in (0, 1), (1, 0):
+            is_unpacked = (
+                self._sides[side].is_decoded
+                and values[side].dtype.kind == "f"
+                and not self._encodings[side].is_packed
             )
-            if largest < math.inf:
-                shares = gaps / largest
-                tally.squares = float(np.einsum("i,i", shares, shares))
-        if self._with_maps and either is not None and only_one is not None:
-            gaps = np.where(only_one, np.inf, np.where(either, np.nan, gaps))
-        return tally, gaps
+            if is_unpacked and self._encodings[other].is_packed:
+                np.copyto(gaps, 0, where=self._encodings[other].unpacks_to(values[other], values[side]))
+        return gaps
 
     def _map(self, gaps: Array, corner: tuple[int, ...]) -> tuple[tuple[int, ...], Array]:
         """Reduce a tile to the pixels that it touches, along the last two axes."""
@@ -156,6 +200,24 @@ class Tallying:
             pixels = (start + np.arange(picture.shape[axis])) // step
             picture = np.fmax.reduceat(picture, np.flatnonzero(np.diff(pixels, prepend=-1)), axis)
         return tuple(start // step for start, step in zip(corner[-2:], self.map_steps, strict=True)), picture
+
+
+def _missing_values(first: StoredArray, second: StoredArray) -> list[MissingValues]:
+    """Return what counts as missing on each side."""
+    sides = first, second
+    found = [side.missing_values for side in sides]
+    is_alike = first.array.dtype == second.array.dtype
+    if not first.path and is_alike and first.array.fill_value == second.array.fill_value:
+        # A lone array keeps its fill value in any format. That it masks only in format 2 is no difference.
+        in_attributes = [MissingValues.of(attributes_of(side.node), side.array.dtype) for side in sides]
+        if not any(each.declared for each in in_attributes) and not all(each.declared for each in found):
+            found = [replace(each, declared=()) for each in found]
+    if any(side.is_decoded for side in sides):  # xarray's values are the truth, and it masks only these
+        return [MissingValues(each.declared) for each in found]
+    if is_alike:  # perhaps only one side knows that they came from netCDF
+        implied = MissingValues(default_fill=found[0].merged(found[1]).default_fill)
+        return [implied.merged(each) for each in found]
+    return found
 
 
 def _tile_shape(first: StoredArray, second: StoredArray) -> tuple[int, ...]:

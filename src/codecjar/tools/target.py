@@ -40,8 +40,6 @@ class Claim:
         self._has_marker = target.store.supports_deletes and self._session is None
         if target.store.read_only:
             raise ConfigError(f"the target {target} is read-only")
-        if self._session is not None:
-            _check_finite(self._documents)
         self.mode = self._mode()
 
     def _mode(self) -> str:
@@ -103,16 +101,6 @@ class Claim:
             listing = self._target.listing() if self.mode == "resume" else ()
             leftovers = [key for key in listing if key.endswith(".partial") or key.startswith(f"{_MARKER}-")]
             self._target.put(dict.fromkeys([*leftovers, _MARKER]))
-
-
-def _check_finite(documents: Mapping[str, bytes]) -> None:
-    for key, data in documents.items():
-        found: list[str] = []
-        json.loads(data, parse_constant=found.append)
-        if found:
-            raise ConfigError(
-                f"Icechunk takes no attribute that is {found[0]}, as in {key!r}: change or remove it"
-            )
 
 
 def _parsed(data: Any) -> str | None:

@@ -19,7 +19,7 @@ from codecjar.errors import ConfigError, CorruptDataError, MissingDependencyErro
 from codecjar.sources.opening import opened, storage_of
 from codecjar.spec import Bytes
 from codecjar.stores.place import Place
-from codecjar.tools.documents import not_understood
+from codecjar.tools.documents import reading_error
 from codecjar.tools.inventory import MOST_NAMED, stray_in_array, stray_in_group
 from codecjar.tools.nodes import Node, walk
 from codecjar.tools.report import Progress, Report
@@ -55,8 +55,8 @@ def verify(
     with ExitStack() as stack:
         try:
             place = stack.enter_context(opened(store, storage_options=storage_options))
-        except CorruptDataError as error:  # a file of another format
-            return replace(report, damaged={"": str(error)})
+        except CorruptDataError as damage:  # a file of another format
+            return replace(report, damaged={"": str(damage)})
         nodes = list(walk(place))
         runner.check_reach(place)
         for node in nodes:
@@ -64,8 +64,8 @@ def verify(
                 report.damaged[node.key] = node.problem
             elif node.is_array:
                 report = _with_array(replace(report, arrays=report.arrays + 1), place, node, runner, progress)
-            elif problem := not_understood(node.document):
-                report.unreadable[node.path] = problem
+            elif error := reading_error(node.document):
+                report.unreadable[node.path] = str(error)
             elif stray := tuple(itertools.islice(stray_in_group(place, node.path, nodes), MOST_NAMED)):
                 report.stray_keys[node.path] = stray
     return replace(report, damaged=dict(sorted(report.damaged.items())))

@@ -15,7 +15,7 @@ from codecjar.codecs import params
 from codecjar.codecs.chunks import BYTE, Pieces, TooLarge
 from codecjar.codecs.roles import BytesBytesCodec
 from codecjar.codecs.traits import ZARR_PYTHON, Goal, Provenance
-from codecjar.errors import ConfigError
+from codecjar.errors import CodecWarning, ConfigError
 from codecjar.spec import ArraySpec, Bytes
 
 _ZERO_SETTING = "shuffle_elementsize_zero"
@@ -196,7 +196,7 @@ def _zero_means_item_size(size: int | str, array: Provenance) -> bool:
             f"size and numcodecs for none, and the array lacks netCDF's mark. It is read as {chosen!r}, so "
             f"its values may be wrong. Use zarr.config.set({{'codecjar.{_ZERO_SETTING}': 'itemsize'}})"
             " or 'none', before opening it",
-            UserWarning,
+            CodecWarning,
             stacklevel=1,
         )
     if chosen not in ("itemsize", "none"):

@@ -93,7 +93,7 @@ class SPERR(
     @classmethod
     def propose(cls, goal: Goal) -> Iterator[list[Codec]]:
         dtype = goal.spec.dtype
-        if not goal.max_error or goal.before or goal.has_gaps or goal.has_mark_in_range:
+        if not goal.max_error or goal.before or goal.has_gaps or goal.borders_missing:
             return
         if dtype.char in "fd":
             yield [cls(goal.max_error)]

@@ -1,38 +1,36 @@
-"""What an array's stored numbers mean: which are missing, and what the others measure."""
+"""What an array's stored numbers measure, by the CF conventions, and how far apart two arrays are."""
 
 import math
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
 
-from codecjar.codecs.marks import marks_of
+from codecjar.codecs.missing_values import is_unsigned
 from codecjar.codecs.values import differs, distance
 from codecjar.spec import Array
 
 
 @dataclass(frozen=True)
-class Meaning:
-    """A value in physical units is `stored * scale + offset`, unless it is NaN or one of the marks."""
+class CFEncoding:
+    """A value in physical units is `stored * scale + offset`. The defaults stand for no packing."""
 
-    marks: tuple[Any, ...] = ()
     scale: float = 1
     offset: float = 0
     is_unsigned: bool = False
 
     @classmethod
-    def of(cls, array: Any) -> Self:
-        """Read it from a zarr array's attributes."""
-        attributes = array.attrs.asdict()
-        marks = marks_of(
-            [attributes], array.dtype, array.fill_value if array.metadata.zarr_format == 2 else None
-        )
-        if array.dtype.kind not in "iuf":
-            return cls(marks)
+    def of(cls, attributes: Mapping[str, Any], dtype: np.dtype[Any]) -> Self:
+        if dtype.kind not in "iuf":
+            return cls()
         scale, offset = _number(attributes.get("scale_factor")), _number(attributes.get("add_offset"))
-        is_unsigned = array.dtype.kind == "i" and str(attributes.get("_Unsigned")).lower() == "true"
-        return cls(marks, scale or 1, offset or 0, is_unsigned)
+        return cls(scale or 1, offset or 0, is_unsigned(attributes, dtype))
+
+    @property
+    def is_packed(self) -> bool:
+        return (self.scale, self.offset) != (1, 0)
 
     def stored_bound(self, bound: float, dtype: np.dtype[Any]) -> float:
         """Return how far a stored number may move, for a bound in physical units."""
@@ -43,22 +41,30 @@ class Meaning:
             return stored if abs(self.scale) == 1 else stored * (1 - 1e-9)
         return math.floor(stored) - (math.floor(stored) * abs(self.scale) > bound)
 
-    def missing(self, values: Array) -> Array | None:
-        """Mark the cells without a value. `None` if the dtype has no way to say that."""
-        found = np.isnan(values) if values.dtype.kind in "fcmM" else None
-        for mark in self.marks:
-            if mark == mark:
-                found = values == mark if found is None else found | (values == mark)
-        return found
+    def physical(self, values: Array, precision: type[np.floating[Any]] = np.float64) -> Array:
+        if self.is_unsigned:
+            values = values.view(values.dtype.str.replace("i", "u"))
+        if not self.is_packed:
+            return values
+        unpacked: Array = values.astype(precision) * precision(self.scale) + precision(self.offset)
+        return unpacked
 
-    def physical(self, values: Array) -> Array:
-        values = values.view(values.dtype.str.replace("i", "u")) if self.is_unsigned else values
-        return (
-            values if (self.scale, self.offset) == (1, 0) else values * np.float64(self.scale) + self.offset
-        )
+    def unpacks_to(self, values: Array, unpacked: Array) -> Array:
+        """Return a mask of the stored values that give these floats, but for the rounding of the arithmetic.
+
+        xarray unpacks in float32 if `scale_factor` is one, and JSON doesn't record whether it was.
+        """
+        with np.errstate(all="ignore"):
+            physical = self.physical(values)
+            rounding = 4 * np.finfo("f8").eps * (np.abs(physical) + abs(self.offset))
+            matches = (np.abs(physical - unpacked) <= rounding) & np.isfinite(physical)
+            matches |= physical.astype(unpacked.dtype) == unpacked
+            if float(np.float32(self.scale)) == self.scale and float(np.float32(self.offset)) == self.offset:
+                matches |= self.physical(values, np.float32) == unpacked
+        return np.asarray(matches)
 
 
-def errors(first: Array, ours: Meaning, second: Array, theirs: Meaning) -> Array:
+def errors(first: Array, ours: CFEncoding, second: Array, theirs: CFEncoding) -> Array:
     """Return how far apart two arrays are in physical units, as floats. Missing cells give anything."""
     kinds = {first.dtype.kind, second.dtype.kind}
     with np.errstate(all="ignore"):
@@ -74,8 +80,8 @@ def errors(first: Array, ours: Meaning, second: Array, theirs: Meaning) -> Array
             )
             return np.where(differs(first, second), np.inf, 0)
         scale = 1.0
-        if (ours.scale, ours.offset, ours.is_unsigned) == (theirs.scale, theirs.offset, theirs.is_unsigned):
-            scale, plain = abs(ours.scale), Meaning(is_unsigned=ours.is_unsigned)
+        if ours == theirs:
+            scale, plain = abs(ours.scale), CFEncoding(is_unsigned=ours.is_unsigned)
             ours = theirs = plain
         first, second = ours.physical(first), theirs.physical(second)
         common = np.promote_types(first.dtype, second.dtype)

@@ -1,0 +1,113 @@
+"""NumPy's own files: `.npy` for one array, and `.npz` for a group of them."""
+
+import math
+import os
+import shutil
+import tempfile
+import threading
+import zipfile
+import zlib
+from collections.abc import Callable
+from functools import partial
+from typing import IO
+
+import numpy as np
+from numpy.lib import format as npy
+
+from codecjar.errors import CorruptDataError
+from codecjar.sources.variables import Contents, Note, Region, Storage, Unreadable, Variable, slabs
+from codecjar.sources.virtual import parent_groups
+from codecjar.spec import Array
+
+MAGIC = b"\x93NUMPY"
+_ZIP_ERRORS = zipfile.BadZipFile, zlib.error, EOFError
+
+
+def of_npy(path: str) -> Contents:
+    storage = Storage("NumPy", nbytes=os.path.getsize(path), has_attributes=False)
+    with open(path, "rb") as file:
+        return Contents({"": _variable(file, os.path.getsize(path), lambda: path, storage, path)})
+
+
+def of_npz(path: str) -> Contents:
+    """Open an archive. A member is unpacked to a temporary file when it is first read."""
+    try:
+        archive = zipfile.ZipFile(path)
+    except zipfile.BadZipFile as error:
+        raise CorruptDataError(f"{path} is not a whole .npz file: {error}") from error
+    folder, lock = tempfile.TemporaryDirectory(prefix="codecjar-"), threading.Lock()
+    unpacked: set[int] = set()
+
+    def unpack(number: int) -> str:
+        member, copy = archive.infolist()[number], os.path.join(folder.name, f"{number}.npy")
+        with lock:
+            if number not in unpacked:
+                try:
+                    with archive.open(member) as source, open(copy, "wb") as target:
+                        shutil.copyfileobj(source, target)
+                except _ZIP_ERRORS as error:
+                    raise CorruptDataError(f"{member.filename} in {path} is damaged: {error}") from error
+                unpacked.add(number)
+        return copy
+
+    def close() -> None:
+        archive.close()
+        folder.cleanup()
+
+    contents = Contents(groups={"": {}}, close=close)
+    names = {member.filename.removesuffix(".npy").strip("/") for member in archive.infolist()}
+    for number, member in enumerate(archive.infolist()):
+        name, title = member.filename.removesuffix(".npy").strip("/"), f"{member.filename} in {path}"
+        if member.is_dir():
+            names.discard(name)
+            continue
+        if not member.filename.endswith(".npy"):
+            contents.notes.append(Note(name, "this member of the archive is no array, and is left out"))
+            continue
+        codecs = () if member.compress_type == zipfile.ZIP_STORED else ("deflate",)
+        storage = Storage("NumPy", codecs, member.compress_size, checksum=True, has_attributes=False)
+        try:
+            with archive.open(member) as file:
+                variable = _variable(file, member.file_size, partial(unpack, number), storage, title)
+        except (*_ZIP_ERRORS, CorruptDataError) as error:
+            close()
+            raise CorruptDataError(f"{title} is damaged: {error}") from error
+        if not name or any(parent in names for parent in parent_groups(name)):
+            variable = Unreadable(f"zarr cannot have an array called {name!r} here", variable.shape)
+            name = member.filename.replace("/", "%2F")
+        contents.variables[name] = variable
+        contents.groups.update({parent: {} for parent in parent_groups(name)})
+    return contents
+
+
+def is_npz(path: str) -> bool:
+    """Say whether a file that begins like a zip archive is NumPy's."""
+    if path.lower().endswith(".npz") or not zipfile.is_zipfile(path):
+        return path.lower().endswith(".npz")
+    with zipfile.ZipFile(path) as archive:
+        return any(name.endswith(".npy") for name in archive.namelist())
+
+
+def _variable(
+    file: IO[bytes], size: int, local_path: Callable[[], str], storage: Storage, title: str
+) -> Variable | Unreadable:
+    """Describe an array from the header of an open file of `size` bytes, whose values are at `local_path`."""
+    try:
+        version = npy.read_magic(file)
+        read_header = npy.read_array_header_1_0 if version == (1, 0) else npy.read_array_header_2_0
+        shape, is_fortran, dtype = read_header(file)
+    except ValueError as error:
+        raise CorruptDataError(f"{title} is not a whole .npy file: {error}") from error
+    if dtype.hasobject:
+        return Unreadable("it holds pickled Python objects, and loading those could run any code", shape)
+    if size < file.tell() + math.prod(shape) * dtype.itemsize:
+        raise CorruptDataError(f"{title} is cut short: it is too small for an array of shape {shape}")
+    if version > (2, 0):  # its field names are UTF-8, and NumPy has no public reader for just that header
+        dtype = npy.open_memmap(local_path(), mode="r").dtype
+
+    def read(region: Region) -> Array:
+        # Map the file anew for each read, since what has been read through a mapping counts as memory in use.
+        return np.array(npy.open_memmap(local_path(), mode="r")[region])
+
+    chunks = slabs(shape[::-1], dtype.itemsize)[::-1] if is_fortran else None
+    return Variable(shape, dtype, read, storage, chunks)

@@ -1,0 +1,198 @@
+"""xarray's objects: encoded as `to_zarr` would store them, or with the values that the user sees."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from codecjar import _zarr_compat as compat
+from codecjar._libraries import library
+from codecjar.codecs.missing_values import FILL_VALUE, MISSING_VALUE
+from codecjar.errors import CodecError, ConfigError, CorruptDataError, MissingDependencyError
+from codecjar.sources.arrays import computed, stored_dtype
+from codecjar.sources.variables import Contents, Note, Region, Storage, Unreadable, Variable, with_enum_names
+from codecjar.spec import Array
+from codecjar.stores.place import join
+
+XARRAY = "xarray>=2025.9"
+ENCODING_ERRORS = ValueError, TypeError, OverflowError, NotImplementedError
+"""What xarray raises for a variable that it cannot encode or decode."""
+_UNNAMED = "__xarray_dataarray_variable__"
+
+
+def is_xarray(thing: Any) -> bool:
+    return any(cls.__module__.startswith("xarray.") for cls in type(thing).__mro__)
+
+
+def is_numeric(variable: Any) -> bool:
+    """Say whether it holds plain numbers or records, and not dates, text or pandas' own types."""
+    return isinstance(variable.dtype, np.dtype) and variable.dtype.kind in "biufcV"
+
+
+def members(thing: Any, only_values: bool) -> tuple[dict[str, Any], dict[str, Mapping[str, Any]]]:
+    """Return an object's variables, and the attributes of its groups, by their paths in zarr."""
+    xarray = library(XARRAY, "netcdf")
+    if isinstance(thing, xarray.Variable) or (only_values and isinstance(thing, xarray.DataArray)):
+        return {"": getattr(thing, "variable", thing)}, {}
+    if isinstance(thing, xarray.DataArray):
+        thing = thing.to_dataset(
+            name=_UNNAMED if thing.name is None or thing.name in thing.coords else thing.name
+        )
+    datasets = {"": thing}
+    if isinstance(thing, xarray.DataTree):
+        datasets = {
+            path.strip("/").removesuffix("."): node.to_dataset(inherit=node is thing)
+            for path, node in thing.subtree_with_keys
+        }
+    found, groups = {}, {}
+    for path, dataset in datasets.items():
+        variables, groups[path] = xarray.conventions.encode_dataset_coordinates(dataset)
+        for name, variable in variables.items():
+            if not isinstance(name, str) or not name or "/" in name:
+                raise ConfigError(f"zarr cannot have an array called {name!r}: rename that variable")
+            found[join(path, name)] = variable
+    return found, groups
+
+
+def of_xarray(thing: Any, only_values: bool, encodings: Mapping[str, dict[str, Any]]) -> Contents:
+    """Show the variables as stored. `encodings` replaces the encoding of some, by path.
+
+    With `only_values`, a `DataArray` is one array, without its coordinates.
+    """
+
+    def describe(path: str, variable: Any) -> Variable | Unreadable:
+        try:
+            return encoded(path, variable, encodings.get(path, variable.encoding))
+        except ENCODING_ERRORS as error:
+            return Unreadable(f"xarray cannot encode it: {error}", variable.shape)
+
+    return _contents(thing, only_values, describe)
+
+
+def of_decoded_xarray(thing: Any, only_values: bool) -> Contents:
+    """Show the variables with the values that the user sees, whatever their encodings say."""
+    return _contents(thing, only_values, _decoded)
+
+
+def _contents(
+    thing: Any, only_values: bool, describe: Callable[[str, Any], Variable | Unreadable]
+) -> Contents:
+    variables, groups = members(thing, only_values)
+    contents = Contents(groups=groups)
+    for path, variable in variables.items():
+        found = describe(path, variable)
+        enum = (getattr(variable.encoding.get("dtype"), "metadata", None) or {}).get("enum")
+        if enum and isinstance(found, Variable):
+            attributes, warnings = with_enum_names(found.attributes, enum)
+            contents.notes.extend(Note(path, text) for text in warnings)
+            found = replace(found, attributes=attributes)
+        contents.variables[path] = found
+    return contents
+
+
+def loaded(path: str, variable: Any, region: Region) -> Any:
+    """Return a region of a variable, with its values in memory."""
+    with translate_errors(path or "the array"):
+        part = variable.to_base_variable()[region]
+        return part.copy(deep=False, data=np.asarray(computed(part.data)))
+
+
+def _decoded(path: str, variable: Any) -> Variable:
+    dtype = variable.dtype if isinstance(variable.dtype, np.dtype) else np.dtype(object)
+    # With decode_coords="all", attributes such as `bounds` have moved to the encoding.
+    moved = library("xarray.conventions").CF_RELATED_DATA
+    references = {name: value for name, value in variable.encoding.items() if name in moved}
+    return Variable(
+        shape=variable.shape,
+        dtype=dtype,
+        read=lambda region: np.asarray(loaded(path, variable, region).values),
+        storage=Storage("xarray", nbytes=variable.nbytes),
+        chunks=chunks_of(variable),
+        attributes={**variable.attrs, **references},
+        dimensions=tuple(map(str, variable.dims)),
+        encoded_dtype=np.dtype(variable.encoding.get("dtype", dtype)) if is_numeric(variable) else dtype,
+    )
+
+
+def encoded(path: str, variable: Any, encoding: Mapping[str, Any]) -> Variable:
+    """Encode as `to_zarr` would. Numbers go a region at a time, but dates need one unit for all."""
+    chunks, storage = chunks_of(variable), Storage("xarray", nbytes=variable.nbytes)
+    variable = variable.copy(deep=False)
+    variable.encoding, kept = dict(encoding), {}
+    if (missing := encoding.get(MISSING_VALUE)) is not None:
+        # xarray reads several missing values, but writes only one. NaN becomes that one, and all are kept.
+        kept[MISSING_VALUE] = variable.encoding.pop(MISSING_VALUE)
+        if encoding.get(FILL_VALUE) is None and np.size(missing):
+            variable.encoding[MISSING_VALUE] = np.ravel(missing)[0]
+
+    def encode(part: Any) -> Any:
+        # `convert` checks that the values come back, which is all that xarray's warnings are about.
+        with compat.ignoring(library("xarray").SerializationWarning), np.errstate(all="ignore"):
+            return library("xarray.backends.zarr").encode_zarr_variable(part, name=path, zarr_format=3)
+
+    if is_numeric(variable):
+        model = encode(variable.to_base_variable()[(slice(0),) * variable.ndim])
+
+        def read(region: Region) -> Array:
+            return np.asarray(encode(loaded(path, variable, region)).data)
+
+    else:
+        model = encode(variable)
+
+        def read(region: Region) -> Array:
+            return np.asarray(loaded(path, model, region).data)
+
+    return Variable(
+        shape=variable.shape,
+        dtype=np.dtype("T") if model.encoding.get("dtype") is str else stored_dtype(model),
+        read=read,
+        storage=storage,
+        chunks=chunks,
+        attributes={**model.attrs, **kept},
+        dimensions=tuple(map(str, model.dims)),
+        is_netcdf="original_shape" in encoding,  # which only xarray's netCDF readers set
+    )
+
+
+def chunks_of(variable: Any) -> tuple[int, ...] | None:
+    """Return dask's chunks, or else those of the file that the variable came from."""
+    if variable.chunks:
+        return tuple(map(max, variable.chunks))
+    chunks = variable.encoding.get("chunks") or variable.encoding.get("chunksizes")
+    is_usable = isinstance(chunks, tuple | list) and len(chunks) == variable.ndim
+    return tuple(chunks) if is_usable and all(isinstance(edge, int) for edge in chunks) else None
+
+
+def decode_values(
+    values: Array, attributes: Mapping[str, Any], like: np.dtype[Any], *, join_characters: bool = False
+) -> Array:
+    """Decode stored values with xarray, as dates or durations only if `like` is a dtype of those."""
+    xarray = library(XARRAY, "netcdf")
+    times = durations = False
+    if like.kind == "O":
+        times = xarray.coders.CFDatetimeCoder(use_cftime=True)
+    elif like.kind == "M":
+        times = xarray.coders.CFDatetimeCoder(time_unit=np.datetime_data(like)[0])
+    elif like.kind == "m":
+        durations = xarray.coders.CFTimedeltaCoder(np.datetime_data(like)[0], decode_via_units=True)
+    variable = xarray.Variable([f"axis {axis}" for axis in range(values.ndim)], values, dict(attributes))
+    with compat.ignoring(xarray.SerializationWarning), np.errstate(all="ignore"):
+        decoded = xarray.conventions.decode_cf_variable(
+            "", variable, stack_char_dim=join_characters, decode_times=times, decode_timedelta=durations
+        )
+        return np.asarray(decoded.values)
+
+
+@contextmanager
+def translate_errors(what: str) -> Iterator[None]:
+    """Turn netCDF's errors into ours. It has no classes for them, only a prefix in the message."""
+    try:
+        yield
+    except (OSError, RuntimeError, AttributeError) as error:
+        if isinstance(error, CodecError) or "NetCDF:" not in str(error):
+            raise
+        if "ndefined filter" in str(error):
+            raise MissingDependencyError(f"netCDF lacks a filter that {what} needs: {error}") from error
+        raise CorruptDataError(f"netCDF cannot read {what}: {error}") from error
