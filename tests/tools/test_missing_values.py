@@ -122,6 +122,12 @@ def test_no_lossy_codec_moves_a_value_across_the_valid_range(codecs, limits, ste
             [-1, 0, 10, 11],
             [1, 0, 0, 1],
         ),
+        (
+            "i2",
+            {"valid_range": [7500.0, 32000.0], "scale_factor": 0.02},
+            [0, 7500, 9000, 32001],
+            [1, 0, 0, 1],
+        ),
         ("i1", {"valid_range": [0, -6], "_Unsigned": "true"}, [0, 127, -6, -5], [0, 0, 0, 1]),
         ("i1", {"_FillValue": 255, "_Unsigned": "true"}, [0, 127, -2, -1], [0, 0, 0, 1]),
         ("f4", {"valid_max": 0.1}, [0.1, 0.2, -5, 0], [0, 1, 0, 0]),
@@ -183,6 +189,8 @@ def test_text_stays_masked(as_dataset, zarr_format, tmp_path):
     xr.testing.assert_equal(load(tmp_path / "b")[masked_by_xarray], load(path)[masked_by_xarray])
     assert [text.partition(":")[0] for text in report.warnings] == ([] if zarr_format == 2 else ["qc"])
     assert cj.compare(source, tmp_path / "b").ok
+    convert_reporting(undecoded := load(path, decode_cf=False), tmp_path / "c", zarr_format=zarr_format)
+    assert cj.compare(undecoded, tmp_path / "c").ok
 
 
 def test_an_attribute_and_a_fill_value_that_differ_are_both_kept(tmp_path):

@@ -293,6 +293,8 @@ def test_anndata_reads_a_converted_h5ad_file(zarr_format, tmp_path):
     assert new.uns["log1p"] == {"base": None}
     assert (new.uns["rank"]["names"].tolist(), new.uns["rank"]["method"]) == (names.tolist(), "t-test")
     np.testing.assert_array_equal(new.uns["rank"]["scores"]["B"], scores["B"])
+    cj.convert(path, tmp_path / "c", zarr_format=zarr_format, exclude="obs/ok")
+    assert list(anndata.read_zarr(tmp_path / "c").obs) == ["kind"]
     assert cj.compare(path, tmp_path / "b").ok
 
 

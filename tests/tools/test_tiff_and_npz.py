@@ -7,6 +7,7 @@ import zipfile
 
 import numpy as np
 import pytest
+import rasterio
 import tifffile
 import zarr
 from ome_zarr_models import v04, v05
@@ -85,9 +86,42 @@ def test_descriptive_tags_become_attributes(tmp_path):
 def test_tags_of_later_pages_are_reported(tmp_path):
     with tifffile.TiffWriter(path := tmp_path / "a.tif") as file:
         for number, page in enumerate(IMAGE[0]):
-            file.write(page, description=f"frame {number}", metadata=None)
+            file.write(page, description="bad frame" if number == 1 else "frame", metadata=None)
     (warning,) = convert_reporting(path, {}).warnings
     assert "'ImageDescription' differs from page to page" in warning
+
+
+@pytest.mark.parametrize(
+    "options", [{"count": 1, "tiled": True}, {"count": 2}, {"count": 2, "interleave": "band"}], ids=str
+)
+def test_what_gdal_writes(options, tmp_path):
+    data = np.random.default_rng(0).random((options["count"], 301, 517), "f4")
+    data[:, 250:, :300] = np.nan
+    place = {"crs": "EPSG:32633", "transform": rasterio.Affine(30, 0, 5e5, 0, -30, 46e5)}
+    shape = {"height": 301, "width": 517, "dtype": "float32"}
+    with rasterio.open(
+        path := tmp_path / "a.tif", "w", compress="lerc_zstd", **options, **place, **shape
+    ) as file:
+        file.write(data)
+        file.scales = [10.0] * file.count
+        file.build_overviews([2, 4])
+    (tmp_path / "a.tfw").touch()
+    (warning,) = convert_reporting(path, tmp_path / "b").warnings
+    assert "a.tfw" in warning
+    found = load(tmp_path / "b")["0"].transpose(..., "Y", "X")
+    np.testing.assert_allclose(found.values.reshape(data.shape), 10 * data.astype("f8"), rtol=1e-6)
+
+
+def test_deep_levels_have_their_nominal_scales(tmp_path):
+    with tifffile.TiffWriter(path := tmp_path / "a.tif") as file:
+        for level in range(8):
+            data = np.zeros((1030, 2050), "u1")[:: 2**level, :: 2**level]
+            file.write(data, subifds=None if level else 7, subfiletype=bool(level), compression="zlib")
+    cj.convert(path, target := {})
+    levels = zarr.open_group(target).attrs["ome"]["multiscales"][0]["datasets"]
+    assert [level["coordinateTransformations"][0]["scale"] for level in levels] == [
+        [2**n] * 2 for n in range(8)
+    ]
 
 
 def test_a_page_outside_every_image_is_carried(tmp_path):

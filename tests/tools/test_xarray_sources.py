@@ -61,7 +61,7 @@ def test_an_encoding_that_cannot_hold_the_values_is_not_applied(kind, lazy, zarr
 
 
 def test_gaps_in_text_stay_gaps_and_mixed_objects_are_refused(tmp_path):
-    dataset = xr.Dataset({"name": ("x", np.array(["a", np.nan], object))})
+    dataset = xr.Dataset({"name": ("x", np.array(["", np.nan], object))})
     cj.convert(dataset, tmp_path)
     xr.testing.assert_identical(load(tmp_path), dataset)
     dataset["mixed"] = "x", np.array(["a", 1], object)
@@ -136,6 +136,12 @@ def test_dates_are_compared_and_not_their_numbers():
     assert cj.compare(dataset, store).ok
     zarr.open_array(store, path="when").attrs["units"] = "hours since 1999-01-02"
     assert cj.compare(dataset, store).arrays["when"].max_error == 24
+
+
+def test_a_coordinate_that_has_become_data_is_a_difference():
+    dataset = xr.Dataset({"t": ("x", [1.0, 2])}, {"height": 2.0})
+    dataset.reset_coords().to_zarr(store := {}, consolidated=False)
+    assert cj.compare(dataset, store).groups == {"": ("a coordinate on one side only: height",)}
 
 
 # include and exclude

@@ -254,16 +254,24 @@ def _valid_range(attributes: Mapping[str, Any], dtype: np.dtype[Any]) -> ValidRa
     limits = numbers("valid_range")
     if len(limits) != 2:
         limits = [*(numbers("valid_min") or [-math.inf])[:1], *(numbers("valid_max") or [math.inf])[:1]]
-    # Packed integers with a range of floats: many files give the range after unpacking.
-    is_physical = any(isinstance(limit, float) and math.isfinite(limit) for limit in limits)
-    if is_physical and dtype.kind != "f" and any(name in attributes for name in PACKING_ATTRIBUTES):
+    if dtype.kind != "f" and any(name in attributes for name in PACKING_ATTRIBUTES):
         scale, offset = (numbers("scale_factor") or [1])[0] or 1, (numbers("add_offset") or [0])[0]
-        limits = sorted(float(np.rint((limit - offset) / scale)) for limit in limits)
+        limits = _packed_limits(limits, scale, offset, dtype)
     unsigned = is_unsigned(attributes, dtype)
     low, high = (_range_limit(limit, dtype, unsigned=unsigned) for limit in limits)
     if (low is None and high is None) or (low is not None and high is not None and low > high):
         return None
     return ValidRange(low, high, unsigned)
+
+
+def _packed_limits(limits: list[float], scale: float, offset: float, dtype: np.dtype[Any]) -> list[float]:
+    """Return a range as packed integers. CF wants it so, but many files give it as unpacked floats."""
+    finite = [limit for limit in limits if math.isfinite(limit)]
+    if all(isinstance(limit, int) for limit in finite):
+        return limits
+    packed = sorted(float(np.rint((limit - offset) / scale)) for limit in limits)
+    is_out_of_reach = any(1 << 8 * dtype.itemsize < abs(limit) < math.inf for limit in packed)
+    return limits if is_out_of_reach and all(limit == int(limit) for limit in finite) else packed
 
 
 def _range_limit(limit: float, dtype: np.dtype[Any], *, unsigned: bool) -> Any:

@@ -2,6 +2,7 @@
 
 import math
 import os
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
@@ -18,6 +19,10 @@ from codecjar.spec import Array
 from codecjar.stores.place import join
 
 _LARGE_PAGE = 4 << 20
+_LERC = 34887
+_MOST_PAGES_COMPARED = 10_000
+_SIDECAR_ENDINGS = ".aux.xml", ".msk", ".ovr"
+_SIDECAR_SUFFIXES = ".tfw", ".tifw", ".wld", ".prj", ".aux"
 
 
 def of_tiff(path: str) -> Contents:
@@ -37,7 +42,7 @@ def of_tiff(path: str) -> Contents:
             _add_image(contents, "" if is_one_image else str(number), node, file, series, number)
         for number, page in enumerate(stray_pages, len(file.series)):
             _add_image(contents, str(number), opened(key=page.index), file, _as_series(page), number)
-        contents.notes.extend(Note("", text) for text in _sub_images_left_out(file))
+        contents.notes.extend(Note("", text) for text in (*_sub_images_left_out(file), *_sidecars(path)))
 
         if isinstance(whole := contents.variables.get(""), Variable):
             whole = replace(whole, storage=replace(whole.storage, nbytes=os.path.getsize(path)))
@@ -66,15 +71,20 @@ def _add_image(contents: Contents, path: str, node: Any, file: Any, series: Any,
     """Add one image: an array, or a group with an array for each level of its pyramid."""
     page = series.keyframe
     attributes, warnings = tiff_metadata.tag_attributes(page)
-    warnings += _later_tags_left_out(series, attributes)
+    packing, unpackable = tiff_metadata.packing_attributes(page)
+    warnings += [*_later_tags_left_out(series, attributes), *unpackable]
     contents.notes.extend(Note(path, text) for text in warnings)
     attributes |= tiff_metadata.parsed_attributes(file, page)
     if isinstance(node, zarr.Array):
         axes = node.attrs.get("_ARRAY_DIMENSIONS") or getattr(node.metadata, "dimension_names", None)
-        contents.variables[path] = _variable(node, series, page, attributes, axes and _distinct(axes))
+        contents.variables[path] = _variable(
+            node, series, page, attributes | packing, axes and _distinct(axes)
+        )
         return
 
-    ome_zarr = tiff_metadata.ome_zarr_attributes(series, file.ome_metadata, number)
+    # Maps are opened with xarray, which cannot take OME-Zarr's levels: they share their dimensions' names.
+    is_map = file.pages.first.is_geotiff
+    ome_zarr = {} if is_map else tiff_metadata.ome_zarr_attributes(series, file.ome_metadata, number)
     contents.groups[path] = attributes | ome_zarr
     for index, level in enumerate(series.levels):
         level_path, names = join(path, str(index)), _distinct(level.axes)
@@ -84,7 +94,7 @@ def _add_image(contents: Contents, path: str, node: Any, file: Any, series: Any,
             names = tuple(name if lengths.get(name) == length else f"{name}{index}" for name, length in axes)
         own, warnings = tiff_metadata.tag_attributes(level.keyframe) if index else ({}, [])
         contents.notes.extend(Note(level_path, text) for text in warnings)
-        contents.variables[level_path] = _variable(node[str(index)], level, page, own, names)
+        contents.variables[level_path] = _variable(node[str(index)], level, page, own | packing, names)
 
 
 def _distinct(axes: Any) -> tuple[str, ...]:
@@ -99,17 +109,51 @@ def _variable(
         return problem
     array = array.with_config(compat.known_config({"read_missing_chunks": True}))  # a sparse file lacks tiles
     compression = series.keyframe.compression
+
+    def read(region: Region) -> Array:
+        return np.asarray(array[region])
+
+    if compression == _LERC and array.dtype.kind == "f":
+        read = _with_lerc_masks(read, series, array.shape, array.chunks)
     codecs = () if compression == 1 else (getattr(compression, "name", str(compression)).lower(),)
     return Variable(
         shape=array.shape,
         dtype=array.dtype,
-        read=lambda region: np.asarray(array[region]),
+        read=read,
         storage=Storage("TIFF", codecs, checksum=any("deflate" in name for name in codecs)),
         chunks=array.chunks,
         attributes=attributes | tiff_metadata.nodata_attributes(first_page, array.dtype),
         dimensions=dimensions,
         fill_value=array.fill_value,
     )
+
+
+def _with_lerc_masks(
+    read: Callable[..., Array], series: Any, shape: tuple[int, ...], chunks: tuple[int, ...]
+) -> Callable[..., Array]:
+    """LERC stores NaN in a mask beside the values. tifffile ignores that, and would give zeros."""
+    segments = [
+        (page.parent.filehandle.path, offset, length)
+        for page in series
+        for offset, length in zip(page.dataoffsets, page.databytecounts, strict=True)
+    ]
+    grid = [math.ceil(length / edge) for length, edge in zip(shape, chunks, strict=True)]
+    has_interleaved_bands = series.keyframe.shaped[-1] > 1
+
+    def read_masked(region: Region) -> Array:
+        values = read(region)
+        corner = [axis.start // edge for axis, edge in zip(region, chunks, strict=True)]
+        path, offset, length = segments[np.ravel_multi_index(corner, grid)]
+        data = np.fromfile(path, "u1", length, offset=offset)
+        masks = library("imagecodecs", "tiff").lerc_decode(data, masks=True)[1] if length else None
+        if masks is not None:
+            bands = values if has_interleaved_bands else values[..., None]
+            height, width = bands.shape[-3:-1]
+            is_valid = np.moveaxis(masks.reshape(-1, *masks.shape[-2:]), 0, -1)[:height, :width]
+            np.copyto(bands, np.nan, where=~is_valid)
+        return values
+
+    return read_masked
 
 
 def _problem(series: Any) -> Unreadable | None:
@@ -147,10 +191,20 @@ def _sub_images_left_out(file: Any) -> list[str]:
     ]
 
 
+def _sidecars(path: str) -> list[str]:
+    """GDAL may keep a CRS, a mask or overviews in files beside the image."""
+    names = [path + ending for ending in _SIDECAR_ENDINGS]
+    names += [os.path.splitext(path)[0] + suffix for suffix in _SIDECAR_SUFFIXES]
+    return [
+        f"the file {os.path.basename(name)} beside it, which may hold its CRS or its mask, is left out"
+        for name in filter(os.path.isfile, names)
+    ]
+
+
 def _later_tags_left_out(series: Any, carried: dict[str, Any]) -> list[str]:
-    """Only the first page's tags become attributes. Look at the second and the last for others."""
+    """Only the first page's tags become attributes. A very long stack is looked at in steps."""
     names: set[str] = set()
-    for index in {1, len(series) - 1} if len(series) > 1 else ():
+    for index in range(len(series) - 1, 0, -math.ceil(len(series) / _MOST_PAGES_COMPARED)):
         if (page := series[index]) is not None and not page.is_virtual and not page.parent.filehandle.closed:
             tags = tiff_metadata.tag_attributes(page.aspage())[0]
             names.update(name for name, value in tags.items() if repr(value) != repr(carried.get(name)))

@@ -1,5 +1,6 @@
 """A TIFF's descriptive metadata as attributes, and its pyramid as OME-Zarr."""
 
+import math
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
@@ -62,6 +63,27 @@ def parsed_attributes(file: Any, page: Any) -> dict[str, Any]:
     return found
 
 
+def packing_attributes(page: Any) -> tuple[dict[str, float], list[str]]:
+    """Return GDAL's scale and offset under their CF names, which have one value for all bands."""
+    items: list[ElementTree.Element] = []
+    with suppress(ElementTree.ParseError):
+        items = ElementTree.fromstring(page.tags.valueof("GDAL_METADATA") or "").findall("Item")
+    attributes = {}
+    for role, name, neutral in ("scale", "scale_factor", 1.0), ("offset", "add_offset", 0.0):
+        values = [neutral] * page.samplesperpixel
+        for item in items:
+            if item.get("role") == role:
+                with suppress(ValueError, IndexError):
+                    values[int(item.get("sample", 0))] = float(item.text or "")
+        if len(set(values)) > 1:
+            return {}, [
+                f"only GDAL_METADATA has its {role}, which differs by band: errors are in stored units"
+            ]
+        if values[0] != neutral:
+            attributes[name] = values[0]
+    return attributes, []
+
+
 def nodata_attributes(page: Any, dtype: np.dtype[Any]) -> dict[str, Any]:
     """Return a page's `GDAL_NODATA` tag, also as the `_FillValue` that xarray masks."""
     text = page.tags.valueof(GDAL_NODATA)
@@ -88,7 +110,7 @@ def ome_zarr_attributes(series: Any, ome_xml: str | None, number: int) -> dict[s
     sizes, units = _physical_sizes(ome_xml, number)
     datasets = []
     for index, level in enumerate(series.levels):
-        factors = map(_downsampling, series.shape, level.shape)
+        factors = _downsampling(series.shape, level.shape)
         scale = [sizes.get(axis, 1.0) * factor for axis, factor in zip(axes, factors, strict=True)]
         datasets.append(
             {"path": str(index), "coordinateTransformations": [{"type": "scale", "scale": scale}]}
@@ -101,10 +123,15 @@ def ome_zarr_attributes(series: Any, ome_xml: str | None, number: int) -> dict[s
     return {"ome": {"version": "0.5", "multiscales": [image]}}
 
 
-def _downsampling(full: int, reduced: int) -> float:
-    """Halving an odd length rounds it, and the factor is still 2."""
-    factor = max(1, round(full / reduced))
-    return float(factor) if abs(full / factor - reduced) < 1 and full != reduced else full / reduced
+def _downsampling(shape: Sequence[int], reduced: Sequence[int]) -> list[float]:
+    """Return each axis's factor. Lengths are rounded, so look for one whole number that explains them all."""
+    axes = list(zip(shape, reduced, strict=True))
+    shrunk = [(full, small) for full, small in axes if full != small]
+    ratio = max(shrunk)[0] / max(shrunk)[1] if shrunk else 1
+    for factor in 2.0 ** round(math.log2(ratio)), float(max(1, round(ratio))):
+        if all(abs(full / factor - small) < 1 for full, small in shrunk):
+            return [1.0 if full == small else factor for full, small in axes]
+    return [full / small for full, small in axes]
 
 
 def _physical_sizes(ome_xml: str | None, number: int) -> tuple[dict[str, float], dict[str, str]]:

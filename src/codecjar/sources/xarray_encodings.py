@@ -55,6 +55,7 @@ def _alternatives(variable: Any) -> Iterator[dict[str, Any]]:
     yield plain
     if not is_numeric(variable):  # xarray writes the gaps in text as empty strings
         yield plain | {FILL_VALUE: ""}
+        yield plain | {FILL_VALUE: "<NA>"}
 
 
 def _holds(path: str, variable: Any, encoding: Mapping[str, Any]) -> bool:
@@ -98,8 +99,8 @@ def _comes_back(path: str, part: Any, encoding: Mapping[str, Any]) -> bool:
     stored = xarray_objects.encoded(path, part, encoding)
     original = np.asarray(part.values)
     decoded = decode_values(stored.read((slice(None),) * part.ndim), stored.attributes, original.dtype)
-    if is_numeric(part):  # its own attributes may still describe packing, if it was opened without decoding
-        original = decode_values(original, part.attrs, original.dtype)
+    # Its own attributes may still describe packing or a mask, if it was opened without decoding.
+    original = decode_values(original, part.attrs, original.dtype)
     is_null = library("pandas").isna
     has_value = ~np.asarray(is_null(original))
     if not np.array_equal(has_value, ~np.asarray(is_null(decoded))):

@@ -158,6 +158,9 @@ def compare_with_maps(
                 ours[path], theirs[path], from_xarray=is_xarray(first) or is_xarray(second)
             ):
                 groups[path] = found
+        if is_xarray(first) or is_xarray(second):
+            for path, text in differences.between_coordinates([*ours.values()], [*theirs.values()]).items():
+                groups[path] = (*groups.get(path, ()), text)
         notes = [note for place in places for note in subset.notes_in(place, paths)]
     notes += [Note(path, str(error)) for path, error in unreadable.items()]
     return Comparison(

@@ -1,8 +1,9 @@
 """How two nodes differ in all but their values, apart from what a change of format implies."""
 
 import json
+import posixpath
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 from codecjar.codecs.missing_values import (
@@ -14,6 +15,7 @@ from codecjar.codecs.missing_values import (
 )
 from codecjar.sources.attributes import as_strict_json
 from codecjar.spec import little_endian
+from codecjar.stores.place import join
 from codecjar.tools.conventions import attributes_of, dimensions_of
 from codecjar.tools.decoded import decoded_shape
 from codecjar.tools.nodes import Node
@@ -35,6 +37,28 @@ _USED_UP_BY_XARRAY = {
 def between_groups(first: Node, second: Node, *, from_xarray: bool) -> tuple[str, ...]:
     ignored = ["coordinates"] if from_xarray else []  # xarray writes that afresh
     return tuple(_attributes(attributes_of(first), attributes_of(second), ignored))
+
+
+def between_coordinates(first: Sequence[Node], second: Sequence[Node]) -> dict[str, str]:
+    """Say, by group, which arrays xarray takes for coordinates on one side and for data on the other.
+
+    xarray writes the attribute `coordinates` afresh, so only what all of them add up to can be compared.
+    """
+    sides = [_auxiliary_coordinates(nodes) for nodes in (first, second)]
+    shared = {node.path for node in first} & {node.path for node in second}
+    found: dict[str, list[str]] = {}
+    for path in sorted((sides[0] ^ sides[1]) & shared):
+        found.setdefault(posixpath.dirname(path), []).append(posixpath.basename(path))
+    return {group: f"a coordinate on one side only: {', '.join(names)}" for group, names in found.items()}
+
+
+def _auxiliary_coordinates(nodes: Sequence[Node]) -> set[str]:
+    listed, dimensions = set[str](), set[str]()
+    for node in nodes:
+        group = posixpath.dirname(node.path) if node.is_array else node.path
+        listed.update(join(group, name) for name in str(attributes_of(node).get("coordinates", "")).split())
+        dimensions.update(join(group, name or "") for name in dimensions_of(node))
+    return listed - dimensions
 
 
 def between_arrays(first: StoredArray, second: StoredArray) -> tuple[str, ...]:

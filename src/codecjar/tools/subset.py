@@ -3,16 +3,16 @@
 import fnmatch
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self, TypeAlias
 
 from codecjar.errors import ConfigError
 from codecjar.sources.opening import notes_of, opened, with_safe_encodings
 from codecjar.sources.variables import Note
 from codecjar.sources.virtual import parent_groups
-from codecjar.stores.place import Place
+from codecjar.stores.place import Place, join
 from codecjar.tools import ome
-from codecjar.tools.conventions import with_coordinates
+from codecjar.tools.conventions import attributes_of, with_coordinates
 from codecjar.tools.naming import refuse_name
 from codecjar.tools.nodes import Node, walk
 
@@ -57,12 +57,23 @@ class Subset:
         return paths.union([""], *map(parent_groups, paths))
 
     def nodes_in(self, nodes: Sequence[Node], paths: Collection[str]) -> list[Node]:
-        """Return the nodes at these paths. An OME-Zarr image no longer lists the levels that are left out."""
+        """Return the nodes at these paths. Their attributes no longer list the members that are left out."""
         taken = [node for node in nodes if node.path in paths]
-        return taken if len(taken) == len(nodes) else ome.without_absent_members(taken)
+        if len(taken) == len(nodes):
+            return taken
+        return [_without_absent_columns(node, paths) for node in ome.without_absent_members(taken)]
 
     def notes_in(self, place: Place, paths: Collection[str]) -> list[Note]:
         return [note for note in notes_of(place) if note.path in paths or self.covers(note.path)]
+
+
+def _without_absent_columns(node: Node, paths: Collection[str]) -> Node:
+    """anndata cannot read a table that lacks one of the columns that it lists."""
+    attributes = attributes_of(node)
+    if not isinstance(columns := attributes.get("column-order"), list):
+        return node
+    present = [name for name in columns if join(node.path, str(name)) in paths]
+    return replace(node, document=node.document | {"attributes": attributes | {"column-order": present}})
 
 
 def _patterns(option: str, given: str | Iterable[str]) -> tuple[str, ...]:
