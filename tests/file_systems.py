@@ -23,7 +23,6 @@ def without_nameless_files(patch):
         return (refusal(errno.EOPNOTSUPP) if is_nameless else _OPEN)(path, flags, *args, **kwargs)
 
     patch.setattr(os, "open", open_file)
-    patch.setattr("codecjar.stores.staging._renameat2", None)
 
 
 def nfs(patch, colleagues=lambda path: False):

@@ -31,6 +31,25 @@ def as_array(given: Any, caller: str) -> Array:
     return made
 
 
+def with_mask(given: Any) -> "np.ma.MaskedArray[Any, Any] | None":
+    """Return a masked array if that is what is given, perhaps lazily or in a list, or else `None`."""
+    if isinstance(given, np.ma.MaskedArray):
+        return given
+    if isinstance(getattr(given, "_meta", None), np.ma.MaskedArray):
+        return np.ma.asarray(given.compute())
+    if not isinstance(given, list | tuple) or not set(map(type, given)) - _OWN_KINDS.keys() - {str, bytes}:
+        return None
+    parts = list(map(with_mask, given))
+    if all(part is None for part in parts):
+        return None
+    return np.ma.stack([item if part is None else part for item, part in zip(given, parts, strict=True)])
+
+
+def has_masked_elements(masked: "np.ma.MaskedArray[Any, Any]") -> bool:
+    """Like `numpy.ma.is_masked`, which fails for records."""
+    return bool(np.ascontiguousarray(np.ma.getmask(masked)).view(np.uint8).any())
+
+
 def has_own_pickling(array: Array) -> bool:
     """Say whether an array's type keeps more than its values."""
     hooks = "__reduce__", "__reduce_ex__", "__setstate__"

@@ -25,6 +25,8 @@ T = TypeVar("T")
 BATCH_BYTES = 1 << 19
 """Work of less than this stays on the calling thread."""
 
+_LEAST_WAITING_THREADS = 4
+
 _in_job = ContextVar("in_job", default=False)
 """True also in a coroutine that a working thread has handed to zarr's loop and is waiting for."""
 
@@ -148,6 +150,11 @@ def thread_count() -> int:
     return max(1, min(cpus, zarr.config.get("threading.max_workers", None) or cpus))
 
 
+def waiting_thread_count() -> int:
+    """Return how many threads may share work that mostly waits for the disk, and needs no CPU meanwhile."""
+    return int(zarr.config.get("threading.max_workers", None) or max(thread_count(), _LEAST_WAITING_THREADS))
+
+
 def for_each(function: Callable[[T], Any], items: Iterable[T], item_bytes: int) -> None:
     """Call `function` on every item, as `in_batches` would."""
     in_batches(lambda batch: [function(item) for item in batch], items, item_bytes)
@@ -159,10 +166,11 @@ def in_batches(function: Callable[[list[T]], Any], items: Iterable[T], item_byte
     in_parallel(function, iter(lambda: list(itertools.islice(remaining, length)), []))
 
 
-def in_parallel(function: Callable[[T], Any], items: Iterable[T]) -> None:
+def in_parallel(function: Callable[[T], Any], items: Iterable[T], *, threads: int | None = None) -> None:
     """Call `function` on every item, on several threads if there are several items. `items` is read lazily.
 
     The first error stops the rest. Whatever happens, no call is still running when this returns.
+    `threads` is how many may take part, by default `thread_count()`.
     """
     remaining, parent = iter(items), _thread.job
     head = list(itertools.islice(remaining, 2))
@@ -171,7 +179,7 @@ def in_parallel(function: Callable[[T], Any], items: Iterable[T]) -> None:
             function(item)
         return
     job = _Job(parent, function, itertools.chain(head, remaining))
-    surely(partial(_work, job, is_owner=True), partial(_finish, job, _in_job.get()))
+    surely(partial(_work, job, helpers=(threads or thread_count()) - 1), partial(_finish, job, _in_job.get()))
     if job.error is not None:
         raise job.error
 
@@ -182,13 +190,12 @@ def check_running() -> None:
         raise Stopped
 
 
-def _announce(job: _Job) -> None:
+def _announce(job: _Job, helpers: int) -> None:
     if (ancestor := job.parent) is not None:
         ancestor.children.add(job)
     while ancestor is not None:
         ancestor.news.put(None)
         ancestor = ancestor.parent
-    helpers = thread_count() - 1
     _pool.grow(helpers + _thread.in_pool)
     for _ in range(helpers):
         _pool.work.put(partial(_help, job))
@@ -211,10 +218,11 @@ def _help(job: _Job) -> None:
     surely(join, leave)
 
 
-def _work(job: _Job, *, is_owner: bool = False) -> None:
+def _work(job: _Job, *, helpers: int | None = None) -> None:
+    """The job's owner says how many `helpers` to ask for."""
     try:
-        if is_owner:
-            _announce(job)
+        if helpers is not None:
+            _announce(job, helpers)
         _thread.job = job
         _in_job.set(True)
         while _do_one(job):

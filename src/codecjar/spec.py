@@ -147,6 +147,13 @@ def parse_shape(shape: Any) -> tuple[int, ...]:
     return parsed
 
 
+def check_lengths(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """Return an array's shape, unless an axis is longer than NumPy's integers can index."""
+    if any(length >= 2**63 for length in shape):
+        raise ConfigError(f"the shape {shape} is too large: every length must be below 2**63")
+    return shape
+
+
 def dtype_literal(dtype: np.dtype[Any], *, by_name: bool = True) -> Any:
     """Spell a dtype in plain values that `numpy.dtype` reads back. An extension needs `by_name` for that."""
     if dtype.subdtype is not None:

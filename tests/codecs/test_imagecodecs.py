@@ -362,3 +362,35 @@ def test_xarray_writes_sperr_with_edges(zarr_format, enabled, tmp_path):
         dataset.to_zarr(tmp_path, encoding={"t": encoding}, zarr_format=zarr_format, consolidated=False)
     with cj.enable():
         xr.testing.assert_allclose(xr.open_zarr(tmp_path, consolidated=False), dataset, rtol=0, atol=0.01)
+
+
+def test_sperr_never_crashes_on_a_part_of_two_values():
+    source = """
+        import contextlib, numpy as np, zarr, codecjar as cj
+        rng, stored = np.random.default_rng(0), 0
+        for number in range(1500):
+            size, dtype = (2, 10, 2)[number % 3], "fd"[number % 2]
+            values = (rng.normal(0, 10.0 ** rng.integers(-3, 14), size) + rng.choice([0, 1e6])).astype(dtype)
+            bound = 10.0 ** rng.integers(-14, 1)
+            codecs = {"serializer": cj.SPERR(bound), "compressors": [cj.CRC32C()]}
+            with contextlib.suppress(cj.DataLossError):
+                if size == 2:
+                    pipeline, spec = cj.Pipeline([cj.SPERR(bound)]), cj.ArraySpec.of(values)
+                    found = pipeline.decode(pipeline.encode(values), spec)
+                elif number % 10 == 1:  # zarr's own pipeline, with two real values in the edge chunk
+                    found = zarr.create_array({}, data=values, chunks=(8,), fill_value=np.nan, **codecs)[...]
+                else:
+                    found = cj.create_array({}, data=values, chunks=(2,), **codecs)
+                    found[0] = values[0]
+                assert np.abs(found[...] - values.astype("f8")).max() <= bound
+                stored += 1
+        print(stored)
+        """
+    assert int(run_python(source)) > 700
+
+
+@pytest.mark.parametrize("shape", [(65536, 2, 2), (2, 70_000, 2), (2, 2, 98_302), (300, 300, 2, 2)])
+def test_sperr_takes_a_volume_with_a_long_axis(shape):
+    data = field(shape)
+    stream = cj.Pipeline([cj.SPERR(0.01)]).encode(data)
+    assert np.abs(imagecodecs.sperr_decode(stream).reshape(shape) - data).max() <= 0.01

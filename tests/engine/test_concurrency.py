@@ -61,14 +61,12 @@ def refuse(code):
     return call
 
 
-@pytest.mark.parametrize("lacking", ["fcntl", "link", "O_TMPFILE", "pread", "sched_getaffinity", "exchange"])
+@pytest.mark.parametrize("lacking", ["fcntl", "link", "O_TMPFILE", "pread", "sched_getaffinity"])
 def test_works_without_each_posix_call(lacking, monkeypatch, tmp_path):
     if lacking == "fcntl":
         monkeypatch.setattr(locking, "fcntl", None)
     elif lacking == "link":
         monkeypatch.setattr(os, "link", refuse(errno.EPERM))
-    elif lacking == "exchange":
-        monkeypatch.setattr("codecjar.stores.staging._renameat2", None)
     else:
         monkeypatch.delattr(os, lacking, raising=False)
     with ThreadPoolExecutor(3) as pool:

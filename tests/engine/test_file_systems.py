@@ -166,7 +166,6 @@ def test_windows_refuses_now_and_then(code, failures, succeeds, value, monkeypat
         raise error
 
     monkeypatch.setattr("codecjar.stores.locking.fcntl", None)
-    monkeypatch.setattr("codecjar.stores.staging._renameat2", None)
     monkeypatch.setattr(os, name, busy)
     if succeeds:
         array[...] = value

@@ -7,6 +7,7 @@ import zarr
 import zarr.buffer
 
 import codecjar as cj
+from codecjar.tools.cli import main
 
 from stores import fsspec_store
 from support import contents, field
@@ -132,3 +133,64 @@ def test_a_store_whose_listing_is_empty_is_not_taken_for_an_empty_group():
         cj.verify(Unlisted(items))
     zarr.consolidate_metadata(items)
     assert cj.verify(Unlisted(items)).chunks == 1
+
+
+@pytest.mark.filterwarnings("ignore:Consolidated metadata")
+@pytest.mark.parametrize("zarr_format", [2, 3])
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda root: root.create_array("g/a", data=np.arange(4), overwrite=True),
+        lambda root: root["g/a"].resize((9,)),
+        lambda root: root["g/a"].attrs.update(scale_factor=2),
+        lambda root: root["g"].attrs.update(title="new"),
+        lambda root: root.create_array("g/new", shape=1, dtype="i1"),
+    ],
+    ids=["dtype", "shape", "attribute", "group attribute", "new array"],
+)
+def test_consolidated_metadata_that_is_stale(change, zarr_format):
+    zarr.create_group(store := {}, zarr_format=zarr_format).create_array("g/a", data=np.arange(4.0))
+    zarr.consolidate_metadata(store)
+    assert cj.verify(store).ok
+    change(zarr.open_group(store, use_consolidated=False))
+    ((key, problem),) = cj.verify(store).damaged.items()
+    assert (key, "stale for g" in problem) == ("zarr.json" if zarr_format == 3 else ".zmetadata", True)
+    zarr.consolidate_metadata(store)
+    assert cj.verify(store).ok
+
+
+INNER = zarr.codecs.ShardingCodec(chunk_shape=(2, 1))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"chunks": (2, 1), "shards": (8, 2)},
+        {"chunks": (4, 2), "shards": (8, 2), "serializer": INNER, "compressors": None},
+        {"chunks": (8, 2), "serializer": INNER, "compressors": [cj.Zstd()]},
+        {
+            "chunks": (8, 2),
+            "filters": [zarr.codecs.TransposeCodec(order=(1, 0))],
+            "serializer": zarr.codecs.ShardingCodec(chunk_shape=(1, 2)),
+        },
+    ],
+    ids=["plain", "nested", "wrapped", "transposed"],
+)
+def test_a_chunk_that_any_kind_of_shard_lacks_is_counted(options):
+    array = cj.create_array({}, data=np.ones((11, 2), "i4"), **options)
+    assert cj.verify(array, complete=True).ok
+    array[6:8, 1] = 0
+    report = cj.verify(array, complete=True)
+    assert (report.ok, report.missing, report.missing_keys) == (False, 1, {"": ("c/0/0",)})
+
+
+def test_arrays_that_disagree_on_a_dimension(tmp_path, capsys):
+    root = zarr.create_group(tmp_path)
+    for name, length in ("time", 3), ("t", 4), ("other/time", 5):
+        root.create_array(name, data=np.ones(length), dimension_names=["time"])
+    report = cj.verify(tmp_path)
+    (warning,) = report.warnings
+    assert report.ok
+    assert "'time' has the length 4 in t and 3 in time" in warning
+    assert main(["verify", str(tmp_path)]) == 0
+    assert warning in capsys.readouterr().err

@@ -333,3 +333,12 @@ def test_other_pools_pickle_as_before_and_workers_need_not_import_zarr():
         assert bytes(ForkingPickler.dumps(data)) == before and "zarr" not in sys.modules
     """)
     assert pickle.loads(pickle.dumps(cj.ProcessPoolExecutor)) is cj.ProcessPoolExecutor
+
+
+def test_a_small_read_only_array_arrives_writable():
+    """From Python 3.14 the standard pool's pickles would keep it read-only."""
+    small = np.arange(4.0)
+    small.flags.writeable = False
+    with cj.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        pool.submit(add_one_in_place, small).result()
+        assert pool.submit(np.broadcast_to, 1.0, 3).result().flags.writeable

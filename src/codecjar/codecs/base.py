@@ -97,6 +97,10 @@ class Codec:
         """Return an exact codec whose chunks this one decodes, for values that must not change (again)."""
         return None
 
+    def working_memory(self, spec: ArraySpec, *, encoding: bool) -> int:
+        """Return about the most bytes needed to encode or decode a chunk, besides input and output."""
+        return 0
+
     def adapted_to(self, spec: ArraySpec) -> Self | None:
         """Return what to use on one of many arrays that share a list of codecs, or `None` to skip it."""
         return self

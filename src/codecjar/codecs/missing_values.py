@@ -301,6 +301,25 @@ class Declaration(NamedTuple):
     warnings: tuple[str, ...] = ()
 
 
+def value_for_masked(attributes: Mapping[str, Any], dtype: np.dtype[Any], format_2_fill: Any = None) -> Any:
+    """Return what an array stores for a masked element, or `None` if it has no missing value."""
+    values = parse_values(attributes.get(FILL_VALUE), dtype, attributes)
+    values += MissingValues.of(attributes, dtype, format_2_fill=format_2_fill).declared
+    if values:
+        return values[0]
+    return np.array("NaT" if dtype.kind in "mM" else np.nan, dtype)[()] if dtype.kind in "fcmM" else None
+
+
+def unused_value(data: Array, preferred: Iterable[Any]) -> Any:
+    """Choose a `_FillValue` for numbers: a preferred one or an extreme one, that the data doesn't hold."""
+    if data.dtype.kind not in "iuf":
+        return None
+    limits = np.finfo(data.dtype) if data.dtype.kind == "f" else np.iinfo(data.dtype)
+    extremes = [limits.max, limits.min] if data.dtype.kind == "u" else [limits.min, limits.max]
+    candidates = parse_values([*preferred, *extremes], data.dtype)
+    return next((value for value in candidates if not (data == value).any()), None)
+
+
 def fill_value_attribute(value: Any, dtype: np.dtype[Any]) -> Any:
     """Return a `_FillValue` as JSON, in the form that xarray reads from format 3."""
     if dtype.kind == "c":

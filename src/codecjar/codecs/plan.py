@@ -108,6 +108,13 @@ class Plan:
         for stage in self.stages:
             yield from [stage] if stage.inner is None else stage.inner.all_stages()
 
+    def working_memory(self, *, encoding: bool) -> int:
+        """Return the most that any codec needs for itself while it encodes, or decodes, one chunk."""
+        stages = (stage for stage in self.all_stages() if isinstance(stage.codec, Codec))
+        return max(
+            (stage.codec.working_memory(stage.source.spec, encoding=encoding) for stage in stages), default=0
+        )
+
     @property
     def is_exact(self) -> bool:
         """Whether every codec is known to give back the very same values."""

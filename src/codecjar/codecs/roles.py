@@ -18,6 +18,10 @@ class ArrayArrayCodec(ZarrCodec, zarr.abc.codec.ArrayArrayCodec):
         """Return the array of `spec` that `data` was made from. Filling and returning `out` is optional."""
         raise NotImplementedError(f"{self._title} must define decode_chunk")
 
+    def working_memory(self, spec: ArraySpec, *, encoding: bool) -> int:
+        """NumPy's arithmetic makes a temporary array or two, often of float64."""
+        return 2 * spec.nbytes
+
     def encoded_spec(self, spec: ArraySpec) -> ArraySpec:
         """Describe what `encode_chunk` returns. Override this if the dtype or the shape changes."""
         return spec

@@ -13,7 +13,8 @@ from codecjar.engine.layout import Layout
 from codecjar.engine.one_chunk import read_one_chunk, write_one_chunk
 from codecjar.engine.planning import tasks_for, tasks_for_many
 from codecjar.engine.reading import Reading
-from codecjar.engine.selection import Outer, Points, Selection, as_values
+from codecjar.engine.selection import Outer, Points, Selection
+from codecjar.engine.values import as_values
 from codecjar.engine.writing import Writing
 from codecjar.spec import Array, Bytes
 from codecjar.stores import durable

@@ -12,10 +12,11 @@ import zarr
 from codecjar import _zarr_compat as compat
 from codecjar.codecs.flavours import listed
 from codecjar.codecs.formats import plan_stored, settled
-from codecjar.codecs.missing_values import MissingValues
+from codecjar.codecs.missing_values import MissingValues, value_for_masked
 from codecjar.codecs.traits import Provenance
 from codecjar.engine.cache import Cache
 from codecjar.engine.layout import Layout
+from codecjar.engine.values import storable
 from codecjar.pipeline.binding import bind
 from codecjar.spec import Bytes
 from codecjar.stores.base import DirectKeys, Keys
@@ -66,6 +67,11 @@ class ArrayFacts:
     def travelling(self) -> dict[str, Any]:
         """Return the fields that go into the pickle of a pipeline."""
         return {name: getattr(self, name) for name in ("zarr_format", "attributes", "key_depth", "settings")}
+
+    def storable(self, value: Any, spec: compat.ZarrSpec) -> Any:
+        """Check what is assigned to the array, and put its missing value in place of masked elements."""
+        dtype, fill = spec.dtype.to_native_dtype(), spec.fill_value if self.zarr_format == 2 else None
+        return storable(value, dtype, lambda: value_for_masked(self.attributes, dtype, fill))
 
     def prefix_of(self, key: str) -> str | None:
         """Return what the keys of a chunk's array begin with."""

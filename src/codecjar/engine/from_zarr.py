@@ -62,6 +62,7 @@ async def write(facts: ArrayFacts, batch: list[Any], value: Array, drop_axes: tu
     batch = [item for item in batch if not _is_empty(item[2])]  # older zarr hands those on
     if not batch:
         return
+    value = facts.storable(value, batch[0][1])
     call, value = _Call(facts, batch, sync=durable.is_wanted(facts.settings)), np.asarray(value)
     await call.open_store(writing=True)
     for spec, given in call.groups:

@@ -6,6 +6,7 @@ from typing import TypeAlias
 
 import numpy as np
 
+from codecjar.codecs.base import Codec
 from codecjar.codecs.chunks import Pieces, as_list
 from codecjar.codecs.values import differs
 from codecjar.errors import CodecError, DataLossError, in_chunk
@@ -54,14 +55,40 @@ class Layout:
 
     def chunk_extents(self, key_extent: Sequence[int], numbers: Array) -> Array:
         """Return how much of some of a key's chunks lies within the part of it that has `key_extent`."""
-        grid = (1,) * len(key_extent) if self.shard is None else self.shard.grid
-        corners = np.stack(np.unravel_index(numbers, grid), axis=1) * self.chunk_shape
-        extents: Array = np.minimum(np.maximum(key_extent - corners, 0), self.chunk_shape)
-        return extents
+        if self.shard is not None:
+            return self.shard.chunk_extents(key_extent, numbers)
+        return np.tile(np.clip(key_extent, 0, self.chunk_shape), (len(numbers), 1))
 
     def absent(self, count: int) -> Array:
         """Return a read-only stack of chunks that hold the fill value, in no memory."""
         return np.broadcast_to(self.fill.value, (count, *self.chunk_shape))
+
+    @property
+    def keeps_any_padding(self) -> bool:
+        """Whether chunks are only laid out as bytes and compressed, which can neither refuse nor round."""
+        plan = self.key_chain.plan
+        on_values = (stage.codec for stage in plan.all_stages() if stage.source.stream is None)
+        return plan.is_exact and not any(isinstance(codec, Codec) for codec in on_values)
+
+    def shows_padding(self, piece: Bytes, inside: Sequence[int], shown: Sequence[int]) -> bool:
+        """Say whether a chunk holds made-up values between two extents, where the fill value belongs.
+
+        Values that a shrink was told to keep are not made up. They show because the codecs could have stored
+        the fill value there.
+        """
+        chunk, real = self.chain.decode(piece), tuple(map(slice, inside))
+        padded = np.array(self.absent(1)[0], self.dtype)
+        padded[real] = chunk[real]
+        is_new = np.zeros(chunk.shape, bool)
+        is_new[tuple(map(slice, shown))] = True
+        is_new[real] = False
+        if not differs(chunk, padded)[is_new].any():
+            return False
+        try:
+            again = self.chain.decode(self.chain.encode(padded))
+        except DataLossError:
+            return True
+        return bool(differs(again, padded)[is_new].any())
 
     def decode(self, pieces: Pieces, name_of: Callable[[int], str]) -> Array:
         """Decode chunks into a stack, which may be read-only. An error names its chunk's key."""

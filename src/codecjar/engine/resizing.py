@@ -3,6 +3,7 @@
 import itertools
 import json
 import math
+import operator
 import re
 import warnings
 from collections.abc import Callable, Iterator
@@ -18,7 +19,7 @@ from codecjar.engine.layout import Layout
 from codecjar.engine.selection import Outer
 from codecjar.errors import CorruptDataError, DataLossError, in_chunk
 from codecjar.spec import Array, Bytes
-from codecjar.stores.base import Keys, Payload
+from codecjar.stores.base import Keys, Payload, own_bytes
 
 Shape = tuple[int, ...]
 
@@ -60,6 +61,7 @@ class Resizing:
         kept = tuple(
             new if new < old else max(new, n) for new, old, n in zip(shape, known, stored, strict=True)
         )
+        await self._pad_with_fill_value(shape)
         uncleared = await self._clear_beyond(kept) if clear else []
         await self._save(shape)
         if uncleared:
@@ -111,6 +113,27 @@ class Resizing:
         await self._keys.rewrite(self._key, _as_json(self._document | {"shape": list(shape)}))
         self._become(shape)
 
+    async def _pad_with_fill_value(self, shape: Shape) -> None:
+        """Before growing, mend the chunks on the edge that are padded with other values, or raise."""
+        access, keys = self._access, self._keys
+        layout, _ = await access.layout(keys, writing=True)
+        axes = zip(access.shape, shape, layout.chunk_shape, strict=True)
+        # Only the rest of the chunks on the old edge can be stored already.
+        reach = tuple(min(new, -(-old // edge) * edge) for old, new, edge in axes)
+        if layout.keeps_any_padding or 0 in reach or all(map(operator.le, reach, access.shape)):
+            return
+
+        async def check(at: Shape) -> None:
+            key = access.name(at)
+            old, new = (_extent(each, access.key_edges, at) for each in (access.shape, reach))
+            data, work = (await keys.get([key]))[0], layout.work(1 << 10)
+            if await keys.compute(partial(_shows_padding, layout, key, old, new, data), work):
+                await keys.update(
+                    key, partial(_repadded, layout, key, old, new, access.store.supports_deletes), work
+                )
+
+        await keys.each(check, await self._keys_between(tuple(map(min, access.shape, reach)), reach))
+
     async def _clear_beyond(self, shape: Shape) -> list[Exception]:
         """Delete the keys outside a shape, and fill the rest of those on its edge. Return what hindered."""
         access, keys, errors = self._access, self._keys, list[Exception]()
@@ -132,7 +155,7 @@ class Resizing:
                     except (DataLossError, CorruptDataError) as error:
                         errors.append(error)
 
-        affected = await self._affected(shape)
+        affected = await self._keys_between(shape, access.shape)
         length = _DELETES_A_BATCH if keys.is_direct else 1
         try:
             await keys.each(clear, iter(lambda: list(itertools.islice(affected, length)), []))
@@ -141,10 +164,10 @@ class Resizing:
                 cache.forget()
         return errors
 
-    async def _affected(self, shape: Shape) -> Iterator[Shape]:
-        """Find the keys that lose cells, from the grid or from the store's listing, whichever is shorter."""
+    async def _keys_between(self, shape: Shape, larger: Shape) -> Iterator[Shape]:
+        """Find the keys with cells in only the larger shape, by the grid or a listing if that is shorter."""
         access = self._access
-        axes = list(zip(access.shape, shape, access.key_edges, strict=True))
+        axes = list(zip(larger, shape, access.key_edges, strict=True))
         counts = [-(-old // edge) for old, _, edge in axes]
         whole = [-(-old // edge) if new >= old else new // edge for old, new, edge in axes]
         count = math.prod(counts) - math.prod(whole)
@@ -158,7 +181,10 @@ class Resizing:
         return (
             at
             for key, at in found
-            if len(at) == len(shape) and access.name(at) == key and any(map(int.__ge__, at, whole))
+            if len(at) == len(shape)
+            and access.name(at) == key
+            and any(map(int.__ge__, at, whole))
+            and all(map(int.__lt__, at, counts))
         )
 
 
@@ -172,6 +198,37 @@ def _product(ranges: list[range]) -> Iterator[Shape]:
 
 def _extent(shape: Shape, edges: Shape, at: Shape) -> Shape:
     return tuple(min(edge, n - i * edge) for n, edge, i in zip(shape, edges, at, strict=True))
+
+
+def _shows_padding(layout: Layout, key: str, old: Shape, new: Shape, data: Bytes | None) -> bool:
+    """`old` and `new` are the parts of the key that lie inside the array now, and after it has grown."""
+    if data is None:
+        return False
+    with in_chunk(key):
+        pieces = {0: data} if layout.shard is None else layout.shard.split(data)
+        numbers = np.fromiter(pieces, np.intp, len(pieces))
+        extents = (layout.chunk_extents(each, numbers).tolist() for each in (old, new))
+        return any(
+            min(inside)
+            and any(map(operator.gt, shown, inside))
+            and layout.shows_padding(piece, inside, shown)
+            for piece, inside, shown in zip(pieces.values(), *extents, strict=True)
+        )
+
+
+def _repadded(
+    layout: Layout, key: str, old: Shape, new: Shape, may_go: bool, data: Bytes | None
+) -> Payload | None:
+    with suppress(DataLossError):
+        mended = _cut(layout, key, old, may_go, data)
+        if not _shows_padding(layout, key, old, new, None if mended is None else own_bytes(mended)):
+            return mended
+    raise DataLossError(
+        f"this array cannot grow by resize: its codecs cannot store its fill value, {layout.fill.value!s}, "
+        "beside the values at its edge, so the new elements would show other values. Convert it to other "
+        "codecs first",
+        key=key,
+    )
 
 
 def _cut(layout: Layout, key: str, extent: Shape, may_go: bool, old: Bytes | None) -> Payload | None:

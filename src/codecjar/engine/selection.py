@@ -148,22 +148,3 @@ def _positions(indices: Array, length: int) -> Array:
         raise BoundsCheckError(f"index {worst} is out of bounds for dimension with length {length}")
     positions = indices.astype(np.intp)
     return np.where(positions < 0, positions + length, positions) if low < 0 else positions
-
-
-def as_values(value: Any, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Array:
-    """Convert and broadcast what is assigned to a selection of `shape`, as NumPy would."""
-    values: Array
-    if not hasattr(value, "shape") or isinstance(value, np.generic):
-        values = np.asarray(value, dtype)
-    else:
-        values = np.asarray(value)
-        if values.dtype != dtype and not (values.dtype.kind in "biuf" and dtype.kind in "biufc"):
-            values = values.astype(dtype)  # numbers are converted batch by batch, which cannot fail midway
-    if values.shape == shape:
-        return values
-    spare = max(values.ndim - len(shape), 0)
-    try:
-        return np.broadcast_to(values.reshape(values.shape[spare:]), shape)
-    except ValueError:
-        message = f"could not broadcast input array from shape {values.shape} into shape {shape}"
-        raise ValueError(message) from None

@@ -40,7 +40,9 @@ class ZarrPipeline(compat.BatchedCodecPipeline):
     def from_array_metadata_and_store(cls, array_metadata: Any, store: Any) -> Self:
         from codecjar.engine.facts import ArrayFacts
         from codecjar.engine.loading import load_for
+        from codecjar.spec import check_lengths
 
+        check_lengths(array_metadata.shape)
         codecs = compat.stored_codecs(array_metadata)
         load_for(codecs)
         shape = compat.stored_chunk_shape(array_metadata)

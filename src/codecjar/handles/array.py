@@ -47,7 +47,7 @@ def _get(kind: str, inner: AsyncHandle, /, selection: Any = Ellipsis, **options:
 
 def _set(kind: str, inner: AsyncHandle, /, selection: Any = None, value: Any = None, **options: Any) -> None:
     fields = options.pop("fields", None)
-    selection = options.pop("mask", selection)
+    selection, value = options.pop("mask", selection), inner.storable(value, fields)
     access = inner.access(writing=True) if _are_defaults(options) else None
     if access is not None and (parsed := parse(kind, selection, access)) is not None:
         keys, field = access.keys(writing=True), one_field(fields, access.dtype)
@@ -77,6 +77,7 @@ def _resize(inner: AsyncHandle, /, new_shape: Any, delete_outside_chunks: bool =
 
 
 def _append(inner: AsyncHandle, /, data: Any, axis: int = 0) -> Any:
+    data = inner.storable(data)
     work = inner.append_work(data, axis)
     return _through_zarr("append", inner, data, axis) if work is None else work[0].run(work[1])
 

@@ -12,16 +12,18 @@ import zarr
 from zarr.storage import StorePath
 
 from codecjar import _zarr_compat as compat
+from codecjar.codecs.missing_values import value_for_masked
 from codecjar.codecs.opening import existing_array
 from codecjar.engine.access import Access
 from codecjar.engine.cache import Cache
 from codecjar.engine.facts import ArrayFacts
 from codecjar.engine.resizing import Resizing
-from codecjar.engine.selection import as_values
+from codecjar.engine.values import as_values, storable
 from codecjar.engine.zarr_pipeline import ZarrPipeline
 from codecjar.handles import pickling
 from codecjar.handles.arrival import anchored, reopen_in_this_process
 from codecjar.handles.indexing import finished, parse
+from codecjar.spec import check_lengths
 from codecjar.stores.base import Keys, Work
 from codecjar.stores.choice import keys_of
 from codecjar.stores.interrupts import stoppable
@@ -101,6 +103,14 @@ class AsyncHandle(zarr.AsyncArray[Any]):
             )
         return access
 
+    def storable(self, value: Any, field: Any = None) -> Any:
+        """Check what is assigned, and put the array's missing value in place of masked elements."""
+        if type(value) is np.ndarray and not value.dtype.hasobject:  # the usual case, and it must be quick
+            return value
+        dtype = compat.check_fields(field, self.dtype).base if field else self.dtype
+        fill = self.metadata.fill_value if self.metadata.zarr_format == 2 else None
+        return storable(value, dtype, lambda: value_for_masked(self.metadata.attributes, dtype, fill))
+
     def with_config(self, config: Any) -> Self:
         twin: Any = super().with_config(config)
         twin.facts.cache, twin.facts.settings = self.facts.cache, self.facts.settings
@@ -131,6 +141,7 @@ class AsyncHandle(zarr.AsyncArray[Any]):
         return await self._read("mask", mask, options)
 
     async def setitem(self, selection: Any, value: Any, prototype: Any = None) -> None:
+        value = self.storable(value)
         with self._operation():
             access = self.access(writing=True) if prototype is None else None
             if access is None or (parsed := parse("basic", selection, access)) is None:
@@ -176,7 +187,7 @@ class AsyncHandle(zarr.AsyncArray[Any]):
     def resize_work(self, new_shape: Any, delete_outside_chunks: bool) -> tuple[Keys, Work[None]] | None:
         if (access := self.access(writing=True)) is None:
             return None
-        shape = compat.as_shape(new_shape)
+        shape = check_lengths(compat.as_shape(new_shape))
         if len(shape) != self.ndim:
             raise ValueError(f"the new shape {shape} must have the same number of dimensions as {self.shape}")
         return self._alone(access, lambda resizing: resizing.resize(shape, clear=delete_outside_chunks))
@@ -204,6 +215,7 @@ class AsyncHandle(zarr.AsyncArray[Any]):
             return await super().update_attributes(new_attributes)
 
     async def append(self, data: Any, axis: int = 0) -> tuple[int, ...]:
+        data = self.storable(data)
         with self._operation():
             if (work := self.append_work(data, axis)) is not None:
                 return await work[0].run_async(work[1])

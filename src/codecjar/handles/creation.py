@@ -4,18 +4,22 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import zarr
 from zarr.codecs import BytesCodec, ShardingCodec
 
 from codecjar import _zarr_compat as compat
+from codecjar._array_likes import has_masked_elements, with_mask
 from codecjar.codecs.flavours import by_role, listed
 from codecjar.codecs.formats import for_format_2, for_format_3
+from codecjar.codecs.missing_values import FILL_VALUE, fill_value_attribute, unused_value, value_for_masked
 from codecjar.codecs.opening import existing_array, with_our_names
 from codecjar.engine.cache import Cache
 from codecjar.engine.grid import grown, tiles
+from codecjar.engine.values import storable
 from codecjar.errors import ConfigError
 from codecjar.handles.array import adopt
-from codecjar.spec import ArraySpec
+from codecjar.spec import ArraySpec, check_lengths, parse_shape
 from codecjar.stores import durable
 from codecjar.stores.choice import keys_of
 from codecjar.stores.place import Place
@@ -33,6 +37,10 @@ def create(
     `place` gives where it will be, and `cache` is the one that it is to use.
     """
     data, write_data = options.get("data"), options.pop("write_data", True)
+    if options.get("shape") is not None:
+        check_lengths(parse_shape(options["shape"]))
+    if (masked := with_mask(data)) is not None:
+        data = options["data"] = _without_mask(masked, options)
     is_stored = isinstance(data, zarr.Array)
     may_erase = is_stored and write_data and options.get("overwrite")
     if may_erase and Place(data, writable=False).overlaps(Place(place(), writable=False), ""):
@@ -53,6 +61,21 @@ def create(
     if data is not None and write_data:
         _copy(adopt(data), array) if is_stored else array.set_basic_selection(..., data)
     return array
+
+
+def _without_mask(masked: np.ma.MaskedArray[Any, Any], options: dict[str, Any]) -> Any:
+    """Return the values with a missing value for the masked ones. One may be declared in `options`."""
+    if not has_masked_elements(masked):
+        return masked.data
+    model, attributes = _rehearsal(options | {"data": masked.data}), dict(options.get("attributes") or {})
+    missing = value_for_masked(
+        attributes, model.dtype, model.fill_value if model.metadata.zarr_format == 2 else None
+    )
+    if missing is None:
+        missing = unused_value(masked.compressed(), [options.get("fill_value"), masked.fill_value])
+        if missing is not None:
+            options["attributes"] = attributes | {FILL_VALUE: fill_value_attribute(missing, model.dtype)}
+    return storable(masked, model.dtype, lambda: missing)
 
 
 def _copy(source: zarr.Array[Any], target: zarr.Array[Any]) -> None:

@@ -10,14 +10,17 @@ from typing import Any
 
 import zarr
 
+from codecjar._array_likes import has_masked_elements, with_mask
 from codecjar.codecs.opening import existing_array, with_our_names
 from codecjar.engine.cache import Cache
+from codecjar.errors import DataLossError
 from codecjar.handles import pickling
 from codecjar.handles.array import adopt
 from codecjar.handles.arrival import anchored, reopen_in_this_process
 from codecjar.handles.creation import create
 from codecjar.stores import durable
 from codecjar.stores.choice import keys_of
+from codecjar.stores.listing_cache import without_cached_listings
 
 _OPEN_NODES = (
     "__getitem__ __contains__ __iter__ __len__ get get_array get_group members nmembers keys groups "
@@ -27,6 +30,7 @@ _CHANGE_NODES = (
     "__setitem__ __delitem__ create_hierarchy create_group require_group require_groups create_dataset "
     "require_dataset array empty zeros ones full empty_like zeros_like ones_like full_like"
 )
+_STORE_DATA = "__setitem__", "array", "create_dataset", "require_dataset"
 
 
 class _SameAsGroup(type):
@@ -81,7 +85,8 @@ class GroupHandle(zarr.Group, metaclass=_SameAsGroup):
         if options.get("compressor", "auto") != "auto" and options.get("compressors", "auto") == "auto":
             options["compressors"] = options.pop("compressor")  # zarr's older spelling
         options |= {"zarr_format": self.metadata.zarr_format}
-        return create(make, options, lambda: self.store_path / name, cache_of(self))
+        with without_cached_listings(self.store):
+            return create(make, options, lambda: self.store_path / name, cache_of(self))
 
 
 def _restore_group(state: dict[str, Any]) -> GroupHandle:
@@ -121,8 +126,18 @@ def _adopting(method: Callable[..., Any], *, changes: bool) -> Callable[..., Any
     @functools.wraps(method)
     def wrapper(group: GroupHandle, /, *args: Any, **kwargs: Any) -> Any:
         cache = cache_of(group)
+        if method.__name__ in _STORE_DATA:
+            masked = (with_mask(value) for value in (*args, kwargs.get("data")))
+            if any(value is not None and has_masked_elements(value) for value in masked):
+                if method.__name__ != "__setitem__":
+                    raise DataLossError(f"zarr's {method.__name__} would drop this mask: use create_array")
+                return group.create_array(args[0], data=args[1], overwrite=True)
         try:
-            with with_our_names(), nullcontext() if changes else existing_array():
+            with (
+                without_cached_listings(group.store),
+                with_our_names(),
+                nullcontext() if changes else existing_array(),
+            ):
                 result = method(group, *args, **kwargs)
                 result = iter(list(result)) if isinstance(result, Iterator) else result  # zarr opens lazily
         finally:

@@ -1,12 +1,12 @@
 """`create_array`, `open_array` and `open_group`."""
 
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from functools import partial
 from typing import Any
 
 import numpy as np
 import zarr
-from zarr.storage import StorePath
+from zarr.storage import FsspecStore, StorePath
 
 from codecjar import _zarr_compat as compat
 from codecjar.codecs.opening import existing_array, with_our_names
@@ -15,6 +15,8 @@ from codecjar.errors import ConfigError
 from codecjar.handles.array import _restore_array, adopt
 from codecjar.handles.creation import create
 from codecjar.handles.group import _restore_group, adopt_nodes
+from codecjar.stores.listing_cache import without_cached_listings
+from codecjar.stores.place import is_url
 
 
 def create_array(store: Any, **options: Any) -> zarr.Array[Any]:
@@ -32,7 +34,23 @@ def create_array(store: Any, **options: Any) -> zarr.Array[Any]:
         path, more = options.get("name"), options.get("storage_options")
         return compat.sync(compat.make_store_path(store, path=path, mode="a", storage_options=more))
 
-    return create(partial(zarr.create_array, store), options, place, None)
+    with without_cached_listings(_store_behind(store, options)):
+        return create(partial(zarr.create_array, store), options, place, None)
+
+
+def _store_behind(given: Any, options: dict[str, Any]) -> Any:
+    """Return a store with the file system that zarr will use for what it is given. No request is made."""
+    if isinstance(given, str) and is_url(given):
+        with suppress(
+            ValueError, ImportError, TypeError
+        ):  # zarr knows other URLs too, or will say what is wrong
+            return compat.sync(_from_url(given, options.get("storage_options")))
+    return getattr(given, "store", given)
+
+
+async def _from_url(url: str, storage_options: Any) -> FsspecStore:
+    """fsspec keeps a file system for each thread, so this must run on zarr's loop as zarr's own call does."""
+    return FsspecStore.from_url(url, storage_options)
 
 
 def open_array(store: Any = None, *, cache_bytes: int = 0, **options: Any) -> zarr.Array[Any]:
@@ -45,7 +63,8 @@ def open_array(store: Any = None, *, cache_bytes: int = 0, **options: Any) -> za
     cache = _new_cache(cache_bytes)
     if not isinstance(store, zarr.Array | zarr.AsyncArray):
         creating = "shape" in options or options.get("mode") in ("w", "w-")
-        with with_our_names(), nullcontext() if creating else existing_array():
+        fresh = without_cached_listings(_store_behind(store, options))
+        with fresh, with_our_names(), nullcontext() if creating else existing_array():
             return adopt(zarr.open_array(store, **options), cache=cache)
     inner, config = getattr(store, "async_array", store), options.pop("config", None)
     mode, place = options.pop("mode", None), inner.store_path
@@ -79,7 +98,7 @@ def open_group(store: Any = None, *, cache_bytes: int = 0, **options: Any) -> za
     cache = _new_cache(cache_bytes)
     if not isinstance(store, zarr.Group) or options:
         place = _for_mode(store.store_path, options.get("mode")) if isinstance(store, zarr.Group) else store
-        with with_our_names(), existing_array():
+        with without_cached_listings(_store_behind(place, options)), with_our_names(), existing_array():
             store = zarr.open_group(place, **options)
     group: zarr.Group = adopt_nodes(store, cache)
     return group

@@ -18,6 +18,7 @@ from zarr.storage import ZipStore
 from codecjar import _zarr_compat as compat
 from codecjar._threads import run_coroutine
 from codecjar.errors import ConfigError
+from codecjar.stores.listing_cache import without_cached_listings
 
 _MOST_OPEN = 64
 
@@ -166,7 +167,11 @@ class ReopenStore(Store):
         entry = _registry.take(self._key)
         try:
             # In a thread, as the opener may block, or use zarr itself.
-            yield entry.store if entry.store is not None else await asyncio.to_thread(self._open_once, entry)
+            store = (
+                entry.store if entry.store is not None else await asyncio.to_thread(self._open_once, entry)
+            )
+            with without_cached_listings(store):
+                yield store
         finally:
             _registry.give_back(entry)
 

@@ -9,7 +9,7 @@ import numpy as np
 import zarr
 
 from codecjar import _zarr_compat as compat
-from codecjar._array_likes import as_array
+from codecjar._array_likes import as_array, has_masked_elements, with_mask
 from codecjar._libraries import library
 from codecjar.codecs.fitting import fitting, usable_fill
 from codecjar.codecs.flavours import by_role
@@ -104,7 +104,7 @@ def _collect(mapping: Mapping[str, Any], prefix: str, nodes: dict[str, Array | N
 
 
 def _as_array(value: Any) -> Array:
-    if _has_mask(value):
+    if (masked := with_mask(value)) is not None and has_masked_elements(masked):
         raise ConfigError("its mask would be lost: store array.filled(value), and the mask beside it")
     array, given = np.asarray(value), hasattr(value, "dtype")
     if array.dtype.kind == "O" or (array.dtype.kind in "SUfc" and not given):
@@ -125,12 +125,6 @@ def _as_array(value: Any) -> Array:
     if not isinstance(value, np.ndarray):
         as_array(value, "write_tree")
     return array.view(array.dtype.str) if array.dtype.char in "qQ" else array  # zarr knows int64 as `long`
-
-
-def _has_mask(value: Any) -> bool:
-    if isinstance(value, list | tuple):
-        return any(map(_has_mask, value))
-    return isinstance(value, np.ma.MaskedArray) and bool(np.ma.is_masked(value))
 
 
 def _suited(codecs: tuple[Any, ...], array: Array) -> list[Any]:

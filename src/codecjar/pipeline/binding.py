@@ -21,21 +21,29 @@ def bind(plan: Plan) -> Chain:
     chain = _chain(plan)
     if (twin := _with_lossless_twins(plan)) is not None:
         chain.for_rewrite = _chain(twin)
+        # The old values came from the lossy codec, so whatever still rounds has not rounded them before.
+        chain.for_rewrite.check.may_drift = not twin.is_exact
     return chain
 
 
 def _with_lossless_twins(plan: Plan) -> Plan | None:
-    """Return the plan with each lossy codec replaced by its exact twin, or `None` if none has one."""
+    """If a codec has an exact twin, return the plan that changes values least for the same kind of bytes."""
+    has_twin = (stage.effect is Effect.BOUNDED and stage.codec.lossless_twin() for stage in plan.all_stages())
+    return _least_lossy(plan) if any(has_twin) else None
 
-    def exact(stage: Stage) -> Stage:
+
+def _least_lossy(plan: Plan) -> Plan:
+    stages = []
+    for stage in plan.stages:
         if stage.inner is not None:
-            return replace(stage, inner=_with_lossless_twins(stage.inner) or stage.inner)
-        twin = stage.codec.lossless_twin() if stage.effect is Effect.BOUNDED else None
-        return stage if twin is None else replace(stage, codec=twin, effect=Effect.EXACT, lossy=False)
-
-    twin = replace(plan, stages=tuple(map(exact, plan.stages)))
-    same = all(a is b for a, b in zip(twin.all_stages(), plan.all_stages(), strict=True))
-    return None if same else twin
+            stages.append(replace(stage, inner=_least_lossy(stage.inner)))
+        elif stage.effect is not Effect.BOUNDED:
+            stages.append(stage)
+        elif (twin := stage.codec.lossless_twin()) is not None:
+            stages.append(replace(stage, codec=twin, effect=Effect.EXACT, lossy=False))
+        elif not (stage.codec._traits.decodes_as_is and stage.source.spec == stage.result.spec):
+            stages.append(stage)  # a filter that only rounds can be skipped, as decoding doesn't need it
+    return replace(plan, stages=tuple(stages))
 
 
 def _chain(plan: Plan) -> Chain:

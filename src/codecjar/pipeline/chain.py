@@ -6,7 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from codecjar.codecs.chunks import BYTE, UNSIZED, Pieces, as_list, configured_limit, raise_decoding_error
+from codecjar.codecs.chunks import (
+    BYTE,
+    UNSIZED,
+    Pieces,
+    TooLarge,
+    as_list,
+    configured_limit,
+    raise_decoding_error,
+)
 from codecjar.codecs.plan import Plan, Scope
 from codecjar.errors import CorruptDataError, DataLossError
 from codecjar.pipeline import batching
@@ -96,6 +104,19 @@ class Chain:
         except Exception as error:
             raise_decoding_error(error, title, limit)
         return value  # type: ignore[no-any-return]
+
+    def serializer_bytes(self, data: Bytes, limit: int | None = None) -> Bytes:
+        """Undo only the bytes codecs. `limit` is for text, whose size is not known beforehand."""
+        try:
+            for decode, spec, bound, _, title in self._decoders[: len(self.on_bytes)]:  # noqa: B007
+                data = decode(data, spec, limit=bound or limit or configured_limit())
+        except TooLarge:
+            if bound is None and limit is not None:
+                raise
+            raise_decoding_error(TooLarge(), title, bound)
+        except Exception as error:
+            raise_decoding_error(error, title, bound)
+        return data
 
     def decode_into(self, data: Bytes, out: Array) -> None:
         """Decode a chunk into an array of this spec's shape, without a copy where the codecs can."""

@@ -129,6 +129,12 @@ class Shard:
         index[order, 0] = np.cumsum(ordered) - ordered + np.uint64(self.index_at_start * self.index_size)
         return order, self.index.encode(index.reshape(self.index.spec.shape))
 
+    def chunk_extents(self, extent: Sequence[int], numbers: Array) -> Array:
+        """Return how much of some chunks lies within the part of the shard that has `extent`."""
+        corners = np.stack(np.unravel_index(numbers, self.grid), axis=1) * self.inner.spec.shape
+        extents: Array = np.clip(extent - corners, 0, self.inner.spec.shape)
+        return extents
+
     def regions(self) -> Iterator[tuple[Any, ...]]:
         """Yield each chunk's part of the shard, as an index that gives an array even with no dimensions."""
         edges = zip(self.grid, self.inner.spec.shape, strict=True)

@@ -1,13 +1,13 @@
 """Arrays without a container: NumPy's, dask's and their like."""
 
-import sys
 from typing import Any
 
 import numpy as np
 
-from codecjar._array_likes import as_array
-from codecjar.codecs.missing_values import FILL_VALUE
+from codecjar._array_likes import as_array, has_masked_elements
+from codecjar.codecs.missing_values import FILL_VALUE, unused_value
 from codecjar.errors import ConfigError
+from codecjar.sources.dask_arrays import region_reader
 from codecjar.sources.variables import Contents, Region, Storage, Variable
 from codecjar.spec import Array
 
@@ -19,11 +19,15 @@ def of_array(array: Any) -> Contents:
         array = as_array(array, "codecjar")
     if any(length != length for length in array.shape):
         raise ConfigError("this dask array's shape is unknown: call its compute_chunk_sizes() first")
+    if np.ma.isMaskedArray(array) and not has_masked_elements(array):
+        array = array.data
     is_masked = np.ma.isMaskedArray(getattr(array, "_meta", array))
     mark = _mark_for(array) if is_masked else None
 
+    read_masked = region_reader(array)
+
     def read(region: Region) -> Array:
-        values = computed(array[(*region, ...)])
+        values = read_masked(region)
         if not is_masked:
             return np.asarray(values)
         if np.ma.filled(values == mark, False).any():
@@ -42,18 +46,13 @@ def of_array(array: Any) -> Contents:
 def _mark_for(array: Any) -> Any:
     if array.dtype.kind not in "iuf":
         raise ConfigError(f"zarr has no mask for {array.dtype}: pass array.filled(value)")
+    if (
+        np.ma.isMaskedArray(array)
+        and (unused := unused_value(array.compressed(), [array.fill_value])) is not None
+    ):
+        return unused
     with np.errstate(all="ignore"):  # NumPy's usual one, 999999, wraps around in a narrow dtype
         return np.array(getattr(array, "_meta", array).fill_value).astype(array.dtype)[()]
-
-
-def computed(values: Any) -> Any:
-    """Compute a dask array in this thread, as the tools have their own, unless a cluster holds its parts."""
-    if not hasattr(values, "__dask_graph__"):
-        return values
-    # No future exists until distributed is imported, and another thread may be halfway through that.
-    futures_of = getattr(sys.modules.get("distributed"), "futures_of", None)
-    is_persisted = futures_of is not None and futures_of(values)
-    return values.compute(scheduler=None if is_persisted else "synchronous")
 
 
 def stored_dtype(array: Any) -> np.dtype[Any]:

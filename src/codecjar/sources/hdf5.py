@@ -201,7 +201,7 @@ def _reader(dataset: Any) -> tuple[np.dtype[Any], Callable[[Region], Array]]:
         return records
 
     widths = dict.fromkeys(text_fields, 1)
-    for region in objects.text_regions(dataset.shape):
+    for region in objects.text_regions(dataset):
         records = read_decoded(region)
         widths = {name: max(width, *map(len, records[name].flat)) for name, width in widths.items()}
     dtype = np.dtype(

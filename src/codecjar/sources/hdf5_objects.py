@@ -1,15 +1,14 @@
 """The objects in an HDF5 file, and what zarr cannot take of them. The NetCDF-4 reader uses this too."""
 
-import math
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
 from codecjar._libraries import library
-from codecjar.engine.grid import grown, tiles
+from codecjar.engine.grid import tiles
 from codecjar.errors import CodecError, ConfigError, CorruptDataError
-from codecjar.sources.variables import Note, Region, Unreadable
+from codecjar.sources.variables import Note, Region, Unreadable, check_depth, slabs, text_itemsize
 from codecjar.stores.place import join
 
 H5PY = "h5py>=3.11"
@@ -19,7 +18,7 @@ NETCDF_ATTRIBUTES = {"_Netcdf4Dimid", "_Netcdf4Coordinates", "_NCProperties", "_
 """netCDF's own bookkeeping."""
 
 _MOST_STRINGS_CHECKED = 10_000_000
-_STRINGS_AT_ONCE = 4096
+_RECORD_BYTES = 1024
 
 
 def walk(
@@ -30,6 +29,7 @@ def walk(
     zarr has no links, so they are followed. One that leads nowhere or in a circle is added to `notes`.
     """
     h5py, above = library(H5PY, "hdf5"), (*above, group)
+    check_depth(path)
     yield path, group
     for key in group:
         member_path = join(path, key.decode("utf-8", "surrogateescape") if isinstance(key, bytes) else key)
@@ -162,10 +162,11 @@ def _virtual_source_file(dataset: Any, name: str) -> str | None:
     return next(filter(library(H5PY, "hdf5").is_hdf5, candidates), None)
 
 
-def text_regions(shape: tuple[int, ...]) -> Iterator[Region]:
-    """Cut a dataset with variable-length text into regions of few elements, since each may be long."""
-    if math.prod(shape):
-        yield from tiles(shape, grown((1,) * len(shape), shape, 1, _STRINGS_AT_ONCE))
+def text_regions(dataset: Any) -> Iterator[Region]:
+    """Cut a dataset with text into regions that are small even if its strings are long."""
+    if dataset.size:
+        itemsize = _RECORD_BYTES if dataset.dtype.names else text_itemsize(dataset.__getitem__, dataset.shape)
+        yield from tiles(dataset.shape, slabs(dataset.shape, itemsize))
 
 
 def invalid_text(dataset: Any) -> str | None:
@@ -173,7 +174,7 @@ def invalid_text(dataset: Any) -> str | None:
     if dataset.size > _MOST_STRINGS_CHECKED:
         return None
     try:
-        for region in text_regions(dataset.shape):
+        for region in text_regions(dataset):
             dataset.asstr("utf-8")[region]
     except UnicodeDecodeError as error:
         return invalid_text_reason(error)
@@ -194,6 +195,6 @@ def translate_errors(what: str) -> Iterator[None]:
     except UnicodeDecodeError as error:
         raise ConfigError(f"cannot read {what}: {invalid_text_reason(error)}") from error
     except (OSError, KeyError, RuntimeError) as error:
-        if getattr(error, "errno", None) or isinstance(error, CodecError | RecursionError):
+        if getattr(error, "errno", None) or isinstance(error, CodecError):
             raise
         raise CorruptDataError(f"HDF5 cannot read {what}: {error}") from error

@@ -7,11 +7,14 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from codecjar.engine.grid import grown
+from codecjar.errors import ConfigError
 from codecjar.spec import Array
 
 Region: TypeAlias = tuple[slice, ...]
 
 _SLAB_BYTES = 1 << 20
+_DEEPEST = 200
+_STRING_OVERHEAD = 64
 
 
 @dataclass(frozen=True)
@@ -100,11 +103,28 @@ class Contents:
     close: Callable[[], None] = lambda: None
 
 
+def check_depth(path: str) -> None:
+    """Raise for a node that lies deeper than Python's recursion could safely follow."""
+    if path.count("/") >= _DEEPEST:
+        raise ConfigError(f"{path[:40]}... is nested more than {_DEEPEST} groups deep, which is the limit")
+
+
 def slabs(shape: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
     """Return chunks for an array that has none: of equal size, and contiguous in C order."""
     lengths = [max(length, 1) for length in shape]
     edges = grown((1,) * len(shape), lengths, max(itemsize, 1), _SLAB_BYTES)
     return tuple(-(-length // -(-length // edge)) for length, edge in zip(lengths, edges, strict=True))
+
+
+def text_itemsize(read: Callable[[Region], Array], shape: tuple[int, ...]) -> int:
+    """Estimate the bytes that a string takes, from the first, the middle and the last."""
+    longest = 0
+    for share in (0, 0.5, 1) if all(shape) else ():
+        corner = [int(share * (length - 1)) for length in shape]
+        region = [slice(at, at + 1) for at in corner]
+        strings = np.asarray(read(tuple(region)), object).flat
+        longest = max(longest, *(len(each) if isinstance(each, str | bytes) else 0 for each in strings))
+    return _STRING_OVERHEAD + longest
 
 
 def with_enum_names(

@@ -4,6 +4,7 @@ import json
 import posixpath
 import re
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 from urllib.parse import quote
@@ -14,10 +15,10 @@ import zarr
 from codecjar import _zarr_compat as compat
 from codecjar.codecs.missing_values import declare_from_source
 from codecjar.engine.grid import every_cell
-from codecjar.errors import ConfigError
+from codecjar.errors import CodecError, ConfigError
 from codecjar.pipeline.steps import RawBytes, VariableLength
 from codecjar.sources.attributes import as_json
-from codecjar.sources.variables import Contents, Note, Unreadable, Variable, slabs
+from codecjar.sources.variables import Contents, Note, Unreadable, Variable, slabs, text_itemsize
 from codecjar.spec import ArraySpec, Bytes, little_endian, parse_dtype
 from codecjar.stores.computed import ComputedStore
 from codecjar.stores.place import join
@@ -164,7 +165,11 @@ def parent_groups(path: str) -> Iterator[str]:
 
 def _chunks_of(variable: Variable) -> tuple[int, ...]:
     if variable.chunks is None:
-        return slabs(variable.shape, variable.dtype.itemsize)
+        itemsize = variable.dtype.itemsize
+        if variable.dtype.hasobject:
+            with suppress(CodecError):  # damage is reported by the chunk that has it
+                itemsize = text_itemsize(variable.read, variable.shape)
+        return slabs(variable.shape, itemsize)
     return tuple(max(1, min(pair)) for pair in zip(variable.chunks, variable.shape, strict=True))
 
 

@@ -17,7 +17,7 @@ from codecjar.engine.grid import tiles
 from codecjar.errors import CodecError, ConfigError
 from codecjar.sources import xarray_objects
 from codecjar.sources.variables import Note, Region, slabs
-from codecjar.sources.xarray_objects import ENCODING_ERRORS, decode_values, is_numeric, loaded
+from codecjar.sources.xarray_objects import ENCODING_ERRORS, decode_values, is_numeric, part_reader
 from codecjar.spec import Array
 
 _CHANGING_VALUES = "dtype", *PACKING_ATTRIBUTES, *DECLARING_ATTRIBUTES, "_Unsigned", "_Encoding", "units"
@@ -70,11 +70,12 @@ def _holds(path: str, variable: Any, encoding: Mapping[str, Any]) -> bool:
         else shape
     )
     failed: list[Region] = []
+    read_part = part_reader(path, variable)
 
     def check(region: Region) -> None:
         if failed:
             return
-        part = loaded(path, variable, region)
+        part = read_part(region)
         try:
             if not _comes_back(path, part, encoding):
                 failed.append(region)

@@ -11,7 +11,8 @@ from codecjar import _zarr_compat as compat
 from codecjar._libraries import library
 from codecjar.codecs.missing_values import FILL_VALUE, MISSING_VALUE
 from codecjar.errors import CodecError, ConfigError, CorruptDataError, MissingDependencyError
-from codecjar.sources.arrays import computed, stored_dtype
+from codecjar.sources.arrays import stored_dtype
+from codecjar.sources.dask_arrays import region_reader
 from codecjar.sources.variables import Contents, Note, Region, Storage, Unreadable, Variable, with_enum_names
 from codecjar.spec import Array
 from codecjar.stores.place import join
@@ -92,11 +93,16 @@ def _contents(
     return contents
 
 
-def loaded(path: str, variable: Any, region: Region) -> Any:
-    """Return a region of a variable, with its values in memory."""
-    with translate_errors(path or "the array"):
-        part = variable.to_base_variable()[region]
-        return part.copy(deep=False, data=np.asarray(computed(part.data)))
+def part_reader(path: str, variable: Any) -> Callable[[Region], Any]:
+    """Return a function that gives a region of a variable, with its values in memory."""
+    plain = variable.to_base_variable()
+    read = region_reader(plain.data) if plain.chunks else lambda region: plain[region].values
+
+    def read_part(region: Region) -> Any:
+        with translate_errors(path or "the array"):
+            return type(plain)(plain.dims, np.asarray(read(region)), plain.attrs, plain.encoding)
+
+    return read_part
 
 
 def _decoded(path: str, variable: Any) -> Variable:
@@ -104,10 +110,11 @@ def _decoded(path: str, variable: Any) -> Variable:
     # With decode_coords="all", attributes such as `bounds` have moved to the encoding.
     moved = library("xarray.conventions").CF_RELATED_DATA
     references = {name: value for name, value in variable.encoding.items() if name in moved}
+    read_part = part_reader(path, variable)
     return Variable(
         shape=variable.shape,
         dtype=dtype,
-        read=lambda region: np.asarray(loaded(path, variable, region).values),
+        read=lambda region: np.asarray(read_part(region).values),
         storage=Storage("xarray", nbytes=variable.nbytes),
         chunks=chunks_of(variable),
         attributes={**variable.attrs, **references},
@@ -134,15 +141,17 @@ def encoded(path: str, variable: Any, encoding: Mapping[str, Any]) -> Variable:
 
     if is_numeric(variable):
         model = encode(variable.to_base_variable()[(slice(0),) * variable.ndim])
+        read_part = part_reader(path, variable)
 
         def read(region: Region) -> Array:
-            return np.asarray(encode(loaded(path, variable, region)).data)
+            return np.asarray(encode(read_part(region)).data)
 
     else:
         model = encode(variable)
+        read_part = part_reader(path, model)
 
         def read(region: Region) -> Array:
-            return np.asarray(loaded(path, model, region).data)
+            return np.asarray(read_part(region).data)
 
     return Variable(
         shape=variable.shape,

@@ -12,13 +12,15 @@ from functools import partial
 from typing import Literal
 
 from codecjar._cached import cached_property
-from codecjar._threads import in_turn
+from codecjar._threads import in_turn, surely
 from codecjar.spec import Bytes
 from codecjar.stores import holdings
 from codecjar.stores.base import Change, Changed, DirectKeys, Opened, Payload, end_range
 from codecjar.stores.durable import Folders, sync_path
 from codecjar.stores.files import OpenFile
+from codecjar.stores.listing import files_under
 from codecjar.stores.locking import Locked, lock, lock_name
+from codecjar.stores.old_files import OldFiles
 from codecjar.stores.staging import Staged, patiently
 
 LOCK_SUFFIX = ".codecjar-lock"
@@ -74,13 +76,7 @@ class Folder(DirectKeys):
         return isinstance(error, _MISSING) or os.path.isdir(self._root + key)
 
     async def listing(self, prefix: str, most: int) -> list[str] | None:
-        def fail(error: OSError) -> None:
-            if not isinstance(error, _MISSING):
-                raise error
-
-        walk = os.walk(self._root + prefix, onerror=fail, followlinks=True)
-        paths = (os.path.join(folder, name) for folder, _, names in walk for name in names)
-        found = [path[len(self._root) :].replace(os.sep, "/") for path in itertools.islice(paths, most + 1)]
+        found = [prefix + name for name, _ in itertools.islice(files_under(self._root + prefix), most + 1)]
         return None if len(found) > most else found
 
     # Writing
@@ -93,17 +89,24 @@ class Folder(DirectKeys):
     ) -> list[str]:
         kept: list[str] = []
 
+        old_files = OldFiles()
+
         def put_all() -> None:
             mark, existed = holdings.depth(), False
             for key, data in items:
                 # A key is most likely as its neighbour was, and a wrong guess costs a call.
+                if existed:
+                    old_files.keep(self._real_root + key)
                 found = self._put(key, data, keep, likely_exists=existed)
                 holdings.release(mark)
                 existed = found != "nothing"
                 if found == "kept":
                     kept.append(key)
 
-        holdings.scope(put_all) if len(items) == 1 else in_turn(partial(holdings.scope, put_all))
+        if len(items) == 1:
+            holdings.scope(put_all)
+        else:
+            surely(lambda: in_turn(partial(holdings.scope, put_all)), old_files.close)
         self._sync([key for key, _ in items])
         return kept
 
@@ -112,7 +115,7 @@ class Folder(DirectKeys):
     ) -> Literal["nothing", "replaced", "kept"]:
         """Store or delete a key, and say what became of its old file."""
         path = self._real_root + key
-        staged = None if data is None else self._staged(path, data)
+        staged = None if data is None else self._staged(path, data, replaces=likely_exists)
         for tries_left in range(_MOST_TRIES, -1, -1):
             if not likely_exists and staged is not None and self._create(staged, path, insist=not tries_left):
                 break
@@ -120,7 +123,10 @@ class Folder(DirectKeys):
             if lock(path, self._real_root).exists:
                 if keep is not None and keep(key):
                     return "kept"
-                _delete(path) if staged is None else staged.swap()
+                if staged is None:
+                    _delete(path)
+                else:
+                    staged.replace()
                 return "replaced"
             if staged is None:
                 break
@@ -163,8 +169,8 @@ class Folder(DirectKeys):
         file = OpenFile(found.descriptor)
         return file.read_range(0, file.size)
 
-    def _staged(self, path: str, data: Payload) -> Staged:
-        return Staged(path, data, sync=self._folders is not None)
+    def _staged(self, path: str, data: Payload, *, replaces: bool = False) -> Staged:
+        return Staged(path, data, sync=self._folders is not None, named=replaces)
 
     def _create(self, staged: Staged, path: str, *, insist: bool) -> bool:
         """Give the staged file its name, if that is free. Or `insist`, on a name that only seems taken."""
@@ -201,11 +207,3 @@ def _refuse_folder(path: str) -> None:
 def _delete(path: str) -> None:
     with suppress(FileNotFoundError):  # by a writer that takes no lock
         patiently(partial(os.unlink, path))
-
-
-def remove_empty_folders(top: os.PathLike[str]) -> None:
-    """Remove those under `top`. Another layout's chunk could not be written where one stands."""
-    for folder, inner, _ in os.walk(top, topdown=False):
-        for name in inner:
-            with suppress(OSError):
-                os.rmdir(os.path.join(folder, name))

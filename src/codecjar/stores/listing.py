@@ -3,7 +3,7 @@
 import asyncio
 import itertools
 import os
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from contextlib import suppress
 from typing import Any, TypeVar
 
@@ -11,6 +11,7 @@ from zarr.abc.store import Store
 from zarr.storage import FsspecStore, LocalStore, MemoryStore, ObjectStore, ZipStore
 
 from codecjar import _zarr_compat as compat
+from codecjar.stores.listing_cache import forget_listings, without_cached_listings
 
 T = TypeVar("T")
 
@@ -18,15 +19,16 @@ _PAGE = 1000
 _REQUESTS = 64
 
 
-def pages(start: Callable[[], AsyncIterator[T]]) -> Iterator[T]:
+def pages(store: Store, start: Callable[[], AsyncIterator[T]]) -> Iterator[T]:
     """Run through a listing on zarr's loop. obstore's must be started there too."""
     started: list[AsyncIterator[T]] = []
 
     async def page() -> list[T]:
         started[:] = started or [start()]
         found: list[T] = []
-        while len(found) < _PAGE and (item := await anext(started[0], None)) is not None:
-            found.append(item)
+        with without_cached_listings(store):
+            while len(found) < _PAGE and (item := await anext(started[0], None)) is not None:
+                found.append(item)
         return found
 
     while found := compat.sync(page()):
@@ -36,9 +38,16 @@ def pages(start: Callable[[], AsyncIterator[T]]) -> Iterator[T]:
 def keys_under(store: Store, prefix: str) -> Iterator[str]:
     """Yield the keys that begin with a prefix, which is empty or ends in a slash, without it."""
     if type(store) is LocalStore:
-        return (name for name, _ in _files(os.path.join(store.root, prefix), ""))
-    keys = pages(lambda: store.list_prefix(prefix))
-    return (key.removeprefix(prefix) for key in keys if not key.endswith("/"))  # folders of a zip file
+        return (name for name, _ in files_under(os.path.join(store.root, prefix)))
+    if type(store) is ObjectStore:
+        return (name for name, _ in sizes_under(store, prefix))
+    names = (key.removeprefix(prefix) for key in pages(store, lambda: store.list_prefix(prefix)))
+    return (name for name in names if not is_folder_marker(name))
+
+
+def is_folder_marker(name: str) -> bool:
+    """Say whether a listed name is one of the empty keys by which consoles and zip files show a folder."""
+    return not name or name.endswith(("/", "_$folder$"))
 
 
 def knows_sizes(store: Store) -> bool:
@@ -49,9 +58,13 @@ def knows_sizes(store: Store) -> bool:
 
 def sizes_under(store: Store, prefix: str) -> Iterator[tuple[str, int]]:
     """Like `keys_under`, with each key's size."""
-    store = compat.unwrapped(store)
+    listed = _listed_sizes(compat.unwrapped(store), prefix)
+    return ((name, size) for name, size in listed if not is_folder_marker(name))
+
+
+def _listed_sizes(store: Store, prefix: str) -> Iterator[tuple[str, int]]:
     if isinstance(store, LocalStore):
-        for name, entry in _files(os.path.join(store.root, prefix), ""):
+        for name, entry in files_under(os.path.join(store.root, prefix)):
             with suppress(FileNotFoundError):
                 yield name, entry.stat().st_size
     elif isinstance(store, MemoryStore):
@@ -60,13 +73,18 @@ def sizes_under(store: Store, prefix: str) -> Iterator[tuple[str, int]]:
         yield from ((key.removeprefix(start), len(value)) for key, value in items if key.startswith(start))
     elif type(store) is FsspecStore:
         top = f"{store.path.rstrip('/')}/{prefix}"
-        for name, details in compat.sync(store.fs._find(top.rstrip("/"), detail=True)).items():
+        with without_cached_listings(store):
+            found = compat.sync(store.fs._find(top.rstrip("/"), detail=True))
+        for name, details in found.items():
             if name.lstrip("/").startswith(top.lstrip("/")):
                 yield name.lstrip("/")[len(top.lstrip("/")) :], details["size"]
     elif type(store) is ObjectStore:
         inner: Any = store.store
         for page in inner.list(prefix or None):
-            yield from ((item["path"].removeprefix(prefix), item["size"]) for item in page)
+            sizes = {item["path"].removeprefix(prefix): item["size"] for item in page}
+            yield from ((name, size) for name, size in sizes.items() if size)
+            # obstore drops the slash that ends a folder marker, so ask whether each empty key really exists.
+            yield from sizes_of(store, prefix, (name for name, size in sizes.items() if name and not size))
     elif isinstance(store, ZipStore):
         sizes = compat.zip_sizes(store)
         yield from (
@@ -81,6 +99,7 @@ def sizes_of(store: Store, prefix: str, names: Iterator[str]) -> Iterator[tuple[
 
     async def size(name: str) -> int | None:
         with suppress(FileNotFoundError):
+            forget_listings(store)
             return await store.getsize(prefix + name)
         return None
 
@@ -92,14 +111,22 @@ def sizes_of(store: Store, prefix: str, names: Iterator[str]) -> Iterator[tuple[
         yield from ((name, length) for name, length in found if length is not None)
 
 
-def _files(folder: str, prefix: str) -> Iterator[tuple[str, "os.DirEntry[str]"]]:
-    with suppress(FileNotFoundError, NotADirectoryError), os.scandir(folder) as entries:
-        for entry in entries:
-            if not entry.is_dir():
-                yield prefix + entry.name, entry
-            elif not (entry.is_symlink() and _leads_back(entry.path, folder)):
-                yield from _files(entry.path, f"{prefix}{entry.name}/")
+def files_under(top: str) -> Iterator[tuple[str, "os.DirEntry[str]"]]:
+    """Yield every file under a folder, with its relative name. Links are followed, unless in a circle."""
+    waiting: list[tuple[str, str, tuple[str, ...]]] = [(top, "", (os.path.realpath(top),))]
+    while waiting:
+        folder, prefix, entered = waiting.pop()
+        with suppress(FileNotFoundError, NotADirectoryError), os.scandir(folder) as entries:
+            for entry in entries:
+                if not (os.path.isdir(entry.path) if entry.is_symlink() else entry.is_dir()):
+                    yield prefix + entry.name, entry
+                elif not entry.is_symlink():
+                    waiting.append((entry.path, f"{prefix}{entry.name}/", entered))
+                elif not leads_back(entry.path, inside := (*entered, os.path.realpath(folder))):
+                    waiting.append((entry.path, f"{prefix}{entry.name}/", inside))
 
 
-def _leads_back(link: str, folder: str) -> bool:
-    return os.path.join(os.path.realpath(folder), "").startswith(os.path.join(os.path.realpath(link), ""))
+def leads_back(link: str, folders: Iterable[str]) -> bool:
+    """Say whether a link leads to one of these real paths, or to a folder above one."""
+    target = os.path.join(os.path.realpath(link), "")
+    return any(os.path.join(folder, "").startswith(target) for folder in folders)

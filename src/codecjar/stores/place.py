@@ -1,13 +1,13 @@
 """`Place`: a path in a store, as the tools are given one, with blocking access to the keys under it."""
 
 import bisect
-import itertools
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 from zarr.storage import FsspecStore, LocalStore, MemoryStore, ObjectStore, StorePath, ZipStore
 
@@ -17,10 +17,12 @@ from codecjar.spec import Bytes
 from codecjar.stores import durable
 from codecjar.stores.base import Changed, Payload, Stream
 from codecjar.stores.choice import direct_keys, keys_of
-from codecjar.stores.folder import remove_empty_folders
-from codecjar.stores.listing import keys_under, knows_sizes, pages, sizes_of, sizes_under
+from codecjar.stores.listing import is_folder_marker, keys_under, knows_sizes, pages, sizes_of, sizes_under
+from codecjar.stores.listing_cache import forget_listings, without_cached_listings
 
 _PROTOCOLS = {"s3", "s3a", "gs", "gcs", "az", "abfs", "adl", "http", "https", "ftp", "sftp", "hdfs", "file"}
+
+_DELETES_AT_ONCE = 1000
 
 Locate = Callable[[Bytes], list[tuple[int, int]]]
 
@@ -54,11 +56,13 @@ class Place:
         return Path(self.store.root, self._prefix) if type(self.store) is LocalStore else None
 
     def size(self, key: str) -> int:
+        forget_listings(self.store)
         size: int = compat.sync(self.store.getsize(join(self._prefix, key)))
         return size
 
     def exists(self, key: str) -> bool:
-        return bool(compat.sync(self.store.exists(join(self._prefix, key))))
+        with without_cached_listings(self.store):
+            return bool(compat.sync(self.store.exists(join(self._prefix, key))))
 
     def get(self, keys: list[str]) -> list[Bytes | None]:
         store = keys_of(self.store)
@@ -125,12 +129,17 @@ class Place:
 
     def clear(self, path: str = "") -> None:
         """Delete every key under a path, and the folders that held them."""
-        names = iter(list(self.listing(path)))
-        while some := list(itertools.islice(names, 1000)):
-            self.put(dict.fromkeys(join(path, name) for name in some))
+        self.delete([join(path, name) for name in self.listing(path)])
+
+    def delete(self, keys: Sequence[str]) -> None:
+        """Delete keys, and the folders that this leaves empty. Another chunk may need their names."""
+        for start in range(0, len(keys), _DELETES_AT_ONCE):
+            self.put(dict.fromkeys(keys[start : start + _DELETES_AT_ONCE]))
         kind, parts = self._location()
-        if kind == "file":
-            remove_empty_folders(Path(*parts))
+        folders = {parent for key in keys for parent in Path(key).parents[:-1]} if kind == "file" else set()
+        for folder in sorted(folders, reverse=True):
+            with suppress(OSError):
+                Path(*parts, folder).rmdir()
 
     def listing(self, path: str = "") -> Iterator[str]:
         """Yield every key under a path, relative to it."""
@@ -146,7 +155,8 @@ class Place:
         return self.sizes(path) if self.can_list and knows_sizes(self.store) else None
 
     def children(self, path: str) -> list[str]:
-        return sorted({name for name in pages(lambda: self.store.list_dir(join(self._prefix, path))) if name})
+        names = pages(self.store, lambda: self.store.list_dir(join(self._prefix, path)))
+        return sorted({name for name in names if not is_folder_marker(name)})
 
     @property
     def name(self) -> str:
@@ -163,20 +173,40 @@ class Place:
         store: Any = compat.unwrapped(self.store)
         kind: Any = id(store)
         root: Any = ""
+        settings: dict[str, Any] = {}
         if isinstance(store, LocalStore | ZipStore):
             kind, root = "file", getattr(store, "root", None) or getattr(store, "path", None) or str(kind)
         elif isinstance(store, MemoryStore):
             kind, root = id(compat.memory_of(store)), getattr(store, "path", "")
         elif isinstance(store, FsspecStore):
-            protocol = getattr(store.fs, "sync_fs", store.fs).protocol
+            file_system = getattr(store.fs, "sync_fs", store.fs)
+            protocol, options = file_system.protocol, file_system.storage_options
+            settings = {**options, **(options.get("client_kwargs") or {})}
             kind, root = protocol if isinstance(protocol, str) else protocol[0], store.path
         elif isinstance(store, ObjectStore):
-            name, config = type(store.store).__name__, getattr(store.store, "config", {})
+            name, settings = type(store.store).__name__, getattr(store.store, "config", {})
             kind = {"LocalStore": "file", "S3Store": "s3", "GCSStore": "gs"}.get(name) or id(store.store)
-            root = join(config.get("bucket", ""), str(getattr(store.store, "prefix", None) or ""))
+            root = join(settings.get("bucket", ""), str(getattr(store.store, "prefix", None) or ""))
         if kind == "file":
             return kind, Path(os.path.normcase(os.path.realpath(Path(root, self._prefix, path)))).parts
-        return kind, tuple(filter(None, join(root, self._prefix, path).split("/")))
+        return kind, tuple(filter(None, join(_server(kind, settings), root, self._prefix, path).split("/")))
+
+
+def _server(protocol: object, settings: Mapping[str, Any]) -> str:
+    """Return which server a store talks to, or nothing for its protocol's usual one."""
+    address = next(
+        filter(None, map(settings.get, ("endpoint_url", "endpoint", "host", "account_name"))), None
+    )
+    if address is None and protocol == "s3":
+        address = os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL")
+    if not isinstance(address, str):
+        return ""
+    parts = urlsplit(address if "://" in address else f"//{address}")
+    host = "localhost" if parts.hostname in ("127.0.0.1", "::1") else parts.hostname or ""
+    if host.endswith((".amazonaws.com", ".googleapis.com")):  # a bucket's name is the same in every region
+        return ""
+    port = parts.port or settings.get("port")
+    return host if port in (None, 80, 443) else f"{host}:{port}"
 
 
 def is_url(text: str) -> bool:

@@ -15,6 +15,7 @@ from codecjar._threads import Stopped, offload, to_the_end
 from codecjar.spec import Bytes
 from codecjar.stores.base import Change, Changed, Keys, Opened, Payload, Work, own_bytes
 from codecjar.stores.interrupts import interruptible, stoppable
+from codecjar.stores.listing_cache import forget_listings, without_cached_listings
 
 T = TypeVar("T")
 
@@ -61,10 +62,11 @@ class Remote(Keys):
         if not isinstance(self._source, Store) or not self._source.supports_listing:
             return None
         found = []
-        async for key in self._source.list_prefix(prefix):
-            found.append(key)
-            if len(found) > most:
-                return None
+        with without_cached_listings(self._source):
+            async for key in self._source.list_prefix(prefix):
+                found.append(key)
+                if len(found) > most:
+                    return None
         return found
 
     async def open(self, key: str, length: int, *, at_start: bool) -> tuple[Opened, Bytes] | None:
@@ -98,12 +100,14 @@ class Remote(Keys):
     async def _get(self, key: str, byte_range: ByteRequest | None = None) -> Bytes | None:
         async with self._requests:
             self._check_running()
+            forget_listings(self._source)
             buffer = await self._source.get(key, prototype=compat.PROTOTYPE, byte_range=byte_range)
         return None if buffer is None else compat.from_buffer(buffer)
 
     async def _put(self, key: str, data: Payload | None) -> None:
         async with self._requests:
             self._check_running()
+            forget_listings(self._source)
             if data is None:
                 await self._source.delete(key)
             else:

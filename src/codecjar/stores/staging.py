@@ -1,13 +1,10 @@
 """A file's new bytes, complete before they take its name."""
 
-import ctypes
 import itertools
 import os
-import sys
 import time
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 from codecjar.spec import Bytes
 from codecjar.stores import holdings
@@ -15,26 +12,25 @@ from codecjar.stores.base import Payload, Stream
 from codecjar.stores.durable import sync_descriptor
 
 _MOST_PARTS = 1024  # for one call of writev
-_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 _ACCESS_DENIED, _SHARING_VIOLATION = 5, 32
 _PAUSES = [0.001 * 2**n for n in range(9)]
 
 _serial = itertools.count(int.from_bytes(os.urandom(7)))
-_renameat2: Any = getattr(ctypes.CDLL(None), "renameat2", None) if sys.platform == "linux" else None
 
 
 class Staged:
     """Whatever is left over goes when the enclosing scope ends.
 
     On Linux the file has no name at first, which is faster, and leaves nothing behind a killed writer.
+    One that is to replace another needs a name anyway, and is quicker `named` from the start.
     """
 
     __slots__ = "_data", "_descriptor", "_name", "_path", "_sync"
 
-    def __init__(self, path: str, data: Payload, *, sync: bool) -> None:
+    def __init__(self, path: str, data: Payload, *, sync: bool, named: bool = False) -> None:
         self._path, self._data, self._sync = path, data, sync
         self._name: str | None = None
-        self._descriptor = self._open_nameless()
+        self._descriptor = None if named else self._open_nameless()
         if self._descriptor is None:
             self._write_named()
         else:
@@ -46,18 +42,8 @@ class Staged:
             os.link(self._name or self._write_named(), self._path)
 
     def replace(self) -> None:
-        """Take the path from the file that has it."""
+        """Take the path from the file that has it. ext4 then writes the new bytes before it drops the old."""
         patiently(partial(os.replace, self._named(), self._path))
-
-    def swap(self) -> None:
-        """Like `replace`, for when the old bytes are of no further use.
-
-        ext4 flushes a file that is renamed over another, so that a power cut cannot cost the old one. That
-        takes longer than all the rest of a write. An exchange is as atomic, and is treated like a new file.
-        """
-        names = _AT_FDCWD, os.fsencode(self._named()), _AT_FDCWD, os.fsencode(self._path)
-        if _renameat2 is None or _renameat2(*names, _RENAME_EXCHANGE):
-            self.replace()
 
     def _named(self) -> str:
         if self._name is None and not self._link_nameless(self._new_name()):

@@ -1,23 +1,23 @@
 """How to convert one array: the cheapest kind of job, and the blocks that fit the memory."""
 
-import itertools
 import math
 from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 
+from codecjar._threads import thread_count
 from codecjar.codecs.values import has_same_bits
 from codecjar.errors import CorruptDataError
 from codecjar.spec import Array
 from codecjar.stores.place import Place
 from codecjar.tools.budget import Budget, block_bytes, task_bytes
+from codecjar.tools.footprint import element_bytes, overhead_weight, text_weight, working_memory
 from codecjar.tools.occupancy import stored_boxes
 from codecjar.tools.rechunking import Route, Shape, grid_of, route
 from codecjar.tools.stored import StoredArray
 from codecjar.tools.text import size_text
 
-_SAMPLED_CHUNKS = 4
 _WORTH_GROWING = 4
 """Larger blocks are faster, but in a sparse array only if they aren't many times as empty."""
 
@@ -45,6 +45,8 @@ class Approach:
         boxes: What the source has stored, if it is sparse.
         route: The blocks of each stage, if values are encoded.
         unit: The bytes of the larger of the old and the new chunks.
+        working: What the codecs need besides, for each chunk that is being coded.
+        coders: How many chunks one task may code at once.
         room: The most bytes of values to hold at once.
 
     Raises:
@@ -74,23 +76,31 @@ class Approach:
         self.is_remote = source.place.is_remote or target.is_remote or temporary.is_remote
         self.same_fill = new.fill.covers(old.fill.value.reshape(1)) and not new.write_empty
         self.boxes = stored_boxes(source) if self.same_fill and planned.edges is not None else None
-        self.weight = _weight_of_text(source) if old.chunk_shape != new.chunk_shape else 1
-        self.unit = max(old.chunk_bytes, new.chunk_bytes) * self.weight
+        text = text_weight(source, budget)
+        self.weight = text * overhead_weight(old, new)
+        self.unit = max(old.chunk_bytes, new.chunk_bytes) * text
         name = source.path or "the array"
-        reason = f"{name} has chunks of {size_text(self.unit)}"
-        needed = task_bytes(0, self.unit, is_remote=self.is_remote)
-        self.budget = budget.at_least(needed, reason, is_chosen=new.chunk_bytes > old.chunk_bytes)
+        reason, is_chosen = f"{name} has chunks of {size_text(self.unit)}", new.chunk_bytes > old.chunk_bytes
+        least = task_bytes(0, self.unit, is_remote=self.is_remote)
+        self.budget = budget.at_least(least, reason, is_chosen=is_chosen)
         if new.shard is not None:
-            whole = 0 if target.folder() is not None else 2 * self._largest_shard()
-            reason = (
-                f"{name} has shards of {size_text(new.key_bytes)}"
-                + ", and only a folder takes one in parts" * bool(whole)
-            )
-            self.budget = self.budget.at_least(whole + 4 * new.shard.index_size, reason)
+            whole = 0 if target.folder() is not None else 2 * self._largest_shard() * text
+            shards = f"{name} has shards of {size_text(new.key_bytes * text)}"
+            if whole:
+                shards += ", and only a folder takes one in parts"
+            self.budget = self.budget.at_least(whole + 4 * new.shard.index_size, shards)
         self.room = block_bytes(self.budget.total, self.unit, is_remote=self.is_remote)
-        self.kind = self._cheapest()
-        if self.kind == "encode":
-            self.route = self._best_route()
+        self.kind, self.working, self.coders = self._cheapest(text), 0, thread_count()
+        if self.kind != "encode":
+            return
+        self.working = max(working_memory(old, encoding=False), working_memory(new, encoding=True))
+        if self.working:
+            reason += f" and codecs that take {size_text(self.working)} more to work on one"
+            self.budget = self.budget.at_least(least + self.working, reason)
+            self.coders = max(1, min(self.coders, self.budget.total // 2 // self.working))
+            left = self.budget.total - self.coders * self.working
+            self.room = block_bytes(left, self.unit, is_remote=self.is_remote)
+        self.route = self._best_route()
 
     def _largest_shard(self) -> int:
         """Return the bytes of values in the fullest one, since nothing tells how well they will compress."""
@@ -105,7 +115,7 @@ class Approach:
         keys = self.boxes.blocks(new.chunk_shape) // grid_of(new.key_shape, new.chunk_shape)
         return int(np.unique(keys, axis=0, return_counts=True)[1].max(initial=0)) * new.chunk_bytes
 
-    def _cheapest(self) -> str:
+    def _cheapest(self, text_weight: int) -> str:
         old, new, source = self.old, self.new, self.source
         if (source.edges is None) != (self.planned.edges is None):
             return "encode"
@@ -116,7 +126,11 @@ class Approach:
         if (
             same_keys
             and self.same_fill
-            and (new.shard is None or 2 * new.key_bytes <= self.room or not source.edges)
+            and (
+                new.shard is None
+                or 2 * (new.key_bytes * text_weight + new.shard.index_size) <= self.room
+                or not source.edges
+            )
         ):
             return "copy"
         is_nested = all(max(pair) % min(pair) == 0 for pair in zip(old.key_shape, new.key_shape, strict=True))
@@ -155,7 +169,7 @@ class Approach:
         return large if self._cells_moved(large) <= _WORTH_GROWING * self._cells_moved(small) else small
 
     def itemsize(self) -> int:
-        return max(1, self.new.chunk_bytes // math.prod(self.new.chunk_shape)) * self.weight
+        return element_bytes(self.new) * self.weight
 
     def occupied(self, blocks: tuple[Shape, ...]) -> list[Array | None]:
         """Return, for each stage, the blocks that hold anything. `None` stands for all."""
@@ -167,16 +181,3 @@ class Approach:
 
     def count(self, rows: Array | None, edges: Shape) -> int:
         return math.prod(grid_of(self.shape, edges)) if rows is None else len(rows)
-
-
-def _weight_of_text(source: StoredArray) -> int:
-    """Return how many times as large as its layout supposes an array is, by a sample. Only text can be."""
-    layout, largest = source.layout(), 0
-    if not layout.dtype.hasobject or source.edges is None:
-        return 1
-    step = 1 if source.is_vast(source.place) else -(-source.count // _SAMPLED_CHUNKS)
-    for at in itertools.islice(source.candidates(), 0, step * _SAMPLED_CHUNKS, step):
-        axes = zip(source.region(at), layout.chunk_shape, strict=True)
-        values = np.asarray(source.array[tuple(slice(axis.start, axis.start + edge) for axis, edge in axes)])
-        largest = max(largest, sum(len(each) for each in values.flat if isinstance(each, str | bytes)))
-    return 1 + 2 * largest // layout.chunk_bytes  # it passes through Python's strings too

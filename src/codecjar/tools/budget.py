@@ -1,7 +1,10 @@
 """`max_memory`: how much a conversion may hold, and how much of that is left for values."""
 
+import math
+import mmap
 import os
 import re
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Self
@@ -9,9 +12,14 @@ from typing import Any, Self
 import numpy as np
 
 from codecjar.errors import ConfigError
+from codecjar.spec import Array
 from codecjar.tools.text import size_text
 
+THREAD_ALLOWANCE = 8 << 20
+"""What a thread's codecs may take without being counted. The manual allows a little more, for the rest."""
+
 _DEFAULT = 1 << 30
+_LARGEST_FROM_HEAP = 4 << 20
 _SIZE = re.compile(r"\s*(\d+\.?\d*(?:e\d+)?)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
 _COPIES = 3
 """Of a chunk while it is coded: its values, its bytes, and what they decode to."""
@@ -68,6 +76,20 @@ def task_bytes(block: int, chunk_bytes: int, *, is_remote: bool) -> int:
     return _COPIES * chunk_bytes + max(
         chunk_bytes, block * 5 // (2 if is_remote else 3) if block > chunk_bytes else 0
     )
+
+
+def empty_block(shape: Sequence[int], dtype: np.dtype[Any]) -> Array:
+    """Like `numpy.empty`, but a large block goes straight back to the system when it is freed.
+
+    The C library would keep it for the thread that had it, and over many tasks those add up.
+    """
+    nbytes = math.prod(shape) * dtype.itemsize
+    if nbytes <= _LARGEST_FROM_HEAP or dtype.hasobject:
+        return np.empty(shape, dtype)
+    memory = mmap.mmap(-1, nbytes, access=mmap.ACCESS_COPY)
+    with suppress(AttributeError, OSError):  # on Linux, large pages spare most of the page faults
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(memory, dtype).reshape(shape)
 
 
 def _physical_memory() -> int:

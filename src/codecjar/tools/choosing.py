@@ -12,6 +12,7 @@ from codecjar.errors import ConfigError
 from codecjar.interop.zarr_arguments import check_format
 from codecjar.pipeline.value import Pipeline
 from codecjar.tools.bounds import bounds_by_path
+from codecjar.tools.budget import THREAD_ALLOWANCE, Budget, task_bytes
 from codecjar.tools.nodes import Node, readable_nodes
 from codecjar.tools.readers import parse_readers, readers_of
 from codecjar.tools.report import Progress
@@ -70,7 +71,7 @@ def suggest_all(
         check_format(zarr_format := zarr_format or nodes[0].document["zarr_format"])
         chooser = Chooser(all_nodes, max_error, relative_error, readers, prefer)
         pairs = [(StoredArray(place, node), None) for node in nodes if node.is_array]
-        return chooser.choose_all(pairs, zarr_format, progress)
+        return chooser.choose_all(pairs, zarr_format, progress, Budget.parse(None))
 
 
 class Chooser:
@@ -94,24 +95,33 @@ class Chooser:
         pairs: Sequence[tuple[StoredArray, StoredArray | None]],
         zarr_format: int,
         progress: Progress | None,
-        most_bytes: int = 1 << 30,
+        budget: Budget,
     ) -> dict[str, Suggestion]:
         """Each array comes with the array that it is to become, or with `None` if it stays as it is."""
         found: dict[str, Suggestion] = {}
 
         def choose(pair: tuple[StoredArray, StoredArray | None]) -> tuple[str, Suggestion]:
-            return pair[0].path, self._choose(*pair, zarr_format)
+            return pair[0].path, self._choose(*pair, zarr_format, budget)
 
-        for path, entry in Runner(None).results(choose, iter(pairs), 0, at_once=most_bytes // _SEARCH_BYTES):
-            found[path] = entry
+        def take(choice: tuple[str, Suggestion]) -> None:
+            found.update([choice])
             if progress:
                 progress("", len(found), len(pairs))
+
+        Runner(None).run(choose, iter(pairs), 0, take, at_once=budget.total // _SEARCH_BYTES)
         return {stored.path: found[stored.path] for stored, _ in pairs}
 
-    def _choose(self, stored: StoredArray, target: StoredArray | None, zarr_format: int) -> Suggestion:
+    def _choose(
+        self, stored: StoredArray, target: StoredArray | None, zarr_format: int, budget: Budget
+    ) -> Suggestion:
         array, best = stored.array, None
         if math.prod(array.shape):
-            search = search_for(stored, self.bounds.get(stored.path), self._shares.get(stored.path), target)
+            bound, share = self.bounds.get(stored.path), self._shares.get(stored.path)
+            search = search_for(stored, bound, share, target, budget)
+            if target is not None and budget.is_given:  # choose only what the conversion then has room for
+                chunk_bytes = max(stored.layout().chunk_bytes, target.layout().chunk_bytes)
+                room = max(0, budget.total - task_bytes(0, chunk_bytes, is_remote=True)) + THREAD_ALLOWANCE
+                search = replace(search, memory_limit=(target.layout().chunk_shape, room))
             is_small = math.prod(array.shape) * array.dtype.itemsize <= _SMALL_ARRAY
             readers = ANY_ZARR if is_small and not search.goal.max_error else self._readers
             wishes = {"readers": readers, "zarr_format": zarr_format, "only_fast": self._only_fast}

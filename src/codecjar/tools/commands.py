@@ -107,6 +107,8 @@ def verify_command(
             store, complete=complete, progress=progress, executor=executor, storage_options=storage_options
         )
     _show(report, printing.verdict(report), as_json)
+    for warning in report.warnings:
+        click.echo(printable(f"codecjar: warning: {warning}"), err=True)
     _complain("could not check", report.unreadable)
     return 1 if report.damaged or (complete and report.missing_keys) else 2 if report.unreadable else 0
 
@@ -117,6 +119,7 @@ def verify_command(
 @options.subset
 @options.max_error
 @options.plot
+@options.max_memory
 @options.scheduler
 @options.common
 def compare_command(
@@ -126,6 +129,7 @@ def compare_command(
     exclude: Patterns,
     max_error: Any,
     plot: str | None,
+    max_memory: str | None,
     as_json: bool,
     scheduler: str | None,
     storage_options: Any,
@@ -141,6 +145,7 @@ def compare_command(
             Subset.parse(include, exclude),
             max_error,
             progress,
+            max_memory,
             executor,
             storage_options,
             maps,

@@ -16,6 +16,7 @@ from codecjar.spec import Array
 from codecjar.stores.place import Place
 from codecjar.tools import differences, ome
 from codecjar.tools.bounds import bounds_by_path, check_bounds
+from codecjar.tools.budget import Budget
 from codecjar.tools.decoded import decoded_shape, tally_decoded
 from codecjar.tools.documents import reading_error
 from codecjar.tools.nodes import Node, readable_nodes, walk
@@ -91,6 +92,7 @@ def compare(
     exclude: Patterns = None,
     max_error: float | Mapping[str, float] | None = None,
     progress: Progress | None = None,
+    max_memory: int | str | None = None,
     executor: Any = None,
     storage_options: Mapping[str, Any] | None = None,
 ) -> Comparison:
@@ -107,16 +109,19 @@ def compare(
             patterns. Coordinates, bounds, flags and labels must be equal unless they are named. By default
             all must be.
         progress: Called now and then with an array's path, its cells done, and their total.
+        max_memory: As for `convert`.
         executor: Where to do the work, as for `convert`.
         storage_options: For URLs, as in zarr.
 
     Raises:
-        ConfigError: A name matches no array.
+        ConfigError: A name matches no array, or the chunks need more than `max_memory`.
         CorruptDataError: A chunk or metadata is damaged.
         MissingDependencyError: An array needs something that isn't installed.
     """
     subset = Subset.parse(include, exclude)
-    return compare_with_maps(first, second, subset, max_error, progress, executor, storage_options, None)
+    return compare_with_maps(
+        first, second, subset, max_error, progress, max_memory, executor, storage_options, None
+    )
 
 
 def compare_with_maps(
@@ -125,13 +130,14 @@ def compare_with_maps(
     subset: Subset,
     max_error: Any,
     progress: Progress | None,
+    max_memory: int | str | None,
     executor: Any,
     storage_options: Mapping[str, Any] | None,
     maps: dict[str, tuple[Array, tuple[int, ...]]] | None,
 ) -> Comparison:
     """Also put a small map of each array's largest errors, and its shape, in `maps`, if that is given."""
     check_bounds("max_error", max_error)
-    runner = Runner(executor)
+    runner, budget = Runner(executor), Budget.parse(max_memory)
     with ExitStack() as stack:
         places, walked = _open_both(stack, first, second, storage_options)
         subset.check(all_paths(places[0], walked[0]) | all_paths(places[1], walked[1]))
@@ -153,7 +159,9 @@ def compare_with_maps(
             elif ours[path].is_array:
                 pair = StoredArray(places[0], ours[path]), StoredArray(places[1], theirs[path])
                 stored_nodes = theirs if is_xarray(first) else ours
-                arrays[path] = _compared(*pair, bounds.get(path, 0.0), stored_nodes, runner, progress, maps)
+                arrays[path] = _compared(
+                    *pair, bounds.get(path, 0.0), stored_nodes, runner, budget, progress, maps
+                )
             elif found := differences.between_groups(
                 ours[path], theirs[path], from_xarray=is_xarray(first) or is_xarray(second)
             ):
@@ -207,6 +215,7 @@ def _compared(
     bound: float,
     stored_nodes: dict[str, Node],
     runner: Runner,
+    budget: Budget,
     progress: Progress | None,
     maps: dict[str, tuple[Array, tuple[int, ...]]] | None,
 ) -> ArrayComparison:
@@ -220,15 +229,18 @@ def _compared(
             if progress:
                 progress(first.path, total.cells, size)
     elif size:
-        job = Tallying(first, second, with_maps=maps is not None)
+        job = Tallying(first, second, budget, with_maps=maps is not None)
         picture = np.full([-(-n // step) for n, step in zip(shape[-2:], job.map_steps, strict=True)], np.nan)
-        for tally in runner.results(job, job.tiles(), job.tile_bytes):
+
+        def take(tally: Tally) -> None:
             total.add(tally)
             for corner, piece in tally.maps:
                 part = picture[tuple(slice(at, at + n) for at, n in zip(corner, piece.shape, strict=True))]
                 np.fmax(part, piece, out=part)
             if progress:
                 progress(first.path, total.cells, size)
+
+        runner.run(job, job.tiles(), job.tile_bytes, take, at_once=job.at_once)
         if total.cells < size:
             total.add(job.of_absent(size - total.cells))
             if progress:

@@ -111,7 +111,7 @@ def convert(
         changes = Changes(
             zarr_format,
             by_path("codecs", codecs, [node.path for node in all_nodes if node.is_array]),
-            *_new_grids(arrays, chunks, shards),
+            *_new_grids(arrays, chunks, shards, budget),
             may_consolidate=icechunk_session(new) is None,
             needs_default_keys=icechunk_session(new) is not None,
         )
@@ -122,14 +122,15 @@ def convert(
             bounds = bounds_by_path("max_error", max_error, all_nodes, cautious=False)
             changes = _with_choices(old, nodes, arrays, changes, chooser, budget, progress)
         memory, changed_form = plan(old, nodes, arrays, changes, exact)
-        claim = Claim(old, new, memory)
+        targets = {planned.path: planned for planned in _planned_arrays(memory, arrays)}
+        claim = Claim(old, new, memory, targets)
         name = hashlib.sha256(f"{claim.job} {new.name}".encode()).hexdigest()[:16] if new.name else None
         temporary = temporary_place(temp_store, name, storage_options)
         if temporary.overlaps(new, "") or old.overlaps(temporary, ""):
             raise ConfigError("temp_store overlaps the source or the target: choose one outside both")
         copies = {}
-        for planned in _planned_arrays(memory, arrays):
-            path, setting = planned.path, changes.codecs.get(planned.path)
+        for path, planned in targets.items():
+            setting = changes.codecs.get(path)
             is_exact = path in exact and setting is not None and not setting.is_named
             demands = Demands(setting is None, is_exact, bounds.get(path, math.inf))
             copies[path] = Copy(Approach(arrays[path], planned, new, temporary, budget, demands))
@@ -156,7 +157,7 @@ def convert(
 
 
 def _new_grids(
-    arrays: dict[str, StoredArray], chunks: Any, shards: Any
+    arrays: dict[str, StoredArray], chunks: Any, shards: Any, budget: Budget
 ) -> tuple[dict[str, Lengths], dict[str, Any]]:
     """Return the chunks and the shards of each array that gets new ones."""
     new_chunks, new_shards = (
@@ -166,7 +167,7 @@ def _new_grids(
     for path, array in arrays.items():
         # Merged chunks might not tile the shards that were asked for, and in shards tiny ones are no files.
         is_free = path not in new_chunks and not isinstance(new_shards.get(path), tuple)
-        if is_free and (merged := merged_chunks(array)) is not None:
+        if is_free and (merged := merged_chunks(array, budget)) is not None:
             new_chunks[path] = merged
     return new_chunks, new_shards
 
@@ -207,7 +208,7 @@ def _with_choices(
     bare = replace(changes, codecs=dict.fromkeys(arrays, Setting([], True, True)), may_consolidate=False)
     models = _planned_arrays(plan(old, nodes, arrays, bare, set())[0], arrays)
     pairs = [(arrays[model.path], model) for model in models if model.path not in changes.codecs]
-    chosen = chooser.choose_all(pairs, changes.zarr_format, progress, budget.total)
+    chosen = chooser.choose_all(pairs, changes.zarr_format, progress, budget)
     return replace(
         changes, codecs=changes.codecs | {path: Setting(entry, True, True) for path, entry in chosen.items()}
     )

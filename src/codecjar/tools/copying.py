@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from codecjar._iteration import batched
 from codecjar.engine.grid import every_cell
 from codecjar.spec import Array
 from codecjar.tools import jobs
@@ -50,16 +51,24 @@ class Copy:
     def run(self, mode: str, runner: Runner, progress: Progress | None) -> Done:
         """`mode` is as for `Target`."""
         total, steps, count = Done(), self._steps(mode), self.planned.count
+
+        def take(number: int, finished: Iterator[int], done: Done) -> None:
+            total.add(done)
+            if progress:
+                share = (number + min(next(finished) / max(steps[number].stage.tasks, 1), 1)) / len(steps)
+                progress(self._way.source.path, round(share * count), count)
+
         for number, (stage, job, tasks, length) in enumerate(steps):
-            remaining = tasks()
-            batches = iter(lambda: list(itertools.islice(remaining, length)), [])  # noqa: B023
             work = stage.nbytes // max(stage.tasks, 1)
-            results = runner.results(job, batches, work, at_once=self._way.budget.total // stage.memory)
-            for finished, done in enumerate(results, 1):
-                total.add(done)
-                if progress:
-                    share = (number + min(finished / max(stage.tasks, 1), 1)) / len(steps)
-                    progress(self._way.source.path, round(share * count), count)
+            # Each thread's heap stays as large as it has ever been, holes included, so allow one more chunk.
+            at_once = self._way.budget.total // (stage.memory + self._way.unit)
+            runner.run(
+                job,
+                batched(tasks(), length),
+                work,
+                partial(take, number, itertools.count(1)),
+                at_once=at_once,
+            )
             if number > 0:
                 self._way.temporary.clear(str(number - 1))
         return total
@@ -72,7 +81,7 @@ class Copy:
         if self._way.boxes is not None and mode != "new":
             rows = rows_of(self.planned.listed_in(self._way.place), len(self._way.shape))
             present = Boxes.of(rows, self._way.new.key_shape, self._way.shape)
-        target = Target(self._way.place, self.planned, mode, self._way.room // 2)
+        target = Target(self._way.place, self.planned, mode, self._way.room // 4)
         if self.kind == "encode":
             return self._encoding_steps(target, present)
         return [
@@ -96,9 +105,8 @@ class Copy:
         most = min(_REMOTE_BATCH_BYTES if self._way.is_remote else _BATCH_BYTES, self._way.room // 2)
         keys = math.prod(grid_of(edges, self._way.new.key_shape))
         length = max(1, min(MOST_KEYS // keys, most // max(nbytes, 1)))
-        memory = min(
-            task_bytes(held * length, self._way.unit, is_remote=self._way.is_remote), self._way.budget.total
-        )
+        memory = task_bytes(held * length, self._way.unit, is_remote=self._way.is_remote)
+        memory = min(memory + self._way.coders * self._way.working, self._way.budget.total)
         moved = math.prod(self._way.shape) * self._way.itemsize() if self._way.boxes is None else count * held
         return _Step(
             Stage(action, -(-count // length), max(memory, 1), moved, round(requests)), job, tasks, length
@@ -118,7 +126,7 @@ class Copy:
             tasks,
             count,
             edges,
-            self._way.new.key_bytes,
+            math.prod(edges) * self._way.itemsize(),
             3 * count,
         )
 
@@ -130,7 +138,7 @@ class Copy:
             absent = None if encoded is None else bytes(encoded)
         # A key that an earlier run has stored, and the source lacks, is found only by visiting all.
         is_sparse = self._way.boxes is not None
-        most = min(self._way.room // 2, _REMOTE_BATCH_BYTES)
+        most = min(self._way.room // 2, _REMOTE_BATCH_BYTES) // self._way.weight
         job = jobs.Regroup(self._way.source, target, edges, absent, most, is_sparse)
         rows = self._way.occupied((old.key_shape,))[0]
         if present is not None and rows is not None and new.shard is None:
@@ -155,7 +163,7 @@ class Copy:
             occupied[-1] = self._way.boxes.joined(present).blocks(blocks[-1])
         for number, (edges, rows) in enumerate(zip(blocks, occupied, strict=True)):
             reader, held, count = (
-                jobs.Reader(self._way.source, edges, previous),
+                jobs.Reader(self._way.source, edges, previous, self._way.coders),
                 math.prod(edges) * itemsize,
                 self._way.count(rows, edges),
             )

@@ -10,7 +10,9 @@ import numpy as np
 from codecjar import _zarr_compat as compat
 from codecjar.engine.grid import grown
 from codecjar.errors import ConfigError
+from codecjar.tools.budget import Budget
 from codecjar.tools.conventions import dimensions_of
+from codecjar.tools.footprint import element_bytes, text_weight
 from codecjar.tools.naming import by_path, refuse_name
 from codecjar.tools.stored import StoredArray
 
@@ -90,18 +92,21 @@ def _for_array(what: str, given: Any, stored: StoredArray, *, is_named: bool) ->
     return lengths if len(lengths) == stored.array.ndim else None
 
 
-def merged_chunks(array: StoredArray) -> tuple[int, ...] | None:
+def merged_chunks(array: StoredArray, budget: Budget) -> tuple[int, ...] | None:
     """Return chunks of about 1 MiB if an array of another format has tiny ones, as each becomes a file."""
     if array.variable is None or array.count <= 1 or (layout := array.layout()).chunk_bytes >= _TINY_CHUNK:
         return None
     old, shape = layout.chunk_shape, array.array.shape
-    itemsize, edges = layout.chunk_bytes // math.prod(old), list(old)
+    itemsize, edges = element_bytes(layout) * text_weight(array, budget), list(old)
+    most = min(_MERGED_CHUNK, budget.total // 8)
+    if math.prod(old) * itemsize >= _TINY_CHUNK:
+        return None
     # Tiles grow on all their sides, so that they stay about square. Strips and records then grow in C order.
     while growing := [axis for axis, edge in enumerate(edges) if 1 < edge < shape[axis]]:
-        if 2 * math.prod(edges) * itemsize > _MERGED_CHUNK:
+        if 2 * math.prod(edges) * itemsize > most:
             break
         edges[min(growing, key=edges.__getitem__)] *= 2
-    merged = grown(list(map(min, edges, shape)), shape, itemsize, _MERGED_CHUNK)
+    merged = grown(list(map(min, edges, shape)), shape, itemsize, most)
     axes = zip(merged, old, shape, strict=True)
     return tuple(min(_evened(size, edge, length), length) for size, edge, length in axes)
 

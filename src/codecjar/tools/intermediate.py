@@ -25,6 +25,7 @@ from codecjar.pipeline.value import Pipeline
 from codecjar.spec import Array, ArraySpec, Bytes
 from codecjar.stores.base import Stream
 from codecjar.stores.place import Place
+from codecjar.tools.budget import empty_block
 from codecjar.tools.rechunking import Shape
 
 _OFFSET = np.dtype("<u8")
@@ -85,7 +86,7 @@ class Intermediate:
     def get(self, block: Shape, stored: Iterable[Shape] | None, fill: Fill) -> Array:
         """Put a block of the next stage together, from those `stored` or else from all that it meets."""
         region, dtype = region_of(block, self.read, self.shape), fill.value.dtype
-        values, pipeline = np.empty(list(map(len, region)), dtype), self._pipeline(dtype)
+        values, pipeline = empty_block(list(map(len, region)), dtype), self._pipeline(dtype)
         if stored is not None:
             values[...] = fill.value
 

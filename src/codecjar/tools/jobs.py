@@ -2,29 +2,32 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from codecjar._iteration import batched
 from codecjar._threads import check_running, in_parallel, thread_count
 from codecjar.codecs.values import differs, raise_loss
 from codecjar.engine.grid import cells_touched
 from codecjar.engine.layout import Layout
 from codecjar.errors import CorruptDataError, DataLossError, in_chunk
 from codecjar.handles.many import read_many
-from codecjar.pipeline.shard import ABSENT
 from codecjar.spec import Array, Bytes
+from codecjar.tools.budget import empty_block
 from codecjar.tools.cf_encoding import errors
+from codecjar.tools.footprint import element_bytes, working_memory
 from codecjar.tools.intermediate import Intermediate, region_of, within
-from codecjar.tools.occupancy import index_of
+from codecjar.tools.occupancy import stored_chunks
 from codecjar.tools.rechunking import Shape
 from codecjar.tools.sink import Done, Sink, Target
 from codecjar.tools.stored import StoredArray
 
 _STACK_BYTES, _REMOTE_STACK_BYTES, _MOST_IN_A_STACK = 1 << 20, 8 << 20, 256
+_MOST_MOVED_AT_ONCE = 4096
 _SLAB_CELLS = 1 << 16
 
 
@@ -97,12 +100,7 @@ class Regroup:
         source, shard = self.source, old.shard
         if shard is not None and old.key_bytes > self.most_bytes:
             (at,) = keys
-            index = index_of(source, shard, at)
-            for some in self._in_key(old, at, np.flatnonzero(index[:, 0] != ABSENT)):
-                numbers = [number for number in some if index[number, 0] != ABSENT]
-                ranges = [(start, start + length) for start, length in index[numbers].tolist()]
-                pieces = dict(zip(numbers, source.place.read_ranges(source.key(at), ranges), strict=True))
-                yield {chunk: pieces.get(number, self.absent) for number, chunk in some.items()}
+            yield from self._in_key(old, at, stored_chunks(source, at, self.most_bytes))
             return
         chunks: dict[Shape, Bytes | None] = {}
         for at, data in zip(keys, source.place.get(list(map(source.key, keys))), strict=True):
@@ -112,31 +110,50 @@ class Regroup:
                 ):  # a shard's index could not tell it from a missing one
                     raise CorruptDataError("this chunk is empty")
                 pieces = {} if data is None else {0: data} if shard is None else shard.split(data)
-            for some in self._in_key(old, at, np.array(list(pieces), np.intp)):
-                chunks |= {chunk: pieces.get(number, self.absent) for number, chunk in some.items()}
+            for some in self._in_key(old, at, [(np.array(list(pieces), np.intp), list(pieces.values()))]):
+                chunks |= some
+            if len(chunks) >= _MOST_MOVED_AT_ONCE:
+                yield chunks
+                chunks = {}
         yield chunks
 
-    def _in_key(self, old: Layout, at: Shape, stored: Array) -> Iterator[dict[int, Shape]]:
-        """Yield, some at a time, the coordinates of a key's chunks that matter, by their numbers."""
-        if old.shard is None:
-            yield {0: at}
-            return
-        grid, step = old.shard.grid, max(1, min(4096, self.most_bytes // old.chunk_bytes))
-        numbers = stored if self.is_sparse else np.arange(old.shard.count)
-        for start in range(0, len(numbers), step):
-            some = numbers[start : start + step]
-            chunks = np.stack(np.unravel_index(some, grid), axis=1) + np.multiply(at, grid)
+    def _in_key(
+        self, old: Layout, at: Shape, stored: Iterable[tuple[Array, list[Bytes]]]
+    ) -> Iterator[dict[Shape, Bytes | None]]:
+        """Yield a key's stored chunks by their coordinates, some at a time, and then the absent ones."""
+        grid = (1,) * len(at) if old.shard is None else old.shard.grid
+
+        def by_coordinates(numbers: Array, pieces: Iterable[Bytes | None]) -> dict[Shape, Bytes | None]:
+            if old.shard is None:
+                return dict.fromkeys([at] * len(numbers), next(iter(pieces), None))
+            chunks = np.stack(np.unravel_index(numbers, grid), axis=1) + np.multiply(at, grid)
             is_inside = (chunks * old.chunk_shape < self.source.array.shape).all(axis=1)
-            yield dict(zip(some[is_inside].tolist(), map(tuple, chunks[is_inside].tolist()), strict=True))
+            pairs = zip(map(tuple, chunks.tolist()), pieces, strict=False)
+            return dict(itertools.compress(pairs, is_inside))
+
+        is_absent = np.ones(math.prod(grid), bool)
+        for numbers, pieces in stored:
+            is_absent[numbers] = False
+            yield by_coordinates(numbers, pieces)
+        if old.shard is None or not self.is_sparse:
+            absent = np.flatnonzero(is_absent)
+            for start in range(0, len(absent), _MOST_MOVED_AT_ONCE):
+                yield by_coordinates(
+                    absent[start : start + _MOST_MOVED_AT_ONCE], itertools.repeat(self.absent)
+                )
 
 
 @dataclass(frozen=True)
 class Reader:
-    """Gives the values of blocks of `edges`, from the source or from the stage before."""
+    """Gives the values of blocks of `edges`, from the source or from the stage before.
+
+    `coders` is how many chunks there is memory to code at once.
+    """
 
     source: StoredArray
     edges: Shape
     previous: Intermediate | None
+    coders: int
 
     def region(self, block: Block) -> list[range]:
         return region_of(block.at, self.edges, self.source.array.shape)
@@ -145,8 +162,21 @@ class Reader:
         check_running()
         if self.previous is not None:
             return [self.previous.get(block.at, block.sources, self.source.layout().fill) for block in blocks]
-        boxes = [tuple(slice(axis.start, axis.stop) for axis in self.region(block)) for block in blocks]
-        return [np.asarray(values, self.source.array.dtype) for values in read_many(self.source.array, boxes)]
+        array, layout = self.source.array, self.source.layout()
+        regions = list(map(self.region, blocks))
+        results = [empty_block(list(map(len, region)), array.dtype) for region in regions]
+        if self.coders >= thread_count() or not working_memory(layout, encoding=False):
+            return read_many(array, map(_slices, regions), out=results)
+        for region, result in zip(regions, results, strict=True):
+            for some in batched(cells_touched(region, layout.chunk_shape), self.coders):
+                chunks = [region_of(at, layout.chunk_shape, array.shape) for at in some]
+                for chunk, values in zip(chunks, read_many(array, map(_slices, chunks)), strict=True):
+                    result[within(chunk, region)] = values[within(region, chunk)]
+        return results
+
+
+def _slices(region: Sequence[range]) -> tuple[slice, ...]:
+    return tuple(slice(axis.start, axis.stop) for axis in region)
 
 
 @dataclass(frozen=True)
@@ -192,8 +222,7 @@ class Recode:
         )
         count = max(
             1,
-            min(_STACK_BYTES, self.spare_bytes)
-            // (math.prod(self.reader.edges) * layout.dtype.itemsize or 1),
+            min(_STACK_BYTES, self.spare_bytes) // (math.prod(self.reader.edges) * element_bytes(layout)),
         )
         with closing(Sink(self.target)) as sink:
             while some := list(itertools.islice(blocks, count)):
@@ -209,7 +238,8 @@ class Recode:
         )
         most = _REMOTE_STACK_BYTES if self.target.place.is_remote else _STACK_BYTES
         length = max(1, min(_MOST_IN_A_STACK, min(most, self.spare_bytes // 8) // layout.chunk_bytes))
-        at_once = max(1, min(4 * thread_count(), self.spare_bytes // (4 * length * layout.chunk_bytes)))
+        most_stacks = 4 * thread_count() if self.reader.coders >= thread_count() else self.reader.coders
+        at_once = max(1, min(most_stacks, self.spare_bytes // (4 * length * layout.chunk_bytes)))
         stacks = iter(lambda: list(itertools.islice(chunks, length)), [])
         results: list[tuple[dict[Shape, Bytes | None], Done]] = []
 
@@ -235,12 +265,15 @@ class Recode:
                 tuple(at // n for at, n in zip(chunks[slot][0], grid, strict=True))
             )
 
-        stack = np.empty((len(chunks), *layout.chunk_shape), layout.dtype)
         cells: list[Any] = [(*map(slice, values.shape), ...) for _, values in chunks]
-        for slot, (_, values) in enumerate(chunks):
-            if values.shape != layout.chunk_shape:
-                stack[slot, ...] = layout.fill.value
-            stack[slot, ...][cells[slot]] = values
+        if len(chunks) == 1 and chunks[0][1].shape == layout.chunk_shape:  # a large chunk is worth no copy
+            stack = np.asarray(chunks[0][1], layout.dtype, order="C")[None]
+        else:
+            stack = np.empty((len(chunks), *layout.chunk_shape), layout.dtype)
+            for slot, (_, values) in enumerate(chunks):
+                if values.shape != layout.chunk_shape:
+                    stack[slot, ...] = layout.fill.value
+                stack[slot, ...][cells[slot]] = values
         pieces = layout.encode(stack, [None] * len(chunks), lambda slot: chunks[slot][1].shape, name_of)
         slots, change = [slot for slot, piece in enumerate(pieces) if piece is not None], 0.0
         if slots:

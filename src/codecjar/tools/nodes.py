@@ -1,13 +1,17 @@
 """The arrays and groups under a place, found without zarr, which stops at the first that it cannot open."""
 
 import json
+import os
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 from codecjar.errors import ConfigError, CorruptDataError, MissingDependencyError
+from codecjar.sources.variables import check_depth
+from codecjar.sources.virtual import parent_groups
 from codecjar.spec import Bytes
+from codecjar.stores.listing import leads_back
 from codecjar.stores.place import Place, join
 from codecjar.tools.documents import reading_error
 
@@ -45,6 +49,7 @@ class Node:
 
 def walk(place: Place, path: str = "", listed: frozenset[str] = frozenset()) -> Iterator[Node]:
     """Yield the node at `path`, then all below it. `listed` holds the paths in consolidated metadata."""
+    _check_depth(place, path)
     found = dict(zip(DOCUMENTS, place.get([join(path, name) for name in DOCUMENTS]), strict=True))
     node = _node(path, found)
     if node is None and not path:
@@ -70,6 +75,15 @@ def walk(place: Place, path: str = "", listed: frozenset[str] = frozenset()) -> 
     for name in sorted(children.difference(DOCUMENTS)):
         if node is None or not node.problem or not _PART_OF_AN_ARRAY.fullmatch(name):
             yield from walk(place, join(path, name), listed)
+
+
+def _check_depth(place: Place, path: str) -> None:
+    """Raise for a hierarchy that has no end, or that Python could not follow to its end."""
+    check_depth(path)
+    if (folder := place.folder()) is not None and path and (link := folder / path).is_symlink():
+        above = [os.path.realpath(folder / parent) for parent in parent_groups(path)]
+        if leads_back(str(link), above) or os.path.islink(os.path.realpath(link)):
+            raise ConfigError(f"{link} is a symbolic link in a loop, so the store has no end: remove it")
 
 
 def readable_nodes(found: Iterable[Node]) -> list[Node]:

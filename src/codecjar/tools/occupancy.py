@@ -12,13 +12,15 @@ from codecjar._threads import in_batches
 from codecjar.engine.grid import spread_boxes
 from codecjar.errors import in_chunk
 from codecjar.pipeline.shard import ABSENT, Shard
-from codecjar.spec import Array
+from codecjar.spec import Array, Bytes
 from codecjar.tools.stored import StoredArray
 
-_MANY_CHUNKS, _MANY_BYTES = 20_000, 1 << 30
+_MANY_CHUNKS, _MANY_BYTES = 20_000, 128 << 20
 _SPARSE_SHARD = 32
 """A shard that is stored in less than this share of its size is worth a look at its index."""
 _AT_ONCE = 1 << 15
+_PYTHON_OBJECTS = 1024
+"""The bytes that Python takes to hand on one chunk, besides the chunk's own."""
 
 
 class Boxes(NamedTuple):
@@ -119,6 +121,23 @@ def _chunks_in(stored: StoredArray, shard: Shard, keys: list[tuple[int, ...]]) -
 
     in_batches(look, keys, 1 << 17)
     return np.concatenate(found)
+
+
+def stored_chunks(
+    stored: StoredArray, at: tuple[int, ...], most_bytes: int
+) -> Iterator[tuple[Array, list[Bytes]]]:
+    """Yield the numbers and the bytes of the chunks under one key, in runs of about `most_bytes` at most."""
+    shard, key = stored.layout().shard, stored.key(at)
+    if shard is None:
+        if (data := stored.place.get([key])[0]) is not None:
+            yield np.zeros(1, np.intp), [data]
+        return
+    index = index_of(stored, shard, at)
+    numbers = np.flatnonzero(index[:, 0] != ABSENT)
+    runs = np.cumsum(index[numbers, 1] + np.uint64(_PYTHON_OBJECTS)) // np.uint64(max(most_bytes, 1))
+    for some in np.split(numbers, np.flatnonzero(np.diff(runs)) + 1) if len(numbers) else ():
+        ranges = [(start, start + length) for start, length in index[some].tolist()]
+        yield some, stored.place.read_ranges(key, ranges)
 
 
 def index_of(stored: StoredArray, shard: Shard, at: tuple[int, ...]) -> Array:

@@ -153,10 +153,11 @@ layout = _together(
 )
 plot = click.option("--plot", metavar="FILE", help="Draw the result in a .png, .svg or .pdf file.")
 scheduler = click.option("--scheduler", metavar="ADDRESS", help="Do the work on this dask cluster.")
+max_memory = click.option(
+    "--max-memory", metavar="SIZE", help="Such as 2GB: for this process, or for each task of a cluster."
+)
 resources = _together(
-    click.option(
-        "--max-memory", metavar="SIZE", help="Such as 2GB: for this process, or for each task of a cluster."
-    ),
+    max_memory,
     click.option("--temp-store", metavar="STORE", help="Where values wait if one pass cannot rechunk them."),
     click.option(
         "--dry-run", is_flag=True, help="Print the stages, tasks, memory and bytes, and write nothing."

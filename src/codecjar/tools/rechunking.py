@@ -17,6 +17,7 @@ Shape: TypeAlias = tuple[int, ...]
 MOST_KEYS = 128
 """In a task that could be smaller. More would gain nothing, and make progress coarse."""
 _EFFICIENT_BLOCK = 4 << 20
+_USEFUL_BLOCK = 32 << 20
 _LARGE_BLOCK = 256 << 20
 _LEAST_PIECE, _MOST_SMALL_PIECES = 256 << 10, 256
 """A block is cut into more pieces than that only if they are as large as that. Otherwise a stage is added."""
@@ -43,12 +44,15 @@ def route(
     """
     source, chunk, key = (tuple(map(min, edges, shape)) for edges in (source, chunk, key))
     block, task = _common(source, chunk, shape), _common(source, key, shape)
-    if math.prod(task) <= most_cells:
+    # Where a block can hold whole chunks of both, a larger one than this is no faster.
+    useful_cells = min(most_cells, max(_USEFUL_BLOCK // itemsize, math.prod(block)))
+    is_one_key = math.prod(task) <= 2 * math.prod(key)
+    if math.prod(task) <= (useful_cells if is_one_key else most_cells):
         nbytes = min(_EFFICIENT_BLOCK, min(most_cells, MOST_KEYS * math.prod(key)) * itemsize) * grow
         task = tuple(map(min, grown(task, shape, itemsize, nbytes), shape))
         return Route((task if grow else block,), task)
-    if math.prod(block) <= most_cells and math.prod(task) <= 2 * math.prod(key):
-        return Route((_dividing(block, task, shape, most_cells * grow),), task)
+    if math.prod(block) <= most_cells and is_one_key:
+        return Route((_dividing(block, task, shape, useful_cells * grow),), task)
     # Half the memory lets two tasks overlap, and smaller blocks give a cluster more tasks.
     sizes = min(most_cells // 2, _LARGE_BLOCK // itemsize), most_cells // 2, most_cells
     fitting = [size for size in sizes if size >= max(math.prod(source), math.prod(chunk))]

@@ -59,7 +59,8 @@ class Report:
     Attributes:
         arrays: The number of arrays.
         chunks: The stored chunks, or shards, that were checked.
-        missing: Those that aren't stored. That is normal: they read as the fill value.
+        missing: Those that aren't stored, and from `verify` also the chunks that stored shards lack. That is
+            normal: they read as the fill value.
         damaged: What is wrong with each damaged chunk, shard or metadata document, by its key.
         unreadable: Why an array could not be checked, such as a codec that isn't installed, by its path.
         unprotected: The paths of the arrays without a checksum, in which damage can pass unseen.
@@ -69,7 +70,7 @@ class Report:
         stray_keys: The first 1,000 keys that belong to nothing, by the array or group that they lie in.
         complete: A missing chunk counts as a fault.
         changes: From `convert`, each array's sizes and largest change.
-        warnings: What `convert` did that nobody asked for.
+        warnings: What `convert` left out or changed unasked, or what `verify` finds odd but not damaged.
         copied_files: The first 1,000 files that aren't zarr's and that `convert` copied.
         skipped_files: Why it left out each of the first 1,000 others.
     """

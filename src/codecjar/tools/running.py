@@ -6,8 +6,8 @@ import io
 import itertools
 import os
 import pickle
-from collections.abc import Callable, Iterator
-from contextlib import suppress
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing, suppress
 from functools import lru_cache, partial
 from typing import Any, TypeVar
 
@@ -78,17 +78,33 @@ class Runner:
     def _probe(self, job: Callable[[None], R], place: Place, what: str = "the source") -> R:
         _dumps(job, place)
         try:
-            return next(self.results(job, iter([None]), 0))
+            found: list[R] = []
+            self.run(job, iter([None]), 0, found.append)
+            return found[0]
         except Exception as error:
             raise _unreachable(place, str(error) or type(error).__name__, what) from error
 
-    def results(
-        self, job: Callable[[T], R], items: Iterator[T], item_bytes: int, *, at_once: int = 1 << 30
-    ) -> Iterator[R]:
-        """Yield the results in any order. `items` is read as needed, and no task outlives this.
+    def run(
+        self,
+        job: Callable[[T], R],
+        items: Iterator[T],
+        item_bytes: int,
+        take: Callable[[R], None],
+        *,
+        at_once: int = 1 << 30,
+    ) -> None:
+        """Run a job on every item, and pass each result to `take`, in any order and in the calling thread.
 
+        `items` is read as needed. However this ends, also by an error in `take`, no task is still running.
         `at_once` is how many may run side by side in this process's own threads.
         """
+        with closing(self._results(job, items, item_bytes, at_once)) as results:
+            for result in results:
+                take(result)
+
+    def _results(
+        self, job: Callable[[T], R], items: Iterator[T], item_bytes: int, at_once: int
+    ) -> Generator[R, None, None]:
         if self._executor is None:
             return _in_threads(job, items, at_once)
         length = max(1, min(_MOST_IN_A_TASK, _TASK_BYTES // max(item_bytes, 1)))
@@ -99,7 +115,9 @@ class Runner:
             partial(_run_all, job) if self.is_in_process else partial(_run_pickled, _dumps(job)), tasks
         )
 
-    def _on_futures(self, run: Callable[[list[T]], list[R]], tasks: Iterator[list[T]]) -> Iterator[R]:
+    def _on_futures(
+        self, run: Callable[[list[T]], list[R]], tasks: Iterator[list[T]]
+    ) -> Generator[R, None, None]:
         pending: set[futures.Future[list[R]]] = set()
         try:
             while True:
@@ -113,20 +131,31 @@ class Runner:
         finally:
             # dask calls a task cancelled while it is still running, so its tasks are left to end.
             is_honest = not hasattr(self._executor, "_client")
-            futures.wait([future for future in pending if not (is_honest and future.cancel())])
+            running = [future for future in pending if not (is_honest and future.cancel())]
+            _despite_interrupts(partial(futures.wait, running))
 
-    def _on_lithops(self, job: bytes, tasks: Iterator[list[T]]) -> Iterator[Any]:
+    def _on_lithops(self, job: bytes, tasks: Iterator[list[T]]) -> Generator[Any, None, None]:
         executor = self._executor
         while some := list(itertools.islice(tasks, _LITHOPS_IN_FLIGHT)):
             calls = executor.map(_run_for_lithops, [(job, task) for task in some])
             _start_idle_localhost(executor)
-            outcomes = executor.get_result(calls, show_progressbar=False)
+            outcomes = _despite_interrupts(partial(executor.get_result, calls, show_progressbar=False))
             sent = set(map(id, calls))
             executor.futures[:] = [call for call in executor.futures if id(call) not in sent]
             for outcome in map(pickle.loads, outcomes if isinstance(outcomes, list) else [outcomes]):
                 if isinstance(outcome, BaseException):
                     raise outcome
                 yield from outcome
+
+
+def _despite_interrupts(wait: Callable[[], R]) -> R:
+    """Wait for tasks that cannot be stopped. Ctrl-C is raised afterwards, or at once if it is repeated."""
+    try:
+        return wait()
+    except KeyboardInterrupt:
+        with suppress(Exception):
+            wait()
+        raise
 
 
 def _start_idle_localhost(executor: Any) -> None:
@@ -139,7 +168,7 @@ def _start_idle_localhost(executor: Any) -> None:
         environment.start()
 
 
-def _in_threads(job: Callable[[T], R], items: Iterator[T], at_once: int) -> Iterator[R]:
+def _in_threads(job: Callable[[T], R], items: Iterator[T], at_once: int) -> Generator[R, None, None]:
     """Threads that get no task of their own help with the others'."""
     threads, found = thread_count(), list[R]()
 

@@ -8,28 +8,48 @@ from typing import Any
 import numpy as np
 import zarr
 
-from codecjar._threads import in_parallel
+from codecjar._threads import thread_count
 from codecjar.codecs.missing_values import MissingValues, ValidRange
 from codecjar.codecs.traits import Goal
 from codecjar.engine.grid import grown, tiles
 from codecjar.handles.many import read_many
 from codecjar.spec import Array, ArraySpec
+from codecjar.tools.occupancy import Boxes, tuples_of
+from codecjar.tools.running import Runner
 
 _LARGEST_WHOLE = 6 << 20
 _SAMPLE_BYTES, _LARGEST_SAMPLE = 4 << 20, 2 << 20
 _PROBE_BYTES, _MOST_PROBES = 512 << 10, 4
 _MOST_SAMPLES = 48
 _SLAB_BYTES = 8 << 20
+_SEARCH_BYTES_AN_ELEMENT = 128
+"""The hungriest codec, with the arrays in which its errors are measured."""
 
 
-def samples_of(array: Any, chunks: Sequence[int] | None) -> list[Array]:
-    """Return chunks from all over the array, cut down if they are large. Without chunks, it counts as one."""
-    shape, itemsize = array.shape, max(array.dtype.itemsize, 1)
-    if chunks is None and math.prod(shape) * itemsize <= _LARGEST_WHOLE:
+def samples_of(
+    array: Any, chunks: Sequence[int] | None, stored: Boxes | None, memory: int, itemsize: int
+) -> list[Array]:
+    """Return chunks from all over the array, cut down if they are large. Without chunks, it counts as one.
+
+    Args:
+        array: A NumPy or zarr array.
+        chunks: The chunks that the codecs will get.
+        stored: Where it has anything stored, if it is sparse.
+        memory: What trying codecs on the samples may take.
+        itemsize: What an element takes, with its text if it is a string.
+    """
+    shape, most_elements = array.shape, max(memory // (_SEARCH_BYTES_AN_ELEMENT + 4 * itemsize), 1)
+    if chunks is None and math.prod(shape) <= min(_LARGEST_WHOLE // itemsize, most_elements):
         return [np.array(array[...], array.dtype, order="C")]
-    size = _cut_down(np.minimum(chunks or shape, shape).tolist(), itemsize, _LARGEST_SAMPLE)
-    count = min(_MOST_SAMPLES, max(2, _SAMPLE_BYTES // (math.prod(size) * itemsize)))
-    regions = list(_regions(shape, chunks or size, size, count))
+    largest = min(_LARGEST_SAMPLE, most_elements * itemsize)
+    size = _cut_down(np.minimum(chunks or shape, shape).tolist(), itemsize, largest)
+    count = min(_MOST_SAMPLES, max(2, min(_SAMPLE_BYTES, memory // 8) // (math.prod(size) * itemsize)))
+    if stored is None or not len(stored.starts):
+        regions = list(_regions(shape, chunks or size, size, count))
+    else:
+        corners = stored.starts[np.unique(np.linspace(0, len(stored.starts) - 1, count).astype(int))]
+        starts = np.minimum(corners, np.subtract(shape, size)).tolist()
+        regions = [tuple(slice(at, at + n) for at, n in zip(start, size, strict=True)) for start in starts]
     found = (
         read_many(array, regions) if isinstance(array, zarr.Array) else [array[region] for region in regions]
     )
@@ -106,16 +126,19 @@ class Survey:
         )
 
 
-def survey(array: Any, chunks: Sequence[int] | None, missing: MissingValues) -> Survey:
+def survey(
+    array: Any, chunks: Sequence[int] | None, stored: Boxes | None, missing: MissingValues, memory: int
+) -> Survey:
+    """Look at every value. The arguments are those of `samples_of`, but `chunks` are the array's own."""
     if isinstance(array, np.ndarray) and np.isfortran(array):
         array = array.T
-    edges = grown(list(chunks or (1,) * array.ndim), array.shape, array.dtype.itemsize, _SLAB_BYTES)
+    slab_bytes = 0 if stored is not None else min(_SLAB_BYTES, memory // (4 * thread_count()))
+    edges = grown(list(chunks or (1,) * array.ndim), array.shape, array.dtype.itemsize, slab_bytes)
     ends: set[Any] = set()
     special: dict[str, Any] = {}
     invalid: set[Any] = set()
 
-    def look_at(region: tuple[slice, ...]) -> None:
-        values = np.asarray(array[(*region, ...)])
+    def look_at(values: Array) -> None:
         extremes = np.array([values.min(), values.max()])
         has_sentinel = any(extremes[0] <= value <= extremes[1] for value in missing.sentinels)
         if has_sentinel or missing.valid_range or not np.isfinite(extremes).all():
@@ -131,7 +154,18 @@ def survey(array: Any, chunks: Sequence[int] | None, missing: MissingValues) -> 
             extremes = np.array([values.min(), values.max()])
         ends.update(extremes.tolist())
 
-    in_parallel(look_at, tiles(array.shape, edges))
+    def look_at_region(region: tuple[slice, ...]) -> None:
+        look_at(np.asarray(array[(*region, ...)]))
+
+    regions = tiles(array.shape, edges)
+    if stored is not None:
+        look_at(np.full(1, array.fill_value or 0, array.dtype))
+        corners = (np.multiply(at, edges).tolist() for at in tuples_of(stored.blocks(edges)))
+        regions = (
+            tuple(slice(at, at + n) for at, n in zip(corner, edges, strict=True)) for corner in corners
+        )
+    slab_bytes = math.prod(edges) * array.dtype.itemsize
+    Runner(None).run(look_at_region, regions, slab_bytes, lambda _: None, at_once=memory // (4 * slab_bytes))
     rare_values = [special[text] for text in sorted(special)]
     if missing.valid_range is not None:
         rare_values += sorted(_ends_on_each_side(np.array(list(invalid), array.dtype), missing.valid_range))

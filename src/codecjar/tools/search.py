@@ -69,6 +69,7 @@ class Search:
         zarr_format: The format that must be able to store it.
         checksum: Every entry must end in one.
         only_fast: Leave out the codecs that are slow by nature.
+        memory_limit: A chunk's shape, and the most working memory that the codecs may need for one.
     """
 
     goal: Goal
@@ -81,6 +82,7 @@ class Search:
     zarr_format: int = 3
     checksum: bool = False
     only_fast: bool = False
+    memory_limit: tuple[tuple[int, ...], int] | None = None
 
     def all_good(self) -> list[Suggestion]:
         """Return the entries that no other beats on every count, smallest first."""
@@ -148,7 +150,15 @@ class Search:
             (self.readers is None or reach(readers_of(codecs, self.zarr_format)) >= reach(self.readers))
             and (self.zarr_format == 3 or all(traits.format_2_id for traits in ours))
             and not (self.only_fast and any(traits.is_slow for traits in ours))
+            and self._fits_memory(codecs)
         )
+
+    def _fits_memory(self, codecs: list[Any]) -> bool:
+        if self.memory_limit is None:
+            return True
+        chunk_shape, most = self.memory_limit
+        plan = judge(codecs, ArraySpec(chunk_shape, self.goal.spec.dtype))
+        return max(plan.working_memory(encoding=True), plan.working_memory(encoding=False)) <= most
 
     def _completed(self, codecs: list[Any]) -> list[Any]:
         if self.goal.spec.dtype.kind == "O" and by_role(codecs)[1] is None:

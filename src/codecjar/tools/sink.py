@@ -1,9 +1,9 @@
 """Where a task of `convert` puts encoded chunks: into keys of the target, each of which is read back."""
 
 import tempfile
+from array import array
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, fields
-from typing import IO
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from codecjar.tools.rechunking import Shape
 from codecjar.tools.stored import StoredArray
 
 _RUN_BYTES = 2 << 20
+_ENTRIES_AT_ONCE = 4096
 
 
 @dataclass
@@ -105,13 +106,12 @@ class Sink:
 
     def __init__(self, target: Target) -> None:
         self._target, self._shard, self.done = target, target.planned.layout().shard, Done()
-        self._shards: dict[Shape, dict[int, bytes | tuple[int, int]]] = {}
-        self._held = 0
-        self._file: IO[bytes] | None = None
+        # A shard may have very many chunks, so each has just its number, offset and length in a flat array.
+        self._shards: dict[Shape, array[int]] = {}
+        self._spool = tempfile.SpooledTemporaryFile(max(target.held_bytes, 1))  # noqa: SIM115
 
     def close(self) -> None:
-        if self._file is not None:
-            self._file.close()
+        self._spool.close()
 
     def store_now(self, chunks: Mapping[Shape, Bytes | None]) -> Done | None:
         """Store chunks that are keys of their own. Threads may call this side by side."""
@@ -129,14 +129,8 @@ class Sink:
                 key.append(index // count)
                 number = number * count + index % count
             if data is not None:
-                self._shards.setdefault(tuple(key), {})[number] = self._kept(data)
-
-    def _kept(self, data: Bytes) -> bytes | tuple[int, int]:
-        if self._held + len(data) <= self._target.held_bytes:
-            self._held += len(data)
-            return bytes(data)
-        self._file = self._file or tempfile.TemporaryFile()  # noqa: SIM115
-        return self._file.tell(), self._file.write(data)
+                entry = number, self._spool.tell(), self._spool.write(data)
+                self._shards.setdefault(tuple(key), array("q")).extend(entry)
 
     def finish(self, keys: Iterable[Shape]) -> Done:
         """Write the task's shards, and see to it that those without a chunk aren't stored."""
@@ -149,33 +143,33 @@ class Sink:
             stream, nbytes = self._joined(self._shard, chunks)
             if nbytes > _RUN_BYTES:
                 self.done.add(self._target.store_large(key, stream, nbytes))
-            else:
-                small[key] = b"".join(stream)
+                continue
+            small[key] = b"".join(stream)
+            if sum(len(data or b"") for data in small.values()) > _RUN_BYTES:
+                self.done.add(self._target.store(small))
+                small = {}
         self.done.add(self._target.store(small))
         return self.done
 
-    def _joined(self, shard: Shard, chunks: dict[int, bytes | tuple[int, int]]) -> tuple[Stream, int]:
-        numbers = np.array(sorted(chunks))
-        lengths = [
-            len(each) if isinstance(each, bytes) else each[1]
-            for each in map(chunks.__getitem__, numbers.tolist())
-        ]
-        order, index = shard.arranged(numbers, np.array(lengths, np.uint64))
+    def _joined(self, shard: Shard, entries: "array[int]") -> tuple[Stream, int]:
+        table = np.frombuffer(entries, np.int64).reshape(-1, 3)
+        table[:] = table[table[:, 0].argsort()]
+        order, index = shard.arranged(table[:, 0], table[:, 2].astype(np.uint64))
 
         def parts() -> Iterator[Bytes]:
-            run = bytearray(index if shard.index_at_start else b"")
-            for number in order.tolist():
-                run += self._bytes_of(chunks[number])
-                if len(run) >= _RUN_BYTES:
-                    yield run
-                    run = bytearray()
-            yield run + (b"" if shard.index_at_start else index)
+            if shard.index_at_start:
+                yield index
+            run = bytearray()
+            for first in range(0, len(order), _ENTRIES_AT_ONCE):
+                rows = table[table[:, 0].searchsorted(order[first : first + _ENTRIES_AT_ONCE])]
+                for _, offset, length in rows.tolist():
+                    self._spool.seek(offset)
+                    run += self._spool.read(length)
+                    if len(run) >= _RUN_BYTES:
+                        yield run
+                        run = bytearray()
+            yield run
+            if not shard.index_at_start:
+                yield index
 
-        return Stream(parts), sum(lengths) + len(index)
-
-    def _bytes_of(self, kept: bytes | tuple[int, int]) -> bytes:
-        if isinstance(kept, bytes):
-            return kept
-        assert self._file is not None
-        self._file.seek(kept[0])
-        return self._file.read(kept[1])
+        return Stream(parts), int(table[:, 2].sum()) + len(index)

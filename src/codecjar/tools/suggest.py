@@ -18,14 +18,19 @@ from codecjar.sources.opening import opened
 from codecjar.sources.xarray_objects import is_xarray
 from codecjar.spec import Array, ArraySpec
 from codecjar.tools.bounds import check_bound
+from codecjar.tools.budget import Budget
 from codecjar.tools.cf_encoding import CFEncoding
+from codecjar.tools.footprint import element_bytes, text_weight
 from codecjar.tools.nodes import walk
+from codecjar.tools.occupancy import stored_boxes
 from codecjar.tools.readers import parse_readers
 from codecjar.tools.sampling import samples_of, survey
 from codecjar.tools.search import Search, Suggestion
 from codecjar.tools.stored import StoredArray
 
 _LARGEST_BOUND = 1e300
+_USUAL_MEMORY = 1 << 30
+"""Not the default budget, which follows the machine: the same data must give the same choice everywhere."""
 
 
 class NotAnArray(ConfigError):
@@ -81,14 +86,26 @@ def search_for(
     max_error: float | None,
     relative_error: float | None,
     target: StoredArray | None = None,
+    budget: Budget | None = None,
 ) -> Search:
-    """Look at an array that isn't empty. `max_error` is physical, and `target` is what it is to become."""
+    """Look at an array that isn't empty.
+
+    `max_error` is in physical units, `target` is what the array is to become, and `budget` is what the search
+    may take.
+    """
     model = source if target is None else target
     array = source.array if isinstance(source, StoredArray) else source
     spec, missing, encoding = ArraySpec.of(array), MissingValues(), CFEncoding()
     if isinstance(model, StoredArray):
         spec, missing, encoding = ArraySpec.of(model.array), model.missing_values, model.encoding
-    samples = samples_of(array, _chunks_of(model, as_stored=target is not None))
+    budget = budget or Budget.parse(None)
+    memory = budget.total if budget.is_given else _USUAL_MEMORY
+    stored, itemsize = None, max(array.dtype.itemsize, 1)
+    if isinstance(source, StoredArray):
+        stored = stored_boxes(source)
+        if array.dtype.hasobject:
+            itemsize = element_bytes(source.layout()) * text_weight(source, budget)
+    samples = samples_of(array, _chunks_of(model, as_stored=target is not None), stored, memory, itemsize)
     goal = Goal(ArraySpec(samples[0].shape, array.dtype))
     rare_values: tuple[Any, ...] = ()
 
@@ -102,7 +119,7 @@ def search_for(
     ):
         fill = special_fill(spec)
         kept = missing.merged(MissingValues(() if fill is None else (fill,)))
-        found = survey(array, _chunks_of(source, as_stored=True), kept)
+        found = survey(array, _chunks_of(source, as_stored=True), stored, kept, memory)
         bound = encoding.stored_bound(bound, spec.dtype)
         if relative_error is not None:  # by halves, as the whole range may overflow
             bound = min(bound, 2 * float(relative_error) * (found.high / 2 - found.low / 2))

@@ -7,15 +7,20 @@ from typing import Any
 
 import numpy as np
 
+from codecjar._threads import thread_count
 from codecjar.codecs.missing_values import MissingValues
 from codecjar.codecs.values import has_same_bits
 from codecjar.engine.grid import every_cell, grown
+from codecjar.handles.many import read_many
 from codecjar.spec import Array
+from codecjar.tools.budget import Budget, empty_block
 from codecjar.tools.cf_encoding import errors
 from codecjar.tools.conventions import attributes_of
+from codecjar.tools.footprint import element_bytes, overhead_weight, text_weight, working_memory
 from codecjar.tools.occupancy import stored_boxes, tuples_of
 from codecjar.tools.rechunking import grid_of
 from codecjar.tools.stored import StoredArray
+from codecjar.tools.text import size_text
 
 _TILE_BYTES, _LARGEST_TILE = 2 << 20, 64 << 20
 _SLAB_CELLS = 1 << 16
@@ -110,12 +115,14 @@ def summarise(
 class Tallying:
     """Compares two arrays of one shape. It pickles, so that workers can take tiles."""
 
-    def __init__(self, first: StoredArray, second: StoredArray, *, with_maps: bool = False) -> None:
+    def __init__(
+        self, first: StoredArray, second: StoredArray, budget: Budget, *, with_maps: bool = False
+    ) -> None:
         self._sides, self._with_maps = (first, second), with_maps
         self._encodings = first.encoding, second.encoding
         self._missing = _missing_values(first, second)
-        self.shape, self.edges = first.array.shape, _tile_shape(first, second)
-        self.tile_bytes = math.prod(self.edges) * first.array.dtype.itemsize
+        self.shape = first.array.shape
+        self.edges, self.tile_bytes, self.at_once = _tiling(first, second, budget)
         self.map_steps = tuple(-(-length // _MAP_PIXELS) for length in self.shape[-2:])
 
     def tiles(self) -> Iterator[tuple[int, ...]]:
@@ -139,7 +146,13 @@ class Tallying:
         region: Any = tuple(
             slice(start, start + edge) for start, edge in zip(corner, self.edges, strict=True)
         )
-        first, second = (np.asarray(side.array[(*region, ...)], side.array.dtype) for side in self._sides)
+        lengths = [
+            min(edge, n - start) for start, edge, n in zip(corner, self.edges, self.shape, strict=True)
+        ]
+        first, second = (
+            read_many(side.array, [region], out=[empty_block(lengths, side.array.dtype)])[0]
+            for side in self._sides
+        )
         total, shape, pictures = Tally(), first.shape, []
         first, second = first.reshape(-1), second.reshape(-1)
         for start in range(0, first.size, _SLAB_CELLS):
@@ -220,16 +233,33 @@ def _missing_values(first: StoredArray, second: StoredArray) -> list[MissingValu
     return found
 
 
-def _tile_shape(first: StoredArray, second: StoredArray) -> tuple[int, ...]:
-    """Return a tile that holds whole chunks of both, or as nearly as memory allows."""
-    shape, itemsize = first.array.shape, max(first.array.dtype.itemsize, second.array.dtype.itemsize, 1)
+def _tiling(first: StoredArray, second: StoredArray, budget: Budget) -> tuple[tuple[int, ...], int, int]:
+    """Return the shape of a tile, the bytes of one side's, and how many fit the budget at once."""
+    layouts = first.layout(), second.layout()
+    weights = [text_weight(side, budget) for side in (first, second)]
+    chunk_bytes = max(layout.chunk_bytes * weight for layout, weight in zip(layouts, weights, strict=True))
+    itemsize = max(map(element_bytes, layouts)) * max(weights) * overhead_weight(*layouts)
+    # A chunk's bytes and its values, beside the two tiles.
+    decoding = 2 * chunk_bytes + max(working_memory(layout, encoding=False) for layout in layouts)
+    reason = f"{first.path or 'the array'} has chunks of {size_text(chunk_bytes)}"
+    total = budget.at_least(decoding + 2 * chunk_bytes, reason, is_chosen=False).total
+    # Several threads may decode the chunks of one tile, if it has several.
+    most = max(min(chunk_bytes, _LARGEST_TILE), min(_LARGEST_TILE, (total - thread_count() * decoding) // 2))
+    edges = _tile_shape(first, second, itemsize, most)
+    tile_bytes = math.prod(edges) * itemsize
+    return edges, tile_bytes, max(1, total // (2 * tile_bytes + decoding))
+
+
+def _tile_shape(first: StoredArray, second: StoredArray, itemsize: int, most: int) -> tuple[int, ...]:
+    """Return a tile that holds whole chunks of both, or as nearly as `most` bytes allow."""
+    shape = first.array.shape
     pairs = list(zip(first.layout().chunk_shape, second.layout().chunk_shape, strict=True))
     edges = [min(math.lcm(*pair), length) for pair, length in zip(pairs, shape, strict=True)]
-    if math.prod(edges) * itemsize > 4 * _TILE_BYTES:
+    if math.prod(edges) * itemsize > min(4 * _TILE_BYTES, most):
         edges = [min(max(pair), length) for pair, length in zip(pairs, shape, strict=True)]
-    while math.prod(edges) * itemsize > _LARGEST_TILE:
+    while math.prod(edges) * itemsize > most:
         axis = max(range(len(edges)), key=lambda axis: edges[axis] / min(*pairs[axis], shape[axis]))
         if edges[axis] <= (least := min(pairs[axis])):
             break
         edges[axis] = least * -(-edges[axis] // (2 * least))
-    return grown(edges, shape, itemsize, _TILE_BYTES)
+    return grown(edges, shape, itemsize, min(_TILE_BYTES, most))

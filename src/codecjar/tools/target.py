@@ -2,16 +2,20 @@
 
 import hashlib
 import json
+import re
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
 from codecjar import _zarr_compat as compat
 from codecjar.errors import ConfigError, DataLossError
+from codecjar.sources.virtual import parent_groups
 from codecjar.stores.place import Place
+from codecjar.tools.stored import StoredArray
 
 _MARKER = ".codecjar-convert"
 _ROOT = "zarr.json"
+_PARTIAL = re.compile(r"(.*)\.[0-9a-f-]+\.partial", re.DOTALL)
 
 
 def icechunk_session(place: Place) -> Any:
@@ -23,6 +27,12 @@ def icechunk_session(place: Place) -> Any:
 class Claim:
     """One job's hold on a target.
 
+    Args:
+        source: What is converted.
+        target: Where to.
+        memory: The target's metadata, by key.
+        arrays: The arrays that it describes, by path.
+
     Attributes:
         job: The same for the same source and the same metadata.
         mode: What suits what the target holds, as for `Target`.
@@ -31,7 +41,10 @@ class Claim:
         ConfigError: It holds something else.
     """
 
-    def __init__(self, source: Place, target: Place, memory: Mapping[str, Any]) -> None:
+    def __init__(
+        self, source: Place, target: Place, memory: Mapping[str, Any], arrays: Mapping[str, StoredArray]
+    ) -> None:
+        self._arrays = arrays
         self._target, self._session = target, icechunk_session(target)
         # Deepest first, and attributes before the document that they belong to: the root opens last of all.
         order = sorted(memory, key=lambda key: (-key.count("/"), key.endswith((".zarray", ".zgroup")), key))
@@ -84,13 +97,29 @@ class Claim:
             return
         if isinstance(error, DataLossError) or (isinstance(error, ConfigError) and self.mode == "new"):
             if self._session is None:
-                self._target.clear()
+                self._target.delete(list(filter(self._is_ours, self._target.listing())))
             for key in () if self._session is None else self._documents:  # an array takes its chunks along
                 self._target.put({key: None})
         elif self._has_marker:
             with suppress(Exception):  # the store may be what has failed
                 if self._is_empty():
-                    self._target.clear()
+                    self._target.delete(list(filter(self._is_ours, self._target.listing())))
+
+    def _is_ours(self, key: str) -> bool:
+        """Say whether this job writes that key. Someone else may have put files in the target meanwhile."""
+        return key == _MARKER or self._is_leftover(key) or self._is_chunk(key)
+
+    def _is_chunk(self, key: str) -> bool:
+        folders = (path for path in parent_groups(key) if path in self._arrays)
+        return any(
+            self._arrays[path].coordinates(key.removeprefix(f"{path}/")) is not None for path in folders
+        )
+
+    def _is_leftover(self, key: str) -> bool:
+        """Say whether a killed run left it: a worker's probe, or a file that had not yet got its name."""
+        if (partial := _PARTIAL.fullmatch(key)) is None:
+            return key.startswith(f"{_MARKER}-")
+        return partial[1] == _MARKER or partial[1] in self._documents or self._is_chunk(partial[1])
 
     def finish(self) -> None:
         if self.mode == "compare":
@@ -99,8 +128,7 @@ class Claim:
             self._target.put({key: self._documents[key]})
         if self._has_marker:
             listing = self._target.listing() if self.mode == "resume" else ()
-            leftovers = [key for key in listing if key.endswith(".partial") or key.startswith(f"{_MARKER}-")]
-            self._target.put(dict.fromkeys([*leftovers, _MARKER]))
+            self._target.put(dict.fromkeys([*filter(self._is_leftover, listing), _MARKER]))
 
 
 def _parsed(data: Any) -> str | None:

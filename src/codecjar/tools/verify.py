@@ -11,14 +11,19 @@ from typing import Any
 import numpy as np
 
 from codecjar import _zarr_compat as compat
+from codecjar._iteration import batched
 from codecjar._threads import in_batches
 from codecjar.codecs.plan import Scope
 from codecjar.engine.grid import every_cell
 from codecjar.engine.layout import Layout
 from codecjar.errors import ConfigError, CorruptDataError, MissingDependencyError
+from codecjar.pipeline.chain import Chain
+from codecjar.pipeline.shard import ABSENT, Shard
+from codecjar.pipeline.steps import Transpose
 from codecjar.sources.opening import opened, storage_of
 from codecjar.spec import Bytes
 from codecjar.stores.place import Place
+from codecjar.tools.consistency import conflicting_dimensions, stale_consolidated_metadata
 from codecjar.tools.documents import reading_error
 from codecjar.tools.inventory import MOST_NAMED, stray_in_array, stray_in_group
 from codecjar.tools.nodes import Node, walk
@@ -43,7 +48,8 @@ def verify(
 
     Args:
         store: Anything that `info` takes.
-        complete: A missing chunk is a fault. zarr leaves out those that hold only the fill value.
+        complete: A missing chunk, also one within a shard, is a fault. zarr leaves out those that hold only
+            the fill value.
         progress: Called now and then with an array's path, its keys done, and their total.
         executor: Where to do the work, as for `convert`.
         storage_options: For a URL, as in zarr.
@@ -68,7 +74,11 @@ def verify(
                 report.unreadable[node.path] = str(error)
             elif stray := tuple(itertools.islice(stray_in_group(place, node.path, nodes), MOST_NAMED)):
                 report.stray_keys[node.path] = stray
-    return replace(report, damaged=dict(sorted(report.damaged.items())))
+        sound = [node for node in nodes if node.key not in report.damaged]
+        report.damaged.update(stale_consolidated_metadata(place, sound))
+    return replace(
+        report, damaged=dict(sorted(report.damaged.items())), warnings=tuple(conflicting_dimensions(sound))
+    )
 
 
 def _with_array(
@@ -93,7 +103,7 @@ def _with_array(
     return replace(
         report,
         chunks=report.chunks + found.stored,
-        missing=report.missing + array.count - found.stored,
+        missing=report.missing + array.count - found.stored + found.absent_in_shards,
         unprotected=report.unprotected + (node.path,) * (not is_protected),
     )
 
@@ -104,6 +114,7 @@ class _Found:
 
     done: int = 0
     stored: int = 0
+    absent_in_shards: int = 0
     damaged: dict[str, str] = field(default_factory=dict)
     lacking: list[Coordinates] = field(default_factory=list)
 
@@ -117,8 +128,9 @@ def _check_array(array: StoredArray, runner: Runner, progress: Progress | None) 
     key_bytes, candidates = array.layout().key_bytes, array.candidates()
     most_keys, most_bytes = (64, 16 << 20) if array.place.is_remote else (64, 1 << 19)
     length = max(1, min(most_keys, most_bytes // max(key_bytes, 1)))
-    batches = iter(lambda: list(itertools.islice(candidates, length)), [])
-    for found in runner.results(_Checking(array), batches, length * key_bytes):
+
+    def take(found: _Found) -> None:
+        total.absent_in_shards += found.absent_in_shards
         total.done, total.stored = total.done + found.done, total.stored + found.stored
         total.damaged.update(found.damaged)
         total.lacking += found.lacking
@@ -126,6 +138,8 @@ def _check_array(array: StoredArray, runner: Runner, progress: Progress | None) 
             total.lacking = sorted(total.lacking)[:MOST_NAMED]
         if progress:
             progress(array.path, total.done, array.count)
+
+    runner.run(_Checking(array), batched(candidates, length), length * key_bytes, take)
     if total.done < array.count:  # only what was listed has been asked for
         total.lacking += _first_unlisted(array)
     total.lacking = sorted(set(total.lacking))[:MOST_NAMED]
@@ -148,34 +162,56 @@ class _Checking:
         keys = list(map(array.key, batch))
         fetched = list(zip(batch, keys, _fetch(array.place, keys, found.damaged), strict=True))
 
+        absent: list[int] = []
+
         def check(some: list[tuple[Coordinates, str, Bytes | None]]) -> None:
             for at, key, data in some:
                 if data is None:
                     found.lacking.append(at)
-                elif key not in found.damaged:
-                    self._check(at, key, data, found)
+                elif key not in found.damaged and (count := self._check(at, key, data, found.damaged)):
+                    absent.append(count)
+                    found.lacking.append(at)
 
         in_batches(check, fetched, array.layout().key_bytes)
+        found.absent_in_shards = sum(absent)
         found.stored = sum(data is not None for _, _, data in fetched)
         return found
 
-    def _check(self, at: Coordinates, key: str, data: Bytes, found: _Found) -> None:
+    def _check(self, at: Coordinates, key: str, data: Bytes, damaged: dict[str, str]) -> int:
+        """Note any damage, and return how many chunks the key lacks if it is a shard."""
         layout = self._array.layout(at)
         try:
             if layout.shard is None:
                 layout.chain.decode(data)
-                return
-            pieces = layout.shard.split(data)
+            elif problem := _among_chunks(layout, layout.shard.split(data)):
+                damaged[key] = problem
+                return 0
+            extent = (
+                layout.key_shape if self._array.edges is None else tuple(map(len, self._array.region(at)))
+            )
+            return _absent_chunks(layout.key_chain, data, extent)
         except CorruptDataError as error:
-            found.damaged[key] = str(error)
-            return
-        if problem := _among_chunks(layout, pieces):
-            found.damaged[key] = problem
-        if len(pieces) < layout.shard.count and self._array.edges is not None:
-            extent = [len(axis) for axis in self._array.region(at)]
-            is_inside = layout.chunk_extents(extent, np.arange(layout.shard.count)).all(axis=1)
-            if is_inside.sum() > is_inside[list(pieces)].sum():
-                found.lacking.append(at)
+            damaged[key] = str(error)
+            return 0
+
+
+def _absent_chunks(chain: Chain, data: Bytes, extent: tuple[int, ...]) -> int:
+    """Count the chunks within `extent` that a shard lacks, even if codecs wrap it or it holds shards."""
+    if not isinstance(shard := chain.serializer.step, Shard):
+        return 0
+    for link in chain.filters:
+        if isinstance(link.step, Transpose):
+            extent = tuple(extent[axis] for axis in link.step.order)
+    if len(extent) != len(shard.grid):  # a filter has reshaped it, so any chunk may hold part of the array
+        extent = chain.serializer.spec.shape
+    stored = shard.stored(chain.serializer_bytes(data))
+    extents = shard.chunk_extents(extent, np.arange(shard.count))
+    is_inside, is_stored = extents.all(axis=1), stored.places[:, 0] != ABSENT
+    count = int(np.count_nonzero(is_inside & ~is_stored))
+    if isinstance(shard.inner.serializer.step, Shard):
+        for number in np.flatnonzero(is_inside & is_stored).tolist():
+            count += _absent_chunks(shard.inner, stored.piece(number) or b"", tuple(extents[number].tolist()))
+    return count
 
 
 def _fetch(place: Place, keys: list[str], damaged: dict[str, str]) -> list[Bytes | None]:

@@ -37,7 +37,8 @@ def is_plainly_small(values: list[Any]) -> bool:
     nbytes = 0
     for value in values:  # which grows, by what containers hold
         kind = type(value)
-        if kind in _ARRAYS and not value.dtype.hasobject and value.dtype.isnative:
+        # From Python 3.14 the pipe uses pickle protocol 5, which keeps a read-only array so.
+        if kind in _ARRAYS and not value.dtype.hasobject and value.dtype.isnative and value.flags.writeable:
             nbytes += value.nbytes
         elif kind is str or kind is bytes:
             nbytes += len(value)

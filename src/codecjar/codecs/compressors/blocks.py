@@ -109,6 +109,10 @@ class Blosc(
         fits = not spec.dtype.hasobject and 1 <= spec.dtype.itemsize <= 255
         return replace(self, typesize=spec.dtype.itemsize if fits else 1)
 
+    def working_memory(self, spec: ArraySpec, *, encoding: bool) -> int:
+        is_thorough = encoding and self.cname == "zstd" and self.clevel >= 7
+        return 18 * min(spec.nbytes, max(self.blocksize, 1 << 20)) if is_thorough else 0
+
     def check_spec(self, spec: ArraySpec) -> None:
         if self.cname not in blosc.list_compressors():
             message = f"Blosc: this numcodecs was built without {self.cname}. Use another build or cname"

@@ -14,6 +14,8 @@ from codecjar.spec import ArraySpec, Bytes
 _XZ, _ALONE, _RAW = 1, 2, 3
 _EXTREME = 1 << 31
 _PRESETS = (None, *range(10), *range(_EXTREME, _EXTREME + 10))
+_DICTIONARY_SIZES = [1 << bits for bits in (18, 20, 21, 22, 22, 23, 23, 24, 25, 26)]
+"""By LZMA's preset."""
 
 
 class BZ2(
@@ -46,6 +48,9 @@ class BZ2(
     def propose(cls, goal: Goal) -> Iterator[Self]:
         if not goal.before:
             yield cls(9)
+
+    def working_memory(self, spec: ArraySpec, *, encoding: bool) -> int:
+        return (self.level << 20) + spec.nbytes
 
     def encode_chunk(self, data: Bytes, spec: ArraySpec) -> Bytes:
         result: Bytes = library("bz2").compress(data, self.level)
@@ -110,6 +115,12 @@ class LZMA(
         if self.filters is not None and self.format != _RAW:
             message = "LZMA: stock zarr reads filters only in the raw format. Pass format=lzma.FORMAT_RAW"
             raise ConfigError(message, codec=self._title)
+
+    def working_memory(self, spec: ArraySpec, *, encoding: bool) -> int:
+        sizes = [each["dict_size"] for each in self.filters or () if "dict_size" in each]
+        dictionary = max(sizes, default=_DICTIONARY_SIZES[(6 if self.preset is None else self.preset) & 0xF])
+        used = min(dictionary, spec.nbytes)
+        return 2 * dictionary + 11 * used if encoding else used + spec.nbytes
 
     def encode_chunk(self, data: Bytes, spec: ArraySpec) -> Bytes:
         result: Bytes = library("lzma").compress(data, self.format, self.check, self.preset, self.filters)

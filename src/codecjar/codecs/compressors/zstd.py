@@ -71,6 +71,14 @@ class Zstd(
         elif goal.spec.dtype.itemsize == 1:  # anything wider is better shuffled first
             yield from [cls(5)] if goal.has_lossy_before else [cls(1), cls(9)]
 
+    def working_memory(self, spec: ArraySpec, *, encoding: bool) -> int:
+        if not encoding:
+            return 0
+        settings = library(_ZSTANDARD).ZstdCompressionParameters.from_level(
+            self.level, source_size=spec.nbytes
+        )
+        return int(settings.estimated_compression_context_size())
+
     def encode_chunk(self, data: Bytes, spec: ArraySpec) -> Bytes:
         if len(data) > _LARGEST_BLOCK:
             return bytes(zstd.compress(data, self.level, self.checksum))

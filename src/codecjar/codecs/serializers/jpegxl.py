@@ -89,6 +89,9 @@ class JpegXL(
     def largest_encoded_size(self, spec: ArraySpec) -> int:
         return 4 * spec.nbytes + 16 * spec.size + (1 << 20)  # every image of a stack has its own tables
 
+    def working_memory(self, spec: ArraySpec, *, encoding: bool) -> int:
+        return (42 if encoding else 10) * spec.size
+
     def encode_chunk(self, data: Array, spec: ArraySpec) -> Bytes:
         if data.size == 0:  # there is no such image
             return b""

@@ -81,6 +81,9 @@ class PCodec(
     def largest_encoded_size(self, spec: ArraySpec) -> int:
         return 2 * spec.nbytes + 256 * (spec.size // self.equal_pages_up_to) + (1 << 20)
 
+    def working_memory(self, spec: ArraySpec, *, encoding: bool) -> int:
+        return (6 << 20) + spec.nbytes if encoding else 0
+
     def encode_chunk(self, data: Array, spec: ArraySpec) -> Bytes:
         pcodec = self._traits.library()
         if self.delta_encoding_order is None:

@@ -23,6 +23,9 @@ _MODES = {1: "bpp", 2: "psnr", 3: "pwe"}
 _OVERREAD = 64
 """The library reads a little past the end of a slice's stream."""
 
+_LONGEST_CUT = streams.LONGEST_PART * 2 // 3
+"""The last part along an axis also takes a remainder of up to half a part."""
+
 _INSTEAD = (
     "use ScaleOffset, CastValue with a code for it in scalar_map, AxisDelta and PCodec instead, as "
     "cj.suggest gives for such data"
@@ -124,6 +127,9 @@ class SPERR(
     def largest_encoded_size(self, spec: ArraySpec) -> int:
         return 64 * spec.size + (1 << 16)
 
+    def working_memory(self, spec: ArraySpec, *, encoding: bool) -> int:
+        return (72 if encoding else 52) * spec.size
+
     # Encoding
 
     def encode_chunk(self, data: Array, spec: ArraySpec) -> Bytes:
@@ -132,7 +138,7 @@ class SPERR(
         values = _native(data).reshape(_stream_shape(data.shape))
         if (fill := special_fill(spec)) is not None and (cells := values == fill).any():
             raise_loss(self, values, cells, f"(the fill value) exactly: write whole chunks, or {_INSTEAD}")
-        stream = self._encode(values, self._settings.get("chunks") if values.ndim == 3 else None)
+        stream = self._encode(values, _part_shape(values.shape, self._settings.get("chunks")))
         is_bare = values.ndim == 2 and not self._settings.get("header", True)
         return stream[streams.SLICE_HEADER_BYTES :] if is_bare else stream
 
@@ -186,7 +192,7 @@ class SPERR(
             except (imagecodecs.SperrError, ValueError) as error:
                 raise ConfigError(f"{self!r} cannot encode: {error}", codec=self._title) from error
         wrong = np.ones(values.shape, bool)
-        for tolerance in _tolerances(values, low, high, self.max_error):
+        for tolerance in _tolerances(values, low, high, self.max_error, has_parts=part_shape is not None):
             stream = compress(tolerance, "pwe")
             decoded = self._decode(stream, values.shape, values.dtype)
             if _is_within(values, decoded, self.max_error):
@@ -245,7 +251,18 @@ def _stream_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
     return (1,) * (2 - len(lengths)) + lengths
 
 
-def _tolerances(values: Array, low: float, high: float, bound: float) -> Iterator[float]:
+def _part_shape(shape: tuple[int, ...], given: Any) -> tuple[int, ...] | None:
+    """Return the parts to cut a volume into, if any. The library keeps positions within one in 16 bits."""
+    if len(shape) == 2 or (given is None and max(shape) <= streams.LONGEST_PART):
+        return None
+    edges = np.broadcast_to(shape if given is None else given, 3).tolist()
+    return tuple(
+        edge if n <= streams.LONGEST_PART else min(edge, _LONGEST_CUT)
+        for edge, n in zip(edges, shape, strict=True)
+    )
+
+
+def _tolerances(values: Array, low: float, high: float, bound: float, *, has_parts: bool) -> Iterator[float]:
     """Yield what to ask of the library. It keeps that in float64, and its result is then rounded."""
     rounding = float(np.spacing(values.dtype.type(min(max(-low, high) + bound, 1e38)))) / 2
     rounding = max(rounding, float(np.finfo(values.dtype).eps) * max(-low, high) / 4)
@@ -255,7 +272,9 @@ def _tolerances(values: Array, low: float, high: float, bound: float) -> Iterato
         first = max(first, float(np.spacing(np.abs(values).min())) / 4)
     # With a finer step its coefficients might not fit 64 bits, and it would crash.
     spread = high - low + max(-low, high) * 2.0**-36
-    finest = max(spread * max(2.0**-52, math.sqrt(values.size) * 2.0**-59), 1e-290)
+    # It also crashes on a part of two values, if the step is near the last bits of their difference.
+    least_share = 2.0**-48 if values.size == 2 or has_parts else 2.0**-52
+    finest = max(spread * max(least_share, math.sqrt(values.size) * 2.0**-59), 1e-290)
     yield from dict.fromkeys(max(min(first, 1e150) * share, finest) for share in (1, 0.9, 0.4))
 
 
@@ -284,7 +303,7 @@ def _longest_part(gaps: Array, axis: int) -> int:
     slices = np.moveaxis(gaps, axis, 0).reshape(gaps.shape[axis], -1)
     borders = (np.flatnonzero((slices[1:] != slices[:-1]).any(axis=1)) + 1).tolist()
     if not borders:
-        return min(len(slices), streams.LONGEST_PART)
+        return len(slices) if len(slices) <= streams.LONGEST_PART else _LONGEST_CUT
     common = math.gcd(*borders)
-    edges = (edge for edge in range(min(common, streams.LONGEST_PART), 0, -1) if common % edge == 0)
+    edges = (edge for edge in range(min(common, _LONGEST_CUT), 0, -1) if common % edge == 0)
     return next(edge for edge in edges if borders[-1] in streams.part_starts(len(slices), edge))

@@ -1,0 +1,200 @@
+"""Nothing that is assigned changes its meaning, and no element that was never written shows a value."""
+
+import asyncio
+import os
+
+import dask.array as da
+import numpy as np
+import pytest
+import zarr
+from hypothesis import given
+from hypothesis import strategies as st
+
+import codecjar as cj
+
+from support import bytes_of, contents, field, zarr_arguments
+
+MASK = [False, True, False]
+
+
+def masked(dtype, values=(1, 2, 3)):
+    return np.ma.masked_array(np.array(values).astype(dtype), MASK)
+
+
+def assign(way, array, values):
+    if way == "append":
+        array.resize(0)
+        array.append(values)
+    elif way == "async":
+        asyncio.run(array.async_array.setitem(..., values))
+    elif way == "points":
+        array.vindex[[0, 1, 2]] = values
+    elif way == "enabled":
+        with cj.enable():
+            zarr.open_array(array.store)[...] = values
+    elif way == "one by one":
+        for index, value in enumerate(values):
+            array[index] = value
+    else:
+        array[...] = {"dask": da.from_array, "list": list, "slice": np.ma.asarray}[way](values)
+
+
+@pytest.mark.parametrize(
+    "way", ["slice", "points", "append", "async", "enabled", "one by one", "dask", "list"]
+)
+@pytest.mark.parametrize(
+    ("dtype", "attributes", "expected"),
+    [
+        ("f4", {}, [1, np.nan, 3]),
+        ("f4", {"missing_value": -999}, [1, -999, 3]),
+        ("i2", {"_FillValue": -1, "missing_value": -2}, [1, -1, 3]),
+        ("i2", {}, None),
+    ],
+)
+def test_masked_elements_become_the_missing_value(way, dtype, attributes, expected):
+    array = cj.create_array(store := {}, shape=3, dtype=dtype, attributes=attributes)
+    if expected is None:
+        with pytest.raises(cj.DataLossError, match="no missing value"):
+            assign(way, array, masked("i4"))
+    else:
+        assign(way, array, masked("i4"))
+        np.testing.assert_array_equal(zarr.open_array(store)[...], expected)
+
+
+@pytest.mark.parametrize(
+    ("data", "options", "expected", "attributes"),
+    [
+        (masked("f8"), {}, [1, np.nan, 3], {}),
+        (masked("M8[s]"), {}, np.array([1, "NaT", 3], "M8[s]"), {}),
+        (masked("i4"), {}, [1, 999999, 3], {"_FillValue": 999999}),
+        (masked("i4"), {"fill_value": -1}, [1, -1, 3], {"_FillValue": -1}),
+        (masked("u1", [63, 2, 255]), {}, [63, 0, 255], {"_FillValue": 0}),
+        (masked("U1"), {"attributes": {"missing_value": ""}}, ["1", "", "3"], {"missing_value": ""}),
+        (np.ma.masked_array([True, False], [False, False]), {}, [True, False], {}),
+    ],
+)
+def test_create_array_keeps_a_mask(data, options, expected, attributes):
+    cj.create_array(store := {}, data=data, **options)
+    np.testing.assert_array_equal(zarr.open_array(store)[...], expected)
+    assert dict(zarr.open_array(store).attrs) == attributes
+
+
+def test_a_mask_that_cannot_be_kept_is_refused_before_the_store_is_touched():
+    for data, options in (masked("?"), {}), (masked("i2"), {"attributes": {"_FillValue": 3}}):
+        with pytest.raises(cj.DataLossError):
+            cj.create_array(store := {}, data=data, **options)
+        assert not store
+
+
+def test_a_group_keeps_a_mask_too():
+    cj.open_group(store := {})["a"] = masked("f4")
+    np.testing.assert_array_equal(zarr.open_array(store, path="a")[...], [1, np.nan, 3])
+
+
+def test_an_empty_mask_is_plain_data():
+    plain = np.ma.masked_array([999999, 2], [False, False])
+    cj.convert(plain, store := {})
+    assert (zarr.open_array(store)[...].tolist(), dict(zarr.open_array(store).attrs)) == ([999999, 2], {})
+    serde = cj.ArraySerde(plain.dtype)
+    assert serde.retrieve(serde.dumps(plain), 0)[0].tolist() == [999999, 2]
+
+
+@pytest.mark.parametrize("dtype", ["f8", "?", "T", "U9"])
+def test_no_value_is_not_a_value(dtype):
+    array = cj.create_array(store := {}, data=np.ones(3, dtype))
+    before = bytes_of(store)
+    calls = [
+        lambda: array.set_basic_selection(slice(2)),
+        lambda: array.set_orthogonal_selection([0]),
+        lambda: array.set_mask_selection(mask=np.ones(3, bool)),
+        lambda: array.__setitem__(0, None),
+        lambda: array.__setitem__(0, {"a": 1}),
+        lambda: array.__setitem__(..., [object()] * 3),
+        lambda: array.append(None),
+    ]
+    for call in calls:
+        with pytest.raises(TypeError):
+            call()
+    assert bytes_of(store) == before
+
+
+CODECS = [
+    [cj.SPERR(0.01)],
+    [cj.ZFPY(tolerance=0.5)],
+    [cj.Delta()],
+    [cj.BitRound(7), cj.SPERR(1.5)],
+    [cj.Quantize(0), cj.SPERR(0.6)],
+    [cj.Quantize(0), cj.ZFPY(tolerance=4)],
+    [cj.AsType("f4"), cj.BitRound(9), cj.ZFPY(tolerance=1)],
+    [cj.BitRound(9), cj.Quantize(0)],
+    [cj.FixedScaleOffset(0, 4), cj.ZFPY(tolerance=2)],
+]
+
+
+@given(
+    codecs=st.sampled_from(CODECS),
+    fill=st.sampled_from([0, np.nan, -9999]),
+    shards=st.sampled_from([None, (16, 8)]),
+    steps=st.lists(
+        st.tuples(st.sampled_from(["write", "grow"]), st.integers(0, 9), st.integers(0, 9)), max_size=3
+    ),
+)
+def test_writing_or_growing_moves_nothing_else_or_raises(codecs, fill, shards, steps):
+    data = np.round(field((12, 10), "f8") * 64) / 64
+    options = {"chunks": (8, 8), "shards": shards, "fill_value": fill} | zarr_arguments(*codecs)
+    array = cj.create_array({}, data=data, **options)
+    for action, row, column in steps:
+        expected = array[...]
+        try:
+            if action == "write":
+                array[row, column] = 281
+                expected[row, column] = array[row, column]
+            else:
+                array.resize((array.shape[0] + row, array.shape[1] + column))
+                expected = np.pad(expected, [(0, row), (0, column)], constant_values=fill)
+        except cj.DataLossError:
+            pass
+        np.testing.assert_array_equal(cj.open_array(array.store)[...], expected)
+
+
+def test_what_can_be_mended_is_not_refused():
+    data = field((12, 10), "f8")
+    array = cj.create_array(
+        {}, data=data, chunks=(8, 8), **zarr_arguments(cj.Quantize(0), cj.ZFPY(tolerance=4))
+    )
+    expected = np.pad(array[...], [(0, 3), (0, 3)])
+    array.resize((15, 13))
+    array[0, 0] = expected[0, 0] = 280.125
+    np.testing.assert_array_equal(zarr.open_array(array.store)[...], expected)
+
+
+def test_a_resize_that_would_invent_values_says_so():
+    array = cj.create_array({}, data=np.arange(5.0), chunks=(4,), fill_value=np.nan, filters=[cj.Delta()])
+    with pytest.raises(cj.DataLossError, match=r"cannot grow.*c/1"):
+        array.resize(6)
+    assert array.append([5, 6]) == zarr.open_array(array.store).shape == (7,)
+
+
+def test_a_chunk_is_replaced_by_a_rename(tmp_path, monkeypatch):
+    array = cj.create_array(tmp_path, data=np.ones(300), chunks=(1,))
+    renamed, replace = [], os.replace
+    monkeypatch.setattr(os, "replace", lambda old, new: (renamed.append(new), replace(old, new)))
+    array[...] = 2
+    assert len(set(renamed)) == 300 == len(contents(tmp_path)) - 1
+    assert (zarr.open_array(tmp_path)[...] == 2).all()
+
+
+@pytest.mark.parametrize("length", [2**63, 2**70])
+def test_a_length_that_numpy_cannot_index(length):
+    with pytest.raises(cj.ConfigError, match=r"2\*\*63"):
+        cj.create_array(store := {}, shape=(length, 2), chunks=(9, 2), dtype="f4")
+    assert not store
+    with pytest.raises(cj.ConfigError, match=r"2\*\*63"):
+        cj.create_array(store, shape=9, dtype="f4").resize(length)
+    text = store["zarr.json"].to_bytes().replace(b"9", str(length).encode(), 1)
+    store["zarr.json"] = type(store["zarr.json"]).from_bytes(text)
+    assert "2**63" in cj.info(store)[""].problem
+    assert "2**63" in cj.verify(store).unreadable[""]
+    for call in lambda: cj.open_array(store), lambda: cj.convert(store, {}), lambda: cj.compare(store, store):
+        with pytest.raises(cj.ConfigError, match=r"2\*\*63"):
+            call()

@@ -1,0 +1,94 @@
+"""S3's directory cache, folder markers and endpoints."""
+
+import boto3
+import numpy as np
+import pytest
+import zarr
+
+import codecjar as cj
+
+from stores import fsspec_store, obstore_store, s3_options, s3_server
+from support import bytes_of
+
+VALUES = np.arange(1.0, 401).reshape(20, 20)
+
+
+@pytest.fixture
+def upload(s3, tmp_path):
+    """Puts keys in the bucket as another process would, past s3fs."""
+    credentials = {"aws_access_key_id": "test", "aws_secret_access_key": "test", "region_name": "us-east-1"}
+    client = boto3.client("s3", endpoint_url=s3, **credentials)
+
+    def put(items):
+        for key, data in items.items():
+            client.put_object(Bucket="bucket", Key=f"{tmp_path.name}/{key}", Body=data)
+
+    yield put
+    client.close()
+
+
+LISTINGS = {
+    "info": lambda url, options: cj.info(url, **options),
+    "verify": lambda url, options: cj.verify(url, **options),
+    "convert": lambda url, options: cj.convert(url, {}, **options),
+    "members": lambda url, options: cj.open_group(url, **options).members(),
+    "zarr's own": lambda url, options: [
+        array.nbytes_stored() for array in zarr.open(url, **options).array_values()
+    ],
+}
+
+
+@pytest.mark.parametrize("lister", LISTINGS)
+def test_no_listing_is_trusted_or_left_behind(lister, s3, upload, tmp_path):
+    root = zarr.create_group(whole := {})
+    root.create_array("a", data=VALUES, chunks=(10, 10))
+    root.create_array("b", data=VALUES)
+    late = {key: data for key, data in bytes_of(whole).items() if key == "a/c/1/1" or key.startswith("b/")}
+    url, options = f"s3://bucket/{tmp_path.name}", {"storage_options": s3_options(s3)}
+    upload({key: data for key, data in bytes_of(whole).items() if key not in late})
+    handle = cj.open_array(f"{url}/a", **options)
+    LISTINGS[lister](url, options)
+    upload(late)
+    if lister != "zarr's own":
+        np.testing.assert_array_equal(zarr.open_array(f"{url}/a", **options)[...], VALUES)
+        handle[19, 19] = 400
+    np.testing.assert_array_equal(cj.open_array(f"{url}/b", **options)[...], VALUES)
+    np.testing.assert_array_equal(handle[...], VALUES)
+    np.testing.assert_array_equal(zarr.open_array(obstore_store(s3, f"{tmp_path.name}/a"))[...], VALUES)
+
+
+def test_a_partial_write_does_not_trust_anothers_listing(s3, upload, tmp_path):
+    zarr.create_array(whole := {}, data=VALUES, chunks=(10, 10))
+    upload({key: data for key, data in bytes_of(whole).items() if key != "c/1/1"})
+    handle = cj.open_array(store := fsspec_store(s3, tmp_path.name))
+    assert zarr.open_array(store).nchunks_initialized == 3
+    upload(bytes_of(whole))
+    handle[19, 19] = 400
+    np.testing.assert_array_equal(zarr.open_array(obstore_store(s3, tmp_path.name))[...], VALUES)
+
+
+@pytest.mark.parametrize("make_store", [fsspec_store, obstore_store])
+def test_an_empty_folder_key_is_not_data(make_store, s3, upload, tmp_path):
+    upload(dict.fromkeys(["", "a/", "a/c/", "old_$folder$"], b""))
+    zarr.create_group(source := {}).create_array("a", data=VALUES)
+    store = make_store(s3, tmp_path.name)
+    cj.convert(source, store)
+    np.testing.assert_array_equal(zarr.open_array(store, path="a")[...], VALUES)
+    report = cj.verify(store)
+    assert (report.ok, report.stray_keys, list(cj.info(store))) == (True, {}, ["a"])
+    copied = cj.convert(store, {})
+    assert (copied.copied_files, copied.skipped_files) == ((), {})
+
+
+@pytest.mark.slow
+def test_one_path_at_two_endpoints_is_no_overlap(s3, tmp_path):
+    cj.create_array(source := fsspec_store(s3, tmp_path.name), data=VALUES)
+    for same in (
+        obstore_store(s3, tmp_path.name),
+        fsspec_store(s3.replace("127.0.0.1", "localhost"), tmp_path.name),
+    ):
+        with pytest.raises(cj.ConfigError, match="overlaps"):
+            cj.convert(source, same)
+    with s3_server() as other:
+        cj.convert(source, target := fsspec_store(other, tmp_path.name))
+        np.testing.assert_array_equal(zarr.open_array(target)[...], VALUES)
