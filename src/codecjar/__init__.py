@@ -30,7 +30,9 @@ if TYPE_CHECKING:
     from codecjar.codecs.serializers.pcodec import PCodec
     from codecjar.codecs.serializers.sperr import SPERR
     from codecjar.codecs.serializers.zfp import ZFPY
-    from codecjar.engine.zarr_pipeline import ZarrPipeline, enable
+    from codecjar.codecs.traits import Goal
+    from codecjar.engine.enabling import enable
+    from codecjar.engine.zarr_pipeline import ZarrPipeline
     from codecjar.errors import (
         CodecError,
         ConfigError,
@@ -47,7 +49,7 @@ if TYPE_CHECKING:
     from codecjar.interop.tree import write_tree
     from codecjar.interop.zarr_arguments import zarr_kwargs
     from codecjar.pipeline.value import Pipeline
-    from codecjar.spec import ArraySpec
+    from codecjar.spec import ArraySpec, BytesLike
     from codecjar.tools.choosing import suggest_all
     from codecjar.tools.compare import ArrayComparison, Comparison, compare
     from codecjar.tools.convert import convert
@@ -87,6 +89,7 @@ __all__ = [
     "BitRound",
     "Blosc",
     "BytesBytesCodec",
+    "BytesLike",
     "CastValue",
     "Codec",
     "CodecError",
@@ -98,6 +101,7 @@ __all__ = [
     "FixedScaleOffset",
     "Fletcher32",
     "GZip",
+    "Goal",
     "JenkinsLookup3",
     "JpegXL",
     "MissingDependencyError",
@@ -145,9 +149,11 @@ _MODULES = {
     "codecs.base": "Codec",
     "codecs.flavours": "as_codec",
     "codecs.roles": "ArrayArrayCodec ArrayBytesCodec BytesBytesCodec",
+    "codecs.traits": "Goal",
     "handles.many": "read_many",
     "handles.opening": "create_array open_array open_group",
-    "engine.zarr_pipeline": "ZarrPipeline enable",
+    "engine.enabling": "enable",
+    "engine.zarr_pipeline": "ZarrPipeline",
     "errors": "CodecError ConfigError CorruptDataError DataLossError MissingDependencyError",
     "interop.encodings": "convert_encoding",
     "interop.hdf5": "hdf5_kwargs",
@@ -156,7 +162,7 @@ _MODULES = {
     "interop.tree": "write_tree",
     "interop.zarr_arguments": "zarr_kwargs",
     "pipeline.value": "Pipeline",
-    "spec": "ArraySpec",
+    "spec": "ArraySpec BytesLike",
     "tools.convert": "convert",
     "tools.choosing": "suggest_all",
     "tools.compare": "ArrayComparison Comparison compare",

@@ -16,7 +16,7 @@ from codecjar._cached import cached_property
 from codecjar.errors import ConfigError
 
 Array: TypeAlias = NDArray[Any]
-Bytes: TypeAlias = bytes | bytearray | memoryview
+BytesLike: TypeAlias = bytes | bytearray | memoryview
 """Flat bytes: `len` counts them."""
 
 _FIRST_EXTENSION = 256

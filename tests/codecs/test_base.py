@@ -100,3 +100,30 @@ def test_a_codec_defined_in_main_travels_by_cloudpickle(tmp_path):
         printed
         == "Pipeline([Mine(step=5)]) {'codecs': [{'name': 'mine', 'configuration': {'step': 5}}]} [6, 6]\n"
     )
+
+
+def test_a_subclass_stays_out_of_suggest_unless_it_proposes_itself():
+    printed = run_python("""
+        from dataclasses import KW_ONLY
+        import numpy as np, codecjar as cj
+
+        class Keyed(cj.Zstd, codec_name="example.keyed"):
+            _: KW_ONLY
+            key_id: str
+
+        class Differences(cj.AxisDelta, codec_name="example.differences"):
+            _: KW_ONLY
+            key_id: str
+
+        class Proposing(cj.Zstd, codec_name="example.proposing"):
+            @classmethod
+            def propose(cls, goal):
+                print("asked", cls.__name__)
+                return ()
+
+        class Child(Proposing, codec_name="example.child"):
+            pass
+
+        assert cj.suggest(np.arange(900, dtype="i4").reshape(30, 30))
+    """)
+    assert set(printed.splitlines()) == {"asked Proposing"}

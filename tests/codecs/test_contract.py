@@ -169,3 +169,14 @@ def test_gzip_has_no_clock(monkeypatch):
     monkeypatch.setattr(time, "time", lambda: 5e8)
     assert bytes(cj.Pipeline(cj.GZip()).encode(np.arange(9))) == first
     assert first[4:8] == bytes(4)
+
+
+@pytest.mark.parametrize("codec", CODECS, ids=name_of)
+def test_equal_codecs_store_equal_metadata(codec):
+    traits, config = codec._traits, codec.to_dict()["configuration"]
+    for name in traits.stored_as, *traits.also_read_as:
+        read = cj.as_codec({"name": name, "configuration": config})
+        assert (read == codec) == (read.to_dict() == codec.to_dict())
+        assert (read == codec) == (repr(read) == repr(codec))
+        for twin in dataclasses.replace(read), pickle.loads(pickle.dumps(read)), eval(repr(read), vars(cj)):
+            assert (twin, twin.to_dict()) == (read, read.to_dict())

@@ -1,5 +1,6 @@
 """The insides of zarr's arrays and stores."""
 
+import copy
 from collections.abc import Callable
 from typing import Any
 
@@ -52,7 +53,14 @@ def fills_missing_chunks(config: Any) -> bool:
 
 def memory_of(store: Any) -> Any:
     """Return the mapping behind a `MemoryStore`."""
-    return getattr(store, "_store_dict", None)
+    return store._store_dict
+
+
+def with_memory(store: Any, mapping: object) -> Any:
+    """Return a copy of a `MemoryStore` with another mapping behind it."""
+    twin = copy.copy(store)
+    twin._store_dict = mapping
+    return twin
 
 
 def is_open(store: Any) -> bool:
@@ -102,9 +110,13 @@ def as_shape(given: Any) -> tuple[int, ...]:
     return tuple(map(int, parse_shapelike(given)))
 
 
+def wrapped_store(wrapper: WrapperStore[Any]) -> Any:
+    return wrapper._store
+
+
 def unwrapped(store: Any) -> Any:
     while isinstance(store, WrapperStore):
-        store = store._store
+        store = wrapped_store(store)
     return store
 
 

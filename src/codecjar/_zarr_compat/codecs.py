@@ -8,7 +8,7 @@ from typing import Any
 import numcodecs.errors
 import zarr.errors
 from zarr.abc.codec import ArrayArrayCodec
-from zarr.codecs import BytesCodec, ShardingCodec
+from zarr.codecs import BloscCodec, BytesCodec, ShardingCodec
 from zarr.core.array_spec import ArraySpec as ZarrSpec
 from zarr.core.metadata import ArrayV3Metadata
 from zarr.dtype import Int8, Int16
@@ -28,9 +28,20 @@ def enum_text(value: Any) -> Any:
 def codec_metadata(codec: Any) -> dict[str, Any]:
     """Return the metadata of one of zarr's codecs, without the placeholders of an unused one."""
     metadata: dict[str, Any] = codec.to_dict()
-    for name in getattr(codec, "_tunable_attrs", ()):
-        metadata["configuration"][name] = {"typesize": None, "shuffle": -1}[name]
+    if isinstance(codec, BloscCodec):
+        for name in codec._tunable_attrs:
+            metadata["configuration"][name] = {"typesize": None, "shuffle": -1}[name]
     return metadata
+
+
+def blocks_as_well(codec: Any, verb: str) -> bool:
+    """Say whether a codec has a blocking `encode` or `decode` that no subclass's async one has superseded."""
+    for cls in type(codec).__mro__:
+        if f"_{verb}_sync" in vars(cls):
+            return bool(getattr(codec, "_sync_capable", True))  # zarr documents this default
+        if f"_{verb}_single" in vars(cls) or verb in vars(cls):
+            break
+    return False
 
 
 def numcodecs_config(codec: Any) -> dict[str, Any]:

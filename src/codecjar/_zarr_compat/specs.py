@@ -4,13 +4,14 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from zarr.abc.buffer import Buffer, NDBuffer
+from zarr.buffer import cpu, default_buffer_prototype
 from zarr.core.array_spec import ArrayConfig
 from zarr.core.array_spec import ArraySpec as ZarrSpec
-from zarr.core.buffer import Buffer, NDBuffer, cpu, default_buffer_prototype
 from zarr.dtype import VariableLengthBytes, parse_dtype
 
 from codecjar.errors import ConfigError
-from codecjar.spec import Array, ArraySpec, Bytes, little_endian
+from codecjar.spec import Array, ArraySpec, BytesLike, little_endian
 
 PROTOTYPE = cpu.buffer_prototype
 MISREAD_TRANSPOSE = (
@@ -18,7 +19,7 @@ MISREAD_TRANSPOSE = (
 )
 
 
-def to_buffer(data: Bytes) -> Buffer:
+def to_buffer(data: BytesLike) -> Buffer:
     return cpu.Buffer(np.frombuffer(data, np.uint8))
 
 

@@ -56,6 +56,7 @@ class Codec:
             cls._traits = dataclasses.replace(cls._traits, **_not_inherited(cls, codec_name) | declared)
             if codec_name is not None:
                 cls.codec_name = codec_name
+            _drop_inherited_proposals(cls)
         if registry.is_built_in(cls):
             cls.__module__ = "codecjar"
         if "codec_name" in vars(cls) and cls._traits.stored_as is not None:
@@ -248,6 +249,15 @@ def _not_inherited(cls: type, codec_name: str | None) -> dict[str, Any]:
     if "encode_chunk" in vars(cls) and not registry.is_built_in(cls):
         fresh["overhead"] = None
     return fresh
+
+
+def _drop_inherited_proposals(cls: type) -> None:
+    """Keep a subclass of a named codec out of `suggest`. Its parent cannot know how to construct it."""
+    parents = [parent for parent in cls.__mro__[1:] if "codec_name" in vars(parent)]
+    for hook in "propose", "refinements":
+        defined_in = next(base for base in cls.__mro__ if hook in vars(base))
+        if any(issubclass(parent, defined_in) for parent in parents):
+            setattr(cls, hook, vars(Codec)[hook])
 
 
 def _built_tolerantly(build: Callable[..., T], config: dict[str, Any], optional: Iterable[str]) -> T:

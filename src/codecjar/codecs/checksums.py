@@ -14,7 +14,7 @@ from codecjar.codecs.compressors.deflate import DEFLATE
 from codecjar.codecs.roles import BytesBytesCodec
 from codecjar.codecs.traits import ANY_ZARR, ZARR_PYTHON
 from codecjar.errors import ConfigError
-from codecjar.spec import ArraySpec, Bytes
+from codecjar.spec import ArraySpec, BytesLike
 
 CRC32C_LIBRARY = "crc32c>=2.7"
 _CRC32C_RESIDUE = 0x48674BC7
@@ -26,14 +26,16 @@ class Checksum(BytesBytesCodec, overhead=4, finds_damage=True, decodes_as_is=Tru
 
     _leads = False
 
-    def _checksum(self, data: Bytes) -> int:
+    def _checksum(self, data: BytesLike) -> int:
         raise NotImplementedError
 
-    def encode_chunk(self, data: Bytes, spec: ArraySpec) -> Bytes:
+    def encode_chunk(self, data: BytesLike, spec: ArraySpec) -> BytesLike:
         checksum = self._checksum(data).to_bytes(4, "little")
         return b"".join((checksum, data) if self._leads else (data, checksum))
 
-    def decode_chunk(self, data: Bytes, spec: ArraySpec, *, limit: int, out: Bytes | None = None) -> Bytes:
+    def decode_chunk(
+        self, data: BytesLike, spec: ArraySpec, *, limit: int, out: BytesLike | None = None
+    ) -> BytesLike:
         view = _framed(data, limit)
         payload, stored = (view[4:], view[:4]) if self._leads else (view[:-4], view[-4:])
         computed, expected = self._checksum(payload), int.from_bytes(stored, "little")
@@ -42,7 +44,7 @@ class Checksum(BytesBytesCodec, overhead=4, finds_damage=True, decodes_as_is=Tru
         return payload
 
 
-def _framed(data: Bytes, limit: int) -> memoryview:
+def _framed(data: BytesLike, limit: int) -> memoryview:
     if len(data) < 4:
         raise ValueError(f"{len(data)} bytes cannot hold a checksum")
     if len(data) - 4 > limit:
@@ -76,7 +78,7 @@ class CRC32(
         location: `"start"` (the default) or `"end"`.
     """
 
-    def _checksum(self, data: Bytes) -> int:
+    def _checksum(self, data: BytesLike) -> int:
         return int(library(DEFLATE).crc32(data))
 
 
@@ -94,7 +96,7 @@ class Adler32(
         location: `"start"` (the default) or `"end"`.
     """
 
-    def _checksum(self, data: Bytes) -> int:
+    def _checksum(self, data: BytesLike) -> int:
         return int(library(DEFLATE).adler32(data))
 
 
@@ -115,7 +117,7 @@ class CRC32C(_Placed, codec_name="crc32c", format_2_id="crc32c", readers=ANY_ZAR
     def to_dict(self) -> dict[str, Any]:
         return super().to_dict() if self._leads else {"name": self._traits.stored_as}
 
-    def _checksum(self, data: Bytes) -> int:
+    def _checksum(self, data: BytesLike) -> int:
         return int(library(CRC32C_LIBRARY).crc32c(data))
 
     def _encode_many(self, pieces: Pieces) -> Pieces | None:
@@ -155,13 +157,15 @@ class Fletcher32(
 
     # numcodecs offers this sum only as a codec, which cannot take empty data.
 
-    def encode_chunk(self, data: Bytes, spec: ArraySpec) -> Bytes:
+    def encode_chunk(self, data: BytesLike, spec: ArraySpec) -> BytesLike:
         whole = getattr(data, "obj", None)  # usually the array behind the view, which saves making another
         if type(whole) is not np.ndarray or whole.strides != (1,) or len(whole) != len(data):
             whole = np.frombuffer(data, BYTE)
         return _FLETCHER.encode(whole) if len(data) else bytes(4)
 
-    def decode_chunk(self, data: Bytes, spec: ArraySpec, *, limit: int, out: Bytes | None = None) -> Bytes:
+    def decode_chunk(
+        self, data: BytesLike, spec: ArraySpec, *, limit: int, out: BytesLike | None = None
+    ) -> BytesLike:
         view = _framed(data, limit)
         if len(view) > 4:
             _FLETCHER.decode(np.frombuffer(view, BYTE))
@@ -184,7 +188,7 @@ class JenkinsLookup3(
 
     Attributes:
         initval: The seed.
-        prefix: Bytes that are hashed before the data but not stored. zarr's metadata cannot hold them.
+        prefix: BytesLike that are hashed before the data but not stored. zarr's metadata cannot hold them.
     """
 
     initval: int = 0
@@ -210,5 +214,5 @@ class JenkinsLookup3(
             message = "JenkinsLookup3: stock zarr cannot read a prefix back from metadata. Leave it out"
             raise ConfigError(message, codec=self._title)
 
-    def _checksum(self, data: Bytes) -> int:
+    def _checksum(self, data: BytesLike) -> int:
         return int(jenkins_lookup3(self.prefix + data if self.prefix else data, self.initval))

@@ -8,14 +8,14 @@ import zarr
 
 from codecjar._zarr_compat import PICKLE_REFUSALS
 from codecjar.errors import CodecError, ConfigError, CorruptDataError
-from codecjar.spec import Array, ArraySpec, Bytes
+from codecjar.spec import Array, ArraySpec, BytesLike
 
 BYTE = np.dtype(np.uint8)
 
 UNSIZED = ArraySpec((), object)
 """Describes bytes whose length depends on the values."""
 
-Pieces: TypeAlias = Sequence[Bytes] | Array
+Pieces: TypeAlias = Sequence[BytesLike] | Array
 """The bytes of several chunks: a list, or an array of bytes with a row for each."""
 
 LIMIT_SETTING = "codecjar.max_decoded_bytes"
@@ -52,7 +52,7 @@ def raise_decoding_error(error: Exception, title: str, limit: int | None) -> NoR
     ) from None
 
 
-def flat_bytes(data: Any) -> Bytes:
+def flat_bytes(data: Any) -> BytesLike:
     """View any buffer as flat bytes, copying only one that isn't contiguous."""
     if type(data) is bytes:
         return data
@@ -62,18 +62,18 @@ def flat_bytes(data: Any) -> Bytes:
     return view.cast("B") if view.c_contiguous and view.nbytes else view.tobytes()
 
 
-class Adjoining(list[Bytes]):
+class Adjoining(list[BytesLike]):
     """Pieces that, end to end, are all of `whole`."""
 
-    whole: Bytes
+    whole: BytesLike
 
 
-def joined(pieces: Sequence[Bytes], before: bytes = b"", after: bytes = b"") -> bytes:
+def joined(pieces: Sequence[BytesLike], before: bytes = b"", after: bytes = b"") -> bytes:
     """Python lets go of the GIL while it joins large `bytes`, but not views of them."""
     return b"".join((before, pieces.whole, after) if type(pieces) is Adjoining else (before, *pieces, after))
 
 
-def as_list(chunks: Pieces) -> Sequence[Bytes]:
+def as_list(chunks: Pieces) -> Sequence[BytesLike]:
     if not isinstance(chunks, np.ndarray):
         return chunks
     flat, size = chunks.reshape(-1).data, chunks.shape[1]

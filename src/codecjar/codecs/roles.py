@@ -4,7 +4,7 @@ import zarr.abc.codec
 
 from codecjar.codecs.bridge import ZarrCodec
 from codecjar.codecs.chunks import Pieces
-from codecjar.spec import Array, ArraySpec, Bytes
+from codecjar.spec import Array, ArraySpec, BytesLike
 
 
 class ArrayArrayCodec(ZarrCodec, zarr.abc.codec.ArrayArrayCodec):
@@ -30,11 +30,13 @@ class ArrayArrayCodec(ZarrCodec, zarr.abc.codec.ArrayArrayCodec):
 class ArrayBytesCodec(ZarrCodec, zarr.abc.codec.ArrayBytesCodec):
     """A serializer: turns an array into bytes."""
 
-    def encode_chunk(self, data: Array, spec: ArraySpec) -> Bytes:
+    def encode_chunk(self, data: Array, spec: ArraySpec) -> BytesLike:
         """Return the bytes. `data` has `spec`'s shape, in any layout, and must not be modified."""
         raise NotImplementedError(f"{self._title} must define encode_chunk")
 
-    def decode_chunk(self, data: Bytes, spec: ArraySpec, *, limit: int, out: Array | None = None) -> Array:
+    def decode_chunk(
+        self, data: BytesLike, spec: ArraySpec, *, limit: int, out: Array | None = None
+    ) -> Array:
         """Return the array of `spec` that `data` was made from. Filling and returning `out` is optional."""
         raise NotImplementedError(f"{self._title} must define decode_chunk")
 
@@ -46,11 +48,13 @@ class ArrayBytesCodec(ZarrCodec, zarr.abc.codec.ArrayBytesCodec):
 class BytesBytesCodec(ZarrCodec, zarr.abc.codec.BytesBytesCodec):
     """A compressor, a checksum or another transform of bytes."""
 
-    def encode_chunk(self, data: Bytes, spec: ArraySpec) -> Bytes:
+    def encode_chunk(self, data: BytesLike, spec: ArraySpec) -> BytesLike:
         """Return the encoded bytes. `spec` describes the array that `data` came from."""
         raise NotImplementedError(f"{self._title} must define encode_chunk")
 
-    def decode_chunk(self, data: Bytes, spec: ArraySpec, *, limit: int, out: Bytes | None = None) -> Bytes:
+    def decode_chunk(
+        self, data: BytesLike, spec: ArraySpec, *, limit: int, out: BytesLike | None = None
+    ) -> BytesLike:
         """Return the original bytes, at most `limit` of them. Filling and returning `out` is optional."""
         raise NotImplementedError(f"{self._title} must define decode_chunk")
 

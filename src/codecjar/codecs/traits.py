@@ -95,6 +95,8 @@ class Goal:
         borders_missing: An error within the bound could carry a value into those that are missing.
     """
 
+    __module__ = "codecjar"
+
     spec: ArraySpec
     before: tuple[Any, ...] = ()
     has_lossy_before: bool = False

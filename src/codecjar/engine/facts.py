@@ -18,7 +18,7 @@ from codecjar.engine.cache import Cache
 from codecjar.engine.layout import Layout
 from codecjar.engine.values import storable
 from codecjar.pipeline.binding import bind
-from codecjar.spec import Bytes
+from codecjar.spec import BytesLike
 from codecjar.stores.base import DirectKeys, Keys
 
 _KEPT_INDEX_BYTES = 4 << 20
@@ -152,7 +152,7 @@ class ArrayFacts:
         """The key, under the array's path, that holds its shape."""
         return ".zarray" if self.zarr_format == 2 else "zarr.json"
 
-    def shape_in(self, document: Bytes | None) -> tuple[int, ...] | None:
+    def shape_in(self, document: BytesLike | None) -> tuple[int, ...] | None:
         """Return the shape in the stored metadata, if its grid is regular."""
         text, shape = self._last_shape
         if document is not None and document != text:

@@ -13,7 +13,7 @@ from codecjar.errors import CodecError, DataLossError, in_chunk
 from codecjar.pipeline.chain import Chain
 from codecjar.pipeline.fill import Fill
 from codecjar.pipeline.shard import Shard
-from codecjar.spec import Array, Bytes
+from codecjar.spec import Array, BytesLike
 
 SMALL_CHUNK = 1 << 17
 """Chunks up to this size are coded several at a time."""
@@ -70,7 +70,7 @@ class Layout:
         on_values = (stage.codec for stage in plan.all_stages() if stage.source.stream is None)
         return plan.is_exact and not any(isinstance(codec, Codec) for codec in on_values)
 
-    def shows_padding(self, piece: Bytes, inside: Sequence[int], shown: Sequence[int]) -> bool:
+    def shows_padding(self, piece: BytesLike, inside: Sequence[int], shown: Sequence[int]) -> bool:
         """Say whether a chunk holds made-up values between two extents, where the fill value belongs.
 
         Values that a shrink was told to keep are not made up. They show because the codecs could have stored
@@ -105,14 +105,14 @@ class Layout:
         return chunks[0][None] if len(chunks) == 1 else np.stack(chunks)
 
     def encode(
-        self, stack: Array, olds: Sequence[Bytes | None], extent: Extent, name_of: Callable[[int], str]
-    ) -> list[Bytes | None]:
+        self, stack: Array, olds: Sequence[BytesLike | None], extent: Extent, name_of: Callable[[int], str]
+    ) -> list[BytesLike | None]:
         """Encode a stack of chunks. One that holds only the fill value gives `None`.
 
         `olds` has the bytes that each chunk replaces, where some of its values came from them.
         """
         stored = range(len(stack)) if self.write_empty else self.fill.uncovered(stack)
-        results: list[Bytes | None] = [None] * len(stack)
+        results: list[BytesLike | None] = [None] * len(stack)
         chain = self.chain
         if len(stored) > 1 and not ((chain.for_rewrite is not chain or chain.check.may_drift) and any(olds)):
             with suppress(CodecError):  # going one by one finds the culprit, or finds that it is padding
@@ -125,7 +125,7 @@ class Layout:
                 results[slot] = self._encode_one(stack[slot, ...], olds[slot], extent, slot)
         return results
 
-    def _encode_one(self, chunk: Array, old: Bytes | None, extent: Extent, slot: int) -> Bytes:
+    def _encode_one(self, chunk: Array, old: BytesLike | None, extent: Extent, slot: int) -> BytesLike:
         chain, kept = self.chain if old is None else self.chain.for_rewrite, None
         if old is not None and chain.check.may_drift:
             kept = np.asarray(~differs(chunk, chain.decode(old)))

@@ -8,7 +8,7 @@ from codecjar.engine.layout import Layout
 from codecjar.engine.selection import Outer
 from codecjar.errors import CodecError
 from codecjar.pipeline.shard import ABSENT, Shard
-from codecjar.spec import Array, Bytes
+from codecjar.spec import Array, BytesLike
 from codecjar.stores.base import Changed, Keys
 
 
@@ -65,7 +65,7 @@ async def write_one_chunk(
     return True
 
 
-async def _from_shard(keys: Keys, shard: Shard, name: str, number: int) -> Bytes | None:
+async def _from_shard(keys: Keys, shard: Shard, name: str, number: int) -> BytesLike | None:
     if (found := await keys.open(name, shard.index_size, at_start=shard.index_at_start)) is None:
         return None
     source, index = found

@@ -14,7 +14,7 @@ from codecjar.engine.planning import Batch, batches
 from codecjar.engine.tasks import Tasks
 from codecjar.errors import CorruptDataError, in_chunk
 from codecjar.pipeline.shard import Shard
-from codecjar.spec import Array, Bytes
+from codecjar.spec import Array, BytesLike
 from codecjar.stores.base import Changed, Keys, Opened
 
 _ATTEMPTS_BY_RANGE = 4
@@ -75,7 +75,7 @@ class Reading:
                 batch.tasks.copy(ids[task : task + 1], stack, to_stack=False)
         return ids[[entry is None for entry in entries]]
 
-    def _deliver(self, batch: Batch, ids: Array, pieces: Sequence[Bytes | None]) -> None:
+    def _deliver(self, batch: Batch, ids: Array, pieces: Sequence[BytesLike | None]) -> None:
         """Decode chunks, and copy their selected cells to the caller's array."""
         present = [piece for piece in pieces if piece is not None]
         if len(present) < len(pieces):
@@ -200,7 +200,7 @@ class Reading:
             ids, places, owners = ids[~is_absent], places[~is_absent], owners[~is_absent]
 
         async def load(part: runs.Load) -> None:
-            replies: list[Bytes] = []
+            replies: list[BytesLike] = []
             async with keys.holding(0 if whole else len(part.members) * layout.chunk_bytes):
                 for owner, ranges in part.requests:
                     source = opened[owner]

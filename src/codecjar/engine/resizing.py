@@ -18,7 +18,7 @@ from codecjar.engine.access import Access
 from codecjar.engine.layout import Layout
 from codecjar.engine.selection import Outer
 from codecjar.errors import CorruptDataError, DataLossError, in_chunk
-from codecjar.spec import Array, Bytes
+from codecjar.spec import Array, BytesLike
 from codecjar.stores.base import Keys, Payload, own_bytes
 
 Shape = tuple[int, ...]
@@ -200,7 +200,7 @@ def _extent(shape: Shape, edges: Shape, at: Shape) -> Shape:
     return tuple(min(edge, n - i * edge) for n, edge, i in zip(shape, edges, at, strict=True))
 
 
-def _shows_padding(layout: Layout, key: str, old: Shape, new: Shape, data: Bytes | None) -> bool:
+def _shows_padding(layout: Layout, key: str, old: Shape, new: Shape, data: BytesLike | None) -> bool:
     """`old` and `new` are the parts of the key that lie inside the array now, and after it has grown."""
     if data is None:
         return False
@@ -217,7 +217,7 @@ def _shows_padding(layout: Layout, key: str, old: Shape, new: Shape, data: Bytes
 
 
 def _repadded(
-    layout: Layout, key: str, old: Shape, new: Shape, may_go: bool, data: Bytes | None
+    layout: Layout, key: str, old: Shape, new: Shape, may_go: bool, data: BytesLike | None
 ) -> Payload | None:
     with suppress(DataLossError):
         mended = _cut(layout, key, old, may_go, data)
@@ -231,7 +231,7 @@ def _repadded(
     )
 
 
-def _cut(layout: Layout, key: str, extent: Shape, may_go: bool, old: Bytes | None) -> Payload | None:
+def _cut(layout: Layout, key: str, extent: Shape, may_go: bool, old: BytesLike | None) -> Payload | None:
     """Return a key's bytes with the fill value in every cell beyond `extent`."""
     if old is None:
         return None
@@ -250,7 +250,7 @@ def _cut(layout: Layout, key: str, extent: Shape, may_go: bool, old: Bytes | Non
     return shard.rewrite(stored, numbers[is_cut], pieces, even_empty=not may_go) or None
 
 
-def _cut_chunk(layout: Layout, key: str, extent: Shape, old: Bytes | None) -> Bytes | None:
+def _cut_chunk(layout: Layout, key: str, extent: Shape, old: BytesLike | None) -> BytesLike | None:
     assert old is not None
     stack = np.array(layout.absent(1), layout.dtype)
     inside = tuple(map(slice, (1, *extent)))

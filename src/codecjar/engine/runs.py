@@ -7,7 +7,7 @@ import numpy as np
 
 from codecjar.codecs.chunks import Adjoining, Pieces
 from codecjar.pipeline import shard
-from codecjar.spec import Array, Bytes
+from codecjar.spec import Array, BytesLike
 
 ABSENT = np.uint64(shard.ABSENT)
 LONGEST = 16 << 20
@@ -30,7 +30,7 @@ class Load(NamedTuple):
     requests: list[tuple[int, list[tuple[int, int]]]]
     spans: list[list[int]]
 
-    def pieces(self, replies: Sequence[Bytes], size: int | None) -> Pieces:
+    def pieces(self, replies: Sequence[BytesLike], size: int | None) -> Pieces:
         """Cut the replies into chunks. If all have one `size`, the rows of an array spare a copy."""
         starts, stops = self.spans[1:]
         if len(replies) > 1 or starts[1:] != stops[:-1] or stops[-1] != len(replies[0]):

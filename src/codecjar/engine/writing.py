@@ -14,7 +14,7 @@ from codecjar.engine.planning import Batch, batches
 from codecjar.engine.tasks import Tasks
 from codecjar.errors import CorruptDataError, in_chunk
 from codecjar.pipeline.shard import Shard
-from codecjar.spec import Array, Bytes
+from codecjar.spec import Array, BytesLike
 from codecjar.stores.base import DirectKeys, Keys, Payload
 
 _FILES_A_BATCH, _REQUESTS_A_BATCH = 64, 8
@@ -117,7 +117,7 @@ class Writing:
         async def update(slot: int) -> None:
             check_running()
 
-            def change(old: Bytes | None) -> Bytes | None:
+            def change(old: BytesLike | None) -> BytesLike | None:
                 return self._encode(batch, ids[slot : slot + 1], [old])[0]
 
             await keys.update(batch.names[slot], change, layout.work(1))
@@ -132,8 +132,8 @@ class Writing:
         (name,), ids = batch.names, batch.ids
         numbers, covered = batch.tasks.numbers[ids], self._covers(batch, ids)
 
-        def rewritten(old: Bytes | None) -> Payload | None:
-            olds: list[Bytes | None] = [None] * len(ids)
+        def rewritten(old: BytesLike | None) -> Payload | None:
+            olds: list[BytesLike | None] = [None] * len(ids)
             with in_chunk(name):
                 stored = shard.stored(old)
             if old is not None:
@@ -144,7 +144,7 @@ class Writing:
                     olds[slot] = stored.piece(numbers[slot])
             return shard.rewrite(stored, numbers, self._encode(batch, ids, olds)) or None
 
-        def change(old: Bytes | None) -> Payload | None:
+        def change(old: BytesLike | None) -> Payload | None:
             if old is not None and self._field is None and batch.tasks.covers_key(ids):
                 with suppress(CorruptDataError):  # writing all of its values must still repair a shard
                     return rewritten(old)
@@ -158,9 +158,9 @@ class Writing:
                 return
         await self._keys.update(name, change, work)  # like zarr, this keeps the chunks beyond the array's end
 
-    def _encode(self, batch: Batch, ids: Array, olds: Sequence[Bytes | None]) -> list[Bytes | None]:
+    def _encode(self, batch: Batch, ids: Array, olds: Sequence[BytesLike | None]) -> list[BytesLike | None]:
         """Return the new bytes of chunks that now have these, or `None` for one that need not be stored."""
-        results: list[Bytes | None] = [None] * len(ids)
+        results: list[BytesLike | None] = [None] * len(ids)
         length = batch.stack_length(len(ids), self._layout)
 
         def encode_some(at: int) -> None:
@@ -171,7 +171,9 @@ class Writing:
         in_parallel(encode_some, range(0, len(ids), length))
         return results
 
-    def _encode_stack(self, batch: Batch, ids: Array, olds: Sequence[Bytes | None]) -> list[Bytes | None]:
+    def _encode_stack(
+        self, batch: Batch, ids: Array, olds: Sequence[BytesLike | None]
+    ) -> list[BytesLike | None]:
         def name_of(slot: int) -> str:
             return batch.name_of(int(ids[slot]))
 
@@ -186,7 +188,7 @@ class Writing:
         return self._layout.encode(self._gather(batch, ids, olds, name_of), olds, extent, name_of)
 
     def _gather(
-        self, batch: Batch, ids: Array, olds: Sequence[Bytes | None], name_of: Callable[[int], str]
+        self, batch: Batch, ids: Array, olds: Sequence[BytesLike | None], name_of: Callable[[int], str]
     ) -> Array:
         """Return the chunks as they are to be: their old values or the fill value, under the new ones."""
         layout, tasks = self._layout, batch.tasks

@@ -1,147 +1,155 @@
-"""`ZarrPipeline`: the engine behind zarr's pipeline interface, and `enable`, which makes it the default."""
+"""`ZarrPipeline`: the engine behind zarr's pipeline interface.
+
+This is our entry point, which zarr imports whenever anyone opens an array, whether or not they use codecjar.
+So importing it must never fail: it needs only `zarr.abc`, and each method imports the rest when it is called.
+"""
 
 from __future__ import annotations
 
 import os
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Self
 
-import zarr
-from zarr.codecs import ShardingCodec
-from zarr.registry import register_pipeline
-from zarr.storage import MemoryStore
-
-from codecjar import _zarr_compat as compat
-from codecjar.codecs.registry import is_built_in
+from zarr.abc.codec import CodecPipeline
 
 if TYPE_CHECKING:
-    from codecjar.engine.facts import ArrayFacts
+    from zarr.abc.codec import ArrayArrayCodec, ArrayBytesCodec, BytesBytesCodec, Codec
+    from zarr.abc.store import Store
 
-_SETTING = "codec_pipeline.path"
+    from codecjar._zarr_compat import BatchedCodecPipeline, ZarrSpec
+    from codecjar.engine.facts import ArrayFacts
 
 COPY_WARNING = (
     "writing to this process's copy of a MemoryStore: the process that made the array will not see it. "
     "Use a store on disk"
 )
 
+_ZARRS_FIELDS = "array_array_codecs", "array_bytes_codec", "bytes_bytes_codecs", "batch_size"
 
-class ZarrPipeline(compat.BatchedCodecPipeline):
+
+@dataclass
+class _OpenArray:
+    """What a pipeline has learnt about its array.
+
+    Attributes:
+        facts: The array's layouts and caches, once they have been needed.
+        pickled_facts: What a pickle carried, from which to build `facts`.
+        memory_owner: The process that owns the array's `MemoryStore`, if it is in one.
+    """
+
+    facts: ArrayFacts | None = None
+    pickled_facts: dict[str, Any] = field(default_factory=dict)
+    memory_owner: int | None = None
+
+
+@dataclass(frozen=True)
+class ZarrPipeline(CodecPipeline):
     """zarr's codec pipeline on our engine, with our codecs and guards in place of the stored names.
 
     `enable` selects it, and so does `zarr.config.set({"codec_pipeline.path": "codecjar.ZarrPipeline"})`.
     """
 
-    # zarr imports this module for all its users, so the engine itself is imported when an array is opened.
-
     __module__ = "codecjar"
 
+    array_array_codecs: tuple[ArrayArrayCodec, ...]
+    array_bytes_codec: ArrayBytesCodec
+    bytes_bytes_codecs: tuple[BytesBytesCodec, ...]
+    batch_size: int
+    _array: _OpenArray = field(default_factory=_OpenArray, init=False, repr=False, compare=False)
+
     @classmethod
-    def from_array_metadata_and_store(cls, array_metadata: Any, store: Any) -> Self:
+    def from_codecs(cls, codecs: Iterable[Codec], *, batch_size: int | None = None) -> Self:
+        from codecjar._zarr_compat import BatchedCodecPipeline
+
+        return cls(**_fields_of(BatchedCodecPipeline.from_codecs(codecs, batch_size=batch_size)))
+
+    @classmethod
+    def from_array_metadata_and_store(cls, array_metadata: Any, store: Store) -> Self:
+        from codecjar.engine import startup
         from codecjar.engine.facts import ArrayFacts
-        from codecjar.engine.loading import load_for
-        from codecjar.spec import check_lengths
 
-        check_lengths(array_metadata.shape)
-        codecs = compat.stored_codecs(array_metadata)
-        load_for(codecs)
-        shape = compat.stored_chunk_shape(array_metadata)
-        # Opening yields zarr's classes, so ours mean a new array. Older zarr showed them too little to judge.
-        if shape is not None and _holds_ours(codecs):
-            from codecjar.codecs.formats import for_format_3
-            from codecjar.codecs.opening import is_existing_array
-
-            if not is_existing_array():
-                spec = compat.from_zarr_spec(compat.chunk_spec(array_metadata, None, shape))
-                for_format_3(codecs, spec, sets_byte_order=True)
-        pipeline = cls.from_codecs(codecs)
-        vars(pipeline)["_facts"] = ArrayFacts.of(array_metadata)
-        if isinstance(store, MemoryStore) and type(compat.memory_of(store)) is dict:  # not a shared mapping
-            vars(pipeline)["_memory_owner"] = os.getpid()
+        pipeline = cls.from_codecs(startup.prepare(array_metadata))
+        pipeline._array.facts = ArrayFacts.of(array_metadata)
+        if startup.is_private_memory(store):
+            pipeline._array.memory_owner = os.getpid()
         return pipeline
 
     @property
     def facts(self) -> ArrayFacts:
         """What is known of the array, with its layouts and caches."""
-        from codecjar.engine.facts import ArrayFacts
+        if self._array.facts is None:
+            from codecjar.engine.facts import ArrayFacts
 
-        state = vars(self)
-        if "_facts" not in state:
-            state["_facts"] = ArrayFacts(list(self), **state.pop("_travelling_facts", {}))
-        facts: ArrayFacts = state["_facts"]
-        return facts
+            self._array.facts = ArrayFacts(list(self), **self._array.pickled_facts)
+        return self._array.facts
 
     async def read(self, batch_info: Iterable[Any], out: Any, drop_axes: tuple[int, ...] = ()) -> Any:
         from codecjar.engine import from_zarr
 
         batch = list(batch_info)
         if not from_zarr.suits(batch, out):
-            return await super().read(batch, out, drop_axes)
+            return await self._zarrs_own().read(batch, out, drop_axes)
         return await from_zarr.read(self.facts, batch, out.as_ndarray_like(), drop_axes)
 
     async def write(self, batch_info: Iterable[Any], value: Any, drop_axes: tuple[int, ...] = ()) -> None:
         from codecjar.engine import from_zarr
 
         batch = list(batch_info)
-        if vars(self).get("_memory_owner", os.getpid()) != os.getpid():
+        if self._array.memory_owner not in (None, os.getpid()):
             warnings.warn(COPY_WARNING, RuntimeWarning, stacklevel=1)
         if not from_zarr.suits(batch, value):
-            return await super().write(batch, value, drop_axes)
+            return await self._zarrs_own().write(batch, value, drop_axes)
         return await from_zarr.write(self.facts, batch, value.as_ndarray_like(), drop_axes)
 
+    def __iter__(self) -> Iterator[Codec]:
+        return iter((*self.array_array_codecs, self.array_bytes_codec, *self.bytes_bytes_codecs))
+
     def __getstate__(self) -> dict[str, Any]:
-        state = {name: value for name, value in vars(self).items() if name != "_facts"}
-        return state | {"_travelling_facts": self.facts.travelling()}
+        return _fields_of(self) | {
+            "_travelling_facts": self.facts.travelling(),
+            "_memory_owner": self._array.memory_owner,
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        from codecjar.engine.loading import load_for
+        from codecjar.engine.startup import load_for
 
-        vars(self).update(state)
+        ZarrPipeline.__init__(self, **{name: state[name] for name in _ZARRS_FIELDS})
+        self._array.pickled_facts = state.get("_travelling_facts", {})
+        self._array.memory_owner = state.get("_memory_owner")
         load_for(self)
 
+    # The rest of the interface touches no store, and is left to zarr's own pipeline.
 
-def _holds_ours(codecs: Iterable[Any]) -> bool:
-    from codecjar.codecs.opening import is_stored
+    def _zarrs_own(self) -> BatchedCodecPipeline:
+        from codecjar._zarr_compat import BatchedCodecPipeline
 
-    return any(
-        _holds_ours(codec.codecs)
-        if isinstance(codec, ShardingCodec)
-        else is_built_in(type(codec)) and not is_stored(codec)
-        for codec in codecs
-    )
+        return BatchedCodecPipeline(**_fields_of(self))
 
+    def evolve_from_array_spec(self, array_spec: ZarrSpec) -> Self:
+        return type(self)(**_fields_of(self._zarrs_own().evolve_from_array_spec(array_spec)))
 
-class Enabled:
-    """What `enable` returns: a context manager, or call `disable`."""
+    @property
+    def supports_partial_decode(self) -> bool:
+        return self._zarrs_own().supports_partial_decode
 
-    def __init__(self, previous: str) -> None:
-        from codecjar.codecs.opening import loan
+    @property
+    def supports_partial_encode(self) -> bool:
+        return self._zarrs_own().supports_partial_encode
 
-        self._previous: str | None = previous
-        self._loan = loan
-        loan.begin()
+    def validate(self, *, shape: tuple[int, ...], dtype: Any, chunk_grid: Any) -> None:
+        self._zarrs_own().validate(shape=shape, dtype=dtype, chunk_grid=chunk_grid)
 
-    def disable(self) -> None:
-        """Give new arrays the pipeline that they would have had. Open arrays keep ours."""
-        previous, self._previous = self._previous, None
-        if previous is not None:
-            zarr.config.set({_SETTING: previous})
-            self._loan.end()
+    def compute_encoded_size(self, byte_length: int, array_spec: ZarrSpec) -> int:
+        return self._zarrs_own().compute_encoded_size(byte_length, array_spec)
 
-    def __enter__(self) -> Self:
-        return self
+    async def decode(self, chunk_bytes_and_specs: Iterable[Any]) -> Iterable[Any]:
+        return await self._zarrs_own().decode(chunk_bytes_and_specs)
 
-    def __exit__(self, *details: object) -> None:
-        self.disable()
+    async def encode(self, chunk_arrays_and_specs: Iterable[Any]) -> Iterable[Any]:
+        return await self._zarrs_own().encode(chunk_arrays_and_specs)
 
 
-def enable() -> Enabled:
-    """Put every array that this process opens from now on on our engine, whoever opens it.
-
-    Use it in a `with` block, or call `disable()` on the result. An array keeps the engine after that, and
-    takes it along when it is pickled.
-    """
-    register_pipeline(ZarrPipeline)
-    enabled = Enabled(zarr.config.get(_SETTING))
-    zarr.config.set({_SETTING: "codecjar.ZarrPipeline"})
-    return enabled
+def _fields_of(pipeline: CodecPipeline) -> dict[str, Any]:
+    return {name: getattr(pipeline, name) for name in _ZARRS_FIELDS}

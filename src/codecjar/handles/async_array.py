@@ -8,7 +8,6 @@ from contextlib import contextmanager
 from typing import Any, Self, TypeVar
 
 import numpy as np
-import zarr
 from zarr.storage import StorePath
 
 from codecjar import _zarr_compat as compat
@@ -31,7 +30,7 @@ from codecjar.stores.interrupts import stoppable
 T = TypeVar("T")
 
 
-class AsyncHandle(zarr.AsyncArray[Any]):
+class AsyncHandle(compat.AsyncArrayBase):
     """`like` is the array that this one is made from, whose settings it keeps."""
 
     def __init__(
@@ -149,23 +148,21 @@ class AsyncHandle(zarr.AsyncArray[Any]):
             keys = access.keys(writing=True)
             return await keys.run_async(access.write(keys, parsed, access.values_for(parsed, value)))
 
-    async def _get_selection(
-        self, indexer: Any, *, prototype: Any, out: Any = None, fields: Any = None
-    ) -> Any:
+    async def read_indexed(self, indexer: Any, prototype: Any, out: Any = None, fields: Any = None) -> Any:
         with self._operation():
             if not fields or out is not None:
-                return await super()._get_selection(indexer, prototype=prototype, out=out, fields=fields)
+                return await super().read_indexed(indexer, prototype, out, fields)
             # zarr casts whole records to the fields' dtype, which works only if there is one field.
-            records = await super()._get_selection(indexer, prototype=prototype)
+            records = await super().read_indexed(indexer, prototype)
             return finished(
                 "orthogonal" if isinstance(records, np.ndarray) else "basic", np.asarray(records), fields
             )
 
-    async def _set_selection(self, indexer: Any, value: Any, *, prototype: Any, fields: Any = None) -> None:
+    async def write_indexed(self, indexer: Any, value: Any, prototype: Any, fields: Any = None) -> None:
         if fields:  # zarr would copy the value into all the other fields
             raise NotImplementedError("on a rectilinear grid, write whole records instead of one field")
         with self._operation():
-            await super()._set_selection(indexer, value, prototype=prototype)
+            await super().write_indexed(indexer, value, prototype)
 
     # Changing the metadata. Each `…_work` returns `None` for an array that only zarr can index.
 

@@ -6,11 +6,12 @@ from typing import Any
 
 import numpy as np
 import zarr
+import zarr.abc.codec
 from zarr.codecs import BytesCodec, ShardingCodec
 
 from codecjar import _zarr_compat as compat
 from codecjar._array_likes import has_masked_elements, with_mask
-from codecjar.codecs.flavours import by_role, listed
+from codecjar.codecs.flavours import AnyCodec, as_codec, by_role, listed
 from codecjar.codecs.formats import for_format_2, for_format_3
 from codecjar.codecs.missing_values import FILL_VALUE, fill_value_attribute, unused_value, value_for_masked
 from codecjar.codecs.opening import existing_array, with_our_names
@@ -49,6 +50,10 @@ def create(
         )
     given = {name: options.get(name, "auto") for name in _CODEC_ARGUMENTS}
     given = {name: value for name, value in given.items() if not (isinstance(value, str) and value == "auto")}
+    if (codecs := options.pop("codecs", None)) is not None:
+        if given:
+            raise ConfigError(f"codecs= takes the place of {' and '.join(given)}: give one or the other")
+        given = _in_parts(codecs)
     if given:
         options.update(_codec_arguments(_rehearsal(options), given))
     # Our checks knew the true chunk and dtype, which zarr's calls to the codecs don't.
@@ -61,6 +66,25 @@ def create(
     if data is not None and write_data:
         _copy(adopt(data), array) if is_stored else array.set_basic_selection(..., data)
     return array
+
+
+def _in_parts(codecs: Any) -> dict[str, Any]:
+    """Turn `codecs` into zarr's arguments. Only format 2 needs to be told which is the compressor."""
+    if not isinstance(codecs, AnyCodec):
+        codecs = getattr(codecs, "pipeline", codecs)  # a `Suggestion`
+    codecs = listed(codecs)
+    if all(map(_works_on_bytes, codecs)):
+        return {"compressors": codecs}
+    if _works_on_bytes(codecs[-1]):
+        return {"filters": codecs[:-1], "compressors": codecs[-1:]}
+    return {"filters": codecs, "compressors": None}
+
+
+def _works_on_bytes(codec: Any) -> bool:
+    try:
+        return isinstance(as_codec(codec), zarr.abc.codec.BytesBytesCodec)
+    except ConfigError:  # a third-party codec of format 2 has no role, and anything else is refused later
+        return True
 
 
 def _without_mask(masked: np.ma.MaskedArray[Any, Any], options: dict[str, Any]) -> Any:

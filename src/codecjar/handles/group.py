@@ -10,6 +10,7 @@ from typing import Any
 
 import zarr
 
+from codecjar import _zarr_compat as compat
 from codecjar._array_likes import has_masked_elements, with_mask
 from codecjar.codecs.opening import existing_array, with_our_names
 from codecjar.engine.cache import Cache
@@ -43,15 +44,14 @@ class _SameAsGroup(type):
         return hash(zarr.Group)
 
 
-class GroupHandle(zarr.Group, metaclass=_SameAsGroup):
+class GroupHandle(compat.GroupBase, metaclass=_SameAsGroup):
     def __init__(
         self, group: zarr.AsyncGroup, cache: Cache | None = None, *, unpickled: bool = False
     ) -> None:
         group = replace(group, store_path=anchored(group.store_path))
         vars(self).update(_group=group, _cache=cache, _process=None if unpickled else os.getpid())
 
-    @property
-    def _async_group(self) -> zarr.AsyncGroup:
+    def current_async_group(self) -> zarr.AsyncGroup:
         """All of zarr's methods go through this, so it is where a group notices another process."""
         state = vars(self)
         if state["_process"] != os.getpid():
@@ -79,6 +79,8 @@ class GroupHandle(zarr.Group, metaclass=_SameAsGroup):
         return _restore_group(copy.deepcopy(self._state(own_copy=True), memo))
 
     def create_array(self, name: str, **options: Any) -> zarr.Array[Any]:
+        """Create an array in this group, with the arguments of `codecjar.create_array`."""
+
         def make(*, zarr_format: int, **settled: Any) -> Any:
             return zarr.Group.create_array(self, name, **settled)
 
@@ -108,7 +110,7 @@ def adopt_nodes(result: Any, cache: Cache | None = None) -> Any:
     if isinstance(result, zarr.Array):
         return adopt(result, cache=cache)
     if isinstance(result, zarr.Group):
-        return GroupHandle(result._async_group, cache)
+        return GroupHandle(compat.async_group_of(result), cache)
     if isinstance(result, Iterator):
         return (adopt_nodes(item, cache) for item in result)
     return tuple(adopt_nodes(item, cache) for item in result) if type(result) is tuple else result

@@ -1,8 +1,9 @@
 """`create_array`, `open_array` and `open_group`."""
 
+from collections.abc import Iterable, Sequence
 from contextlib import nullcontext, suppress
 from functools import partial
-from typing import Any
+from typing import Any, Literal, Unpack
 
 import numpy as np
 import zarr
@@ -12,39 +13,96 @@ from codecjar import _zarr_compat as compat
 from codecjar.codecs.opening import existing_array, with_our_names
 from codecjar.engine.cache import Cache
 from codecjar.errors import ConfigError
+from codecjar.handles.arguments import (
+    CodecLike,
+    CodecsLike,
+    HasPipeline,
+    Mode,
+    OpenArrayOptions,
+    OpenGroupOptions,
+    ShapeLike,
+    StoreLike,
+)
 from codecjar.handles.array import _restore_array, adopt
 from codecjar.handles.creation import create
-from codecjar.handles.group import _restore_group, adopt_nodes
+from codecjar.handles.group import GroupHandle, _restore_group, adopt_nodes
 from codecjar.stores.listing_cache import without_cached_listings
 from codecjar.stores.place import is_url
 
 
-def create_array(store: Any, **options: Any) -> zarr.Array[Any]:
-    """Create an array on our engine. Takes the arguments of `zarr.create_array`.
+def create_array(
+    store: StoreLike,
+    *,
+    name: str | None = None,
+    shape: ShapeLike | None = None,
+    dtype: Any = None,
+    data: Any = None,
+    chunks: ShapeLike | Sequence[ShapeLike] | Literal["auto"] = "auto",
+    shards: ShapeLike | Sequence[ShapeLike] | dict[str, Any] | Literal["auto"] | None = None,
+    codecs: CodecsLike | HasPipeline | None = None,
+    filters: CodecsLike | Literal["auto"] | None = "auto",
+    compressors: CodecsLike | Literal["auto"] | None = "auto",
+    serializer: CodecLike | Literal["auto"] | None = "auto",
+    fill_value: Any = compat.DEFAULT_FILL_VALUE,
+    order: Literal["C", "F"] | None = None,
+    zarr_format: Literal[2, 3] | None = 3,
+    attributes: dict[str, Any] | None = None,
+    chunk_key_encoding: Any = None,
+    dimension_names: Iterable[str | None] | None = None,
+    storage_options: dict[str, Any] | None = None,
+    overwrite: bool = False,
+    config: Any = None,
+    write_data: bool = True,
+) -> zarr.Array[Any]:
+    """Create an array on our engine. The arguments are those of `zarr.create_array`, and `codecs`.
 
-    `filters`, `serializer` and `compressors` take codecs of any flavour, in format 2 as in format 3. A zarr
-    array as `data` is copied a part at a time.
+    `codecs` is a list, a `Pipeline` or a `Suggestion`. It is all that the array uses: no default compressor
+    is added. `filters`, `serializer` and `compressors` give the same in three parts, as zarr does. Each takes
+    codecs from any library, in format 2 as in format 3. A zarr array as `data` is copied a part at a time.
 
     Raises:
-        ConfigError: The codecs cannot take this array, or stock zarr could not read it back. The store has
-            not been touched.
+        ConfigError: The codecs cannot take this array, or stock zarr could not read it back, or `codecs` is
+            given beside one of its three parts. The store has not been touched.
     """
+    options: dict[str, Any] = {
+        "name": name,
+        "shape": shape,
+        "dtype": dtype,
+        "data": data,
+        "chunks": chunks,
+        "shards": shards,
+        "codecs": codecs,
+        "filters": filters,
+        "compressors": compressors,
+        "serializer": serializer,
+        "order": order,
+        "zarr_format": zarr_format,
+        "attributes": attributes,
+        "chunk_key_encoding": chunk_key_encoding,
+        "dimension_names": dimension_names,
+        "storage_options": storage_options,
+        "overwrite": overwrite,
+        "config": config,
+        "write_data": write_data,
+    }
+    if fill_value is not compat.DEFAULT_FILL_VALUE:
+        options["fill_value"] = fill_value
 
     def place() -> Any:
-        path, more = options.get("name"), options.get("storage_options")
-        return compat.sync(compat.make_store_path(store, path=path, mode="a", storage_options=more))
+        return compat.sync(
+            compat.make_store_path(store, path=name, mode="a", storage_options=storage_options)
+        )
 
-    with without_cached_listings(_store_behind(store, options)):
+    with without_cached_listings(_store_behind(store, storage_options)):
         return create(partial(zarr.create_array, store), options, place, None)
 
 
-def _store_behind(given: Any, options: dict[str, Any]) -> Any:
+def _store_behind(given: Any, storage_options: dict[str, Any] | None) -> Any:
     """Return a store with the file system that zarr will use for what it is given. No request is made."""
     if isinstance(given, str) and is_url(given):
-        with suppress(
-            ValueError, ImportError, TypeError
-        ):  # zarr knows other URLs too, or will say what is wrong
-            return compat.sync(_from_url(given, options.get("storage_options")))
+        # zarr knows other URLs too, or will say what is wrong.
+        with suppress(ValueError, ImportError, TypeError):
+            return compat.sync(_from_url(given, storage_options))
     return getattr(given, "store", given)
 
 
@@ -53,7 +111,17 @@ async def _from_url(url: str, storage_options: Any) -> FsspecStore:
     return FsspecStore.from_url(url, storage_options)
 
 
-def open_array(store: Any = None, *, cache_bytes: int = 0, **options: Any) -> zarr.Array[Any]:
+def open_array(
+    store: StoreLike | zarr.Array[Any] | zarr.AsyncArray[Any] | None = None,
+    *,
+    mode: Mode | None = None,
+    path: str | None = None,
+    zarr_format: Literal[2, 3] | None = None,
+    storage_options: dict[str, Any] | None = None,
+    config: Any = None,
+    cache_bytes: int = 0,
+    **creation: Unpack[OpenArrayOptions],
+) -> zarr.Array[Any]:
     """Open an array on our engine, whoever wrote it. Takes the arguments of `zarr.open_array`.
 
     `store` may also be an open zarr array, which is left as it is. `mode="r"` and `config` then apply.
@@ -61,18 +129,24 @@ def open_array(store: Any = None, *, cache_bytes: int = 0, **options: Any) -> za
     its own writes, but not other handles' writes to what it has kept.
     """
     cache = _new_cache(cache_bytes)
+    options = _given(path=path, zarr_format=zarr_format, storage_options=storage_options)
+    options.update(creation)
     if not isinstance(store, zarr.Array | zarr.AsyncArray):
-        creating = "shape" in options or options.get("mode") in ("w", "w-")
-        fresh = without_cached_listings(_store_behind(store, options))
+        creating = "shape" in options or mode in ("w", "w-")
+        fresh = without_cached_listings(_store_behind(store, storage_options))
         with fresh, with_our_names(), nullcontext() if creating else existing_array():
-            return adopt(zarr.open_array(store, **options), cache=cache)
-    inner, config = getattr(store, "async_array", store), options.pop("config", None)
-    mode, place = options.pop("mode", None), inner.store_path
+            return adopt(zarr.open_array(store, **options, **_given(mode=mode, config=config)), cache=cache)
     if options or mode not in (None, "r", "r+", "a"):
         raise TypeError(
             f"an open array takes only config= and mode='r', 'r+' or 'a', not {options or mode!r}"
         )
-    return adopt(inner, config, _for_mode(place, mode), cache)
+    inner = store.async_array if isinstance(store, zarr.Array) else store
+    return adopt(inner, config, _for_mode(inner.store_path, mode), cache)
+
+
+def _given(**arguments: Any) -> dict[str, Any]:
+    """Leave out the arguments that are `None`, so that zarr applies its own defaults."""
+    return {name: value for name, value in arguments.items() if value is not None}
 
 
 def _new_cache(cache_bytes: Any) -> Cache | None:
@@ -90,17 +164,40 @@ def _for_mode(place: StorePath, mode: str | None) -> StorePath:
     )
 
 
-def open_group(store: Any = None, *, cache_bytes: int = 0, **options: Any) -> zarr.Group:
+def open_group(
+    store: StoreLike | zarr.Group | None = None,
+    *,
+    mode: Mode | None = None,
+    path: str | None = None,
+    zarr_format: Literal[2, 3] | None = None,
+    attributes: dict[str, Any] | None = None,
+    use_consolidated: bool | str | None = None,
+    storage_options: dict[str, Any] | None = None,
+    cache_bytes: int = 0,
+    **ignored: Unpack[OpenGroupOptions],
+) -> GroupHandle:
     """Open a group whose arrays are on our engine, at any depth. Takes the arguments of `zarr.open_group`.
 
     `store` may also be an open zarr group. `cache_bytes` is as for `open_array`, for all its arrays together.
     """
     cache = _new_cache(cache_bytes)
+    options: dict[str, Any] = dict(ignored) | _given(
+        mode=mode,
+        path=path,
+        zarr_format=zarr_format,
+        attributes=attributes,
+        use_consolidated=use_consolidated,
+        storage_options=storage_options,
+    )
     if not isinstance(store, zarr.Group) or options:
-        place = _for_mode(store.store_path, options.get("mode")) if isinstance(store, zarr.Group) else store
-        with without_cached_listings(_store_behind(place, options)), with_our_names(), existing_array():
+        place = _for_mode(store.store_path, mode) if isinstance(store, zarr.Group) else store
+        with (
+            without_cached_listings(_store_behind(place, storage_options)),
+            with_our_names(),
+            existing_array(),
+        ):
             store = zarr.open_group(place, **options)
-    group: zarr.Group = adopt_nodes(store, cache)
+    group: GroupHandle = adopt_nodes(store, cache)
     return group
 
 

@@ -6,7 +6,6 @@ copy of a memory store swallow writes, and a copy of a zip store overwrite the a
 
 import copy
 import os
-import threading
 import uuid
 import weakref
 from pathlib import Path
@@ -52,8 +51,7 @@ def recipe_for(store: Store, prefix: str = "", *, lend: bool = True) -> Recipe:
                 **common,
                 **_token_for_this_process(store, lend),
             }
-        twin = copy.copy(store)
-        vars(twin)["_store_dict"] = Travelling({"kind": "mapping", "items": _items(store, "")})
+        twin = compat.with_memory(store, Travelling({"kind": "mapping", "items": _items(store, "")}))
         return {"kind": "object", "store": twin, **_token_for_this_process(store, lend)}
     if isinstance(store, ZipStore) and store.path is not None:
         writing = compat.is_open(store) and not store.read_only
@@ -183,19 +181,6 @@ class _Refusing:
     keys = setdefault = clear = _refuse
 
 
-_opening = threading.Lock()
-
-
-class _FinishedZip(ZipStore):
-    """Opens on first use, which older zarr's does only when asked."""
-
-    def __getattr__(self, name: str) -> Any:
-        if name not in ("_zf", "_lock") or "path" not in vars(self):
-            raise AttributeError(name)
-        with _opening:
-            if not self._is_open:
-                self._sync_open()
-        return vars(self)[name]
-
+class _FinishedZip(compat.LazyZipStore):
     def __eq__(self, other: object) -> bool:
         return isinstance(other, ZipStore) and self.path == other.path

@@ -154,7 +154,8 @@ class ReopenStore(Store):
 
     def with_read_only(self, read_only: bool = False) -> Self:
         twin = object.__new__(type(self))
-        vars(twin).update(vars(self), _read_only=read_only, _is_open=False)
+        vars(twin).update(vars(self))
+        Store.__init__(twin, read_only=read_only)
         return twin
 
     def close(self) -> None:
@@ -185,7 +186,7 @@ class ReopenStore(Store):
                     raise ConfigError(
                         f"{self!r}: the opener must return a zarr store, not {type(store).__name__}"
                     )
-                run_coroutine(store._ensure_open())
+                run_coroutine(compat.ensure_open(store))
                 entry.store = store
             return entry.store
 
@@ -210,12 +211,12 @@ class ReopenStore(Store):
             return await store.getsize(key)
 
     async def set(self, key: str, value: Any) -> None:
-        self._check_writable()
+        compat.check_writable(self)
         async with self._store() as store:
             await store.set(key, value)
 
     async def delete(self, key: str) -> None:
-        self._check_writable()
+        compat.check_writable(self)
         async with self._store() as store:
             await store.delete(key)
 

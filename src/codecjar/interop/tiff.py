@@ -83,7 +83,7 @@ class _Unchanged(WrapperStore[Any]):
         if self.is_cut and not _METADATA.search(key):  # tifffile would give zeros, or fewer pages
             raise CorruptDataError(f"{self.path} is cut short", key=key)
         with translate_errors(self.path, key):
-            data = await self._store.get(key, prototype)
+            data = await compat.wrapped_store(self).get(key, prototype)
         if data is not None and self.nodata is not None and _ARRAY_METADATA.search(key):
             document = json.loads(data.to_bytes())
             if "fill_value" in document:  # what absent tiles hold

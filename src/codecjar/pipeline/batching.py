@@ -9,10 +9,10 @@ from codecjar.codecs.chunks import BYTE, Pieces, as_list, configured_limit
 from codecjar.codecs.roles import ArrayArrayCodec, BytesBytesCodec
 from codecjar.pipeline.link import Link
 from codecjar.pipeline.steps import RawBytes, Transpose
-from codecjar.spec import Array, ArraySpec, Bytes
+from codecjar.spec import Array, ArraySpec, BytesLike
 
 
-def encode(links: Sequence[Link], stack: Array) -> list[Bytes]:
+def encode(links: Sequence[Link], stack: Array) -> list[BytesLike]:
     """Between links, the chunks are one array with a row for each, or a list."""
     chunks: Any = stack
     for link in links:

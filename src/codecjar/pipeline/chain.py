@@ -21,7 +21,7 @@ from codecjar.pipeline import batching
 from codecjar.pipeline.checks import RoundTripCheck
 from codecjar.pipeline.link import Link
 from codecjar.pipeline.steps import RawBytes
-from codecjar.spec import Array, Bytes
+from codecjar.spec import Array, BytesLike
 
 
 class Chain:
@@ -58,7 +58,7 @@ class Chain:
         self.is_native = all(link.is_native for link in links)
         self.only_views = self._raw_dtype is not None and all(link.decodes_as_is for link in self.on_bytes)
 
-    def encode(self, array: Array, kept: Array | None = None) -> Bytes:
+    def encode(self, array: Array, kept: Array | None = None) -> BytesLike:
         """Encode an array of this spec's shape. The result may be a view of it.
 
         `kept` marks the cells that were decoded from the store, which must not change again.
@@ -77,7 +77,7 @@ class Chain:
             self.check.run(array, decoded, kept)
         return data  # type: ignore[no-any-return]
 
-    def encode_many(self, stack: Array) -> list[Bytes]:
+    def encode_many(self, stack: Array) -> list[BytesLike]:
         """Encode a stack of small chunks, with the same results as `encode`."""
         if self._is_refused or self.check.is_needed or not self.spec.shape:
             return [self.encode(stack[slot, ...]) for slot in range(len(stack))]
@@ -93,7 +93,7 @@ class Chain:
             stack[slot, ...] = self.decode(piece)
         return stack
 
-    def decode(self, data: Bytes) -> Array:
+    def decode(self, data: BytesLike) -> Array:
         """Decode a chunk, in any byte order. The result may be read-only, and a view of `data`."""
         value: Any = data
         try:
@@ -105,7 +105,7 @@ class Chain:
             raise_decoding_error(error, title, limit)
         return value  # type: ignore[no-any-return]
 
-    def serializer_bytes(self, data: Bytes, limit: int | None = None) -> Bytes:
+    def serializer_bytes(self, data: BytesLike, limit: int | None = None) -> BytesLike:
         """Undo only the bytes codecs. `limit` is for text, whose size is not known beforehand."""
         try:
             for decode, spec, bound, _, title in self._decoders[: len(self.on_bytes)]:  # noqa: B007
@@ -118,7 +118,7 @@ class Chain:
             raise_decoding_error(error, title, bound)
         return data
 
-    def decode_into(self, data: Bytes, out: Array) -> None:
+    def decode_into(self, data: BytesLike, out: Array) -> None:
         """Decode a chunk into an array of this spec's shape, without a copy where the codecs can."""
         target: Any = out
         if not out.flags.c_contiguous or self.spec.nbytes < 1 << 16:  # or too small to repay the effort

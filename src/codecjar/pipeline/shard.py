@@ -11,7 +11,7 @@ from codecjar._cached import cached_property
 from codecjar.errors import CorruptDataError
 from codecjar.pipeline.chain import Chain
 from codecjar.pipeline.fill import Fill
-from codecjar.spec import Array, ArraySpec, Bytes
+from codecjar.spec import Array, ArraySpec, BytesLike
 
 ABSENT = 2**64 - 1
 
@@ -22,7 +22,7 @@ class Stored(NamedTuple):
     data: memoryview
     places: Array
 
-    def piece(self, number: int) -> Bytes | None:
+    def piece(self, number: int) -> BytesLike | None:
         offset, length = self.places[number].tolist()
         return None if offset == ABSENT else self.data[offset : offset + length]
 
@@ -45,7 +45,7 @@ class Shard:
         self.count = math.prod(self.grid)
         self.index, self._write_order = index, write_order
 
-    def read_index(self, data: Bytes) -> Array:
+    def read_index(self, data: BytesLike) -> Array:
         """Decode the index into one row of offset and length for each chunk."""
         if len(data) != self.index_size:
             raise self._damaged(f"its {len(data)} bytes cannot hold an index of {self.index_size}")
@@ -72,7 +72,7 @@ class Shard:
                 f"its index puts a chunk at bytes {offset} to {offset + length}, which it lacks"
             )
 
-    def stored(self, data: Bytes | None) -> Stored:
+    def stored(self, data: BytesLike | None) -> Stored:
         """Read the index of a shard that is all at hand. `None` stands for an empty one."""
         if data is None:
             return Stored(memoryview(b""), np.full((self.count, 2), ABSENT, np.uint64))
@@ -81,19 +81,19 @@ class Shard:
         self.locate(index, np.flatnonzero((index[:, 0] & index[:, 1]) != ABSENT), len(view))
         return Stored(view, index)
 
-    def split(self, data: Bytes) -> dict[int, Bytes]:
+    def split(self, data: BytesLike) -> dict[int, BytesLike]:
         """Return the bytes of each stored chunk, by its number."""
         stored = self.stored(data)
         places = zip((numbers := stored.numbers()).tolist(), stored.places[numbers].tolist(), strict=True)
         return {number: stored.data[offset : offset + length] for number, (offset, length) in places}
 
-    def join(self, pieces: Mapping[int, Bytes]) -> Bytes:
+    def join(self, pieces: Mapping[int, BytesLike]) -> BytesLike:
         numbers = np.fromiter(pieces, np.intp, len(pieces))
         return b"".join(self.rewrite(self.stored(None), numbers, list(pieces.values()), even_empty=True))
 
     def rewrite(
-        self, old: Stored, numbers: Array, pieces: Sequence[Bytes | None], *, even_empty: bool = False
-    ) -> list[Bytes]:
+        self, old: Stored, numbers: Array, pieces: Sequence[BytesLike | None], *, even_empty: bool = False
+    ) -> list[BytesLike]:
         """Return a shard's bytes, in parts, with some chunks replaced or removed. An empty shard has none."""
         index = np.array(old.places, np.uint64)
         index[numbers] = ABSENT
@@ -121,7 +121,7 @@ class Shard:
         encoded = self.index.encode(index.reshape(self.index.spec.shape))
         return [encoded, *parts] if self.index_at_start else [*parts, encoded]
 
-    def arranged(self, numbers: Array, lengths: Array) -> tuple[Array, Bytes]:
+    def arranged(self, numbers: Array, lengths: Array) -> tuple[Array, BytesLike]:
         """For a new shard of chunks with ascending numbers, return the order of their bytes and its index."""
         index, order = np.full((self.count, 2), ABSENT, np.uint64), self._in_write_order(numbers)
         index[numbers, 1] = lengths
@@ -141,12 +141,12 @@ class Shard:
         axes = [[slice(i * edge, (i + 1) * edge) for i in range(count)] for count, edge in edges]
         return itertools.product(*axes, [Ellipsis])
 
-    def encode_chunk(self, data: Array, spec: ArraySpec) -> Bytes:
+    def encode_chunk(self, data: Array, spec: ArraySpec) -> BytesLike:
         parts = enumerate(data[region] for region in self.regions())
         stored = ((number, part) for number, part in parts if self.write_empty or not self.fill.covers(part))
         return self.join({number: self.inner.encode(part) for number, part in stored})
 
-    def decode_chunk(self, data: Bytes, spec: ArraySpec, *, limit: int, out: Any = None) -> Array:
+    def decode_chunk(self, data: BytesLike, spec: ArraySpec, *, limit: int, out: Any = None) -> Array:
         result, pieces = np.empty(spec.shape, spec.dtype), self.split(data)
         for number, region in enumerate(self.regions()):
             result[region] = self.inner.decode(pieces[number]) if number in pieces else self.fill.value

@@ -10,7 +10,7 @@ from codecjar import _zarr_compat as compat
 from codecjar._threads import run_coroutine
 from codecjar.codecs import chunks
 from codecjar.errors import ConfigError, DataLossError
-from codecjar.spec import Array, ArraySpec, Bytes
+from codecjar.spec import Array, ArraySpec, BytesLike
 
 
 class RawBytes:
@@ -21,13 +21,13 @@ class RawBytes:
         # A record may have gaps between its fields, which a plain copy leaves as they happen to be.
         self._has_gaps = dtype.names is not None and _packed_size(dtype) != dtype.itemsize
 
-    def encode_chunk(self, data: Array, spec: ArraySpec) -> Bytes:
+    def encode_chunk(self, data: Array, spec: ArraySpec) -> BytesLike:
         if self._has_gaps:
             data, source = np.zeros(data.shape, self.dtype), data
             data[...] = source
         return np.ndarray(spec.nbytes, chunks.BYTE, np.ascontiguousarray(data, self.dtype)).data
 
-    def decode_chunk(self, data: Bytes, spec: ArraySpec, *, limit: int, out: Any = None) -> Array:
+    def decode_chunk(self, data: BytesLike, spec: ArraySpec, *, limit: int, out: Any = None) -> Array:
         if len(data) != limit:
             raise ValueError(f"it holds {len(data)} bytes where {limit} belong")
         return np.ndarray(spec.shape, self.dtype, data)
@@ -45,7 +45,7 @@ class VariableLength:
     def __init__(self, name: str) -> None:
         self._title, self._codec = name, vlen.VLenUTF8() if name == "vlen-utf8" else vlen.VLenBytes()
 
-    def encode_chunk(self, data: Array, spec: ArraySpec) -> Bytes:
+    def encode_chunk(self, data: Array, spec: ArraySpec) -> BytesLike:
         items = np.array(data, object, order="C").reshape(-1)  # a copy, as numcodecs refuses a read-only one
         may_be_missing = data.dtype.kind == "O" or hasattr(data.dtype, "na_object")
         if may_be_missing and not set(map(type, items)) <= {str, bytes}:
@@ -54,14 +54,14 @@ class VariableLength:
                     message = f"{self._title} cannot store {item!r}: replace it with a string"
                     raise DataLossError(message, codec=self._title)
         try:
-            result: Bytes = self._codec.encode(items)
+            result: BytesLike = self._codec.encode(items)
         except (TypeError, UnicodeError) as error:
             raise DataLossError(
                 f"{self._title} cannot store these values: {error}", codec=self._title
             ) from error
         return result
 
-    def decode_chunk(self, data: Bytes, spec: ArraySpec, *, limit: int, out: Any = None) -> Array:
+    def decode_chunk(self, data: BytesLike, spec: ArraySpec, *, limit: int, out: Any = None) -> Array:
         if (count := int.from_bytes(data[:4], "little")) != spec.size:
             raise ValueError(f"it holds {count} elements where {spec.size} belong")
         items: Array = self._codec.decode(np.frombuffer(data, chunks.BYTE))
@@ -121,20 +121,10 @@ class ForeignStep:
 
     def _call(self, verb: str, data: Any) -> Any:
         chunk = compat.to_nd_buffer(data) if isinstance(data, np.ndarray) else compat.to_buffer(data)
-        if _blocks_as_well(self._codec, verb):
+        if compat.blocks_as_well(self._codec, verb):
             result = getattr(self._codec, f"_{verb}_sync")(chunk, self._spec)
         else:
             (result,) = run_coroutine(getattr(self._codec, verb)([(chunk, self._spec)]))
         if isinstance(result, compat.NDBuffer):
             return result.as_numpy_array()
         return None if result is None else compat.from_buffer(result)
-
-
-def _blocks_as_well(codec: Any, verb: str) -> bool:
-    """Say whether the codec has a blocking method that no subclass's async one has superseded."""
-    for cls in type(codec).__mro__:
-        if f"_{verb}_sync" in vars(cls):
-            return bool(getattr(codec, "_sync_capable", True))
-        if f"_{verb}_single" in vars(cls) or verb in vars(cls):
-            break
-    return False

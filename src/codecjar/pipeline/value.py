@@ -20,7 +20,7 @@ from codecjar.codecs.plan import NEW_DATA
 from codecjar.errors import ConfigError
 from codecjar.pipeline.binding import bind
 from codecjar.pipeline.chain import Chain
-from codecjar.spec import Array, ArraySpec, Bytes, parse_dtype
+from codecjar.spec import Array, ArraySpec, BytesLike, parse_dtype
 
 _MOST_CHAINS = 64
 
@@ -48,7 +48,7 @@ class Pipeline:
         by_role(parsed)
         vars(self).update(codecs=parsed, _encoders={}, _decoders={}, _last=(None, None))
 
-    def encode(self, array: Any, spec: Any = None) -> Bytes:
+    def encode(self, array: Any, spec: Any = None) -> BytesLike:
         """Encode an array of any layout into flat bytes.
 
         Args:

@@ -19,7 +19,7 @@ from codecjar.errors import CodecError, ConfigError
 from codecjar.pipeline.steps import RawBytes, VariableLength
 from codecjar.sources.attributes import as_json
 from codecjar.sources.variables import Contents, Note, Unreadable, Variable, slabs, text_itemsize
-from codecjar.spec import ArraySpec, Bytes, little_endian, parse_dtype
+from codecjar.spec import ArraySpec, BytesLike, little_endian, parse_dtype
 from codecjar.stores.computed import ComputedStore
 from codecjar.stores.place import join
 
@@ -120,7 +120,7 @@ class VirtualStore(ComputedStore):
                 ]
                 yield from (join(path, "c", *map(str, at)) for at in every_cell(grid))
 
-    def read(self, key: str) -> Bytes | None:
+    def read(self, key: str) -> BytesLike | None:
         if (match := _CHUNK_KEY.fullmatch(key)) is None or (path := match[1] or "") not in self._chunks:
             return self._documents.get(key)
         variable, edges = self.variables[path], self._chunks[path]

@@ -11,7 +11,7 @@ from functools import partial
 from typing import Any, TypeAlias, TypeVar
 
 from codecjar._threads import in_parallel, offload
-from codecjar.spec import Bytes
+from codecjar.spec import BytesLike
 from codecjar.stores import holdings
 
 T = TypeVar("T")
@@ -21,16 +21,16 @@ Work: TypeAlias = Coroutine[Any, Any, T]
 class Stream:
     """Bytes that are made a part at a time, afresh for each pass, so that a file never needs all at once."""
 
-    def __init__(self, parts: Callable[[], Iterable[Bytes]]) -> None:
+    def __init__(self, parts: Callable[[], Iterable[BytesLike]]) -> None:
         self._parts = parts
 
-    def __iter__(self) -> Iterator[Bytes]:
+    def __iter__(self) -> Iterator[BytesLike]:
         return iter(self._parts())
 
 
-Payload: TypeAlias = Bytes | list[Bytes] | Stream
+Payload: TypeAlias = BytesLike | list[BytesLike] | Stream
 """Bytes to store, perhaps in parts, which a file can take without their being joined first."""
-Change: TypeAlias = Callable[[Bytes | None], Payload | None]
+Change: TypeAlias = Callable[[BytesLike | None], Payload | None]
 
 
 def own_bytes(payload: Payload) -> bytes:
@@ -58,17 +58,17 @@ class Opened(ABC):
     version: str | None = None
 
     @abstractmethod
-    async def read(self, ranges: Sequence[tuple[int, int]]) -> list[Bytes]:
+    async def read(self, ranges: Sequence[tuple[int, int]]) -> list[BytesLike]:
         """Return the bytes from each start to its stop: fewer only if `size` says that there are no more."""
 
 
 class Whole(Opened):
     """A key whose bytes are all at hand."""
 
-    def __init__(self, data: Bytes) -> None:
+    def __init__(self, data: BytesLike) -> None:
         self._data, self.size = memoryview(data), len(data)
 
-    async def read(self, ranges: Sequence[tuple[int, int]]) -> list[Bytes]:
+    async def read(self, ranges: Sequence[tuple[int, int]]) -> list[BytesLike]:
         return [self._data[start:stop] for start, stop in ranges]
 
 
@@ -86,7 +86,7 @@ class Keys(ABC):
     is_direct: bool
 
     @abstractmethod
-    async def get(self, keys: Sequence[str]) -> list[Bytes | None]: ...
+    async def get(self, keys: Sequence[str]) -> list[BytesLike | None]: ...
 
     @abstractmethod
     async def put(self, items: Sequence[tuple[str, Payload | None]]) -> None:
@@ -96,7 +96,7 @@ class Keys(ABC):
     async def update(self, key: str, change: Change, nbytes: int | None) -> None:
         """Replace a key with a function of what it holds, which is `nbytes` of work and may run again."""
 
-    async def rewrite(self, key: str, data: Bytes) -> None:
+    async def rewrite(self, key: str, data: BytesLike) -> None:
         """Replace a key of metadata, under `exclusively`."""
         await self.put([(key, data)])
 
@@ -111,11 +111,11 @@ class Keys(ABC):
     def make_durable(self, prefix: str, *, with_contents: bool = False) -> None:  # noqa: B027
         """Get a node that zarr has written onto the disk, if these keys sync what they write."""
 
-    async def open(self, key: str, length: int, *, at_start: bool) -> tuple[Opened, Bytes] | None:
+    async def open(self, key: str, length: int, *, at_start: bool) -> tuple[Opened, BytesLike] | None:
         """Open a key, and read `length` bytes at its start or its end."""
         return await self.open_whole(key, length, at_start=at_start)
 
-    async def open_whole(self, key: str, length: int, *, at_start: bool) -> tuple[Opened, Bytes] | None:
+    async def open_whole(self, key: str, length: int, *, at_start: bool) -> tuple[Opened, BytesLike] | None:
         """Like `open`, with one request for all of it."""
         (data,) = await self.get([key])
         if data is None:
@@ -154,7 +154,7 @@ class DirectKeys(Keys):
     is_direct = True
 
     @abstractmethod
-    def read(self, key: str) -> Bytes | None: ...
+    def read(self, key: str) -> BytesLike | None: ...
 
     @abstractmethod
     def replace_unless(
@@ -165,7 +165,7 @@ class DirectKeys(Keys):
     def exclude_others(self, prefix: str) -> None:
         """Take the lock on an array's metadata, until the enclosing scope ends."""
 
-    async def get(self, keys: Sequence[str]) -> list[Bytes | None]:
+    async def get(self, keys: Sequence[str]) -> list[BytesLike | None]:
         return list(map(self.read, keys))
 
     async def put(self, items: Sequence[tuple[str, Payload | None]]) -> None:

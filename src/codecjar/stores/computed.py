@@ -8,7 +8,7 @@ from zarr.abc.store import Store
 
 from codecjar import _zarr_compat as compat
 from codecjar.errors import ConfigError
-from codecjar.spec import Bytes
+from codecjar.spec import BytesLike
 from codecjar.stores.base import Change, DirectKeys, Payload, Work
 
 T = TypeVar("T")
@@ -25,7 +25,7 @@ class ComputedStore(Store):
     def __init__(self) -> None:
         super().__init__(read_only=True)
 
-    def read(self, key: str) -> Bytes | None:
+    def read(self, key: str) -> BytesLike | None:
         raise NotImplementedError
 
     def names(self, prefix: str, *, with_chunks: bool) -> Iterator[str]:
@@ -73,7 +73,7 @@ class Computed(DirectKeys):
     def __init__(self, store: ComputedStore) -> None:
         self._store = store
 
-    def read(self, key: str) -> Bytes | None:
+    def read(self, key: str) -> BytesLike | None:
         return self._store.read(key)
 
     async def run_async(self, work: Work[T], *, is_brief: bool = False) -> T:

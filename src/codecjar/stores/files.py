@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from codecjar._threads import in_turn
-from codecjar.spec import Bytes
+from codecjar.spec import BytesLike
 from codecjar.stores import holdings, locking
 from codecjar.stores.base import Changed, Opened
 
@@ -25,7 +25,7 @@ class OpenFile(Opened):
         self._descriptor = descriptor
         self.size = os.lseek(descriptor, 0, os.SEEK_END)
 
-    async def read(self, ranges: Sequence[tuple[int, int]]) -> list[Bytes]:
+    async def read(self, ranges: Sequence[tuple[int, int]]) -> list[BytesLike]:
         if len(ranges) == 1:
             return [self.read_range(*ranges[0])]
         return in_turn(lambda: [self.read_range(start, stop) for start, stop in ranges])

@@ -13,7 +13,7 @@ from typing import Literal
 
 from codecjar._cached import cached_property
 from codecjar._threads import in_turn, surely
-from codecjar.spec import Bytes
+from codecjar.spec import BytesLike
 from codecjar.stores import holdings
 from codecjar.stores.base import Change, Changed, DirectKeys, Opened, Payload, end_range
 from codecjar.stores.durable import Folders, sync_path
@@ -43,10 +43,10 @@ class Folder(DirectKeys):
 
     # Reading
 
-    async def get(self, keys: Sequence[str]) -> list[Bytes | None]:
+    async def get(self, keys: Sequence[str]) -> list[BytesLike | None]:
         return [self.read(keys[0])] if len(keys) == 1 else in_turn(lambda: list(map(self.read, keys)))
 
-    async def open(self, key: str, length: int, *, at_start: bool) -> tuple[Opened, Bytes] | None:
+    async def open(self, key: str, length: int, *, at_start: bool) -> tuple[Opened, BytesLike] | None:
         try:
             file = OpenFile(holdings.open_descriptor(self._root + key, os.O_RDONLY))
             return file, file.read_range(*end_range(file.size, length, at_start=at_start))
@@ -55,7 +55,7 @@ class Folder(DirectKeys):
                 return None
             raise
 
-    def read(self, key: str, tries: int = _MOST_TRIES) -> Bytes | None:
+    def read(self, key: str, tries: int = _MOST_TRIES) -> BytesLike | None:
         mark = holdings.depth()
         try:
             file = OpenFile(holdings.open_descriptor(self._root + key, os.O_RDONLY))
@@ -134,7 +134,7 @@ class Folder(DirectKeys):
             holdings.release(mark)
         return "nothing"
 
-    async def rewrite(self, key: str, data: Bytes) -> None:
+    async def rewrite(self, key: str, data: BytesLike) -> None:
         """The file itself is not locked: on SMB that would keep zarr from opening the array meanwhile."""
         holdings.scope(lambda: self._staged(self._real_root + key, data).replace())
         self._sync([key])
@@ -163,7 +163,7 @@ class Folder(DirectKeys):
             return self._create(self._staged(path, data), path, insist=insist)
         return True
 
-    def _read_locked(self, key: str, found: Locked) -> Bytes | None:
+    def _read_locked(self, key: str, found: Locked) -> BytesLike | None:
         if found.descriptor is None:
             return self.read(key) if found.exists else None
         file = OpenFile(found.descriptor)

@@ -4,7 +4,7 @@ from collections.abc import Callable, MutableMapping, Sequence
 from functools import partial
 
 from codecjar import _zarr_compat as compat
-from codecjar.spec import Bytes
+from codecjar.spec import BytesLike
 from codecjar.stores import holdings
 from codecjar.stores.base import Change, DirectKeys, Payload, own_bytes
 
@@ -13,7 +13,7 @@ class Memory(DirectKeys):
     def __init__(self, mapping: MutableMapping[str, compat.Buffer]) -> None:
         self._mapping = mapping
 
-    def read(self, key: str) -> Bytes | None:
+    def read(self, key: str) -> BytesLike | None:
         buffer = self._mapping.get(key)
         return None if buffer is None else compat.from_buffer(buffer)
 

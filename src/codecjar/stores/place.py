@@ -13,7 +13,7 @@ from zarr.storage import FsspecStore, LocalStore, MemoryStore, ObjectStore, Stor
 
 from codecjar import _zarr_compat as compat
 from codecjar.errors import ConfigError
-from codecjar.spec import Bytes
+from codecjar.spec import BytesLike
 from codecjar.stores import durable
 from codecjar.stores.base import Changed, Payload, Stream
 from codecjar.stores.choice import direct_keys, keys_of
@@ -24,7 +24,7 @@ _PROTOCOLS = {"s3", "s3a", "gs", "gcs", "az", "abfs", "adl", "http", "https", "f
 
 _DELETES_AT_ONCE = 1000
 
-Locate = Callable[[Bytes], list[tuple[int, int]]]
+Locate = Callable[[BytesLike], list[tuple[int, int]]]
 
 
 def join(*parts: str) -> str:
@@ -64,7 +64,7 @@ class Place:
         with without_cached_listings(self.store):
             return bool(compat.sync(self.store.exists(join(self._prefix, key))))
 
-    def get(self, keys: list[str]) -> list[Bytes | None]:
+    def get(self, keys: list[str]) -> list[BytesLike | None]:
         store = keys_of(self.store)
         return store.run(store.get([join(self._prefix, key) for key in keys]))
 
@@ -74,17 +74,17 @@ class Place:
         store = keys_of(self.store, sync=self.is_synced)
         store.run(store.put([(join(self._prefix, key), data) for key, data in items.items()]))
 
-    def read_end(self, key: str, length: int, *, at_start: bool) -> tuple[Bytes, int | None] | None:
+    def read_end(self, key: str, length: int, *, at_start: bool) -> tuple[BytesLike, int | None] | None:
         """Return the bytes at one end of a key, and its size if the store tells."""
         store = keys_of(self.store)
 
-        async def read() -> tuple[Bytes, int | None] | None:
+        async def read() -> tuple[BytesLike, int | None] | None:
             found = await store.open(join(self._prefix, key), length, at_start=at_start)
             return None if found is None else (found[1], found[0].size)
 
         return store.run(read())
 
-    def read_ranges(self, key: str, ranges: list[tuple[int, int]]) -> list[Bytes]:
+    def read_ranges(self, key: str, ranges: list[tuple[int, int]]) -> list[BytesLike]:
         """Return parts of a key that must be there. Those that adjoin take one request."""
         runs: list[tuple[int, int]] = []
         for start, stop in sorted(ranges):
@@ -100,10 +100,10 @@ class Place:
             for slot, (start, stop) in zip(slots, ranges, strict=True)
         ]
 
-    def read_by_index(self, wanted: Sequence[tuple[str, int, Locate]]) -> list[list[Bytes] | None]:
+    def read_by_index(self, wanted: Sequence[tuple[str, int, Locate]]) -> list[list[BytesLike] | None]:
         """For each key, read so many bytes at its end, and then the ranges that a function finds in them."""
         store = keys_of(self.store)
-        results: list[list[Bytes] | None] = [None] * len(wanted)
+        results: list[list[BytesLike] | None] = [None] * len(wanted)
 
         async def read(slot: int) -> None:
             key, length, locate = wanted[slot]

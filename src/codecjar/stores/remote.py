@@ -12,7 +12,7 @@ from zarr.abc.store import ByteRequest, RangeByteRequest, Store, SuffixByteReque
 
 from codecjar import _zarr_compat as compat
 from codecjar._threads import Stopped, offload, to_the_end
-from codecjar.spec import Bytes
+from codecjar.spec import BytesLike
 from codecjar.stores.base import Change, Changed, Keys, Opened, Payload, Work, own_bytes
 from codecjar.stores.interrupts import interruptible, stoppable
 from codecjar.stores.listing_cache import forget_listings, without_cached_listings
@@ -48,7 +48,7 @@ class Remote(Keys):
         self._holders = self._depth = 0
         self._is_stopped = False
 
-    async def get(self, keys: Sequence[str]) -> list[Bytes | None]:
+    async def get(self, keys: Sequence[str]) -> list[BytesLike | None]:
         return await self._all([self._get(key) for key in keys])
 
     async def put(self, items: Sequence[tuple[str, Payload | None]]) -> None:
@@ -69,7 +69,7 @@ class Remote(Keys):
                     return None
         return found
 
-    async def open(self, key: str, length: int, *, at_start: bool) -> tuple[Opened, Bytes] | None:
+    async def open(self, key: str, length: int, *, at_start: bool) -> tuple[Opened, BytesLike] | None:
         if self._has_ranges:
             wanted = RangeByteRequest(0, length) if at_start else SuffixByteRequest(length)
             data = await self._get_part(key, wanted)
@@ -82,13 +82,13 @@ class Remote(Keys):
     def reopen(self, key: str, version: str | None) -> Opened | None:
         return Ranged(self, key, version) if self._has_ranges else None
 
-    async def get_range(self, key: str, start: int, stop: int, version: str | None) -> Bytes:
+    async def get_range(self, key: str, start: int, stop: int, version: str | None) -> BytesLike:
         data = await self._get_part(key, RangeByteRequest(start, stop))
         if data is None or len(data) != stop - start:
             raise Changed(try_ranges=False)
         return data
 
-    async def _get_part(self, key: str, byte_range: ByteRequest) -> Bytes | None:
+    async def _get_part(self, key: str, byte_range: ByteRequest) -> BytesLike | None:
         """A range that the server refuses is an empty one."""
         try:
             return await self._get(key, byte_range)
@@ -97,7 +97,7 @@ class Remote(Keys):
                 raise
             return b""
 
-    async def _get(self, key: str, byte_range: ByteRequest | None = None) -> Bytes | None:
+    async def _get(self, key: str, byte_range: ByteRequest | None = None) -> BytesLike | None:
         async with self._requests:
             self._check_running()
             forget_listings(self._source)
@@ -191,7 +191,7 @@ class Ranged(Opened):
     def __init__(self, keys: Remote, key: str, version: str | None, size: int | None = None) -> None:
         self._keys, self._key, self.version, self.size = keys, key, version, size
 
-    async def read(self, ranges: Sequence[tuple[int, int]]) -> list[Bytes]:
+    async def read(self, ranges: Sequence[tuple[int, int]]) -> list[BytesLike]:
         keys = self._keys
         return await keys._all(
             [keys.get_range(self._key, start, stop, self.version) for start, stop in ranges]

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from functools import partial
 
-from codecjar.spec import Bytes
+from codecjar.spec import BytesLike
 from codecjar.stores import holdings
 from codecjar.stores.base import Payload, Stream
 from codecjar.stores.durable import sync_descriptor
@@ -102,7 +102,7 @@ class Staged:
             sync_descriptor(descriptor)
 
 
-def _write_all(descriptor: int, data: Bytes) -> None:
+def _write_all(descriptor: int, data: BytesLike) -> None:
     while (done := os.write(descriptor, data)) < len(data):
         data = memoryview(data)[done:]
 

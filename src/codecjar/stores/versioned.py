@@ -5,7 +5,7 @@ from typing import Any
 from zarr.storage import ObjectStore
 
 from codecjar._libraries import library
-from codecjar.spec import Bytes
+from codecjar.spec import BytesLike
 from codecjar.stores.base import Changed, Opened
 from codecjar.stores.remote import Ranged, Remote, is_about_range
 
@@ -18,7 +18,7 @@ class Versioned(Remote):
         self._store, self._obstore = store.store, library("obstore")
         self._errors = library("obstore.exceptions")
 
-    async def open(self, key: str, length: int, *, at_start: bool) -> tuple[Opened, Bytes] | None:
+    async def open(self, key: str, length: int, *, at_start: bool) -> tuple[Opened, BytesLike] | None:
         if self._has_ranges:
             try:
                 data, meta = await self._end_of(key, length, at_start=at_start)
@@ -33,7 +33,7 @@ class Versioned(Remote):
                     return Ranged(self, key, meta["e_tag"], meta["size"]), data
         return await self.open_whole(key, length, at_start=at_start)
 
-    async def _end_of(self, key: str, length: int, *, at_start: bool) -> tuple[Bytes, Any]:
+    async def _end_of(self, key: str, length: int, *, at_start: bool) -> tuple[BytesLike, Any]:
         try:
             return await self._request(key, {"range": (0, length) if at_start else {"suffix": length}})
         except self._errors.NotSupportedError:  # Azure has no suffix requests
@@ -43,7 +43,7 @@ class Versioned(Remote):
             data, meta = await self._request(key, {"range": {"offset": max(size - length, 0)}})
             return data, meta  # had the size changed between the two, so would the length
 
-    async def get_range(self, key: str, start: int, stop: int, version: str | None) -> Bytes:
+    async def get_range(self, key: str, start: int, stop: int, version: str | None) -> BytesLike:
         options: dict[str, Any] = {"range": (start, stop)}
         if version is not None and not version.startswith("W/"):  # a weak ETag matches no If-Match
             options["if_match"] = version
@@ -61,7 +61,7 @@ class Versioned(Remote):
             raise Changed(try_ranges=False)
         return data
 
-    async def _request(self, key: str, options: dict[str, Any]) -> tuple[Bytes, Any]:
+    async def _request(self, key: str, options: dict[str, Any]) -> tuple[BytesLike, Any]:
         async with self._requests:
             self._check_running()
             reply = await self._obstore.get_async(self._store, key, options=options)

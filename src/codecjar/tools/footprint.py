@@ -8,7 +8,7 @@ from codecjar._iteration import ceil_div
 from codecjar.codecs.chunks import TooLarge
 from codecjar.engine.layout import Layout
 from codecjar.errors import ConfigError, CorruptDataError
-from codecjar.spec import Bytes
+from codecjar.spec import BytesLike
 from codecjar.tools.budget import THREAD_ALLOWANCE, Budget
 from codecjar.tools.occupancy import stored_chunks
 from codecjar.tools.stored import StoredArray
@@ -52,7 +52,7 @@ def text_weight(array: StoredArray, budget: Budget) -> int:
 def _decoded_sizes(array: StoredArray, keys: Iterator[tuple[int, ...]], limit: int | None) -> Iterator[int]:
     chain = array.layout().chain
 
-    def size(piece: Bytes) -> int:
+    def size(piece: BytesLike) -> int:
         try:
             return len(chain.serializer_bytes(piece, limit))
         except CorruptDataError:  # the job itself will say where

@@ -62,7 +62,7 @@ def _registered(codec: Any, name: str, zarr_format: int) -> Any:
     return codec
 
 
-def takes(arguments: dict[str, Any], spec: ArraySpec, zarr_format: int) -> bool:
+def takes(arguments: dict[str, Any], spec: ArraySpec, zarr_format: Any) -> bool:
     """Say whether codecs can store such a chunk. Another library's declares nothing, so this tries."""
     shape = tuple(min(length, _LARGEST_TRIAL) for length in spec.shape)
     try:

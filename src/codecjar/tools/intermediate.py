@@ -22,7 +22,7 @@ from codecjar.engine.grid import cells_touched
 from codecjar.errors import ConfigError, in_chunk
 from codecjar.pipeline.fill import Fill
 from codecjar.pipeline.value import Pipeline
-from codecjar.spec import Array, ArraySpec, Bytes
+from codecjar.spec import Array, ArraySpec, BytesLike
 from codecjar.stores.base import Stream
 from codecjar.stores.place import Place
 from codecjar.tools.budget import empty_block
@@ -73,7 +73,7 @@ class Intermediate:
     def put(self, block: Shape, values: Array, fill: Fill) -> None:
         region, pipeline = region_of(block, self.written, self.shape), self._pipeline(values.dtype)
 
-        def parts() -> Iterator[Bytes]:
+        def parts() -> Iterator[BytesLike]:
             ends = [0]
             for following in cells_touched(region, self.read):
                 piece = values[within(region_of(following, self.read, self.shape), region)]
@@ -108,13 +108,13 @@ class Intermediate:
         in_parallel(place_some, (sources[at : at + count] for at in range(0, len(sources), count)))
         return values
 
-    def _fetch(self, block: Shape, sources: list[Shape]) -> list[Bytes]:
+    def _fetch(self, block: Shape, sources: list[Shape]) -> list[BytesLike]:
         def wanted(source: Shape) -> tuple[str, int, Any]:
             axes = list(zip(region_of(source, self.written, self.shape), self.read, block, strict=True))
             counts = [-(-axis.stop // edge) - axis.start // edge for axis, edge, _ in axes]
             number = int(np.ravel_multi_index([at - axis.start // edge for axis, edge, at in axes], counts))
 
-            def locate(index: Bytes) -> list[tuple[int, int]]:
+            def locate(index: BytesLike) -> list[tuple[int, int]]:
                 start, stop = np.frombuffer(index, _OFFSET)[number : number + 2].tolist()
                 return [(start, stop)] * (stop > start)
 

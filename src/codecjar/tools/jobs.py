@@ -16,7 +16,7 @@ from codecjar.engine.grid import cells_touched
 from codecjar.engine.layout import Layout
 from codecjar.errors import CorruptDataError, DataLossError, in_chunk
 from codecjar.handles.many import read_many
-from codecjar.spec import Array, Bytes
+from codecjar.spec import Array, BytesLike
 from codecjar.tools.budget import empty_block
 from codecjar.tools.cf_encoding import errors
 from codecjar.tools.footprint import element_bytes, working_memory
@@ -96,13 +96,13 @@ class Regroup:
                     sink.add(chunks)
             return sink.finish(cells_touched(region, new.key_shape))
 
-    def _chunks(self, old: Layout, keys: list[Shape]) -> Iterator[dict[Shape, Bytes | None]]:
+    def _chunks(self, old: Layout, keys: list[Shape]) -> Iterator[dict[Shape, BytesLike | None]]:
         source, shard = self.source, old.shard
         if shard is not None and old.key_bytes > self.most_bytes:
             (at,) = keys
             yield from self._in_key(old, at, stored_chunks(source, at, self.most_bytes))
             return
-        chunks: dict[Shape, Bytes | None] = {}
+        chunks: dict[Shape, BytesLike | None] = {}
         for at, data in zip(keys, source.place.get(list(map(source.key, keys))), strict=True):
             with in_chunk(source.key(at)):
                 if (
@@ -118,12 +118,14 @@ class Regroup:
         yield chunks
 
     def _in_key(
-        self, old: Layout, at: Shape, stored: Iterable[tuple[Array, list[Bytes]]]
-    ) -> Iterator[dict[Shape, Bytes | None]]:
+        self, old: Layout, at: Shape, stored: Iterable[tuple[Array, list[BytesLike]]]
+    ) -> Iterator[dict[Shape, BytesLike | None]]:
         """Yield a key's stored chunks by their coordinates, some at a time, and then the absent ones."""
         grid = (1,) * len(at) if old.shard is None else old.shard.grid
 
-        def by_coordinates(numbers: Array, pieces: Iterable[Bytes | None]) -> dict[Shape, Bytes | None]:
+        def by_coordinates(
+            numbers: Array, pieces: Iterable[BytesLike | None]
+        ) -> dict[Shape, BytesLike | None]:
             if old.shard is None:
                 return dict.fromkeys([at] * len(numbers), next(iter(pieces), None))
             chunks = np.stack(np.unravel_index(numbers, grid), axis=1) + np.multiply(at, grid)
@@ -241,7 +243,7 @@ class Recode:
         most_stacks = 4 * thread_count() if self.reader.coders >= thread_count() else self.reader.coders
         at_once = max(1, min(most_stacks, self.spare_bytes // (4 * length * layout.chunk_bytes)))
         stacks = iter(lambda: list(itertools.islice(chunks, length)), [])
-        results: list[tuple[dict[Shape, Bytes | None], Done]] = []
+        results: list[tuple[dict[Shape, BytesLike | None], Done]] = []
 
         def encode(stack: list[tuple[Shape, Array]]) -> None:
             encoded, change = self._encode_stack(layout, stack)
@@ -257,7 +259,7 @@ class Recode:
 
     def _encode_stack(
         self, layout: Layout, chunks: list[tuple[Shape, Array]]
-    ) -> tuple[dict[Shape, Bytes | None], float]:
+    ) -> tuple[dict[Shape, BytesLike | None], float]:
         grid = (1,) * len(layout.chunk_shape) if layout.shard is None else layout.shard.grid
 
         def name_of(slot: int) -> str:

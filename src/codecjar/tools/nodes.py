@@ -10,7 +10,7 @@ from typing import Any
 from codecjar.errors import ConfigError, CorruptDataError, MissingDependencyError
 from codecjar.sources.variables import check_depth
 from codecjar.sources.virtual import parent_groups
-from codecjar.spec import Bytes
+from codecjar.spec import BytesLike
 from codecjar.stores.listing import leads_back
 from codecjar.stores.place import Place, join
 from codecjar.tools.documents import reading_error
@@ -106,7 +106,7 @@ def readable_nodes(found: Iterable[Node]) -> list[Node]:
     raise (MissingDependencyError if is_installable else ConfigError)(f"{reasons}. {way_out}")
 
 
-def _node(path: str, found: dict[str, Bytes | None]) -> Node | None:
+def _node(path: str, found: dict[str, BytesLike | None]) -> Node | None:
     name = next((name for name in DOCUMENTS[:3] if found[name] is not None), None)
     if name is None:
         return None
@@ -126,7 +126,7 @@ def _node(path: str, found: dict[str, Bytes | None]) -> Node | None:
     return Node(path, key, {**document, "attributes": attributes})
 
 
-def _parsed(data: Bytes | None) -> dict[str, Any] | None:
+def _parsed(data: BytesLike | None) -> dict[str, Any] | None:
     try:
         document = json.loads(bytes(data or b""))
     except (ValueError, RecursionError):

@@ -12,7 +12,7 @@ from codecjar._threads import in_batches
 from codecjar.engine.grid import spread_boxes
 from codecjar.errors import in_chunk
 from codecjar.pipeline.shard import ABSENT, Shard
-from codecjar.spec import Array, Bytes
+from codecjar.spec import Array, BytesLike
 from codecjar.tools.stored import StoredArray
 
 _MANY_CHUNKS, _MANY_BYTES = 20_000, 128 << 20
@@ -125,7 +125,7 @@ def _chunks_in(stored: StoredArray, shard: Shard, keys: list[tuple[int, ...]]) -
 
 def stored_chunks(
     stored: StoredArray, at: tuple[int, ...], most_bytes: int
-) -> Iterator[tuple[Array, list[Bytes]]]:
+) -> Iterator[tuple[Array, list[BytesLike]]]:
     """Yield the numbers and the bytes of the chunks under one key, in runs of about `most_bytes` at most."""
     shard, key = stored.layout().shard, stored.key(at)
     if shard is None:

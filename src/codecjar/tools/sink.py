@@ -9,7 +9,7 @@ import numpy as np
 
 from codecjar.errors import ConfigError, CorruptDataError
 from codecjar.pipeline.shard import Shard
-from codecjar.spec import Bytes
+from codecjar.spec import BytesLike
 from codecjar.stores.base import Stream
 from codecjar.stores.place import Place
 from codecjar.tools.rechunking import Shape
@@ -60,7 +60,7 @@ class Target:
     mode: str
     held_bytes: int
 
-    def store(self, wanted: Mapping[str, Bytes | None]) -> Done:
+    def store(self, wanted: Mapping[str, BytesLike | None]) -> Done:
         present = [None] * len(wanted) if self.mode == "new" else self.place.get(list(wanted))
         changed = {
             key: data
@@ -97,7 +97,7 @@ def _not_as_written(key: str) -> CorruptDataError:
     return CorruptDataError("the target does not hold what was written to it", key=key)
 
 
-def _same(first: Bytes | None, second: Bytes | None) -> bool:
+def _same(first: BytesLike | None, second: BytesLike | None) -> bool:
     return first is second or (first is not None and second is not None and bytes(first) == bytes(second))
 
 
@@ -113,13 +113,13 @@ class Sink:
     def close(self) -> None:
         self._spool.close()
 
-    def store_now(self, chunks: Mapping[Shape, Bytes | None]) -> Done | None:
+    def store_now(self, chunks: Mapping[Shape, BytesLike | None]) -> Done | None:
         """Store chunks that are keys of their own. Threads may call this side by side."""
         if self._shard is not None:
             return None
         return self._target.store({self._target.planned.key(at): data for at, data in chunks.items()})
 
-    def add(self, chunks: Mapping[Shape, Bytes | None]) -> None:
+    def add(self, chunks: Mapping[Shape, BytesLike | None]) -> None:
         if (done := self.store_now(chunks)) is not None:
             return self.done.add(done)
         assert self._shard is not None
@@ -134,7 +134,7 @@ class Sink:
 
     def finish(self, keys: Iterable[Shape]) -> Done:
         """Write the task's shards, and see to it that those without a chunk aren't stored."""
-        small: dict[str, Bytes | None] = {}
+        small: dict[str, BytesLike | None] = {}
         for at in keys if self._shard is not None else ():
             key, chunks = self._target.planned.key(at), self._shards.pop(at, None)
             if not chunks or self._shard is None:
@@ -156,7 +156,7 @@ class Sink:
         table[:] = table[table[:, 0].argsort()]
         order, index = shard.arranged(table[:, 0], table[:, 2].astype(np.uint64))
 
-        def parts() -> Iterator[Bytes]:
+        def parts() -> Iterator[BytesLike]:
             if shard.index_at_start:
                 yield index
             run = bytearray()

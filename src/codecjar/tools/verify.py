@@ -21,7 +21,7 @@ from codecjar.pipeline.chain import Chain
 from codecjar.pipeline.shard import ABSENT, Shard
 from codecjar.pipeline.steps import Transpose
 from codecjar.sources.opening import opened, storage_of
-from codecjar.spec import Bytes
+from codecjar.spec import BytesLike
 from codecjar.stores.place import Place
 from codecjar.tools.consistency import conflicting_dimensions, stale_consolidated_metadata
 from codecjar.tools.documents import reading_error
@@ -164,7 +164,7 @@ class _Checking:
 
         absent: list[int] = []
 
-        def check(some: list[tuple[Coordinates, str, Bytes | None]]) -> None:
+        def check(some: list[tuple[Coordinates, str, BytesLike | None]]) -> None:
             for at, key, data in some:
                 if data is None:
                     found.lacking.append(at)
@@ -177,7 +177,7 @@ class _Checking:
         found.stored = sum(data is not None for _, _, data in fetched)
         return found
 
-    def _check(self, at: Coordinates, key: str, data: Bytes, damaged: dict[str, str]) -> int:
+    def _check(self, at: Coordinates, key: str, data: BytesLike, damaged: dict[str, str]) -> int:
         """Note any damage, and return how many chunks the key lacks if it is a shard."""
         layout = self._array.layout(at)
         try:
@@ -195,7 +195,7 @@ class _Checking:
             return 0
 
 
-def _absent_chunks(chain: Chain, data: Bytes, extent: tuple[int, ...]) -> int:
+def _absent_chunks(chain: Chain, data: BytesLike, extent: tuple[int, ...]) -> int:
     """Count the chunks within `extent` that a shard lacks, even if codecs wrap it or it holds shards."""
     if not isinstance(shard := chain.serializer.step, Shard):
         return 0
@@ -214,7 +214,7 @@ def _absent_chunks(chain: Chain, data: Bytes, extent: tuple[int, ...]) -> int:
     return count
 
 
-def _fetch(place: Place, keys: list[str], damaged: dict[str, str]) -> list[Bytes | None]:
+def _fetch(place: Place, keys: list[str], damaged: dict[str, str]) -> list[BytesLike | None]:
     """Get keys, noting those that a zip file's checks, or another format's library, find damaged."""
     try:
         return place.get(keys)
@@ -226,7 +226,7 @@ def _fetch(place: Place, keys: list[str], damaged: dict[str, str]) -> list[Bytes
         return [b""]
 
 
-def _among_chunks(layout: Layout, pieces: Mapping[int, Bytes]) -> str | None:
+def _among_chunks(layout: Layout, pieces: Mapping[int, BytesLike]) -> str | None:
     bad = []
     for number, piece in pieces.items():
         try:

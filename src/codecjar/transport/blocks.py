@@ -13,7 +13,7 @@ from codecjar.codecs.base import Codec
 from codecjar.codecs.checksums import CRC32C_LIBRARY
 from codecjar.errors import CorruptDataError
 from codecjar.pipeline.value import Pipeline
-from codecjar.spec import Array, ArraySpec, Bytes, dtype_literal
+from codecjar.spec import Array, ArraySpec, BytesLike, dtype_literal
 
 _BLOCK_BYTES = 1 << 19
 
@@ -68,10 +68,10 @@ def _is_within(stored: Any, current: Any) -> bool:
 
 def encode(
     array: Array, pipeline: Pipeline, edges: Sequence[int], header: str
-) -> tuple[tuple[Bytes, ...], bytes]:
+) -> tuple[tuple[BytesLike, ...], bytes]:
     """Return the blocks, and their checksums."""
     regions, seed = _regions(array.shape, edges), _seed(header)
-    blocks: list[Bytes] = [b""] * len(regions)
+    blocks: list[BytesLike] = [b""] * len(regions)
     checksums = np.zeros(len(regions), "<u4")
 
     def encode_block(number: int) -> None:
@@ -83,7 +83,7 @@ def encode(
 
 
 def decode(
-    blocks: Sequence[Bytes],
+    blocks: Sequence[BytesLike],
     checksums: bytes,
     pipeline: Pipeline,
     edges: Sequence[int],
@@ -110,5 +110,5 @@ def _seed(header: str) -> int:
     return int(library(CRC32C_LIBRARY).crc32c(header.encode(errors="replace")))
 
 
-def _checksum(block: Bytes, seed: int, number: int) -> int:
+def _checksum(block: BytesLike, seed: int, number: int) -> int:
     return int(library(CRC32C_LIBRARY).crc32c(block, (seed + number) % 2**32))

@@ -20,7 +20,7 @@ from codecjar.codecs.fitting import fitting
 from codecjar.codecs.flavours import by_role
 from codecjar.errors import ConfigError
 from codecjar.pipeline.value import Pipeline, check_out
-from codecjar.spec import Array, ArraySpec, Bytes, is_extension
+from codecjar.spec import Array, ArraySpec, BytesLike, is_extension
 from codecjar.transport import blocks as blockwise
 from codecjar.transport.sharing import SharedArray, unshared
 
@@ -46,7 +46,7 @@ class Packed:
 
     spec: ArraySpec
     pipeline: Pipeline
-    blocks: tuple[Bytes, ...] = field(hash=False)
+    blocks: tuple[BytesLike, ...] = field(hash=False)
     _checksums: bytes
     _header: str
     _extras: dict[str, Any] = field(compare=False)

@@ -13,7 +13,7 @@ from codecjar.codecs.chunks import BYTE, UNSIZED, Pieces, TooLarge, as_list, joi
 from codecjar.codecs.roles import BytesBytesCodec
 from codecjar.codecs.traits import ANY_ZARR, ZARR_PYTHON, Goal
 from codecjar.errors import ConfigError, MissingDependencyError
-from codecjar.spec import ArraySpec, Bytes
+from codecjar.spec import ArraySpec, BytesLike
 
 T = TypeVar("T")
 
@@ -118,10 +118,10 @@ class Blosc(
             message = f"Blosc: this numcodecs was built without {self.cname}. Use another build or cname"
             raise MissingDependencyError(message, codec=self._title)
 
-    def encode_chunk(self, data: Bytes, spec: ArraySpec) -> Bytes:
+    def encode_chunk(self, data: BytesLike, spec: ArraySpec) -> BytesLike:
         self.check_size(len(data))
         codec = self.resolve(spec)
-        result: Bytes = _call_blosc(
+        result: BytesLike = _call_blosc(
             blosc.compress,
             data,
             self.cname.encode(),
@@ -132,7 +132,9 @@ class Blosc(
         )
         return result
 
-    def decode_chunk(self, data: Bytes, spec: ArraySpec, *, limit: int, out: Bytes | None = None) -> Bytes:
+    def decode_chunk(
+        self, data: BytesLike, spec: ArraySpec, *, limit: int, out: BytesLike | None = None
+    ) -> BytesLike:
         if len(data) < _BLOSC_HEADER.size:
             raise ValueError("the header is cut short")
         version, _, flags, _, size, blocksize, stored = _BLOSC_HEADER.unpack_from(data)
@@ -217,12 +219,14 @@ class LZ4(
     def normalise_stored_config(cls, config: dict[str, Any]) -> None:
         params.clamp(config, "acceleration", 1, 2**31 - 1)
 
-    def encode_chunk(self, data: Bytes, spec: ArraySpec) -> Bytes:
+    def encode_chunk(self, data: BytesLike, spec: ArraySpec) -> BytesLike:
         self.check_size(len(data))
-        result: Bytes = lz4.compress(data, self.acceleration)
+        result: BytesLike = lz4.compress(data, self.acceleration)
         return result
 
-    def decode_chunk(self, data: Bytes, spec: ArraySpec, *, limit: int, out: Bytes | None = None) -> Bytes:
+    def decode_chunk(
+        self, data: BytesLike, spec: ArraySpec, *, limit: int, out: BytesLike | None = None
+    ) -> BytesLike:
         size = int.from_bytes(data[:4], "little")
         if size == 0 and data == bytes(5):
             return b""
@@ -246,5 +250,5 @@ def _call_blosc(function: Callable[..., T], *args: Any) -> T:
         raise
 
 
-def _target(size: int, out: Bytes | None) -> Any:
+def _target(size: int, out: BytesLike | None) -> Any:
     return np.frombuffer(out, BYTE) if out is not None and len(out) == size else np.empty(size, BYTE)

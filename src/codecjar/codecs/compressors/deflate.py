@@ -12,7 +12,7 @@ from codecjar.codecs import params
 from codecjar.codecs.chunks import Pieces, TooLarge, as_list, joined
 from codecjar.codecs.roles import BytesBytesCodec
 from codecjar.codecs.traits import ANY_ZARR, ZARR_PYTHON
-from codecjar.spec import ArraySpec, Bytes
+from codecjar.spec import ArraySpec, BytesLike
 
 DEFLATE = "deflate>=0.8"
 
@@ -33,10 +33,10 @@ class _Deflate(BytesBytesCodec, needs=DEFLATE, encoding_only=("level",), finds_d
     def normalise_stored_config(cls, config: dict[str, Any]) -> None:
         params.clamp(config, "level", 0, 9, below=6)
 
-    def _compress(self, function: str, wbits: int, data: Bytes) -> Bytes:
+    def _compress(self, function: str, wbits: int, data: BytesLike) -> BytesLike:
         if len(data) <= _LARGEST:
             try:
-                result: Bytes = getattr(library(DEFLATE), function)(data, self.level)
+                result: BytesLike = getattr(library(DEFLATE), function)(data, self.level)
                 return result
             except ValueError:
                 if self.level:  # deflate 0.8.0 lacks level 0
@@ -51,10 +51,12 @@ class Zlib(_Deflate, codec_name="zlib", stored_as="numcodecs.zlib", format_2_id=
         level: From 0 (no compression) to 9.
     """
 
-    def encode_chunk(self, data: Bytes, spec: ArraySpec) -> Bytes:
+    def encode_chunk(self, data: BytesLike, spec: ArraySpec) -> BytesLike:
         return self._compress("zlib_compress", zlib.MAX_WBITS, data)
 
-    def decode_chunk(self, data: Bytes, spec: ArraySpec, *, limit: int, out: Bytes | None = None) -> Bytes:
+    def decode_chunk(
+        self, data: BytesLike, spec: ArraySpec, *, limit: int, out: BytesLike | None = None
+    ) -> BytesLike:
         result = _inflate_at_once("zlib_decompress", data, spec, limit)
         if result is None:
             result = bytearray()
@@ -69,10 +71,12 @@ class GZip(_Deflate, codec_name="gzip", format_2_id="gzip", readers=ANY_ZARR):
         level: From 0 (no compression) to 9.
     """
 
-    def encode_chunk(self, data: Bytes, spec: ArraySpec) -> Bytes:
+    def encode_chunk(self, data: BytesLike, spec: ArraySpec) -> BytesLike:
         return self._compress("gzip_compress", _GZIP, data)
 
-    def decode_chunk(self, data: Bytes, spec: ArraySpec, *, limit: int, out: Bytes | None = None) -> Bytes:
+    def decode_chunk(
+        self, data: BytesLike, spec: ArraySpec, *, limit: int, out: BytesLike | None = None
+    ) -> BytesLike:
         stream = bytes(data)
         result = _inflate_at_once("gzip_decompress", stream, spec, limit)
         if result is not None:
@@ -119,7 +123,7 @@ def _occurs_only_at_end(pattern: bytes, stream: bytes) -> bool:
     return stream.find(pattern, 10) == last
 
 
-def _inflate_at_once(function: str, data: Bytes, spec: ArraySpec, limit: int) -> bytearray | None:
+def _inflate_at_once(function: str, data: BytesLike, spec: ArraySpec, limit: int) -> bytearray | None:
     """Decode with libdeflate, which needs room up front. `None` means damage or too little room."""
     deflate = library(DEFLATE)
     room = min(limit, max(spec.nbytes + 64, 8 * len(data)))

@@ -16,7 +16,7 @@ from codecjar.codecs.chunks import BYTE, Pieces, TooLarge
 from codecjar.codecs.roles import BytesBytesCodec
 from codecjar.codecs.traits import ZARR_PYTHON, Goal, Provenance
 from codecjar.errors import CodecWarning, ConfigError
-from codecjar.spec import ArraySpec, Bytes
+from codecjar.spec import ArraySpec, BytesLike
 
 _ZERO_SETTING = "shuffle_elementsize_zero"
 _WORDS = {size: np.dtype(f"<u{size}") for size in (2, 4, 8)}
@@ -93,7 +93,7 @@ class Shuffle(
                 codec=self._title,
             )
 
-    def encode_chunk(self, data: Bytes, spec: ArraySpec) -> Bytes:
+    def encode_chunk(self, data: BytesLike, spec: ArraySpec) -> BytesLike:
         width = self.elementsize or _item_size(spec)
         count, extra = divmod(len(data), width)
         if extra:
@@ -101,7 +101,7 @@ class Shuffle(
         if width == 1 or count < 2:
             return data
         if width not in _WORDS:
-            result: Bytes = numcodecs.Shuffle(width).encode(np.frombuffer(data, BYTE)).data
+            result: BytesLike = numcodecs.Shuffle(width).encode(np.frombuffer(data, BYTE)).data
             return result
         # Narrowing a word to its low byte is vectorised where a strided copy isn't. Row i of the source
         # reads the words i bytes further on, so the last element, which would overrun, is copied apart.
@@ -115,7 +115,9 @@ class Shuffle(
         flat[count - 1 :: count] = data[-width:]
         return flat
 
-    def decode_chunk(self, data: Bytes, spec: ArraySpec, *, limit: int, out: Bytes | None = None) -> Bytes:
+    def decode_chunk(
+        self, data: BytesLike, spec: ArraySpec, *, limit: int, out: BytesLike | None = None
+    ) -> BytesLike:
         width = self.elementsize or _item_size(spec)
         size = len(data)
         count, extra = divmod(size, width)
@@ -136,7 +138,7 @@ class Shuffle(
             planes, step = memoryview(data), _BLOCK // width
             for start in range(0, count, step):
                 length = min(step, count - start)
-                pieces: list[Bytes] = [planes[at : at + length] for at in range(start, size, count)]
+                pieces: list[BytesLike] = [planes[at : at + length] for at in range(start, size, count)]
                 _unshuffle(width, length * width, pieces, target[start * width : (start + length) * width])
         return out
 
@@ -174,7 +176,7 @@ class Shuffle(
         return out
 
 
-def _unshuffle(width: int, size: int, pieces: list[Bytes], target: Any) -> None:
+def _unshuffle(width: int, size: int, pieces: list[BytesLike], target: Any) -> None:
     """Reach Blosc's SIMD unshuffle, which releases the GIL, by framing the bytes as one stored block."""
     header = _BLOSC_FRAME.pack(2, 1, _SHUFFLED_UNSPLIT_LZ4, width, size, size, size + 24, 20, size)
     blosc.decompress(b"".join((header, *pieces)), target)

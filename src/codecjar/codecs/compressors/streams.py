@@ -9,7 +9,7 @@ from codecjar.codecs.chunks import TooLarge
 from codecjar.codecs.roles import BytesBytesCodec
 from codecjar.codecs.traits import ZARR_PYTHON, Goal
 from codecjar.errors import ConfigError
-from codecjar.spec import ArraySpec, Bytes
+from codecjar.spec import ArraySpec, BytesLike
 
 _XZ, _ALONE, _RAW = 1, 2, 3
 _EXTREME = 1 << 31
@@ -52,11 +52,13 @@ class BZ2(
     def working_memory(self, spec: ArraySpec, *, encoding: bool) -> int:
         return (self.level << 20) + spec.nbytes
 
-    def encode_chunk(self, data: Bytes, spec: ArraySpec) -> Bytes:
-        result: Bytes = library("bz2").compress(data, self.level)
+    def encode_chunk(self, data: BytesLike, spec: ArraySpec) -> BytesLike:
+        result: BytesLike = library("bz2").compress(data, self.level)
         return result
 
-    def decode_chunk(self, data: Bytes, spec: ArraySpec, *, limit: int, out: Bytes | None = None) -> Bytes:
+    def decode_chunk(
+        self, data: BytesLike, spec: ArraySpec, *, limit: int, out: BytesLike | None = None
+    ) -> BytesLike:
         return _decode_streams(data, library("bz2").BZ2Decompressor, b"BZh", limit)
 
 
@@ -122,11 +124,13 @@ class LZMA(
         used = min(dictionary, spec.nbytes)
         return 2 * dictionary + 11 * used if encoding else used + spec.nbytes
 
-    def encode_chunk(self, data: Bytes, spec: ArraySpec) -> Bytes:
-        result: Bytes = library("lzma").compress(data, self.format, self.check, self.preset, self.filters)
+    def encode_chunk(self, data: BytesLike, spec: ArraySpec) -> BytesLike:
+        result: BytesLike = library("lzma").compress(data, self.format, self.check, self.preset, self.filters)
         return result
 
-    def decode_chunk(self, data: Bytes, spec: ArraySpec, *, limit: int, out: Bytes | None = None) -> Bytes:
+    def decode_chunk(
+        self, data: BytesLike, spec: ArraySpec, *, limit: int, out: BytesLike | None = None
+    ) -> BytesLike:
         decoder = library("lzma").LZMADecompressor
         if self.format == _RAW:
             starts = (b"\x01", *(bytes([byte]) for byte in range(0xE0, 0x100)))  # LZMA2's first control byte
@@ -141,8 +145,8 @@ class LZMA(
 
 
 def _decode_streams(
-    data: Bytes, new_decoder: Callable[[], Any], magic: bytes | tuple[bytes, ...], limit: int
-) -> Bytes:
+    data: BytesLike, new_decoder: Callable[[], Any], magic: bytes | tuple[bytes, ...], limit: int
+) -> BytesLike:
     """Decode streams that follow one another, perhaps with zeros between. Ignore what trails them."""
     pieces = []
     while True:

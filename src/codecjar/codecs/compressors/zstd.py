@@ -15,7 +15,7 @@ from codecjar.codecs import params
 from codecjar.codecs.chunks import BYTE, Pieces, TooLarge, as_list, joined
 from codecjar.codecs.roles import BytesBytesCodec
 from codecjar.codecs.traits import ANY_ZARR, Goal
-from codecjar.spec import ArraySpec, Bytes
+from codecjar.spec import ArraySpec, BytesLike
 
 _ZSTANDARD = "zstandard>=0.23"
 _MAGIC = b"\x28\xb5\x2f\xfd"
@@ -79,10 +79,10 @@ class Zstd(
         )
         return int(settings.estimated_compression_context_size())
 
-    def encode_chunk(self, data: Bytes, spec: ArraySpec) -> Bytes:
+    def encode_chunk(self, data: BytesLike, spec: ArraySpec) -> BytesLike:
         if len(data) > _LARGEST_BLOCK:
             return bytes(zstd.compress(data, self.level, self.checksum))
-        result: Bytes = self._compressor().compress(data)
+        result: BytesLike = self._compressor().compress(data)
         return result
 
     def _encode_many(self, pieces: Pieces) -> Pieces | None:
@@ -110,7 +110,9 @@ class Zstd(
             contexts.settings, contexts.compressor = settings, new
         return contexts.compressor
 
-    def decode_chunk(self, data: Bytes, spec: ArraySpec, *, limit: int, out: Bytes | None = None) -> Bytes:
+    def decode_chunk(
+        self, data: BytesLike, spec: ArraySpec, *, limit: int, out: BytesLike | None = None
+    ) -> BytesLike:
         zstandard = library(_ZSTANDARD)
         decompressor = _contexts.decompressor
         if decompressor is None:
@@ -119,7 +121,7 @@ class Zstd(
         if 0 < size <= limit and data[:4] == _MAGIC:
             if size <= _LARGEST_BLOCK:
                 try:
-                    result: Bytes = decompressor.decompress(data, allow_extra_data=False)
+                    result: BytesLike = decompressor.decompress(data, allow_extra_data=False)
                     return result
                 except zstandard.ZstdError:
                     pass  # more frames, or damage: the general path tells which
@@ -131,7 +133,7 @@ class Zstd(
         return _decode_frames(memoryview(data), limit)
 
 
-def _decode_frames(data: memoryview, limit: int) -> Bytes:
+def _decode_frames(data: memoryview, limit: int) -> BytesLike:
     """Decode any series of frames, with or without stated sizes."""
     zstandard = library(_ZSTANDARD)
     decompressor = zstandard.ZstdDecompressor(max_window_size=1 << 31)  # its window must not outlive the call
@@ -156,7 +158,7 @@ def _decode_frames(data: memoryview, limit: int) -> Bytes:
     return result
 
 
-def _frame_end(data: Bytes, start: int) -> int:
+def _frame_end(data: BytesLike, start: int) -> int:
     """Walk one frame's blocks (RFC 8878). The streaming decoder takes a cut frame for an unfinished one."""
     magic = int.from_bytes(data[start : start + 4], "little")
     if magic >> 4 == _SKIPPABLE_MAGIC:

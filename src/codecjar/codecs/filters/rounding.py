@@ -3,8 +3,9 @@
 import itertools
 import math
 from collections.abc import Iterator, Mapping
+from dataclasses import field, replace
 from functools import cache
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -23,7 +24,7 @@ from codecjar.codecs.values import (
 from codecjar.errors import ConfigError
 from codecjar.spec import Array, ArraySpec
 
-_EXTENSION = "bitround"
+_EXTENSION: Literal["bitround"] = "bitround"
 _MANTISSA_BITS = {2: 10, 4: 23, 8: 52}
 
 
@@ -44,17 +45,28 @@ class BitRound(
     The error is at most `abs(x) / 2 ** (keepbits + 1)`. NaN, infinities, the fill value, subnormal numbers
     and those that would round to infinity are kept as they are.
 
-    Built from the metadata of zarr's extension `bitround`, it also takes complex numbers, and integers, and
-    stores them under that name. An integer keeps its `keepbits` highest bits: within `abs(x) / 2**keepbits`.
+    As zarr's extension `bitround`, it also takes complex numbers, and integers, and stores them under that
+    name. An integer keeps its `keepbits` highest bits: within `abs(x) / 2**keepbits`.
 
     Attributes:
-        keepbits: From 0 to the dtype's own 10, 23 or 52.
+        keepbits: From 0 to the dtype's own 10, 23 or 52, or to 64 for the extension.
+        name: `"bitround"` for the extension.
     """
 
     keepbits: int
+    name: Literal["bitround"] | None = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
-        params.integer(self, "keepbits", 0, 52)
+        if self.name not in (None, _EXTENSION):
+            raise ConfigError(
+                f"BitRound name must be None or 'bitround', not {self.name!r}", codec=self._title
+            )
+        params.integer(self, "keepbits", 0, 64 if self._is_extension else 52)
+        if self._is_extension:
+            self.declare(stored_as=_EXTENSION, readers=ZARRS)
+
+    def stored_config(self, zarr_format: int) -> dict[str, Any]:
+        return {key: value for key, value in super().stored_config(zarr_format).items() if key != "name"}
 
     @classmethod
     def normalise_stored_config(cls, config: dict[str, Any]) -> None:
@@ -65,29 +77,17 @@ class BitRound(
     @classmethod
     def from_dict(cls, data: Mapping[str, Any]) -> Self:
         codec = super().from_dict(data)
-        if data.get("name") == _EXTENSION and "id" not in data:
-            keepbits = data["configuration"]["keepbits"]
-            codec._become_extension(
-                min(keepbits, 64) if type(keepbits) is int and keepbits > 52 else codec.keepbits
-            )
-        return codec
-
-    def _become_extension(self, keepbits: int) -> None:
-        params.put(self, keepbits=keepbits)
-        self.declare(stored_as=_EXTENSION, readers=ZARRS)
+        if data.get("name") != _EXTENSION or "id" in data:
+            return codec
+        keepbits = data["configuration"]["keepbits"]
+        is_for_integers = type(keepbits) is int and keepbits > 52
+        return replace(
+            codec, keepbits=min(keepbits, 64) if is_for_integers else codec.keepbits, name=_EXTENSION
+        )
 
     @property
     def _is_extension(self) -> bool:
-        return self._traits.stored_as == _EXTENSION
-
-    def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | ({"name": _EXTENSION} if self._is_extension else {})
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        if state.get("name") != _EXTENSION:
-            return super().__setstate__(state)
-        super().__setstate__({"keepbits": 0})
-        self._become_extension(state["keepbits"])
+        return self.name == _EXTENSION
 
     def resolve(self, spec: ArraySpec) -> Self:
         # For a new array of floats, more libraries read numcodecs' name.

@@ -12,7 +12,7 @@ from codecjar.codecs.roles import ArrayBytesCodec
 from codecjar.codecs.traits import ZARRS
 from codecjar.codecs.values import raise_loss
 from codecjar.errors import ConfigError
-from codecjar.spec import Array, ArraySpec, Bytes
+from codecjar.spec import Array, ArraySpec, BytesLike
 
 
 class BitPack(ArrayBytesCodec, codec_name="bitpack", stored_as="packbits", readers=ZARRS):
@@ -108,7 +108,7 @@ class BitPack(ArrayBytesCodec, codec_name="bitpack", stored_as="packbits", reade
         lost: Array = (bits & unused).reshape(data.size, -1).any(axis=1)
         return lost
 
-    def encode_chunk(self, data: Array, spec: ArraySpec) -> Bytes:
+    def encode_chunk(self, data: Array, spec: ArraySpec) -> BytesLike:
         first, count, width = self._bits(data.dtype)
         if (lost := self._lost(data)) is not None:
             raise_loss(self, data, lost, f"in {self._range(data.dtype)}: widen that range")
@@ -119,7 +119,9 @@ class BitPack(ArrayBytesCodec, codec_name="bitpack", stored_as="packbits", reade
         where = self.padding_encoding
         return b"".join((padding * (where == "first_byte"), packed, padding * (where == "last_byte")))
 
-    def decode_chunk(self, data: Bytes, spec: ArraySpec, *, limit: int, out: Array | None = None) -> Array:
+    def decode_chunk(
+        self, data: BytesLike, spec: ArraySpec, *, limit: int, out: Array | None = None
+    ) -> Array:
         (first, count, width), component = self._bits(spec.dtype), _component(spec.dtype)
         size, packed = spec.nbytes // component.itemsize, np.frombuffer(data, BYTE)
         length = -(-size * count // 8)

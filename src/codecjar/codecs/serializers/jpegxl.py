@@ -13,7 +13,7 @@ from codecjar.codecs.roles import ArrayBytesCodec
 from codecjar.codecs.traits import IMAGECODECS, IMAGECODECS_LIBRARY, Goal
 from codecjar.codecs.values import differs, has_same_bits, raise_loss
 from codecjar.errors import ConfigError, DataLossError
-from codecjar.spec import Array, ArraySpec, Bytes
+from codecjar.spec import Array, ArraySpec, BytesLike
 
 _FOR_DECODING = "index", "keeporientation"
 _LIBRARYS_EFFORT = 5
@@ -92,7 +92,7 @@ class JpegXL(
     def working_memory(self, spec: ArraySpec, *, encoding: bool) -> int:
         return (42 if encoding else 10) * spec.size
 
-    def encode_chunk(self, data: Array, spec: ArraySpec) -> Bytes:
+    def encode_chunk(self, data: Array, spec: ArraySpec) -> BytesLike:
         if data.size == 0:  # there is no such image
             return b""
         imagecodecs, options = self._traits.library(), self.stored_config(3)
@@ -100,7 +100,7 @@ class JpegXL(
         values = np.require(data, data.dtype.newbyteorder("="), ["C", "A"])
         image = values.reshape(_image_shape(data.shape, planar=bool(options.get("planar"))))
         try:
-            stream: Bytes = imagecodecs.jpegxl_encode(image, **options, numthreads=1)
+            stream: BytesLike = imagecodecs.jpegxl_encode(image, **options, numthreads=1)
         except (TypeError, NotImplementedError, ValueError) as error:
             raise ConfigError(
                 f"{self!r} cannot take a chunk of {spec}: {error}", codec=self._title
@@ -112,7 +112,7 @@ class JpegXL(
             return self._checked(stream, values, spec)
         return stream
 
-    def _checked(self, stream: Bytes, values: Array, spec: ArraySpec) -> Bytes:
+    def _checked(self, stream: BytesLike, values: Array, spec: ArraySpec) -> BytesLike:
         decoded = self.decode_chunk(stream, spec, limit=spec.nbytes)
         if _is_lossy(self.settings):
             special = ~np.isfinite(values) | ~np.isfinite(decoded)
@@ -125,7 +125,9 @@ class JpegXL(
             raise_loss(self, values, values.view(bits) != decoded.view(bits), "exactly: use PCodec or Zstd")
         return stream
 
-    def decode_chunk(self, data: Bytes, spec: ArraySpec, *, limit: int, out: Array | None = None) -> Array:
+    def decode_chunk(
+        self, data: BytesLike, spec: ArraySpec, *, limit: int, out: Array | None = None
+    ) -> Array:
         if spec.size == 0 and len(data) == 0:
             return np.empty(spec.shape, spec.dtype)
         if len(data) == 0:
@@ -139,7 +141,7 @@ class JpegXL(
     def decode_unaided(self, data: Any) -> Array:
         return self._decode(data, None)
 
-    def _decode(self, data: Bytes, out: memoryview | None) -> Array:
+    def _decode(self, data: BytesLike, out: memoryview | None) -> Array:
         options = {name: value for name, value in (self.settings or {}).items() if name in _FOR_DECODING}
         image: Array = self._traits.library().jpegxl_decode(data, **options, numthreads=1, out=out)
         return image

@@ -10,7 +10,7 @@ from codecjar.codecs import params
 from codecjar.codecs.roles import ArrayBytesCodec
 from codecjar.codecs.traits import Goal
 from codecjar.errors import ConfigError
-from codecjar.spec import Array, ArraySpec, Bytes
+from codecjar.spec import Array, ArraySpec, BytesLike
 
 
 class PCodec(
@@ -84,7 +84,7 @@ class PCodec(
     def working_memory(self, spec: ArraySpec, *, encoding: bool) -> int:
         return (6 << 20) + spec.nbytes if encoding else 0
 
-    def encode_chunk(self, data: Array, spec: ArraySpec) -> Bytes:
+    def encode_chunk(self, data: Array, spec: ArraySpec) -> BytesLike:
         pcodec = self._traits.library()
         if self.delta_encoding_order is None:
             delta = getattr(pcodec.DeltaSpec, self.delta_spec)()
@@ -97,10 +97,12 @@ class PCodec(
             paging_spec=pcodec.PagingSpec.equal_pages_up_to(self.equal_pages_up_to),
         )
         values = np.require(data, data.dtype.newbyteorder("="), ["C", "A"]).reshape(-1)
-        result: Bytes = self._standalone().simple_compress(_as_numbers(values), config)
+        result: BytesLike = self._standalone().simple_compress(_as_numbers(values), config)
         return result
 
-    def decode_chunk(self, data: Bytes, spec: ArraySpec, *, limit: int, out: Array | None = None) -> Array:
+    def decode_chunk(
+        self, data: BytesLike, spec: ArraySpec, *, limit: int, out: Array | None = None
+    ) -> Array:
         standalone, result = self._standalone(), np.empty(spec.size, spec.dtype.newbyteorder("="))
         try:
             progress = standalone.simple_decompress_into(bytes(data), _as_numbers(result))

@@ -16,7 +16,7 @@ from codecjar.codecs.serializers import sperr_stream as streams
 from codecjar.codecs.traits import IMAGECODECS, IMAGECODECS_LIBRARY, Goal
 from codecjar.codecs.values import distance, is_mark, raise_loss, special_fill
 from codecjar.errors import ConfigError
-from codecjar.spec import Array, ArraySpec, Bytes
+from codecjar.spec import Array, ArraySpec, BytesLike
 
 _EXACT = math.ulp(0.0)
 _MODES = {1: "bpp", 2: "psnr", 3: "pwe"}
@@ -132,7 +132,7 @@ class SPERR(
 
     # Encoding
 
-    def encode_chunk(self, data: Array, spec: ArraySpec) -> Bytes:
+    def encode_chunk(self, data: Array, spec: ArraySpec) -> BytesLike:
         if data.size == 0:  # SPERR has no header for that
             return b""
         values = _native(data).reshape(_stream_shape(data.shape))
@@ -142,7 +142,7 @@ class SPERR(
         is_bare = values.ndim == 2 and not self._settings.get("header", True)
         return stream[streams.SLICE_HEADER_BYTES :] if is_bare else stream
 
-    def encode_with_padding(self, data: Array, spec: ArraySpec) -> Bytes | None:
+    def encode_with_padding(self, data: Array, spec: ArraySpec) -> BytesLike | None:
         """Cut the chunk into parts so that the padding has its own, which store their one value exactly."""
         values, fill = _native(data), data.flat[-1]
         is_fill = is_mark(values, fill)
@@ -209,7 +209,9 @@ class SPERR(
 
     # Decoding
 
-    def decode_chunk(self, data: Bytes, spec: ArraySpec, *, limit: int, out: Array | None = None) -> Array:
+    def decode_chunk(
+        self, data: BytesLike, spec: ArraySpec, *, limit: int, out: Array | None = None
+    ) -> Array:
         if spec.size == 0 and len(data) == 0:
             return np.empty(spec.shape, spec.dtype)
         if not self._settings.get("header", True) and len(shape := _stream_shape(spec.shape)) == 2:
@@ -227,7 +229,7 @@ class SPERR(
             return ArraySpec(self._settings["shape"], self._settings["dtype"])
         return ArraySpec(*streams.read_header(data)[:2])
 
-    def _decode(self, data: Bytes, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+    def _decode(self, data: BytesLike, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
         padded = np.zeros(len(data) + _OVERREAD, BYTE)
         padded.data[: len(data)] = data
         # Without a header the library takes the length as it is. With one, it would count that twice.

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from codecjar.spec import Bytes
+from codecjar.spec import BytesLike
 
 _IS_PORTION, _IS_VOLUME, _IS_FLOAT32, _HAS_PARTS = 0x80, 0x40, 0x20, 0x10
 _VARYING, _CONSTANT = 0x80, 0x81
@@ -37,7 +37,7 @@ class Header(NamedTuple):
     end: int
 
 
-def read_header(data: Bytes) -> Header:
+def read_header(data: BytesLike) -> Header:
     """Raises `ValueError` or `struct.error` for anything else."""
     version, flags = struct.unpack_from("<BB", data)
     has_parts, ndim = flags & _HAS_PARTS, 3 if flags & _IS_VOLUME else 2
@@ -60,7 +60,7 @@ def part_starts(length: int, edge: int) -> range:
     return range(0, max(length - edge // 2, 1), edge)
 
 
-def parts(data: Bytes, header: Header) -> list[tuple[int, int, int]]:
+def parts(data: BytesLike, header: Header) -> list[tuple[int, int, int]]:
     """Return where each part's stream starts and stops, and how many cells it has, in C order."""
     if len(header.shape) == 2:
         return [(header.end, len(data), math.prod(header.shape))]
@@ -76,7 +76,7 @@ def parts(data: Bytes, header: Header) -> list[tuple[int, int, int]]:
     return list(zip(cuts, cuts[1:], (z[:, None, None] * y[:, None] * x).ravel().tolist(), strict=False))
 
 
-def check_parts(data: Bytes, header: Header, *, may_be_cut: bool) -> None:
+def check_parts(data: BytesLike, header: Header, *, may_be_cut: bool) -> None:
     """`may_be_cut` is for a stream at a fixed bit rate, which ends before its last bit plane does."""
     view, may_be_cut = memoryview(data), may_be_cut or bool(data[1] & _IS_PORTION)
     for start, stop, cells in parts(data, header):
@@ -108,7 +108,7 @@ def set_constant(data: bytearray, start: int, cells: int, value: float) -> None:
     _CONSTANT_PART.pack_into(data, start, _CONSTANT, cells, value)
 
 
-def multiplied(data: Bytes, factor: float) -> bytearray:
+def multiplied(data: BytesLike, factor: float) -> bytearray:
     """Return the stream of the same values times a power of two."""
     result = bytearray(data)
     for start, _, cells in parts(data, read_header(data)):

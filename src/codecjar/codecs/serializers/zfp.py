@@ -17,7 +17,7 @@ from codecjar.codecs.values import (
     special_fill,
 )
 from codecjar.errors import ConfigError
-from codecjar.spec import Array, ArraySpec, Bytes
+from codecjar.spec import Array, ArraySpec, BytesLike
 
 _RATE, _PRECISION, _ACCURACY = 2, 3, 4
 _OPTIONS = {_RATE: "rate", _PRECISION: "precision", _ACCURACY: "tolerance"}
@@ -108,7 +108,7 @@ class ZFPY(
     def largest_encoded_size(self, spec: ArraySpec) -> int:
         return 2 * _largest_stream(_stream_shape(spec.shape), 8) + (1 << 16)
 
-    def encode_chunk(self, data: Array, spec: ArraySpec) -> Bytes:
+    def encode_chunk(self, data: Array, spec: ArraySpec) -> BytesLike:
         if data.size == 0:  # zfp has no header for that
             return b""
         zfpy = self._traits.library()
@@ -145,7 +145,9 @@ class ZFPY(
             return {"rate": max(self.rate, 12 / 4**ndim)}
         return {_OPTIONS[self.mode]: getattr(self, _OPTIONS[self.mode])}
 
-    def decode_chunk(self, data: Bytes, spec: ArraySpec, *, limit: int, out: Array | None = None) -> Array:
+    def decode_chunk(
+        self, data: BytesLike, spec: ArraySpec, *, limit: int, out: Array | None = None
+    ) -> Array:
         if spec.size == 0 and len(data) == 0:
             return np.empty(spec.shape, spec.dtype)
         dtype, shape, block_bits = _read_header(data)
@@ -165,7 +167,7 @@ class _Padding(threading.local):
 _padding = _Padding()
 
 
-def _decompress_padded(zfpy: Any, data: Bytes, size: int) -> Array:
+def _decompress_padded(zfpy: Any, data: BytesLike, size: int) -> Array:
     """Decode from `size` bytes. Each thread keeps a small buffer: a new one costs up to a tenth more."""
     padded, _padding.zeros = _padding.zeros, _Padding.zeros
     padded = padded if len(padded) >= size else np.zeros(size, BYTE)
@@ -203,7 +205,7 @@ def _largest_stream(shape: tuple[int, ...], itemsize: int) -> int:
     return 32 + _blocks(shape) * (_BLOCK_HEADER_BITS + 64 + values * (8 * itemsize + 2)) // 8
 
 
-def _read_header(data: Bytes) -> tuple[np.dtype[Any], tuple[int, ...], int]:
+def _read_header(data: BytesLike) -> tuple[np.dtype[Any], tuple[int, ...], int]:
     """Return a stream's dtype, its shape, and the fewest bits that each of its blocks takes."""
     if len(data) < 12 or data[:4] != _MAGIC:
         raise ValueError("it has no zfp header")

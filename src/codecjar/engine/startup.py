@@ -1,0 +1,77 @@
+"""What happens when an array is opened on our engine: it is checked, and all that it will need is imported.
+
+Importing later is unsafe. A process that forks while another of its threads is importing leaves the child
+waiting for that import.
+"""
+
+import importlib
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Any
+
+from zarr.abc.store import Store
+from zarr.codecs import ShardingCodec
+from zarr.storage import MemoryStore
+
+from codecjar import _zarr_compat as compat
+from codecjar.codecs import registry
+from codecjar.codecs.flavours import is_numcodec, listed
+from codecjar.codecs.formats import for_format_3
+from codecjar.codecs.opening import is_existing_array, is_stored
+from codecjar.spec import check_lengths
+
+_MODULES = (
+    "codecjar.engine.from_zarr",
+    "concurrent.futures.thread",
+    "multiprocessing.synchronize",  # for numcodecs' Blosc
+    "numpy.ma",
+    "numpy.rec",
+)
+_loaded: set[Any] = set()
+
+
+def prepare(metadata: Any) -> tuple[Any, ...]:
+    """Check an array's metadata, import what it needs, and return its codecs."""
+    check_lengths(metadata.shape)
+    codecs = compat.stored_codecs(metadata)
+    load_for(codecs)
+    shape = compat.stored_chunk_shape(metadata)
+    # Opening yields zarr's classes, so ours mean a new array. Older zarr showed them too little to validate.
+    if shape is not None and _holds_ours(codecs) and not is_existing_array():
+        spec = compat.from_zarr_spec(compat.chunk_spec(metadata, None, shape))
+        for_format_3(codecs, spec, sets_byte_order=True)
+    return codecs
+
+
+def _holds_ours(codecs: Iterable[Any]) -> bool:
+    return any(
+        _holds_ours(codec.codecs)
+        if isinstance(codec, ShardingCodec)
+        else registry.is_built_in(type(codec)) and not is_stored(codec)
+        for codec in codecs
+    )
+
+
+def is_private_memory(store: Store) -> bool:
+    """Say whether a store is in this process's memory, and not in a mapping that processes share."""
+    return isinstance(store, MemoryStore) and type(compat.memory_of(store)) is dict
+
+
+def load_for(codecs: Iterable[Any]) -> None:
+    """Import what codecs need. A library that is missing is left for the first read or write to report."""
+    if not _loaded:
+        for name in _MODULES:
+            with suppress(ImportError):
+                importlib.import_module(name)
+        _loaded.add(None)
+    for codec in codecs:
+        if isinstance(codec, ShardingCodec):
+            load_for([*codec.codecs, *codec.index_codecs])
+        elif isinstance(codec, compat.V2Codec):
+            load_for([*listed(codec.filters), *listed(codec.compressor)])
+        elif (kind := codec.codec_id if is_numcodec(codec) else type(codec)) not in _loaded:
+            with suppress(Exception):
+                ours = registry.by_name(kind if isinstance(kind, str) else codec.to_dict()["name"])
+                if ours is not None:
+                    ours.load_libraries()
+            _loaded.add(kind)

@@ -1,0 +1,58 @@
+"""The types of the arguments of `create_array`, `open_array` and `open_group`."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeAlias, TypedDict
+
+import zarr.abc.codec
+import zarr.storage
+
+if TYPE_CHECKING:
+    from codecjar.pipeline.value import Pipeline
+
+
+class Numcodec(Protocol):
+    """A codec of numcodecs'."""
+
+    def get_config(self) -> dict[str, Any]: ...
+
+
+class HasPipeline(Protocol):
+    """A `Suggestion`."""
+
+    @property
+    def pipeline(self) -> "Pipeline": ...
+
+
+StoreLike: TypeAlias = zarr.storage.StoreLike
+ShapeLike: TypeAlias = int | Sequence[int]
+Mode: TypeAlias = Literal["r", "r+", "a", "w", "w-"]
+CodecLike: TypeAlias = zarr.abc.codec.BaseCodec[Any, Any] | Numcodec | Mapping[str, Any]
+CodecsLike: TypeAlias = CodecLike | Iterable[CodecLike]
+
+
+class OpenArrayOptions(TypedDict, total=False):
+    """What `zarr.open_array` passes on to `zarr.create`, if it has to create the array."""
+
+    shape: ShapeLike
+    chunks: ShapeLike | bool | None
+    chunk_shape: ShapeLike | None
+    dtype: Any
+    fill_value: Any
+    order: Literal["C", "F"] | None
+    codecs: Iterable[CodecLike] | None
+    filters: Iterable[CodecLike] | None
+    compressor: CodecLike | Literal["auto"] | None
+    attributes: dict[str, Any] | None
+    dimension_names: Iterable[str | None] | None
+    dimension_separator: Literal[".", "/"] | None
+    chunk_key_encoding: Any
+    write_empty_chunks: bool | None
+
+
+class OpenGroupOptions(TypedDict, total=False):
+    """The arguments that `zarr.open_group` still accepts from zarr 2, and ignores."""
+
+    cache_attrs: bool | None
+    chunk_store: Any
+    meta_array: Any
+    synchronizer: Any

@@ -1,0 +1,155 @@
+"""What codecjar needs of zarr, and what it does to zarr's global state."""
+
+import importlib.util
+import itertools
+import pickle
+import threading
+
+import numpy as np
+import pytest
+import zarr
+import zarr.buffer
+from packaging.version import Version
+from zarr.core.array_spec import ArraySpec
+from zarr.core.sync import sync
+
+import codecjar as cj
+
+from support import run_python
+
+SETTING = "codec_pipeline.path"
+
+
+def keeps_a_missing_value():
+    """Only our engine knows the attribute. Without it, BitRound turns -999 into -992."""
+    array = zarr.create_array(
+        {}, shape=1, dtype="f4", filters=[cj.BitRound(4)], attributes={"_FillValue": -999.0}
+    )
+    array[:] = -999
+    return array[0] == -999
+
+
+@pytest.mark.parametrize("order", list(itertools.permutations(range(3))))
+def test_calls_of_enable_end_in_any_order(order):
+    before, calls = zarr.config.get(SETTING), [cj.enable() for _ in range(3)]
+    for index in order:
+        assert keeps_a_missing_value()
+        calls[index].disable()
+        calls[index].disable()
+    assert zarr.config.get(SETTING) == before
+    assert not keeps_a_missing_value()
+
+
+def test_enable_restores_a_setting_that_was_made_between_two_calls():
+    before = zarr.config.get(SETTING)
+    with cj.enable():
+        zarr.config.set({SETTING: before})
+        with cj.enable():
+            assert keeps_a_missing_value()
+        assert not keeps_a_missing_value()
+
+
+def test_threads_enable_side_by_side():
+    before, results = zarr.config.get(SETTING), []
+
+    def work():
+        for _ in range(10):
+            with cj.enable():
+                results.append(keeps_a_missing_value())
+
+    threads = [threading.Thread(target=work) for _ in range(4)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert results == [True] * 40
+    assert zarr.config.get(SETTING) == before
+
+
+def test_the_entry_point_loads_nothing_but_itself():
+    run_python("""
+        import sys, zarr
+        zarr.create_array({}, shape=1, dtype="u1")
+        ours = sorted(name for name in sys.modules if name.startswith("codecjar"))
+        assert ours == ["codecjar", "codecjar.engine", "codecjar.engine.zarr_pipeline"], ours
+    """)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("removal", "named"),
+    [
+        ("del zarr.storage._utils._normalize_byte_range_index", "_normalize_byte_range_index"),
+        ("del zarr.core.indexing.check_fields", "check_fields"),
+        ("sys.modules['zarr.codecs._v2'] = None", "zarr.codecs._v2"),
+        ("del zarr.storage.ZipStore._sync_open", "_sync_open"),
+        ("del zarr.storage.ZipStore.__annotations__['_zf']", "_zf"),
+    ],
+)
+def test_a_zarr_that_lacks_a_name_works_until_our_pipeline_is_selected(removal, named):
+    printed = run_python(f"""
+        import sys, zarr, zarr.storage._utils
+        {removal}
+        assert zarr.create_array({{}}, shape=2, dtype="u1", fill_value=7)[:].tolist() == [7, 7]
+
+        import codecjar as cj
+
+        def select():
+            with zarr.config.set({{"codec_pipeline.path": "codecjar.ZarrPipeline"}}):
+                zarr.create_array({{}}, shape=2, dtype="u1")
+
+        for use in select, lambda: cj.enable(), lambda: cj.open_array({{}}):
+            try:
+                use()
+            except cj.MissingDependencyError as error:
+                print(error)
+    """)
+    messages = printed.splitlines()
+    assert len(messages) == 3
+    for message in messages:
+        assert f"codecjar {cj.__version__} cannot work with zarr {zarr.__version__}" in message
+        assert named in message
+
+
+@pytest.mark.parametrize(
+    ("owner", "name"),
+    [
+        (zarr.AsyncArray, "_get_selection"),
+        (zarr.AsyncArray, "_set_selection"),
+        (zarr.abc.store.Store, "_ensure_open"),
+        (zarr.abc.store.Store, "_check_writable"),
+    ],
+)
+def test_a_renamed_method_is_noticed(owner, name, monkeypatch):
+    from codecjar._zarr_compat import check_private_attributes
+
+    monkeypatch.delattr(owner, name)
+    with pytest.raises(cj.MissingDependencyError, match=name):
+        check_private_attributes()
+
+
+def test_the_mark_of_repaired_metadata_has_its_name_wherever_zarr_repairs():
+    """It is absent from older zarr, so only a test can tell that from a rename."""
+    metadata = zarr.create_array({}, shape=1, dtype="u1").metadata
+    repairs = importlib.util.find_spec("zarr.core.metadata.repair") is not None
+    assert repairs or Version(zarr.__version__) < Version("3.5")
+    assert hasattr(metadata, "_stored_document") == repairs
+
+
+def test_the_pipeline_offers_all_of_zarrs_interface():
+    data = np.arange(6, dtype="i4")
+    with cj.enable():
+        array = zarr.create_array({}, data=data, compressors=cj.CRC32C())
+    pipeline = pickle.loads(pickle.dumps(array.async_array.codec_pipeline))
+    assert pipeline == array.async_array.codec_pipeline
+    assert list(pipeline) == list(array.metadata.codecs)
+
+    prototype = zarr.buffer.default_buffer_prototype()
+    spec = ArraySpec(data.shape, array.metadata.dtype, 0, array.async_array.config, prototype)
+    pipeline = pipeline.evolve_from_array_spec(spec)
+    (encoded,) = sync(pipeline.encode([(prototype.nd_buffer.from_numpy_array(data), spec)]))
+    (decoded,) = sync(pipeline.decode([(encoded, spec)]))
+    assert encoded.to_bytes()[:-4] == data.tobytes()
+    assert pipeline.compute_encoded_size(data.nbytes, spec) == len(encoded)
+    assert decoded.as_numpy_array().tolist() == data.tolist()
+    assert (pipeline.supports_partial_decode, pipeline.supports_partial_encode) == (False, False)
