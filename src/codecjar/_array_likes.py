@@ -1,5 +1,6 @@
 """Making an array of a list, a table or the like, where NumPy may change values to give them one dtype."""
 
+import itertools
 import numbers
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -31,18 +32,49 @@ def as_array(given: Any, caller: str) -> Array:
     return made
 
 
-def with_mask(given: Any) -> "np.ma.MaskedArray[Any, Any] | None":
-    """Return a masked array if that is what is given, perhaps lazily or in a list, or else `None`."""
-    if isinstance(given, np.ma.MaskedArray):
-        return given
-    if isinstance(getattr(given, "_meta", None), np.ma.MaskedArray):
-        return np.ma.asarray(given.compute())
-    if not isinstance(given, list | tuple) or not set(map(type, given)) - _OWN_KINDS.keys() - {str, bytes}:
+def computed(given: Any) -> Any:
+    """Compute a dask array. NumPy would do that too, but drop a mask that its blocks turn out to have."""
+    return given.compute() if hasattr(given, "_meta") and hasattr(given, "compute") else given
+
+
+def with_mask(given: Any, dtype: np.dtype[Any] | None = None) -> "np.ma.MaskedArray[Any, Any] | None":
+    """Return a masked array if that is what is given, perhaps lazily or in a list, or else `None`.
+
+    The items of a list are converted straight to `dtype`, if that is given.
+    """
+    if _is_masked_array(given):
+        return np.ma.asarray(computed(given))
+    if not isinstance(given, list | tuple) or not _holds_masked_array(given):
         return None
-    parts = list(map(with_mask, given))
-    if all(part is None for part in parts):
-        return None
-    return np.ma.stack([item if part is None else part for item, part in zip(given, parts, strict=True)])
+    values, mask = _values_and_mask(given)
+    return np.ma.masked_array(np.array(values, dtype), mask)
+
+
+def _is_masked_array(given: Any) -> bool:
+    return isinstance(getattr(given, "_meta", given), np.ma.MaskedArray)
+
+
+def _holds_masked_array(items: Sequence[Any]) -> bool:
+    """Search nested lists a level at a time, which is quick when they hold only numbers."""
+    kinds = set(map(type, items)) - _OWN_KINDS.keys() - {str, bytes}
+    if kinds - {list, tuple} and any(map(_is_masked_array, items)):
+        return True
+    lists = (item for item in items if isinstance(item, list | tuple))
+    return bool(kinds) and _holds_masked_array(list(itertools.chain.from_iterable(lists)))
+
+
+def _values_and_mask(given: Any) -> tuple[Any, Any]:
+    """Take nested lists apart into two of the same shape."""
+    if _is_masked_array(given):
+        array = computed(given)
+        return array.data, np.ma.getmaskarray(array)
+    if not isinstance(given, list | tuple):
+        return given, np.zeros(np.shape(given), bool)
+    parts = [None if item is np.ma.masked else _values_and_mask(item) for item in given]
+    # The masked constant is a float64, to which NumPy would convert its neighbours. Repeat one of them.
+    neighbour = next((part[0] for part in parts if part is not None), False)
+    pairs = [part or (neighbour, True) for part in parts]
+    return [values for values, _ in pairs], [mask for _, mask in pairs]
 
 
 def has_masked_elements(masked: "np.ma.MaskedArray[Any, Any]") -> bool:
@@ -57,10 +89,7 @@ def has_own_pickling(array: Array) -> bool:
 
 
 def _made_of(given: Any) -> Array:
-    is_lazy_and_masked = isinstance(
-        getattr(given, "_meta", None), np.ma.MaskedArray
-    )  # dask would drop the mask
-    made: Array = np.asanyarray(given.compute() if is_lazy_and_masked else given)
+    made: Array = np.asanyarray(computed(given))
     return made
 
 

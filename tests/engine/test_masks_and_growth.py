@@ -3,9 +3,12 @@
 import asyncio
 import os
 
+import dask
 import dask.array as da
 import numpy as np
+import pandas as pd
 import pytest
+import xarray as xr
 import zarr
 from hypothesis import given
 from hypothesis import strategies as st
@@ -84,6 +87,54 @@ def test_a_mask_that_cannot_be_kept_is_refused_before_the_store_is_touched():
         with pytest.raises(cj.DataLossError):
             cj.create_array(store := {}, data=data, **options)
         assert not store
+
+
+def test_the_masked_constant_leaves_its_neighbours_as_they_are():
+    array = cj.create_array(store := {}, shape=(2, 2), dtype="i8", attributes={"_FillValue": -1})
+    array[...] = [[2**60 + 1, np.ma.masked], [np.ma.masked, np.ma.masked]]
+    assert zarr.open_array(store)[...].tolist() == [[2**60 + 1, -1], [-1, -1]]
+    with pytest.raises(OverflowError):
+        cj.create_array({}, shape=2, dtype="i1", attributes={"_FillValue": -1})[:] = [300, np.ma.masked]
+
+
+@pytest.mark.parametrize("dtype", ["f4", "i2"])
+def test_xarray_sees_a_mask_in_format_2(dtype, tmp_path):
+    group = cj.open_group(tmp_path, zarr_format=2)
+    group.create_array("a", data=masked(dtype, [0, 1, 2]), attributes={"_ARRAY_DIMENSIONS": ["x"]})
+    with xr.open_zarr(tmp_path, consolidated=False) as dataset:
+        np.testing.assert_array_equal(dataset.a, [0, np.nan, 2])
+
+
+def test_a_mask_that_dask_does_not_announce_is_kept_or_refused():
+    def lazy(dtype):
+        return da.concatenate(
+            [da.ones(2, dtype=dtype), da.from_delayed(dask.delayed(masked)(dtype), (3,), dtype)]
+        )
+
+    cj.create_array(assigned := {}, shape=5, dtype="f8")[:] = lazy("f8")
+    cj.convert(lazy("f8"), converted := {})
+    for store in assigned, converted:
+        np.testing.assert_array_equal(zarr.open_array(store)[...], [1, 1, 1, np.nan, 3])
+    with pytest.raises(cj.DataLossError, match="masked blocks"):
+        cj.convert(lazy("i4"), {})
+
+
+@pytest.mark.parametrize(
+    ("values", "theirs", "dtype", "missing"),
+    [([2**60 + 1, None], "Int64", "i8", -1), (["a", None], "string", "T", "?"), ([7, np.nan], "f8", "u1", 0)],
+)
+def test_pandas_missing_values_are_a_mask(values, theirs, dtype, missing):
+    series = pd.Series(values, dtype=theirs)
+    cj.create_array(store := {}, shape=2, dtype=dtype, attributes={"missing_value": missing})[:] = series
+    assert zarr.open_array(store)[...].tolist() == [values[0], missing]
+    with pytest.raises(cj.DataLossError, match="no missing value"):
+        cj.create_array({}, shape=2, dtype=dtype)[:] = series
+
+
+@pytest.mark.parametrize("value", [True, "a"])
+def test_a_list_of_arrays_without_dimensions_is_plain_data(value):
+    cj.create_array(store := {}, shape=2, dtype=np.array(value).dtype)[:] = [np.array(value)] * 2
+    assert zarr.open_array(store)[...].tolist() == [value] * 2
 
 
 def test_a_group_keeps_a_mask_too():

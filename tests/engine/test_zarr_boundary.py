@@ -81,7 +81,7 @@ def test_the_entry_point_loads_nothing_but_itself():
     [
         ("del zarr.storage._utils._normalize_byte_range_index", "_normalize_byte_range_index"),
         ("del zarr.core.indexing.check_fields", "check_fields"),
-        ("sys.modules['zarr.codecs._v2'] = None", "zarr.codecs._v2"),
+        ("sys.modules['zarr.storage._utils'] = None", "zarr.storage._utils"),
         ("del zarr.storage.ZipStore._sync_open", "_sync_open"),
         ("del zarr.storage.ZipStore.__annotations__['_zf']", "_zf"),
     ],

@@ -144,6 +144,26 @@ def test_a_dask_graph_is_prepared_once_and_its_shared_results_are_kept(wrap, mon
     assert len(loaded) < 20 * 200
 
 
+def test_a_running_sum_is_not_begun_again_for_each_block():
+    values, loaded = field((100, 8), "f8"), []
+
+    def load(row):
+        loaded.append(row)
+        return values[row : row + 1]
+
+    rows = da.concatenate([da.from_delayed(dask.delayed(load)(row), (1, 8), "f8") for row in range(100)])
+    cj.convert(rows.cumsum(0), target := {})
+    np.testing.assert_allclose(zarr.open_array(target)[...], values.cumsum(0))
+    assert len(loaded) < 5 * 100
+
+
+def test_one_dense_chunk_of_text_does_not_count_for_all():
+    text = np.array(["x"] * 39_500 + ["y" * 4000] * 500, "T")
+    zarr.create_array(source := {}, data=text, chunks=(500,))
+    cj.convert(source, target := {}, chunks=(40_000,), max_memory="64MiB")
+    np.testing.assert_array_equal(zarr.open_array(target)[...], text)
+
+
 def test_dask_chunks_of_any_sizes():
     values = np.ma.masked_greater(field((10, 9)), 280.5)
     cj.convert(da.from_array(values, chunks=((1, 5, 4), (7, 2))), target := {})

@@ -113,6 +113,16 @@ def test_damaged_or_lost_metadata(zarr_format, key, change, expected, tmp_path):
     assert list(cj.verify(tmp_path).damaged) == [expected]
 
 
+@pytest.mark.parametrize("zarr_format", [2, 3])
+@pytest.mark.filterwarnings("ignore::zarr.errors.ZarrUserWarning")
+def test_what_zarr_does_not_consolidate_is_not_stale(zarr_format, tmp_path):
+    zarr.open_group(tmp_path, zarr_format=zarr_format).create_array("a", data=DATA)
+    zarr.open_group(tmp_path / "folder/deep", zarr_format=zarr_format).create_array("a", data=DATA)
+    zarr.open_group(tmp_path / "other", zarr_format=5 - zarr_format).create_array("a", data=DATA)
+    zarr.consolidate_metadata(tmp_path)
+    assert not [why for why in cj.verify(tmp_path).damaged.values() if "stale" in why]
+
+
 def test_a_damaged_member_of_a_zip_file(tmp_path):
     with zarr.storage.ZipStore(tmp_path / "a.zip", mode="w") as store:
         zarr.create_array(store, data=DATA, chunks=(2, 6), compressors=None)

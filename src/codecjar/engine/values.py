@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from codecjar._array_likes import has_masked_elements, with_mask
+from codecjar._array_likes import computed, has_masked_elements, with_mask
 from codecjar.errors import DataLossError
 from codecjar.spec import Array
 
-_HAVE_TEXT_OR_TRUTH = str, bytes, numbers.Number, np.generic
+_HAVE_TEXT_OR_TRUTH = str, bytes, numbers.Number, np.generic, np.ndarray
 
 
 def as_values(value: Any, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Array:
@@ -46,7 +46,10 @@ def storable(value: Any, dtype: np.dtype[Any], missing_value: Callable[[], Any])
     """
     if value is None:
         raise TypeError("there is no value to store: None is not one")
-    if (masked := with_mask(value)) is not None:
+    value = computed(value)
+    if dtype.kind in "biuSUT" and hasattr(value, "isna") and (is_na := np.asarray(value.isna())).any():
+        value = np.ma.masked_array(np.asarray(value.astype(object)), is_na)  # pandas' missing values
+    if (masked := with_mask(value, dtype)) is not None:
         value = _filled(masked, dtype, missing_value()) if has_masked_elements(masked) else masked.data
     if dtype.kind in "bSUT" and getattr(getattr(value, "dtype", None), "kind", "O") == "O":
         for kind in set(map(type, np.asarray(value, object).flat)):

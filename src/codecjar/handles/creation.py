@@ -92,13 +92,14 @@ def _without_mask(masked: np.ma.MaskedArray[Any, Any], options: dict[str, Any]) 
     if not has_masked_elements(masked):
         return masked.data
     model, attributes = _rehearsal(options | {"data": masked.data}), dict(options.get("attributes") or {})
-    missing = value_for_masked(
-        attributes, model.dtype, model.fill_value if model.metadata.zarr_format == 2 else None
-    )
+    is_format_2 = model.metadata.zarr_format == 2
+    missing = value_for_masked(attributes, model.dtype, options.get("fill_value") if is_format_2 else None)
     if missing is None:
         missing = unused_value(masked.compressed(), [options.get("fill_value"), masked.fill_value])
         if missing is not None:
             options["attributes"] = attributes | {FILL_VALUE: fill_value_attribute(missing, model.dtype)}
+    if is_format_2 and missing is not None:  # there xarray masks by the fill value
+        options.setdefault("fill_value", missing)
     return storable(masked, model.dtype, lambda: missing)
 
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from codecjar._array_likes import as_array, has_masked_elements
 from codecjar.codecs.missing_values import FILL_VALUE, unused_value
-from codecjar.errors import ConfigError
+from codecjar.errors import ConfigError, DataLossError
 from codecjar.sources.dask_arrays import region_reader
 from codecjar.sources.variables import Contents, Region, Storage, Variable
 from codecjar.spec import Array
@@ -29,7 +29,7 @@ def of_array(array: Any) -> Contents:
     def read(region: Region) -> Array:
         values = read_masked(region)
         if not is_masked:
-            return np.asarray(values)
+            return _without_undeclared_mask(values)
         if np.ma.filled(values == mark, False).any():
             raise ConfigError(f"this masked array holds its fill_value, {mark!s}, as data too: set another")
         filled: Array = np.ma.filled(values, mark)
@@ -41,6 +41,18 @@ def of_array(array: Any) -> Contents:
     return Contents(
         {"": Variable(tuple(array.shape), stored_dtype(array), read, storage, chunks, attributes)}
     )
+
+
+def _without_undeclared_mask(values: Array) -> Array:
+    """A dask array may turn out to have masked blocks, when it is too late to declare a missing value."""
+    if not isinstance(values, np.ma.MaskedArray) or not has_masked_elements(values):
+        return np.asarray(values)
+    if values.dtype.kind not in "fc":
+        raise DataLossError(
+            "this array has masked blocks but doesn't say so: wrap it in dask.array.ma.masked_array"
+        )
+    filled: Array = values.filled(np.nan)
+    return filled
 
 
 def _mark_for(array: Any) -> Any:

@@ -15,8 +15,6 @@ from codecjar.sources.variables import Region
 from codecjar.spec import Array
 
 _LEAST_KEPT_BYTES = 4 << 20
-_WIDELY_USED = 3
-"""A result that this many tasks need is worth keeping, as the mean is in `x - x.mean()`."""
 
 
 def is_dask(array: object) -> bool:
@@ -69,8 +67,9 @@ class _DaskReader:
             if all(len(axis) == 1 for axis in numbers):
                 return values[tuple(inside)] if inside else values
             if result is None:
-                empty = np.ma.empty if np.ma.isMaskedArray(self._array._meta) else np.empty
-                result = empty([stop - start for start, stop in bounds], values.dtype)
+                result = np.empty([stop - start for start, stop in bounds], values.dtype)
+            if np.ma.isMaskedArray(values):
+                result = np.ma.asarray(result)
             result[tuple(outside)] = values[tuple(inside)]
         assert result is not None
         return result
@@ -103,8 +102,8 @@ class _DaskReader:
         return library("dask.local").get_sync(needed, key, callbacks=[(None, None, None, self._keep, None)])
 
     def _keep(self, key: Hashable, result: Any, *_: object) -> None:
-        """dask calls this after each task."""
-        if self._users[key] < _WIDELY_USED or not isinstance(result, np.ndarray | np.generic):
+        """After each task, keep a result that others need too: a mean, say, or a running sum."""
+        if self._users[key] < 2 or not isinstance(result, np.ndarray | np.generic):
             return
         with self._lock:
             if key not in self._kept and result.nbytes <= self._room + sum(

@@ -76,7 +76,7 @@ class Approach:
         self.is_remote = source.place.is_remote or target.is_remote or temporary.is_remote
         self.same_fill = new.fill.covers(old.fill.value.reshape(1)) and not new.write_empty
         self.boxes = stored_boxes(source) if self.same_fill and planned.edges is not None else None
-        text = text_weight(source, budget)
+        text = text_weight(source, budget, math.prod(new.chunk_shape))
         self.weight = text * overhead_weight(old, new)
         self.unit = max(old.chunk_bytes, new.chunk_bytes) * text
         name = source.path or "the array"

@@ -25,16 +25,27 @@ def stale_consolidated_metadata(place: Place, nodes: Sequence[Node]) -> Iterator
         key, copies = _consolidated_in(place, group)
         if copies is None:
             continue
-        prefix = f"{group.path}/".lstrip("/")
-        members = [node for node in nodes if node.path.startswith(prefix)]
-        if group.document["zarr_format"] == 3:  # which leaves the group itself out
-            members = [node for node in members if node is not group]
+        members = _members(group, nodes)
+        if group.document["zarr_format"] == 2:  # which includes the group itself
+            members.insert(0, group)
         stale = [
             node.path or "the root" for node in members if not _agrees(place, node, copies.get(node.path))
         ]
         if stale:
             names = ", ".join(stale[:_MOST_NAMED]) + (", ..." if len(stale) > _MOST_NAMED else "")
             yield key, f"the consolidated metadata is stale for {names}: run zarr.consolidate_metadata again"
+
+
+def _members(group: Node, nodes: Sequence[Node]) -> list[Node]:
+    """Return the nodes that zarr reaches from a group: those of its format, by way of groups only."""
+    parents, members = {group.path}, []
+    for node in sorted(nodes, key=lambda node: node.path):
+        is_child = node is not group and posixpath.dirname(node.path) in parents
+        if is_child and node.document["zarr_format"] == group.document["zarr_format"]:
+            members.append(node)
+            if not node.is_array:
+                parents.add(node.path)
+    return members
 
 
 def _consolidated_in(place: Place, group: Node) -> tuple[str, dict[str, Any] | None]:

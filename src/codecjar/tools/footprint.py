@@ -21,10 +21,11 @@ _LEAST_SHARE = 8
 """A chunk of text is held about this many times over while it is converted."""
 
 
-def text_weight(array: StoredArray, budget: Budget) -> int:
+def text_weight(array: StoredArray, budget: Budget, least_elements: int = 0) -> int:
     """Return how many times as large as its layout supposes an array is. Only text can be larger.
 
     Under a limit that the user gave, every chunk is measured, since a few may be far larger than the rest.
+    `least_elements` is the size of the smallest block that the caller holds, such as a new chunk.
 
     Raises:
         ConfigError: One chunk alone is too large for the limit.
@@ -38,15 +39,21 @@ def text_weight(array: StoredArray, budget: Budget) -> int:
         keys = itertools.islice(keys, 0, step * _SAMPLED_KEYS, step)
     limit = budget.total + THREAD_ALLOWANCE if budget.is_given else None
     try:
-        if array.largest_text is None:
-            array.largest_text = max(_decoded_sizes(array, keys, limit), default=0)
+        if array.text_sizes is None:
+            largest = total = 0
+            for size in _decoded_sizes(array, keys, limit):
+                largest, total = max(largest, size), total + size
+            array.text_sizes = largest, total
     except TooLarge:
         raise ConfigError(
             f"{array.path or 'the array'} has a chunk with more than {size_text(limit)} of text, which needs "
             f"over {size_text(_LEAST_SHARE * (limit or 0))}, and max_memory is "
             f"{size_text(budget.total)}: raise it"
         ) from None
-    return 1 + 2 * array.largest_text // layout.chunk_bytes  # it passes through Python's strings too
+    largest, total = array.text_sizes
+    if budget.is_given:  # a block of many chunks holds no more than there is in all
+        largest = min(largest, total // max(1, least_elements // math.prod(layout.chunk_shape)))
+    return 1 + 2 * largest // layout.chunk_bytes  # it passes through Python's strings too
 
 
 def _decoded_sizes(array: StoredArray, keys: Iterator[tuple[int, ...]], limit: int | None) -> Iterator[int]:

@@ -79,8 +79,8 @@ class StoredArray:
         self.array, self.grid = adopt(inner), compat.grid_shape(inner)
         self.count, self.edges = math.prod(self.grid), compat.stored_chunk_shape(inner.metadata)
         self._layouts: dict[tuple[int, ...], Layout] = {}
-        self.largest_text: int | None = None
-        """The bytes of text in its largest chunk, once someone has measured that."""
+        self.text_sizes: tuple[int, int] | None = None
+        """The bytes of text in its largest chunk and in all that were measured, once someone has."""
 
     def __getstate__(self) -> tuple[Any, ...]:
         return self._inner, self.place.store_path.path, self.node, self._writing, self._also_missing
