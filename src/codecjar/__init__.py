@@ -182,7 +182,7 @@ _IN_PICKLES = {
     "SharedArray": "transport.sharing",
     "StandIn": "codecs.stand_in",
     "_open_shared": "transport.sharing",
-    "_restore_metadata": "codecs.opening",
+    "_restore_metadata": "codecs.registration",
     "_build_store": "handles.store_recipes",
     "_open_tiff_store": "interop.tiff",
     "_restore": "handles.opening",

@@ -173,7 +173,7 @@ def test_gzip_has_no_clock(monkeypatch):
 
 @pytest.mark.parametrize("codec", CODECS, ids=name_of)
 def test_equal_codecs_store_equal_metadata(codec):
-    traits, config = codec._traits, codec.to_dict()["configuration"]
+    traits, config = codec._traits, codec.to_dict().get("configuration", {})
     for name in traits.stored_as, *traits.also_read_as:
         read = cj.as_codec({"name": name, "configuration": config})
         assert (read == codec) == (read.to_dict() == codec.to_dict())

@@ -5,6 +5,7 @@ import itertools
 import pickle
 import threading
 
+import numcodecs.registry
 import numpy as np
 import pytest
 import zarr
@@ -64,6 +65,98 @@ def test_threads_enable_side_by_side():
         thread.join()
     assert results == [True] * 40
     assert zarr.config.get(SETTING) == before
+
+
+def registered():
+    (registries,) = (value for name, value in vars(zarr.registry).items() if "codec_registries" in name)
+    names = {name: dict(classes) for name, classes in registries.items() if name in ONLY_OURS}
+    return names, {name: numcodecs.registry.codec_registry.get(name) for name in ONLY_OURS}
+
+
+ONLY_OURS = {
+    "reshape",
+    "packbits",
+    "bitround",
+    "imagecodecs_delta",
+    "imagecodecs_sperr",
+    "imagecodecs_jpegxl",
+}
+
+
+@pytest.mark.parametrize(
+    ("zarr_format", "codec", "shards"),
+    [(3, "Reshape([-1])", None), (3, "AxisDelta(1)", (4, 6)), (2, "AxisDelta(1)", None)],
+)
+def test_our_functions_leave_the_registries_alone(zarr_format, codec, shards, tmp_path):
+    """In a new process, where nothing else has registered these names."""
+    run_python(
+        f"""
+        import pickle, sys, numpy as np, xarray as xr, zarr, codecjar as cj
+        from codecjar import _zarr_compat
+
+        def refuse(*arguments):
+            raise AssertionError("a name was registered")
+
+        _zarr_compat.lend_to_format_2 = _zarr_compat.lend_to_format_3 = refuse
+        data, old, new = np.arange(24, dtype="i4").reshape(4, 6), sys.argv[1] + "/old", sys.argv[1] + "/new"
+        options = dict(chunks=(2, 3), shards={shards}, zarr_format={zarr_format})
+        tree = xr.DataTree.from_dict({{"g": xr.Dataset({{"a": (("y", "x"), data)}})}})
+        cj.convert(tree, old, codecs={{"g/a": [cj.{codec}, cj.Zstd()]}}, **options)
+        cj.convert(old, new, chunks=(4, 3))
+        assert cj.verify(new).ok and cj.compare(old, new).ok
+        for use_consolidated in True, False:
+            group = pickle.loads(pickle.dumps(cj.open_group(new, use_consolidated=use_consolidated)))
+            assert sorted(dict(group.members(None))) == ["g", "g/a"]
+            found = [group["g/a"], group["g"]["a"], group.require_array("g/a", shape=(4, 6), dtype="i4")]
+            for array in *found, cj.open_array(new, path="g/a"):
+                assert (pickle.loads(pickle.dumps(array))[...] == data).all()
+        array.append(data)
+        assert (cj.open_array(new + "/g/a")[4:] == data).all()
+        """,
+        tmp_path,
+    )
+
+
+def test_a_sharded_array_of_zarrs_registers_only_its_own_names_while_it_is_unpickled():
+    class Look:
+        def __reduce__(self):
+            return registered, ()
+
+    data = np.arange(24, dtype="i4").reshape(4, 6)
+    array = zarr.create_array({}, data=data, chunks=(2, 3), shards=(4, 6), filters=[cj.Reshape([-1])])
+    before = registered()
+    copy, during = pickle.loads(pickle.dumps([array, Look()]))
+    assert during[0].keys() - before[0].keys() == {"reshape"}
+    assert during[1] == before[1]
+    assert registered() == before
+    np.testing.assert_array_equal(copy[...], data)
+
+
+def test_a_codec_from_an_existing_array_is_validated_for_another_dtype():
+    array = cj.create_array({}, shape=4, dtype="f4", codecs=[cj.BitRound(3)])
+    for existing in array, pickle.loads(pickle.dumps(array)):
+        with pytest.raises(cj.ConfigError, match="BitRound needs float"):
+            zarr.create_array({}, shape=4, dtype="i4", filters=existing.filters)[:] = 1
+
+
+def test_what_runs_while_an_array_is_opened_is_still_validated():
+    class Creating(zarr.storage.MemoryStore):
+        async def get(self, *arguments, **options):
+            codec = cj.FixedScaleOffset(0, 1, dtype="f4", astype="u1")
+            with pytest.raises(cj.ConfigError, match="fill_value"):
+                await zarr.api.asynchronous.create_array(
+                    {}, shape=1, dtype="f4", fill_value=np.nan, filters=[codec]
+                )
+            return await super().get(*arguments, **options)
+
+    zarr.create_array(items := {}, shape=1, dtype="u1", fill_value=7)
+    assert cj.open_array(Creating(items))[0] == 7
+
+
+def test_opening_applies_a_configuration():
+    zarr.create_array(store := {}, shape=1, dtype="u1")
+    cj.open_array(store, config={"write_empty_chunks": True})[:] = 0
+    assert "c/0" in store
 
 
 def test_the_entry_point_loads_nothing_but_itself():
@@ -146,7 +239,8 @@ def test_the_pipeline_offers_all_of_zarrs_interface():
 
     prototype = zarr.buffer.default_buffer_prototype()
     spec = ArraySpec(data.shape, array.metadata.dtype, 0, array.async_array.config, prototype)
-    pipeline = pipeline.evolve_from_array_spec(spec)
+    if Version(zarr.__version__) >= Version("3.5"):  # in 3.1.6, this method of zarr's own pipeline fails
+        assert pipeline.evolve_from_array_spec(spec) == pipeline
     (encoded,) = sync(pipeline.encode([(prototype.nd_buffer.from_numpy_array(data), spec)]))
     (decoded,) = sync(pipeline.decode([(encoded, spec)]))
     assert encoded.to_bytes()[:-4] == data.tobytes()

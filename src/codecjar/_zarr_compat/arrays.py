@@ -25,6 +25,15 @@ def is_url_pipeline(thing: Any) -> bool:
     return isinstance(thing, getattr(zarr.storage, "URLPipeline", ()))
 
 
+def format_to_open(store: Any, zarr_format: Any) -> Any:
+    """Return the format that the caller asks for, or that a URL pipeline of newer zarr's names."""
+    if not is_url_pipeline(store):
+        return zarr_format
+    from zarr.storage._common import resolve_zarr_format
+
+    return resolve_zarr_format(store, zarr_format)
+
+
 def regular_chunk_shape(chunk_grid: Any) -> tuple[int, ...] | None:
     """Return the shape of every chunk, or `None` for a rectilinear grid."""
     shape: tuple[int, ...] | None = getattr(chunk_grid, "chunk_shape", None)

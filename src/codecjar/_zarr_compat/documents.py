@@ -51,6 +51,14 @@ def array_metadata(document: dict[str, Any], *, big_endian: bool = False) -> Any
             )
 
 
+def dtype_in(document: dict[str, Any]) -> np.dtype[Any] | None:
+    """Return the dtype in an array's metadata of format 3, or `None` if this zarr cannot parse it."""
+    try:
+        return get_data_type_from_json(document["data_type"], zarr_format=3).to_native_dtype()
+    except (KeyError, TypeError, ValueError):
+        return None
+
+
 def _as_structured(data_type: Any, fill: Any) -> tuple[Any, Any]:
     """Respell newer zarr's `struct` and its fill value in the way that older zarr reads."""
     if not isinstance(data_type, dict) or data_type["name"] != "struct":

@@ -10,10 +10,10 @@ from typing import Any, ClassVar, NoReturn, Self, TypeVar, dataclass_transform
 import numcodecs
 
 from codecjar.codecs import registry
-from codecjar.codecs.opening import Travelling, lacks_numcodec, needs_loan
 from codecjar.codecs.params import freeze, thaw
+from codecjar.codecs.registration import Travelling, lacks_numcodec, needs_our_class
 from codecjar.codecs.stand_in import StandIn
-from codecjar.codecs.traits import Goal, Provenance, Traits
+from codecjar.codecs.traits import Goal, Provenance, Traits, Validation
 from codecjar.errors import ConfigError
 from codecjar.spec import Array, ArraySpec
 
@@ -37,6 +37,7 @@ class Codec:
 
     codec_name: ClassVar[str]
     _traits: ClassVar[Traits] = Traits()
+    _validation: ClassVar[Validation | None] = None
 
     def __init_subclass__(cls, *, codec_name: str | None = None, **keywords: Any) -> None:
         declared = {name: keywords.pop(name) for name in _TRAITS if name in keywords}
@@ -70,9 +71,18 @@ class Codec:
         """In `resolve`, return an equal codec with the facts that depend on the data."""
         if all(getattr(self._traits, name) == value for name, value in traits.items()):
             return self
+        return self._equal_codec_with(_traits=dataclasses.replace(self._traits, **traits))
+
+    def _with_validation(self, validation: Validation | None) -> Self:
+        return self if validation == self._validation else self._equal_codec_with(_validation=validation)
+
+    def _is_validated_for(self, spec: ArraySpec) -> bool:
+        return self._validation is not None and self._validation.covers(spec.dtype)
+
+    def _equal_codec_with(self, **attributes: Any) -> Self:
+        """Return a copy with other values for attributes that aren't fields, and so don't affect equality."""
         twin = copy.copy(self)
-        vars(twin).update(vars(self), _plans={})
-        twin.declare(**traits)
+        vars(twin).update(vars(self), _plans={}, **attributes)
         return twin
 
     @classmethod
@@ -138,7 +148,7 @@ class Codec:
         if name is None:
             raise ConfigError(f"{self._title} cannot be stored: add codec_name= to its class statement")
         metadata = {"name": name, "configuration": self.stored_config(3)}
-        return Travelling(metadata) if needs_loan(type(self), name) else metadata
+        return Travelling(metadata) if needs_our_class(type(self), name) else metadata
 
     def to_numcodecs(self) -> Any:
         """Return the equivalent numcodecs codec, as zarr's format 2 needs. It has none of our guards."""

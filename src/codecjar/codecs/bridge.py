@@ -4,7 +4,6 @@ So each codec of ours leaves its `Flow` on the spec for the next one, and asks t
 """
 
 import asyncio
-import copy
 from dataclasses import replace
 from typing import Any, Self
 
@@ -18,7 +17,6 @@ from codecjar.codecs.base import Codec
 from codecjar.codecs.flow import Flow, encoded_fill
 from codecjar.codecs.guards import guarded
 from codecjar.codecs.judge import judge_one
-from codecjar.codecs.opening import is_existing_array, is_stored
 from codecjar.codecs.plan import NEW_DATA, Plan, Scope, Stage
 from codecjar.errors import DataLossError
 from codecjar.spec import ArraySpec, little_endian
@@ -39,7 +37,10 @@ class ZarrCodec(Codec):
     def evolve_from_array_spec(self, array_spec: ZarrSpec) -> Self:
         source = self._source(array_spec)
         codec = self.resolve(source.stream or source.spec).for_format_3()
-        if not (is_existing_array() or is_stored(self)):
+        if self._is_validated_for(source.spec):
+            codec = codec._with_validation(self._validation)
+        else:
+            codec = codec._with_validation(None)
             # Older zarr gives every codec the unfiltered dtype, so its true input may be another.
             sure = compat.evolve_sees_filters() or _declares_dtype(codec, source.spec)
             scope = Scope.FORMAT_3 | Scope.ZARRS_BYTE_ORDER
@@ -47,13 +48,12 @@ class ZarrCodec(Codec):
         if source.stream is not None:
             # Only `validate` learns the chunk's shape, and zarr also calls it with the unfiltered dtype.
             # Note what reaches this codec, so that it can tell the calls apart.
-            codec = copy.copy(codec)
-            vars(codec)["_reached_by"] = source
+            codec = codec._equal_codec_with(_reached_by=source)
         return codec
 
     def validate(self, *, shape: tuple[int, ...], dtype: Any, chunk_grid: Any) -> None:
         chunk_shape, native = compat.regular_chunk_shape(chunk_grid), little_endian(dtype.to_native_dtype())
-        if not isinstance(self, zarr.abc.codec.BytesBytesCodec) or chunk_shape is None or is_existing_array():
+        if not isinstance(self, zarr.abc.codec.BytesBytesCodec) or chunk_shape is None or self._validation:
             return
         # A shard keeps its codecs as they were given if evolving left them equal, and so without the note.
         source = vars(self).get("_reached_by") or Flow(ArraySpec(shape, native), ArraySpec(shape, native))
@@ -135,7 +135,7 @@ class ZarrCodec(Codec):
         # The checks of creation again: older zarr ran them without knowing the true input.
         plan = self._plan(chunk_spec)
         scope = NEW_DATA if plan.source.after_stranger else NEW_DATA | Scope.FORMAT_3
-        plan.require(Scope.ENCODING if is_stored(self) else scope)
+        plan.require(Scope.ENCODING if self._is_validated_for(plan.source.spec) else scope)
         stage = self._stage(plan, chunk_spec)
         data, spec = _from_zarr(chunk_data, stage.source.spec), stage.source.spec
         try:

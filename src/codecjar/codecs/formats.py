@@ -15,7 +15,6 @@ from codecjar.codecs.base import Codec
 from codecjar.codecs.flavours import as_codec, by_role, is_interchangeable, is_numcodec, listed
 from codecjar.codecs.judge import judge
 from codecjar.codecs.missing_values import MissingValues
-from codecjar.codecs.opening import is_existing_array, with_our_names
 from codecjar.codecs.plan import NEW_DATA, Plan, Scope
 from codecjar.codecs.traits import Provenance
 from codecjar.errors import ConfigError
@@ -75,23 +74,29 @@ def _known(codec: Any) -> Any:
 
 
 def for_format_3(
-    codecs: Sequence[Any], spec: ArraySpec, *, sets_byte_order: bool, in_shard: bool = False
+    codecs: Sequence[Any],
+    spec: ArraySpec,
+    *,
+    sets_byte_order: bool,
+    in_shard: bool = False,
+    keeps_chunks: bool = False,
 ) -> list[Any]:
     """Return the codecs for a new array with chunks of `spec`, filled in and with every check passed.
 
     `sets_byte_order` says that the caller will choose a serializer that suits the filtered dtype.
+    `keeps_chunks` says that the array only takes over the chunks of an existing one.
     """
     parsed = list(map(_in_format_3, codecs))
     filters, serializer, on_bytes = by_role(parsed)
     if serializer is None and spec.dtype.kind == "O":  # zarr's only objects are byte strings
         parsed = [*filters, VLenBytesCodec(), *on_bytes]
-    scope = _new_array() | Scope.FORMAT_3
+    scope = _new_array(keeps_chunks) | Scope.FORMAT_3
     scope |= Scope.IN_SHARD if in_shard else scope
     return judge(parsed, spec).require(scope if sets_byte_order else scope | Scope.ZARRS_BYTE_ORDER).codecs
 
 
-def _new_array() -> Scope:
-    return NEW_DATA if is_existing_array() else NEW_DATA | Scope.NEW_CHUNKS
+def _new_array(keeps_chunks: bool) -> Scope:
+    return NEW_DATA if keeps_chunks else NEW_DATA | Scope.NEW_CHUNKS
 
 
 def _in_format_3(thing: Any) -> Any:
@@ -101,7 +106,7 @@ def _in_format_3(thing: Any) -> Any:
     return codec.for_format_3() if isinstance(codec, Codec) else codec
 
 
-def for_format_2(codecs: Sequence[Any], spec: ArraySpec | None) -> list[Any]:
+def for_format_2(codecs: Sequence[Any], spec: ArraySpec | None, *, keeps_chunks: bool = False) -> list[Any]:
     """Return numcodecs' codecs for a new array. Given a spec, fill them in and check them."""
     given = [codec if is_numcodec(codec) else as_codec(codec) for codec in map(_from_dict, codecs)]
     given = [codec if is_numcodec(codec) else _expressible(codec) for codec in _paired_for_format_2(given)]
@@ -116,14 +121,11 @@ def for_format_2(codecs: Sequence[Any], spec: ArraySpec | None) -> list[Any]:
         if spec is not None and not all(map(is_numcodec, given)):
             raise
     else:  # numcodecs takes its own codecs in any order, and those have nothing to fill in
-        ours = _judged_in_format_2(ours, spec)
-    with with_our_names():
-        return [
-            old
-            if is_numcodec(old) and (not depends_on_chunks(new) or new == _known(old))
-            else new.to_numcodecs()
-            for old, new in zip(given, ours, strict=True)
-        ]
+        ours = _judged_in_format_2(ours, spec, keeps_chunks)
+    return [
+        old if is_numcodec(old) and (not depends_on_chunks(new) or new == _known(old)) else new.to_numcodecs()
+        for old, new in zip(given, ours, strict=True)
+    ]
 
 
 def depends_on_chunks(codec: Any) -> bool:
@@ -140,19 +142,21 @@ def _paired_for_format_2(codecs: list[Any]) -> Iterator[Any]:
         yield codec
 
 
-def _judged_in_format_2(codecs: list[Any], spec: ArraySpec | None) -> list[Any]:
+def _judged_in_format_2(codecs: list[Any], spec: ArraySpec | None, keeps_chunks: bool) -> list[Any]:
     known = 0 if spec is None else next((i for i, codec in enumerate(codecs) if codec is None), len(codecs))
     head = []
     if spec is not None and known:
         # What follows a codec that we don't know may well be a checksum.
-        scope = (_new_array() if known == len(codecs) else NEW_DATA) | Scope.FORMAT_2
+        scope = _new_array(keeps_chunks or known < len(codecs)) | Scope.FORMAT_2
         head = [
             stage.codec.for_format_2(stage.source.spec) if isinstance(stage.codec, Codec) else stage.codec
             for stage in judge(codecs[:known], spec, in_format_2=True).require(scope).stages
             if stage.codec is not None
         ]
     rest = codecs[known:]
-    check_without_array([codec for codec in rest if codec is not None], Scope.FORMAT_2)
+    check_without_array(
+        [codec for codec in rest if codec is not None], Scope.FORMAT_2, keeps_chunks=keeps_chunks
+    )
     if spec is not None:  # nothing says what an unknown codec produces, so it is taken for bytes
         on_bytes = zarr.abc.codec.BytesBytesCodec
         rest = [
@@ -161,12 +165,12 @@ def _judged_in_format_2(codecs: list[Any], spec: ArraySpec | None) -> list[Any]:
     return [*head, *rest]
 
 
-def check_without_array(codecs: Sequence[Any], scope: Scope) -> None:
+def check_without_array(codecs: Sequence[Any], scope: Scope, *, keeps_chunks: bool = False) -> None:
     """Refuse what a format rules out whatever the array. Only bytes codecs can be judged without one."""
     _, serializer, on_bytes = by_role(codecs)
     on_bytes = [codec for codec in on_bytes if isinstance(codec, Codec)]
     judge(on_bytes, _ANY_BYTES).require(scope)
-    if isinstance(serializer, Codec) and not is_existing_array():
+    if isinstance(serializer, Codec) and not keeps_chunks:
         judge([serializer, *on_bytes], _ANY_BYTES).require(Scope.NEW_CHUNKS)
 
 

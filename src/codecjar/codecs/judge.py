@@ -17,8 +17,8 @@ from codecjar.codecs.chunks import UNSIZED
 from codecjar.codecs.flavours import as_codec, by_role
 from codecjar.codecs.flow import Flow, changed_fills, encoded_fill
 from codecjar.codecs.missing_values import MissingValues
-from codecjar.codecs.opening import existing_array
 from codecjar.codecs.plan import Effect, Plan, Refusal, Scope, Stage
+from codecjar.codecs.traits import Validation
 from codecjar.codecs.values import integer_range
 from codecjar.errors import CodecError, ConfigError
 from codecjar.spec import ArraySpec, little_endian
@@ -129,8 +129,9 @@ class _Walk:
 
     def _resolved(self, codec: Any, source: Flow) -> Any:
         if self._uses_zarrs_hook(codec, "evolve_from_array_spec"):
-            with existing_array():
-                codec = codec.evolve_from_array_spec(compat.to_zarr_spec(source.spec, self._like))
+            if isinstance(codec, Codec):  # its method may call ours, which would validate it a second time
+                codec = codec._with_validation(Validation())
+            codec = codec.evolve_from_array_spec(compat.to_zarr_spec(source.spec, self._like))
         return codec.resolve(source.stream or source.spec) if isinstance(codec, Codec) else codec
 
     def _check(self, codec: object, source: Flow) -> tuple[Effect, bool]:

@@ -54,10 +54,14 @@ def register(cls: Any) -> None:
 
 def by_name(name: str) -> Any:
     """Return the class for a name of format 3, or `None`. An id of format 2 serves as a name too."""
+    return by_format_3_name(name) or by_id(name.removeprefix("numcodecs."))
+
+
+def by_format_3_name(name: str) -> Any:
     for cls in all_classes():
         if name == cls._traits.stored_as or name in cls._traits.also_read_as:
             return cls
-    return by_id(name.removeprefix("numcodecs."))
+    return None
 
 
 def by_id(codec_id: str) -> Any:

@@ -7,7 +7,7 @@ from typing import Any, Literal
 import numpy as np
 
 from codecjar._libraries import library
-from codecjar.spec import ArraySpec
+from codecjar.spec import ArraySpec, little_endian
 
 ANY_ZARR = "any zarr library"
 ZARR_PYTHON = "zarr-python"
@@ -76,6 +76,20 @@ class Traits:
     def library(self) -> Any:
         """Return the module that the codec needs, or raise `MissingDependencyError`."""
         return None if self.needs is None else library(self.needs, self.extra)
+
+
+@dataclass(frozen=True)
+class Validation:
+    """What a codec carries once its array exists, or has passed our checks. zarr's calls then refuse nothing.
+
+    Attributes:
+        dtype: What reaches the codec there, if that is known. For another dtype it is validated afresh.
+    """
+
+    dtype: np.dtype[Any] | None = None
+
+    def covers(self, dtype: np.dtype[Any]) -> bool:
+        return self.dtype is None or little_endian(self.dtype) == little_endian(dtype)
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from typing import Self
 import zarr
 from zarr.registry import register_pipeline
 
-from codecjar.codecs.opening import loan
+from codecjar.codecs import registration
 from codecjar.engine.zarr_pipeline import ZarrPipeline
 
 _SETTING, _OURS = "codec_pipeline.path", "codecjar.ZarrPipeline"
@@ -18,8 +18,8 @@ class Enabled:
     """What `enable` returns: a context manager, or call `disable`."""
 
     def __init__(self) -> None:
-        with loan.lock:
-            loan.begin()
+        with registration.lock:
+            self._names = registration.Registration(registration.all_stored_names())
             register_pipeline(ZarrPipeline)
             self._previous: str = zarr.config.get(_SETTING)
             zarr.config.set({_SETTING: _OURS})
@@ -27,7 +27,7 @@ class Enabled:
 
     def disable(self) -> None:
         """Undo this call of `enable`. Other calls stay in force, and open arrays keep our pipeline."""
-        with loan.lock:
+        with registration.lock:
             if self not in _active:
                 return
             later = _active[_active.index(self) + 1 :]
@@ -37,7 +37,7 @@ class Enabled:
             elif later[0]._previous == _OURS:
                 # The next call found the setting as this one had left it, so it must restore what was before.
                 later[0]._previous = self._previous
-            loan.end()
+            self._names.end()
 
     def __enter__(self) -> Self:
         return self

@@ -20,7 +20,7 @@ def adopt(
 ) -> zarr.Array[Any]:
     """Return a handle for a zarr array, blocking or async, perhaps with another config, store or cache."""
     inner = getattr(array, "async_array", array)
-    if place is not None or cache is not None or not isinstance(inner, AsyncHandle):
+    if any(given is not None for given in (config, place, cache)) or not isinstance(inner, AsyncHandle):
         inner = AsyncHandle(inner.metadata, place or inner.store_path, inner.config, cache, like=inner)
         inner = inner if config is None else inner.with_config(config)
     elif type(array) is zarr.Array and "__deepcopy__" in vars(array):

@@ -12,7 +12,6 @@ from zarr.storage import StorePath
 
 from codecjar import _zarr_compat as compat
 from codecjar.codecs.missing_values import value_for_masked
-from codecjar.codecs.opening import existing_array
 from codecjar.engine.access import Access
 from codecjar.engine.cache import Cache
 from codecjar.engine.facts import ArrayFacts
@@ -22,6 +21,7 @@ from codecjar.engine.zarr_pipeline import ZarrPipeline
 from codecjar.handles import pickling
 from codecjar.handles.arrival import anchored, reopen_in_this_process
 from codecjar.handles.indexing import finished, parse
+from codecjar.metadata.parsing import of_existing_array
 from codecjar.spec import check_lengths
 from codecjar.stores.base import Keys, Work
 from codecjar.stores.choice import keys_of
@@ -41,11 +41,11 @@ class AsyncHandle(compat.AsyncArrayBase):
         cache: Cache | None = None,
         like: Any = None,
     ) -> None:
-        with existing_array():
-            super().__init__(metadata, anchored(store_path), config)
-            if not isinstance(self.codec_pipeline, ZarrPipeline):
-                pipeline = ZarrPipeline.from_array_metadata_and_store(self.metadata, store_path.store)
-                vars(self)["codec_pipeline"] = pipeline
+        with compat.quiet_wrappers():
+            super().__init__(of_existing_array(metadata), anchored(store_path), config)
+        if not isinstance(self.codec_pipeline, ZarrPipeline):
+            pipeline = ZarrPipeline.from_array_metadata_and_store(self.metadata, store_path.store)
+            vars(self)["codec_pipeline"] = pipeline
         vars(self).update(_access=None, _process=os.getpid())
         self.facts.cache = cache
         if like is not None and isinstance(like.codec_pipeline, ZarrPipeline):
@@ -84,7 +84,7 @@ class AsyncHandle(compat.AsyncArrayBase):
     @contextmanager
     def _operation(self) -> Iterator[None]:
         self._settle()
-        with stoppable(), existing_array():
+        with stoppable():
             yield
 
     def access(self, *, writing: bool = False) -> Access | None:
@@ -168,8 +168,7 @@ class AsyncHandle(compat.AsyncArrayBase):
 
     def _alone(self, access: Access, routine: Callable[[Resizing], Work[T]]) -> tuple[Keys, Work[T]]:
         def adopt(shape: tuple[int, ...]) -> Access:
-            with existing_array():
-                compat.take_shape(self, shape)
+            compat.take_shape(self, shape)
             for cache in self.facts.caches:
                 cache.forget()
             return self.access(writing=True) or access

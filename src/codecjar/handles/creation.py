@@ -14,12 +14,12 @@ from codecjar._array_likes import has_masked_elements, with_mask
 from codecjar.codecs.flavours import AnyCodec, as_codec, by_role, listed
 from codecjar.codecs.formats import for_format_2, for_format_3
 from codecjar.codecs.missing_values import FILL_VALUE, fill_value_attribute, unused_value, value_for_masked
-from codecjar.codecs.opening import existing_array, with_our_names
 from codecjar.engine.cache import Cache
 from codecjar.engine.grid import grown, tiles
 from codecjar.engine.values import storable
 from codecjar.errors import ConfigError
 from codecjar.handles.array import adopt
+from codecjar.metadata.parsing import validated
 from codecjar.spec import ArraySpec, check_lengths, parse_shape
 from codecjar.stores import durable
 from codecjar.stores.choice import keys_of
@@ -56,8 +56,7 @@ def create(
         given = _in_parts(codecs)
     if given:
         options.update(_codec_arguments(_rehearsal(options), given))
-    # Our checks knew the true chunk and dtype, which zarr's calls to the codecs don't.
-    with existing_array(), with_our_names():
+    with compat.quiet_wrappers():
         array = adopt(make(**options, write_data=False), cache=cache)
     if cache is not None:  # another array may have stood here
         cache.forget()
@@ -143,7 +142,7 @@ def _codec_arguments(model: Any, given: dict[str, Any]) -> dict[str, Any]:
         return {"filters": stored[:last] or None, "serializer": "auto", "compressors": stored[last:] or None}
     in_shard = isinstance(model.metadata.codecs[0], ShardingCodec)
     resolved = for_format_3(codecs, spec, sets_byte_order=compat.evolve_sees_filters(), in_shard=in_shard)
-    filters, serializer, compressors = by_role(resolved)
+    filters, serializer, compressors = by_role(validated(resolved, spec.dtype))
     if serializer is None:
         serializer = BytesCodec(endian="little") if filters and not spec.dtype.hasobject else model.serializer
     return {"filters": filters, "serializer": serializer, "compressors": compressors}

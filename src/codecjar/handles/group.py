@@ -4,7 +4,6 @@ import copy
 import functools
 import os
 from collections.abc import Callable, Iterator
-from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -12,12 +11,12 @@ import zarr
 
 from codecjar import _zarr_compat as compat
 from codecjar._array_likes import has_masked_elements, with_mask
-from codecjar.codecs.opening import existing_array, with_our_names
 from codecjar.engine.cache import Cache
 from codecjar.errors import DataLossError
 from codecjar.handles import pickling
 from codecjar.handles.array import adopt
 from codecjar.handles.arrival import anchored, reopen_in_this_process
+from codecjar.handles.async_group import AsyncGroup
 from codecjar.handles.creation import create
 from codecjar.stores import durable
 from codecjar.stores.choice import keys_of
@@ -48,7 +47,7 @@ class GroupHandle(compat.GroupBase, metaclass=_SameAsGroup):
     def __init__(
         self, group: zarr.AsyncGroup, cache: Cache | None = None, *, unpickled: bool = False
     ) -> None:
-        group = replace(group, store_path=anchored(group.store_path))
+        group = AsyncGroup(group.metadata, anchored(group.store_path))
         vars(self).update(_group=group, _cache=cache, _process=None if unpickled else os.getpid())
 
     def current_async_group(self) -> zarr.AsyncGroup:
@@ -62,8 +61,7 @@ class GroupHandle(compat.GroupBase, metaclass=_SameAsGroup):
 
     def require_array(self, name: str, **options: Any) -> zarr.Array[Any]:
         if name in self:
-            with with_our_names(), existing_array():
-                return adopt(super().require_array(name, **options), cache=cache_of(self))
+            return adopt(super().require_array(name, **options), cache=cache_of(self))
         options.pop("exact", None)
         return self.create_array(name, **options)
 
@@ -135,11 +133,7 @@ def _adopting(method: Callable[..., Any], *, changes: bool) -> Callable[..., Any
                     raise DataLossError(f"zarr's {method.__name__} would drop this mask: use create_array")
                 return group.create_array(args[0], data=args[1], overwrite=True)
         try:
-            with (
-                without_cached_listings(group.store),
-                with_our_names(),
-                nullcontext() if changes else existing_array(),
-            ):
+            with without_cached_listings(group.store), compat.quiet_wrappers():
                 result = method(group, *args, **kwargs)
                 result = iter(list(result)) if isinstance(result, Iterator) else result  # zarr opens lazily
         finally:

@@ -1,7 +1,7 @@
 """`create_array`, `open_array` and `open_group`."""
 
 from collections.abc import Iterable, Sequence
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from functools import partial
 from typing import Any, Literal, Unpack
 
@@ -10,7 +10,6 @@ import zarr
 from zarr.storage import FsspecStore, StorePath
 
 from codecjar import _zarr_compat as compat
-from codecjar.codecs.opening import existing_array, with_our_names
 from codecjar.engine.cache import Cache
 from codecjar.errors import ConfigError
 from codecjar.handles.arguments import (
@@ -24,10 +23,14 @@ from codecjar.handles.arguments import (
     StoreLike,
 )
 from codecjar.handles.array import _restore_array, adopt
+from codecjar.handles.async_array import AsyncHandle
+from codecjar.handles.async_group import AsyncGroup
 from codecjar.handles.creation import create
-from codecjar.handles.group import GroupHandle, _restore_group, adopt_nodes
+from codecjar.handles.group import GroupHandle, _restore_group
 from codecjar.stores.listing_cache import without_cached_listings
 from codecjar.stores.place import is_url
+
+_OPENS_EXISTING = None, "r", "r+", "a"
 
 
 def create_array(
@@ -87,14 +90,14 @@ def create_array(
     }
     if fill_value is not compat.DEFAULT_FILL_VALUE:
         options["fill_value"] = fill_value
-
-    def place() -> Any:
-        return compat.sync(
-            compat.make_store_path(store, path=name, mode="a", storage_options=storage_options)
-        )
-
+    place = partial(_place, store, name, "a", storage_options)
     with without_cached_listings(_store_behind(store, storage_options)):
         return create(partial(zarr.create_array, store), options, place, None)
+
+
+def _place(store: Any, path: str | None, mode: Mode | None, storage_options: Any) -> StorePath:
+    """Open a store as zarr does. The mode `"w"` deletes what is at the path."""
+    return compat.sync(compat.make_store_path(store, path=path, mode=mode, storage_options=storage_options))
 
 
 def _store_behind(given: Any, storage_options: dict[str, Any] | None) -> Any:
@@ -132,11 +135,16 @@ def open_array(
     options = _given(path=path, zarr_format=zarr_format, storage_options=storage_options)
     options.update(creation)
     if not isinstance(store, zarr.Array | zarr.AsyncArray):
-        creating = "shape" in options or mode in ("w", "w-")
-        fresh = without_cached_listings(_store_behind(store, storage_options))
-        with fresh, with_our_names(), nullcontext() if creating else existing_array():
-            return adopt(zarr.open_array(store, **options, **_given(mode=mode, config=config)), cache=cache)
-    if options or mode not in (None, "r", "r+", "a"):
+        with without_cached_listings(_store_behind(store, storage_options)), compat.quiet_wrappers():
+            zarr_format = compat.format_to_open(store, zarr_format)
+            place = _place(store, path, mode, storage_options)
+            if mode in _OPENS_EXISTING:
+                with suppress(FileNotFoundError):
+                    return adopt(compat.sync(AsyncHandle.open(place, zarr_format)), config, cache=cache)
+            # zarr creates the array, or says that there is none.
+            options = _given(mode=mode, zarr_format=zarr_format, config=config) | dict(creation)
+            return adopt(zarr.open_array(place, **options), cache=cache)
+    if options or mode not in _OPENS_EXISTING:
         raise TypeError(
             f"an open array takes only config= and mode='r', 'r+' or 'a', not {options or mode!r}"
         )
@@ -181,24 +189,21 @@ def open_group(
     `store` may also be an open zarr group. `cache_bytes` is as for `open_array`, for all its arrays together.
     """
     cache = _new_cache(cache_bytes)
-    options: dict[str, Any] = dict(ignored) | _given(
-        mode=mode,
-        path=path,
-        zarr_format=zarr_format,
-        attributes=attributes,
-        use_consolidated=use_consolidated,
-        storage_options=storage_options,
-    )
-    if not isinstance(store, zarr.Group) or options:
-        place = _for_mode(store.store_path, mode) if isinstance(store, zarr.Group) else store
-        with (
-            without_cached_listings(_store_behind(place, storage_options)),
-            with_our_names(),
-            existing_array(),
-        ):
-            store = zarr.open_group(place, **options)
-    group: GroupHandle = adopt_nodes(store, cache)
-    return group
+    options = _given(zarr_format=zarr_format, attributes=attributes, use_consolidated=use_consolidated)
+    options.update(ignored)
+    if isinstance(store, zarr.Group):
+        if not (options or mode or path):
+            return GroupHandle(compat.async_group_of(store), cache)
+        store = _for_mode(store.store_path, mode)
+    with without_cached_listings(_store_behind(store, storage_options)):
+        options["zarr_format"] = compat.format_to_open(store, zarr_format)
+        place = _place(store, path, mode or "a", storage_options)
+        if mode in _OPENS_EXISTING:
+            with suppress(FileNotFoundError):
+                opening = AsyncGroup.open(place, options["zarr_format"], use_consolidated)
+                return GroupHandle(compat.sync(opening), cache)
+        # zarr creates the group, or says that there is none.
+        return GroupHandle(compat.async_group_of(zarr.open_group(place, mode=mode or "a", **options)), cache)
 
 
 def _restore(state: dict[str, Any], blocking: bool) -> Any:

@@ -7,10 +7,10 @@ from zarr.storage import StorePath
 
 from codecjar import _zarr_compat as compat
 from codecjar.codecs.flavours import is_interchangeable, listed, portable
-from codecjar.codecs.opening import existing_array, with_our_names
 from codecjar.engine.cache import Cache
 from codecjar.errors import ConfigError
 from codecjar.handles.store_recipes import _build_store, recipe_for
+from codecjar.metadata.parsing import with_codec_objects
 
 _VERSION = 1
 
@@ -55,9 +55,8 @@ def metadata_from(state: dict[str, Any]) -> Any:
         members = state.get("members")
         members = members and {name: metadata_from(member) for name, member in members.items()}
         return compat.group_metadata(state["zarr_format"], state["attributes"], members)
-    with existing_array(), with_our_names():
-        document = _with_classes(state["metadata"], state.get("classes", {}))
-        return compat.array_metadata(document, big_endian=state.get("big_endian", False))
+    document = with_codec_objects(_with_classes(state["metadata"], state.get("classes", {})))
+    return compat.array_metadata(document, big_endian=state.get("big_endian", False))
 
 
 def _travelling(codec: Any) -> Any:

@@ -16,9 +16,10 @@ from codecjar.codecs.compressors.zstd import Zstd
 from codecjar.codecs.fitting import fitting
 from codecjar.codecs.flavours import by_role, is_numcodec, listed
 from codecjar.codecs.formats import depends_on_chunks, for_format_2, for_format_3
-from codecjar.codecs.opening import existing_array, with_our_names
 from codecjar.errors import ConfigError
+from codecjar.handles.async_group import consolidate
 from codecjar.handles.opening import create_array
+from codecjar.metadata.parsing import validated
 from codecjar.sources.attributes import as_strict_json, is_strict_json
 from codecjar.sources.opening import storage_of
 from codecjar.sources.variables import Note, Storage
@@ -97,13 +98,8 @@ def plan(
         and in_group
         and (is_virtual or root.get("consolidated_metadata") or source.get([".zmetadata"])[0] is not None)
     ):
-        with (
-            compat.ignoring(zarr.errors.ZarrUserWarning),
-            compat.quiet_data_types(),
-            existing_array(),
-            with_our_names(),
-        ):
-            zarr.consolidate_metadata(memory)
+        with compat.ignoring(zarr.errors.ZarrUserWarning), compat.quiet_data_types():
+            compat.sync(consolidate(memory))
     return memory, notes
 
 
@@ -132,11 +128,10 @@ def _plan_array(
         }
     elif same_format and not changes.needs_default_keys:
         options["chunk_key_encoding"] = old.metadata.chunk_key_encoding
-    with compat.quiet_data_types(), with_our_names():
+    with compat.quiet_data_types(), compat.quiet_wrappers():
         storage, setting = storage_of(stored.place, path), changes.codecs.get(path)
         if setting is None and storage is None:
-            with existing_array():
-                zarr.create_array(store, **options | _kept_codecs(old, zarr_format, options["chunks"]))
+            zarr.create_array(store, **options | _kept_codecs(old, zarr_format, options["chunks"]))
             return warnings
         given = _usual_codecs(old.dtype, storage) if setting is None else setting.value
         codecs = [
@@ -182,7 +177,7 @@ def _kept_codecs(old: Any, zarr_format: int, chunks: tuple[int, ...]) -> dict[st
     if zarr_format == old.metadata.zarr_format == 2 and chunks != old.chunks:
         stored = [*old.filters, *old.compressors]
         if any(map(depends_on_chunks, stored)):
-            stored, last = for_format_2(stored, spec), len(old.filters)
+            stored, last = for_format_2(stored, spec, keeps_chunks=True), len(old.filters)
             return {"filters": stored[:last] or None, "compressors": stored[last:] or None}
     if zarr_format == old.metadata.zarr_format:
         kept = {"filters": old.filters or None, "compressors": old.compressors or None}
@@ -195,13 +190,12 @@ def _kept_codecs(old: Any, zarr_format: int, chunks: tuple[int, ...]) -> dict[st
         ]
         order = "F" if codecs[:1] == [reverse] else "C"
         codecs = [in_format(codec, 2) if is_foreign(codec) else codec for codec in codecs]
-        stored = for_format_2(codecs[order == "F" :], spec)
+        stored = for_format_2(codecs[order == "F" :], spec, keeps_chunks=True)
         last = len(stored) - bool(old.compressors or any_foreign(codecs[-1:]))
         return {"order": order, "filters": stored[:last] or None, "compressors": stored[last:] or None}
     codecs = [in_format(codec, 3) for codec in (*old.filters, *old.compressors) if is_numcodec(codec)]
-    filters, serializer, compressors = by_role(
-        for_format_3(codecs, spec, sets_byte_order=compat.evolve_sees_filters())
-    )
+    codecs = for_format_3(codecs, spec, sets_byte_order=compat.evolve_sees_filters(), keeps_chunks=True)
+    filters, serializer, compressors = by_role(validated(codecs, None))
     serializer = serializer or BytesCodec(
         endian="big" if old.dtype.byteorder == ">" and not filters else "little"
     )

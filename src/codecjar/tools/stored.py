@@ -14,12 +14,12 @@ from codecjar._cached import cached_property
 from codecjar.codecs import registry
 from codecjar.codecs.flavours import as_codec, is_interchangeable, is_numcodec
 from codecjar.codecs.missing_values import MissingValues
-from codecjar.codecs.opening import existing_array, with_our_names
 from codecjar.engine.grid import every_cell
 from codecjar.engine.layout import Layout
 from codecjar.errors import CodecError, CorruptDataError, MissingDependencyError
 from codecjar.handles.array import adopt
 from codecjar.handles.async_array import AsyncHandle
+from codecjar.metadata.parsing import with_codec_objects
 from codecjar.sources.opening import variable_of
 from codecjar.sources.variables import Variable
 from codecjar.sources.xarray_objects import is_numeric
@@ -59,8 +59,7 @@ class StoredArray:
         try:
             for name in codec_names(document):
                 require_codec(name, document["zarr_format"])
-            with existing_array(), with_our_names():
-                metadata = compat.array_metadata(for_zarr(document))
+            metadata = compat.array_metadata(with_codec_objects(for_zarr(document)))
             config = compat.known_config({"read_missing_chunks": True})  # whatever the user's arrays do
             inner = AsyncHandle(metadata, place.store_path / node.path, config)
         except CodecError:

@@ -3,16 +3,14 @@
 import itertools
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import field, replace
 from functools import cache
-from typing import Any, Literal, Self
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from codecjar.codecs import params
+from codecjar.codecs import params, registry
 from codecjar.codecs.filters.typed import TypedFilter
-from codecjar.codecs.opening import is_stored
 from codecjar.codecs.roles import ArrayArrayCodec
 from codecjar.codecs.traits import ZARR_PYTHON, ZARRS, Goal
 from codecjar.codecs.values import (
@@ -24,7 +22,7 @@ from codecjar.codecs.values import (
 from codecjar.errors import ConfigError
 from codecjar.spec import Array, ArraySpec
 
-_EXTENSION: Literal["bitround"] = "bitround"
+_EXTENSION = "bitround"
 _MANTISSA_BITS = {2: 10, 4: 23, 8: 52}
 
 
@@ -45,28 +43,17 @@ class BitRound(
     The error is at most `abs(x) / 2 ** (keepbits + 1)`. NaN, infinities, the fill value, subnormal numbers
     and those that would round to infinity are kept as they are.
 
-    As zarr's extension `bitround`, it also takes complex numbers, and integers, and stores them under that
-    name. An integer keeps its `keepbits` highest bits: within `abs(x) / 2**keepbits`.
+    Built from the metadata of zarr's extension `bitround`, it also takes complex numbers, and integers, and
+    stores them under that name. An integer keeps its `keepbits` highest bits: within `abs(x) / 2**keepbits`.
 
     Attributes:
-        keepbits: From 0 to the dtype's own 10, 23 or 52, or to 64 for the extension.
-        name: `"bitround"` for the extension.
+        keepbits: From 0 to the dtype's own 10, 23 or 52.
     """
 
     keepbits: int
-    name: Literal["bitround"] | None = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
-        if self.name not in (None, _EXTENSION):
-            raise ConfigError(
-                f"BitRound name must be None or 'bitround', not {self.name!r}", codec=self._title
-            )
-        params.integer(self, "keepbits", 0, 64 if self._is_extension else 52)
-        if self._is_extension:
-            self.declare(stored_as=_EXTENSION, readers=ZARRS)
-
-    def stored_config(self, zarr_format: int) -> dict[str, Any]:
-        return {key: value for key, value in super().stored_config(zarr_format).items() if key != "name"}
+        params.integer(self, "keepbits", 0, 52)
 
     @classmethod
     def normalise_stored_config(cls, config: dict[str, Any]) -> None:
@@ -75,32 +62,21 @@ class BitRound(
             config["keepbits"] = 52
 
     @classmethod
-    def from_dict(cls, data: Mapping[str, Any]) -> Self:
+    def from_dict(cls, data: Mapping[str, Any]) -> Any:
         codec = super().from_dict(data)
-        if data.get("name") != _EXTENSION or "id" in data:
+        if data.get("name") != _EXTENSION or "id" in data or not registry.is_built_in(cls):
             return codec
         keepbits = data["configuration"]["keepbits"]
         is_for_integers = type(keepbits) is int and keepbits > 52
-        return replace(
-            codec, keepbits=min(keepbits, 64) if is_for_integers else codec.keepbits, name=_EXTENSION
-        )
+        return _ExtensionBitRound(min(keepbits, 64) if is_for_integers else codec.keepbits)
 
-    @property
-    def _is_extension(self) -> bool:
-        return self.name == _EXTENSION
-
-    def resolve(self, spec: ArraySpec) -> Self:
-        # For a new array of floats, more libraries read numcodecs' name.
-        if self._is_extension and spec.dtype.char in "efd" and not is_stored(self):
-            return type(self)(min(self.keepbits, _MANTISSA_BITS[spec.dtype.itemsize]))
-        return self
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if state.get("name") == _EXTENSION:  # as codecjar 0.2.0 pickled the extension
+            object.__setattr__(self, "__class__", _ExtensionBitRound)
+        type(self).__init__(self, **{key: value for key, value in state.items() if key != "name"})
 
     def adapted_to(self, spec: ArraySpec) -> Self | None:
         return self if spec.dtype.kind == "f" else None
-
-    def check_stored(self, spec: ArraySpec, zarr_format: int) -> None:
-        if zarr_format == 2 and self._is_extension and spec.dtype.kind != "f":
-            raise ConfigError(f"format 2 has no BitRound of {spec.dtype}: use format 3", codec=self._title)
 
     @classmethod
     def propose(cls, goal: Goal) -> Iterator[Self]:
@@ -111,8 +87,6 @@ class BitRound(
                 yield cls(keepbits + (2.0 ** (exponent - keepbits - 2) > goal.max_error))
 
     def check_spec(self, spec: ArraySpec) -> None:
-        if self._is_extension and spec.dtype.kind in "iufcmM" and spec.dtype.char not in "gG":
-            return
         if spec.dtype.type not in (np.float16, np.float32, np.float64):
             message = f"BitRound needs float16, float32 or float64, not {spec.dtype}: leave it out"
             raise ConfigError(message, codec=self._title)
@@ -164,6 +138,37 @@ class BitRound(
 
     def decode_chunk(self, data: Array, spec: ArraySpec, *, limit: int, out: Array | None = None) -> Array:
         return data
+
+
+class _ExtensionBitRound(BitRound, stored_as=_EXTENSION, readers=ZARRS):
+    """zarr's extension. It stores other metadata and takes other dtypes, so it equals no plain `BitRound`."""
+
+    def __post_init__(self) -> None:
+        params.integer(self, "keepbits", 0, 64)
+
+    def resolve(self, spec: ArraySpec) -> Any:
+        # For a new array of floats, more libraries read numcodecs' name.
+        if spec.dtype.char in "efd" and self._validation is None:
+            return BitRound(min(self.keepbits, _MANTISSA_BITS[spec.dtype.itemsize]))
+        return self
+
+    def check_spec(self, spec: ArraySpec) -> None:
+        if spec.dtype.kind not in "iufcmM" or spec.dtype.char in "gG":
+            super().check_spec(spec)
+
+    def check_stored(self, spec: ArraySpec, zarr_format: int) -> None:
+        if zarr_format == 2 and spec.dtype.kind != "f":
+            raise ConfigError(f"format 2 has no BitRound of {spec.dtype}: use format 3", codec=self._title)
+
+    @property
+    def _title(self) -> str:
+        return "BitRound"
+
+    def __repr__(self) -> str:
+        return f"BitRound.from_dict({self.to_dict()!r})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return BitRound.from_dict, (dict(self.to_dict()),)
 
 
 def _significant_bits(dtype: np.dtype[Any]) -> int:

@@ -1,0 +1,70 @@
+"""zarr's async group, with its arrays' metadata parsed by us."""
+
+import asyncio
+import json
+from typing import Any
+
+import zarr
+from zarr.storage import StorePath
+
+from codecjar import _zarr_compat as compat
+from codecjar.metadata.parsing import with_codec_objects
+
+
+class AsyncGroup(zarr.AsyncGroup):
+    """zarr builds every group with `from_dict`, and finds every member with `getitem`."""
+
+    @classmethod
+    def from_dict(cls, store_path: StorePath, data: dict[str, Any]) -> zarr.AsyncGroup:
+        with compat.quiet_wrappers():
+            return super().from_dict(store_path, with_codec_objects(data))
+
+    async def getitem(self, key: str) -> Any:
+        if self.metadata.consolidated_metadata is not None:  # which `from_dict` has parsed
+            return await super().getitem(key)
+        path = self.store_path / key
+        document = await _read_document(path, self.metadata.zarr_format)
+        if document is None:
+            raise KeyError(key)
+        if document.get("node_type") == "group":
+            return self.from_dict(path, document)
+        if document.get("node_type") != "array":
+            return await super().getitem(key)  # zarr says what is wrong with it
+        with compat.quiet_wrappers():
+            return zarr.AsyncArray(with_codec_objects(document), path)  # type: ignore[call-overload]
+
+
+async def _read_document(path: StorePath, zarr_format: int) -> dict[str, Any] | None:
+    """Return a node's metadata, with its attributes and `node_type` as in format 3, if there is a node."""
+    names = ["zarr.json"] if zarr_format == 3 else [".zarray", ".zgroup", ".zattrs"]
+    buffers = await asyncio.gather(*((path / name).get() for name in names))
+    found = {name: data.to_bytes() for name, data in zip(names, buffers, strict=True) if data is not None}
+    attributes = found.pop(".zattrs", b"{}")
+    if not found:
+        return None
+    name, text = next(iter(found.items()))
+    document = json.loads(text)
+    if not isinstance(document, dict):
+        return {}
+    if zarr_format == 2:
+        document |= {"attributes": json.loads(attributes), "node_type": _NODE_TYPES[name]}
+    return document
+
+
+_NODE_TYPES = {".zarray": "array", ".zgroup": "group"}
+
+
+async def consolidate(store: Any) -> None:
+    """Like `zarr.consolidate_metadata`, which would look every codec up in zarr's registry."""
+
+    async def with_members(group: zarr.AsyncGroup) -> Any:
+        plain = compat.group_metadata(group.metadata.zarr_format, group.metadata.attributes, None)
+        members = {
+            name: await with_members(node) if isinstance(node, zarr.AsyncGroup) else node.metadata
+            async for name, node in AsyncGroup(plain, group.store_path).members()
+        }
+        return compat.group_metadata(plain.zarr_format, plain.attributes, dict(sorted(members.items())))
+
+    root = await AsyncGroup.open(store, zarr_format=None, use_consolidated=False)
+    for name, data in (await with_members(root)).to_buffer_dict(compat.PROTOTYPE).items():
+        await (root.store_path / name).set(data)
