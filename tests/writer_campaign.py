@@ -1,8 +1,8 @@
 """Writers, appenders and readers on shared chunks and shards, under random interrupts, kills and forks.
 
 `python writer_campaign.py SECONDS [SEED]` prints its counts, and fails if a write that returned is lost, a
-reader sees what nobody wrote, a descriptor outlives its call, a child holds its parent's lock, or a worker
-waits for ever. It needs Linux.
+reader sees what nobody wrote, a descriptor outlives a call that wasn't interrupted, a child holds its
+parent's lock, or a worker waits for ever. It needs Linux.
 """
 
 import faulthandler
@@ -90,12 +90,12 @@ class Worker:
         signal.signal(signal.SIGINT, self.interrupt)
         threading.Thread(target=self.fork_on_request, daemon=True).start()
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
-        descriptors = os.listdir("/dev/fd")
         while not (self.folder / "stop").exists():
+            descriptors, interrupts = len(os.listdir("/dev/fd")), len(self.kept)
             signal.alarm(60)  # which kills a worker that waits for ever
             name = self.rng.choice(list(self.arrays))
             getattr(self, ROLES[self.number])(name, self.arrays[name])
-            assert os.listdir("/dev/fd") == descriptors
+            assert len(os.listdir("/dev/fd")) - descriptors <= len(self.kept) - interrupts
 
     def interrupt(self, *details):
         if self.is_armed:

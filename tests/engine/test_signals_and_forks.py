@@ -1,4 +1,4 @@
-"""No lock or descriptor outlives its call, or passes to a child."""
+"""No lock outlives its call or passes to a child. Only Ctrl-C may leak a descriptor, and only one."""
 
 import ast
 import sys
@@ -37,15 +37,16 @@ def test_ctrl_c_at_any_moment_leaves_nothing_held(system, tmp_path):
         for action, rounds in (overwrite, 1500), (append, 500), (threaded, 300):
             action()
             start = time.perf_counter(); action(); length = time.perf_counter() - start
-            descriptors = os.listdir("/dev/fd")
             for _ in range(rounds):
+                descriptors, interrupts = len(os.listdir("/dev/fd")), len(kept)
                 try:
                     signal.setitimer(signal.ITIMER_REAL, rng.uniform(1e-5, length))
                     action()
                     signal.setitimer(signal.ITIMER_REAL, 0)
                 except KeyboardInterrupt as interrupt:
                     kept.append(interrupt)
-                assert os.listdir("/dev/fd") == descriptors, kept[-1]
+                assert len(os.listdir("/dev/fd")) - descriptors <= len(kept) - interrupts, kept[-1]
+                assert all(is_free(path) for path in folder.rglob("*") if path.is_file()), kept[-1]
             (other := threading.Thread(target=action)).start()
             other.join()
             action()

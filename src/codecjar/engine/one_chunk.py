@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from codecjar.engine.cache import Cache
+from codecjar.engine.encoded import open_shard
 from codecjar.engine.grid import Grid
 from codecjar.engine.layout import Layout
 from codecjar.engine.selection import Outer
@@ -66,10 +67,10 @@ async def write_one_chunk(
 
 
 async def _from_shard(keys: Keys, shard: Shard, name: str, number: int) -> BytesLike | None:
-    if (found := await keys.open(name, shard.index_size, at_start=shard.index_at_start)) is None:
+    if (found := await open_shard(keys, shard, name)) is None:
         return None
     source, index = found
-    offset, length = shard.read_index(index)[number].tolist()
+    offset, length = index[number].tolist()
     if offset == length == ABSENT:
         return None
     shard.check_range(offset, length, source.size)

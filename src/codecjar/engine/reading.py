@@ -9,6 +9,7 @@ from codecjar._threads import in_parallel
 from codecjar.codecs.chunks import Pieces, as_list
 from codecjar.engine import runs
 from codecjar.engine.cache import INDEX, Cache, Entry
+from codecjar.engine.encoded import open_shard
 from codecjar.engine.layout import Layout
 from codecjar.engine.planning import Batch, batches
 from codecjar.engine.tasks import Tasks
@@ -169,15 +170,11 @@ class Reading:
     ) -> tuple[Opened | None, Array | None]:
         if not wanted:
             return None, None
-        opening = self._keys.open_whole if whole else self._keys.open
-        found = await opening(name, shard.index_size, at_start=shard.index_at_start)
+        found = await open_shard(self._keys, shard, name, whole=whole)
         if found is None:
             self.missing.add(name)
             return None, None
-        source, data = found
-        with in_chunk(name):
-            work = 0 if shard.index.is_native else None
-            index = await self._keys.compute(partial(shard.read_index, data), work)
+        source, index = found
         if self._indexes is not None and not self._keys.is_direct and (self._cache or source.version):
             self._indexes.put([((name, INDEX), Entry(index.copy(), source.version))], self._generation)
         return source, index

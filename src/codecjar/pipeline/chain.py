@@ -95,28 +95,12 @@ class Chain:
 
     def decode(self, data: BytesLike) -> Array:
         """Decode a chunk, in any byte order. The result may be read-only, and a view of `data`."""
-        value: Any = data
-        try:
-            for decode, spec, limit, exact, title in self._decoders:  # noqa: B007
-                value = decode(value, spec, limit=configured_limit() if limit is None else limit)
-                if exact and len(value) != limit:
-                    raise ValueError(f"it holds {len(value)} bytes where {limit} belong")
-        except Exception as error:
-            raise_decoding_error(error, title, limit)
-        return value  # type: ignore[no-any-return]
+        return self._run_decoders(self._decoders, data)  # type: ignore[no-any-return]
 
     def serializer_bytes(self, data: BytesLike, limit: int | None = None) -> BytesLike:
-        """Undo only the bytes codecs. `limit` is for text, whose size is not known beforehand."""
-        try:
-            for decode, spec, bound, _, title in self._decoders[: len(self.on_bytes)]:  # noqa: B007
-                data = decode(data, spec, limit=bound or limit or configured_limit())
-        except TooLarge:
-            if bound is None and limit is not None:
-                raise
-            raise_decoding_error(TooLarge(), title, bound)
-        except Exception as error:
-            raise_decoding_error(error, title, bound)
-        return data
+        """Undo only the bytes codecs. Text of more than `limit` bytes raises `TooLarge`."""
+        decoders = self._decoders[: len(self.on_bytes)]
+        return self._run_decoders(decoders, data, text_limit=limit)  # type: ignore[no-any-return]
 
     def decode_into(self, data: BytesLike, out: Array) -> None:
         """Decode a chunk into an array of this spec's shape, without a copy where the codecs can."""
@@ -127,18 +111,25 @@ class Chain:
             target = np.ndarray(out.nbytes, BYTE, out).data if out.dtype == self._raw_dtype else None
         elif out.dtype != self.spec.dtype:
             target = None
-        if target is None:
-            out[...] = self.decode(data)
-            return
-        value: Any = data
+        value = self._run_decoders(self._decoders, data, target)
+        if value is not target:
+            out[...] = value
+
+    def _run_decoders(
+        self, decoders: Sequence[Any], value: Any, target: Any = None, text_limit: int | None = None
+    ) -> Any:
+        """Return the last step's result, or `target` if a step has decoded straight into that memory."""
         try:
-            for index, (decode, spec, limit, exact, title) in enumerate(self._decoders):  # noqa: B007
-                bound = configured_limit() if limit is None else limit
-                value = decode(value, spec, limit=bound, out=target if index == self._fills_out else None)
-                if value is target:
-                    return
+            for index, (decode, spec, limit, exact, title) in enumerate(decoders):  # noqa: B007
+                bound = text_limit or configured_limit() if limit is None else limit
+                if target is None or index != self._fills_out:
+                    value = decode(value, spec, limit=bound)
+                elif (value := decode(value, spec, limit=bound, out=target)) is target:
+                    break
                 if exact and len(value) != limit:
                     raise ValueError(f"it holds {len(value)} bytes where {limit} belong")
         except Exception as error:
+            if isinstance(error, TooLarge) and limit is None and text_limit is not None:
+                raise
             raise_decoding_error(error, title, limit)
-        out[...] = value
+        return value

@@ -63,6 +63,14 @@ class Shard:
                 self.check_range(offset, length, size)
         return places
 
+    def checked(self, index: Array, size: int | None) -> Array:
+        """Return an index, unless `check_range` refuses one of its chunks."""
+        self.locate(index, np.flatnonzero((index[:, 0] & index[:, 1]) != ABSENT), size)
+        return index
+
+    def empty_index(self) -> Array:
+        return np.full((self.count, 2), ABSENT, np.uint64)
+
     def check_range(self, offset: int, length: int, size: int | None) -> None:
         """Refuse a chunk that a shard of `size` bytes, or one of any size, cannot hold."""
         if size is None:  # don't ask a store for an absurd range
@@ -75,11 +83,10 @@ class Shard:
     def stored(self, data: BytesLike | None) -> Stored:
         """Read the index of a shard that is all at hand. `None` stands for an empty one."""
         if data is None:
-            return Stored(memoryview(b""), np.full((self.count, 2), ABSENT, np.uint64))
+            return Stored(memoryview(b""), self.empty_index())
         view = memoryview(data)
         index = self.read_index(view[: self.index_size] if self.index_at_start else view[-self.index_size :])
-        self.locate(index, np.flatnonzero((index[:, 0] & index[:, 1]) != ABSENT), len(view))
-        return Stored(view, index)
+        return Stored(view, self.checked(index, len(view)))
 
     def split(self, data: BytesLike) -> dict[int, BytesLike]:
         """Return the bytes of each stored chunk, by its number."""
@@ -102,9 +109,10 @@ class Shard:
         is_new = np.zeros(self.count, bool)
         is_new[numbers[new]] = True
         index[numbers[new]] = np.array([np.arange(len(fresh)), list(map(len, fresh))], np.uint64).T
-        order = self._in_write_order(np.flatnonzero(index[:, 0] != ABSENT))
-        if not len(order) and not even_empty:
+        present = np.flatnonzero(index[:, 0] != ABSENT)
+        if not len(present) and not even_empty:
             return []
+        order, encoded = self.arranged(present, index[present, 1])
         # A new chunk's offset is its place in `fresh`. Old neighbours that stay so are copied as one part.
         (offsets, lengths), is_new = index[order].T, is_new[order]
         begins = np.ones(len(order) + 1, bool)
@@ -117,13 +125,11 @@ class Shard:
             strict=True,
         )
         parts = [fresh[start] if is_fresh else old.data[start:stop] for is_fresh, start, stop in runs]
-        index[order, 0] = np.cumsum(lengths) - lengths + np.uint64(self.index_at_start * self.index_size)
-        encoded = self.index.encode(index.reshape(self.index.spec.shape))
         return [encoded, *parts] if self.index_at_start else [*parts, encoded]
 
     def arranged(self, numbers: Array, lengths: Array) -> tuple[Array, BytesLike]:
-        """For a new shard of chunks with ascending numbers, return the order of their bytes and its index."""
-        index, order = np.full((self.count, 2), ABSENT, np.uint64), self._in_write_order(numbers)
+        """Lay out chunks with ascending numbers: return the order of their bytes, and the encoded index."""
+        index, order = self.empty_index(), self._in_write_order(numbers)
         index[numbers, 1] = lengths
         ordered = index[order, 1]
         index[order, 0] = np.cumsum(ordered) - ordered + np.uint64(self.index_at_start * self.index_size)

@@ -1,8 +1,11 @@
 """The one owner of every descriptor, lock and temporary name: a stack for each thread.
 
-Whatever is taken goes on the stack first, and `scope` unwinds it however its call ends. Python raises Ctrl-C
-only between bytecodes, so a descriptor is opened and recorded, or dropped and closed, within one native call.
-Every other entry is a function that does no harm if it runs twice, or before there is anything to undo.
+`scope` unwinds the stack however its call ends, as an `ExitStack` would. Unlike one, a forked child can find
+the descriptors of every thread, and close its copies of them.
+
+So that Ctrl-C leaves no lock held, a release goes on the stack before its lock is taken, and comes off only
+after it has run. It must therefore be harmless to run it early, or twice. A descriptor has no such
+protection: Ctrl-C while it is being opened may leak it, but it holds no lock by then.
 """
 
 import os
@@ -37,17 +40,18 @@ def release(mark: int) -> None:
     """Give up all that this thread has taken since the mark, the latest first."""
     stack = _stack()
     while len(stack) > mark:
-        _release_last(stack)
+        if isinstance(stack[-1], int):
+            _ignoring_os_errors(os.close, stack.pop())
+        else:
+            _ignoring_os_errors(stack[-1])
+            stack.pop()
 
 
-def _release_last(stack: list[Any]) -> None:
-    is_descriptor = type(stack[-1]) is int
-    try:  # noqa: SIM105  (`suppress` would be a tenth of reading a small file)
-        next(map(os.close, iter(stack.pop, None))) if is_descriptor else stack[-1]()
+def _ignoring_os_errors(function: Callable[..., object], *arguments: int) -> None:
+    try:  # noqa: SIM105  (`suppress` would add a tenth to the time of reading a small file)
+        function(*arguments)
     except OSError:
         pass
-    if not is_descriptor:
-        stack.pop()
 
 
 def scope(function: Callable[[], T]) -> T:
@@ -56,15 +60,14 @@ def scope(function: Callable[[], T]) -> T:
 
 
 def open_descriptor(path: str, flags: int) -> int:
-    stack = _stack()
-    stack.extend(map(os.open, (path,), (flags | BINARY,), (0o666,)))
-    descriptor: int = stack[-1]
+    descriptor = os.open(path, flags | BINARY, 0o666)
+    _stack().append(descriptor)
     return descriptor
 
 
 def close_last() -> None:
     """Close the descriptor that was opened last. NFS reports a failed write here."""
-    next(map(os.close, iter(_stack().pop, None)))
+    os.close(_stack().pop())
 
 
 def on_release(undo: Callable[[], object]) -> None:
@@ -85,10 +88,8 @@ def claim(name: Hashable) -> None:
 def _give_up(name: Hashable, mine: Any) -> None:
     if _claims.get(name) is mine:
         del _claims[name]
-    try:  # noqa: SIM105
+    with suppress(RuntimeError):  # it was never acquired, or has been released
         mine.release()
-    except RuntimeError:
-        pass
 
 
 class _Forks:
@@ -104,7 +105,7 @@ def open_unshared(path: str, flags: int) -> int:
             return descriptor
         release(mark)
         time.sleep(0.0005)
-    _Forks.ended = _Forks.begun  # Ctrl-C has cost us a hook
+    _Forks.ended = _Forks.begun  # Ctrl-C has skipped the handler after a fork, so reset the counters
     return open_descriptor(path, flags)
 
 

@@ -25,7 +25,7 @@ class OldFiles:
         """Hold on to the file at a path, if there is one. Only Linux can do that without opening it."""
         if hasattr(os, "O_PATH") and len(_open) < _MOST_OPEN:
             with suppress(OSError):
-                self._descriptors.extend(map(os.open, [path], [os.O_PATH]))
+                self._descriptors.append(os.open(path, os.O_PATH))
                 _open.add(self._descriptors[-1])
 
     def close(self) -> None:
@@ -37,10 +37,9 @@ class OldFiles:
             self._close_remaining()
 
     def _close_remaining(self) -> None:
-        # One native call takes each descriptor off the list and closes it, so Ctrl-C cannot come between.
-        with suppress(IndexError):
-            for _ in map(os.close, iter(self._descriptors.pop, None)):
-                pass
+        with suppress(IndexError):  # another thread has taken the last
+            while True:
+                os.close(self._descriptors.pop())
 
 
 def _close_inherited() -> None:

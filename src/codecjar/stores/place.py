@@ -1,12 +1,11 @@
 """`Place`: a path in a store, as the tools are given one, with blocking access to the keys under it."""
 
-import bisect
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
 from zarr.storage import FsspecStore, LocalStore, MemoryStore, ObjectStore, StorePath, ZipStore
@@ -15,7 +14,7 @@ from codecjar import _zarr_compat as compat
 from codecjar.errors import ConfigError
 from codecjar.spec import BytesLike
 from codecjar.stores import durable
-from codecjar.stores.base import Changed, Payload, Stream
+from codecjar.stores.base import Changed, Keys, Payload, Stream, Work
 from codecjar.stores.choice import direct_keys, keys_of
 from codecjar.stores.listing import is_folder_marker, keys_under, knows_sizes, pages, sizes_of, sizes_under
 from codecjar.stores.listing_cache import forget_listings, without_cached_listings
@@ -24,6 +23,7 @@ _PROTOCOLS = {"s3", "s3a", "gs", "gcs", "az", "abfs", "adl", "http", "https", "f
 
 _DELETES_AT_ONCE = 1000
 
+T = TypeVar("T")
 Locate = Callable[[BytesLike], list[tuple[int, int]]]
 
 
@@ -74,31 +74,15 @@ class Place:
         store = keys_of(self.store, sync=self.is_synced)
         store.run(store.put([(join(self._prefix, key), data) for key, data in items.items()]))
 
-    def read_end(self, key: str, length: int, *, at_start: bool) -> tuple[BytesLike, int | None] | None:
-        """Return the bytes at one end of a key, and its size if the store tells."""
+    def read_with(self, routine: Callable[[Keys, str], Work[T]], key: str) -> T:
+        """Run one of the engine's reading routines, which takes the store and the full name of a key."""
         store = keys_of(self.store)
-
-        async def read() -> tuple[BytesLike, int | None] | None:
-            found = await store.open(join(self._prefix, key), length, at_start=at_start)
-            return None if found is None else (found[1], found[0].size)
-
-        return store.run(read())
-
-    def read_ranges(self, key: str, ranges: list[tuple[int, int]]) -> list[BytesLike]:
-        """Return parts of a key that must be there. Those that adjoin take one request."""
-        runs: list[tuple[int, int]] = []
-        for start, stop in sorted(ranges):
-            joins = bool(runs) and start <= runs[-1][1]
-            runs.append((runs[-1][0], max(stop, runs.pop()[1])) if joins else (start, stop))
-        found = self.read_by_index([(key, 1, lambda _: runs)])[0] if runs else []
-        if found is None or list(map(len, found)) != [stop - start for start, stop in runs]:
-            raise OSError(f"{key} in {self} has changed while it was being read")
-        starts = [start for start, _ in runs]
-        slots = (bisect.bisect(starts, start) - 1 for start, _ in ranges)
-        return [
-            memoryview(found[slot])[start - starts[slot] : stop - starts[slot]]
-            for slot, (start, stop) in zip(slots, ranges, strict=True)
-        ]
+        try:
+            return store.run(routine(store, join(self._prefix, key)))
+        except Changed as error:
+            raise OSError(
+                f"{key} in {self} has changed while it was being read, or serves no ranges"
+            ) from error
 
     def read_by_index(self, wanted: Sequence[tuple[str, int, Locate]]) -> list[list[BytesLike] | None]:
         """For each key, read so many bytes at its end, and then the ranges that a function finds in them."""

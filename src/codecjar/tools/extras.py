@@ -3,7 +3,11 @@
 import itertools
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 
+import numpy as np
+
+from codecjar.engine.encoded import read_ranges
 from codecjar.stores.base import Stream
 from codecjar.stores.computed import ComputedStore
 from codecjar.stores.place import Place
@@ -76,8 +80,11 @@ def _copy(source: Place, target: Place, key: str, most_bytes: int) -> str:
         elif target.folder() is None:
             return "it is larger than max_memory allows"
         else:
-            cuts = [(start, min(start + most_bytes, size)) for start in range(0, size, most_bytes)]
-            target.put({key: Stream(lambda: (source.read_ranges(key, [cut])[0] for cut in cuts))})
+            cuts = [
+                np.array([[start, min(most_bytes, size - start)]]) for start in range(0, size, most_bytes)
+            ]
+            readers = [partial(read_ranges, byte_ranges=cut) for cut in cuts]
+            target.put({key: Stream(lambda: (source.read_with(read, key)[0] for read in readers))})
     except Exception as error:  # a store's library may raise anything
         return str(error) or type(error).__name__
     return ""

@@ -4,13 +4,14 @@ import array
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from codecjar._threads import in_batches
+from codecjar.engine.encoded import read_checked_index, read_ranges
 from codecjar.engine.grid import spread_boxes
-from codecjar.errors import in_chunk
 from codecjar.pipeline.shard import ABSENT, Shard
 from codecjar.spec import Array, BytesLike
 from codecjar.tools.stored import StoredArray
@@ -136,15 +137,8 @@ def stored_chunks(
     numbers = np.flatnonzero(index[:, 0] != ABSENT)
     runs = np.cumsum(index[numbers, 1] + np.uint64(_PYTHON_OBJECTS)) // np.uint64(max(most_bytes, 1))
     for some in np.split(numbers, np.flatnonzero(np.diff(runs)) + 1) if len(numbers) else ():
-        ranges = [(start, start + length) for start, length in index[some].tolist()]
-        yield some, stored.place.read_ranges(key, ranges)
+        yield some, stored.place.read_with(partial(read_ranges, byte_ranges=index[some]), key)
 
 
 def index_of(stored: StoredArray, shard: Shard, at: tuple[int, ...]) -> Array:
-    """Return a shard's index, with every entry checked. A missing shard has an empty one."""
-    with in_chunk(key := stored.key(at)):
-        if (found := stored.place.read_end(key, shard.index_size, at_start=shard.index_at_start)) is None:
-            return shard.stored(None).places
-        index = shard.read_index(found[0])
-        shard.locate(index, np.flatnonzero((index[:, 0] & index[:, 1]) != ABSENT), found[1])
-    return index
+    return stored.place.read_with(lambda keys, name: read_checked_index(keys, shard, name), stored.key(at))
