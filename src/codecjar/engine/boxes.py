@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from codecjar.engine import pieces
 from codecjar.engine.grid import Grid, Sorted, spread_boxes
+from codecjar.engine.regions import Boxes, whole_chunks
 from codecjar.engine.tasks import GridTasks
 from codecjar.spec import Array
 
@@ -53,19 +53,10 @@ class BoxTasks(GridTasks):
         chunks, *rows = cut(start, step, length, grid.edge_array, places)
         return cls(grid, grid.sort(chunks, distinct=is_single), np.stack(rows, axis=1), arrays, steps, owners)
 
-    def _pieces(self, slots: Array | None, mentions: Array) -> pieces.Pieces:
-        rows = self._rows[mentions]
-        return pieces.Pieces(slots, rows[:, 0], rows[:, 1], rows[:, 2])
-
-    def copy(self, ids: Array, stack: Array, *, to_stack: bool) -> None:
+    def regions(self, ids: Array) -> list[Boxes]:
         slots, mentions = self.mentions(ids)
-        boxes = self._pieces(slots, mentions)
-        if len(self._arrays) == 1:
-            pieces.copy(boxes, self._steps[0], self._arrays[0], stack, to_stack=to_stack)
-            return
-        owners = self._owners[mentions].tolist()
-        steps, arrays = [self._steps[owner] for owner in owners], [self._arrays[owner] for owner in owners]
-        pieces.copy_each(boxes, steps, arrays, stack, to_stack=to_stack)
+        rows, owners = self._rows[mentions], self._owners[mentions] if len(self._arrays) > 1 else None
+        return [Boxes(slots, rows[:, 0], rows[:, 1], rows[:, 2], self._arrays, self._steps, owners)]
 
     def selected(self, ids: Array) -> Array | None:
         return self._rows[ids, 1] if self._firsts is None else None
@@ -83,7 +74,7 @@ class BoxTasks(GridTasks):
     def stack(self, ids: Array) -> Array | None:
         if len(ids) == 1:
             return super().stack(ids)
-        return pieces.whole_chunks(self._pieces(None, ids), self.grid.edges, self._arrays[0])
+        return whole_chunks(self.regions(ids)[0], self.grid.edges)
 
 
 def chunk_counts(start: Array, step: Array, length: Array, edge: Array) -> Array:

@@ -1,10 +1,11 @@
 """Tasks that come ready made, one for each key: from zarr's indexers, or for an array with no dimensions."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from codecjar.engine.regions import Indexed
 from codecjar.engine.tasks import Tasks
 from codecjar.spec import Array
 
@@ -44,18 +45,10 @@ class ListedTasks(Tasks):
     def names(self, first: int, stop: int) -> list[str]:
         return [task.key for task in self._tasks[first:stop]]
 
-    def copy(self, ids: Array, stack: Array, *, to_stack: bool) -> None:
-        array, drop_axes = self._array, self._drop_axes
+    def regions(self, ids: Array) -> Iterator[Indexed]:
         for slot, number in enumerate(ids.tolist()):
-            task, chunk = self._tasks[number], stack[slot, ...]
-            if not to_stack:
-                values = chunk[task.inside]
-                array[task.outside] = values.squeeze(drop_axes) if drop_axes else values
-            elif array.ndim == 0:  # an array of objects would become one of them
-                chunk[task.inside] = array[()] if array.dtype.hasobject else array
-            else:
-                values = array[task.outside]
-                chunk[task.inside] = np.expand_dims(values, drop_axes) if drop_axes else values
+            task = self._tasks[number]
+            yield Indexed(slot, task.inside, task.outside, self._array, self._drop_axes)
 
     def covers(self, ids: Array) -> Array:
         return np.array([self._tasks[number].covers_chunk for number in ids.tolist()], bool)

@@ -1,13 +1,13 @@
 """Tasks for selections with an array of positions on some axes."""
 
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from codecjar.engine import boxes, pieces
+from codecjar.engine import boxes
 from codecjar.engine.grid import Grid, Sorted, run_starts, spread
+from codecjar.engine.regions import Boxes, Indexed, Region
 from codecjar.engine.selection import Axis
 from codecjar.engine.tasks import GridTasks
 from codecjar.spec import Array
@@ -75,14 +75,12 @@ class _OuterTasks(GridTasks):
             self.chunks
         )
 
-    def copy(self, ids: Array, stack: Array, *, to_stack: bool) -> None:
+    def regions(self, ids: Array) -> Iterator[Region]:
         places = self._places[:, ids]
         if self._is_dense or self._array.dtype.hasobject:
-            for chunk, place in zip(stack, places.T.tolist(), strict=True):
+            for slot, place in enumerate(places.T.tolist()):
                 inside, outside = zip(*map(_Runs.indices, self._axes, place), strict=True)
-                here, there = _outer_index(chunk, inside), _outer_index(self._array, outside)
-                (target, at), (source, origin) = (here, there) if to_stack else (there, here)
-                target[at] = source[origin]
+                yield Indexed(slot, _outer_index(inside), _outer_index(outside), self._array)
             return
         # List the pieces an axis at a time: each so far is repeated for every run of its chunk on the next.
         slots, runs = np.arange(len(ids)), list[Array]()
@@ -93,16 +91,16 @@ class _OuterTasks(GridTasks):
         rows = np.empty((3, len(runs), len(slots)), np.intp)
         for number, (axis, run) in enumerate(zip(self._axes, runs, strict=True)):
             axis.rows.take(run, axis=1, out=rows[:, number], mode="clip")
-        found = pieces.Pieces(slots, rows[0].T, rows[1].T, rows[2].T)
-        pieces.copy(found, [axis.step for axis in self._axes], self._array, stack, to_stack=to_stack)
+        yield Boxes(
+            slots, rows[0].T, rows[1].T, rows[2].T, [self._array], [[axis.step for axis in self._axes]]
+        )
 
     def selected(self, ids: Array) -> Array:
         pairs = zip(self._axes, self._places[:, ids], strict=True)
         return np.stack([axis.selected[place] for axis, place in pairs], axis=1)
 
 
-def _outer_index(array: Array, index: Sequence[slice | Array]) -> tuple[Array, Any]:
-    """Return a view and an index into it that select every combination, with the indexed axes first."""
-    indexed = [axis for axis, item in enumerate(index) if not isinstance(item, slice)]
-    view = array[tuple(item if isinstance(item, slice) else slice(None) for item in index)]
-    return np.moveaxis(view, indexed, range(len(indexed))), np.ix_(*(index[axis] for axis in indexed))
+def _outer_index(index: Sequence[slice | Array]) -> tuple[slice | Array, ...]:
+    """Return an index that selects every combination of its arrays' positions."""
+    arrays = iter(np.ix_(*(item for item in index if not isinstance(item, slice))))
+    return tuple(item if isinstance(item, slice) else next(arrays) for item in index)

@@ -7,7 +7,7 @@ import numpy as np
 
 from codecjar._threads import in_parallel
 from codecjar.codecs.chunks import Pieces, as_list
-from codecjar.engine import runs
+from codecjar.engine import regions, runs
 from codecjar.engine.cache import INDEX, Cache, Entry
 from codecjar.engine.encoded import open_shard
 from codecjar.engine.layout import Layout
@@ -73,7 +73,7 @@ class Reading:
         for task, entry in enumerate(entries):
             if entry is not None:
                 stack = self._layout.absent(1) if entry.array is None else entry.array[None]
-                batch.tasks.copy(ids[task : task + 1], stack, to_stack=False)
+                regions.copy(batch.tasks.regions(ids[task : task + 1]), stack, to_stack=False)
         return ids[[entry is None for entry in entries]]
 
     def _deliver(self, batch: Batch, ids: Array, pieces: Sequence[BytesLike | None]) -> None:
@@ -103,7 +103,7 @@ class Reading:
                 layout.chain.decode_into(as_list(pieces)[0], view)
             return
         stack = layout.decode(pieces, lambda slot: batch.name_of(int(ids[slot])))
-        batch.tasks.copy(ids, stack, to_stack=False)
+        regions.copy(batch.tasks.regions(ids), stack, to_stack=False)
         if self._cache is not None and layout.chunk_bytes <= self._cache.capacity:
             entries = (Entry(stack[slot, ...].copy()) for slot in range(len(ids)))
             self._cache.put(zip(_cache_names(batch, ids), entries, strict=True), self._generation)
@@ -111,7 +111,7 @@ class Reading:
     def _deliver_absent(self, batch: Batch, ids: Array) -> None:
         for at in range(0, len(ids), batch.length):
             some = ids[at : at + batch.length]
-            batch.tasks.copy(some, self._layout.absent(len(some)), to_stack=False)
+            regions.copy(batch.tasks.regions(some), self._layout.absent(len(some)), to_stack=False)
         if self._cache is not None:
             self._cache.put(((name, Entry(None)) for name in _cache_names(batch, ids)), self._generation)
 

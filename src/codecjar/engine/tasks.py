@@ -1,12 +1,13 @@
-"""`Tasks`: the chunks that a selection touches, as arrays, and how its values get into and out of them."""
+"""`Tasks`: the chunks that a selection touches, as arrays, and which of their regions it selects."""
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
 from codecjar.engine.grid import Grid, Sorted, spread
+from codecjar.engine.regions import Indexed, Region, in_slots
 from codecjar.spec import Array
 
 
@@ -26,8 +27,8 @@ class Tasks(ABC):
         """Return some of the keys."""
 
     @abstractmethod
-    def copy(self, ids: Array, stack: Array, *, to_stack: bool) -> None:
-        """Copy the selected cells between the caller's array and a stack that holds these tasks' chunks."""
+    def regions(self, ids: Array) -> Iterable[Region]:
+        """Say what to copy between the caller's array and a stack that holds these tasks' chunks."""
 
     def selected(self, ids: Array) -> Array | None:
         """Return how many cells each task selects along each axis, if its cells make a grid."""
@@ -97,14 +98,10 @@ class PointTasks(GridTasks):
         assert found.order is not None
         self._array, self._outside, self._inside = array, found.order, inside
 
-    def copy(self, ids: Array, stack: Array, *, to_stack: bool) -> None:
+    def regions(self, ids: Array) -> list[Region]:
         slots, mentions = self.mentions(ids)
-        outside = self._outside[mentions]
-        cells = np.arange(len(ids)) if slots is None else slots, *self._inside[outside].T
-        if to_stack:
-            stack[cells] = self._array[outside]
-        else:
-            self._array[outside] = stack[cells]
+        slots, outside = np.arange(len(ids)) if slots is None else slots, self._outside[mentions]
+        return [Indexed(slots, self._inside[outside].T, outside, self._array)]
 
 
 class MergedTasks(GridTasks):
@@ -116,11 +113,10 @@ class MergedTasks(GridTasks):
         owners, own_ids = spread(np.array([len(part.chunks) for part in parts]))
         self._parts, self._owners, self._own_ids = parts, owners[found.order], own_ids[found.order]
 
-    def copy(self, ids: Array, stack: Array, *, to_stack: bool) -> None:
-        assert not to_stack
+    def regions(self, ids: Array) -> Iterator[Region]:
         slots, mentions = self.mentions(ids)
         slots, owners = np.arange(len(ids)) if slots is None else slots, self._owners[mentions]
         for owner in sorted(set(owners.tolist())):
             mine = owners == owner
-            chunks = stack if len(stack) == 1 else stack[slots[mine]]
-            self._parts[owner].copy(self._own_ids[mentions[mine]], chunks, to_stack=False)
+            for region in self._parts[owner].regions(self._own_ids[mentions[mine]]):
+                yield in_slots(region, slots[mine])

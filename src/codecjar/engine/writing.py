@@ -8,6 +8,7 @@ from functools import partial
 import numpy as np
 
 from codecjar._threads import check_running, in_parallel
+from codecjar.engine import regions
 from codecjar.engine.cache import Cache
 from codecjar.engine.layout import Layout
 from codecjar.engine.planning import Batch, batches
@@ -201,5 +202,5 @@ class Writing:
             stack[slots], unset[slots] = layout.decode(stored, lambda at: name_of(slots[at])), False
         if unset.any():
             stack[unset] = layout.absent(1)
-        tasks.copy(ids, stack if self._field is None else stack[self._field], to_stack=True)
+        regions.copy(tasks.regions(ids), stack if self._field is None else stack[self._field], to_stack=True)
         return stack
