@@ -20,7 +20,7 @@ from codecjar.spec import Array, ArraySpec
 T = TypeVar("T")
 
 _TRAITS = [field.name for field in dataclasses.fields(Traits)]
-_IDENTITY = "also_read_as", "format_2_id", "readers"
+_IDENTITY = "also_read_as", "format_2_id", "hdf5_argument", "readers"
 
 
 @dataclass_transform(frozen_default=True, field_specifiers=(dataclasses.field,))
@@ -206,6 +206,15 @@ class Codec:
     def settle_stored_config(cls, config: dict[str, Any], array: Provenance) -> None:
         """Rewrite in place a configuration of format 2 whose meaning depends on who wrote the array."""
 
+    def hdf5_options(self, spec: ArraySpec) -> dict[str, Any]:
+        """With `hdf5_argument`, return its arguments for h5py's `create_dataset`, or none to be left out."""
+        raise NotImplementedError
+
+    @classmethod
+    def from_netcdf(cls, name: str, level: int, encoding: Mapping[str, Any]) -> Self | None:
+        """Return this codec if it stands for the compression that xarray reports under `name`."""
+        return None
+
     # Being a value
 
     @property
@@ -262,9 +271,9 @@ def _not_inherited(cls: type, codec_name: str | None) -> dict[str, Any]:
 
 
 def _drop_inherited_proposals(cls: type) -> None:
-    """Keep a subclass of a named codec out of `suggest`. Its parent cannot know how to construct it."""
+    """Reset the hooks that construct a codec, as a named parent cannot know how to construct a subclass."""
     parents = [parent for parent in cls.__mro__[1:] if "codec_name" in vars(parent)]
-    for hook in "propose", "refinements":
+    for hook in "propose", "refinements", "from_netcdf":
         defined_in = next(base for base in cls.__mro__ if hook in vars(base))
         if any(issubclass(parent, defined_in) for parent in parents):
             setattr(cls, hook, vars(Codec)[hook])

@@ -87,14 +87,12 @@ class ZarrCodec(Codec):
         """
         return None
 
-    def spec_of_encoded(self, data: Any) -> ArraySpec | None:
-        """Return what encoded bytes decode to, if they or the fields tell. Format 2 passes no spec."""
+    def decode_unaided(self, data: Any) -> Any:
+        """Decode bytes without a spec, as format 2 passes none. Return `None` if that is impossible."""
         return None
 
-    def decode_unaided(self, data: Any) -> Any:
-        """Decode bytes without a spec, or return `None`."""
-        if (spec := self.spec_of_encoded(data)) is None:
-            return None
+    def _decode_as(self, data: Any, spec: ArraySpec) -> Any:
+        """For `decode_unaided`, with a spec that the bytes or the fields have revealed."""
         if spec.nbytes > chunks.configured_limit():
             raise chunks.TooLarge
         if isinstance(self, zarr.abc.codec.ArrayArrayCodec):

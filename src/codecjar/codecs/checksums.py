@@ -149,6 +149,7 @@ class Fletcher32(
     stored_as="numcodecs.fletcher32",
     format_2_id="fletcher32",
     readers=ZARR_PYTHON,
+    hdf5_argument="fletcher32",
 ):
     """HDF5's Fletcher-32, at the end. Stored as `numcodecs.fletcher32`.
 
@@ -156,6 +157,9 @@ class Fletcher32(
     """
 
     # numcodecs offers this sum only as a codec, which cannot take empty data.
+
+    def hdf5_options(self, spec: ArraySpec) -> dict[str, Any]:
+        return {} if spec.dtype.hasobject else {"fletcher32": True}  # HDF5 refuses it on variable-length data
 
     def encode_chunk(self, data: BytesLike, spec: ArraySpec) -> BytesLike:
         whole = getattr(data, "obj", None)  # usually the array behind the view, which saves making another

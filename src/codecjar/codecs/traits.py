@@ -30,6 +30,7 @@ class Traits:
         extra: The extra of codecjar that installs that module.
         encoding_only: The fields that decoding ignores. An unusable stored value gives way to the default.
         foreign_settings: Settings that other writers store, which neither decoding nor numcodecs has use for.
+        hdf5_argument: The argument of h5py's that selects it, if HDF5 has it.
         finds_damage: Decoding reveals any change to the stored bytes.
         needs_checksum: Damaged bytes can crash its decoder, so a new array must have a checksum after it.
         is_slow: It codes at tens of megabytes a second, so it is left out where speed is preferred.
@@ -57,6 +58,7 @@ class Traits:
     extra: str | None = None
     encoding_only: tuple[str, ...] = ()
     foreign_settings: tuple[str, ...] = ()
+    hdf5_argument: Literal["shuffle", "compression", "fletcher32"] | None = None
     finds_damage: bool = False
     needs_checksum: bool = False
     is_slow: bool = False

@@ -6,11 +6,9 @@ from typing import Any, TypeVar
 import numpy as np
 from zarr.codecs import BytesCodec
 
+from codecjar.codecs import registry
 from codecjar.codecs.checksums import Fletcher32
-from codecjar.codecs.compressors.blocks import LZ4, Blosc
-from codecjar.codecs.compressors.deflate import Zlib
 from codecjar.codecs.compressors.shuffle import Shuffle
-from codecjar.codecs.compressors.streams import BZ2
 from codecjar.codecs.compressors.zstd import Zstd
 from codecjar.codecs.fitting import usable_fill
 from codecjar.codecs.flavours import as_codec, is_numcodec, listed
@@ -116,17 +114,11 @@ def _from_netcdf(encoding: dict[str, Any], dtype: np.dtype[Any]) -> list[Any]:
     if isinstance(blosc, dict):
         name = blosc["compressor"]
     codecs: list[Any] = [Shuffle()] if name and encoding.get("shuffle") and dtype.kind in "iufc" else []
-    if name in ("zlib", "gzip"):
-        codecs.append(Zlib(level))
-    elif name in ("zstd", "bzip2"):
-        codecs.append((Zstd if name == "zstd" else BZ2)(level))
-    elif name == "lzf":  # h5py's fast one, which zarr lacks
-        codecs.append(LZ4())
-    elif isinstance(name, str) and name.startswith("blosc_"):
-        shuffle = blosc["shuffle"] if isinstance(blosc, dict) else encoding.get("blosc_shuffle", 1)
-        codecs.append(Blosc({"blosc_lz": "blosclz"}.get(name, name.removeprefix("blosc_")), level, shuffle))
-    elif name is not None:
-        raise ConfigError(
-            f"zarr has no counterpart of netCDF's {name!r}: set the encoding's compressors instead"
-        )
+    if name is not None:
+        found = (cls.from_netcdf(str(name), level, encoding) for cls in registry.all_classes())
+        if (compressor := next((codec for codec in found if codec is not None), None)) is None:
+            raise ConfigError(
+                f"zarr has no counterpart of netCDF's {name!r}: set the encoding's compressors instead"
+            )
+        codecs.append(compressor)
     return [*codecs, Fletcher32()] if encoding.get("fletcher32") else codecs

@@ -14,7 +14,7 @@ from codecjar.codecs.flavours import by_role
 from codecjar.codecs.formats import for_format_2, for_format_3
 from codecjar.codecs.judge import judge
 from codecjar.codecs.missing_values import MissingValues
-from codecjar.codecs.plan import NEW_DATA
+from codecjar.codecs.plan import NEW_DATA, Scope
 from codecjar.codecs.traits import Goal
 from codecjar.codecs.values import distance
 from codecjar.errors import CodecError
@@ -164,8 +164,8 @@ class Search:
         if self.goal.spec.dtype.kind == "O" and by_role(codecs)[1] is None:
             is_text = all(isinstance(item, str) for sample in self.samples for item in sample.flat)
             codecs = [zarr.codecs.VLenUTF8Codec() if is_text else zarr.codecs.VLenBytesCodec(), *codecs]
-        plan, serializer = judge(codecs, self.goal.spec), by_role(codecs)[1]
-        is_needed = self.checksum or (isinstance(serializer, Codec) and serializer._traits.needs_checksum)
+        plan = judge(codecs, self.goal.spec)
+        is_needed = self.checksum or plan.refusal(Scope.NEW_CHUNKS) is not None
         return [*codecs, CRC32C()] if is_needed and not plan.finds_damage else codecs
 
     def _check_storable(self, codecs: list[Any]) -> None:

@@ -1,9 +1,11 @@
 """`pack`, `Packed` and `dumps`: large arrays, compressed for the trip."""
 
 import io
+import itertools
 import json
 import operator
 import pickle
+from contextlib import suppress
 from dataclasses import dataclass, field, fields
 from typing import Any, SupportsIndex
 
@@ -11,13 +13,14 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from codecjar._array_likes import as_array, has_own_pickling
-from codecjar.codecs.base import Codec
 from codecjar.codecs.chunks import BYTE, flat_bytes
 from codecjar.codecs.compressors.blocks import Blosc
 from codecjar.codecs.compressors.shuffle import Shuffle
 from codecjar.codecs.compressors.zstd import Zstd
 from codecjar.codecs.fitting import fitting
 from codecjar.codecs.flavours import by_role
+from codecjar.codecs.judge import judge
+from codecjar.codecs.plan import Scope
 from codecjar.errors import ConfigError
 from codecjar.pipeline.value import Pipeline, check_out
 from codecjar.spec import Array, ArraySpec, BytesLike, is_extension
@@ -158,10 +161,8 @@ def pack(array: Any, codecs: Any = None) -> Packed:
     order = "F" if np.isfortran(array) else "C"
     values = np.asarray(array).T if order == "F" else np.asarray(array)
     edges = blockwise.block_shape(values.shape, values.itemsize)
-    if any(
-        isinstance(codec, Codec) and type(codec).check_shape is not Codec.check_shape for codec in pipeline
-    ):
-        edges = tuple(max(length, 1) for length in values.shape)  # it was given for the whole array's shape
+    if not _suits_blocks(pipeline, values, edges):
+        edges = tuple(max(length, 1) for length in values.shape)
     extras.update(order=order, block=edges)
     pipeline = _default_for(values) if codecs is None else pipeline
     header = json.dumps(
@@ -172,6 +173,20 @@ def pack(array: Any, codecs: Any = None) -> Packed:
     vars(packed).update(spec=spec, pipeline=pipeline, blocks=blocks, _checksums=checksums, _header=header)
     vars(packed)["_extras"] = extras
     return packed
+
+
+def _suits_blocks(pipeline: Pipeline, values: Array, edges: tuple[int, ...]) -> bool:
+    """Say whether to pack in blocks. Codecs such as `Reshape` may suit only the whole array's shape."""
+
+    def takes(shape: tuple[int, ...]) -> bool:
+        with suppress(ConfigError):
+            return judge(pipeline.codecs, ArraySpec(shape, values.dtype)).refusal(Scope.ENCODING) is None
+        return False
+
+    if edges == values.shape or not pipeline.codecs:
+        return True
+    lengths = ({edge, length % edge or edge} for length, edge in zip(values.shape, edges, strict=True))
+    return all(map(takes, itertools.product(*lengths))) or not takes(values.shape)
 
 
 def _chosen_fill_value(array: Any) -> Any:

@@ -1,7 +1,7 @@
 """`Blosc` and `LZ4`: formats with a 32-bit size in their header, which native code trusts."""
 
 import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, ClassVar, Self, TypeVar
 
@@ -10,6 +10,7 @@ from numcodecs import blosc, lz4
 
 from codecjar.codecs import params
 from codecjar.codecs.chunks import BYTE, UNSIZED, Pieces, TooLarge, as_list, joined
+from codecjar.codecs.hdf5_plugins import hdf5plugin_with
 from codecjar.codecs.roles import BytesBytesCodec
 from codecjar.codecs.traits import ANY_ZARR, ZARR_PYTHON, Goal
 from codecjar.errors import ConfigError, MissingDependencyError
@@ -44,6 +45,7 @@ class Blosc(
     format_2_id="blosc",
     readers=ANY_ZARR,
     encoding_only=("cname", "clevel", "shuffle", "blocksize", "typesize"),
+    hdf5_argument="compression",
 ):
     """Blosc: a shuffle and a compressor in one. Stored as `blosc`, which every zarr library reads.
 
@@ -117,6 +119,20 @@ class Blosc(
         if self.cname not in blosc.list_compressors():
             message = f"Blosc: this numcodecs was built without {self.cname}. Use another build or cname"
             raise MissingDependencyError(message, codec=self._title)
+
+    def hdf5_options(self, spec: ArraySpec) -> dict[str, Any]:
+        if spec.dtype.hasobject:  # the filter would kill the process
+            return {}
+        options = {"cname": self.cname, "clevel": self.clevel, "shuffle": self.resolve(spec).shuffle}
+        return dict(hdf5plugin_with("blosc").Blosc(**options))
+
+    @classmethod
+    def from_netcdf(cls, name: str, level: int, encoding: Mapping[str, Any]) -> Self | None:
+        if not name.startswith("blosc_"):
+            return None
+        read = encoding.get("blosc")  # as xarray reports it. It writes `blosc_shuffle`
+        shuffle = read["shuffle"] if isinstance(read, dict) else encoding.get("blosc_shuffle", 1)
+        return cls("blosclz" if name == "blosc_lz" else name.removeprefix("blosc_"), level, shuffle)
 
     def encode_chunk(self, data: BytesLike, spec: ArraySpec) -> BytesLike:
         self.check_size(len(data))
@@ -201,6 +217,7 @@ class LZ4(
     format_2_id="lz4",
     readers=ZARR_PYTHON,
     encoding_only=("acceleration",),
+    hdf5_argument="compression",
 ):
     """One LZ4 block after its size. Stored as `numcodecs.lz4`.
 
@@ -218,6 +235,13 @@ class LZ4(
     @classmethod
     def normalise_stored_config(cls, config: dict[str, Any]) -> None:
         params.clamp(config, "acceleration", 1, 2**31 - 1)
+
+    def hdf5_options(self, spec: ArraySpec) -> dict[str, Any]:
+        return dict(hdf5plugin_with("lz4").LZ4())
+
+    @classmethod
+    def from_netcdf(cls, name: str, level: int, encoding: Mapping[str, Any]) -> Self | None:
+        return cls() if name == "lzf" else None  # h5py's fast compressor, which zarr lacks
 
     def encode_chunk(self, data: BytesLike, spec: ArraySpec) -> BytesLike:
         self.check_size(len(data))

@@ -3,7 +3,8 @@
 import itertools
 import struct
 import zlib
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, Self
 
 import numpy as np
 
@@ -33,6 +34,9 @@ class _Deflate(BytesBytesCodec, needs=DEFLATE, encoding_only=("level",), finds_d
     def normalise_stored_config(cls, config: dict[str, Any]) -> None:
         params.clamp(config, "level", 0, 9, below=6)
 
+    def hdf5_options(self, spec: ArraySpec) -> dict[str, Any]:
+        return {"compression": "gzip", "compression_opts": self.level}
+
     def _compress(self, function: str, wbits: int, data: BytesLike) -> BytesLike:
         if len(data) <= _LARGEST:
             try:
@@ -44,12 +48,23 @@ class _Deflate(BytesBytesCodec, needs=DEFLATE, encoding_only=("level",), finds_d
         return zlib.compress(data, self.level, wbits)
 
 
-class Zlib(_Deflate, codec_name="zlib", stored_as="numcodecs.zlib", format_2_id="zlib", readers=ZARR_PYTHON):
+class Zlib(
+    _Deflate,
+    codec_name="zlib",
+    stored_as="numcodecs.zlib",
+    format_2_id="zlib",
+    readers=ZARR_PYTHON,
+    hdf5_argument="compression",
+):
     """Deflate in a zlib frame, which carries an Adler-32 checksum. Stored as `numcodecs.zlib`.
 
     Attributes:
         level: From 0 (no compression) to 9.
     """
+
+    @classmethod
+    def from_netcdf(cls, name: str, level: int, encoding: Mapping[str, Any]) -> Self | None:
+        return cls(level) if name in ("zlib", "gzip") else None
 
     def encode_chunk(self, data: BytesLike, spec: ArraySpec) -> BytesLike:
         return self._compress("zlib_compress", zlib.MAX_WBITS, data)
@@ -64,7 +79,7 @@ class Zlib(_Deflate, codec_name="zlib", stored_as="numcodecs.zlib", format_2_id=
         return result
 
 
-class GZip(_Deflate, codec_name="gzip", format_2_id="gzip", readers=ANY_ZARR):
+class GZip(_Deflate, codec_name="gzip", format_2_id="gzip", readers=ANY_ZARR, hdf5_argument="compression"):
     """Deflate in a gzip frame, which carries a CRC-32. Stored as `gzip`, which every zarr library reads.
 
     Attributes:

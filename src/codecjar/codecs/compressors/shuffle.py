@@ -33,6 +33,7 @@ class Shuffle(
     readers=ZARR_PYTHON,
     overhead=0,
     returns_views=True,
+    hdf5_argument="shuffle",
 ):
     """Stores every element's first byte, then every second one, and so on. Stored as `numcodecs.shuffle`.
 
@@ -92,6 +93,13 @@ class Shuffle(
                 "elementsize of the data that reaches it (1 after a compressor), or change the chunk size",
                 codec=self._title,
             )
+
+    def hdf5_options(self, spec: ArraySpec) -> dict[str, Any]:
+        item_size = spec.dtype.itemsize
+        if not spec.dtype.hasobject and self.elementsize not in (None, 1, item_size):
+            message = f"HDF5 shuffles by the item size, {item_size}, not {self.elementsize}"
+            raise ConfigError(f"{message}: leave out elementsize", codec=self._title)
+        return {} if self.elementsize == 1 and item_size > 1 else {"shuffle": True}
 
     def encode_chunk(self, data: BytesLike, spec: ArraySpec) -> BytesLike:
         width = self.elementsize or _item_size(spec)

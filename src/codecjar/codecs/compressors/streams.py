@@ -6,6 +6,7 @@ from typing import Any, Self
 from codecjar._libraries import library
 from codecjar.codecs import params
 from codecjar.codecs.chunks import TooLarge
+from codecjar.codecs.hdf5_plugins import hdf5plugin_with
 from codecjar.codecs.roles import BytesBytesCodec
 from codecjar.codecs.traits import ZARR_PYTHON, Goal
 from codecjar.errors import ConfigError
@@ -28,6 +29,7 @@ class BZ2(
     needs="bz2",
     encoding_only=("level",),
     finds_damage=True,
+    hdf5_argument="compression",
 ):
     """bzip2, which carries a CRC-32. Stored as `numcodecs.bz2`.
 
@@ -51,6 +53,13 @@ class BZ2(
 
     def working_memory(self, spec: ArraySpec, *, encoding: bool) -> int:
         return (self.level << 20) + spec.nbytes
+
+    def hdf5_options(self, spec: ArraySpec) -> dict[str, Any]:
+        return dict(hdf5plugin_with("bzip2").BZip2(blocksize=self.level))
+
+    @classmethod
+    def from_netcdf(cls, name: str, level: int, encoding: Mapping[str, Any]) -> Self | None:
+        return cls(level) if name == "bzip2" else None
 
     def encode_chunk(self, data: BytesLike, spec: ArraySpec) -> BytesLike:
         result: BytesLike = library("bz2").compress(data, self.level)

@@ -4,7 +4,7 @@ Larger ones go to numcodecs, whose build measures faster on them and decodes str
 """
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, Self
 
 import numpy as np
@@ -13,8 +13,10 @@ from numcodecs import zstd
 from codecjar._libraries import library
 from codecjar.codecs import params
 from codecjar.codecs.chunks import BYTE, Pieces, TooLarge, as_list, joined
+from codecjar.codecs.hdf5_plugins import hdf5plugin_with
 from codecjar.codecs.roles import BytesBytesCodec
 from codecjar.codecs.traits import ANY_ZARR, Goal
+from codecjar.errors import ConfigError
 from codecjar.spec import ArraySpec, BytesLike
 
 _ZSTANDARD = "zstandard>=0.23"
@@ -43,6 +45,7 @@ class Zstd(
     readers=ANY_ZARR,
     needs=_ZSTANDARD,
     encoding_only=("level", "checksum"),
+    hdf5_argument="compression",
 ):
     """Zstandard. Stored as `zstd`, which every zarr library reads.
 
@@ -78,6 +81,19 @@ class Zstd(
             self.level, source_size=spec.nbytes
         )
         return int(settings.estimated_compression_context_size())
+
+    def hdf5_options(self, spec: ArraySpec) -> dict[str, Any]:
+        if self.checksum:
+            raise ConfigError(
+                "HDF5 lacks Zstd's checksum: put Fletcher32 after it instead", codec=self._title
+            )
+        # The filter takes its level unsigned. Before hdf5plugin 7, its class refuses a negative one.
+        level = (self.level or 3) % 2**32
+        return {"compression": hdf5plugin_with("zstd").ZSTD_ID, "compression_opts": (level,)}
+
+    @classmethod
+    def from_netcdf(cls, name: str, level: int, encoding: Mapping[str, Any]) -> Self | None:
+        return cls(level) if name == "zstd" else None
 
     def encode_chunk(self, data: BytesLike, spec: ArraySpec) -> BytesLike:
         if len(data) > _LARGEST_BLOCK:

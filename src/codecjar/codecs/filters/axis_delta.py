@@ -107,8 +107,10 @@ class AxisDelta(
     def encoded_spec(self, spec: ArraySpec) -> ArraySpec:
         return ArraySpec(spec.shape, spec.dtype)
 
-    def spec_of_encoded(self, data: Any) -> ArraySpec | None:
-        return None if self.shape is None or self.dtype is None else ArraySpec(self.shape, self.dtype)
+    def decode_unaided(self, data: Any) -> Any:
+        if self.shape is None or self.dtype is None:
+            return None
+        return self._decode_as(data, ArraySpec(self.shape, self.dtype))
 
     def _axis_of(self, shape: tuple[int, ...]) -> int:
         if not -len(shape) <= self.axis < len(shape):

@@ -224,10 +224,10 @@ class SPERR(
         streams.check_parts(data, header, may_be_cut=self._settings.get("mode") == "bpp")
         return self._decode(data, header.shape, header.dtype).reshape(spec.shape)
 
-    def spec_of_encoded(self, data: Any) -> ArraySpec:
+    def decode_unaided(self, data: Any) -> Any:
         if "shape" in self._settings:
-            return ArraySpec(self._settings["shape"], self._settings["dtype"])
-        return ArraySpec(*streams.read_header(data)[:2])
+            return self._decode_as(data, ArraySpec(self._settings["shape"], self._settings["dtype"]))
+        return self._decode_as(data, ArraySpec(*streams.read_header(data)[:2]))
 
     def _decode(self, data: BytesLike, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
         padded = np.zeros(len(data) + _OVERREAD, BYTE)
