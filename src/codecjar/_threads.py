@@ -25,8 +25,6 @@ T = TypeVar("T")
 BATCH_BYTES = 1 << 19
 """Work of less than this stays on the calling thread."""
 
-_LEAST_WAITING_THREADS = 4
-
 _in_job = ContextVar("in_job", default=False)
 """True also in a coroutine that a working thread has handed to zarr's loop and is waiting for."""
 
@@ -150,11 +148,6 @@ def thread_count() -> int:
     return max(1, min(cpus, zarr.config.get("threading.max_workers", None) or cpus))
 
 
-def waiting_thread_count() -> int:
-    """Return how many threads may share work that mostly waits for the disk, and needs no CPU meanwhile."""
-    return int(zarr.config.get("threading.max_workers", None) or max(thread_count(), _LEAST_WAITING_THREADS))
-
-
 def for_each(function: Callable[[T], Any], items: Iterable[T], item_bytes: int) -> None:
     """Call `function` on every item, as `in_batches` would."""
     in_batches(lambda batch: [function(item) for item in batch], items, item_bytes)
@@ -166,11 +159,10 @@ def in_batches(function: Callable[[list[T]], Any], items: Iterable[T], item_byte
     in_parallel(function, iter(lambda: list(itertools.islice(remaining, length)), []))
 
 
-def in_parallel(function: Callable[[T], Any], items: Iterable[T], *, threads: int | None = None) -> None:
+def in_parallel(function: Callable[[T], Any], items: Iterable[T]) -> None:
     """Call `function` on every item, on several threads if there are several items. `items` is read lazily.
 
     The first error stops the rest. Whatever happens, no call is still running when this returns.
-    `threads` is how many may take part, by default `thread_count()`.
     """
     remaining, parent = iter(items), _thread.job
     head = list(itertools.islice(remaining, 2))
@@ -179,7 +171,7 @@ def in_parallel(function: Callable[[T], Any], items: Iterable[T], *, threads: in
             function(item)
         return
     job = _Job(parent, function, itertools.chain(head, remaining))
-    surely(partial(_work, job, helpers=(threads or thread_count()) - 1), partial(_finish, job, _in_job.get()))
+    surely(partial(_work, job, helpers=thread_count() - 1), partial(_finish, job, _in_job.get()))
     if job.error is not None:
         raise job.error
 

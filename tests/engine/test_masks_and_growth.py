@@ -146,8 +146,6 @@ def test_an_empty_mask_is_plain_data():
     plain = np.ma.masked_array([999999, 2], [False, False])
     cj.convert(plain, store := {})
     assert (zarr.open_array(store)[...].tolist(), dict(zarr.open_array(store).attrs)) == ([999999, 2], {})
-    serde = cj.ArraySerde(plain.dtype)
-    assert serde.retrieve(serde.dumps(plain), 0)[0].tolist() == [999999, 2]
 
 
 @pytest.mark.parametrize("dtype", ["f8", "?", "T", "U9"])

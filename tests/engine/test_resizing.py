@@ -203,8 +203,9 @@ def test_cut_cells_never_become_copies_of_their_neighbour(tmp_path):
     array = cj.create_array(tmp_path, data=np.arange(4.0), fill_value=np.nan, filters=[cj.Delta()])
     with pytest.warns(RuntimeWarning, match="will show if the array grows again"):
         array.resize(2)
-    array.resize(4)
-    assert array[...].tolist() == [0, 1, 2, 3]
+    with pytest.raises(cj.DataLossError, match="cannot grow by resize"):
+        array.resize(4)
+    assert zarr.open_array(tmp_path)[...].tolist() == [0, 1]
 
 
 @pytest.mark.filterwarnings("ignore:Duplicate name")

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 import zarr.dtype
-from zarr.buffer import cpu
 from zarr.codecs import ShardingCodec
 from zarr.core.array_spec import ArrayConfig
+from zarr.core.buffer import cpu
 from zarr.core.dtype import get_data_type_from_json
 from zarr.core.group import ConsolidatedMetadata, GroupMetadata
 from zarr.core.metadata import ArrayV2Metadata, ArrayV3Metadata

@@ -58,13 +58,13 @@ def _without_undeclared_mask(values: Array) -> Array:
 def _mark_for(array: Any) -> Any:
     if array.dtype.kind not in "iuf":
         raise ConfigError(f"zarr has no mask for {array.dtype}: pass array.filled(value)")
-    if (
-        np.ma.isMaskedArray(array)
-        and (unused := unused_value(array.compressed(), [array.fill_value])) is not None
-    ):
-        return unused
-    with np.errstate(all="ignore"):  # NumPy's usual one, 999999, wraps around in a narrow dtype
-        return np.array(getattr(array, "_meta", array).fill_value).astype(array.dtype)[()]
+    with np.errstate(all="ignore"):  # NumPy's default, 999999, wraps around in a narrow dtype
+        default = np.array(np.ma.default_fill_value(array.dtype)).astype(array.dtype)[()]
+        fill_value = np.array(getattr(array, "_meta", array).fill_value).astype(array.dtype)[()]
+    if fill_value != default or not np.ma.isMaskedArray(array):  # the user chose it, or the data is lazy
+        return fill_value
+    unused = unused_value(array.compressed(), [array.fill_value])
+    return fill_value if unused is None else unused
 
 
 def stored_dtype(array: Any) -> np.dtype[Any]:

@@ -7,7 +7,7 @@ happens when its last descriptor is closed. So a batch holds on to its old files
 import os
 from contextlib import suppress
 
-from codecjar._threads import in_parallel, waiting_thread_count
+from codecjar._threads import in_parallel, thread_count
 
 _MOST_OPEN = 192
 """For the whole process, which may have as few as 1,024 descriptors."""
@@ -30,9 +30,9 @@ class OldFiles:
 
     def close(self) -> None:
         _open.difference_update(self._descriptors)
-        threads = min(waiting_thread_count(), len(self._descriptors))
+        threads = min(thread_count(), len(self._descriptors))
         try:
-            in_parallel(lambda _: self._close_remaining(), range(threads), threads=threads)
+            in_parallel(lambda _: self._close_remaining(), range(threads))
         finally:
             self._close_remaining()
 

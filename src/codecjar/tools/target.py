@@ -16,6 +16,7 @@ from codecjar.tools.stored import StoredArray
 _MARKER = ".codecjar-convert"
 _ROOT = "zarr.json"
 _PARTIAL = re.compile(r"(.*)\.[0-9a-f-]+\.partial", re.DOTALL)
+_CHUNK_NAME = re.compile(r"(.*/)?(c|(c\.)?[0-9.]+)", re.DOTALL)
 
 
 def icechunk_session(place: Place) -> Any:
@@ -119,7 +120,9 @@ class Claim:
         """Say whether a killed run left it: a worker's probe, or a file that had not yet got its name."""
         if (partial := _PARTIAL.fullmatch(key)) is None:
             return key.startswith(f"{_MARKER}-")
-        return partial[1] == _MARKER or partial[1] in self._documents or self._is_chunk(partial[1])
+        return (
+            partial[1] == _MARKER or partial[1] in self._documents or bool(_CHUNK_NAME.fullmatch(partial[1]))
+        )
 
     def finish(self) -> None:
         if self.mode == "compare":

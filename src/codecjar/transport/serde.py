@@ -9,7 +9,7 @@ import numpy as np
 from numpy import ndarray
 from numpy.typing import DTypeLike
 
-from codecjar._array_likes import as_array, has_masked_elements
+from codecjar._array_likes import as_array
 from codecjar.errors import ConfigError, CorruptDataError, DataLossError
 from codecjar.spec import Array, parse_dtype, parse_shape
 from codecjar.transport.pool import ArrayPool
@@ -194,7 +194,7 @@ def _plain_array(given: Any) -> Array:
         raise
     except ValueError as error:
         raise ConfigError(f"ArraySerde cannot make an array of this: {error}") from error
-    if isinstance(array, np.ma.MaskedArray) and has_masked_elements(array):
+    if np.ma.isMaskedArray(given) or np.ma.is_masked(array):
         raise ConfigError("ArraySerde would drop this array's mask: send array.filled(value), or use pack")
     return np.asarray(array)
 
