@@ -11,12 +11,12 @@ import zarr
 
 from codecjar import _zarr_compat as compat
 from codecjar.codecs.flavours import listed
-from codecjar.codecs.formats import plan_stored, settled
 from codecjar.codecs.missing_values import MissingValues, value_for_masked
 from codecjar.codecs.traits import Provenance
 from codecjar.engine.cache import Cache
 from codecjar.engine.layout import Layout
 from codecjar.engine.values import storable
+from codecjar.metadata.formats import plan_stored, settled
 from codecjar.pipeline.binding import bind
 from codecjar.spec import BytesLike
 from codecjar.stores.base import DirectKeys, Keys

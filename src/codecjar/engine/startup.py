@@ -16,7 +16,7 @@ from zarr.storage import MemoryStore
 from codecjar import _zarr_compat as compat
 from codecjar.codecs import registry
 from codecjar.codecs.flavours import is_numcodec, listed
-from codecjar.codecs.formats import for_format_3
+from codecjar.metadata.formats import for_format_3
 from codecjar.spec import check_lengths
 
 _MODULES = (

@@ -6,21 +6,17 @@ from typing import Any
 
 import numpy as np
 import zarr
-import zarr.abc.codec
-from zarr.codecs import BytesCodec, ShardingCodec
 
 from codecjar import _zarr_compat as compat
 from codecjar._array_likes import has_masked_elements, with_mask
-from codecjar.codecs.flavours import AnyCodec, as_codec, by_role, listed
-from codecjar.codecs.formats import for_format_2, for_format_3
 from codecjar.codecs.missing_values import FILL_VALUE, fill_value_attribute, unused_value, value_for_masked
 from codecjar.engine.cache import Cache
 from codecjar.engine.grid import grown, tiles
 from codecjar.engine.values import storable
 from codecjar.errors import ConfigError
 from codecjar.handles.array import adopt
-from codecjar.metadata.parsing import validated
-from codecjar.spec import ArraySpec, check_lengths, parse_shape
+from codecjar.metadata import codec_arguments
+from codecjar.spec import check_lengths, parse_shape
 from codecjar.stores import durable
 from codecjar.stores.choice import keys_of
 from codecjar.stores.place import Place
@@ -53,9 +49,9 @@ def create(
     if (codecs := options.pop("codecs", None)) is not None:
         if given:
             raise ConfigError(f"codecs= takes the place of {' and '.join(given)}: give one or the other")
-        given = _in_parts(codecs)
+        given = codec_arguments.in_parts(codecs)
     if given:
-        options.update(_codec_arguments(_rehearsal(options), given))
+        options.update(codec_arguments.for_new_array(_rehearsal(options), given))
     with compat.quiet_wrappers():
         array = adopt(make(**options, write_data=False), cache=cache)
     if cache is not None:  # another array may have stood here
@@ -65,25 +61,6 @@ def create(
     if data is not None and write_data:
         _copy(adopt(data), array) if is_stored else array.set_basic_selection(..., data)
     return array
-
-
-def _in_parts(codecs: Any) -> dict[str, Any]:
-    """Turn `codecs` into zarr's arguments. Only format 2 needs to be told which is the compressor."""
-    if not isinstance(codecs, AnyCodec):
-        codecs = getattr(codecs, "pipeline", codecs)  # a `Suggestion`
-    codecs = listed(codecs)
-    if all(map(_works_on_bytes, codecs)):
-        return {"compressors": codecs}
-    if _works_on_bytes(codecs[-1]):
-        return {"filters": codecs[:-1], "compressors": codecs[-1:]}
-    return {"filters": codecs, "compressors": None}
-
-
-def _works_on_bytes(codec: Any) -> bool:
-    try:
-        return isinstance(as_codec(codec), zarr.abc.codec.BytesBytesCodec)
-    except ConfigError:  # a third-party codec of format 2 has no role, and anything else is refused later
-        return True
 
 
 def _without_mask(masked: np.ma.MaskedArray[Any, Any], options: dict[str, Any]) -> Any:
@@ -124,25 +101,3 @@ def _rehearsal(options: dict[str, Any]) -> Any:
     with compat.ignoring(zarr.errors.ZarrUserWarning), compat.quiet_data_types():  # the real one warns again
         settled = {name: options[name] for name in _DECIDES_THE_CHUNKS if name in options}
         return zarr.create_array({}, write_data=False, **settled)
-
-
-def _codec_arguments(model: Any, given: dict[str, Any]) -> dict[str, Any]:
-    try:
-        shape = model.chunks
-    except NotImplementedError:  # a rectilinear grid: each size is checked when it is first written
-        shape = (0,) * model.ndim
-    spec = ArraySpec(shape, model.dtype, model.fill_value)
-    compressors = listed(given.get("compressors", model.compressors))
-    codecs = [*listed(given.get("filters")), *listed(given.get("serializer")), *compressors]
-    if model.metadata.zarr_format == 2:
-        if spec.dtype.hasobject and "filters" not in given and "serializer" not in given:
-            codecs = [*model.filters, *codecs]
-        stored = for_format_2(codecs, spec)
-        last = len(stored) - bool(compressors)
-        return {"filters": stored[:last] or None, "serializer": "auto", "compressors": stored[last:] or None}
-    in_shard = isinstance(model.metadata.codecs[0], ShardingCodec)
-    resolved = for_format_3(codecs, spec, sets_byte_order=compat.evolve_sees_filters(), in_shard=in_shard)
-    filters, serializer, compressors = by_role(validated(resolved, spec.dtype))
-    if serializer is None:
-        serializer = BytesCodec(endian="little") if filters and not spec.dtype.hasobject else model.serializer
-    return {"filters": filters, "serializer": serializer, "compressors": compressors}

@@ -6,9 +6,9 @@ import numpy as np
 import zarr
 
 from codecjar.codecs.flavours import as_codec, by_role, listed
-from codecjar.codecs.formats import check_without_array, depends_on_chunks, for_format_2, for_format_3
 from codecjar.codecs.plan import Scope
 from codecjar.errors import ConfigError
+from codecjar.metadata.formats import check_without_array, depends_on_chunks, for_format_2, for_format_3
 from codecjar.spec import ArraySpec
 
 

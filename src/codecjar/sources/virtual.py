@@ -16,15 +16,13 @@ from codecjar import _zarr_compat as compat
 from codecjar.codecs.missing_values import declare_from_source
 from codecjar.engine.grid import every_cell
 from codecjar.errors import CodecError, ConfigError
+from codecjar.metadata.documents import PROBLEM
 from codecjar.pipeline.steps import RawBytes, VariableLength
 from codecjar.sources.attributes import as_json
 from codecjar.sources.variables import Contents, Note, Unreadable, Variable, slabs, text_itemsize
 from codecjar.spec import ArraySpec, BytesLike, little_endian, parse_dtype
 from codecjar.stores.computed import ComputedStore
 from codecjar.stores.place import join
-
-PROBLEM = "codecjar_cannot_read"
-"""The field of a node's metadata that says why it cannot be read: the fields of an `Unreadable`."""
 
 _CHUNK_KEY = re.compile(r"(?:(.*)/)?c((?:/\d+)*)", re.DOTALL)
 _ILLEGAL_NAME = re.compile(

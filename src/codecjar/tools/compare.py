@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from codecjar.errors import ConfigError
+from codecjar.metadata.documents import reading_error
 from codecjar.sources.opening import opened
 from codecjar.sources.variables import Note
 from codecjar.sources.xarray_objects import is_xarray
@@ -18,7 +19,6 @@ from codecjar.tools import differences, ome
 from codecjar.tools.bounds import bounds_by_path, check_bounds
 from codecjar.tools.budget import Budget
 from codecjar.tools.decoded import decoded_shape, tally_decoded
-from codecjar.tools.documents import reading_error
 from codecjar.tools.nodes import Node, readable_nodes, walk
 from codecjar.tools.report import Progress
 from codecjar.tools.running import Runner

@@ -10,10 +10,10 @@ import numpy as np
 
 from codecjar._threads import in_parallel
 from codecjar.errors import CodecError, CorruptDataError
+from codecjar.metadata.documents import codec_names
 from codecjar.sources.opening import opened, storage_of
 from codecjar.stores.place import Place
 from codecjar.tools.conventions import dimensions_of
-from codecjar.tools.documents import codec_names
 from codecjar.tools.inventory import inventory_of
 from codecjar.tools.nodes import DOCUMENTS, Node, walk
 from codecjar.tools.readers import readers_of

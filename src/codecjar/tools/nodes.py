@@ -8,12 +8,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from codecjar.errors import ConfigError, CorruptDataError, MissingDependencyError
+from codecjar.metadata.documents import reading_error
 from codecjar.sources.variables import check_depth
 from codecjar.sources.virtual import parent_groups
 from codecjar.spec import BytesLike
 from codecjar.stores.listing import leads_back
 from codecjar.stores.place import Place, join
-from codecjar.tools.documents import reading_error
 
 DOCUMENTS = "zarr.json", ".zarray", ".zgroup", ".zattrs", ".zmetadata"
 _MOST_NAMED = 5

@@ -1,12 +1,11 @@
 """The metadata that `convert` will write, worked out in memory before the target is touched."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import zarr
 from zarr.abc.codec import BytesBytesCodec
-from zarr.codecs import BytesCodec, TransposeCodec
 
 from codecjar import _zarr_compat as compat
 from codecjar.codecs import missing_values
@@ -14,12 +13,14 @@ from codecjar.codecs.checksums import CRC32C
 from codecjar.codecs.compressors.blocks import Blosc
 from codecjar.codecs.compressors.zstd import Zstd
 from codecjar.codecs.fitting import fitting
-from codecjar.codecs.flavours import by_role, is_numcodec, listed
-from codecjar.codecs.formats import depends_on_chunks, for_format_2, for_format_3
+from codecjar.codecs.flavours import listed
 from codecjar.errors import ConfigError
 from codecjar.handles.async_group import consolidate
 from codecjar.handles.opening import create_array
-from codecjar.metadata.parsing import validated
+from codecjar.metadata import codec_arguments
+from codecjar.metadata.documents import for_zarr
+from codecjar.metadata.labels import Labels
+from codecjar.metadata.third_party import any_foreign, in_format
 from codecjar.sources.attributes import as_strict_json, is_strict_json
 from codecjar.sources.opening import storage_of
 from codecjar.sources.variables import Note, Storage
@@ -27,8 +28,6 @@ from codecjar.sources.virtual import VirtualStore
 from codecjar.spec import ArraySpec
 from codecjar.stores.place import Place, join
 from codecjar.tools.conventions import attributes_of, dimensions_of
-from codecjar.tools.documents import for_zarr
-from codecjar.tools.foreign import any_foreign, in_format, is_foreign, takes
 from codecjar.tools.grids import Lengths, new_grid
 from codecjar.tools.naming import Setting
 from codecjar.tools.nodes import Node
@@ -37,7 +36,7 @@ from codecjar.tools.ome import IS_LEVEL
 from codecjar.tools.search import Suggestion
 from codecjar.tools.stored import StoredArray
 
-_DIMENSIONS = "_ARRAY_DIMENSIONS"
+_LARGEST_TRIAL = 64
 
 
 @dataclass(frozen=True)
@@ -131,7 +130,9 @@ def _plan_array(
     with compat.quiet_data_types(), compat.quiet_wrappers():
         storage, setting = storage_of(stored.place, path), changes.codecs.get(path)
         if setting is None and storage is None:
-            zarr.create_array(store, **options | _kept_codecs(old, zarr_format, options["chunks"]))
+            zarr.create_array(
+                store, **options | codec_arguments.for_copy(old, zarr_format, options["chunks"])
+            )
             return warnings
         given = _usual_codecs(old.dtype, storage) if setting is None else setting.value
         codecs = [
@@ -141,15 +142,8 @@ def _plan_array(
         if setting is not None and not setting.is_named:
             spec = ArraySpec(options["chunks"], np.dtype("T") if old.dtype.hasobject else old.dtype)
             codecs = _fitting(codecs, spec, zarr_format, exact=exact)
-        create_array(store, **_arguments(codecs, zarr_format), **options)
+        create_array(store, codecs=codecs, **options)
     return warnings
-
-
-def _arguments(codecs: list[Any], zarr_format: int) -> dict[str, Any]:
-    if zarr_format == 2 and any_foreign(codecs):  # numcodecs' codecs have no roles
-        return {"filters": codecs[:-1] or "auto", "compressors": codecs[-1:]}
-    filters, serializer, compressors = by_role(codecs)
-    return {"filters": filters or "auto", "serializer": serializer or "auto", "compressors": compressors}
 
 
 def _fitting(codecs: list[Any], spec: ArraySpec, zarr_format: int, *, exact: bool) -> list[Any]:
@@ -159,7 +153,7 @@ def _fitting(codecs: list[Any], spec: ArraySpec, zarr_format: int, *, exact: boo
     is_on_bytes = all(isinstance(codec, BytesBytesCodec) or not any_foreign([codec]) for codec in codecs)
     if is_on_bytes:
         return fitting(codecs, spec, exact=exact)
-    if not exact and takes(_arguments(codecs, zarr_format), spec, zarr_format):
+    if not exact and _takes(codecs, spec, zarr_format):
         return codecs
     return fitting([codec for codec in codecs if not any_foreign([codec])], spec, exact=exact) or [Zstd()]
 
@@ -170,82 +164,57 @@ def _usual_codecs(dtype: np.dtype[Any], storage: Storage | None) -> list[Any]:
     return [compressor, CRC32C()] if storage and "fletcher32" in storage.codecs else [compressor]
 
 
-def _kept_codecs(old: Any, zarr_format: int, chunks: tuple[int, ...]) -> dict[str, Any]:
-    """Spell the array's codecs in the format, so that its chunks' bytes stay the same wherever they can."""
-    spec = ArraySpec(chunks, old.dtype)  # with no fill value: the store has lived with its own so far
-    reverse = TransposeCodec(order=tuple(range(old.ndim))[::-1])
-    if zarr_format == old.metadata.zarr_format == 2 and chunks != old.chunks:
-        stored = [*old.filters, *old.compressors]
-        if any(map(depends_on_chunks, stored)):
-            stored, last = for_format_2(stored, spec, keeps_chunks=True), len(old.filters)
-            return {"filters": stored[:last] or None, "compressors": stored[last:] or None}
-    if zarr_format == old.metadata.zarr_format:
-        kept = {"filters": old.filters or None, "compressors": old.compressors or None}
-        return kept | ({"serializer": old.serializer} if zarr_format == 3 else {})
-    if zarr_format == 2:
-        codecs = [
-            codec
-            for codec in (*old.filters, old.serializer, *old.compressors)
-            if type(codec) is not BytesCodec
-        ]
-        order = "F" if codecs[:1] == [reverse] else "C"
-        codecs = [in_format(codec, 2) if is_foreign(codec) else codec for codec in codecs]
-        stored = for_format_2(codecs[order == "F" :], spec, keeps_chunks=True)
-        last = len(stored) - bool(old.compressors or any_foreign(codecs[-1:]))
-        return {"order": order, "filters": stored[:last] or None, "compressors": stored[last:] or None}
-    codecs = [in_format(codec, 3) for codec in (*old.filters, *old.compressors) if is_numcodec(codec)]
-    codecs = for_format_3(codecs, spec, sets_byte_order=compat.evolve_sees_filters(), keeps_chunks=True)
-    filters, serializer, compressors = by_role(validated(codecs, None))
-    serializer = serializer or BytesCodec(
-        endian="big" if old.dtype.byteorder == ">" and not filters else "little"
-    )
-    filters = [reverse, *filters] if old.order == "F" and old.ndim > 1 else filters
-    return {"filters": filters, "serializer": serializer, "compressors": compressors}
+def _takes(codecs: list[Any], spec: ArraySpec, zarr_format: Any) -> bool:
+    """Say whether codecs can store such a chunk. Another library's declares nothing, so this tries."""
+    shape = tuple(min(length, _LARGEST_TRIAL) for length in spec.shape)
+    try:
+        trial = create_array(
+            {}, shape=shape, chunks=shape, dtype=spec.dtype, zarr_format=zarr_format, codecs=codecs
+        )
+        trial[...] = np.ones(shape, spec.dtype)
+        trial[...]
+    except Exception:
+        return False
+    return True
 
 
 def _labels(stored: StoredArray, zarr_format: int, for_xarray: bool) -> tuple[dict[str, Any], list[str]]:
-    """Return the arguments for an array's attributes, dimension names and fill value, and any warnings.
-
-    xarray keeps these differently in each format. In format 2 the names are an attribute, and the fill value
-    masks data. In format 3 the names are metadata, and only attributes mask.
-    """
+    """Return the arguments for an array's attributes, dimension names and fill value, and any warnings."""
     old, old_format = stored.array, stored.document["zarr_format"]
     attributes, warnings = missing_values.without_nan(attributes_of(stored.node))
-    declared = missing_values.Declaration(attributes, old.fill_value)
+    labels, options = Labels(old_format, old.dtype, old.fill_value, attributes), dict[str, Any]()
     names = [name and name.rpartition("/")[2] for name in dimensions_of(stored.node)]
-    has_names = len(names) == old.ndim and bool(names or for_xarray or _DIMENSIONS in attributes)
-    options: dict[str, Any] = {}
     if zarr_format == old_format == 3:
-        options["dimension_names"] = stored.document.get("dimension_names") or None
+        labels = replace(labels, dimension_names=stored.document.get("dimension_names") or None)
         if stored.variable is not None or not is_strict_json(attributes.get(missing_values.FILL_VALUE)):
-            declared = missing_values.declare_in_format_3(
-                attributes, old.dtype, old.fill_value, fill_is_missing=False
-            )
+            labels = labels.normalised()
     elif zarr_format != old_format and IS_LEVEL in stored.document:
-        # OME-Zarr 0.5 names an array's axes, and 0.4 nests its keys. Neither masks by the fill value.
-        attributes.pop(_DIMENSIONS, None)
-        if zarr_format == 3:
-            options["dimension_names"] = names
-        else:
+        labels = labels.for_ome_zarr(zarr_format, names)
+        if zarr_format == 2:  # OME-Zarr 0.4 nests its keys
             options["chunk_key_encoding"] = {"name": "v2", "separator": "/"}
-    elif zarr_format == 3 and has_names:
-        attributes.pop(_DIMENSIONS, None)
-        options["dimension_names"] = names
-        declared = missing_values.declare_in_format_3(
-            attributes, old.dtype, old.fill_value, fill_is_missing=True
-        )
-    elif old_format == 3 and has_names:
-        declared = missing_values.declare_in_format_2(
-            {**attributes, _DIMENSIONS: names}, old.dtype, old.fill_value
-        )
-        if declared.fill_value is None and old.fill_value is not None:
-            if not stored.path and stored.variable is None:  # xarray opens no lone array, so keep what it has
-                declared = declared._replace(fill_value=old.fill_value)
-            elif old.fill_value and stored.count and stored_boxes(stored) is not None:
-                warning = (
-                    f"xarray will mask its fill value, {old.fill_value!s}, as it is too sparse to do without"
-                )
-                declared = declared._replace(fill_value=old.fill_value, warnings=(warning,))
-    strict, changes = as_strict_json(declared.attributes)
-    options |= {"attributes": strict, "fill_value": declared.fill_value}
-    return options, [*warnings, *declared.warnings, *changes]
+    elif (
+        zarr_format != old_format
+        and len(names) == old.ndim
+        and (names or for_xarray or labels.has_names_attribute)
+    ):
+        labels = _with_needed_fill_value(labels.for_xarray(zarr_format, names), stored)
+    strict, changes = as_strict_json(labels.attributes)
+    options |= {
+        "attributes": strict,
+        "fill_value": labels.fill_value,
+        "dimension_names": labels.dimension_names,
+    }
+    return options, [*warnings, *labels.warnings, *changes]
+
+
+def _with_needed_fill_value(labels: Labels, stored: StoredArray) -> Labels:
+    """Format 2 drops a fill value that masked nothing. Keep it where that would do more harm than good."""
+    fill_value = stored.array.fill_value
+    if labels.zarr_format == 3 or labels.fill_value is not None or fill_value is None:
+        return labels
+    if not stored.path and stored.variable is None:  # xarray opens no lone array
+        return replace(labels, fill_value=fill_value)
+    if fill_value and stored.count and stored_boxes(stored) is not None:
+        warning = f"xarray will mask its fill value, {fill_value!s}, as it is too sparse to do without"
+        return replace(labels, fill_value=fill_value, warnings=(warning,))
+    return labels

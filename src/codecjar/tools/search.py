@@ -11,13 +11,13 @@ import zarr.codecs
 from codecjar.codecs.base import Codec
 from codecjar.codecs.checksums import CRC32C
 from codecjar.codecs.flavours import by_role
-from codecjar.codecs.formats import for_format_2, for_format_3
 from codecjar.codecs.judge import judge
 from codecjar.codecs.missing_values import MissingValues
 from codecjar.codecs.plan import NEW_DATA, Scope
 from codecjar.codecs.traits import Goal
 from codecjar.codecs.values import distance
 from codecjar.errors import CodecError
+from codecjar.metadata.formats import for_format_2, for_format_3
 from codecjar.pipeline.binding import bind
 from codecjar.pipeline.value import Pipeline
 from codecjar.spec import Array, ArraySpec

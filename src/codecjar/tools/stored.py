@@ -19,6 +19,7 @@ from codecjar.engine.layout import Layout
 from codecjar.errors import CodecError, CorruptDataError, MissingDependencyError
 from codecjar.handles.array import adopt
 from codecjar.handles.async_array import AsyncHandle
+from codecjar.metadata.documents import codec_names, for_zarr, is_well_formed, reading_error, require_codec
 from codecjar.metadata.parsing import with_codec_objects
 from codecjar.sources.opening import variable_of
 from codecjar.sources.variables import Variable
@@ -28,7 +29,6 @@ from codecjar.stores.computed import ComputedStore
 from codecjar.stores.place import Place, join
 from codecjar.tools.cf_encoding import CFEncoding
 from codecjar.tools.conventions import attributes_of, dimensions_of
-from codecjar.tools.documents import codec_names, for_zarr, is_well_formed, reading_error, require_codec
 from codecjar.tools.nodes import Node
 
 _WORTH_LISTING = 100_000

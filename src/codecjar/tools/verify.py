@@ -17,6 +17,7 @@ from codecjar.codecs.plan import Scope
 from codecjar.engine.grid import every_cell
 from codecjar.engine.layout import Layout
 from codecjar.errors import ConfigError, CorruptDataError, MissingDependencyError
+from codecjar.metadata.documents import reading_error
 from codecjar.pipeline.chain import Chain
 from codecjar.pipeline.shard import ABSENT, Shard
 from codecjar.pipeline.steps import Transpose
@@ -24,7 +25,6 @@ from codecjar.sources.opening import opened, storage_of
 from codecjar.spec import BytesLike
 from codecjar.stores.place import Place
 from codecjar.tools.consistency import conflicting_dimensions, stale_consolidated_metadata
-from codecjar.tools.documents import reading_error
 from codecjar.tools.inventory import MOST_NAMED, stray_in_array, stray_in_group
 from codecjar.tools.nodes import Node, walk
 from codecjar.tools.report import Progress, Report

@@ -1,21 +1,16 @@
-"""Other libraries' codecs in `convert`: in the other format, and among many arrays."""
+"""Third-party codecs in either format, where each is looked up by its own name."""
 
 import inspect
 from collections.abc import Sequence
 from typing import Any
 
 import numcodecs
-import numpy as np
 from zarr.registry import get_codec_class
 
 from codecjar.codecs.base import Codec
 from codecjar.codecs.flavours import as_codec, is_interchangeable, is_numcodec
 from codecjar.errors import ConfigError, MissingDependencyError
-from codecjar.handles.opening import create_array
-from codecjar.spec import ArraySpec
-from codecjar.tools.documents import require_codec
-
-_LARGEST_TRIAL = 64
+from codecjar.metadata.documents import require_codec
 
 
 def is_foreign(codec: Any) -> bool:
@@ -60,20 +55,6 @@ def _is_ours(codec: Any) -> bool:
 def _registered(codec: Any, name: str, zarr_format: int) -> Any:
     require_codec(name, zarr_format)
     return codec
-
-
-def takes(arguments: dict[str, Any], spec: ArraySpec, zarr_format: Any) -> bool:
-    """Say whether codecs can store such a chunk. Another library's declares nothing, so this tries."""
-    shape = tuple(min(length, _LARGEST_TRIAL) for length in spec.shape)
-    try:
-        trial = create_array(
-            {}, shape=shape, chunks=shape, dtype=spec.dtype, zarr_format=zarr_format, **arguments
-        )
-        trial[...] = np.ones(shape, spec.dtype)
-        trial[...]
-    except Exception:
-        return False
-    return True
 
 
 def any_foreign(codecs: Sequence[Any]) -> bool:

@@ -8,7 +8,9 @@ from typing import Any
 from codecjar import _zarr_compat as compat
 from codecjar.codecs import registry
 from codecjar.errors import CodecError, ConfigError, MissingDependencyError
-from codecjar.sources.virtual import PROBLEM
+
+PROBLEM = "codecjar_cannot_read"
+"""The field of a node's metadata that says why it cannot be read: the fields of an `Unreadable`."""
 
 _COMMON = {"zarr_format", "node_type", "attributes"}
 _OF_ARRAYS = {"shape", "data_type", "chunk_grid", "chunk_key_encoding", "fill_value", "codecs"}

@@ -1,0 +1,95 @@
+"""Codecs as zarr's arguments `filters`, `serializer` and `compressors`, in each format."""
+
+from typing import Any
+
+import zarr.abc.codec
+from zarr.codecs import BytesCodec, ShardingCodec, TransposeCodec
+
+from codecjar import _zarr_compat as compat
+from codecjar.codecs.flavours import AnyCodec, as_codec, by_role, is_numcodec, listed
+from codecjar.errors import ConfigError
+from codecjar.metadata.formats import depends_on_chunks, for_format_2, for_format_3
+from codecjar.metadata.parsing import validated
+from codecjar.metadata.third_party import any_foreign, in_format, is_foreign
+from codecjar.spec import ArraySpec
+
+
+def in_parts(codecs: Any) -> dict[str, Any]:
+    """Turn `codecs` into zarr's arguments. Only format 2 needs to be told which is the compressor."""
+    if not isinstance(codecs, AnyCodec):
+        codecs = getattr(codecs, "pipeline", codecs)  # a `Suggestion`
+    codecs = listed(codecs)
+    if all(map(_works_on_bytes, codecs)):
+        return {"compressors": codecs}
+    if _works_on_bytes(codecs[-1]):
+        return {"filters": codecs[:-1], "compressors": codecs[-1:]}
+    return {"filters": codecs, "compressors": None}
+
+
+def _works_on_bytes(codec: Any) -> bool:
+    if is_numcodec(codec) and is_foreign(
+        codec
+    ):  # it has no role, and format 2 can store it as the compressor
+        return True
+    try:
+        return isinstance(as_codec(codec), zarr.abc.codec.BytesBytesCodec)
+    except ConfigError:  # likewise one that only numcodecs has. What is no codec is refused later
+        return True
+
+
+def for_new_array(model: Any, given: dict[str, Any]) -> dict[str, Any]:
+    """Validate and complete the arguments that were given. `model` is such an array with zarr's defaults."""
+    try:
+        shape = model.chunks
+    except NotImplementedError:  # a rectilinear grid: each size is checked when it is first written
+        shape = (0,) * model.ndim
+    spec = ArraySpec(shape, model.dtype, model.fill_value)
+    compressors = listed(given.get("compressors", model.compressors))
+    codecs = [*listed(given.get("filters")), *listed(given.get("serializer")), *compressors]
+    if model.metadata.zarr_format == 2:
+        if spec.dtype.hasobject and "filters" not in given and "serializer" not in given:
+            codecs = [*model.filters, *codecs]
+        stored = for_format_2(codecs, spec)
+        return _in_format_2(stored, len(stored) - bool(compressors)) | {"serializer": "auto"}
+    in_shard = isinstance(model.metadata.codecs[0], ShardingCodec)
+    resolved = for_format_3(codecs, spec, sets_byte_order=compat.evolve_sees_filters(), in_shard=in_shard)
+    filters, serializer, compressors = by_role(validated(resolved, spec.dtype))
+    if serializer is None:
+        serializer = BytesCodec(endian="little") if filters and not spec.dtype.hasobject else model.serializer
+    return {"filters": filters, "serializer": serializer, "compressors": compressors}
+
+
+def for_copy(old: Any, zarr_format: int, chunks: tuple[int, ...]) -> dict[str, Any]:
+    """Express an array's codecs in a format, so that its chunks' bytes stay the same wherever they can."""
+    spec = ArraySpec(chunks, old.dtype)  # with no fill value: the store has lived with its own so far
+    reverse = TransposeCodec(order=tuple(range(old.ndim))[::-1])
+    if zarr_format == old.metadata.zarr_format == 2 and chunks != old.chunks:
+        stored = [*old.filters, *old.compressors]
+        if any(map(depends_on_chunks, stored)):
+            return _in_format_2(for_format_2(stored, spec, keeps_chunks=True), len(old.filters))
+    if zarr_format == old.metadata.zarr_format:
+        kept = {"filters": old.filters or None, "compressors": old.compressors or None}
+        return kept | ({"serializer": old.serializer} if zarr_format == 3 else {})
+    if zarr_format == 2:
+        codecs = [
+            codec
+            for codec in (*old.filters, old.serializer, *old.compressors)
+            if type(codec) is not BytesCodec
+        ]
+        order = "F" if codecs[:1] == [reverse] else "C"
+        codecs = [in_format(codec, 2) if is_foreign(codec) else codec for codec in codecs]
+        stored = for_format_2(codecs[order == "F" :], spec, keeps_chunks=True)
+        has_compressor = bool(old.compressors or any_foreign(codecs[-1:]))
+        return _in_format_2(stored, len(stored) - has_compressor) | {"order": order}
+    codecs = [in_format(codec, 3) for codec in (*old.filters, *old.compressors) if is_numcodec(codec)]
+    codecs = for_format_3(codecs, spec, sets_byte_order=compat.evolve_sees_filters(), keeps_chunks=True)
+    filters, serializer, compressors = by_role(validated(codecs, None))
+    serializer = serializer or BytesCodec(
+        endian="big" if old.dtype.byteorder == ">" and not filters else "little"
+    )
+    filters = [reverse, *filters] if old.order == "F" and old.ndim > 1 else filters
+    return {"filters": filters, "serializer": serializer, "compressors": compressors}
+
+
+def _in_format_2(stored: list[Any], filter_count: int) -> dict[str, Any]:
+    return {"filters": stored[:filter_count] or None, "compressors": stored[filter_count:] or None}
