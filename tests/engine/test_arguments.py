@@ -98,4 +98,4 @@ def test_create_array_has_zarrs_arguments_and_defaults():
 @pytest.mark.parametrize("name", ["open_array", "open_group"])
 def test_opening_declares_zarrs_arguments(name):
     ours = {*inspect.signature(getattr(cj, name)).parameters, *OpenGroupOptions.__annotations__}
-    assert set(inspect.signature(getattr(zarr, name)).parameters) - ours <= {"kwargs", "zarr_version"}
+    assert set(inspect.signature(getattr(zarr, name)).parameters) - ours <= {"kwargs"}

@@ -12,6 +12,7 @@ import zarr
 import zarr.buffer
 from packaging.version import Version
 from zarr.core.array_spec import ArraySpec
+from zarr.core.group import GroupMetadata
 from zarr.core.sync import sync
 
 import codecjar as cj
@@ -132,11 +133,44 @@ def test_a_sharded_array_of_zarrs_registers_only_its_own_names_while_it_is_unpic
     np.testing.assert_array_equal(copy[...], data)
 
 
-def test_a_codec_from_an_existing_array_is_validated_for_another_dtype():
-    array = cj.create_array({}, shape=4, dtype="f4", codecs=[cj.BitRound(3)])
+@pytest.mark.parametrize("shards", [None, (4, 4)])
+@pytest.mark.parametrize(
+    ("filters", "change"),
+    [
+        ([cj.BitRound(3)], {"dtype": "i4"}),
+        ([cj.FixedScaleOffset(0, 2, "f4", "u1")], {"fill_value": np.nan}),
+        ([cj.AxisDelta(1)], {"shape": 4}),
+    ],
+)
+def test_codecs_from_an_existing_array_are_validated_for_another(filters, change, shards):
+    usual = {"shape": (4, 4), "dtype": "f4"}
+    array = cj.create_array({}, **usual, chunks=(2, 2), shards=shards, codecs=filters)
     for existing in array, pickle.loads(pickle.dumps(array)):
-        with pytest.raises(cj.ConfigError, match="BitRound needs float"):
-            zarr.create_array({}, shape=4, dtype="i4", filters=existing.filters)[:] = 1
+        outcomes = []
+        for codecs in existing.filters, pickle.loads(pickle.dumps(existing.filters)):
+            try:
+                outcomes.append(zarr.create_array({}, **usual | change, filters=codecs).shape)
+            except cj.ConfigError as error:
+                outcomes.append(str(error))
+        assert outcomes[0] == outcomes[1]  # a pickle keeps only the fields
+        assert isinstance(outcomes[0], str) or Version(zarr.__version__) < Version("3.5")
+
+
+def test_open_group_refuses_a_misspelt_argument(tmp_path):
+    zarr.open_group(tmp_path)
+    with pytest.raises(TypeError, match="moed"):
+        cj.open_group(tmp_path, moed="r")
+
+
+@pytest.mark.filterwarnings("ignore:Consolidated metadata")
+def test_a_hierarchy_is_created_beside_codecs_that_zarr_lacks(tmp_path):
+    cj.open_group(tmp_path).create_array("a", shape=8, dtype="i4", codecs=cj.Reshape([-1]))
+    with cj.enable():
+        zarr.consolidate_metadata(tmp_path)
+    group = cj.open_group(tmp_path)
+    assert list(dict(group.create_hierarchy({"new": GroupMetadata()}))) == ["new"]
+    with pytest.raises(zarr.errors.ContainsArrayError):
+        dict(group.create_hierarchy({"a": GroupMetadata()}))
 
 
 def test_what_runs_while_an_array_is_opened_is_still_validated():

@@ -49,9 +49,9 @@ try:
         array_document,
         array_metadata,
         consolidated_members,
-        dtype_in,
         group_metadata,
         known_config,
+        spec_in,
     )
     from codecjar._zarr_compat.notices import ignoring, quiet_data_types, quiet_wrappers
     from codecjar._zarr_compat.registries import (
@@ -107,7 +107,6 @@ __all__ = [
     "chunk_spec",
     "codec_metadata",
     "consolidated_members",
-    "dtype_in",
     "ensure_open",
     "enum_text",
     "evolve_sees_filters",
@@ -136,6 +135,7 @@ __all__ = [
     "refusing_transposes",
     "regular_chunk_shape",
     "shard_write_order",
+    "spec_in",
     "stored_chunk_shape",
     "stored_codecs",
     "sync",

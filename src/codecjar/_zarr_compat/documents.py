@@ -16,6 +16,7 @@ from zarr.core.group import ConsolidatedMetadata, GroupMetadata
 from zarr.core.metadata import ArrayV2Metadata, ArrayV3Metadata
 
 from codecjar._zarr_compat.notices import quiet_data_types, quiet_wrappers
+from codecjar.spec import ArraySpec
 
 
 def array_document(metadata: Any) -> dict[str, Any]:
@@ -51,11 +52,13 @@ def array_metadata(document: dict[str, Any], *, big_endian: bool = False) -> Any
             )
 
 
-def dtype_in(document: dict[str, Any]) -> np.dtype[Any] | None:
-    """Return the dtype in an array's metadata of format 3, or `None` if this zarr cannot parse it."""
+def spec_in(document: dict[str, Any]) -> ArraySpec | None:
+    """Return the spec of an array from its metadata of format 3, or `None` if this zarr cannot parse that."""
     try:
-        return get_data_type_from_json(document["data_type"], zarr_format=3).to_native_dtype()
-    except (KeyError, TypeError, ValueError):
+        dtype = get_data_type_from_json(document["data_type"], zarr_format=3)
+        fill_value = dtype.from_json_scalar(document["fill_value"], zarr_format=3)
+        return ArraySpec(document["shape"], dtype.to_native_dtype(), fill_value)
+    except (KeyError, TypeError, ValueError, ArithmeticError):
         return None
 
 

@@ -76,9 +76,6 @@ class Codec:
     def _with_validation(self, validation: Validation | None) -> Self:
         return self if validation == self._validation else self._equal_codec_with(_validation=validation)
 
-    def _is_validated_for(self, spec: ArraySpec) -> bool:
-        return self._validation is not None and self._validation.covers(spec.dtype)
-
     def _equal_codec_with(self, **attributes: Any) -> Self:
         """Return a copy with other values for attributes that aren't fields, and so don't affect equality."""
         twin = copy.copy(self)

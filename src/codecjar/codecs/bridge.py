@@ -37,7 +37,7 @@ class ZarrCodec(Codec):
     def evolve_from_array_spec(self, array_spec: ZarrSpec) -> Self:
         source = self._source(array_spec)
         codec = self.resolve(source.stream or source.spec).for_format_3()
-        if self._is_validated_for(source.spec):
+        if self._validation is not None and self._validation.covers(source.array):
             codec = codec._with_validation(self._validation)
         else:
             codec = codec._with_validation(None)
@@ -56,7 +56,8 @@ class ZarrCodec(Codec):
         if not isinstance(self, zarr.abc.codec.BytesBytesCodec) or chunk_shape is None or self._validation:
             return
         # A shard keeps its codecs as they were given if evolving left them equal, and so without the note.
-        source = vars(self).get("_reached_by") or Flow(ArraySpec(shape, native), ArraySpec(shape, native))
+        array = ArraySpec(shape, native)
+        source = vars(self).get("_reached_by") or Flow(array, array, stream=array)
         if source.stream is None or source.stream.dtype.hasobject:
             return
         if (source.spec.shape, source.spec.dtype) == (shape, native) and len(shape) == len(chunk_shape):
@@ -133,7 +134,7 @@ class ZarrCodec(Codec):
         # The checks of creation again: older zarr ran them without knowing the true input.
         plan = self._plan(chunk_spec)
         scope = NEW_DATA if plan.source.after_stranger else NEW_DATA | Scope.FORMAT_3
-        plan.require(Scope.ENCODING if self._is_validated_for(plan.source.spec) else scope)
+        plan.require(Scope.ENCODING if self._validation else scope)
         stage = self._stage(plan, chunk_spec)
         data, spec = _from_zarr(chunk_data, stage.source.spec), stage.source.spec
         try:

@@ -19,6 +19,7 @@ class Flow:
     """What reaches a codec.
 
     Attributes:
+        array: What reached the first codec.
         spec: The array at this point or, once it is bytes, the array that they were made from.
         stream: The bytes, once there are any: as `spec` while they are its elements, else as single bytes.
         bound: The most bytes that there can be, if anything bounds them.
@@ -35,6 +36,7 @@ class Flow:
         zarr_fill: The fill value that zarr's own codecs pass on, which absent chunks of a shard hold.
     """
 
+    array: ArraySpec
     spec: ArraySpec
     stream: ArraySpec | None = None
     bound: int | None = None
@@ -56,6 +58,7 @@ class Flow:
         kept = () if (fill := special_fill(spec)) is None else (fill,)
         missing = missing or MissingValues()
         return cls(
+            spec,
             spec,
             size_known=spec.size > 0,
             kept=kept,

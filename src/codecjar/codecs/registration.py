@@ -1,7 +1,7 @@
 """Registering our codecs with zarr for a while, where it is zarr that parses their stored names.
 
-That is so under `enable`, and when a sharded array of zarr's own is unpickled. Nothing else changes the
-registries of zarr or numcodecs.
+That is so under `enable`, when a sharded array of zarr's own is unpickled, and in a group's
+`create_hierarchy`. Nothing else changes the registries of zarr or numcodecs.
 """
 
 import copy

@@ -85,13 +85,19 @@ class Validation:
     """What a codec carries once its array exists, or has passed our checks. zarr's calls then refuse nothing.
 
     Attributes:
-        dtype: What reaches the codec there, if that is known. For another dtype it is validated afresh.
+        array: That array, or `None` if the codec could not recognise it from what zarr shows. In an array
+            with another dtype, fill value or number of dimensions, the codec is validated afresh.
     """
 
-    dtype: np.dtype[Any] | None = None
+    array: ArraySpec | None = None
 
-    def covers(self, dtype: np.dtype[Any]) -> bool:
-        return self.dtype is None or little_endian(self.dtype) == little_endian(dtype)
+    def covers(self, array: ArraySpec) -> bool:
+        return self.array is None or _without_lengths(self.array) == _without_lengths(array)
+
+
+def _without_lengths(array: ArraySpec) -> ArraySpec:
+    """zarr shows a codec the array's shape at one time, and a chunk's at another."""
+    return ArraySpec((0,) * len(array.shape), little_endian(array.dtype), array.fill_value)
 
 
 @dataclass(frozen=True)

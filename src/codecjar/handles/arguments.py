@@ -50,9 +50,10 @@ class OpenArrayOptions(TypedDict, total=False):
 
 
 class OpenGroupOptions(TypedDict, total=False):
-    """The arguments that `zarr.open_group` still accepts from zarr 2, and ignores."""
+    """The arguments that `zarr.open_group` still accepts from zarr 2."""
 
     cache_attrs: bool | None
     chunk_store: Any
     meta_array: Any
     synchronizer: Any
+    zarr_version: Literal[2, 3] | None

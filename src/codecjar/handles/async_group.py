@@ -2,12 +2,14 @@
 
 import asyncio
 import json
+from collections.abc import AsyncIterator
 from typing import Any
 
 import zarr
 from zarr.storage import StorePath
 
 from codecjar import _zarr_compat as compat
+from codecjar.codecs import registration
 from codecjar.metadata.parsing import with_codec_objects
 
 
@@ -32,6 +34,15 @@ class AsyncGroup(zarr.AsyncGroup):
             return await super().getitem(key)  # zarr says what is wrong with it
         with compat.quiet_wrappers():
             return zarr.AsyncArray(with_codec_objects(document), path)  # type: ignore[call-overload]
+
+    async def create_hierarchy(self, nodes: Any, *, overwrite: bool = False) -> AsyncIterator[Any]:
+        """zarr parses the nodes that are in the way by itself, so it must find our names meanwhile."""
+        names = registration.Registration(registration.all_stored_names())
+        try:
+            async for item in super().create_hierarchy(nodes, overwrite=overwrite):
+                yield item
+        finally:
+            names.end()
 
 
 async def _read_document(path: StorePath, zarr_format: int) -> dict[str, Any] | None:

@@ -7,6 +7,7 @@ from typing import Any, Literal, Unpack
 
 import numpy as np
 import zarr
+from zarr.errors import GroupNotFoundError
 from zarr.storage import FsspecStore, StorePath
 
 from codecjar import _zarr_compat as compat
@@ -29,8 +30,6 @@ from codecjar.handles.creation import create
 from codecjar.handles.group import GroupHandle, _restore_group
 from codecjar.stores.listing_cache import without_cached_listings
 from codecjar.stores.place import is_url
-
-_OPENS_EXISTING = None, "r", "r+", "a"
 
 
 def create_array(
@@ -138,13 +137,13 @@ def open_array(
         with without_cached_listings(_store_behind(store, storage_options)), compat.quiet_wrappers():
             zarr_format = compat.format_to_open(store, zarr_format)
             place = _place(store, path, mode, storage_options)
-            if mode in _OPENS_EXISTING:
+            if mode != "w":
                 with suppress(FileNotFoundError):
                     return adopt(compat.sync(AsyncHandle.open(place, zarr_format)), config, cache=cache)
             # zarr creates the array, or says that there is none.
             options = _given(mode=mode, zarr_format=zarr_format, config=config) | dict(creation)
             return adopt(zarr.open_array(place, **options), cache=cache)
-    if options or mode not in _OPENS_EXISTING:
+    if options or mode not in (None, "r", "r+", "a"):
         raise TypeError(
             f"an open array takes only config= and mode='r', 'r+' or 'a', not {options or mode!r}"
         )
@@ -175,14 +174,14 @@ def _for_mode(place: StorePath, mode: str | None) -> StorePath:
 def open_group(
     store: StoreLike | zarr.Group | None = None,
     *,
-    mode: Mode | None = None,
+    mode: Mode = "a",
     path: str | None = None,
     zarr_format: Literal[2, 3] | None = None,
     attributes: dict[str, Any] | None = None,
     use_consolidated: bool | str | None = None,
     storage_options: dict[str, Any] | None = None,
     cache_bytes: int = 0,
-    **ignored: Unpack[OpenGroupOptions],
+    **obsolete: Unpack[OpenGroupOptions],
 ) -> GroupHandle:
     """Open a group whose arrays are on our engine, at any depth. Takes the arguments of `zarr.open_group`.
 
@@ -190,20 +189,22 @@ def open_group(
     """
     cache = _new_cache(cache_bytes)
     options = _given(zarr_format=zarr_format, attributes=attributes, use_consolidated=use_consolidated)
-    options.update(ignored)
     if isinstance(store, zarr.Group):
-        if not (options or mode or path):
+        if mode == "a" and not (options or path or obsolete):
             return GroupHandle(compat.async_group_of(store), cache)
         store = _for_mode(store.store_path, mode)
+    if obsolete:  # zarr warns of those that it ignores, and refuses the others
+        zarr.open_group({}, **_given(**obsolete))
     with without_cached_listings(_store_behind(store, storage_options)):
-        options["zarr_format"] = compat.format_to_open(store, zarr_format)
-        place = _place(store, path, mode or "a", storage_options)
-        if mode in _OPENS_EXISTING:
+        zarr_format = compat.format_to_open(store, zarr_format or obsolete.get("zarr_version"))
+        place = _place(store, path, mode, storage_options)
+        if mode in ("r", "r+", "a"):
             with suppress(FileNotFoundError):
-                opening = AsyncGroup.open(place, options["zarr_format"], use_consolidated)
-                return GroupHandle(compat.sync(opening), cache)
-        # zarr creates the group, or says that there is none.
-        return GroupHandle(compat.async_group_of(zarr.open_group(place, mode=mode or "a", **options)), cache)
+                return GroupHandle(compat.sync(AsyncGroup.open(place, zarr_format, use_consolidated)), cache)
+        if mode not in ("a", "w", "w-"):
+            raise GroupNotFoundError(f"No group found in store {store!r} at path {place.path!r}")
+        created = zarr.open_group(place, mode=mode, zarr_format=zarr_format, attributes=attributes)
+        return GroupHandle(compat.async_group_of(created), cache)
 
 
 def _restore(state: dict[str, Any], blocking: bool) -> Any:

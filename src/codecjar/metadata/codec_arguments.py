@@ -53,7 +53,7 @@ def for_new_array(model: Any, given: dict[str, Any]) -> dict[str, Any]:
         return _in_format_2(stored, len(stored) - bool(compressors)) | {"serializer": "auto"}
     in_shard = isinstance(model.metadata.codecs[0], ShardingCodec)
     resolved = for_format_3(codecs, spec, sets_byte_order=compat.evolve_sees_filters(), in_shard=in_shard)
-    filters, serializer, compressors = by_role(validated(resolved, spec.dtype))
+    filters, serializer, compressors = by_role(validated(resolved, spec))
     if serializer is None:
         serializer = BytesCodec(endian="little") if filters and not spec.dtype.hasobject else model.serializer
     return {"filters": filters, "serializer": serializer, "compressors": compressors}

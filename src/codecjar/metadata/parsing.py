@@ -9,9 +9,8 @@ from dataclasses import replace
 from typing import Any
 
 import numcodecs
-import numpy as np
 import zarr.abc.codec
-from zarr.codecs import ShardingCodec
+from zarr.codecs import ShardingCodec, TransposeCodec
 
 from codecjar import _zarr_compat as compat
 from codecjar.codecs import registry
@@ -19,6 +18,7 @@ from codecjar.codecs.base import Codec
 from codecjar.codecs.registration import lacks_numcodec, needs_our_class
 from codecjar.codecs.stand_in import StandIn
 from codecjar.codecs.traits import Validation
+from codecjar.spec import ArraySpec
 
 
 def with_codec_objects(document: dict[str, Any]) -> dict[str, Any]:
@@ -37,8 +37,7 @@ def with_codec_objects(document: dict[str, Any]) -> dict[str, Any]:
         if "compressor" in document:
             result["compressor"] = _format_2_codec(document["compressor"])
     elif isinstance(document.get("codecs"), list | tuple):
-        codecs = list(map(_format_3_codec, document["codecs"]))
-        result["codecs"] = validated(codecs, compat.dtype_in(document))
+        result["codecs"] = _format_3_codecs(document["codecs"], compat.spec_in(document))
     return result
 
 
@@ -52,35 +51,52 @@ def _format_2_codec(stored: Any) -> Any:
     return stored
 
 
-def _format_3_codec(stored: Any) -> Any:
-    if not isinstance(stored, dict) or not isinstance(name := stored.get("name"), str):
-        return stored
-    config = stored.get("configuration")
-    if name == "sharding_indexed" and isinstance(config, dict):
-        inner = config.get("codecs")
-        if isinstance(inner, list | tuple):
-            codecs = validated(map(_format_3_codec, inner), None)
-            return stored | {"configuration": config | {"codecs": codecs}}
+def _format_3_codecs(codecs: Iterable[Any], array: ArraySpec | None) -> list[Any]:
+    result = []
+    for codec in codecs:
+        if isinstance(codec, dict) and isinstance(codec.get("name"), str):
+            codec = _format_3_codec(codec, array)
+        result += validated([codec], array)
+        if _may_change_the_spec(codec):
+            array = None
+    return result
+
+
+def _format_3_codec(stored: dict[str, Any], array: ArraySpec | None) -> Any:
+    name, config = stored["name"], stored.get("configuration")
+    if (
+        name == "sharding_indexed"
+        and isinstance(config, dict)
+        and isinstance(config.get("codecs"), list | tuple)
+    ):
+        return stored | {"configuration": config | {"codecs": _format_3_codecs(config["codecs"], array)}}
     cls = registry.by_format_3_name(name)
     return cls.from_dict(stored) if cls is not None and needs_our_class(cls, name) else stored
 
 
-def validated(codecs: Iterable[Any], dtype: np.dtype[Any] | None) -> list[Any]:
+def validated(codecs: Iterable[Any], array: ArraySpec | None) -> list[Any]:
     """Return an array's codecs, with ours marked so that zarr's calls to them refuse nothing.
 
     That is for an array that exists, or one that has passed our own checks, which know more than zarr shows
-    a codec. `dtype` is the array's, if it is known.
+    a codec.
     """
     result = []
     for codec in codecs:
         if isinstance(codec, Codec):
-            codec = codec._with_validation(Validation(dtype))
-        elif isinstance(codec, ShardingCodec) and has_unvalidated_codecs(codec.codecs):
-            codec = compat.with_inner_codecs(codec, validated(codec.codecs, dtype))
-        if not isinstance(codec, zarr.abc.codec.ArrayBytesCodec | zarr.abc.codec.BytesBytesCodec):
-            dtype = None  # after a filter, zarr's versions differ in which dtype they show
+            codec = codec._with_validation(Validation(array))
+        elif isinstance(codec, ShardingCodec):
+            codec = compat.with_inner_codecs(codec, validated(codec.codecs, array))
         result.append(codec)
+        if _may_change_the_spec(codec):
+            array = None
     return result
+
+
+def _may_change_the_spec(codec: Any) -> bool:
+    """Say whether it may be a third-party filter, which hides the array's own spec from the next codec."""
+    if isinstance(codec, dict):
+        return codec.get("name") not in ("bytes", "transpose")
+    return isinstance(codec, zarr.abc.codec.ArrayArrayCodec) and not isinstance(codec, Codec | TransposeCodec)
 
 
 def has_unvalidated_codecs(codecs: Iterable[Any]) -> bool:
@@ -97,5 +113,6 @@ def of_existing_array(metadata: Any) -> Any:
     if isinstance(metadata, dict):
         return with_codec_objects(metadata)
     if metadata.zarr_format == 3 and has_unvalidated_codecs(metadata.codecs):
-        return replace(metadata, codecs=validated(metadata.codecs, metadata.dtype.to_native_dtype()))
+        array = compat.from_zarr_spec(compat.chunk_spec(metadata, None, metadata.shape))
+        return replace(metadata, codecs=validated(metadata.codecs, array))
     return metadata
