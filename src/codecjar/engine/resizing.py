@@ -67,7 +67,7 @@ class Resizing:
         if uncleared:
             warnings.warn(
                 f"the cells beyond the new shape stay in {len(uncleared)} of the chunks or shards, and will "
-                f"show if the array grows again, unless resize refuses that: {uncleared[0]}",
+                f"show if the array grows again: {uncleared[0]}",
                 RuntimeWarning,
                 stacklevel=1,
             )
