@@ -171,7 +171,7 @@ def in_parallel(function: Callable[[T], Any], items: Iterable[T]) -> None:
             function(item)
         return
     job = _Job(parent, function, itertools.chain(head, remaining))
-    surely(partial(_work, job, helpers=thread_count() - 1), partial(_finish, job, _in_job.get()))
+    surely(partial(_work, job, is_owner=True), partial(_finish, job, _in_job.get()))
     if job.error is not None:
         raise job.error
 
@@ -182,12 +182,13 @@ def check_running() -> None:
         raise Stopped
 
 
-def _announce(job: _Job, helpers: int) -> None:
+def _announce(job: _Job) -> None:
     if (ancestor := job.parent) is not None:
         ancestor.children.add(job)
     while ancestor is not None:
         ancestor.news.put(None)
         ancestor = ancestor.parent
+    helpers = thread_count() - 1
     _pool.grow(helpers + _thread.in_pool)
     for _ in range(helpers):
         _pool.work.put(partial(_help, job))
@@ -210,11 +211,10 @@ def _help(job: _Job) -> None:
     surely(join, leave)
 
 
-def _work(job: _Job, *, helpers: int | None = None) -> None:
-    """The job's owner says how many `helpers` to ask for."""
+def _work(job: _Job, *, is_owner: bool = False) -> None:
     try:
-        if helpers is not None:
-            _announce(job, helpers)
+        if is_owner:
+            _announce(job)
         _thread.job = job
         _in_job.set(True)
         while _do_one(job):
