@@ -25,6 +25,7 @@ FILLS = {
     "U2": ["", "7"],
     "T": ["", "7"],
 }
+MISSING = 9
 
 
 @st.composite
@@ -41,6 +42,8 @@ def layouts(draw):
         "chunks": chunks,
         "fill_value": draw(st.sampled_from(FILLS[dtype])),
     }
+    if np.dtype(dtype).kind in "iuf":
+        options["attributes"] = {"missing_value": MISSING}
     options["config"] = {"write_empty_chunks": draw(st.booleans()), "order": draw(st.sampled_from("CF"))}
     kind = draw(
         st.sampled_from(["plain", "format 2", "sharded", "nested", "wrapped shard"][: 5 if ndim else 2])
@@ -117,8 +120,10 @@ def test_reads_and_writes_match_numpy_and_stock_zarr(way, store_kind, options, d
             indexer, selection, plain = data.draw(selections(model.shape))
             shape = () if data.draw(st.booleans()) else np.shape(model[plain])
             values = np.asarray(np.random.default_rng(step).choice([0, 7, 3], shape)).astype(model.dtype)
+            if shape and "attributes" in options and data.draw(st.booleans()):
+                values = np.ma.masked_equal(values, 3)
             (getattr(ours, indexer) if indexer else ours)[selection] = values
-            model[plain] = values[()]
+            model[plain] = np.ma.filled(values, MISSING)[()]
             indexer, selection, plain = data.draw(selections(model.shape))
             result = (getattr(ours, indexer) if indexer else ours)[selection]
             np.testing.assert_array_equal(result, model[plain])
