@@ -322,6 +322,22 @@ def test_a_variable_shorter_than_its_unlimited_dimension(dtype, tmp_path):
     assert zarr.open(target)["v"][...].tolist() == [[*row, *[fill] * 4] for row in values.tolist()]
 
 
+@pytest.mark.parametrize("chunks", [None, (3, 3)])
+def test_values_that_were_neither_written_nor_prefilled_become_zeros(chunks, tmp_path):
+    with netcdf_file(path := tmp_path / "a.nc", y=5, x=7) as file:
+        file.set_fill_off()
+        file.createVariable("never", "i4", ("y", "x"))
+        file.createVariable("scalar", "f8", ())
+        file.createVariable("partly", "i4", ("y", "x"), chunksizes=(2, 4))[2:4, :4] = 9
+        file.createVariable("whole", "i4", ("y", "x"), chunksizes=(2, 4))[:] = 42
+    report = convert_reporting(path, target := {}, **({"chunks": {"y": 3, "x": 3}} if chunks else {}))
+    assert sorted(text.partition(":")[0] for text in report.warnings) == ["never", "partly", "scalar"]
+    with h5py.File(path) as file:
+        for name in "never", "scalar", "partly", "whole":
+            np.testing.assert_array_equal(zarr.open(target)[name][...], file[name][...])
+    assert all(cj.compare(path, target).ok for _ in range(5))
+
+
 @pytest.mark.parametrize("format", ["NETCDF3_CLASSIC", "NETCDF3_64BIT_OFFSET", "NETCDF3_64BIT_DATA"])
 @pytest.mark.parametrize("record_variables", [0, 1, 2])
 def test_a_classic_file_is_whole_until_it_loses_a_byte_of_data(format, record_variables, tmp_path):

@@ -159,7 +159,7 @@ def _variable(path: str, dataset: Any, dimensions: Dimensions, notes: list[Note]
         attributes=attributes,
         dimensions=dimensions.names or None,
         fill_value=fill_value,
-        stored_corners=partial(_stored_corners, dataset) if can_list else None,
+        stored_corners=partial(objects.stored_corners, dataset) if can_list else None,
     )
 
 
@@ -168,13 +168,7 @@ def _fill_value(dataset: Any) -> Any:
     h5py, settings = library(H5PY, "hdf5"), dataset.id.get_create_plist()
     if dataset.dtype.kind not in "iuf" or settings.fill_value_defined() == h5py.h5d.FILL_VALUE_UNDEFINED:
         return None
-    return 0 if settings.get_fill_time() == h5py.h5d.FILL_TIME_NEVER else dataset.fillvalue
-
-
-def _stored_corners(dataset: Any) -> list[tuple[int, ...]]:
-    corners: list[tuple[int, ...]] = []
-    dataset.id.chunk_iter(lambda chunk: corners.append(chunk.chunk_offset))
-    return corners
+    return dataset.fillvalue if objects.is_prefilled(dataset) else 0
 
 
 def _reader(dataset: Any) -> tuple[np.dtype[Any], Callable[[Region], Array]]:

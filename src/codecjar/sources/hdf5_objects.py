@@ -112,6 +112,23 @@ def missing_filter(dataset: Any) -> int | None:
     return next((code for code in filters_of(dataset) if not h5py.h5z.filter_avail(code)), None)
 
 
+def is_prefilled(dataset: Any) -> bool:
+    """Say whether HDF5 gives a fill value for what was never written. If not, it leaves the memory as is."""
+    h5py, settings = library(H5PY, "hdf5"), dataset.id.get_create_plist()
+    has_fill_value = settings.fill_value_defined() != h5py.h5d.FILL_VALUE_UNDEFINED
+    return bool(has_fill_value and settings.get_fill_time() != h5py.h5d.FILL_TIME_NEVER)
+
+
+def stored_corners(dataset: Any) -> list[tuple[int, ...]]:
+    """Return where each written chunk starts. A dataset without chunks counts as one."""
+    if dataset.chunks is None:
+        is_written = dataset.is_virtual or dataset.external or dataset.id.get_storage_size()
+        return [(0,) * dataset.ndim] if is_written else []
+    corners: list[tuple[int, ...]] = []
+    dataset.id.chunk_iter(lambda chunk: corners.append(chunk.chunk_offset))
+    return corners
+
+
 def _absent_data(dataset: Any, above: tuple[tuple[str, str], ...]) -> str | None:
     """HDF5 gives fill values, without an error, for data that should be in another file and isn't."""
     remaining = dataset.size * dataset.id.get_type().get_size()

@@ -3,6 +3,7 @@
 netCDF4 reads the variables. It skips those of types that it doesn't know, so h5py lists a NetCDF-4 file too.
 """
 
+import math
 import os
 import posixpath
 from collections.abc import Iterator
@@ -13,6 +14,7 @@ import numpy as np
 
 from codecjar import _zarr_compat as compat
 from codecjar._libraries import library
+from codecjar.engine.grid import cells_touched
 from codecjar.errors import CorruptDataError, MissingDependencyError
 from codecjar.sources import classic_netcdf, hdf5
 from codecjar.sources import hdf5_objects as objects
@@ -28,6 +30,24 @@ _RENAMED = "_nc4_non_coord_"
 """netCDF puts this before the name of a variable that is named like a dimension, and isn't its coordinate."""
 
 
+class _Gaps(NamedTuple):
+    """The chunks of a variable that were neither written nor prefilled, given by those that were written."""
+
+    chunk_shape: tuple[int, ...]
+    written_corners: frozenset[tuple[int, ...]]
+
+    def clear(self, values: Array, region: Region) -> None:
+        """Put zeros there, as h5py does. netCDF returns whatever the memory held before."""
+        for position in cells_touched([range(at.start, at.stop) for at in region], self.chunk_shape):
+            corner = tuple(index * length for index, length in zip(position, self.chunk_shape, strict=True))
+            if corner not in self.written_corners:
+                axes = zip(corner, self.chunk_shape, region, strict=True)
+                part = [
+                    slice(max(start - at.start, 0), start + length - at.start) for start, length, at in axes
+                ]
+                values[tuple(part)] = np.zeros((), values.dtype)
+
+
 class _Dataset(NamedTuple):
     """What h5py knows about the dataset behind a NetCDF-4 variable."""
 
@@ -35,6 +55,7 @@ class _Dataset(NamedTuple):
     nbytes: int
     needs_plugin: bool
     problem: Unreadable | None
+    gaps: _Gaps | None
 
 
 class _Listing(NamedTuple):
@@ -99,11 +120,27 @@ def _list_with_h5py(path: str) -> _Listing | None:
                     continue
                 needs_plugin = not objects.filters_of(item).keys() <= _BUILT_IN_HDF5_FILTERS
                 problem = objects.find_problem(item, check_text="_Encoding" not in item.attrs)
+                gaps = None if problem else _find_gaps(item)
+                if gaps is not None:
+                    text = (
+                        "some of its values were never written and have no fill value, so they become zeros"
+                    )
+                    listing.notes.append(Note(name, text))
                 listing.datasets[name] = _Dataset(
-                    item.shape, item.id.get_storage_size(), needs_plugin, problem
+                    item.shape, item.id.get_storage_size(), needs_plugin, problem, gaps
                 )
             listing.attribute_names[name] = [key for key in item.attrs if key not in hidden]
     return listing
+
+
+def _find_gaps(dataset: Any) -> _Gaps | None:
+    if not dataset.size or dataset.dtype.hasobject or objects.is_prefilled(dataset):
+        return None
+    chunk_shape, corners = dataset.chunks or dataset.shape, frozenset(objects.stored_corners(dataset))
+    count = math.prod(
+        math.ceil(length / chunk) for length, chunk in zip(dataset.shape, chunk_shape, strict=True)
+    )
+    return _Gaps(chunk_shape, corners) if len(corners) < count else None
 
 
 def _check_size(path: str) -> None:
@@ -163,6 +200,12 @@ def _variable(path: str, variable: Any, listing: _Listing, file_path: str) -> Va
             values = np.asarray(variable[region or ...], object if is_text else None)
         return values.view(dtype) if dtype.names else values
 
+    def read_within_dataset(region: Region) -> Array:
+        values = read_from_netcdf(region)
+        if dataset is not None and dataset.gaps is not None:
+            dataset.gaps.clear(values, region)
+        return values
+
     written_shape = shape if dataset is None or dataset.shape is None else dataset.shape
 
     def read(region: Region) -> Array:
@@ -170,11 +213,11 @@ def _variable(path: str, variable: Any, listing: _Listing, file_path: str) -> Va
         # that passes its end. So read only what was written, and take the rest from its last element.
         written = tuple(slice(at.start, min(at.stop, n)) for at, n in zip(region, written_shape, strict=True))
         if written == region:
-            return read_from_netcdf(region)
+            return read_within_dataset(region)
         unwritten = read_from_netcdf(tuple(slice(length - 1, length) for length in shape))
         values = np.broadcast_to(unwritten, [at.stop - at.start for at in region]).copy()
         if all(at.start < at.stop for at in written):
-            values[tuple(slice(at.stop - at.start) for at in written)] = read_from_netcdf(written)
+            values[tuple(slice(at.stop - at.start) for at in written)] = read_within_dataset(written)
         return values
 
     filters = tuple(name for name in _FILTERS if (variable.filters() or {}).get(name))
