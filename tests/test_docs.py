@@ -7,8 +7,11 @@ import statistics
 
 import numpy as np
 import pytest
+import zarr
 
+import codecjar as cj
 from codecjar.codecs.registry import built_in
+from codecjar.codecs.traits import Traits
 from codecjar.tools.cli import main
 
 from support import ROOT, run_python
@@ -28,6 +31,16 @@ RECIPES = dict(
 
 def code_in(text, language="python"):
     return "\n".join(re.findall(rf"^```{language}\n(.*?)^```", text, re.S | re.M))
+
+
+def test_every_trait_and_hook_of_a_codec_is_documented():
+    roles = cj.ArrayArrayCodec, cj.ArrayBytesCodec, cj.BytesBytesCodec
+    ours = [base for role in roles for base in role.__mro__ if base.__module__.startswith("codecjar")]
+    of_zarr = {*dir(zarr.abc.codec.ArrayArrayCodec), "is_fixed_size", "to_numcodecs"}
+    hooks = {name for base in ours for name in vars(base) if not name.startswith("_")} - of_zarr
+    page = (ROOT / "docs/own-codec.md").read_text("utf-8")
+    names = [*hooks, *Traits.__dataclass_fields__]
+    assert [name for name in names if not re.search(rf"[`.]{name}[`(]", page)] == []
 
 
 @pytest.mark.slow

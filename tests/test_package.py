@@ -29,7 +29,9 @@ def test_importing_loads_nothing_new_and_changes_nothing():
         import codecjar
         codecjar.Zlib(), codecjar.ZarrPipeline
         assert state() == before
-        assert {name.partition(".")[0] for name in set(sys.modules) - modules} == {"codecjar"}
+        # These only give public names to classes that zarr has loaded already.
+        aliases = {"zarr.abc.buffer", "zarr.buffer", "zarr.buffer.cpu", "zarr.buffer.gpu"}
+        assert {name.partition(".")[0] for name in set(sys.modules) - modules - aliases} == {"codecjar"}
     """)
 
 

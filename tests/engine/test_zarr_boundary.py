@@ -16,6 +16,8 @@ from zarr.core.group import GroupMetadata
 from zarr.core.sync import sync
 
 import codecjar as cj
+from codecjar._zarr_compat import requirements
+from codecjar.codecs import registration
 
 from support import run_python
 
@@ -168,7 +170,19 @@ def test_a_hierarchy_is_created_beside_codecs_that_zarr_lacks(tmp_path):
     with cj.enable():
         zarr.consolidate_metadata(tmp_path)
     group = cj.open_group(tmp_path)
-    assert list(dict(group.create_hierarchy({"new": GroupMetadata()}))) == ["new"]
+    known = []
+
+    class Watching(zarr.storage.WrapperStore):
+        async def set(self, key, value):
+            known.append(any(count for count in registration._users.values()))
+            await super().set(key, value)
+
+    watched = cj.open_group(store := Watching(group.store))
+    created = dict(watched.create_hierarchy({"new": GroupMetadata(), "b/c": group["a"].metadata}))
+    assert sorted(created) == ["b", "b/c", "new"]
+    assert all(node.store is store for node in created.values())
+    assert created["b/c"][:].tolist() == [0] * 8
+    assert known == [False] * 3
     with pytest.raises(zarr.errors.ContainsArrayError):
         dict(group.create_hierarchy({"a": GroupMetadata()}))
 
@@ -185,6 +199,22 @@ def test_what_runs_while_an_array_is_opened_is_still_validated():
 
     zarr.create_array(items := {}, shape=1, dtype="u1", fill_value=7)
     assert cj.open_array(Creating(items))[0] == 7
+
+
+def test_the_mode_w_replaces_an_array_whose_codecs_zarr_lacks(tmp_path):
+    cj.create_array(tmp_path, shape=8, dtype="i4", codecs=cj.Reshape([-1]))
+    cj.open_array(zarr.storage.StorePath(zarr.storage.LocalStore(tmp_path)), mode="w", shape=3, dtype="f4")
+    assert zarr.open_array(tmp_path).shape == (3,)
+    with pytest.warns(zarr.errors.ZarrRuntimeWarning, match="write_empty_chunks"):
+        cj.open_array(tmp_path, write_empty_chunks=True)
+
+
+@pytest.mark.skipif(Version(zarr.__version__) < Version("3.2"), reason="it has no rectilinear grids")
+def test_a_rectilinear_array_is_unpickled_without_changing_zarrs_configuration(tmp_path, monkeypatch):
+    with zarr.config.set({"array.rectilinear_chunks": True}):
+        pickled = pickle.dumps(cj.create_array(tmp_path, data=np.arange(6), chunks=[[1, 1, 4]]))
+    monkeypatch.setattr(type(zarr.config), "set", lambda *_: pytest.fail("the configuration was changed"))
+    assert pickle.loads(pickled)[:].tolist() == list(range(6))
 
 
 def test_opening_applies_a_configuration():
@@ -260,7 +290,7 @@ def test_the_mark_of_repaired_metadata_has_its_name_wherever_zarr_repairs():
     metadata = zarr.create_array({}, shape=1, dtype="u1").metadata
     repairs = importlib.util.find_spec("zarr.core.metadata.repair") is not None
     assert repairs or Version(zarr.__version__) < Version("3.5")
-    assert hasattr(metadata, "_stored_document") == repairs
+    assert hasattr(metadata, "_stored_document") == repairs == requirements.REPAIRS_METADATA
 
 
 def test_the_pipeline_offers_all_of_zarrs_interface():

@@ -3,10 +3,10 @@
 from codecjar._zarr_compat.requirements import check_private_attributes, unsupported_zarr
 
 try:
+    from zarr.abc.buffer import Buffer, NDBuffer
     from zarr.codecs._v2 import V2Codec
     from zarr.core.array import DEFAULT_FILL_VALUE
     from zarr.core.array_spec import ArraySpec as ZarrSpec
-    from zarr.core.buffer import Buffer, NDBuffer
     from zarr.core.codec_pipeline import BatchedCodecPipeline
     from zarr.core.indexing import check_fields
     from zarr.core.sync import sync

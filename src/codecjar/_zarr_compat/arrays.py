@@ -12,6 +12,8 @@ from zarr.core.sync import sync
 from zarr.storage import WrapperStore
 from zarr.storage._utils import _normalize_byte_range_index
 
+from codecjar._zarr_compat.requirements import REPAIRS_METADATA
+
 
 def part_of(whole: Any, byte_range: Any) -> Any:
     """Answer a request for a range from all of a key's buffer, or with `None` if there is none."""
@@ -53,7 +55,7 @@ def stored_codecs(metadata: Any) -> tuple[Any, ...]:
 
 def needs_repair(metadata: Any) -> bool:
     """Say whether zarr read faulty metadata that it wants to correct in the store before any write."""
-    return getattr(metadata, "_stored_document", None) is not None
+    return REPAIRS_METADATA and metadata._stored_document is not None
 
 
 def fills_missing_chunks(config: Any) -> bool:

@@ -2,18 +2,17 @@
 
 import base64
 import json
-from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import zarr.dtype
+from zarr.buffer import cpu
 from zarr.codecs import ShardingCodec
 from zarr.core.array_spec import ArrayConfig
-from zarr.core.buffer import cpu
 from zarr.core.dtype import get_data_type_from_json
 from zarr.core.group import ConsolidatedMetadata, GroupMetadata
-from zarr.core.metadata import ArrayV2Metadata, ArrayV3Metadata
+from zarr.core.metadata import ArrayV2Metadata, ArrayV3Metadata, v3
 
 from codecjar._zarr_compat.notices import quiet_data_types, quiet_wrappers
 from codecjar.spec import ArraySpec
@@ -42,14 +41,25 @@ def array_metadata(document: dict[str, Any], *, big_endian: bool = False) -> Any
                 document["data_type"], document["fill_value"]
             )
         document["codecs"] = _for_this_zarr(document["codecs"])
-        rectilinear = document["chunk_grid"]["name"] == "rectilinear"
-        with zarr.config.set({"array.rectilinear_chunks": True}) if rectilinear else nullcontext():
-            metadata: Any = ArrayV3Metadata.from_dict(document)
-            return (
-                replace(metadata, data_type=replace(metadata.dtype, endianness="big"))
-                if big_endian
-                else metadata
-            )
+        if document["chunk_grid"]["name"] == "rectilinear":
+            document["chunk_grid"] = _rectilinear_grid(document["chunk_grid"])
+        metadata: Any = ArrayV3Metadata.from_dict(document)
+        return (
+            replace(metadata, data_type=replace(metadata.dtype, endianness="big")) if big_endian else metadata
+        )
+
+
+def _rectilinear_grid(stored: dict[str, Any]) -> Any:
+    """Parse this grid whether or not zarr's configuration enables it, which a worker's usually doesn't."""
+    cls = getattr(v3, "RectilinearChunkGridMetadata", None)
+    if cls is None:
+        return stored  # zarr will say that it doesn't know the name
+    if hasattr(v3, "RectilinearChunksDisabledError"):
+        return cls.from_dict(stored)
+    # In zarr 3.2 and 3.3 the constructor checks the configuration, so collect its arguments and skip it.
+    grid = object.__new__(cls)
+    vars(grid).update(cls.from_dict.__func__(dict, stored))
+    return grid
 
 
 def spec_in(document: dict[str, Any]) -> ArraySpec | None:

@@ -5,12 +5,17 @@ override it, would silently never be called.
 """
 
 import importlib
+import sys
 
 import zarr
 from zarr.codecs import BloscCodec
+from zarr.core.metadata import ArrayV2Metadata, ArrayV3Metadata
 from zarr.storage import MemoryStore, WrapperStore, ZipStore
 
 from codecjar.errors import MissingDependencyError
+
+REPAIRS_METADATA = "zarr.core.metadata.repair" in sys.modules
+"""This zarr reads some faulty metadata, and marks what it has corrected."""
 
 
 def unsupported_zarr(problem: object) -> MissingDependencyError:
@@ -31,6 +36,8 @@ def check_private_attributes() -> None:
         (zarr.AsyncArray, ["_get_selection", "_set_selection"]),
         (zarr.Group, ["_async_group"]),
     ]
+    if REPAIRS_METADATA:
+        required += [(cls, ["_stored_document"]) for cls in (ArrayV2Metadata, ArrayV3Metadata)]
     for owner, names in required:
         cls = owner if isinstance(owner, type) else type(owner)
         for name in names:

@@ -4,9 +4,10 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from zarr.abc.buffer import Buffer, NDBuffer
+from zarr.buffer import cpu, default_buffer_prototype
 from zarr.core.array_spec import ArrayConfig
 from zarr.core.array_spec import ArraySpec as ZarrSpec
-from zarr.core.buffer import Buffer, NDBuffer, cpu, default_buffer_prototype
 from zarr.dtype import VariableLengthBytes, parse_dtype
 
 from codecjar.errors import ConfigError

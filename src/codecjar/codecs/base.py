@@ -11,9 +11,9 @@ import numcodecs
 
 from codecjar.codecs import registry
 from codecjar.codecs.params import freeze, thaw
-from codecjar.codecs.registration import Travelling, lacks_numcodec, needs_our_class
+from codecjar.codecs.registration import Travelling, ignored_settings, lacks_numcodec, needs_our_class
 from codecjar.codecs.stand_in import StandIn
-from codecjar.codecs.traits import Goal, Provenance, Traits, Validation
+from codecjar.codecs.traits import Goal, Traits, Validation
 from codecjar.errors import ConfigError
 from codecjar.spec import Array, ArraySpec
 
@@ -160,16 +160,11 @@ class Codec:
         """Return the configuration to store, as JSON values: by default the fields."""
         return {name: thaw(value) for name, value in self._fields().items()}
 
-    def for_format_2(self, spec: ArraySpec) -> Self:
-        """Return the codec to use in a new array of format 2. A shape with a zero in it is unknown."""
-        return self
+    def for_format(self, zarr_format: int, spec: ArraySpec | None = None) -> Self:
+        """Return the codec to use in a new array of this format, if the formats store different fields.
 
-    def in_format_2_with(self, following: Any) -> "Codec | None":
-        """Return what format 2 has for this codec and the next one together, if it has neither."""
-        return None
-
-    def for_format_3(self) -> Self:
-        """Return the codec to use in a new array of format 3, where only the serializer has a byte order."""
+        Format 2 also gives the spec that reaches the codec, in which a shape with a zero is unknown.
+        """
         return self
 
     @classmethod
@@ -184,9 +179,8 @@ class Codec:
         names = getattr(cls, "codec_name", None), traits.stored_as, traits.format_2_id, *traits.also_read_as
         if str(name).removeprefix("numcodecs.") not in [n.removeprefix("numcodecs.") for n in names if n]:
             raise ConfigError(f"{cls.__name__} cannot be built from the metadata of {name!r}")
-        config = {
-            key: value for key, value in thaw(freeze(config)).items() if key not in traits.foreign_settings
-        }
+        ignored = ignored_settings(cls)
+        config = {key: value for key, value in thaw(freeze(config)).items() if key not in ignored}
         cls.normalise_stored_config(config)
         try:
             return _built_tolerantly(cls, config, traits.encoding_only)
@@ -198,10 +192,6 @@ class Codec:
     @classmethod
     def normalise_stored_config(cls, config: dict[str, Any]) -> None:
         """Rewrite a stored configuration in place, so that the constructor takes it."""
-
-    @classmethod
-    def settle_stored_config(cls, config: dict[str, Any], array: Provenance) -> None:
-        """Rewrite in place a configuration of format 2 whose meaning depends on who wrote the array."""
 
     def hdf5_options(self, spec: ArraySpec) -> dict[str, Any]:
         """With `hdf5_argument`, return its arguments for h5py's `create_dataset`, or none to be left out."""

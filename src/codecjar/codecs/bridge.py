@@ -16,10 +16,10 @@ from codecjar.codecs import chunks
 from codecjar.codecs.base import Codec
 from codecjar.codecs.flow import Flow, encoded_fill
 from codecjar.codecs.guards import guarded
-from codecjar.codecs.judge import judge_one
+from codecjar.codecs.judge import judge, judge_one
 from codecjar.codecs.plan import NEW_DATA, Plan, Scope, Stage
 from codecjar.errors import DataLossError
-from codecjar.spec import ArraySpec, little_endian
+from codecjar.spec import Array, ArraySpec, little_endian
 
 _MOST_PLANS = 16
 
@@ -36,7 +36,7 @@ class ZarrCodec(Codec):
 
     def evolve_from_array_spec(self, array_spec: ZarrSpec) -> Self:
         source = self._source(array_spec)
-        codec = self.resolve(source.stream or source.spec).for_format_3()
+        codec = self.resolve(source.stream or source.spec).for_format(3)
         if self._validation is not None and self._validation.covers(source.array):
             codec = codec._with_validation(self._validation)
         else:
@@ -92,6 +92,13 @@ class ZarrCodec(Codec):
         """Decode bytes without a spec, as format 2 passes none. Return `None` if that is impossible."""
         return None
 
+    def _encode_in_format_2(self, values: Array) -> Any:
+        """Encode for `StandIn`, to which zarr's own pipeline passes a chunk and nothing else."""
+        spec = ArraySpec.of(values)
+        plan = judge([self], spec, in_format_2=True).require(Scope.ENCODING | Scope.FORMAT_2)
+        result = _encode_padded(plan.stages[0], values)
+        return result.astype(spec.dtype, copy=False) if isinstance(result, np.ndarray) else bytes(result)
+
     def _decode_as(self, data: Any, spec: ArraySpec) -> Any:
         """For `decode_unaided`, with a spec that the bytes or the fields have revealed."""
         if spec.nbytes > chunks.configured_limit():
@@ -119,7 +126,7 @@ class ZarrCodec(Codec):
         if (plan := plans.get(source)) is None:
             if len(plans) >= _MOST_PLANS:
                 plans.clear()
-            codec = self.resolve(source.stream or source.spec).for_format_3()
+            codec = self.resolve(source.stream or source.spec).for_format(3)
             plan = plans[source] = judge_one(codec, source)
         return plan
 
@@ -136,12 +143,7 @@ class ZarrCodec(Codec):
         scope = NEW_DATA if plan.source.after_stranger else NEW_DATA | Scope.FORMAT_3
         plan.require(Scope.ENCODING if self._validation else scope)
         stage = self._stage(plan, chunk_spec)
-        data, spec = _from_zarr(chunk_data, stage.source.spec), stage.source.spec
-        try:
-            result = guarded(stage).encode_chunk(data, spec)
-        except DataLossError:
-            if (result := stage.codec.encode_with_padding(data, spec)) is None:
-                raise
+        result = _encode_padded(stage, _from_zarr(chunk_data, stage.source.spec))
         if stage.result.stream is not None:
             return chunk_spec.prototype.buffer.from_bytes(chunks.flat_bytes(result))
         buffer = chunk_spec.prototype.nd_buffer.from_numpy_array(chunks.conform(result, stage.result.spec))
@@ -169,6 +171,16 @@ class ZarrCodec(Codec):
 
     async def _decode_single(self, chunk_data: Any, chunk_spec: ZarrSpec) -> Any:
         return await asyncio.to_thread(self._decode_sync, chunk_data, chunk_spec)
+
+
+def _encode_padded(stage: Stage, data: Any) -> Any:
+    """Encode a chunk that zarr may have padded with the fill value."""
+    try:
+        return guarded(stage).encode_chunk(data, stage.source.spec)
+    except DataLossError:
+        if (result := stage.codec.encode_with_padding(data, stage.source.spec)) is None:
+            raise
+        return result
 
 
 def _declares_dtype(codec: Codec, spec: ArraySpec) -> bool:

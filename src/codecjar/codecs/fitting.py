@@ -67,7 +67,7 @@ def usable_fill(codecs: Sequence[Any], dtype: np.dtype[Any]) -> Any:
     Filters that pack numbers into integers take few. Of those, this is the nearest to zero.
     """
     filters, zero = by_role(codecs)[0], ArraySpec(1, dtype, 0 if dtype.kind in "iuf" else None)
-    filters = [codec.for_format_3() for codec in filters if isinstance(codec, Codec)]
+    filters = [codec.for_format(3) for codec in filters if isinstance(codec, Codec)]
     try:
         plan = judge(filters, zero)
     except ConfigError:

@@ -101,8 +101,9 @@ class Flow:
             # A code that is changed could decode to a value beyond the dtype that it was widened from.
             entangled=self.entangled or output == "entangled" or (output == "codes" and origin is not None),
             origin=None if output == "codes" else origin,
-            may_be_integers=traits.stock_stores_integers or (self.may_be_integers and untouched),
-            by_memory_order=self.by_memory_order or traits.stock_reads_memory_order,
+            may_be_integers=traits.zarrs_own_class == "gives_integer_bits"
+            or (self.may_be_integers and untouched),
+            by_memory_order=self.by_memory_order or traits.zarrs_own_class == "reads_memory_order",
             zarr_fill=encoded_fill(codec, self.spec, self.zarr_fill)
             if traits.passes_fill
             else self.zarr_fill,

@@ -1,7 +1,7 @@
 """`judge`: the one function that decides what a list of codecs can do with an array."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any
@@ -24,6 +24,7 @@ from codecjar.errors import CodecError, ConfigError
 from codecjar.spec import ArraySpec, little_endian
 
 _STRINGS = {VLenUTF8Codec: ("vlen-utf8", "OTU"), VLenBytesCodec: ("vlen-bytes", "OSV")}
+ANY_BYTES = ArraySpec(0, "u1")
 
 
 def judge(
@@ -55,6 +56,22 @@ def judge_one(codec: Codec, source: Flow) -> Plan:
     """Take one step of the same walk, for zarr's own pipeline, which shows us a codec at a time."""
     walk = _Walk(in_format_2=False, like=None, under_zarr=True)
     return Plan(source, (walk.step(codec, source),), tuple(walk.refusals), None)
+
+
+def check_without_array(codecs: Sequence[Any], scope: Scope, *, keeps_chunks: bool = False) -> None:
+    """Refuse what a format rules out whatever the array. Only bytes codecs can be judged without one."""
+    _, serializer, on_bytes = by_role(codecs)
+    on_bytes = [codec for codec in on_bytes if isinstance(codec, Codec)]
+    judge(on_bytes, ANY_BYTES).require(scope)
+    if isinstance(serializer, Codec) and not keeps_chunks:
+        judge([serializer, *on_bytes], ANY_BYTES).require(Scope.NEW_CHUNKS)
+
+
+def check_format_2_has(codecs: Iterable[Any]) -> None:
+    """Refuse the codecs of format 3 that have no counterpart in format 2."""
+    for codec in codecs:
+        if not isinstance(codec, Codec) or codec._traits.format_2_id is None:
+            raise ConfigError(f"format 2 cannot express {type(codec).__name__}: use zarr_format=3")
 
 
 class _Walk:
@@ -157,7 +174,7 @@ class _Walk:
             with self._scoped(Scope.NEW_ARRAY):
                 codec.check_fill_value(reaching)
                 _check_kept(codec, source)
-        if codec._traits.stock_checks_arrays_dtype and usable and self._array is not None:
+        if codec._traits.zarrs_own_class == "checks_array_dtype" and usable and self._array is not None:
             try:
                 codec.check_spec(self._array)
             except ConfigError as error:

@@ -1,7 +1,7 @@
 """Registering our codecs with zarr for a while, where it is zarr that parses their stored names.
 
-That is so under `enable`, when a sharded array of zarr's own is unpickled, and in a group's
-`create_hierarchy`. Nothing else changes the registries of zarr or numcodecs.
+That is so under `enable`, and while a sharded array of zarr's own is unpickled. Nothing else changes the
+registries of zarr or numcodecs.
 """
 
 import copy
@@ -18,12 +18,18 @@ import numcodecs.registry
 from codecjar import _zarr_compat as compat
 from codecjar.codecs import registry
 from codecjar.codecs.stand_in import StandIn
-from codecjar.codecs.traits import ANY_ZARR, Traits, Validation
+from codecjar.codecs.traits import ANY_ZARR, Validation
 
 
 def needs_our_class(cls: Any, name: str) -> bool:
-    """Say whether zarr lacks a class for a name of format 3, or has one that may not work."""
-    return registry.is_built_in(cls) and (cls._traits.outranks_zarrs or not compat.zarr_codec_paths(name))
+    """Say whether zarr lacks a class for a name of format 3, or has one that refuses valid arrays."""
+    is_too_strict = cls._traits.zarrs_own_class == "checks_array_dtype"
+    return registry.is_built_in(cls) and (is_too_strict or not compat.zarr_codec_paths(name))
+
+
+def ignored_settings(cls: Any) -> set[str]:
+    """Return the settings that only other writers store, and that numcodecs would refuse."""
+    return set(cls._traits.encoding_only) - set(cls.__dataclass_fields__)
 
 
 def lacks_numcodec(cls: Any) -> bool:
@@ -44,8 +50,9 @@ class _ReaderForFormat3:
 
 
 @cache
-def _reader_for_format_2(traits: Traits, theirs: Any) -> type:
+def _reader_for_format_2(ours: Any, theirs: Any) -> type:
     """Return the class that numcodecs should ask for a codec, in place of `theirs`, which may be `None`."""
+    traits, ignored = ours._traits, ignored_settings(ours)
 
     class Reader(theirs or StandIn):  # type: ignore[misc]
         codec_id: ClassVar[Any] = traits.format_2_id
@@ -53,9 +60,7 @@ def _reader_for_format_2(traits: Traits, theirs: Any) -> type:
         @classmethod
         def from_config(cls, config: dict[str, Any]) -> Any:
             if theirs is not None:
-                return theirs.from_config(
-                    {k: v for k, v in config.items() if k not in traits.foreign_settings}
-                )
+                return theirs.from_config({k: v for k, v in config.items() if k not in ignored})
             if not config:  # by this question another library finds out that the id is free for its class
                 raise ValueError(f"{traits.format_2_id} needs a configuration")
             return StandIn({"id": traits.format_2_id, **config})
@@ -112,8 +117,8 @@ def _register(zarr_format: int, name: str) -> Callable[[], None] | None:
         cls = registry.by_format_3_name(name)
         return compat.lend_to_format_3(name, _ReaderForFormat3(cls)) if needs_our_class(cls, name) else None
     cls = registry.by_id(name)
-    if (lacks_numcodec(cls) and not compat.numcodecs_knows(name)) or cls._traits.foreign_settings:
-        reader = _reader_for_format_2(cls._traits, numcodecs.registry.codec_registry.get(name))
+    if (lacks_numcodec(cls) and not compat.numcodecs_knows(name)) or ignored_settings(cls):
+        reader = _reader_for_format_2(cls, numcodecs.registry.codec_registry.get(name))
         return compat.lend_to_format_2(name, reader)
     return None
 

@@ -8,8 +8,7 @@ import numpy as np
 import zarr.abc.codec
 
 from codecjar.codecs import chunks, registry
-from codecjar.errors import ConfigError, DataLossError, MissingDependencyError
-from codecjar.spec import ArraySpec
+from codecjar.errors import MissingDependencyError
 
 
 class StandIn(numcodecs.abc.Codec):  # type: ignore[misc]
@@ -35,19 +34,8 @@ class StandIn(numcodecs.abc.Codec):  # type: ignore[misc]
         codec = self._codec()
         if not isinstance(buf, np.ndarray) or isinstance(codec, zarr.abc.codec.BytesBytesCodec):
             raise self._cannot()
-        values = buf.T if np.isfortran(buf) else buf  # zarr takes what it decodes to be in memory order
-        spec = ArraySpec.of(values)
-        codec.check_spec(spec)
-        if not spec.dtype.isnative and codec._traits.output is None:
-            raise ConfigError(
-                f"stock zarr would misread {spec.dtype.str!r} through {codec._title}: use format 3"
-            )
-        try:
-            result = codec.encode_chunk(values, spec)
-        except DataLossError:
-            if (result := codec.encode_with_padding(values, spec)) is None:
-                raise
-        return result.astype(spec.dtype, copy=False) if isinstance(result, np.ndarray) else bytes(result)
+        # zarr takes what it decodes to be in memory order.
+        return codec._encode_in_format_2(buf.T if np.isfortran(buf) else buf)
 
     def decode(self, buf: Any, out: Any = None) -> Any:
         codec = self._codec()

@@ -1,6 +1,5 @@
 """The facts that a codec declares about itself, and what it is told when it is asked for more."""
 
-from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -28,8 +27,8 @@ class Traits:
         readers: Who can read its chunks without codecjar.
         needs: The module that does the work, such as `"pcodec>=1.0.4"`.
         extra: The extra of codecjar that installs that module.
-        encoding_only: The fields that decoding ignores. An unusable stored value gives way to the default.
-        foreign_settings: Settings that other writers store, which neither decoding nor numcodecs has use for.
+        encoding_only: The settings that decoding ignores. An unusable stored value gives way to the default,
+            and a setting that only another writer has is dropped.
         hdf5_argument: The argument of h5py's that selects it, if HDF5 has it.
         finds_damage: Decoding reveals any change to the stored bytes.
         needs_checksum: Damaged bytes can crash its decoder, so a new array must have a checksum after it.
@@ -43,11 +42,10 @@ class Traits:
         refuses_some_codes: Decoding a filter raises for some numbers that it never produces itself.
         input_dtype: The dtype that a filter's stored configuration says it takes.
         decodes_as_is: Decoding a filter changes nothing, or decoding a bytes codec only trims its input.
-        returns_views: Encoding may return its input's memory.
-        outranks_zarrs: It parses arrays for us even if zarr has a class, which may lack a library.
-        stock_checks_arrays_dtype: Stock zarr's filter must also suit the dtype from before all filters.
-        stock_stores_integers: Stock zarr's filter passes floats on as integers with the same bits.
-        stock_reads_memory_order: Stock zarr's filter decodes by memory order, so no transpose may follow.
+        zarrs_own_class: How zarr's class for the same stored name differs from this filter.
+            `"gives_integer_bits"`: it passes floats on as integers with the same bits.
+            `"reads_memory_order"`: it decodes by memory order, so no transpose may follow.
+            `"checks_array_dtype"`: it must also suit the dtype from before all filters.
     """
 
     stored_as: str | None = None
@@ -57,7 +55,6 @@ class Traits:
     needs: str | None = None
     extra: str | None = None
     encoding_only: tuple[str, ...] = ()
-    foreign_settings: tuple[str, ...] = ()
     hdf5_argument: Literal["shuffle", "compression", "fletcher32"] | None = None
     finds_damage: bool = False
     needs_checksum: bool = False
@@ -69,11 +66,7 @@ class Traits:
     refuses_some_codes: bool = False
     input_dtype: np.dtype[Any] | None = None
     decodes_as_is: bool = False
-    returns_views: bool = False
-    outranks_zarrs: bool = False
-    stock_checks_arrays_dtype: bool = False
-    stock_stores_integers: bool = False
-    stock_reads_memory_order: bool = False
+    zarrs_own_class: Literal["gives_integer_bits", "reads_memory_order", "checks_array_dtype"] | None = None
 
     def library(self) -> Any:
         """Return the module that the codec needs, or raise `MissingDependencyError`."""
@@ -140,18 +133,3 @@ class Goal:
         return any(
             self.low - self.max_error <= float(mark) <= self.high + self.max_error for mark in self.marks
         )
-
-
-@dataclass(frozen=True)
-class Provenance:
-    """What an existing array of format 2 reveals about how its codecs were meant.
-
-    Attributes:
-        dtype: The array's dtype.
-        names: Returns the names in its attributes and its metadata. It may read the store.
-        settings: The section `codecjar` of zarr's configuration, as it was when the array was opened.
-    """
-
-    dtype: np.dtype[Any]
-    names: Callable[[], set[str]]
-    settings: Mapping[str, Any]

@@ -1,22 +1,20 @@
 """`ArrayFacts`: what a pipeline knows of its array. zarr hands it little more than the spec of a chunk."""
 
 import json
-import operator
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
 from typing import Any, Self
 
-import numpy as np
 import zarr
 
 from codecjar import _zarr_compat as compat
-from codecjar.codecs.flavours import listed
-from codecjar.codecs.missing_values import MissingValues, value_for_masked
-from codecjar.codecs.traits import Provenance
+from codecjar.codecs.compressors.shuffle import Provenance
+from codecjar.codecs.missing_values import MissingValues
 from codecjar.engine.cache import Cache
 from codecjar.engine.layout import Layout
 from codecjar.engine.values import storable
-from codecjar.metadata.formats import plan_stored, settled
+from codecjar.metadata.array import ArrayMetadata
+from codecjar.metadata.formats import as_meant, plan_stored
 from codecjar.pipeline.binding import bind
 from codecjar.spec import BytesLike
 from codecjar.stores.base import DirectKeys, Keys
@@ -31,22 +29,16 @@ class _MetadataNeeded(Exception):
 
 @dataclass
 class ArrayFacts:
-    """The defaults stand for an unknown array, as inside zarr's own code for shards.
+    """An array's metadata, with all that the engine keeps between one read or write and the next.
 
     Attributes:
-        codecs: The stored codecs.
-        zarr_format: 2 or 3.
-        attributes: The dict in zarr's metadata, which zarr updates in place.
-        key_depth: How many parts of a chunk's key follow the array's path.
+        metadata: Its metadata.
         settings: The section `codecjar` of zarr's configuration, as it was when the array was opened.
         cache: The cache that the user asked for.
         indexes: The shard indexes that have a version.
     """
 
-    codecs: Sequence[Any]
-    zarr_format: int = 3
-    attributes: dict[str, Any] = field(default_factory=dict)
-    key_depth: int | None = None
+    metadata: ArrayMetadata
     settings: dict[str, Any] = field(default_factory=dict)
     cache: Cache | None = None
     indexes: Cache = field(default_factory=lambda: Cache(_KEPT_INDEX_BYTES))
@@ -56,9 +48,7 @@ class ArrayFacts:
 
     @classmethod
     def of(cls, metadata: Any) -> Self:
-        depth = metadata.encode_chunk_key((0,) * len(metadata.shape)).count("/") + 1
-        settings = dict(zarr.config.get("codecjar", {}))
-        return cls(compat.stored_codecs(metadata), metadata.zarr_format, metadata.attributes, depth, settings)
+        return cls(ArrayMetadata.of(metadata), dict(zarr.config.get("codecjar", {})))
 
     @property
     def caches(self) -> list[Cache]:
@@ -66,18 +56,22 @@ class ArrayFacts:
 
     def travelling(self) -> dict[str, Any]:
         """Return the fields that go into the pickle of a pipeline."""
-        return {name: getattr(self, name) for name in ("zarr_format", "attributes", "key_depth", "settings")}
+        fields = {name: getattr(self.metadata, name) for name in ("zarr_format", "attributes", "key_depth")}
+        return fields | {"settings": self.settings}
+
+    @classmethod
+    def unpickled(cls, codecs: Iterable[Any], fields: dict[str, Any]) -> Self:
+        """The inverse of `travelling`. Without fields, nothing is known but the codecs."""
+        known = {name: value for name, value in fields.items() if name != "settings"}
+        return cls(ArrayMetadata(tuple(codecs), **known), fields.get("settings", {}))
 
     def storable(self, value: Any, spec: compat.ZarrSpec) -> Any:
         """Check what is assigned to the array, and put its missing value in place of masked elements."""
-        dtype, fill = spec.dtype.to_native_dtype(), spec.fill_value if self.zarr_format == 2 else None
-        return storable(value, dtype, lambda: value_for_masked(self.attributes, dtype, fill))
+        dtype = spec.dtype.to_native_dtype()
+        return storable(value, dtype, lambda: self.metadata.with_spec(spec).value_for_masked(dtype))
 
     def prefix_of(self, key: str) -> str | None:
-        """Return what the keys of a chunk's array begin with."""
-        if self.key_depth is None:
-            return None
-        return "".join(f"{part}/" for part in key.split("/")[: -self.key_depth])
+        return self.metadata.prefix_of(key)
 
     async def layout(
         self,
@@ -100,17 +94,10 @@ class ArrayFacts:
         if not writing or layout.key_chain.plan.is_exact:
             return layout
         # Anyone may have declared a missing value since the array was opened.
-        if self.zarr_format == 2:
-            stored, fill, has_names = await _document(keys, prefix, ".zattrs"), spec.fill_value, False
-        else:
-            document = await _document(keys, prefix, "zarr.json")
-            stored, fill = document.get("attributes") or {}, None
-            has_names = bool(document.get("dimension_names"))
-        missing, dtype = also_missing or MissingValues(), spec.dtype.to_native_dtype()
-        for attributes in self.attributes, stored:
-            missing = missing.merged(
-                MissingValues.of(attributes, dtype, format_2_fill=fill, has_dimension_names=has_names)
-            )
+        opened = self.metadata.with_spec(spec)
+        stored = opened.with_stored_attributes(await _document(keys, prefix, opened.attributes_key))
+        missing = (also_missing or MissingValues()).merged(opened.missing_values())
+        missing = missing.merged(stored.missing_values())
         return self._layout(spec, missing)
 
     def _layout(self, spec: compat.ZarrSpec, missing: MissingValues | None) -> Layout:
@@ -119,38 +106,29 @@ class ArrayFacts:
         if (layout := self._layouts.get(key)) is None:
             if len(self._layouts) >= _MOST_LAYOUTS:
                 self._layouts.clear()
-            plan = plan_stored(self.codecs, spec, self._provenance(spec.dtype.to_native_dtype()), missing)
+            plan = plan_stored(self.metadata.codecs, spec, self._provenance(), missing)
             layout = self._layouts[key] = Layout(bind(plan), write_empty=write_empty)
         return layout
 
     async def as_meant(self, metadata: Any, keys: Keys, prefix: str) -> Any:
         """Return the array's metadata with what format 2 leaves ambiguous spelt out, or the same object."""
-        if self.zarr_format == 3:
-            return metadata
-        stored = [*(metadata.filters or ()), *listed(metadata.compressor)]
-        provenance = self._provenance(metadata.dtype.to_native_dtype())
         try:
-            meant = [settled(codec, provenance) for codec in stored]
+            return as_meant(metadata, self._provenance())
         except _MetadataNeeded:
             self._stored_names = set(await _document(keys, prefix, ".zarray"))
-            return await self.as_meant(metadata, keys, prefix)
-        if all(map(operator.is_, meant, stored)):
-            return metadata
-        compressor = metadata.compressor and meant.pop()
-        return replace(metadata, filters=tuple(meant) or None, compressor=compressor)
+            return as_meant(metadata, self._provenance())
 
-    def _provenance(self, dtype: np.dtype[Any]) -> Provenance:
+    def _provenance(self) -> Provenance:
         def names() -> set[str]:
             if self._stored_names is None:
                 raise _MetadataNeeded
-            return {*self.attributes, *self._stored_names}
+            return {*self.metadata.attributes, *self._stored_names}
 
-        return Provenance(dtype, names, self.settings)
+        return Provenance(names, self.settings)
 
     @property
     def document_name(self) -> str:
-        """The key, under the array's path, that holds its shape."""
-        return ".zarray" if self.zarr_format == 2 else "zarr.json"
+        return self.metadata.shape_key
 
     def shape_in(self, document: BytesLike | None) -> tuple[int, ...] | None:
         """Return the shape in the stored metadata, if its grid is regular."""

@@ -99,9 +99,9 @@ class Resizing:
         await self._read_document()
         access = self._access
         attributes = access.metadata.attributes
-        is_apart = access.facts.zarr_format == 2
-        text = _as_json(attributes | new if is_apart else self._document | {"attributes": attributes | new})
-        await self._keys.rewrite(access.prefix + ".zattrs" if is_apart else self._key, text)
+        metadata = access.facts.metadata
+        text = _as_json(metadata.attributes_document(self._document, attributes | new))
+        await self._keys.rewrite(access.prefix + metadata.attributes_key, text)
         attributes.update(new)
 
     def _become(self, shape: Shape) -> None:

@@ -17,6 +17,7 @@ from codecjar import _zarr_compat as compat
 from codecjar.codecs import registry
 from codecjar.codecs.flavours import is_numcodec, listed
 from codecjar.metadata.formats import for_format_3
+from codecjar.metadata.parsing import unvalidated_codecs
 from codecjar.spec import check_lengths
 
 _MODULES = (
@@ -36,19 +37,10 @@ def prepare(metadata: Any) -> tuple[Any, ...]:
     load_for(codecs)
     shape = compat.stored_chunk_shape(metadata)
     # Opening yields zarr's classes, so ours mean a new array. Older zarr showed them too little to validate.
-    if shape is not None and _holds_ours(codecs):
+    if shape is not None and any(registry.is_built_in(type(codec)) for codec in unvalidated_codecs(codecs)):
         spec = compat.from_zarr_spec(compat.chunk_spec(metadata, None, shape))
         for_format_3(codecs, spec, sets_byte_order=True)
     return codecs
-
-
-def _holds_ours(codecs: Iterable[Any]) -> bool:
-    return any(
-        _holds_ours(codec.codecs)
-        if isinstance(codec, ShardingCodec)
-        else registry.is_built_in(type(codec)) and codec._validation is None
-        for codec in codecs
-    )
 
 
 def is_private_memory(store: Store) -> bool:

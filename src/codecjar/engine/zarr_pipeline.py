@@ -82,7 +82,7 @@ class ZarrPipeline(CodecPipeline):
         if self._array.facts is None:
             from codecjar.engine.facts import ArrayFacts
 
-            self._array.facts = ArrayFacts(list(self), **self._array.pickled_facts)
+            self._array.facts = ArrayFacts.unpickled(self, self._array.pickled_facts)
         return self._array.facts
 
     async def read(self, batch_info: Iterable[Any], out: Any, drop_axes: tuple[int, ...] = ()) -> Any:

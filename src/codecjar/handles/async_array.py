@@ -11,7 +11,6 @@ import numpy as np
 from zarr.storage import StorePath
 
 from codecjar import _zarr_compat as compat
-from codecjar.codecs.missing_values import value_for_masked
 from codecjar.engine.access import Access
 from codecjar.engine.cache import Cache
 from codecjar.engine.facts import ArrayFacts
@@ -21,6 +20,7 @@ from codecjar.engine.zarr_pipeline import ZarrPipeline
 from codecjar.handles import pickling
 from codecjar.handles.arrival import anchored, reopen_in_this_process
 from codecjar.handles.indexing import finished, parse
+from codecjar.metadata.array import ArrayMetadata
 from codecjar.metadata.parsing import of_existing_array
 from codecjar.spec import check_lengths
 from codecjar.stores.base import Keys, Work
@@ -64,7 +64,8 @@ class AsyncHandle(compat.AsyncArrayBase):
     async def _before_saving_metadata(self) -> None:
         """zarr will drop netCDF's mark from `.zarray`, so the codecs must say what they mean without it."""
         metadata = await self.facts.as_meant(self.metadata, keys_of(self.store_path.store), self.prefix)
-        vars(self)["metadata"], self.facts.attributes = metadata, metadata.attributes
+        vars(self)["metadata"] = metadata
+        self.facts.metadata = dataclasses.replace(self.facts.metadata, attributes=metadata.attributes)
 
     def state(self, *, own_copy: bool) -> dict[str, Any]:
         """Describe this array in plain values."""
@@ -107,8 +108,7 @@ class AsyncHandle(compat.AsyncArrayBase):
         if type(value) is np.ndarray and not value.dtype.hasobject:  # the usual case, and it must be quick
             return value
         dtype = compat.check_fields(field, self.dtype).base if field else self.dtype
-        fill = self.metadata.fill_value if self.metadata.zarr_format == 2 else None
-        return storable(value, dtype, lambda: value_for_masked(self.metadata.attributes, dtype, fill))
+        return storable(value, dtype, lambda: ArrayMetadata.of(self.metadata).value_for_masked(dtype))
 
     def with_config(self, config: Any) -> Self:
         twin: Any = super().with_config(config)

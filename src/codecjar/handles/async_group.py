@@ -6,10 +6,11 @@ from collections.abc import AsyncIterator
 from typing import Any
 
 import zarr
-from zarr.storage import StorePath
+import zarr.api.asynchronous
+from zarr.abc.store import Store
+from zarr.storage import StorePath, WrapperStore
 
 from codecjar import _zarr_compat as compat
-from codecjar.codecs import registration
 from codecjar.metadata.parsing import with_codec_objects
 
 
@@ -36,13 +37,30 @@ class AsyncGroup(zarr.AsyncGroup):
             return zarr.AsyncArray(with_codec_objects(document), path)  # type: ignore[call-overload]
 
     async def create_hierarchy(self, nodes: Any, *, overwrite: bool = False) -> AsyncIterator[Any]:
-        """zarr parses the nodes that are in the way by itself, so it must find our names meanwhile."""
-        names = registration.Registration(registration.all_stored_names())
-        try:
-            async for item in super().create_hierarchy(nodes, overwrite=overwrite):
-                yield item
-        finally:
-            names.end()
+        """zarr parses the nodes that are in the way by itself, so it is shown them without their codecs."""
+        store = self.store_path.store
+        outline = zarr.AsyncGroup(self.metadata, StorePath(_WithoutCodecs(store), self.path))
+        async for name, node in outline.create_hierarchy(nodes, overwrite=overwrite):
+            kind: Any = zarr.AsyncArray if isinstance(node, zarr.AsyncArray) else zarr.AsyncGroup
+            yield name, kind(node.metadata, StorePath(store, node.path))
+
+
+class _WithoutCodecs(WrapperStore[Store]):
+    """A view of a store in which every array is a plain scalar, and no group has consolidated metadata."""
+
+    async def get(self, key: str, prototype: Any, byte_range: Any = None) -> Any:
+        data, name = await super().get(key, prototype, byte_range), key.rpartition("/")[2]
+        if data is None or name not in ("zarr.json", ".zarray"):
+            return data
+        document = json.loads(data.to_bytes())
+        if document.get("node_type") == "group":
+            document.pop("consolidated_metadata", None)
+            return compat.to_buffer(json.dumps(document).encode())
+        scalar: dict[str, Any] = {}
+        await zarr.api.asynchronous.create_array(
+            scalar, shape=(), dtype="u1", zarr_format=document["zarr_format"]
+        )
+        return scalar[name]
 
 
 async def _read_document(path: StorePath, zarr_format: int) -> dict[str, Any] | None:

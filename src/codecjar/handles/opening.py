@@ -1,5 +1,6 @@
 """`create_array`, `open_array` and `open_group`."""
 
+import warnings
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from functools import partial
@@ -7,7 +8,7 @@ from typing import Any, Literal, Unpack
 
 import numpy as np
 import zarr
-from zarr.errors import GroupNotFoundError
+from zarr.errors import GroupNotFoundError, ZarrRuntimeWarning
 from zarr.storage import FsspecStore, StorePath
 
 from codecjar import _zarr_compat as compat
@@ -137,12 +138,17 @@ def open_array(
         with without_cached_listings(_store_behind(store, storage_options)), compat.quiet_wrappers():
             zarr_format = compat.format_to_open(store, zarr_format)
             place = _place(store, path, mode, storage_options)
-            if mode != "w":
-                with suppress(FileNotFoundError):
-                    return adopt(compat.sync(AsyncHandle.open(place, zarr_format)), config, cache=cache)
-            # zarr creates the array, or says that there is none.
-            options = _given(mode=mode, zarr_format=zarr_format, config=config) | dict(creation)
-            return adopt(zarr.open_array(place, **options), cache=cache)
+            options = _given(zarr_format=zarr_format, config=config) | dict(creation)
+            if mode == "w":
+                return adopt(zarr.create(store=place, overwrite=True, **options), cache=cache)
+            try:
+                existing = compat.sync(AsyncHandle.open(place, zarr_format))
+            except FileNotFoundError:  # zarr creates the array, or says that there is none
+                return adopt(zarr.open_array(place, **_given(mode=mode), **options), cache=cache)
+            if "write_empty_chunks" in creation:
+                message = "write_empty_chunks= is ignored for an existing array: put it in config="
+                warnings.warn(message, ZarrRuntimeWarning, stacklevel=2)
+            return adopt(existing, config, cache=cache)
     if options or mode not in (None, "r", "r+", "a"):
         raise TypeError(
             f"an open array takes only config= and mode='r', 'r+' or 'a', not {options or mode!r}"

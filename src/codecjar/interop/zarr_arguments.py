@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 import zarr
 
-from codecjar.codecs.flavours import as_codec, by_role, listed
-from codecjar.codecs.plan import Scope
+from codecjar.codecs.flavours import listed
 from codecjar.errors import ConfigError
-from codecjar.metadata.formats import check_without_array, depends_on_chunks, for_format_2, for_format_3
+from codecjar.metadata.codec_arguments import for_zarr_to_create
+from codecjar.metadata.formats import depends_on_chunks
 from codecjar.spec import ArraySpec
 
 
@@ -34,22 +34,7 @@ def zarr_kwargs(codecs: Any, like: Any = None, *, zarr_format: int = 3, chunks: 
         chunks = _usual_chunks(like)
     if spec is not None and chunks is not None:
         spec = ArraySpec(chunks, spec.dtype, spec.fill_value)
-    if zarr_format == 2:
-        stored = for_format_2(given, spec)
-        # zarr adds the codec for strings by itself, but only if it is given no filters.
-        if (
-            spec is not None
-            and spec.dtype.hasobject
-            and len(stored) <= 2
-            and stored[0].codec_id.startswith("vlen-")
-        ):
-            stored = stored[1:]
-        filters, serializer, compressors = stored[:-1], None, stored[-1:]
-    elif spec is None:
-        filters, serializer, compressors = by_role(list(map(as_codec, given)))
-        check_without_array([*listed(serializer), *compressors], Scope.FORMAT_3)
-    else:
-        filters, serializer, compressors = by_role(for_format_3(given, spec, sets_byte_order=False))
+    filters, serializer, compressors = for_zarr_to_create(given, spec, zarr_format)
     arguments: dict[str, Any] = {"filters": filters} if filters else {}
     if serializer is not None:
         arguments["serializer"] = serializer

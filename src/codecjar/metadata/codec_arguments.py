@@ -7,8 +7,10 @@ from zarr.codecs import BytesCodec, ShardingCodec, TransposeCodec
 
 from codecjar import _zarr_compat as compat
 from codecjar.codecs.flavours import AnyCodec, as_codec, by_role, is_numcodec, listed
+from codecjar.codecs.judge import check_without_array
+from codecjar.codecs.plan import Scope
 from codecjar.errors import ConfigError
-from codecjar.metadata.formats import depends_on_chunks, for_format_2, for_format_3
+from codecjar.metadata.formats import depends_on_chunks, for_format_2, for_format_3, ours_or_same
 from codecjar.metadata.parsing import validated
 from codecjar.metadata.third_party import any_foreign, in_format, is_foreign
 from codecjar.spec import ArraySpec
@@ -59,6 +61,24 @@ def for_new_array(model: Any, given: dict[str, Any]) -> dict[str, Any]:
     return {"filters": filters, "serializer": serializer, "compressors": compressors}
 
 
+def for_zarr_to_create(
+    codecs: list[Any], spec: ArraySpec | None, zarr_format: int
+) -> tuple[list[Any], Any, list[Any]]:
+    """Return the filters, serializer and compressors for an array that zarr will create without us."""
+    if zarr_format == 3 and spec is not None:
+        return by_role(for_format_3(codecs, spec, sets_byte_order=False))
+    if zarr_format == 3:
+        filters, serializer, compressors = by_role(list(map(as_codec, codecs)))
+        check_without_array([*listed(serializer), *compressors], Scope.FORMAT_3)
+        return filters, serializer, compressors
+    stored = for_format_2(codecs, spec)
+    # zarr adds the codec for strings by itself, but only if it is given no filters.
+    is_text = spec is not None and spec.dtype.hasobject
+    if is_text and len(stored) <= 2 and stored[0].codec_id.startswith("vlen-"):
+        stored = stored[1:]
+    return stored[:-1], None, stored[-1:]
+
+
 def for_copy(old: Any, zarr_format: int, chunks: tuple[int, ...]) -> dict[str, Any]:
     """Express an array's codecs in a format, so that its chunks' bytes stay the same wherever they can."""
     spec = ArraySpec(chunks, old.dtype)  # with no fill value: the store has lived with its own so far
@@ -89,6 +109,12 @@ def for_copy(old: Any, zarr_format: int, chunks: tuple[int, ...]) -> dict[str, A
     )
     filters = [reverse, *filters] if old.order == "F" and old.ndim > 1 else filters
     return {"filters": filters, "serializer": serializer, "compressors": compressors}
+
+
+def listed_codecs(array: Any) -> list[Any]:
+    """Return an array's codecs as one list, ours where we have them. A plain shard is left out."""
+    serializer = [array.serializer] if array.metadata.zarr_format == 3 else []
+    return [*map(ours_or_same, (*array.filters, *serializer, *array.compressors))]
 
 
 def _in_format_2(stored: list[Any], filter_count: int) -> dict[str, Any]:

@@ -1,7 +1,9 @@
 """A list of codecs to and from zarr's formats 2 and 3."""
 
-from collections.abc import Iterator, Sequence
+import operator
+from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import numcodecs
@@ -12,16 +14,16 @@ from zarr.codecs import BytesCodec, ShardingCodec, TransposeCodec, VLenBytesCode
 from codecjar import _zarr_compat as compat
 from codecjar.codecs import registry
 from codecjar.codecs.base import Codec
+from codecjar.codecs.compressors.shuffle import Provenance, with_element_size_as_meant
+from codecjar.codecs.filters.scale_offset import with_packings_merged
 from codecjar.codecs.flavours import as_codec, by_role, is_interchangeable, is_numcodec, listed
-from codecjar.codecs.judge import judge
+from codecjar.codecs.judge import ANY_BYTES, check_format_2_has, check_without_array, judge
 from codecjar.codecs.missing_values import MissingValues
 from codecjar.codecs.plan import NEW_DATA, Plan, Scope
-from codecjar.codecs.traits import Provenance
-from codecjar.errors import ConfigError
+from codecjar.errors import CodecError, ConfigError
 from codecjar.spec import ArraySpec
 
 _VARIABLE_LENGTH = {VLenUTF8Codec: vlen.VLenUTF8, VLenBytesCodec: vlen.VLenBytes}
-_ANY_BYTES = ArraySpec(0, "u1")
 
 
 def plan_stored(
@@ -30,22 +32,35 @@ def plan_stored(
     """Judge the codecs of an existing array, as zarr hands them to a pipeline."""
     if len(codecs) != 1 or type(codecs[0]) is not compat.V2Codec:
         return judge(codecs, compat.from_zarr_spec(like), missing=missing, like=like)
-    stored = [
-        settled(codec, provenance) for codec in (*(codecs[0].filters or ()), *listed(codecs[0].compressor))
-    ]
+    dtype = like.dtype.to_native_dtype()
+    stored = [*(codecs[0].filters or ()), *listed(codecs[0].compressor)]
+    stored = [with_element_size_as_meant(codec, dtype, provenance) for codec in stored]
     fill = like.dtype.default_scalar() if like.fill_value is None else like.fill_value  # NaT for dates
-    spec = ArraySpec(like.shape, like.dtype.to_native_dtype(), fill)
+    spec = ArraySpec(like.shape, dtype, fill)
     in_format_3 = _from_format_2(stored, len(spec.shape), like.config.order)
     return judge(in_format_3, spec, missing=missing, in_format_2=True, like=like)
 
 
-def settled(codec: Any, provenance: Provenance) -> Any:
-    """Return a stored codec of format 2 with the configuration that its writer meant."""
-    if not is_interchangeable(codec) or (cls := registry.by_id(codec.codec_id)) is None:
-        return codec
-    config = codec.get_config()
-    cls.settle_stored_config(config, provenance)
-    return codec if config == codec.get_config() else numcodecs.get_codec(config)
+def plan_new(codecs: Sequence[Any], spec: ArraySpec, zarr_format: int) -> Plan:
+    """Return the plan that a new array with these codecs would run, or raise if it would be refused."""
+    if zarr_format == 3:
+        return judge(for_format_3(codecs, spec, sets_byte_order=True), spec)
+    return judge(_from_format_2(for_format_2(codecs, spec), len(spec.shape), "C"), spec, in_format_2=True)
+
+
+def as_meant(metadata: Any, provenance: Provenance) -> Any:
+    """Return zarr's metadata with what format 2 leaves ambiguous made explicit, or else the same object."""
+    if metadata.zarr_format == 3:
+        return metadata
+    stored, dtype = (
+        [*(metadata.filters or ()), *listed(metadata.compressor)],
+        metadata.dtype.to_native_dtype(),
+    )
+    meant = [with_element_size_as_meant(codec, dtype, provenance) for codec in stored]
+    if all(map(operator.is_, meant, stored)):
+        return metadata
+    compressor = metadata.compressor and meant.pop()
+    return replace(metadata, filters=tuple(meant) or None, compressor=compressor)
 
 
 def _from_format_2(stored: Sequence[Any], ndim: int, order: str) -> list[Any]:
@@ -71,6 +86,14 @@ def _known(codec: Any) -> Any:
         return codec
     known = registry.by_id(codec.codec_id) or type(codec) in _VARIABLE_LENGTH.values()
     return as_codec(codec) if known and is_interchangeable(codec) else None
+
+
+def ours_or_same(codec: Any) -> Any:
+    """Return our codec for a stored one of either format, or the codec itself if we have none."""
+    with suppress(CodecError):
+        if not is_numcodec(codec) or (registry.by_id(codec.codec_id) and is_interchangeable(codec)):
+            return as_codec(codec)
+    return codec
 
 
 def for_format_3(
@@ -103,14 +126,14 @@ def _in_format_3(thing: Any) -> Any:
     codec = as_codec(thing)
     if type(codec) is ShardingCodec:
         return compat.with_inner_codecs(codec, map(_in_format_3, codec.codecs))
-    return codec.for_format_3() if isinstance(codec, Codec) else codec
+    return codec.for_format(3) if isinstance(codec, Codec) else codec
 
 
 def for_format_2(codecs: Sequence[Any], spec: ArraySpec | None, *, keeps_chunks: bool = False) -> list[Any]:
     """Return numcodecs' codecs for a new array. Given a spec, fill them in and check them."""
     given = [codec if is_numcodec(codec) else as_codec(codec) for codec in map(_from_dict, codecs)]
-    given = [codec if is_numcodec(codec) else _expressible(codec) for codec in _paired_for_format_2(given)]
-    given = [codec for codec in given if codec is not None]
+    given = [_in_format_2(codec) for codec in with_packings_merged(given) if not _is_implied(codec)]
+    check_format_2_has(codec for codec in given if not is_numcodec(codec))
     ours = [_known(codec) for codec in given]
     if spec is not None and spec.dtype.hasobject and None not in ours and by_role(ours)[1] is None:
         given.insert(0, vlen.VLenBytes() if spec.dtype.kind == "O" else vlen.VLenUTF8())
@@ -130,16 +153,9 @@ def for_format_2(codecs: Sequence[Any], spec: ArraySpec | None, *, keeps_chunks:
 
 def depends_on_chunks(codec: Any) -> bool:
     """Say whether format 2 stores something of the array's chunks in a codec's configuration."""
-    cls = registry.by_id(codec.codec_id) if is_numcodec(codec) else type(codec)
-    return cls is not None and issubclass(cls, Codec) and cls.for_format_2 is not Codec.for_format_2
-
-
-def _paired_for_format_2(codecs: list[Any]) -> Iterator[Any]:
-    while codecs:
-        codec, *codecs = codecs
-        if isinstance(codec, Codec) and codecs and (both := codec.in_format_2_with(codecs[0])) is not None:
-            codec, codecs = both, codecs[1:]
-        yield codec
+    ours = ours_or_same(codec) if is_numcodec(codec) else codec
+    small, large = ArraySpec(1, "u1"), ArraySpec(2, "u1")
+    return isinstance(ours, Codec) and ours.for_format(2, small) != ours.for_format(2, large)
 
 
 def _judged_in_format_2(codecs: list[Any], spec: ArraySpec | None, keeps_chunks: bool) -> list[Any]:
@@ -149,7 +165,7 @@ def _judged_in_format_2(codecs: list[Any], spec: ArraySpec | None, keeps_chunks:
         # What follows a codec that we don't know may well be a checksum.
         scope = _new_array(keeps_chunks or known < len(codecs)) | Scope.FORMAT_2
         head = [
-            stage.codec.for_format_2(stage.source.spec) if isinstance(stage.codec, Codec) else stage.codec
+            stage.codec.for_format(2, stage.source.spec) if isinstance(stage.codec, Codec) else stage.codec
             for stage in judge(codecs[:known], spec, in_format_2=True).require(scope).stages
             if stage.codec is not None
         ]
@@ -159,19 +175,8 @@ def _judged_in_format_2(codecs: list[Any], spec: ArraySpec | None, keeps_chunks:
     )
     if spec is not None:  # nothing says what an unknown codec produces, so it is taken for bytes
         on_bytes = zarr.abc.codec.BytesBytesCodec
-        rest = [
-            c.resolve(_ANY_BYTES) if isinstance(c, Codec) and isinstance(c, on_bytes) else c for c in rest
-        ]
+        rest = [c.resolve(ANY_BYTES) if isinstance(c, Codec) and isinstance(c, on_bytes) else c for c in rest]
     return [*head, *rest]
-
-
-def check_without_array(codecs: Sequence[Any], scope: Scope, *, keeps_chunks: bool = False) -> None:
-    """Refuse what a format rules out whatever the array. Only bytes codecs can be judged without one."""
-    _, serializer, on_bytes = by_role(codecs)
-    on_bytes = [codec for codec in on_bytes if isinstance(codec, Codec)]
-    judge(on_bytes, _ANY_BYTES).require(scope)
-    if isinstance(serializer, Codec) and not keeps_chunks:
-        judge([serializer, *on_bytes], _ANY_BYTES).require(Scope.NEW_CHUNKS)
 
 
 def _from_dict(codec: Any) -> Any:
@@ -183,13 +188,9 @@ def _from_dict(codec: Any) -> Any:
     raise ConfigError(f"there is no codec with the id {codec['id']!r}: install what defines it")
 
 
-def _expressible(thing: Any) -> Any:
-    """Return the codec if format 2 can hold it, or `None` for one that it implies."""
-    codec = as_codec(thing)
-    if type(codec) is BytesCodec and compat.enum_text(codec.endian) != "big":
-        return None
-    if type(codec) in _VARIABLE_LENGTH:
-        return _VARIABLE_LENGTH[type(codec)]()
-    if not isinstance(codec, Codec) or codec._traits.format_2_id is None:
-        raise ConfigError(f"format 2 cannot express {type(codec).__name__}: use zarr_format=3")
-    return codec
+def _is_implied(codec: Any) -> bool:
+    return type(codec) is BytesCodec and compat.enum_text(codec.endian) != "big"
+
+
+def _in_format_2(codec: Any) -> Any:
+    return _VARIABLE_LENGTH[type(codec)]() if type(codec) in _VARIABLE_LENGTH else codec

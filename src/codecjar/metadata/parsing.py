@@ -4,7 +4,7 @@ zarr's parser takes an object wherever it takes a name. So this is how we open a
 codecjar has, without changing zarr's registries.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -15,7 +15,7 @@ from zarr.codecs import ShardingCodec, TransposeCodec
 from codecjar import _zarr_compat as compat
 from codecjar.codecs import registry
 from codecjar.codecs.base import Codec
-from codecjar.codecs.registration import lacks_numcodec, needs_our_class
+from codecjar.codecs.registration import ignored_settings, lacks_numcodec, needs_our_class
 from codecjar.codecs.stand_in import StandIn
 from codecjar.codecs.traits import Validation
 from codecjar.spec import ArraySpec
@@ -37,7 +37,7 @@ def with_codec_objects(document: dict[str, Any]) -> dict[str, Any]:
         if "compressor" in document:
             result["compressor"] = _format_2_codec(document["compressor"])
     elif isinstance(document.get("codecs"), list | tuple):
-        result["codecs"] = _format_3_codecs(document["codecs"], compat.spec_in(document))
+        result["codecs"] = validated(map(_format_3_codec, document["codecs"]), compat.spec_in(document))
     return result
 
 
@@ -46,32 +46,30 @@ def _format_2_codec(stored: Any) -> Any:
         return stored
     if lacks_numcodec(cls) and not compat.numcodecs_knows(stored["id"]):
         return StandIn(stored)
-    if unknown := stored.keys() & set(cls._traits.foreign_settings):
+    if unknown := stored.keys() & ignored_settings(cls):
         return numcodecs.get_codec({key: value for key, value in stored.items() if key not in unknown})
     return stored
 
 
-def _format_3_codecs(codecs: Iterable[Any], array: ArraySpec | None) -> list[Any]:
-    result = []
-    for codec in codecs:
-        if isinstance(codec, dict) and isinstance(codec.get("name"), str):
-            codec = _format_3_codec(codec, array)
-        result += validated([codec], array)
-        if _may_change_the_spec(codec):
-            array = None
-    return result
-
-
-def _format_3_codec(stored: dict[str, Any], array: ArraySpec | None) -> Any:
-    name, config = stored["name"], stored.get("configuration")
-    if (
-        name == "sharding_indexed"
-        and isinstance(config, dict)
-        and isinstance(config.get("codecs"), list | tuple)
-    ):
-        return stored | {"configuration": config | {"codecs": _format_3_codecs(config["codecs"], array)}}
+def _format_3_codec(stored: Any) -> Any:
+    if (inner := _stored_inner_codecs(stored)) is not None:
+        return _with_inner_codecs(stored, map(_format_3_codec, inner))
+    if not isinstance(stored, dict) or not isinstance(name := stored.get("name"), str):
+        return stored
     cls = registry.by_format_3_name(name)
     return cls.from_dict(stored) if cls is not None and needs_our_class(cls, name) else stored
+
+
+def _stored_inner_codecs(stored: Any) -> Iterable[Any] | None:
+    """Return the codecs in the metadata of a shard, or `None` for anything else."""
+    match stored:
+        case {"name": "sharding_indexed", "configuration": {"codecs": [*codecs]}}:
+            return codecs
+    return None
+
+
+def _with_inner_codecs(shard: dict[str, Any], codecs: Iterable[Any]) -> dict[str, Any]:
+    return shard | {"configuration": shard["configuration"] | {"codecs": list(codecs)}}
 
 
 def validated(codecs: Iterable[Any], array: ArraySpec | None) -> list[Any]:
@@ -86,6 +84,8 @@ def validated(codecs: Iterable[Any], array: ArraySpec | None) -> list[Any]:
             codec = codec._with_validation(Validation(array))
         elif isinstance(codec, ShardingCodec):
             codec = compat.with_inner_codecs(codec, validated(codec.codecs, array))
+        elif (inner := _stored_inner_codecs(codec)) is not None:
+            codec = _with_inner_codecs(codec, validated(inner, array))
         result.append(codec)
         if _may_change_the_spec(codec):
             array = None
@@ -99,20 +99,19 @@ def _may_change_the_spec(codec: Any) -> bool:
     return isinstance(codec, zarr.abc.codec.ArrayArrayCodec) and not isinstance(codec, Codec | TransposeCodec)
 
 
-def has_unvalidated_codecs(codecs: Iterable[Any]) -> bool:
-    return any(
-        has_unvalidated_codecs(codec.codecs)
-        if isinstance(codec, ShardingCodec)
-        else isinstance(codec, Codec) and codec._validation is None
-        for codec in codecs
-    )
+def unvalidated_codecs(codecs: Iterable[Any]) -> Iterator[Codec]:
+    for codec in codecs:
+        if isinstance(codec, ShardingCodec):
+            yield from unvalidated_codecs(codec.codecs)
+        elif isinstance(codec, Codec) and codec._validation is None:
+            yield codec
 
 
 def of_existing_array(metadata: Any) -> Any:
     """Return metadata for zarr's array classes, from a stored document or from another array's metadata."""
     if isinstance(metadata, dict):
         return with_codec_objects(metadata)
-    if metadata.zarr_format == 3 and has_unvalidated_codecs(metadata.codecs):
+    if metadata.zarr_format == 3 and list(unvalidated_codecs(metadata.codecs)):
         array = compat.from_zarr_spec(compat.chunk_spec(metadata, None, metadata.shape))
         return replace(metadata, codecs=validated(metadata.codecs, array))
     return metadata

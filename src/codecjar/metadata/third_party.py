@@ -5,12 +5,18 @@ from collections.abc import Sequence
 from typing import Any
 
 import numcodecs
+import numpy as np
 from zarr.registry import get_codec_class
 
 from codecjar.codecs.base import Codec
 from codecjar.codecs.flavours import as_codec, is_interchangeable, is_numcodec
 from codecjar.errors import ConfigError, MissingDependencyError
 from codecjar.metadata.documents import require_codec
+from codecjar.metadata.formats import plan_new
+from codecjar.pipeline.binding import bind
+from codecjar.spec import ArraySpec
+
+_LARGEST_TRIAL = 64
 
 
 def is_foreign(codec: Any) -> bool:
@@ -55,6 +61,17 @@ def _is_ours(codec: Any) -> bool:
 def _registered(codec: Any, name: str, zarr_format: int) -> Any:
     require_codec(name, zarr_format)
     return codec
+
+
+def can_store(codecs: Sequence[Any], spec: ArraySpec, zarr_format: int) -> bool:
+    """Say whether codecs suit such a chunk. Third-party ones declare nothing, so their plan is also run."""
+    spec = ArraySpec([min(length, _LARGEST_TRIAL) for length in spec.shape], spec.dtype)
+    try:
+        chain = bind(plan_new(codecs, spec, zarr_format))
+        chain.decode(chain.encode(np.ones(spec.shape, chain.spec.dtype)))
+    except Exception:
+        return False
+    return True
 
 
 def any_foreign(codecs: Sequence[Any]) -> bool:

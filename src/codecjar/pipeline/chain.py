@@ -54,7 +54,9 @@ class Chain:
         step = self.serializer.step
         self._raw_dtype = step.dtype if isinstance(step, RawBytes) and not active else None
         self._fills_out = len(decoding) - (1 if self._raw_dtype is None else 2)
-        self.always_copies = any(link.traits and not link.traits.returns_views for link in links)
+        self.always_copies = any(
+            link.traits and not link.is_filter and link.traits.overhead != 0 for link in links
+        )
         self.is_native = all(link.is_native for link in links)
         self.only_views = self._raw_dtype is not None and all(link.decodes_as_is for link in self.on_bytes)
 

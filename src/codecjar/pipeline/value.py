@@ -130,7 +130,7 @@ class Pipeline:
     @cached_property
     def _key(self) -> tuple[Any, ...]:
         # zarr's codecs aren't all hashable, and spelling out the usual serializer changes nothing.
-        big_endian = any(isinstance(codec, Codec) and codec.for_format_3() != codec for codec in self.codecs)
+        big_endian = any(isinstance(codec, Codec) and codec.for_format(3) != codec for codec in self.codecs)
         return tuple(
             codec if isinstance(codec, Codec) else json.dumps(codec.to_dict(), sort_keys=True, default=repr)
             for codec in self.codecs

@@ -123,7 +123,7 @@ def _declare_the_same(first: StoredArray, second: StoredArray) -> bool:
         return True
     # Format 2 must have some fill value. If that is the only difference, the masks show whether it matters.
     in_attributes = (MissingValues.of(attributes_of(side.node), side.array.dtype) for side in (first, second))
-    formats = {side.document["zarr_format"] for side in (first, second)}
+    formats = {side.metadata.zarr_format for side in (first, second)}
     return len(formats) == 2 and not any(map(values, in_attributes))
 
 
@@ -131,8 +131,8 @@ def _shown_attributes(array: StoredArray) -> dict[str, Any]:
     """Return the attributes with `_FillValue` as a plain value, wherever and however the format keeps it."""
     attributes = dict(attributes_of(array.node))
     given = attributes.get(FILL_VALUE)
-    if given is None and array.document["zarr_format"] == 2 and dimensions_of(array.node):
-        given = array.array.fill_value
+    if given is None and array.metadata.has_dimension_names:
+        given = array.metadata.masking_fill_value
     attributes.pop(FILL_VALUE, None)
     for value in parse_values(given, array.array.dtype)[:1]:
         if value == value:

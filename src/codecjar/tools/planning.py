@@ -18,9 +18,10 @@ from codecjar.errors import ConfigError
 from codecjar.handles.async_group import consolidate
 from codecjar.handles.opening import create_array
 from codecjar.metadata import codec_arguments
+from codecjar.metadata.array import ARRAY_KEYS
 from codecjar.metadata.documents import for_zarr
 from codecjar.metadata.labels import Labels
-from codecjar.metadata.third_party import any_foreign, in_format
+from codecjar.metadata.third_party import any_foreign, can_store, in_format
 from codecjar.sources.attributes import as_strict_json, is_strict_json
 from codecjar.sources.opening import storage_of
 from codecjar.sources.variables import Note, Storage
@@ -35,8 +36,6 @@ from codecjar.tools.occupancy import stored_boxes
 from codecjar.tools.ome import IS_LEVEL
 from codecjar.tools.search import Suggestion
 from codecjar.tools.stored import StoredArray
-
-_LARGEST_TRIAL = 64
 
 
 @dataclass(frozen=True)
@@ -81,7 +80,7 @@ def plan(
             and is_strict_json(document)
             and arrays[node.path].as_meant() is arrays[node.path].array
         ):
-            names = ["zarr.json"] if zarr_format == 3 else [".zarray", ".zattrs"]
+            names = ARRAY_KEYS[zarr_format]
             found = zip(names, source.get([join(node.path, name) for name in names]), strict=True)
             own = {name: compat.to_buffer(bytes(data)) for name, data in found if data is not None}
         else:
@@ -148,12 +147,9 @@ def _plan_array(
 
 def _fitting(codecs: list[Any], spec: ArraySpec, zarr_format: int, *, exact: bool) -> list[Any]:
     """Return those of one list for many arrays that suit one of them."""
-    if not any_foreign(codecs):
+    if all(isinstance(codec, BytesBytesCodec) or not any_foreign([codec]) for codec in codecs):
         return fitting(codecs, spec, exact=exact)
-    is_on_bytes = all(isinstance(codec, BytesBytesCodec) or not any_foreign([codec]) for codec in codecs)
-    if is_on_bytes:
-        return fitting(codecs, spec, exact=exact)
-    if not exact and _takes(codecs, spec, zarr_format):
+    if not exact and can_store(codecs, spec, zarr_format):
         return codecs
     return fitting([codec for codec in codecs if not any_foreign([codec])], spec, exact=exact) or [Zstd()]
 
@@ -162,20 +158,6 @@ def _usual_codecs(dtype: np.dtype[Any], storage: Storage | None) -> list[Any]:
     """Return lossless codecs that any zarr library reads, for an array of another format."""
     compressor = Blosc("zstd") if dtype.kind in "iufcmM" and dtype.itemsize > 1 else Zstd()
     return [compressor, CRC32C()] if storage and "fletcher32" in storage.codecs else [compressor]
-
-
-def _takes(codecs: list[Any], spec: ArraySpec, zarr_format: Any) -> bool:
-    """Say whether codecs can store such a chunk. Another library's declares nothing, so this tries."""
-    shape = tuple(min(length, _LARGEST_TRIAL) for length in spec.shape)
-    try:
-        trial = create_array(
-            {}, shape=shape, chunks=shape, dtype=spec.dtype, zarr_format=zarr_format, codecs=codecs
-        )
-        trial[...] = np.ones(shape, spec.dtype)
-        trial[...]
-    except Exception:
-        return False
-    return True
 
 
 def _labels(stored: StoredArray, zarr_format: int, for_xarray: bool) -> tuple[dict[str, Any], list[str]]:

@@ -4,21 +4,21 @@ import itertools
 import math
 import re
 from collections.abc import Iterator
-from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from zarr.storage import StorePath
 
 from codecjar import _zarr_compat as compat
 from codecjar._cached import cached_property
-from codecjar.codecs import registry
-from codecjar.codecs.flavours import as_codec, is_interchangeable, is_numcodec
 from codecjar.codecs.missing_values import MissingValues
 from codecjar.engine.grid import every_cell
 from codecjar.engine.layout import Layout
 from codecjar.errors import CodecError, CorruptDataError, MissingDependencyError
 from codecjar.handles.array import adopt
 from codecjar.handles.async_array import AsyncHandle
+from codecjar.metadata import codec_arguments
+from codecjar.metadata.array import ArrayMetadata
 from codecjar.metadata.documents import codec_names, for_zarr, is_well_formed, reading_error, require_codec
 from codecjar.metadata.parsing import with_codec_objects
 from codecjar.sources.opening import variable_of
@@ -74,7 +74,8 @@ class StoredArray:
         self, inner: Any, place: Place, node: Node, writing: bool, also_missing: MissingValues | None
     ) -> None:
         self.place, self.node, self.path, self.document = place, node, node.path, node.document
-        self._inner, self._writing, self._also_missing = inner, writing, also_missing
+        self._inner: AsyncHandle = inner
+        self._writing, self._also_missing = writing, also_missing
         self.array, self.grid = adopt(inner), compat.grid_shape(inner)
         self.count, self.edges = math.prod(self.grid), compat.stored_chunk_shape(inner.metadata)
         self._layouts: dict[tuple[int, ...], Layout] = {}
@@ -104,13 +105,17 @@ class StoredArray:
         return self.is_decoded and not is_numeric(self.variable)
 
     @cached_property
+    def metadata(self) -> ArrayMetadata:
+        """Its metadata, with the attributes and dimension names of its node, which the tools may add to."""
+        has_names = bool(dimensions_of(self.node))
+        return replace(
+            self._inner.facts.metadata, attributes=attributes_of(self.node), has_dimension_names=has_names
+        )
+
+    @cached_property
     def missing_values(self) -> MissingValues:
-        missing = MissingValues.of(
-            attributes_of(self.node),
-            self.array.dtype,
-            format_2_fill=self.array.fill_value if self.document["zarr_format"] == 2 else None,
-            has_dimension_names=bool(dimensions_of(self.node)),
-            is_netcdf=self.variable is not None and self.variable.is_netcdf,
+        missing = self.metadata.missing_values(
+            is_netcdf=self.variable is not None and self.variable.is_netcdf
         )
         return missing if self._also_missing is None else self._also_missing.merged(missing)
 
@@ -121,15 +126,7 @@ class StoredArray:
     @property
     def codecs(self) -> list[Any]:
         """Its codecs, as ours where we have them. Those of a plain shard stand for the shard."""
-        array: Any = self.array
-        found = []
-        is_format_3 = self.document["zarr_format"] == 3
-        for codec in (*array.filters, *[array.serializer] * is_format_3, *array.compressors):
-            is_ours = not is_numcodec(codec) or (registry.by_id(codec.codec_id) and is_interchangeable(codec))
-            with suppress(CodecError):
-                codec = as_codec(codec) if is_ours else codec
-            found.append(codec)
-        return found
+        return codec_arguments.listed_codecs(self.array)
 
     def region(self, coordinates: tuple[int, ...]) -> list[range]:
         """Return the cells that a key holds, on a regular grid."""

@@ -2,8 +2,8 @@
 
 import struct
 import warnings
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numcodecs
@@ -14,7 +14,7 @@ from codecjar._zarr_compat import evolve_sees_filters
 from codecjar.codecs import params
 from codecjar.codecs.chunks import BYTE, Pieces, TooLarge
 from codecjar.codecs.roles import BytesBytesCodec
-from codecjar.codecs.traits import ZARR_PYTHON, Goal, Provenance
+from codecjar.codecs.traits import ZARR_PYTHON, Goal
 from codecjar.errors import CodecWarning, ConfigError
 from codecjar.spec import ArraySpec, BytesLike
 
@@ -32,7 +32,6 @@ class Shuffle(
     format_2_id="shuffle",
     readers=ZARR_PYTHON,
     overhead=0,
-    returns_views=True,
     hdf5_argument="shuffle",
 ):
     """Stores every element's first byte, then every second one, and so on. Stored as `numcodecs.shuffle`.
@@ -51,12 +50,6 @@ class Shuffle(
     @classmethod
     def normalise_stored_config(cls, config: dict[str, Any]) -> None:
         params.clamp(config, "elementsize", 1, 2**31 - 1)
-
-    @classmethod
-    def settle_stored_config(cls, config: dict[str, Any], array: Provenance) -> None:
-        size = config.get("elementsize")
-        if size in (0, "0") and array.dtype.itemsize > 1 and _zero_means_item_size(size, array):
-            config["elementsize"] = array.dtype.itemsize
 
     def stored_config(self, zarr_format: int) -> dict[str, Any]:
         if zarr_format == 2:
@@ -192,6 +185,27 @@ def _unshuffle(width: int, size: int, pieces: list[BytesLike], target: Any) -> N
 
 def _item_size(spec: ArraySpec) -> int:
     return 1 if spec.dtype.hasobject else max(spec.dtype.itemsize, 1)
+
+
+@dataclass(frozen=True)
+class Provenance:
+    """What reveals who wrote an existing array of format 2.
+
+    Attributes:
+        names: Returns the names in its attributes and its metadata. It may read the store.
+        settings: The section `codecjar` of zarr's configuration, as it was when the array was opened.
+    """
+
+    names: Callable[[], set[str]]
+    settings: Mapping[str, Any]
+
+
+def with_element_size_as_meant(codec: Any, dtype: np.dtype[Any], array: Provenance) -> Any:
+    """Return a stored codec of format 2, with the size that its writer meant if it is a shuffle by 0."""
+    is_ambiguous = type(codec) is numcodecs.Shuffle and codec.elementsize in (0, "0") and dtype.itemsize > 1
+    if is_ambiguous and _zero_means_item_size(codec.elementsize, array):
+        return numcodecs.Shuffle(dtype.itemsize)
+    return codec
 
 
 def _zero_means_item_size(size: int | str, array: Provenance) -> bool:

@@ -79,8 +79,7 @@ class LZMA(
     is_slow=True,
     readers=ZARR_PYTHON,
     needs="lzma",
-    encoding_only=("check", "preset"),
-    foreign_settings=("delta",),  # GDAL's. The stream itself records it
+    encoding_only=("check", "preset", "delta"),  # GDAL stores `delta`, which the stream records too
 ):
     """LZMA, with the options of Python's `lzma` module. Stored as `numcodecs.lzma`.
 

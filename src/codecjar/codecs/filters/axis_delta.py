@@ -73,14 +73,14 @@ class AxisDelta(
             )
         return config | {"dist": 1}
 
-    def for_format_2(self, spec: ArraySpec) -> Self:
-        fits = self.shape is not None and spec.size in (0, math.prod(self.shape))
-        return replace(
-            self, shape=self.shape if fits else spec.shape if spec.size else None, dtype=spec.dtype
-        )
-
-    def for_format_3(self) -> Self:
-        return self if self.shape is None and self.dtype is None else replace(self, shape=None, dtype=None)
+    def for_format(self, zarr_format: int, spec: ArraySpec | None = None) -> Self:
+        if zarr_format == 3 or spec is None:
+            return (
+                self if self.shape is None and self.dtype is None else replace(self, shape=None, dtype=None)
+            )
+        if self.shape is not None and spec.size in (0, math.prod(self.shape)):
+            return replace(self, dtype=spec.dtype)
+        return replace(self, shape=spec.shape if spec.size else None, dtype=spec.dtype)
 
     @classmethod
     def refinements(cls, goal: Goal) -> Iterator[Self]:

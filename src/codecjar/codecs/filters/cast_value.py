@@ -26,8 +26,7 @@ class CastValue(
     output="codes",
     cell_by_cell=True,
     passes_fill=True,
-    outranks_zarrs=True,
-    stock_checks_arrays_dtype=True,
+    zarrs_own_class="checks_array_dtype",
 ):
     """Converts integers or floats to another such dtype, by their value. Stored as `cast_value`.
 

@@ -22,7 +22,7 @@ class Delta(
     format_2_id="delta",
     readers=ZARR_PYTHON,
     output="entangled",
-    stock_reads_memory_order=True,
+    zarrs_own_class="reads_memory_order",
 ):
     """Stores the first value and then the differences, in C order. Stored as `numcodecs.delta`.
 

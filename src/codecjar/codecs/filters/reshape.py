@@ -11,7 +11,7 @@ from codecjar.errors import ConfigError
 from codecjar.spec import Array, ArraySpec
 
 
-class Reshape(ArrayArrayCodec, codec_name="reshape", readers=ZARRS, output="values", returns_views=True):
+class Reshape(ArrayArrayCodec, codec_name="reshape", readers=ZARRS, output="values"):
     """Gives the next codec each chunk in another shape, in the same C order. Exact. Stored as `reshape`.
 
     Attributes:

@@ -36,7 +36,7 @@ class BitRound(
     output="values",
     cell_by_cell=True,
     decodes_as_is=True,
-    stock_stores_integers=True,
+    zarrs_own_class="gives_integer_bits",
 ):
     """Rounds floats to `keepbits` bits of mantissa. Stored as `numcodecs.bitround`.
 

@@ -25,8 +25,7 @@ class ScaleOffset(
     output="codes",
     cell_by_cell=True,
     passes_fill=True,
-    outranks_zarrs=True,
-    stock_checks_arrays_dtype=True,
+    zarrs_own_class="checks_array_dtype",
 ):
     """Stores `(x - offset) * scale`, in the data's own dtype. Stored as `scale_offset`.
 
@@ -58,14 +57,6 @@ class ScaleOffset(
     def propose(cls, goal: Goal) -> Iterator[Sequence[Codec]]:
         if goal.max_error and goal.spec.dtype.kind == "f" and not goal.before:
             yield from _packings(goal)
-
-    def in_format_2_with(self, following: Any) -> Codec | None:
-        """What `suggest` gives for floats: whole numbers, and a code for NaN, which floats have anyway."""
-        if type(following) is not CastValue or self.offset or np.dtype(following.data_type).kind == "f":
-            return None
-        is_plain = following.rounding == "nearest-even" and following.out_of_range is None
-        keeps_nan = "NaN" in dict((following.scalar_map or {}).get("encode", ()))
-        return FixedScaleOffset(0, self.scale) if is_plain and keeps_nan else None
 
     def resolve(self, spec: ArraySpec) -> Self:
         if spec.dtype.kind not in "iu":
@@ -179,6 +170,25 @@ def _held(offset: float, scale: float, dtype: np.dtype[Any]) -> tuple[Any, Any, 
     with np.errstate(all="ignore"):  # both ways keep the order of values, so the ends speak for all
         ends = np.clip(_scaled(np.array([-largest, largest]), *held), -largest, largest)
         return *held, bool(np.isfinite(_unscaled(ends, *held)).all())
+
+
+def with_packings_merged(codecs: Sequence[Any]) -> list[Any]:
+    """Format 2 has neither ScaleOffset nor CastValue, but FixedScaleOffset equals the pair from `suggest`."""
+    result: list[Any] = []
+    for codec in codecs:
+        if result and isinstance(result[-1], ScaleOffset) and not result[-1].offset and _only_rounds(codec):
+            result[-1] = FixedScaleOffset(0, result[-1].scale)
+        else:
+            result.append(codec)
+    return result
+
+
+def _only_rounds(codec: Any) -> bool:
+    """Say whether a codec gives whole numbers and a code for NaN, which floats have anyway."""
+    if type(codec) is not CastValue or np.dtype(codec.data_type).kind == "f":
+        return False
+    keeps_nan = "NaN" in dict((codec.scalar_map or {}).get("encode", ()))
+    return keeps_nan and codec.rounding == "nearest-even" and codec.out_of_range is None
 
 
 def _packings(goal: Goal) -> Iterator[list[Codec]]:

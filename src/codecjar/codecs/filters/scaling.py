@@ -33,7 +33,7 @@ class FixedScaleOffset(
     readers=ZARR_PYTHON,
     output="codes",
     cell_by_cell=True,
-    stock_reads_memory_order=True,
+    zarrs_own_class="reads_memory_order",
 ):
     """Stores `round((x - offset) * scale)`. Stored as `numcodecs.fixedscaleoffset`.
 

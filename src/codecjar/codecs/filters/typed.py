@@ -61,10 +61,11 @@ class TypedFilter(ArrayArrayCodec):
             return replace(self, **{self._takes: dtype})
         return self
 
-    def for_format_3(self) -> Self:
+    def for_format(self, zarr_format: int, spec: ArraySpec | None = None) -> Self:
+        """In format 3, only the serializer has a byte order."""
         dtypes = {name: getattr(self, name) for name in (self._takes, self._gives)}
         big = {name: "<" + text[1:] for name, text in dtypes.items() if text and text[0] == ">"}
-        return replace(self, **big) if big else self
+        return replace(self, **big) if big and zarr_format == 3 else self
 
     def check_spec(self, spec: ArraySpec) -> None:
         hint = "" if evolve_sees_filters() else f" (after another filter, this zarr needs {self._takes}=)"
