@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from codecjar.engine.grid import Grid, Sorted, spread_boxes
+from codecjar.engine.grid import Grid, spread_boxes
 from codecjar.engine.regions import Boxes, whole_chunks
 from codecjar.engine.tasks import GridTasks
 from codecjar.spec import Array
@@ -15,27 +15,24 @@ class BoxTasks(GridTasks):
 
     Args:
         grid: The array's grid.
-        found: The boxes' chunks, sorted.
+        chunks: Each box's chunk. Those of a single array are distinct, and in C order.
         rows: For each box, where it begins in its chunk, its shape, and where it begins in its array.
         arrays: The caller's arrays, with all axes.
         steps: For each of those, the steps that its boxes take in their chunks.
-        owners: Each box's array.
+        owners: Each box's array, if there are several.
     """
 
     def __init__(
         self,
         grid: Grid,
-        found: Sorted,
+        chunks: Array,
         rows: Array,
         arrays: Sequence[Array],
         steps: list[list[int]],
-        owners: Array,
+        owners: Array | None = None,
     ) -> None:
-        super().__init__(grid, found)
-        self._rows, self._owners = (
-            (rows, owners) if found.order is None else (rows[found.order], owners[found.order])
-        )
-        self._arrays, self._steps = arrays, steps
+        super().__init__(grid, chunks, distinct=owners is None)
+        self._rows, self._arrays, self._steps, self._owners = rows, arrays, steps, owners
 
     @classmethod
     def of_ranges(
@@ -51,23 +48,24 @@ class BoxTasks(GridTasks):
         if not is_single:
             start, step, length = start[owners], step[owners], length[owners]
         chunks, *rows = cut(start, step, length, grid.edge_array, places)
-        return cls(grid, grid.sort(chunks, distinct=is_single), np.stack(rows, axis=1), arrays, steps, owners)
+        return cls(grid, chunks, np.stack(rows, axis=1), arrays, steps, None if is_single else owners)
 
     def regions(self, ids: Array) -> list[Boxes]:
         slots, mentions = self.mentions(ids)
-        rows, owners = self._rows[mentions], self._owners[mentions] if len(self._arrays) > 1 else None
+        rows, owners = self._rows[mentions], None if self._owners is None else self._owners[mentions]
         return [Boxes(slots, rows[:, 0], rows[:, 1], rows[:, 2], self._arrays, self._steps, owners)]
 
     def selected(self, ids: Array) -> Array | None:
-        return self._rows[ids, 1] if self._firsts is None else None
+        return self._rows[self.mentions(ids)[1], 1] if self._firsts is None else None
 
     def view(self, task: int) -> Array | None:
         if self._firsts is not None:
             return None
-        _, counts, outside = self._rows[task].tolist()
+        box = task if self._order is None else self._order[task]
+        _, counts, outside = self._rows[box].tolist()
         if tuple(counts) != self.grid.edges:
             return None
-        array = self._arrays[self._owners[task]]
+        array = self._arrays[0 if self._owners is None else self._owners[box]]
         view: Array = array[tuple(slice(start, start + n) for start, n in zip(outside, counts, strict=True))]
         return view
 

@@ -3,29 +3,10 @@
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
 
 import numpy as np
 
 from codecjar.spec import Array
-
-
-class Sorted(NamedTuple):
-    """Mentions of chunks, sorted by key and then by number.
-
-    Attributes:
-        order: The mentions in that order, or `None` if they were in it. Those of one chunk keep theirs.
-        chunks: The coordinates of each distinct chunk.
-        firsts: Where each chunk's mentions begin, and then their count. `None` if each has one.
-        numbers: Each chunk's number under its key.
-        key_starts: Where each key's chunks begin, and then their count.
-    """
-
-    order: Array | None
-    chunks: Array
-    firsts: Array | None
-    numbers: Array
-    key_starts: Array
 
 
 class Grid:
@@ -47,29 +28,22 @@ class Grid:
     ) -> None:
         self.shape, self.edges, self.key_edges, self.name = shape, edges, key_edges, name
         per_key = [key_edge // max(edge, 1) for key_edge, edge in zip(key_edges, edges, strict=True)]
-        self.key_counts = tuple(-(-n // max(edge, 1)) for n, edge in zip(shape, key_edges, strict=True))
+        key_counts = tuple(-(-n // max(edge, 1)) for n, edge in zip(shape, key_edges, strict=True))
         self.chunks_per_key = math.prod(per_key)
         self.edge_array, self.per_key = np.array(edges, np.intp), np.array(per_key, np.intp)
         self.shape_array, self.number_strides = np.array(shape, np.intp), _strides(per_key)
-        is_countable = math.prod(self.key_counts) * self.chunks_per_key < 2**62
-        self._key_strides = _strides(self.key_counts) if is_countable else None
+        is_countable = math.prod(key_counts) * self.chunks_per_key < 2**62
+        self._key_strides = _strides(key_counts) if is_countable else None
 
-    def sort(self, chunks: Array, *, distinct: bool) -> Sorted:
-        """Sort rows of chunk coordinates. `distinct` ones are in C order and hold no chunk twice."""
-        if self.chunks_per_key == 1 and distinct:
-            return Sorted(None, chunks, None, np.zeros(len(chunks), np.intp), np.arange(len(chunks) + 1))
+    def ranks(self, chunks: Array) -> Array:
+        """Return a number for each row of chunk coordinates, which sorts them by key and then within it."""
         keys, within = np.divmod(chunks, self.per_key)
         if self._key_strides is None:
-            ranks = np.unique(keys, axis=0, return_inverse=True)[1].reshape(-1)
+            key_ranks = np.unique(keys, axis=0, return_inverse=True)[1].reshape(-1)
         else:
-            ranks = keys @ self._key_strides
-        ranks = ranks * self.chunks_per_key + within @ self.number_strides
-        order = ranks.argsort(kind="stable")
-        ranks, picked, firsts = ranks[order], order, None
-        if not distinct and len(starts := run_starts(ranks)) <= len(ranks):
-            ranks, picked, firsts = ranks[starts[:-1]], order[starts[:-1]], starts
-        key_ranks, numbers = np.divmod(ranks, self.chunks_per_key)
-        return Sorted(order, chunks[picked], firsts, numbers, run_starts(key_ranks))
+            key_ranks = keys @ self._key_strides
+        ranks: Array = key_ranks * self.chunks_per_key + within @ self.number_strides
+        return ranks
 
     def names(self, chunks: Array) -> list[str]:
         """Return the key that holds each of these chunks."""

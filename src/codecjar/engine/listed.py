@@ -53,9 +53,6 @@ class ListedTasks(Tasks):
     def covers(self, ids: Array) -> Array:
         return np.array([self._tasks[number].covers_chunk for number in ids.tolist()], bool)
 
-    def covers_key(self, ids: Array) -> bool:
-        return bool(self.covers(ids).all())
-
     def selected(self, ids: Array) -> Array | None:
         tasks = [self._tasks[number] for number in ids.tolist()]
         if not all(task.covers_chunk for task in tasks):

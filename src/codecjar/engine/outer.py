@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from codecjar.engine import boxes
-from codecjar.engine.grid import Grid, Sorted, run_starts, spread
+from codecjar.engine.grid import Grid, run_starts, spread
 from codecjar.engine.regions import Boxes, Indexed, Region
 from codecjar.engine.selection import Axis
 from codecjar.engine.tasks import GridTasks
@@ -56,24 +56,19 @@ def outer_tasks(grid: Grid, axes: Sequence[Axis], array: Array, *, writing: bool
     runs = [_Runs(axis, edge, last_only=writing) for axis, edge in zip(axes, grid.edges, strict=True)]
     places = np.indices([len(axis.chunks) for axis in runs]).reshape(len(axes), -1)
     chunks = np.stack([axis.chunks[place] for axis, place in zip(runs, places, strict=True)], axis=1)
-    found = grid.sort(chunks, distinct=True)
     if any(len(axis.chunks) < axis.rows.shape[1] for axis in runs):
-        return _OuterTasks(grid, found, runs, places, array)
+        return _OuterTasks(grid, chunks, runs, places, array)
     # Each chunk has one box, as when samples are picked that have a chunk each.
     rows = np.stack([axis.rows.T[place] for axis, place in zip(runs, places, strict=True)], axis=2)
-    return boxes.BoxTasks(
-        grid, found, rows, [array], [[axis.step for axis in runs]], np.zeros(len(rows), np.intp)
-    )
+    return boxes.BoxTasks(grid, chunks, rows, [array], [[axis.step for axis in runs]])
 
 
 class _OuterTasks(GridTasks):
-    def __init__(self, grid: Grid, found: Sorted, axes: list[_Runs], places: Array, array: Array) -> None:
-        super().__init__(grid, found)
+    def __init__(self, grid: Grid, chunks: Array, axes: list[_Runs], places: Array, array: Array) -> None:
+        super().__init__(grid, chunks, distinct=True)
         self._axes, self._array = axes, array
-        self._places = places if found.order is None else places[:, found.order]
-        self._is_dense = math.prod(axis.rows.shape[1] for axis in self._axes) > _MANY_PIECES * len(
-            self.chunks
-        )
+        self._places = places if self._order is None else places[:, self._order]
+        self._is_dense = math.prod(axis.rows.shape[1] for axis in axes) > _MANY_PIECES * len(chunks)
 
     def regions(self, ids: Array) -> Iterator[Region]:
         places = self._places[:, ids]

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
-from codecjar.engine.grid import Grid, Sorted, spread
+from codecjar.engine.grid import Grid, run_starts, spread
 from codecjar.engine.regions import Indexed, Region, in_slots
 from codecjar.spec import Array
 
@@ -34,13 +34,13 @@ class Tasks(ABC):
         """Return how many cells each task selects along each axis, if its cells make a grid."""
         return None
 
+    @abstractmethod
     def extents(self, ids: Array) -> Array | None:
         """Return the shape of the part of each chunk that lies inside the array, if that is known."""
-        return None
 
     def covers_key(self, ids: Array) -> bool:
         """Say whether these, which are all of one key's tasks, select all of it that is inside the array."""
-        return False
+        return bool(self.covers(ids).all())
 
     def view(self, task: int) -> Array | None:
         """Return the part of the caller's array that is a whole chunk, if the task is just that."""
@@ -61,11 +61,33 @@ class Tasks(ABC):
 
 
 class GridTasks(Tasks):
-    """Tasks on a regular grid, made from mentions of its chunks: boxes or points, perhaps several each."""
+    """Tasks on a regular grid, made from mentions of its chunks: boxes or points, perhaps several each.
 
-    def __init__(self, grid: Grid, found: Sorted) -> None:
-        self.grid, self.chunks, self._firsts = grid, found.chunks, found.firsts
-        self.numbers, self.key_starts = found.numbers, found.key_starts
+    Args:
+        grid: The array's grid.
+        chunks: The coordinates of each mention's chunk.
+        distinct: They are in C order, and hold no chunk twice.
+
+    Attributes:
+        chunks: The coordinates of each task's chunk.
+    """
+
+    _order: Array | None = None
+    """The mentions in the order of the tasks, unless they were in it. Those of one chunk keep theirs."""
+    _firsts: Array | None = None
+    """Where each task's mentions begin in that order, and then their count. `None` if each has one."""
+
+    def __init__(self, grid: Grid, chunks: Array, *, distinct: bool) -> None:
+        self.grid, self.chunks = grid, chunks
+        if grid.chunks_per_key == 1 and distinct:
+            self.numbers, self.key_starts = np.zeros(len(chunks), np.intp), np.arange(len(chunks) + 1)
+            return
+        ranks = grid.ranks(chunks)
+        self._order = picked = ranks.argsort(kind="stable")
+        if not distinct and len(starts := run_starts(ranks[picked])) <= len(ranks):
+            self._firsts, picked = starts, picked[starts[:-1]]
+        key_ranks, self.numbers = np.divmod(ranks[picked], grid.chunks_per_key)
+        self.chunks, self.key_starts = chunks[picked], run_starts(key_ranks)
 
     def names(self, first: int, stop: int) -> list[str]:
         return self.grid.names(self.chunks[self.key_starts[first:stop]])
@@ -77,15 +99,19 @@ class GridTasks(Tasks):
         grid = self.grid
         corner = self.chunks[ids[0]] // grid.per_key * grid.per_key
         inside = np.minimum(grid.per_key, -(-grid.shape_array // grid.edge_array) - corner)
-        return len(ids) == math.prod(inside.tolist()) and bool(self.covers(ids).all())
+        return len(ids) == math.prod(inside.tolist()) and super().covers_key(ids)
 
     def mentions(self, ids: Array) -> tuple[Array | None, Array]:
-        """Return the mentions of these tasks, each with its task's place among them (`None` for the same)."""
-        if self._firsts is None:
-            return None, ids
-        firsts = self._firsts[ids]
-        slots, places = spread(self._firsts[ids + 1] - firsts)
-        return slots, firsts[slots] + places
+        """Return the mentions of these tasks, each with its task's place among them (`None` for the same).
+
+        A mention is given as its position among the chunks that these tasks were made from.
+        """
+        slots, found = None, ids
+        if self._firsts is not None:
+            firsts = self._firsts[ids]
+            slots, places = spread(self._firsts[ids + 1] - firsts)
+            found = firsts[slots] + places
+        return slots, found if self._order is None else self._order[found]
 
 
 class PointTasks(GridTasks):
@@ -93,14 +119,12 @@ class PointTasks(GridTasks):
 
     def __init__(self, grid: Grid, coordinates: Sequence[Array], array: Array) -> None:
         chunks, inside = np.divmod(np.stack(coordinates, axis=1), grid.edge_array)
-        found = grid.sort(chunks, distinct=False)
-        super().__init__(grid, found)
-        assert found.order is not None
-        self._array, self._outside, self._inside = array, found.order, inside
+        super().__init__(grid, chunks, distinct=False)
+        self._array, self._inside = array, inside
 
     def regions(self, ids: Array) -> list[Region]:
-        slots, mentions = self.mentions(ids)
-        slots, outside = np.arange(len(ids)) if slots is None else slots, self._outside[mentions]
+        slots, outside = self.mentions(ids)
+        slots = np.arange(len(ids)) if slots is None else slots
         return [Indexed(slots, self._inside[outside].T, outside, self._array)]
 
 
@@ -108,10 +132,9 @@ class MergedTasks(GridTasks):
     """Several selections on one grid, so that a chunk that they share is read once."""
 
     def __init__(self, parts: Sequence[GridTasks]) -> None:
-        found = parts[0].grid.sort(np.concatenate([part.chunks for part in parts]), distinct=False)
-        super().__init__(parts[0].grid, found)
-        owners, own_ids = spread(np.array([len(part.chunks) for part in parts]))
-        self._parts, self._owners, self._own_ids = parts, owners[found.order], own_ids[found.order]
+        super().__init__(parts[0].grid, np.concatenate([part.chunks for part in parts]), distinct=False)
+        self._parts = parts
+        self._owners, self._own_ids = spread(np.array([len(part.chunks) for part in parts]))
 
     def regions(self, ids: Array) -> Iterator[Region]:
         slots, mentions = self.mentions(ids)
