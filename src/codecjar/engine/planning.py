@@ -19,6 +19,9 @@ from codecjar.spec import Array
 _MOST_TASKS = 4096
 """A larger selection is planned a part at a time, so that the plan's memory stays flat."""
 
+_FILES_A_BATCH = 64
+"""Few enough that one thread has read its files before the next has tired of waiting for its turn."""
+_REQUESTS_A_BATCH = 8
 _LARGEST_BATCH = 8 * BATCH_BYTES
 _LEAST_WORK = 1 << 12
 """What a chunk costs, in bytes of decoding, however small it is."""
@@ -48,6 +51,10 @@ class Batch(NamedTuple):
         if layout.chunk_bytes > SMALL_CHUNK or not count:
             return 1
         return -(-count // max(round(count / self.length), 1))
+
+    def owners(self, ids: Array) -> Array:
+        """Return the position of each task's key in `names`."""
+        return self.key_starts.searchsorted(ids, "right") - 1
 
     def name_of(self, task: int) -> str:
         return self.names[int(self.key_starts.searchsorted(task, "right")) - 1]
@@ -108,8 +115,10 @@ def _parts(grid: Grid, axes: list[Axis], array: Array) -> Iterator[tuple[list[Ax
     yield axes, array
 
 
-def batches(plans: Iterable[Tasks], layout: Layout, *, most_keys: int) -> Iterator[Batch]:
+def batches(plans: Iterable[Tasks], layout: Layout, *, is_direct: bool, most_shards: int) -> Iterator[Batch]:
     """Cut tasks between keys, into batches that are long enough to be efficient and short enough to share."""
+    most_chunks = _FILES_A_BATCH if is_direct else _REQUESTS_A_BATCH
+    most_keys = most_chunks if layout.shard is None else most_shards
     work = max(layout.chunk_bytes, _LEAST_WORK)
     for tasks in plans:
         starts, total = tasks.key_starts, len(tasks.numbers) * work

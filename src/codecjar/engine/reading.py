@@ -1,5 +1,6 @@
 """The one routine that reads: fetch a batch's bytes, decode them into a stack, and scatter that."""
 
+import itertools
 from collections.abc import Iterable, Sequence
 from functools import partial
 
@@ -14,16 +15,13 @@ from codecjar.engine.layout import Layout
 from codecjar.engine.planning import Batch, batches
 from codecjar.engine.tasks import Tasks
 from codecjar.errors import CorruptDataError, in_chunk
-from codecjar.pipeline.shard import Shard
+from codecjar.pipeline.shard import ABSENT, Shard
 from codecjar.spec import Array, BytesLike
 from codecjar.stores.base import Changed, Keys, Opened
 
 _ATTEMPTS_BY_RANGE = 4
 _LARGEST_WHOLE_SHARD = 32 << 20
 _OPEN_FILES = 16
-_FILES_A_BATCH = 64
-"""Few enough that one thread has read its files before the next has tired of waiting for its turn."""
-_REQUESTS_A_BATCH = 8
 
 
 class Reading:
@@ -48,11 +46,9 @@ class Reading:
 
     async def run(self, plans: Iterable[Tasks]) -> None:
         """Fill the tasks' arrays."""
-        if self._layout.shard is None:
-            most_keys = _FILES_A_BATCH if self._keys.is_direct else _REQUESTS_A_BATCH
-        else:
-            most_keys = _OPEN_FILES if self._keys.is_direct else 1
-        await self._keys.each(self._read_batch, batches(plans, self._layout, most_keys=most_keys))
+        is_direct = self._keys.is_direct
+        work = batches(plans, self._layout, is_direct=is_direct, most_shards=_OPEN_FILES if is_direct else 1)
+        await self._keys.each(self._read_batch, work)
 
     async def _read_batch(self, batch: Batch) -> None:
         ids = batch.ids if self._cache is None else self._not_cached(batch, self._cache)
@@ -134,64 +130,54 @@ class Reading:
     async def _read_ranges(
         self, shard: Shard, batch: Batch, ids: Array, *, whole: bool, may_reuse: bool
     ) -> None:
-        opened: list[Opened | None] = []
+        opened: dict[int, Opened] = {}
         bounds = ids.searchsorted(batch.key_starts).tolist()
-        places = np.full((len(ids), 2), runs.ABSENT, np.uint64)
+        places = np.full((len(ids), 2), ABSENT, np.uint64)
         reused = False
         try:
-            for name, start, stop in zip(batch.names, bounds, bounds[1:], strict=False):
-                numbers = batch.tasks.numbers[ids[start:stop]]
+            for owner, (start, stop) in enumerate(itertools.pairwise(bounds)):
+                if start == stop:  # the cache has served all of this shard's chunks
+                    continue
+                name, numbers = batch.names[owner], batch.tasks.numbers[ids[start:stop]]
                 kept = self._kept_index(name, numbers) if may_reuse else None
-                source, index = kept or await self._fetch_index(shard, name, whole=whole, wanted=stop > start)
-                opened.append(source)
                 reused |= kept is not None and kept[0].version is None
-                if source is not None and index is not None:
+                if found := kept or await self._fetch_index(shard, name, whole=whole):
+                    opened[owner], index = found
                     with in_chunk(name):
-                        places[start:stop] = shard.locate(index, numbers, source.size)
-            await self._load(batch, ids, places, np.diff(bounds), opened, whole=whole)
+                        places[start:stop] = shard.checked(index[numbers], opened[owner].size)
+            await self._load(batch, ids, places, opened, whole=whole)
         except CorruptDataError as error:
             if reused:  # someone else may have rewritten the shard since
                 raise Changed(try_ranges=True) from error
             raise
 
     def _kept_index(self, name: str, numbers: Array) -> tuple[Opened, Array] | None:
-        (entry,) = (
-            [None] if self._indexes is None or self._keys.is_direct else self._indexes.get([(name, INDEX)])
-        )
+        if self._indexes is None or self._keys.is_direct:
+            return None
+        (entry,) = self._indexes.get([(name, INDEX)])
         if entry is None or entry.array is None:
             return None
-        if self._cache is None and (entry.array[numbers, 0] == runs.ABSENT).all():
+        if self._cache is None and (entry.array[numbers, 0] == ABSENT).all():
             return None  # no request would follow to show that the index still holds
         source = self._keys.reopen(name, entry.version)
         return None if source is None else (source, entry.array)
 
-    async def _fetch_index(
-        self, shard: Shard, name: str, *, whole: bool, wanted: bool
-    ) -> tuple[Opened | None, Array | None]:
-        if not wanted:
-            return None, None
+    async def _fetch_index(self, shard: Shard, name: str, *, whole: bool) -> tuple[Opened, Array] | None:
         found = await open_shard(self._keys, shard, name, whole=whole)
         if found is None:
             self.missing.add(name)
-            return None, None
+            return None
         source, index = found
         if self._indexes is not None and not self._keys.is_direct and (self._cache or source.version):
             self._indexes.put([((name, INDEX), Entry(index.copy(), source.version))], self._generation)
         return source, index
 
     async def _load(
-        self,
-        batch: Batch,
-        ids: Array,
-        places: Array,
-        counts: Array,
-        opened: list[Opened | None],
-        *,
-        whole: bool,
+        self, batch: Batch, ids: Array, places: Array, opened: dict[int, Opened], *, whole: bool
     ) -> None:
-        """Fetch and deliver the chunks at these places, of which each key has `counts`."""
+        """Fetch and deliver the chunks at these places. `opened` has the shards by their place in `batch`."""
         layout, keys = self._layout, self._keys
-        owners, is_absent = np.arange(len(counts)).repeat(counts), places[:, 0] == runs.ABSENT
+        owners, is_absent = batch.owners(ids), places[:, 0] == ABSENT
         if is_absent.any():
             await keys.compute(partial(self._deliver_absent, batch, ids[is_absent]), layout.work(len(ids)))
             ids, places, owners = ids[~is_absent], places[~is_absent], owners[~is_absent]
@@ -200,9 +186,7 @@ class Reading:
             replies: list[BytesLike] = []
             async with keys.holding(0 if whole else len(part.members) * layout.chunk_bytes):
                 for owner, ranges in part.requests:
-                    source = opened[owner]
-                    assert source is not None
-                    replies += await source.read(ranges)
+                    replies += await opened[owner].read(ranges)
                 pieces = part.pieces(replies, layout.chain.size)
                 await keys.compute(
                     lambda: self._deliver_present(batch, ids[part.members], pieces), layout.work(len(pieces))
@@ -214,5 +198,5 @@ class Reading:
 
 
 def _cache_names(batch: Batch, ids: Array) -> list[tuple[str, int]]:
-    owners = (batch.key_starts.searchsorted(ids, "right") - 1).tolist()
-    return list(zip(map(batch.names.__getitem__, owners), batch.tasks.numbers[ids].tolist(), strict=True))
+    names = map(batch.names.__getitem__, batch.owners(ids).tolist())
+    return list(zip(names, batch.tasks.numbers[ids].tolist(), strict=True))

@@ -6,10 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from codecjar.codecs.chunks import Adjoining, Pieces
-from codecjar.pipeline import shard
 from codecjar.spec import Array, BytesLike
 
-ABSENT = np.uint64(shard.ABSENT)
 LONGEST = 16 << 20
 """The most decoded bytes that one request to a remote store is for."""
 

@@ -18,8 +18,6 @@ from codecjar.pipeline.shard import Shard
 from codecjar.spec import Array, BytesLike
 from codecjar.stores.base import DirectKeys, Keys, Payload
 
-_FILES_A_BATCH, _REQUESTS_A_BATCH = 64, 8
-
 
 class Writing:
     """One call's writes.
@@ -46,9 +44,8 @@ class Writing:
 
     async def run(self, plans: Iterable[Tasks]) -> None:
         """Store the tasks' values."""
-        most_keys = _FILES_A_BATCH if self._keys.is_direct else _REQUESTS_A_BATCH
-        most_keys = most_keys if self._layout.shard is None else 1
-        await self._keys.each(self._write_batch, batches(plans, self._layout, most_keys=most_keys))
+        work = batches(plans, self._layout, is_direct=self._keys.is_direct, most_shards=1)
+        await self._keys.each(self._write_batch, work)
 
     async def _write_batch(self, batch: Batch) -> None:
         try:
@@ -90,7 +87,7 @@ class Writing:
         return np.zeros(len(ids), bool) if stored is None else (stored > own).any(axis=1)
 
     async def _replace(
-        self, batch: Batch, items: list[tuple[str, Payload | None]], at_edge: dict[str, Array]
+        self, batch: Batch, items: Sequence[tuple[str, Payload | None]], at_edge: dict[str, Array]
     ) -> list[str]:
         """Replace keys, but return instead those at the edge, given with their tasks, that have grown."""
         check_running()
@@ -112,7 +109,7 @@ class Writing:
             edges = np.flatnonzero(replaced & ~self._is_whole(batch, ids)).tolist()
             items = [(batch.names[slot], piece) for slot, piece in zip(slots, pieces, strict=True)]
             at_edge = {batch.names[slot]: ids[slot : slot + 1] for slot in edges}
-            for name in await self._replace(batch, list(items), at_edge):
+            for name in await self._replace(batch, items, at_edge):
                 replaced[at_edge[name] - ids[0]] = False
 
         async def update(slot: int) -> None:

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -51,9 +51,8 @@ class Shard:
             raise self._damaged(f"its {len(data)} bytes cannot hold an index of {self.index_size}")
         return self.index.decode(data).reshape(self.count, 2)
 
-    def locate(self, index: Array, numbers: Array, size: int | None) -> Array:
-        """Return the offset and length of some chunks, refusing any that `check_range` would."""
-        places: Array = index[numbers]
+    def checked(self, places: Array, size: int | None) -> Array:
+        """Return rows of an index, unless `check_range` refuses one of their chunks."""
         offsets, lengths = places[:, 0], places[:, 1]
         limit = 1 << 50 if size is None else size
         longest = self.inner.bound or 1 << 32 if size is None else size
@@ -62,11 +61,6 @@ class Shard:
             for offset, length in places[odd & ((offsets & lengths) != ABSENT)].tolist():
                 self.check_range(offset, length, size)
         return places
-
-    def checked(self, index: Array, size: int | None) -> Array:
-        """Return an index, unless `check_range` refuses one of its chunks."""
-        self.locate(index, np.flatnonzero((index[:, 0] & index[:, 1]) != ABSENT), size)
-        return index
 
     def empty_index(self) -> Array:
         return np.full((self.count, 2), ABSENT, np.uint64)
@@ -93,10 +87,6 @@ class Shard:
         stored = self.stored(data)
         places = zip((numbers := stored.numbers()).tolist(), stored.places[numbers].tolist(), strict=True)
         return {number: stored.data[offset : offset + length] for number, (offset, length) in places}
-
-    def join(self, pieces: Mapping[int, BytesLike]) -> BytesLike:
-        numbers = np.fromiter(pieces, np.intp, len(pieces))
-        return b"".join(self.rewrite(self.stored(None), numbers, list(pieces.values()), even_empty=True))
 
     def rewrite(
         self, old: Stored, numbers: Array, pieces: Sequence[BytesLike | None], *, even_empty: bool = False
@@ -129,7 +119,8 @@ class Shard:
 
     def arranged(self, numbers: Array, lengths: Array) -> tuple[Array, BytesLike]:
         """Lay out chunks with ascending numbers: return the order of their bytes, and the encoded index."""
-        index, order = self.empty_index(), self._in_write_order(numbers)
+        order = self._order_of_all if len(numbers) == self.count else self._in_write_order(numbers)
+        index = self.empty_index()
         index[numbers, 1] = lengths
         ordered = index[order, 1]
         index[order, 0] = np.cumsum(ordered) - ordered + np.uint64(self.index_at_start * self.index_size)
@@ -148,9 +139,12 @@ class Shard:
         return itertools.product(*axes, [Ellipsis])
 
     def encode_chunk(self, data: Array, spec: ArraySpec) -> BytesLike:
-        parts = enumerate(data[region] for region in self.regions())
-        stored = ((number, part) for number, part in parts if self.write_empty or not self.fill.covers(part))
-        return self.join({number: self.inner.encode(part) for number, part in stored})
+        parts = (data[region] for region in self.regions())
+        pieces = [
+            self.inner.encode(part) if self.write_empty or not self.fill.covers(part) else None
+            for part in parts
+        ]
+        return b"".join(self.rewrite(self.stored(None), np.arange(self.count), pieces, even_empty=True))
 
     def decode_chunk(self, data: BytesLike, spec: ArraySpec, *, limit: int, out: Any = None) -> Array:
         result, pieces = np.empty(spec.shape, spec.dtype), self.split(data)
@@ -158,15 +152,12 @@ class Shard:
             result[region] = self.inner.decode(pieces[number]) if number in pieces else self.fill.value
         return result
 
-    def _in_write_order(self, numbers: Array) -> Array:
-        """Sort ascending numbers as their chunks are to lie in the bytes."""
-        return self._order_of_all if len(numbers) == self.count else self._sorted(numbers)
-
     @cached_property
     def _order_of_all(self) -> Array:
-        return self._sorted(np.arange(self.count))
+        return self._in_write_order(np.arange(self.count))
 
-    def _sorted(self, numbers: Array) -> Array:
+    def _in_write_order(self, numbers: Array) -> Array:
+        """Sort ascending numbers as their chunks are to lie in the bytes."""
         keys: list[Array] = [numbers]
         if self.grid and self._write_order == "colexicographic":
             keys = list(np.unravel_index(numbers, self.grid))
