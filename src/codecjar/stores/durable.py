@@ -5,7 +5,6 @@ import os
 import sys
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from functools import partial
 from typing import Any
 
 import zarr
@@ -55,14 +54,11 @@ class Folders:
 
 
 def sync_path(path: str) -> None:
+    flags = os.O_RDWR if os.name == "nt" else os.O_RDONLY
     try:
-        holdings.scope(partial(_open_and_sync, path))
+        holdings.scope(lambda: sync_descriptor(holdings.open_descriptor(path, flags)))
     except (FileNotFoundError, NotADirectoryError, PermissionError):  # Windows cannot open a folder
         pass
     except OSError as error:
         if error.errno not in (errno.EINVAL, errno.EBADF):  # nor can every file system sync one
             raise
-
-
-def _open_and_sync(path: str) -> None:
-    sync_descriptor(holdings.open_descriptor(path, os.O_RDWR if os.name == "nt" else os.O_RDONLY))

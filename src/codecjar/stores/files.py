@@ -32,9 +32,7 @@ class OpenFile(Opened):
 
     def read_range(self, start: int, stop: int) -> bytes:
         data = self._read_some(start, stop - start)
-        while start + len(data) < stop:
-            if not (more := self._read_some(start + len(data), stop - start - len(data))):
-                break
+        while (at := start + len(data)) < stop and (more := self._read_some(at, stop - at)):
             data += more
         return data
 

@@ -88,7 +88,6 @@ class Folder(DirectKeys):
         self, items: Sequence[tuple[str, Payload | None]], keep: Callable[[str], bool] | None
     ) -> list[str]:
         kept: list[str] = []
-
         old_files = OldFiles()
 
         def put_all() -> None:
@@ -192,9 +191,10 @@ class Folder(DirectKeys):
             self._folders.sync(self._real_root + key for key in keys)
 
     def make_durable(self, prefix: str, *, with_contents: bool = False) -> None:
-        listed = self.run(self.listing(prefix, 1 << 62)) if with_contents else None
-        keys = listed or []
-        for key in keys if self._folders is not None else ():
+        if self._folders is None:
+            return
+        keys = [prefix + name for name, _ in files_under(self._root + prefix)] if with_contents else []
+        for key in keys:
             sync_path(self._root + key)
         self._sync([prefix, *keys])
 

@@ -1,7 +1,6 @@
 """The keys of a store, and their sizes, with as few requests as its library allows."""
 
 import asyncio
-import itertools
 import os
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from contextlib import suppress
@@ -11,6 +10,7 @@ from zarr.abc.store import Store
 from zarr.storage import FsspecStore, LocalStore, MemoryStore, ObjectStore, ZipStore
 
 from codecjar import _zarr_compat as compat
+from codecjar._iteration import batched
 from codecjar.stores.listing_cache import forget_listings, without_cached_listings
 
 T = TypeVar("T")
@@ -106,7 +106,7 @@ def sizes_of(store: Store, prefix: str, names: Iterator[str]) -> Iterator[tuple[
     async def all_of(some: list[str]) -> list[int | None]:
         return await asyncio.gather(*map(size, some))
 
-    while some := list(itertools.islice(names, _REQUESTS)):
+    for some in batched(names, _REQUESTS):
         found = zip(some, compat.sync(all_of(some)), strict=True)
         yield from ((name, length) for name, length in found if length is not None)
 

@@ -11,6 +11,7 @@ from urllib.parse import urlsplit
 from zarr.storage import FsspecStore, LocalStore, MemoryStore, ObjectStore, StorePath, ZipStore
 
 from codecjar import _zarr_compat as compat
+from codecjar._iteration import batched
 from codecjar.errors import ConfigError
 from codecjar.spec import BytesLike
 from codecjar.stores import durable
@@ -47,9 +48,8 @@ class Place:
     @property
     def can_list(self) -> bool:
         """On the web, a listing may be empty for want of an index."""
-        return self.store.supports_listing and not (
-            self._location()[0] in ("http", "https") or _is_web(self.store)
-        )
+        is_web = isinstance(self.store, ObjectStore) and type(self.store.store).__name__ == "HTTPStore"
+        return self.store.supports_listing and not is_web and self._location()[0] not in ("http", "https")
 
     def folder(self) -> Path | None:
         """Return where it is, if it is a plain local store."""
@@ -117,8 +117,8 @@ class Place:
 
     def delete(self, keys: Sequence[str]) -> None:
         """Delete keys, and the folders that this leaves empty. Another chunk may need their names."""
-        for start in range(0, len(keys), _DELETES_AT_ONCE):
-            self.put(dict.fromkeys(keys[start : start + _DELETES_AT_ONCE]))
+        for some in batched(keys, _DELETES_AT_ONCE):
+            self.put(dict.fromkeys(some))
         kind, parts = self._location()
         folders = {parent for key in keys for parent in Path(key).parents[:-1]} if kind == "file" else set()
         for folder in sorted(folders, reverse=True):
@@ -212,10 +212,6 @@ def options_for(url: str, options: Mapping[str, Any] | None) -> dict[str, Any] |
         return None
     is_nested = all(isinstance(value, Mapping) and name in _PROTOCOLS for name, value in options.items())
     return dict(options if "::" in url or not is_nested else options.get(url.partition("://")[0], {})) or None
-
-
-def _is_web(store: Any) -> bool:
-    return isinstance(store, ObjectStore) and type(store.store).__name__ == "HTTPStore"
 
 
 def _store_path(given: Any, writable: bool, storage_options: Mapping[str, Any] | None) -> StorePath:

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 from functools import partial
 
+from codecjar._iteration import batched
 from codecjar.spec import BytesLike
 from codecjar.stores import holdings
 from codecjar.stores.base import Payload, Stream
@@ -29,7 +30,7 @@ class Staged:
 
     def __init__(self, path: str, data: Payload, *, sync: bool, named: bool = False) -> None:
         self._path, self._data, self._sync = path, data, sync
-        self._name: str | None = None
+        self._name = ""
         self._descriptor = None if named else self._open_nameless()
         if self._descriptor is None:
             self._write_named()
@@ -38,18 +39,14 @@ class Staged:
 
     def link(self) -> None:
         """Take the path, or raise `FileExistsError`."""
-        if self._name is not None or not self._link_nameless(self._path):
+        if self._name or not self._link_nameless(self._path):
             os.link(self._name or self._write_named(), self._path)
 
     def replace(self) -> None:
         """Take the path from the file that has it. ext4 then writes the new bytes before it drops the old."""
-        patiently(partial(os.replace, self._named(), self._path))
-
-    def _named(self) -> str:
-        if self._name is None and not self._link_nameless(self._new_name()):
-            return self._write_named()
-        assert self._name is not None
-        return self._name
+        if not self._name and not self._link_nameless(self._new_name()):
+            self._write_named()
+        patiently(partial(os.replace, self._name, self._path))
 
     def _open_nameless(self) -> int | None:
         if not hasattr(os, "O_TMPFILE"):
@@ -89,15 +86,16 @@ class Staged:
             return holdings.open_descriptor(path, flags | os.O_WRONLY)
 
     def _write(self, descriptor: int) -> None:
-        if not isinstance(self._data, list):
+        if isinstance(self._data, list):
+            for parts in batched(self._data, _MOST_PARTS):
+                done = os.writev(descriptor, parts) if len(parts) > 1 and hasattr(os, "writev") else 0
+                if done < sum(map(len, parts)):
+                    _write_all(
+                        descriptor, memoryview(parts[0] if len(parts) == 1 else b"".join(parts))[done:]
+                    )
+        else:
             for part in self._data if isinstance(self._data, Stream) else [self._data]:
                 _write_all(descriptor, part)
-        parts = self._data if isinstance(self._data, list) else []
-        for start in range(0, len(parts), _MOST_PARTS):
-            some = parts[start : start + _MOST_PARTS]
-            done = os.writev(descriptor, some) if len(some) > 1 and hasattr(os, "writev") else 0
-            if done < sum(map(len, some)):
-                _write_all(descriptor, memoryview(some[0] if len(some) == 1 else b"".join(some))[done:])
         if self._sync:
             sync_descriptor(descriptor)
 

@@ -40,8 +40,8 @@ class Versioned(Remote):
             if at_start:
                 raise
             size = (await self._obstore.head_async(self._store, key))["size"]
-            data, meta = await self._request(key, {"range": {"offset": max(size - length, 0)}})
-            return data, meta  # had the size changed between the two, so would the length
+            # Had the size changed between the two requests, so would the length.
+            return await self._request(key, {"range": {"offset": max(size - length, 0)}})
 
     async def get_range(self, key: str, start: int, stop: int, version: str | None) -> BytesLike:
         options: dict[str, Any] = {"range": (start, stop)}
