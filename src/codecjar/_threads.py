@@ -13,12 +13,14 @@ import sys
 import threading
 from collections.abc import Callable, Coroutine, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import closing, suppress
 from contextvars import ContextVar
-from functools import partial
+from functools import cache, partial
 from typing import Any, TypeVar
 
 import zarr
+
+from codecjar._iteration import batched
 
 T = TypeVar("T")
 
@@ -82,12 +84,9 @@ class _Pool:
         self.turn = threading.RLock()  # which only its owner can release
         self._threads = 0
         self._lock = threading.Lock()
-        self._is_warm = False
 
     def grow(self, size: int) -> None:
-        if not self._is_warm:
-            _warm_allocator()
-            self._is_warm = True
+        _warm_allocator()
         with self._lock, suppress(RuntimeError):  # no thread can start once the interpreter is exiting
             while self._threads < size:
                 threading.Thread(target=self._serve, name=f"codecjar-{self._threads}", daemon=True).start()
@@ -99,6 +98,7 @@ class _Pool:
             self.work.get()()
 
 
+@cache
 def _warm_allocator() -> None:
     """Until glibc has freed one large block, it hands each batch's buffers back to the system.
 
@@ -148,15 +148,9 @@ def thread_count() -> int:
     return max(1, min(cpus, zarr.config.get("threading.max_workers", None) or cpus))
 
 
-def for_each(function: Callable[[T], Any], items: Iterable[T], item_bytes: int) -> None:
-    """Call `function` on every item, as `in_batches` would."""
-    in_batches(lambda batch: [function(item) for item in batch], items, item_bytes)
-
-
 def in_batches(function: Callable[[list[T]], Any], items: Iterable[T], item_bytes: int) -> None:
     """Call `function` on lists of the items that are worth a thread's while, as `in_parallel` would."""
-    remaining, length = iter(items), max(1, BATCH_BYTES // max(item_bytes, 1 << 12))
-    in_parallel(function, iter(lambda: list(itertools.islice(remaining, length)), []))
+    in_parallel(function, batched(items, max(1, BATCH_BYTES // max(item_bytes, 1 << 12))))
 
 
 def in_parallel(function: Callable[[T], Any], items: Iterable[T]) -> None:
@@ -303,8 +297,5 @@ def run_coroutine(coroutine: Coroutine[Any, Any, T]) -> T:
     else:  # a notebook's, say, and a thread can run only one
         with ThreadPoolExecutor(1) as helper:
             return helper.submit(lambda: run_coroutine(coroutine)).result()
-    loop = asyncio.new_event_loop()
-    try:
+    with closing(asyncio.new_event_loop()) as loop:
         return loop.run_until_complete(coroutine)
-    finally:
-        loop.close()

@@ -16,7 +16,7 @@ from codecjar.engine.reading import Reading
 from codecjar.engine.selection import Outer, Points, Selection
 from codecjar.engine.values import as_values
 from codecjar.engine.writing import Writing
-from codecjar.spec import Array, BytesLike
+from codecjar.spec import Array
 from codecjar.stores import durable
 from codecjar.stores.base import Keys
 from codecjar.stores.choice import direct_keys, keys_of
@@ -39,11 +39,6 @@ class Access:
         self.name = compat.key_namer(metadata, self.prefix)
         self._direct = direct_keys(self.store)
         self._known: tuple[Layout, Grid] | None = None
-
-    def documents(self) -> dict[str, BytesLike]:
-        """Return the metadata as zarr would store it."""
-        buffers = self.metadata.to_buffer_dict(compat.PROTOTYPE)
-        return {name: compat.from_buffer(buffer) for name, buffer in buffers.items()}
 
     def keys(self, *, writing: bool = False) -> Keys:
         if writing and durable.is_wanted(self.facts.settings):

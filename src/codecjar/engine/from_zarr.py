@@ -187,10 +187,9 @@ def _in_callers_order(task: Task) -> Task:
     if not isinstance(outside, tuple) or is_basic(outside):
         return task
     inside, outside = list(inside), list(outside)
-    ours = [i for i, item in enumerate(outside) if isinstance(item, np.ndarray) and item.size > 1]
     # Axes that zarr has dropped from the result hold one position, so those with several pair off in order.
     for at, item in enumerate(outside):
-        if at in ours and (np.diff(item.reshape(-1)) < 0).any():
+        if isinstance(item, np.ndarray) and (np.diff(item.reshape(-1)) < 0).any():
             several = [i for i, index in enumerate(inside) if _length(index) > 1]
             axis = several[sum(_length(index) > 1 for index in outside[:at])]
             order = item.reshape(-1).argsort()

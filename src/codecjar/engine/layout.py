@@ -37,11 +37,8 @@ class Layout:
         step = chain.serializer.step
         self.shard = step if isinstance(step, Shard) and not chain.filters and not chain.on_bytes else None
         self.key_chain, self.chain = chain, chain if self.shard is None else self.shard.inner
-        self.key_shape, self.chunk_shape, self.dtype = (
-            chain.spec.shape,
-            self.chain.spec.shape,
-            chain.spec.dtype,
-        )
+        self.key_shape, self.chunk_shape = chain.spec.shape, self.chain.spec.shape
+        self.dtype = chain.spec.dtype
         self.fill, self.write_empty = Fill(self.chain.plan), write_empty
         # A variable-length element takes far more work than its reference's few bytes suggest.
         weight = 8 if self.dtype.hasobject else 1

@@ -14,6 +14,8 @@ from typing import Any
 import numpy as np
 import zarr
 
+from codecjar import _zarr_compat as compat
+from codecjar._iteration import batched
 from codecjar.engine.access import Access
 from codecjar.engine.layout import Layout
 from codecjar.engine.selection import Outer
@@ -43,8 +45,10 @@ class Resizing:
 
     async def _read_document(self) -> None:
         (data,) = await self._keys.get([self._key])
-        # Without one, only consolidated metadata knows of the array.
-        self._document = json.loads(bytes(data or self._access.documents()[self._access.facts.document_name]))
+        if not data:  # only consolidated metadata knows of the array
+            documents = self._access.metadata.to_buffer_dict(compat.PROTOTYPE)
+            data = compat.from_buffer(documents[self._access.facts.document_name])
+        self._document = json.loads(bytes(data))
 
     async def _catch_up(self) -> Shape:
         """Take on the stored shape, and return it."""
@@ -158,7 +162,7 @@ class Resizing:
         affected = await self._keys_between(shape, access.shape)
         length = _DELETES_A_BATCH if keys.is_direct else 1
         try:
-            await keys.each(clear, iter(lambda: list(itertools.islice(affected, length)), []))
+            await keys.each(clear, batched(affected, length))
         finally:
             for cache in access.facts.caches:
                 cache.forget()

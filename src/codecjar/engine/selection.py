@@ -53,7 +53,8 @@ def parse_outer(selection: Any, shape: tuple[int, ...], *, arrays: bool = True) 
             continue
         if len(axes) == len(shape):
             return None
-        length, axis = shape[len(axes)], None
+        length = shape[len(axes)]
+        axis: Axis | None
         if type(item) is slice:
             try:
                 axis = range(length)[item]
@@ -67,11 +68,10 @@ def parse_outer(selection: Any, shape: tuple[int, ...], *, arrays: bool = True) 
             index = int(item) % length
             axes.append(range(index, index + 1))
             continue
-        found: Axis | None = axis if axis is not None or not arrays else _along_axis(item, length)
-        if found is None:
+        elif not arrays or (axis := _along_axis(item, length)) is None:
             return None
-        axes.append(found)
-        result.append(len(found))
+        axes.append(axis)
+        result.append(len(axis))
     rest = shape[len(axes) :]
     return Outer([*axes, *map(range, rest)], (*result, *rest))
 

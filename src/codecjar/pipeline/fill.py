@@ -12,7 +12,7 @@ class Fill:
     """A plan's fill value. Without one, unwritten cells read as the dtype's zero."""
 
     def __init__(self, plan: Plan) -> None:
-        self._spec = spec = plan.source.spec
+        spec = plan.source.spec
         self.value: Array = np.zeros((), spec.dtype)
         if spec.fill_value is not None:
             self.value[()] = spec.fill_value
@@ -46,7 +46,7 @@ class Fill:
             return bool(np.isnan(chunk).all())
         if not self._is_storable:
             return False
-        dtype = self._spec.dtype
+        dtype = self.value.dtype
         if dtype.hasobject:
             item = self.value.item()
             return all(type(cell) is type(item) and cell == item for cell in chunk.flat)

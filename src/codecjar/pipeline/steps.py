@@ -108,11 +108,8 @@ class ForeignStep:
 
     def decode_chunk(self, data: Any, spec: ArraySpec, *, limit: int, out: Any = None) -> Any:
         result = self._call("decode", data)
-        return (
-            result if isinstance(self._codec, zarr.abc.codec.BytesBytesCodec) else self._conform(result, spec)
-        )
-
-    def _conform(self, result: Array, spec: ArraySpec) -> Array:
+        if isinstance(self._codec, zarr.abc.codec.BytesBytesCodec):
+            return result
         if self._may_be_integers or spec.dtype.kind in "mM":
             result = chunks.from_integer_bits(result, spec.dtype)
         # zarr converts whatever a codec decodes by assigning it, so its codecs may return any dtype.

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from codecjar._libraries import library
-from codecjar._threads import for_each
+from codecjar._threads import in_batches
 from codecjar.codecs.base import Codec
 from codecjar.codecs.checksums import CRC32C_LIBRARY
 from codecjar.errors import CorruptDataError
@@ -74,11 +74,12 @@ def encode(
     blocks: list[BytesLike] = [b""] * len(regions)
     checksums = np.zeros(len(regions), "<u4")
 
-    def encode_block(number: int) -> None:
-        blocks[number] = pipeline.encode(array[regions[number]])
-        checksums[number] = _checksum(blocks[number], seed, number)
+    def encode_blocks(numbers: list[int]) -> None:
+        for number in numbers:
+            blocks[number] = pipeline.encode(array[regions[number]])
+            checksums[number] = _checksum(blocks[number], seed, number)
 
-    for_each(encode_block, range(len(regions)), array.nbytes // len(regions))
+    in_batches(encode_blocks, range(len(regions)), array.nbytes // len(regions))
     return tuple(blocks), checksums.tobytes()
 
 
@@ -97,13 +98,14 @@ def decode(
         )
     expected = np.frombuffer(checksums, "<u4")
 
-    def decode_block(number: int) -> None:
-        if _checksum(blocks[number], seed, number) != expected[number]:
-            raise CorruptDataError(f"this packed array is damaged: block {number} fails its checksum")
-        part = out[regions[number]]
-        pipeline.decode(blocks[number], ArraySpec(part.shape, part.dtype), out=part)
+    def decode_blocks(numbers: list[int]) -> None:
+        for number in numbers:
+            if _checksum(blocks[number], seed, number) != expected[number]:
+                raise CorruptDataError(f"this packed array is damaged: block {number} fails its checksum")
+            part = out[regions[number]]
+            pipeline.decode(blocks[number], ArraySpec(part.shape, part.dtype), out=part)
 
-    for_each(decode_block, range(len(regions)), out.nbytes // len(regions))
+    in_batches(decode_blocks, range(len(regions)), out.nbytes // len(regions))
 
 
 def _seed(header: str) -> int:

@@ -13,7 +13,6 @@ from codecjar.transport.sharing import SharedArray, reduce_as_result
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_FOR_RESULTS: dict[type, Callable[[Any], Any]] = {SharedArray: reduce_as_result}
 _filled: set[str] = set()
 """The segments whose results have just arrived. Asking the system would slow a small call by a sixth."""
 
@@ -138,5 +137,5 @@ class _Task:
         result = function(*args, **kwargs)
         if is_plainly_small([result]):
             return result
-        wrapper = Wrapper(result, _FOR_RESULTS)
+        wrapper = Wrapper(result, {SharedArray: reduce_as_result})
         return _Result(wrapper.parcel(lambda: Address(*self._address) if self._address else None))

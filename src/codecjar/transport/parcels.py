@@ -64,7 +64,7 @@ class Wrapper:
         pickler = pickle.Pickler(self, 5, buffer_callback=self._stays_in_band)
         pickler.dispatch_table = {
             np.ndarray: self._reduce_array,
-            **_MASKED,
+            np.ma.MaskedArray: _reduce_masked,
             **copyreg.dispatch_table,
             **ForkingPickler._extra_reducers,  # type: ignore[attr-defined]
             **(reducers or {}),
@@ -116,9 +116,6 @@ def _reduce_masked(array: np.ma.MaskedArray[Any, Any]) -> Any:
 
 def _masked(data: Array, mask: Array, fill_value: Any) -> Array:
     return np.ma.MaskedArray(data, mask, fill_value=fill_value, shrink=False)
-
-
-_MASKED: dict[type, Callable[[Any], Any]] = {np.ma.MaskedArray: _reduce_masked}
 
 
 def _fill(address: Address, parts: dict[int, list[Array]]) -> None:
