@@ -6,14 +6,15 @@ import io
 import itertools
 import os
 import pickle
-from collections.abc import Callable, Generator, Iterator
-from contextlib import closing, suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from functools import lru_cache, partial
 from typing import Any, TypeVar
 
 from zarr.storage import MemoryStore, StorePath
 
 from codecjar import _zarr_compat as compat
+from codecjar._iteration import batched
 from codecjar._libraries import library
 from codecjar._threads import check_running, in_parallel, thread_count
 from codecjar.errors import ConfigError
@@ -79,7 +80,7 @@ class Runner:
         _dumps(job, place)
         try:
             found: list[R] = []
-            self.run(job, iter([None]), 0, found.append)
+            self.run(job, [None], 0, found.append)
             return found[0]
         except Exception as error:
             raise _unreachable(place, str(error) or type(error).__name__, what) from error
@@ -87,7 +88,7 @@ class Runner:
     def run(
         self,
         job: Callable[[T], R],
-        items: Iterator[T],
+        items: Iterable[T],
         item_bytes: int,
         take: Callable[[R], None],
         *,
@@ -98,26 +99,19 @@ class Runner:
         `items` is read as needed. However this ends, also by an error in `take`, no task is still running.
         `at_once` is how many may run side by side in this process's own threads.
         """
-        with closing(self._results(job, items, item_bytes, at_once)) as results:
-            for result in results:
-                take(result)
-
-    def _results(
-        self, job: Callable[[T], R], items: Iterator[T], item_bytes: int, at_once: int
-    ) -> Generator[R, None, None]:
+        tasks = batched(items, max(1, min(_MOST_IN_A_TASK, _TASK_BYTES // max(item_bytes, 1))))
         if self._executor is None:
-            return _in_threads(job, items, at_once)
-        length = max(1, min(_MOST_IN_A_TASK, _TASK_BYTES // max(item_bytes, 1)))
-        tasks = iter(lambda: list(itertools.islice(items, length)), [])
-        if self._is_lithops:
-            return self._on_lithops(_dumps(job), tasks)
-        return self._on_futures(
-            partial(_run_all, job) if self.is_in_process else partial(_run_pickled, _dumps(job)), tasks
-        )
+            _in_threads(job, items, take, at_once)
+        elif self._is_lithops:
+            self._on_lithops(_dumps(job), tasks, take)
+        elif self.is_in_process:
+            self._on_futures(partial(_run_all, job), tasks, take)
+        else:
+            self._on_futures(partial(_run_pickled, _dumps(job)), tasks, take)
 
     def _on_futures(
-        self, run: Callable[[list[T]], list[R]], tasks: Iterator[list[T]]
-    ) -> Generator[R, None, None]:
+        self, run: Callable[[list[T]], list[R]], tasks: Iterator[list[T]], take: Callable[[R], None]
+    ) -> None:
         pending: set[futures.Future[list[R]]] = set()
         try:
             while True:
@@ -127,16 +121,17 @@ class Runner:
                     return
                 finished, pending = futures.wait(pending, return_when=futures.FIRST_COMPLETED)
                 for future in finished:
-                    yield from future.result()
+                    for result in future.result():
+                        take(result)
         finally:
             # dask calls a task cancelled while it is still running, so its tasks are left to end.
             is_honest = not hasattr(self._executor, "_client")
             running = [future for future in pending if not (is_honest and future.cancel())]
             _despite_interrupts(partial(futures.wait, running))
 
-    def _on_lithops(self, job: bytes, tasks: Iterator[list[T]]) -> Generator[Any, None, None]:
+    def _on_lithops(self, job: bytes, tasks: Iterator[list[T]], take: Callable[[Any], None]) -> None:
         executor = self._executor
-        while some := list(itertools.islice(tasks, _LITHOPS_IN_FLIGHT)):
+        for some in batched(tasks, _LITHOPS_IN_FLIGHT):
             calls = executor.map(_run_for_lithops, [(job, task) for task in some])
             _start_idle_localhost(executor)
             outcomes = _despite_interrupts(partial(executor.get_result, calls, show_progressbar=False))
@@ -145,7 +140,8 @@ class Runner:
             for outcome in map(pickle.loads, outcomes if isinstance(outcomes, list) else [outcomes]):
                 if isinstance(outcome, BaseException):
                     raise outcome
-                yield from outcome
+                for result in outcome:
+                    take(result)
 
 
 def _despite_interrupts(wait: Callable[[], R]) -> R:
@@ -168,7 +164,7 @@ def _start_idle_localhost(executor: Any) -> None:
         environment.start()
 
 
-def _in_threads(job: Callable[[T], R], items: Iterator[T], at_once: int) -> Generator[R, None, None]:
+def _in_threads(job: Callable[[T], R], items: Iterable[T], take: Callable[[R], None], at_once: int) -> None:
     """Threads that get no task of their own help with the others'."""
     threads, found = thread_count(), list[R]()
 
@@ -177,9 +173,10 @@ def _in_threads(job: Callable[[T], R], items: Iterator[T], at_once: int) -> Gene
             check_running()
             found.append(job(item))
 
-    while window := list(itertools.islice(items, max(8, 4 * threads))):
+    for window in batched(items, max(8, 4 * threads)):
         in_parallel(work_through, [iter(window)] * max(1, min(threads, at_once, len(window))))
-        yield from found
+        for result in found:
+            take(result)
         found.clear()
 
 
