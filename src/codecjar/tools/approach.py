@@ -13,7 +13,7 @@ from codecjar.spec import Array
 from codecjar.stores.place import Place
 from codecjar.tools.budget import Budget, block_bytes, task_bytes
 from codecjar.tools.footprint import element_bytes, overhead_weight, text_weight, working_memory
-from codecjar.tools.occupancy import stored_boxes
+from codecjar.tools.occupancy import Boxes, stored_boxes
 from codecjar.tools.rechunking import Route, Shape, grid_of, route
 from codecjar.tools.stored import StoredArray
 from codecjar.tools.text import size_text
@@ -105,14 +105,10 @@ class Approach:
     def _largest_shard(self) -> int:
         """Return the bytes of values in the fullest one, since nothing tells how well they will compress."""
         new = self.new
+        per_shard = grid_of(new.key_shape, new.chunk_shape)
         if self.boxes is None:
-            return (
-                math.prod(
-                    map(min, grid_of(self.shape, new.chunk_shape), grid_of(new.key_shape, new.chunk_shape))
-                )
-                * new.chunk_bytes
-            )
-        keys = self.boxes.blocks(new.chunk_shape) // grid_of(new.key_shape, new.chunk_shape)
+            return math.prod(map(min, grid_of(self.shape, new.chunk_shape), per_shard)) * new.chunk_bytes
+        keys = self.boxes.blocks(new.chunk_shape) // per_shard
         return int(np.unique(keys, axis=0, return_counts=True)[1].max(initial=0)) * new.chunk_bytes
 
     def _cheapest(self, text_weight: int) -> str:
@@ -123,15 +119,8 @@ class Approach:
         same_keys = old.key_chain.signature == new.key_chain.signature or (
             is_alike and old.shard is new.shard is None
         )
-        if (
-            same_keys
-            and self.same_fill
-            and (
-                new.shard is None
-                or 2 * (new.key_bytes * text_weight + new.shard.index_size) <= self.room
-                or not source.edges
-            )
-        ):
+        is_small = new.shard is None or 2 * (new.key_bytes * text_weight + new.shard.index_size) <= self.room
+        if same_keys and self.same_fill and (is_small or not source.edges):
             return "copy"
         is_nested = all(max(pair) % min(pair) == 0 for pair in zip(old.key_shape, new.key_shape, strict=True))
         return "regroup" if is_alike and is_nested else "encode"
@@ -151,17 +140,8 @@ class Approach:
         return False
 
     def _best_route(self) -> Route:
-        old, new = self.old, self.new
-        itemsize = self.itemsize()
-        plan = partial(
-            route,
-            self.shape,
-            old.chunk_shape,
-            new.chunk_shape,
-            new.key_shape,
-            self.room // itemsize,
-            itemsize,
-        )
+        shapes, itemsize = (self.old.chunk_shape, self.new.chunk_shape, self.new.key_shape), self.itemsize()
+        plan = partial(route, self.shape, *shapes, self.room // itemsize, itemsize)
         large = plan(grow=True)
         if self.boxes is None:
             return large
@@ -171,13 +151,15 @@ class Approach:
     def itemsize(self) -> int:
         return element_bytes(self.new) * self.weight
 
-    def occupied(self, blocks: tuple[Shape, ...]) -> list[Array | None]:
-        """Return, for each stage, the blocks that hold anything. `None` stands for all."""
-        return [None if self.boxes is None else self.boxes.blocks(edges) for edges in blocks]
+    def occupied(self, edges: Shape, also: Boxes | None = None) -> Array | None:
+        """Return the blocks of `edges` that hold anything of the source or of `also`. `None` means all."""
+        return None if self.boxes is None else self.boxes.joined(also).blocks(edges)
+
+    def occupied_count(self, edges: Shape, also: Boxes | None = None) -> int:
+        return self.count(self.occupied(edges, also), edges)
 
     def _cells_moved(self, candidate: Route) -> int:
-        found = zip(self.occupied(candidate.blocks), candidate.blocks, strict=True)
-        return sum(self.count(rows, edges) * math.prod(edges) for rows, edges in found)
+        return sum(self.occupied_count(edges) * math.prod(edges) for edges in candidate.blocks)
 
     def count(self, rows: Array | None, edges: Shape) -> int:
         return math.prod(grid_of(self.shape, edges)) if rows is None else len(rows)

@@ -19,7 +19,7 @@ from codecjar.tools.bounds import bounds_by_path
 from codecjar.tools.budget import Budget
 from codecjar.tools.choosing import Chooser
 from codecjar.tools.conventions import must_stay_exact
-from codecjar.tools.copying import Copy
+from codecjar.tools.copying import run_stages, stages_of
 from codecjar.tools.extras import copy_extras
 from codecjar.tools.grids import Lengths, lengths_by_path, merged_chunks
 from codecjar.tools.intermediate import cleared_afterwards, temporary_place
@@ -122,7 +122,7 @@ def convert(
             bounds = bounds_by_path("max_error", max_error, all_nodes, cautious=False)
             changes = _with_choices(old, nodes, arrays, changes, chooser, budget, progress)
         memory, changed_form = plan(old, nodes, arrays, changes, exact)
-        targets = {planned.path: planned for planned in _planned_arrays(memory, arrays)}
+        targets = _planned_arrays(memory, arrays)
         claim = Claim(old, new, memory, targets)
         name = hashlib.sha256(f"{claim.job} {new.name}".encode()).hexdigest()[:16] if new.name else None
         temporary = temporary_place(temp_store, name, storage_options)
@@ -133,10 +133,10 @@ def convert(
             setting = changes.codecs.get(path)
             is_exact = path in exact and setting is not None and not setting.is_named
             demands = Demands(setting is None, is_exact, bounds.get(path, math.inf))
-            copies[path] = Copy(Approach(arrays[path], planned, new, temporary, budget, demands))
+            copies[path] = Approach(arrays[path], planned, new, temporary, budget, demands)
         results = {path: Done() for path in copies}
         if not dry_run:
-            is_staged = any(copy.needs_temporary for copy in copies.values())
+            is_staged = any(len(copy.route.blocks) > 1 for copy in copies.values())
             with cleared_afterwards(temporary) if is_staged else nullcontext():
                 if is_staged:
                     runner.check_writing(temporary, "temp_store")
@@ -150,7 +150,7 @@ def convert(
             Note("", f"{node.path} seems to hold chunks without metadata, and is copied as plain files")
             for node in orphans
         ]
-        report = _report(arrays, copies, results, changes, [*notes, *changed_form])
+        report = _report(copies, results, changes, [*notes, *changed_form])
     for warning in report.warnings:
         warnings.warn(warning, CodecWarning, stacklevel=2)
     return replace(report, copied_files=files[0], skipped_files=files[1])
@@ -160,10 +160,8 @@ def _new_grids(
     arrays: dict[str, StoredArray], chunks: Any, shards: Any, budget: Budget
 ) -> tuple[dict[str, Lengths], dict[str, Any]]:
     """Return the chunks and the shards of each array that gets new ones."""
-    new_chunks, new_shards = (
-        lengths_by_path("chunks", chunks, arrays),
-        lengths_by_path("shards", shards, arrays),
-    )
+    new_chunks = lengths_by_path("chunks", chunks, arrays)
+    new_shards = lengths_by_path("shards", shards, arrays)
     for path, array in arrays.items():
         # Merged chunks might not tile the shards that were asked for, and in shards tiny ones are no files.
         is_free = path not in new_chunks and not isinstance(new_shards.get(path), tuple)
@@ -185,13 +183,13 @@ def _format_for(new: Place, given: int | None, root: Node, runner: Runner) -> in
     return 3
 
 
-def _planned_arrays(memory: dict[str, Any], sources: dict[str, StoredArray]) -> list[StoredArray]:
+def _planned_arrays(memory: dict[str, Any], sources: dict[str, StoredArray]) -> dict[str, StoredArray]:
     """No attribute declares netCDF's default fill value, so each array takes that over from its source."""
-    planned, arrays = Place(memory, writable=False), []
+    planned, arrays = Place(memory, writable=False), {}
     for node in walk(planned):
         if node.is_array:
             implied = MissingValues(default_fill=sources[node.path].missing_values.default_fill)
-            arrays.append(StoredArray(planned, node, writing=True, also_missing=implied))
+            arrays[node.path] = StoredArray(planned, node, writing=True, also_missing=implied)
     return arrays
 
 
@@ -207,7 +205,7 @@ def _with_choices(
     """Choose the codecs that aren't given, for the target's own chunks, fill values and marks."""
     bare = replace(changes, codecs=dict.fromkeys(arrays, Setting([], True, True)), may_consolidate=False)
     models = _planned_arrays(plan(old, nodes, arrays, bare, set())[0], arrays)
-    pairs = [(arrays[model.path], model) for model in models if model.path not in changes.codecs]
+    pairs = [(arrays[path], model) for path, model in models.items() if path not in changes.codecs]
     chosen = chooser.choose_all(pairs, changes.zarr_format, progress, budget)
     return replace(
         changes, codecs=changes.codecs | {path: Setting(entry, True, True) for path, entry in chosen.items()}
@@ -215,24 +213,20 @@ def _with_choices(
 
 
 def _run(
-    claim: Claim, new: Place, copies: dict[str, Copy], runner: Runner, progress: Progress | None
+    claim: Claim, new: Place, copies: dict[str, Approach], runner: Runner, progress: Progress | None
 ) -> dict[str, Done]:
     if claim.mode != "compare":
         runner.check_writing(new, "the target")
     claim.begin()
     try:
-        return {path: copy.run(claim.mode, runner, progress) for path, copy in copies.items()}
+        return {path: run_stages(copy, claim.mode, runner, progress) for path, copy in copies.items()}
     except BaseException as error:
         claim.give_up(error)
         raise
 
 
 def _report(
-    arrays: dict[str, StoredArray],
-    copies: dict[str, Copy],
-    results: dict[str, Done],
-    changes: Changes,
-    notes: list[Note],
+    copies: dict[str, Approach], results: dict[str, Done], changes: Changes, notes: list[Note]
 ) -> Report:
     unasked = [
         f"{path or 'the array'} changed by up to {done.change:.4g}, as its lossy codecs have compressed it a "
@@ -255,12 +249,12 @@ def _report(
         resumed=sum(done.stored - done.written for done in results.values()),
         changes={
             path: ArrayChange(
-                stored_bytes(arrays[path]),
+                stored_bytes(copies[path].source),
                 results[path].nbytes,
                 results[path].change,
                 describe(array.codecs),
                 readers_of(array.codecs, changes.zarr_format),
-                copies[path].stages(),
+                stages_of(copies[path]),
             )
             for path, array in planned.items()
         },

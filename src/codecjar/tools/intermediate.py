@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 import zarr.codecs
 
+from codecjar._iteration import batched
 from codecjar._threads import in_parallel
 from codecjar.codecs.checksums import CRC32C
 from codecjar.codecs.compressors.zstd import Zstd
@@ -100,12 +101,8 @@ class Intermediate:
 
         sources = list(cells_touched(region, self.written) if stored is None else stored)
         each = values.nbytes // max(len(sources), 1) + 1
-        count = (
-            max(1, min(_FETCHED_PIECES, min(_FETCHED_BYTES, values.nbytes // 8) // each))
-            if self.place.is_remote
-            else 1
-        )
-        in_parallel(place_some, (sources[at : at + count] for at in range(0, len(sources), count)))
+        count = max(1, min(_FETCHED_PIECES, min(_FETCHED_BYTES, values.nbytes // 8) // each))
+        in_parallel(place_some, batched(sources, count if self.place.is_remote else 1))
         return values
 
     def _fetch(self, block: Shape, sources: list[Shape]) -> list[BytesLike]:
@@ -139,21 +136,20 @@ def temporary_place(given: Any, job: str | None, storage_options: Mapping[str, A
 
 @contextmanager
 def cleared_afterwards(place: Place) -> Iterator[None]:
-    folder = place.folder()
-    created = (
-        None if folder is None else next((up for up in [*folder.parents][::-1] if not up.exists()), folder)
-    )
-    if folder is not None:
-        folder.mkdir(0o700, parents=True, exist_ok=True)
-        if folder.is_symlink() or (hasattr(os, "getuid") and folder.stat().st_uid != os.getuid()):
-            raise ConfigError(f"{folder} is someone else's: give another temp_store")
+    if (folder := place.folder()) is None:
+        try:
+            yield
+        finally:
+            place.clear()
+        return
+    new_parents = [parent for parent in folder.parents if not parent.exists()]
+    folder.mkdir(0o700, parents=True, exist_ok=True)
+    if folder.is_symlink() or (hasattr(os, "getuid") and folder.stat().st_uid != os.getuid()):
+        raise ConfigError(f"{folder} is someone else's: give another temp_store")
     try:
         yield
     finally:
-        if folder is None or created is None:
-            place.clear()
-        else:
-            shutil.rmtree(folder, ignore_errors=True)
-            for parent in folder.parents[: len(folder.parts) - len(created.parts)]:
-                with suppress(OSError):  # another job may be using it
-                    parent.rmdir()
+        shutil.rmtree(folder, ignore_errors=True)
+        for parent in new_parents:
+            with suppress(OSError):  # another job may be using it
+                parent.rmdir()

@@ -4,7 +4,7 @@ import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -54,7 +54,7 @@ class CopyKeys:
 
     def __call__(self, batch: Sequence[Shape]) -> Done:
         found = self.source.place.get(list(map(self.source.key, batch)))
-        return self.target.store(dict(zip(map(self.target.planned.key, batch), found, strict=True)))
+        return self.target.store(dict(zip(batch, found, strict=True)))
 
 
 @dataclass(frozen=True)
@@ -85,13 +85,9 @@ class Regroup:
     def _run(self, task: Task) -> Done:
         old, new, shape = self.source.layout(), self.target.planned.layout(), self.source.array.shape
         region = region_of(task.at, self.edges, shape)
-        keys = (
-            cells_touched(region, old.key_shape)
-            if task.blocks is None
-            else (block.at for block in task.blocks)
-        )
+        keys = cells_touched(region, old.key_shape) if task.blocks is None else (at for at, _ in task.blocks)
         with closing(Sink(self.target)) as sink:
-            while some := list(itertools.islice(keys, max(1, min(256, self.most_bytes // old.key_bytes)))):
+            for some in batched(keys, max(1, min(256, self.most_bytes // old.key_bytes))):
                 for chunks in self._chunks(old, some):
                     sink.add(chunks)
             return sink.finish(cells_touched(region, new.key_shape))
@@ -105,9 +101,8 @@ class Regroup:
         chunks: dict[Shape, BytesLike | None] = {}
         for at, data in zip(keys, source.place.get(list(map(source.key, keys))), strict=True):
             with in_chunk(source.key(at)):
-                if (
-                    data is not None and len(data) == 0
-                ):  # a shard's index could not tell it from a missing one
+                # A shard's index could not tell an empty chunk from a missing one.
+                if data is not None and len(data) == 0:
                     raise CorruptDataError("this chunk is empty")
                 pieces = {} if data is None else {0: data} if shard is None else shard.split(data)
             for some in self._in_key(old, at, [(np.array(list(pieces), np.intp), list(pieces.values()))]):
@@ -222,12 +217,9 @@ class Recode:
                 map(Block, cells_touched(region, self.reader.edges)) if task.blocks is None else task.blocks
             )
         )
-        count = max(
-            1,
-            min(_STACK_BYTES, self.spare_bytes) // (math.prod(self.reader.edges) * element_bytes(layout)),
-        )
+        block_bytes = math.prod(self.reader.edges) * element_bytes(layout)
         with closing(Sink(self.target)) as sink:
-            while some := list(itertools.islice(blocks, count)):
+            for some in batched(blocks, max(1, min(_STACK_BYTES, self.spare_bytes) // block_bytes)):
                 self._encode(some, sink)
             return sink.finish(at for region in regions for at in cells_touched(region, layout.key_shape))
 
@@ -242,15 +234,17 @@ class Recode:
         length = max(1, min(_MOST_IN_A_STACK, min(most, self.spare_bytes // 8) // layout.chunk_bytes))
         most_stacks = 4 * thread_count() if self.reader.coders >= thread_count() else self.reader.coders
         at_once = max(1, min(most_stacks, self.spare_bytes // (4 * length * layout.chunk_bytes)))
-        stacks = iter(lambda: list(itertools.islice(chunks, length)), [])
         results: list[tuple[dict[Shape, BytesLike | None], Done]] = []
 
         def encode(stack: list[tuple[Shape, Array]]) -> None:
             encoded, change = self._encode_stack(layout, stack)
-            done = sink.store_now(encoded)
-            results.append((encoded if done is None else {}, replace(done or Done(), change=change)))
+            done = Done(change=change)
+            if layout.shard is None:  # each chunk is a key of its own, so this thread can store it
+                done.add(self.target.store(encoded))
+                encoded = {}
+            results.append((encoded, done))
 
-        while window := list(itertools.islice(stacks, at_once)):
+        for window in batched(batched(chunks, length), at_once):
             in_parallel(encode, window)
             while results:
                 encoded, done = results.pop()
@@ -297,19 +291,13 @@ class Recode:
         if layout.key_chain.plan.is_exact:
             raise CorruptDataError("the new codecs do not give back what they were given")
         if self.is_exact:
-            raise_loss(
-                "a codec",
-                values,
-                wrong,
-                f"exactly, as {name!r} needs: a lossy codec must declare its error_bound",
-            )
+            why = f"exactly, as {name!r} needs: a lossy codec must declare its error_bound"
+            raise_loss("a codec", values, wrong, why)
         encoding, change = self.reader.source.encoding, 0.0
         values, decoded, wrong = values.reshape(-1), decoded.reshape(-1), wrong.reshape(-1)
         for part in (slice(start, start + _SLAB_CELLS) for start in range(0, values.size, _SLAB_CELLS)):
-            change = max(
-                change,
-                float(errors(values[part], encoding, decoded[part], encoding)[wrong[part]].max(initial=0)),
-            )
+            gaps = errors(values[part], encoding, decoded[part], encoding)
+            change = max(change, float(gaps[wrong[part]].max(initial=0)))
         if change > self.bound:
             raise DataLossError(
                 f"the codecs change {name or 'the array'} by {change:.4g}, more than max_error"

@@ -36,7 +36,9 @@ class Boxes(NamedTuple):
         is_inside = (starts < np.array(shape, np.int64)).all(axis=1)
         return cls(starts[is_inside], np.minimum(starts[is_inside] + edges, shape))
 
-    def joined(self, other: "Boxes") -> "Boxes":
+    def joined(self, other: "Boxes | None") -> "Boxes":
+        if other is None:
+            return self
         return Boxes(np.concatenate([self.starts, other.starts]), np.concatenate([self.stops, other.stops]))
 
     def pairs(self, edges: Sequence[int]) -> Iterator[tuple[Array, Array]]:
@@ -99,9 +101,12 @@ def stored_boxes(stored: StoredArray) -> Boxes | None:
 
         def large_ones() -> Iterator[tuple[int, ...]]:
             for name, size in sizes:
-                if (at := stored.coordinates(name)) is not None:
-                    yield from [at] if size >= least else ()
-                    thin.extend([at] if size < least else ())
+                if (at := stored.coordinates(name)) is None:
+                    continue
+                if size >= least:
+                    yield at
+                else:
+                    thin.append(at)
 
         full = rows_of(large_ones(), len(shape))
     boxes = Boxes.of(full, stored.edges, shape)
@@ -116,9 +121,8 @@ def _chunks_in(stored: StoredArray, shard: Shard, keys: list[tuple[int, ...]]) -
     def look(batch: list[tuple[int, ...]]) -> None:
         for at in batch:
             numbers = np.flatnonzero(index_of(stored, shard, at)[:, 0] != ABSENT)
-            found.append(
-                np.stack(np.unravel_index(numbers, shard.grid), axis=1) + np.multiply(at, shard.grid)
-            )
+            within = np.stack(np.unravel_index(numbers, shard.grid), axis=1)
+            found.append(within + np.multiply(at, shard.grid))
 
     in_batches(look, keys, 1 << 17)
     return np.concatenate(found)

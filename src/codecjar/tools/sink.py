@@ -3,7 +3,7 @@
 import tempfile
 from array import array
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -24,23 +24,22 @@ class Done:
     """What tasks did.
 
     Attributes:
-        keys: The target's keys that they dealt with.
-        stored: Those that hold anything.
+        stored: The target's keys that hold anything.
         written: Of those, the ones that weren't there already.
         nbytes: The size of the stored ones.
         change: The largest change to a value, in physical units.
     """
 
-    keys: int = 0
     stored: int = 0
     written: int = 0
     nbytes: int = 0
     change: float = 0.0
 
     def add(self, other: "Done") -> None:
-        for name in (field.name for field in fields(self)):
-            pair = getattr(self, name), getattr(other, name)
-            setattr(self, name, max(pair) if name == "change" else sum(pair))
+        self.stored += other.stored
+        self.written += other.written
+        self.nbytes += other.nbytes
+        self.change = max(self.change, other.change)
 
 
 @dataclass(frozen=True)
@@ -60,7 +59,9 @@ class Target:
     mode: str
     held_bytes: int
 
-    def store(self, wanted: Mapping[str, BytesLike | None]) -> Done:
+    def store(self, by_coordinates: Mapping[Shape, BytesLike | None]) -> Done:
+        """Store whole keys. Threads may call this side by side."""
+        wanted = {self.planned.key(at): data for at, data in by_coordinates.items()}
         present = [None] * len(wanted) if self.mode == "new" else self.place.get(list(wanted))
         changed = {
             key: data
@@ -76,7 +77,7 @@ class Target:
                     raise _not_as_written(key)
         stored = [data for data in wanted.values() if data is not None]
         written = sum(data is not None for data in changed.values())
-        return Done(len(wanted), len(stored), written, sum(map(len, stored)))
+        return Done(len(stored), written, sum(map(len, stored)))
 
     def store_large(self, key: str, data: Stream, nbytes: int) -> Done:
         """Like `store`, without ever holding all of it if the target is a folder."""
@@ -86,7 +87,7 @@ class Target:
             self.place.put({key: data})
             if not self.place.holds(key, data, nbytes):
                 raise _not_as_written(key)
-        return Done(1, 1, int(not is_there), nbytes)
+        return Done(1, int(not is_there), nbytes)
 
     def _check_writable(self, key: str) -> None:
         if self.mode == "compare":
@@ -113,16 +114,10 @@ class Sink:
     def close(self) -> None:
         self._spool.close()
 
-    def store_now(self, chunks: Mapping[Shape, BytesLike | None]) -> Done | None:
-        """Store chunks that are keys of their own. Threads may call this side by side."""
-        if self._shard is not None:
-            return None
-        return self._target.store({self._target.planned.key(at): data for at, data in chunks.items()})
-
     def add(self, chunks: Mapping[Shape, BytesLike | None]) -> None:
-        if (done := self.store_now(chunks)) is not None:
-            return self.done.add(done)
-        assert self._shard is not None
+        if self._shard is None:
+            self.done.add(self._target.store(chunks))
+            return
         for at, data in chunks.items():
             key, number = [], 0
             for index, count in zip(at, self._shard.grid, strict=True):
@@ -134,17 +129,18 @@ class Sink:
 
     def finish(self, keys: Iterable[Shape]) -> Done:
         """Write the task's shards, and see to it that those without a chunk aren't stored."""
-        small: dict[str, BytesLike | None] = {}
-        for at in keys if self._shard is not None else ():
-            key, chunks = self._target.planned.key(at), self._shards.pop(at, None)
-            if not chunks or self._shard is None:
-                small[key] = None
+        if self._shard is None:
+            return self.done
+        small: dict[Shape, BytesLike | None] = {}
+        for at in keys:
+            if not (chunks := self._shards.pop(at, None)):
+                small[at] = None
                 continue
             stream, nbytes = self._joined(self._shard, chunks)
             if nbytes > _RUN_BYTES:
-                self.done.add(self._target.store_large(key, stream, nbytes))
+                self.done.add(self._target.store_large(self._target.planned.key(at), stream, nbytes))
                 continue
-            small[key] = b"".join(stream)
+            small[at] = b"".join(stream)
             if sum(len(data or b"") for data in small.values()) > _RUN_BYTES:
                 self.done.add(self._target.store(small))
                 small = {}
