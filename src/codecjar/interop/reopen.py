@@ -123,10 +123,6 @@ class ReopenStore(Store):
             raise ConfigError("every process would open this zip for writing, and ruin it: pass mode='r'")
         self._key = _identity(self._recipe)
 
-    @property
-    def _opener(self) -> Callable[..., Any]:
-        return self._recipe[0]
-
     def __getstate__(self) -> dict[str, Any]:
         opener, args, kwargs = self._recipe
         return {

@@ -51,7 +51,7 @@ def open_tiff(path: str | os.PathLike[str], **options: Any) -> zarr.Array[Any] |
 
 
 def is_tiff_store(store: Any) -> bool:
-    return isinstance(store, ReopenStore) and store._opener is _open_tiff_store
+    return isinstance(store, ReopenStore) and store._recipe[0] is _open_tiff_store
 
 
 def arguments_of(store: ReopenStore) -> tuple[str, dict[str, Any]]:

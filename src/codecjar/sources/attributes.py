@@ -35,11 +35,8 @@ def _json_value(value: Any, unknown: list[object]) -> Any:
     """Values that JSON has no form for become text, and are added to `unknown`."""
     if isinstance(value, np.ndarray):
         if value.dtype.names or value.dtype.kind in "mM":  # `tolist` would drop field names and time units
-            return (
-                [_json_value(item, unknown) for item in value]
-                if value.ndim
-                else _json_value(value[()], unknown)
-            )
+            value = list(value) if value.ndim else value[()]
+            return _json_value(value, unknown)
         value = value.tolist()
     elif isinstance(value, np.void) and value.dtype.names:
         value = {name: value[name] for name in value.dtype.names}
@@ -88,15 +85,11 @@ def _strict_value(value: Any, changes: set[str]) -> Any:
         return text
     if isinstance(value, str) and _SURROGATE.search(value):
         changes.add("is not valid UTF-8, so its odd bytes are stored as escapes such as \\xb0")
-        return escape_invalid_text(value)
+        return _SURROGATE.sub(_escape, value)
     return value
 
 
-def escape_invalid_text(text: str) -> str:
-    """Write out the bytes that were not UTF-8, which Python holds as lone surrogates."""
-
-    def escape(match: re.Match[str]) -> str:
-        code = ord(match[0])
-        return f"\\x{code - 0xDC00:02x}" if 0xDC80 <= code <= 0xDCFF else f"\\u{code:04x}"
-
-    return _SURROGATE.sub(escape, text)
+def _escape(match: re.Match[str]) -> str:
+    """Write out a byte that was not UTF-8, which Python holds as a lone surrogate."""
+    code = ord(match[0])
+    return f"\\x{code - 0xDC00:02x}" if 0xDC80 <= code <= 0xDCFF else f"\\u{code:04x}"

@@ -17,13 +17,9 @@ from codecjar.spec import Array
 _LEAST_KEPT_BYTES = 4 << 20
 
 
-def is_dask(array: object) -> bool:
-    return hasattr(array, "__dask_graph__") and hasattr(array, "numblocks")
-
-
 def region_reader(array: Any) -> Callable[[Region], Array]:
     """Return a function that gives the values of a region of any array, masked if they are."""
-    if is_dask(array):
+    if hasattr(array, "__dask_graph__") and hasattr(array, "numblocks"):
         return _DaskReader(array)
     return lambda region: np.asanyarray(array[(*region, ...)])
 

@@ -108,10 +108,6 @@ def _virtual(
     return VirtualStore("the array", arrays.of_array, given)
 
 
-def of_file(path: str) -> Contents:
-    return _reader_of(path)(path)
-
-
 def _file_name(url: str) -> str:
     """In a chain such as `zip://a.nc::https://host/a.zip`, the first part that has a path names the file."""
     paths = (part.partition("://")[2] for part in url.partition("?")[0].split("::"))
@@ -143,20 +139,20 @@ def _of_url(url: str, storage_options: Mapping[str, Any] | None) -> Contents:
         return replace(contents, close=stack.pop_all().close)
 
 
-def _reader_of(path: str) -> Callable[[str], Contents]:
+def of_file(path: str) -> Contents:
     with open(path, "rb") as file:
         start = file.read(8)
         is_hdf5 = start == _HDF5_MAGIC or _is_hdf5_after_user_block(file, path)
     if start.startswith(numpy_files.MAGIC):
-        return numpy_files.of_npy
+        return numpy_files.of_npy(path)
     if start.startswith(b"PK") and numpy_files.is_npz(path):
-        return numpy_files.of_npz
+        return numpy_files.of_npz(path)
     if start.startswith(_TIFF_MAGICS):
-        return tiff.of_tiff
+        return tiff.of_tiff(path)
     if start.startswith(b"CDF") or (is_hdf5 and _is_netcdf(path)):
-        return netcdf.of_netcdf
+        return netcdf.of_netcdf(path)
     if is_hdf5:
-        return hdf5.of_hdf5
+        return hdf5.of_hdf5(path)
     kind = CorruptDataError if path.lower().endswith(_SUFFIXES) and len(start) < 8 else ConfigError
     raise kind(f"{path} is a file, but not a NetCDF, HDF5, TIFF, .npy or .npz file, or a store named *.zip")
 

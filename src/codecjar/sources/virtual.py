@@ -13,6 +13,7 @@ import numpy as np
 import zarr
 
 from codecjar import _zarr_compat as compat
+from codecjar._iteration import ceil_div
 from codecjar.codecs.missing_values import declare_from_source
 from codecjar.engine.grid import every_cell
 from codecjar.errors import CodecError, ConfigError
@@ -112,10 +113,7 @@ class VirtualStore(ComputedStore):
             return
         for path, variable in self.variables.items():
             if f"{path}/".lstrip("/").startswith(prefix):
-                grid = [
-                    -(-length // edge)
-                    for length, edge in zip(variable.shape, self._chunks[path], strict=True)
-                ]
+                grid = list(map(ceil_div, variable.shape, self._chunks[path]))
                 yield from (join(path, "c", *map(str, at)) for at in every_cell(grid))
 
     def read(self, key: str) -> BytesLike | None:

@@ -63,12 +63,9 @@ def _holds(path: str, variable: Any, encoding: Mapping[str, Any]) -> bool:
         return True
     if not variable.size:
         return True
-    shape = variable.shape
-    chunks = (
-        xarray_objects.chunks_of(variable) or slabs(shape, variable.dtype.itemsize)
-        if is_numeric(variable)
-        else shape
-    )
+    chunks = shape = variable.shape
+    if is_numeric(variable):
+        chunks = xarray_objects.chunks_of(variable) or slabs(shape, variable.dtype.itemsize)
     failed: list[Region] = []
     read_part = part_reader(path, variable)
 
