@@ -61,16 +61,11 @@ def suggest_all(
     Raises:
         ConfigError: A name matches no array.
     """
-    with opened_subset(source, Subset.parse(include, exclude), storage_options) as (
-        place,
-        all_nodes,
-        taken,
-        _,
-    ):
-        nodes = readable_nodes(taken)
+    with opened_subset(source, Subset.parse(include, exclude), storage_options) as opened:
+        nodes = readable_nodes(opened.nodes)
         check_format(zarr_format := zarr_format or nodes[0].document["zarr_format"])
-        chooser = Chooser(all_nodes, max_error, relative_error, readers, prefer)
-        pairs = [(StoredArray(place, node), None) for node in nodes if node.is_array]
+        chooser = Chooser(opened.all_nodes, max_error, relative_error, readers, prefer)
+        pairs = [(StoredArray(opened.place, node), None) for node in nodes if node.is_array]
         return chooser.choose_all(pairs, zarr_format, progress, Budget.parse(None))
 
 
@@ -108,7 +103,7 @@ class Chooser:
             if progress:
                 progress("", len(found), len(pairs))
 
-        Runner(None).run(choose, iter(pairs), 0, take, at_once=budget.total // _SEARCH_BYTES)
+        Runner(None).run(choose, pairs, 0, take, at_once=budget.total // _SEARCH_BYTES)
         return {stored.path: found[stored.path] for stored, _ in pairs}
 
     def _choose(

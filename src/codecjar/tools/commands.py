@@ -15,7 +15,7 @@ from codecjar.tools.compare import compare_with_maps
 from codecjar.tools.convert import convert
 from codecjar.tools.info import info
 from codecjar.tools.report import Progress
-from codecjar.tools.subset import Patterns, Subset
+from codecjar.tools.subset import Subset
 from codecjar.tools.suggest import NotAnArray, suggest
 from codecjar.tools.text import printable
 from codecjar.tools.verify import verify
@@ -98,19 +98,15 @@ def info_command(source: str, as_json: bool, storage_options: Any) -> int:
 @click.option("--complete", is_flag=True, help="A missing chunk is a fault.")
 @options.scheduler
 @options.common
-def verify_command(
-    store: str, complete: bool, as_json: bool, scheduler: str | None, storage_options: Any
-) -> int:
+def verify_command(store: str, as_json: bool, scheduler: str | None, **settings: Any) -> int:
     """Decode every chunk of STORE."""
     with _cluster(scheduler) as executor, _bars("array") as progress:
-        report = verify(
-            store, complete=complete, progress=progress, executor=executor, storage_options=storage_options
-        )
+        report = verify(store, progress=progress, executor=executor, **settings)
     _show(report, printing.verdict(report), as_json)
     for warning in report.warnings:
         click.echo(printable(f"codecjar: warning: {warning}"), err=True)
     _complain("could not check", report.unreadable)
-    return 1 if report.damaged or (complete and report.missing_keys) else 2 if report.unreadable else 0
+    return 1 if report.damaged or (report.complete and report.missing_keys) else 2 if report.unreadable else 0
 
 
 @codecjar.command("compare")
@@ -123,32 +119,16 @@ def verify_command(
 @options.scheduler
 @options.common
 def compare_command(
-    first: str,
-    second: str,
-    include: Patterns,
-    exclude: Patterns,
-    max_error: Any,
-    plot: str | None,
-    max_memory: str | None,
-    as_json: bool,
-    scheduler: str | None,
-    storage_options: Any,
+    first: str, second: str, plot: str | None, as_json: bool, scheduler: str | None, **settings: Any
 ) -> int:
     """Say how FIRST and SECOND differ. Without --max-error, only equality is ok."""
     maps: Any = {} if plot else None
     if plot:
         plots.check_target(plot)
     with _cluster(scheduler) as executor, _bars("array") as progress:
+        subset = Subset.parse(settings.pop("include"), settings.pop("exclude"))
         found = compare_with_maps(
-            first,
-            second,
-            Subset.parse(include, exclude),
-            max_error,
-            progress,
-            max_memory,
-            executor,
-            storage_options,
-            maps,
+            first, second, subset, progress=progress, executor=executor, maps=maps, **settings
         )
     _show(found, printing.comparison(found), as_json)
     if plot:

@@ -20,6 +20,7 @@ from codecjar.tools.bounds import bounds_by_path, check_bounds
 from codecjar.tools.budget import Budget
 from codecjar.tools.decoded import decoded_shape, tally_decoded
 from codecjar.tools.nodes import Node, readable_nodes, walk
+from codecjar.tools.rechunking import grid_of
 from codecjar.tools.report import Progress
 from codecjar.tools.running import Runner
 from codecjar.tools.stored import StoredArray
@@ -223,28 +224,28 @@ def _compared(
     if shape != decoded_shape(second, first):
         return ArrayComparison(math.inf, math.inf, bound=bound, differences=others)
     total, size = Tally(), math.prod(shape)
+
+    def add(tally: Tally) -> None:
+        total.add(tally)
+        if progress:
+            progress(first.path, total.cells, size)
+
     if size and (first.is_decoded_object or second.is_decoded_object):
         for tally in tally_decoded(first, second, stored_nodes):
-            total.add(tally)
-            if progress:
-                progress(first.path, total.cells, size)
+            add(tally)
     elif size:
         job = Tallying(first, second, budget, with_maps=maps is not None)
-        picture = np.full([-(-n // step) for n, step in zip(shape[-2:], job.map_steps, strict=True)], np.nan)
+        picture = np.full(grid_of(shape[-2:], job.map_steps), np.nan)
 
-        def take(tally: Tally) -> None:
-            total.add(tally)
+        def draw_and_add(tally: Tally) -> None:
             for corner, piece in tally.maps:
                 part = picture[tuple(slice(at, at + n) for at, n in zip(corner, piece.shape, strict=True))]
                 np.fmax(part, piece, out=part)
-            if progress:
-                progress(first.path, total.cells, size)
+            add(tally)
 
-        runner.run(job, job.tiles(), job.tile_bytes, take, at_once=job.at_once)
+        runner.run(job, job.tiles(), job.tile_bytes, draw_and_add, at_once=job.at_once)
         if total.cells < size:
-            total.add(job.of_absent(size - total.cells))
-            if progress:
-                progress(first.path, size, size)
+            add(job.of_absent(size - total.cells))
         if maps is not None and shape:
             maps[first.path] = picture, shape
     worst = total.worst if total.worst is not None else total.first_mask

@@ -98,7 +98,8 @@ def _info_of(place: Place, node: Node) -> ArrayInfo:
         layout = stored.layout() if stored.count else None
     except CodecError as error:
         return replace(_unreadable(place, node, str(error)), is_damaged=isinstance(error, CorruptDataError))
-    array, inventory = stored.array, inventory_of(stored)
+    array = stored.array
+    stored_chunks, stored_bytes = inventory_of(stored)
     found = ArrayInfo(
         shape=array.shape,
         dtype=array.dtype,
@@ -106,8 +107,8 @@ def _info_of(place: Place, node: Node) -> ArrayInfo:
         chunks=array.chunks if stored.edges is not None else None,
         shards=array.shards if stored.edges is not None else None,
         nbytes=math.prod(array.shape) * array.dtype.itemsize,
-        stored_bytes=inventory.nbytes,
-        stored_chunks=inventory.count,
+        stored_bytes=stored_bytes,
+        stored_chunks=stored_chunks,
         expected_chunks=stored.count,
     )
     if (storage := storage_of(place, node.path)) is not None:

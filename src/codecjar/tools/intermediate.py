@@ -21,6 +21,7 @@ from codecjar.codecs.checksums import CRC32C
 from codecjar.codecs.compressors.zstd import Zstd
 from codecjar.engine.grid import cells_touched
 from codecjar.errors import ConfigError, in_chunk
+from codecjar.handles.many import read_many
 from codecjar.pipeline.fill import Fill
 from codecjar.pipeline.value import Pipeline
 from codecjar.spec import Array, ArraySpec, BytesLike
@@ -43,6 +44,14 @@ def within(region: Sequence[range], outer: Sequence[range]) -> tuple[Any, ...]:
     """Return the index, in the values of `outer`, of the part that it shares with `region`."""
     axes = zip(region, outer, strict=True)
     return (*(slice(max(a.start - b.start, 0), min(a.stop, b.stop) - b.start) for a, b in axes), ...)
+
+
+def read_regions(array: Any, regions: Sequence[Sequence[range]]) -> list[Array]:
+    """Read parts of a zarr array, into memory that goes back to the system when it is freed."""
+    selections = (tuple(slice(axis.start, axis.stop) for axis in region) for region in regions)
+    return read_many(
+        array, selections, out=[empty_block(list(map(len, region)), array.dtype) for region in regions]
+    )
 
 
 @dataclass(frozen=True)

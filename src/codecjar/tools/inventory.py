@@ -3,7 +3,6 @@
 import itertools
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
 
 from codecjar.engine.grid import every_cell
 from codecjar.sources.opening import storage_of
@@ -15,33 +14,16 @@ MOST_NAMED = 1000
 """Of one array's missing chunks or stray keys."""
 
 
-@dataclass
-class Inventory:
-    """What is stored under an array's path, apart from its metadata.
-
-    Attributes:
-        count: Its chunks, or shards.
-        nbytes: Their size, if that is known.
-        stray: The first of the other keys.
-    """
-
-    count: int = 0
-    nbytes: int | None = 0
-    stray: list[str] = field(default_factory=list)
-
-
-def inventory_of(array: StoredArray) -> Inventory:
+def inventory_of(array: StoredArray) -> tuple[int, int | None]:
+    """Return how many chunks or shards an array has stored, and their size if that is known."""
     if (storage := storage_of(array.place, array.path)) is not None:
-        return Inventory(array.count, storage.nbytes)
-    place, found, nbytes = array.place, Inventory(), 0
+        return array.count, storage.nbytes
+    place, count, nbytes = array.place, 0, 0
     expected = (array.key(at).removeprefix(f"{array.path}/") for at in every_cell(array.grid))
     for name, size in place.sizes(array.path, None if place.can_list else expected):
         if array.coordinates(name) is not None:
-            found.count, nbytes = found.count + 1, nbytes + size
-        elif name not in DOCUMENTS and len(found.stray) < MOST_NAMED:
-            found.stray.append(join(array.path, name))
-    found.nbytes = nbytes
-    return found
+            count, nbytes = count + 1, nbytes + size
+    return count, nbytes
 
 
 def stored_bytes(array: StoredArray) -> int | None:

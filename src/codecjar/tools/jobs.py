@@ -15,12 +15,11 @@ from codecjar.codecs.values import differs, raise_loss
 from codecjar.engine.grid import cells_touched
 from codecjar.engine.layout import Layout
 from codecjar.errors import CorruptDataError, DataLossError, in_chunk
-from codecjar.handles.many import read_many
 from codecjar.spec import Array, BytesLike
 from codecjar.tools.budget import empty_block
 from codecjar.tools.cf_encoding import errors
 from codecjar.tools.footprint import element_bytes, working_memory
-from codecjar.tools.intermediate import Intermediate, region_of, within
+from codecjar.tools.intermediate import Intermediate, read_regions, region_of, within
 from codecjar.tools.occupancy import stored_chunks
 from codecjar.tools.rechunking import Shape
 from codecjar.tools.sink import Done, Sink, Target
@@ -161,19 +160,15 @@ class Reader:
             return [self.previous.get(block.at, block.sources, self.source.layout().fill) for block in blocks]
         array, layout = self.source.array, self.source.layout()
         regions = list(map(self.region, blocks))
-        results = [empty_block(list(map(len, region)), array.dtype) for region in regions]
         if self.coders >= thread_count() or not working_memory(layout, encoding=False):
-            return read_many(array, map(_slices, regions), out=results)
+            return read_regions(array, regions)
+        results = [empty_block(list(map(len, region)), array.dtype) for region in regions]
         for region, result in zip(regions, results, strict=True):
             for some in batched(cells_touched(region, layout.chunk_shape), self.coders):
                 chunks = [region_of(at, layout.chunk_shape, array.shape) for at in some]
-                for chunk, values in zip(chunks, read_many(array, map(_slices, chunks)), strict=True):
+                for chunk, values in zip(chunks, read_regions(array, chunks), strict=True):
                     result[within(chunk, region)] = values[within(region, chunk)]
         return results
-
-
-def _slices(region: Sequence[range]) -> tuple[slice, ...]:
-    return tuple(slice(axis.start, axis.stop) for axis in region)
 
 
 @dataclass(frozen=True)

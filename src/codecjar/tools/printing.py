@@ -14,7 +14,7 @@ from codecjar.tools import spelling
 from codecjar.tools.compare import Comparison
 from codecjar.tools.info import ArrayInfo
 from codecjar.tools.readers import reach
-from codecjar.tools.report import Report
+from codecjar.tools.report import Report, Stage
 from codecjar.tools.search import Suggestion
 from codecjar.tools.text import printable, size_text
 
@@ -118,13 +118,11 @@ def inventory(found: Mapping[str, ArrayInfo]) -> Iterator[str]:
 
     rows = [
         [
-            *(
-                _name(path),
-                _shape(each.shape),
-                str(each.dtype or "-"),
-                _shape(each.chunks),
-                _shape(each.shards),
-            ),
+            _name(path),
+            _shape(each.shape),
+            str(each.dtype or "-"),
+            _shape(each.chunks),
+            _shape(each.shards),
             *sizes(each.stored_bytes, each.ratio, each.stored_chunks, each.expected_chunks),
             {True: "yes", False: "no", None: "-"}[each.checksum],
             each.readers or "-",
@@ -185,27 +183,20 @@ def verdict(report: Report) -> Iterator[str]:
 
 
 def stages(report: Report) -> Iterator[str]:
-    found = [
-        (path, number, stage)
+    def row(name: str, action: str, found: Sequence[Stage]) -> list[str]:
+        tasks, requests = sum(stage.tasks for stage in found), sum(stage.requests for stage in found)
+        memory, nbytes = (
+            max((stage.memory for stage in found), default=0),
+            sum(stage.nbytes for stage in found),
+        )
+        return [name, action, f"{tasks:,}", size_text(memory), size_text(nbytes), f"{requests:,}"]
+
+    rows = [
+        row(_name(path), f"{number}: {stage.action}", [stage])
         for path, each in report.changes.items()
         for number, stage in enumerate(each.stages, 1)
     ]
-    rows = [
-        [
-            _name(path),
-            f"{number}: {stage.action}",
-            f"{stage.tasks:,}",
-            size_text(stage.memory),
-            size_text(stage.nbytes),
-            f"{stage.requests:,}",
-        ]
-        for path, number, stage in found
-    ]
-    tasks, nbytes, requests = (
-        sum(getattr(each[2], name) for each in found) for name in ("tasks", "nbytes", "requests")
-    )
-    memory = max((each[2].memory for each in found), default=0)
-    rows.append(["total", "", f"{tasks:,}", size_text(memory), size_text(nbytes), f"{requests:,}"])
+    rows.append(row("total", "", [stage for each in report.changes.values() for stage in each.stages]))
     yield from _table(
         ("array", "stage", "tasks", "memory a task", "bytes moved", "requests"), rows, range(2, 6)
     )
@@ -235,16 +226,10 @@ def conversion(report: Report) -> Iterator[str]:
     ]
     befores = [each.bytes_before for each in report.changes.values()]
     before = None if None in befores else sum(filter(None, befores))
-    total = [
-        "total",
-        size_text(before),
-        size_text(sum(each.bytes_after for each in report.changes.values())),
-        "",
-        "",
-    ]
-    yield from _table(
-        ("array", "before", "after", "largest change", "codecs"), rows + [total] * (len(rows) > 1), (1, 2, 3)
-    )
+    if len(rows) > 1:
+        after = sum(each.bytes_after for each in report.changes.values())
+        rows.append(["total", size_text(before), size_text(after), "", ""])
+    yield from _table(("array", "before", "after", "largest change", "codecs"), rows, (1, 2, 3))
     yield from _files(report)
     if special := [path for path, each in report.changes.items() if reach(each.readers) < reach(ZARR_PYTHON)]:
         names = _some(list(map(_name, special)))

@@ -15,6 +15,7 @@ from codecjar.engine.grid import grown, tiles
 from codecjar.handles.many import read_many
 from codecjar.spec import Array, ArraySpec
 from codecjar.tools.occupancy import Boxes, tuples_of
+from codecjar.tools.rechunking import grid_of
 from codecjar.tools.running import Runner
 
 _LARGEST_WHOLE = 6 << 20
@@ -79,7 +80,7 @@ def _cut_down(shape: Sequence[int], itemsize: int, most: int) -> list[int]:
 
 def _regions(shape: Sequence[int], edges: Sequence[int], size: Sequence[int], count: int) -> Iterator[Any]:
     """Yield one from each equal stretch of a grid, at random within it, so as not to follow an axis."""
-    grid = [-(-length // edge) for length, edge in zip(shape, edges, strict=True)]
+    grid = grid_of(shape, edges)
     rng, total = np.random.default_rng(0), math.prod(grid)
     for number in sorted({min(int((i + rng.random()) * total / count), total - 1) for i in range(count)}):
         region = []

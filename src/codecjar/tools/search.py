@@ -1,6 +1,7 @@
 """Trying lists of codecs on pieces of an array: all on a little of it, and then the best on more."""
 
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -86,22 +87,25 @@ class Search:
 
     def all_good(self) -> list[Suggestion]:
         """Return the entries that no other beats on every count, smallest first."""
-        probes = probes_of(self.samples)
-        found = self._first_round(probes)
-        if probes is not self.samples:
-            found = self._second_round([*_smallest_of_each_kind(found), *_unbeaten(found)])
+        found = self._ranked(lambda entries: [*_smallest_of_each_kind(entries), *_unbeaten(entries)])
         return list(map(self._in_physical_units, _unbeaten(found)))
 
     def smallest(self) -> Suggestion | None:
         """Return the smallest entry. The clock has no part in the choice."""
-        probes = probes_of(self.samples)
-        found = self._first_round(probes)
-        if probes is not self.samples:
-            found = self._second_round(_smallest_of_each_kind(found))
+        found = self._ranked(_smallest_of_each_kind)
         return self._in_physical_units(found[0]) if found else None
 
     def _in_physical_units(self, entry: Suggestion) -> Suggestion:
         return replace(entry, error=entry.error * self.scale)
+
+    def _ranked(self, finalists: Callable[[list[Suggestion]], list[Suggestion]]) -> list[Suggestion]:
+        """Try all on the probes and then, if the samples are larger, the finalists on those."""
+        probes = probes_of(self.samples)
+        found = self._first_round(probes)
+        if probes is self.samples:
+            return found
+        pipelines = dict.fromkeys(entry.pipeline for entry in finalists(found))
+        return _by_size([entry for each in pipelines if (entry := self.measure(list(each), self.samples))])
 
     def _first_round(self, probes: list[Array]) -> list[Suggestion]:
         tried = [(codecs, self.measure(codecs, probes)) for codecs in candidates(self.goal)]
@@ -129,10 +133,6 @@ class Search:
             codecs, entry = max(better, key=lambda pair: pair[1].ratio)
             steps.append(entry)
         return steps
-
-    def _second_round(self, entries: list[Suggestion]) -> list[Suggestion]:
-        pipelines = dict.fromkeys(entry.pipeline for entry in entries)
-        return _by_size([entry for each in pipelines if (entry := self.measure(list(each), self.samples))])
 
     def measure(self, codecs: list[Any], pieces: list[Array]) -> Suggestion | None:
         """Return how codecs do, or `None` if they are unwanted, unsuitable or not installed."""
@@ -181,10 +181,8 @@ class Search:
             if goal.has_gaps:
                 rare += [*goal.marks, np.nan] if goal.spec.dtype.kind == "f" else goal.marks
             values = np.array([goal.low, goal.high, *rare], goal.spec.dtype)
-            if (
-                self._timed(codecs, [values.reshape(*[1] * (len(goal.spec.shape) - 1), -1)]).error
-                > goal.max_error
-            ):
+            row = values.reshape(*[1] * (len(goal.spec.shape) - 1), -1)
+            if self._timed(codecs, [row]).error > goal.max_error:
                 raise CodecError
 
     def _timed(self, codecs: list[Any], pieces: list[Array]) -> Suggestion:

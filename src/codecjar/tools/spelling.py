@@ -50,8 +50,9 @@ def describe(codecs: Sequence[Any]) -> tuple[str, ...]:
             return spell(Pipeline(codec))
         return repr(codec.get_config() if is_numcodec(codec) else thaw(codec.to_dict()))
 
-    plain = [codec for codec in codecs if type(codec) is BytesCodec and enum_text(codec.endian) != "big"]
-    return tuple(one(codec) for codec in codecs if not any(codec is other for other in plain))
+    return tuple(
+        one(codec) for codec in codecs if type(codec) is not BytesCodec or enum_text(codec.endian) == "big"
+    )
 
 
 def parse(text: str) -> Pipeline:

@@ -11,12 +11,12 @@ from codecjar._threads import thread_count
 from codecjar.codecs.missing_values import MissingValues
 from codecjar.codecs.values import has_same_bits
 from codecjar.engine.grid import every_cell, grown
-from codecjar.handles.many import read_many
 from codecjar.spec import Array
-from codecjar.tools.budget import Budget, empty_block
+from codecjar.tools.budget import Budget
 from codecjar.tools.cf_encoding import errors
 from codecjar.tools.conventions import attributes_of
 from codecjar.tools.footprint import element_bytes, overhead_weight, text_weight, working_memory
+from codecjar.tools.intermediate import read_regions, region_of
 from codecjar.tools.occupancy import stored_boxes, tuples_of
 from codecjar.tools.rechunking import grid_of
 from codecjar.tools.stored import StoredArray
@@ -63,11 +63,10 @@ class Tally:
         ties = [each.worst for each in (self, other) if each.largest == largest and each.worst is not None]
         masks = [each.first_mask for each in (self, other) if each.first_mask is not None]
         self.largest, self.worst, self.first_mask = largest, min(ties, default=None), min(masks, default=None)
-        self.cells, self.count = self.cells + other.cells, self.count + other.count
-        self.changed, self.masks_changed = (
-            self.changed + other.changed,
-            self.masks_changed + other.masks_changed,
-        )
+        self.cells += other.cells
+        self.count += other.count
+        self.changed += other.changed
+        self.masks_changed += other.masks_changed
 
     @property
     def rms(self) -> float:
@@ -100,10 +99,8 @@ def summarise(
 
     tally = Tally(cells=no_value.size, count=no_value.size - int(np.count_nonzero(no_value)))
     if masks_differ.any():
-        tally.masks_changed, tally.first_mask = (
-            int(np.count_nonzero(masks_differ)),
-            index(masks_differ.argmax()),
-        )
+        tally.masks_changed = int(np.count_nonzero(masks_differ))
+        tally.first_mask = index(masks_differ.argmax())
     if gaps is not None and (largest := float(gaps[worst := gaps.argmax()])):
         tally.largest, tally.worst, tally.changed = largest, index(worst), int(np.count_nonzero(gaps != 0))
         if largest < math.inf:
@@ -115,9 +112,7 @@ def summarise(
 class Tallying:
     """Compares two arrays of one shape. It pickles, so that workers can take tiles."""
 
-    def __init__(
-        self, first: StoredArray, second: StoredArray, budget: Budget, *, with_maps: bool = False
-    ) -> None:
+    def __init__(self, first: StoredArray, second: StoredArray, budget: Budget, *, with_maps: bool) -> None:
         self._sides, self._with_maps = (first, second), with_maps
         self._encodings = first.encoding, second.encoding
         self._missing = _missing_values(first, second)
@@ -142,19 +137,10 @@ class Tallying:
         return tally
 
     def __call__(self, tile: tuple[int, ...]) -> Tally:
-        corner = tuple(at * edge for at, edge in zip(tile, self.edges, strict=True))
-        region: Any = tuple(
-            slice(start, start + edge) for start, edge in zip(corner, self.edges, strict=True)
-        )
-        lengths = [
-            min(edge, n - start) for start, edge, n in zip(corner, self.edges, self.shape, strict=True)
-        ]
-        first, second = (
-            read_many(side.array, [region], out=[empty_block(lengths, side.array.dtype)])[0]
-            for side in self._sides
-        )
-        total, shape, pictures = Tally(), first.shape, []
-        first, second = first.reshape(-1), second.reshape(-1)
+        region = region_of(tile, self.edges, self.shape)
+        corner, shape = tuple(axis.start for axis in region), tuple(map(len, region))
+        first, second = (read_regions(side.array, [region])[0].reshape(-1) for side in self._sides)
+        total, pictures = Tally(), []
         for start in range(0, first.size, _SLAB_CELLS):
             part = slice(start, start + _SLAB_CELLS)
             tally, picture = self._of_cells(first[part], second[part], start, shape, corner)
@@ -168,8 +154,8 @@ class Tallying:
         self, first: Array, second: Array, start: int, shape: tuple[int, ...], corner: tuple[int, ...]
     ) -> tuple[Tally, Any]:
         """Compare flat runs of a tile's elements. Also return their errors, if maps are wanted."""
-        sides = list(zip(self._missing, (first, second), strict=True))
-        ours, theirs = (missing.explicit_mask(values) for missing, values in sides)
+        our_missing, their_missing = self._missing
+        ours, theirs = our_missing.explicit_mask(first), their_missing.explicit_mask(second)
         no_value, masks_differ = ours | theirs, ours != theirs
         is_same = (
             self._encodings[0] == self._encodings[1]
@@ -184,7 +170,7 @@ class Tallying:
             # same number on both sides has not changed, whatever each side's attributes make of it.
             may_differ = no_value if gaps is None else no_value | (gaps != 0)
             masks_differ = may_differ & (
-                (ours | sides[0][0].implicit_mask(first)) != (theirs | sides[1][0].implicit_mask(second))
+                (ours | our_missing.implicit_mask(first)) != (theirs | their_missing.implicit_mask(second))
             )
         tally = summarise(gaps, no_value, masks_differ, start, shape, corner)
         if not self._with_maps:

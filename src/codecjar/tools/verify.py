@@ -6,6 +6,7 @@ import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -139,7 +140,7 @@ def _check_array(array: StoredArray, runner: Runner, progress: Progress | None) 
         if progress:
             progress(array.path, total.done, array.count)
 
-    runner.run(_Checking(array), batched(candidates, length), length * key_bytes, take)
+    runner.run(partial(_check_keys, array), batched(candidates, length), length * key_bytes, take)
     if total.done < array.count:  # only what was listed has been asked for
         total.lacking += _first_unlisted(array)
     total.lacking = sorted(set(total.lacking))[:MOST_NAMED]
@@ -151,48 +152,30 @@ def _first_unlisted(array: StoredArray) -> Iterator[Coordinates]:
     return itertools.islice((at for at in every_cell(array.grid) if at not in present), MOST_NAMED)
 
 
-class _Checking:
-    """Checks batches of one array's keys. It pickles, so that workers can take some."""
+def _check_keys(array: StoredArray, batch: list[Coordinates]) -> _Found:
+    found, keys = _Found(len(batch)), list(map(array.key, batch))
+    fetched = list(zip(batch, keys, _fetch(array.place, keys, found.damaged), strict=True))
+    absent: list[int] = []
 
-    def __init__(self, array: StoredArray) -> None:
-        self._array = array
+    def check(some: list[tuple[Coordinates, str, BytesLike | None]]) -> None:
+        for at, key, data in some:
+            if data is None:
+                found.lacking.append(at)
+            elif key not in found.damaged:
+                layout = array.layout(at)
+                extent = layout.key_shape if array.edges is None else tuple(map(len, array.region(at)))
+                try:
+                    _decode(layout, data)
+                    if count := _absent_chunks(layout.key_chain, data, extent):
+                        absent.append(count)
+                        found.lacking.append(at)
+                except CorruptDataError as error:
+                    found.damaged[key] = str(error)
 
-    def __call__(self, batch: list[Coordinates]) -> _Found:
-        array, found = self._array, _Found(len(batch))
-        keys = list(map(array.key, batch))
-        fetched = list(zip(batch, keys, _fetch(array.place, keys, found.damaged), strict=True))
-
-        absent: list[int] = []
-
-        def check(some: list[tuple[Coordinates, str, BytesLike | None]]) -> None:
-            for at, key, data in some:
-                if data is None:
-                    found.lacking.append(at)
-                elif key not in found.damaged and (count := self._check(at, key, data, found.damaged)):
-                    absent.append(count)
-                    found.lacking.append(at)
-
-        in_batches(check, fetched, array.layout().key_bytes)
-        found.absent_in_shards = sum(absent)
-        found.stored = sum(data is not None for _, _, data in fetched)
-        return found
-
-    def _check(self, at: Coordinates, key: str, data: BytesLike, damaged: dict[str, str]) -> int:
-        """Note any damage, and return how many chunks the key lacks if it is a shard."""
-        layout = self._array.layout(at)
-        try:
-            if layout.shard is None:
-                layout.chain.decode(data)
-            elif problem := _among_chunks(layout, layout.shard.split(data)):
-                damaged[key] = problem
-                return 0
-            extent = (
-                layout.key_shape if self._array.edges is None else tuple(map(len, self._array.region(at)))
-            )
-            return _absent_chunks(layout.key_chain, data, extent)
-        except CorruptDataError as error:
-            damaged[key] = str(error)
-            return 0
+    in_batches(check, fetched, array.layout().key_bytes)
+    found.absent_in_shards = sum(absent)
+    found.stored = sum(data is not None for _, _, data in fetched)
+    return found
 
 
 def _absent_chunks(chain: Chain, data: BytesLike, extent: tuple[int, ...]) -> int:
@@ -226,11 +209,16 @@ def _fetch(place: Place, keys: list[str], damaged: dict[str, str]) -> list[Bytes
         return [b""]
 
 
-def _among_chunks(layout: Layout, pieces: Mapping[int, BytesLike]) -> str | None:
+def _decode(layout: Layout, data: BytesLike) -> None:
+    """Decode all that a key holds. For a shard, the error says how many of its chunks are damaged."""
+    if layout.shard is None:
+        layout.chain.decode(data)
+        return
     bad = []
-    for number, piece in pieces.items():
+    for number, piece in layout.shard.split(data).items():
         try:
             layout.chain.decode(piece)
         except CorruptDataError as error:
             bad.append((number, error))
-    return f"{len(bad)} of its chunks, first number {bad[0][0]}: {bad[0][1]}" if bad else None
+    if bad:
+        raise CorruptDataError(f"{len(bad)} of its chunks, first number {bad[0][0]}: {bad[0][1]}")
