@@ -3,7 +3,6 @@
 import json
 import posixpath
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from typing import Any
 
 from codecjar import _zarr_compat as compat
@@ -11,7 +10,7 @@ from codecjar.errors import CodecError
 from codecjar.stores.place import Place, join
 from codecjar.tools import ome
 from codecjar.tools.conventions import attributes_of, dimensions_of
-from codecjar.tools.nodes import Node
+from codecjar.tools.nodes import Node, json_object
 from codecjar.tools.stored import StoredArray
 
 _MOST_NAMED = 5
@@ -55,10 +54,8 @@ def _consolidated_in(place: Place, group: Node) -> tuple[str, dict[str, Any] | N
         return group.key, None if listed is None else {
             join(group.path, name): listed[name] for name in listed
         }
-    key, listed = join(group.path, ".zmetadata"), None
-    with suppress(ValueError, RecursionError):  # that is reported as damage already
-        listed = _listed(json.loads(bytes(place.get([key])[0] or b"")))
-    if listed is None:
+    key = join(group.path, ".zmetadata")
+    if (listed := _listed(json_object(place.get([key])[0]))) is None:  # any damage is reported already
         return key, None
     copies = {}
     for name, document in listed.items():

@@ -80,10 +80,8 @@ def _copy(source: Place, target: Place, key: str, most_bytes: int) -> str:
         elif target.folder() is None:
             return "it is larger than max_memory allows"
         else:
-            cuts = [
-                np.array([[start, min(most_bytes, size - start)]]) for start in range(0, size, most_bytes)
-            ]
-            readers = [partial(read_ranges, byte_ranges=cut) for cut in cuts]
+            cuts = [[start, min(most_bytes, size - start)] for start in range(0, size, most_bytes)]
+            readers = [partial(read_ranges, byte_ranges=np.array([cut])) for cut in cuts]
             target.put({key: Stream(lambda: (source.read_with(read, key)[0] for read in readers))})
     except Exception as error:  # a store's library may raise anything
         return str(error) or type(error).__name__

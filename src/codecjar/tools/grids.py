@@ -13,7 +13,7 @@ from codecjar.errors import ConfigError
 from codecjar.tools.budget import Budget
 from codecjar.tools.conventions import dimensions_of
 from codecjar.tools.footprint import element_bytes, text_weight
-from codecjar.tools.naming import by_path, refuse_name
+from codecjar.tools.naming import by_pattern, refuse_name
 from codecjar.tools.stored import StoredArray
 
 _SHARD_BYTES, _MOST_IN_A_SHARD = 32 << 20, 4096
@@ -51,17 +51,11 @@ def lengths_by_path(what: str, given: Any, arrays: Mapping[str, StoredArray]) ->
         if by_dimension.keys() & set(names) and len(names) == arrays[path].array.ndim
     }
     shapes = {name: value for name, value in given.items() if name not in by_dimension}
-    for path, setting in by_path(what, _Shapes(shapes), arrays).items():
+    # Not `by_path`: an array called "name" or "id" may be given "auto", and that is no codec's metadata.
+    for path, setting in by_pattern(what, shapes, arrays).items():
         if (lengths := _for_array(what, setting.value, arrays[path], is_named=setting.is_named)) is not None:
             found[path] = lengths
     return found
-
-
-class _Shapes(dict[str, Any]):
-    """An array called "name" or "id" may be given "auto", and must not pass for the metadata of a codec."""
-
-    def get(self, key: str, default: Any = None) -> Any:
-        return None
 
 
 def _is_integer(value: Any) -> bool:

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from codecjar._iteration import batched
 from codecjar._threads import in_parallel
 from codecjar.errors import CodecError, CorruptDataError
 from codecjar.metadata.documents import codec_names
@@ -19,7 +20,9 @@ from codecjar.tools.nodes import DOCUMENTS, Node, walk
 from codecjar.tools.readers import readers_of
 from codecjar.tools.report import Progress
 from codecjar.tools.spelling import describe
-from codecjar.tools.stored import StoredArray, windows
+from codecjar.tools.stored import StoredArray
+
+_ARRAYS_AT_ONCE = 16
 
 
 @dataclass(frozen=True)
@@ -83,7 +86,7 @@ def info(
     with opened(source, storage_options=storage_options) as place:
         nodes = [node for node in walk(place) if node.is_array or (node.problem and not node.is_index)]
         found: dict[str, ArrayInfo] = {}
-        for window in windows(iter(nodes), 2 << 20):
+        for window in batched(nodes, _ARRAYS_AT_ONCE):
             in_parallel(lambda node: found.update({node.path: _info_of(place, node)}), window)
             if progress:
                 progress("", len(found), len(nodes))

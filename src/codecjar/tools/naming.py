@@ -29,9 +29,14 @@ def is_by_name(given: Any) -> bool:
 
 
 def by_path(what: str, given: Any, paths: Collection[str]) -> dict[str, Setting]:
-    """Return the setting of each array that has one. A path comes first, then the longest pattern."""
-    if not is_by_name(given):
-        return {} if given is None else {path: Setting(given, not path, not path) for path in paths}
+    """Return the setting of each array that has one, from one for all arrays or from a mapping."""
+    if is_by_name(given):
+        return by_pattern(what, given, paths)
+    return {} if given is None else {path: Setting(given, not path, not path) for path in paths}
+
+
+def by_pattern(what: str, given: Mapping[Any, Any], paths: Collection[str]) -> dict[str, Setting]:
+    """Return the settings in a mapping. A path comes first, then the longest pattern."""
     found = {}
     for key in sorted(given, key=lambda key: (_path(what, key) in paths, len(re.sub(r"[*?]", "", key)))):
         name = _path(what, key)

@@ -59,7 +59,7 @@ def walk(place: Place, path: str = "", listed: frozenset[str] = frozenset()) -> 
         if node.is_array:
             return
         index = node.document.get("consolidated_metadata")
-        if found[".zmetadata"] is not None and (index := _parsed(found[".zmetadata"])) is None:
+        if found[".zmetadata"] is not None and (index := json_object(found[".zmetadata"])) is None:
             yield Node(path, join(path, ".zmetadata"), problem="this is not a JSON object", is_index=True)
         names = index.get("metadata") if isinstance(index, dict) else None
         listed |= {join(path, re.sub(r"/?\.z(array|group|attrs)$", "", name)) for name in names or ()}
@@ -110,7 +110,7 @@ def _node(path: str, found: dict[str, BytesLike | None]) -> Node | None:
     name = next((name for name in DOCUMENTS[:3] if found[name] is not None), None)
     if name is None:
         return None
-    key, document = join(path, name), _parsed(found[name])
+    key, document = join(path, name), json_object(found[name])
     if document is None:
         return Node(path, key, problem="this metadata is not a JSON object")
     in_format_3 = name == "zarr.json"
@@ -120,13 +120,13 @@ def _node(path: str, found: dict[str, BytesLike | None]) -> Node | None:
         return Node(path, key, problem="this metadata describes neither an array nor a group")
     if in_format_3:
         return Node(path, key, document)
-    attributes = {} if found[".zattrs"] is None else _parsed(found[".zattrs"])
+    attributes = {} if found[".zattrs"] is None else json_object(found[".zattrs"])
     if attributes is None:
         return Node(path, join(path, ".zattrs"), problem="these attributes are not a JSON object")
     return Node(path, key, {**document, "attributes": attributes})
 
 
-def _parsed(data: BytesLike | None) -> dict[str, Any] | None:
+def json_object(data: BytesLike | None) -> dict[str, Any] | None:
     try:
         document = json.loads(bytes(data or b""))
     except (ValueError, RecursionError):
