@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from codecjar._iteration import batched
 from codecjar._threads import in_parallel
 from codecjar.errors import CodecError, CorruptDataError
 from codecjar.metadata.documents import codec_names
@@ -19,7 +20,9 @@ from codecjar.tools.nodes import DOCUMENTS, Node, walk
 from codecjar.tools.readers import readers_of
 from codecjar.tools.report import Progress
 from codecjar.tools.spelling import describe
-from codecjar.tools.stored import StoredArray, windows
+from codecjar.tools.stored import StoredArray
+
+_ARRAYS_AT_ONCE = 16
 
 
 @dataclass(frozen=True)
@@ -83,7 +86,7 @@ def info(
     with opened(source, storage_options=storage_options) as place:
         nodes = [node for node in walk(place) if node.is_array or (node.problem and not node.is_index)]
         found: dict[str, ArrayInfo] = {}
-        for window in windows(iter(nodes), 2 << 20):
+        for window in batched(nodes, _ARRAYS_AT_ONCE):
             in_parallel(lambda node: found.update({node.path: _info_of(place, node)}), window)
             if progress:
                 progress("", len(found), len(nodes))
@@ -98,7 +101,8 @@ def _info_of(place: Place, node: Node) -> ArrayInfo:
         layout = stored.layout() if stored.count else None
     except CodecError as error:
         return replace(_unreadable(place, node, str(error)), is_damaged=isinstance(error, CorruptDataError))
-    array, inventory = stored.array, inventory_of(stored)
+    array = stored.array
+    stored_chunks, stored_bytes = inventory_of(stored)
     found = ArrayInfo(
         shape=array.shape,
         dtype=array.dtype,
@@ -106,8 +110,8 @@ def _info_of(place: Place, node: Node) -> ArrayInfo:
         chunks=array.chunks if stored.edges is not None else None,
         shards=array.shards if stored.edges is not None else None,
         nbytes=math.prod(array.shape) * array.dtype.itemsize,
-        stored_bytes=inventory.nbytes,
-        stored_chunks=inventory.count,
+        stored_bytes=stored_bytes,
+        stored_chunks=stored_chunks,
         expected_chunks=stored.count,
     )
     if (storage := storage_of(place, node.path)) is not None:
