@@ -70,9 +70,6 @@ class ArrayFacts:
         dtype = spec.dtype.to_native_dtype()
         return storable(value, dtype, lambda: self.metadata.with_spec(spec).value_for_masked(dtype))
 
-    def prefix_of(self, key: str) -> str | None:
-        return self.metadata.prefix_of(key)
-
     async def layout(
         self,
         spec: compat.ZarrSpec,
@@ -126,10 +123,6 @@ class ArrayFacts:
 
         return Provenance(names, self.settings)
 
-    @property
-    def document_name(self) -> str:
-        return self.metadata.shape_key
-
     def shape_in(self, document: BytesLike | None) -> tuple[int, ...] | None:
         """Return the shape in the stored metadata, if its grid is regular."""
         text, shape = self._last_shape
@@ -144,7 +137,7 @@ class ArrayFacts:
         """Return a way to the array's present shape, where that costs next to nothing."""
         if prefix is None or not isinstance(keys, DirectKeys):
             return None
-        return lambda: self.shape_in(keys.read(prefix + self.document_name))
+        return lambda: self.shape_in(keys.read(prefix + self.metadata.shape_key))
 
 
 async def _document(keys: Keys, prefix: str | None, name: str) -> dict[str, Any]:

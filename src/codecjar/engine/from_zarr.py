@@ -77,7 +77,7 @@ async def write(facts: ArrayFacts, batch: list[Any], value: Array, drop_axes: tu
             if stored_shape is not None or call.prefix is None:
                 raise
             keys = call.fresh_keys()
-            (document,) = await keys.get([call.prefix + facts.document_name])
+            (document,) = await keys.get([call.prefix + facts.metadata.shape_key])
             shape = facts.shape_in(document)
             if not shape or not any(n % edge for n, edge in zip(shape, layout.key_shape, strict=False)):
                 raise
@@ -93,7 +93,10 @@ class _Call:
         in_one_store = all(type(item[0]) is StorePath and item[0].store is store for item in batch)
         self._store, self._batch, self._sync = store if in_one_store else None, batch, sync
         self.names = [item[0].path if in_one_store else str(i) for i, item in enumerate(batch)]
-        self.keys, self.prefix = self.fresh_keys(), facts.prefix_of(self.names[0]) if in_one_store else None
+        self.keys, self.prefix = (
+            self.fresh_keys(),
+            facts.metadata.prefix_of(self.names[0]) if in_one_store else None,
+        )
         # The shape of a chunk varies on a rectilinear grid.
         groups: dict[tuple[int, ...], tuple[compat.ZarrSpec, list[Task]]] = {}
         for name, (_, spec, inside, outside, complete) in zip(self.names, batch, strict=True):

@@ -40,14 +40,14 @@ class Resizing:
 
     def __init__(self, access: Access, keys: Keys, adopt: Callable[[Shape], Access]) -> None:
         self._access, self._keys, self._adopt = access, keys, adopt
-        self._key = access.prefix + access.facts.document_name
+        self._key = access.prefix + access.facts.metadata.shape_key
         self._document: dict[str, Any] = {}
 
     async def _read_document(self) -> None:
         (data,) = await self._keys.get([self._key])
         if not data:  # only consolidated metadata knows of the array
             documents = self._access.metadata.to_buffer_dict(compat.PROTOTYPE)
-            data = compat.from_buffer(documents[self._access.facts.document_name])
+            data = compat.from_buffer(documents[self._access.facts.metadata.shape_key])
         self._document = json.loads(bytes(data))
 
     async def _catch_up(self) -> Shape:

@@ -1,6 +1,5 @@
 """A stored array as the tools see it: keys, and the layout of their bytes."""
 
-import itertools
 import math
 import re
 from collections.abc import Iterator
@@ -174,10 +173,3 @@ class StoredArray:
 
     def listed_in(self, place: Place) -> Iterator[tuple[int, ...]]:
         return (at for name in place.listing(self.path) if (at := self.coordinates(name)) is not None)
-
-
-def windows(items: Iterator[Any], item_bytes: int) -> Iterator[list[Any]]:
-    """Cut work into lists that are small enough to hold, and long enough to keep every thread busy."""
-    length = max(2, min(1024, (32 << 20) // max(item_bytes, 1)))
-    while window := list(itertools.islice(items, length)):
-        yield window
