@@ -80,9 +80,9 @@ def is_numcodec(thing: Any) -> bool:
 
 def is_interchangeable(codec: Any) -> bool:
     """Say whether a codec's stored name tells all about it. A subclass or a namesake may code differently."""
-    if _is_from(codec, "imagecodecs"):  # its other names mean nothing until someone registers them
+    if _package(codec) == "imagecodecs":  # its other names mean nothing until someone registers them
         return registry.by_name(codec.codec_id if is_numcodec(codec) else codec.to_dict()["name"]) is not None
-    return type(codec).__module__.partition(".")[0] in ("zarr", "numcodecs", "codecjar")
+    return _package(codec) in ("zarr", "numcodecs", "codecjar")
 
 
 def portable(codec: Any) -> Any:
@@ -92,11 +92,11 @@ def portable(codec: Any) -> Any:
         for name in ("codecs", "index_codecs"):
             metadata["configuration"][name] = [portable(inner) for inner in getattr(codec, name)]
         return metadata
-    return thaw(codec.to_dict()) if _is_from(codec, "zarr") else codec
+    return thaw(codec.to_dict()) if _package(codec) == "zarr" else codec
 
 
-def _is_from(codec: Any, package: str) -> bool:
-    return type(codec).__module__.partition(".")[0] == package
+def _package(codec: Any) -> str:
+    return type(codec).__module__.partition(".")[0]
 
 
 def _from_zarr(codec: Any) -> Any:

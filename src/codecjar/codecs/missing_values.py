@@ -18,7 +18,6 @@ from codecjar.spec import Array
 
 FILL_VALUE, MISSING_VALUE, GDAL_NODATA = "_FillValue", "missing_value", "GDAL_NODATA"
 DECLARING_ATTRIBUTES = FILL_VALUE, MISSING_VALUE
-RANGE_ATTRIBUTES = "valid_min", "valid_max", "valid_range"
 PACKING_ATTRIBUTES = "scale_factor", "add_offset"
 
 _FORMAT_2_DIMENSION_ATTRIBUTES = "_ARRAY_DIMENSIONS", "_nczarr_array"

@@ -19,20 +19,16 @@ from codecjar.pipeline.shard import Shard
 
 def bind(plan: Plan) -> Chain:
     chain = _chain(plan)
-    if (twin := _with_lossless_twins(plan)) is not None:
+    if any(stage.effect is Effect.BOUNDED and stage.codec.lossless_twin() for stage in plan.all_stages()):
+        twin = _least_lossy(plan)
         chain.for_rewrite = _chain(twin)
         # The old values came from the lossy codec, so whatever still rounds has not rounded them before.
         chain.for_rewrite.check.may_drift = not twin.is_exact
     return chain
 
 
-def _with_lossless_twins(plan: Plan) -> Plan | None:
-    """If a codec has an exact twin, return the plan that changes values least for the same kind of bytes."""
-    has_twin = (stage.effect is Effect.BOUNDED and stage.codec.lossless_twin() for stage in plan.all_stages())
-    return _least_lossy(plan) if any(has_twin) else None
-
-
 def _least_lossy(plan: Plan) -> Plan:
+    """Return the plan that changes values least for the same kind of bytes, by using exact twins."""
     stages = []
     for stage in plan.stages:
         if stage.inner is not None:

@@ -137,15 +137,8 @@ class Blosc(
     def encode_chunk(self, data: BytesLike, spec: ArraySpec) -> BytesLike:
         self.check_size(len(data))
         codec = self.resolve(spec)
-        result: BytesLike = _call_blosc(
-            blosc.compress,
-            data,
-            self.cname.encode(),
-            self.clevel,
-            codec.shuffle,
-            self.blocksize,
-            codec.typesize,
-        )
+        settings = self.cname.encode(), self.clevel, codec.shuffle, self.blocksize, codec.typesize
+        result: BytesLike = _call_blosc(blosc.compress, data, *settings)
         return result
 
     def decode_chunk(
@@ -204,9 +197,8 @@ class Blosc(
         out = np.empty((len(listed), size), BYTE)
         out[usual] = blocks
         for slot in np.flatnonzero(~usual).tolist():  # such as those that did not compress
-            out[slot] = np.frombuffer(self.decode_chunk(listed[slot], UNSIZED, limit=size), BYTE).reshape(
-                size
-            )
+            decoded = self.decode_chunk(listed[slot], UNSIZED, limit=size)
+            out[slot] = np.frombuffer(decoded, BYTE).reshape(size)
         return out
 
 

@@ -147,10 +147,8 @@ class Shuffle(
         width = self.elementsize or 1
         if not isinstance(pieces, np.ndarray) or width not in _WORDS or pieces.shape[1] % width:
             return None
-        words, planes = (
-            pieces.view(_WORDS[width]),
-            np.empty((len(pieces), width, pieces.shape[1] // width), BYTE),
-        )
+        words = pieces.view(_WORDS[width])
+        planes = np.empty((len(pieces), width, words.shape[1]), BYTE)
         for plane in range(width):
             planes[:, plane] = words >> 8 * plane if plane else words
         return planes.reshape(pieces.shape)
@@ -165,12 +163,8 @@ class Shuffle(
         table_end = 16 + 4 * count
         frame = np.empty(table_end + count * (size + 4), BYTE)
         frame[:4] = 2, 1, _SHUFFLED_UNSPLIT_LZ4, width
-        frame[4:table_end].view("<u4")[:] = (
-            count * size,
-            size,
-            len(frame),
-            *range(table_end, len(frame), size + 4),
-        )
+        block_starts = range(table_end, len(frame), size + 4)
+        frame[4:table_end].view("<u4")[:] = count * size, size, len(frame), *block_starts
         blocks = frame[table_end:].reshape(count, size + 4)
         blocks[:, :4], blocks[:, 4:] = list(size.to_bytes(4, "little")), pieces
         blosc.decompress(frame, out := np.empty((count, size), BYTE))

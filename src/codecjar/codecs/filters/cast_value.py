@@ -1,7 +1,6 @@
 """`CastValue`: the same numbers in another dtype, by zarr's extension `cast_value`."""
 
 from collections.abc import Mapping
-from contextlib import suppress
 from functools import lru_cache
 from typing import Any, Literal, NoReturn, Self
 
@@ -10,9 +9,10 @@ from numpy.typing import DTypeLike
 
 from codecjar.codecs import conversions, params, scalars
 from codecjar.codecs.conversions import OutOfRange, holds_all
+from codecjar.codecs.filters.typed import stored_fill
 from codecjar.codecs.roles import ArrayArrayCodec
 from codecjar.codecs.values import differs, integer_range, is_mark, outside_range, raise_loss
-from codecjar.errors import ConfigError, DataLossError
+from codecjar.errors import ConfigError
 from codecjar.spec import Array, ArraySpec
 
 _DIRECTIONS = "encode", "decode"
@@ -117,12 +117,7 @@ class CastValue(
         return bound if self.out_of_range is None or beyond is None else np.where(beyond, np.inf, bound)
 
     def encoded_spec(self, spec: ArraySpec) -> ArraySpec:
-        fill = None
-        if spec.fill_value is not None:
-            with suppress(ConfigError, DataLossError):  # existing arrays are spared refusals
-                self.check_spec(spec)
-                fill = self.encode_chunk(np.full(1, spec.fill_value, spec.dtype), spec)[0]
-        return ArraySpec(spec.shape, self.data_type, fill)
+        return ArraySpec(spec.shape, self.data_type, stored_fill(self, spec))
 
     @np.errstate(all="ignore")
     def encode_chunk(self, data: Array, spec: ArraySpec) -> Array:

@@ -8,16 +8,10 @@ from numpy.typing import DTypeLike
 
 from codecjar.codecs import params
 from codecjar.codecs.chunks import BYTE
-from codecjar.codecs.filters.typed import TypedFilter
+from codecjar.codecs.filters.typed import TypedFilter, stored_fill
 from codecjar.codecs.roles import ArrayArrayCodec
 from codecjar.codecs.traits import ZARR_PYTHON, Goal
-from codecjar.codecs.values import (
-    differs,
-    integer_range,
-    outside_range,
-    raise_loss,
-    special_fill,
-)
+from codecjar.codecs.values import differs, integer_range, outside_range, raise_loss, special_fill
 from codecjar.errors import ConfigError, DataLossError
 from codecjar.spec import Array, ArraySpec
 
@@ -53,7 +47,7 @@ class AsType(
 
     def __post_init__(self) -> None:
         params.dtype(self, "encode_dtype", self._kinds, self._kinds_in_words, optional=False)
-        self._parse_dtypes()
+        super().__post_init__()
         if self.decode_dtype is not None and np.dtype(self.decode_dtype).kind not in "iufc":
             self.declare(output="entangled")  # no bound on numbers says anything about dates or booleans
 
@@ -73,7 +67,7 @@ class AsType(
         return np.maximum(bound, float(limits.smallest_subnormal) / 2) * parts
 
     def check_fill_value(self, spec: ArraySpec) -> None:
-        if spec.fill_value is None or self._encoded_fill(spec) is not None:
+        if spec.fill_value is None or stored_fill(self, spec) is not None:
             return
         before, after = self._dtypes(spec)
         way_out = (
@@ -105,9 +99,7 @@ class AsType(
             beyond = outside_range(stored, before)
             wrong = wrong if beyond is None else wrong | beyond
         if np.any(wrong):
-            raise_loss(
-                self, data, np.asarray(wrong), f"exactly as {after}: widen encode_dtype, or round first"
-            )
+            raise_loss(self, data, wrong, f"exactly as {after}: widen encode_dtype, or round first")
         return stored
 
     def _to_float(self, data: Array, spec: ArraySpec, after: np.dtype[Any]) -> Array:
@@ -119,11 +111,9 @@ class AsType(
             wrong = (np.isinf(stored.real) > np.isinf(data.real)) | (
                 np.isinf(stored.imag) > np.isinf(data.imag)
             )
-            raise_loss(self, data, np.asarray(wrong), f"as {after}, where it is infinite: widen encode_dtype")
+            raise_loss(self, data, wrong, f"as {after}, where it is infinite: widen encode_dtype")
         if (fill := special_fill(spec)) is not None and np.any(wrong := (data == fill) & (stored != fill)):
-            raise_loss(
-                self, data, np.asarray(wrong), f"(the fill value) exactly as {after}: widen encode_dtype"
-            )
+            raise_loss(self, data, wrong, f"(the fill value) exactly as {after}: widen encode_dtype")
         return stored
 
     def decode_chunk(self, data: Array, spec: ArraySpec, *, limit: int, out: Array | None = None) -> Array:

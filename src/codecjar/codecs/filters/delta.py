@@ -8,9 +8,7 @@ from numpy.typing import DTypeLike
 
 from codecjar.codecs.filters.typed import TypedFilter
 from codecjar.codecs.traits import ZARR_PYTHON, Goal
-from codecjar.codecs.values import (
-    raise_loss,
-)
+from codecjar.codecs.values import raise_loss
 from codecjar.errors import ConfigError
 from codecjar.spec import Array, ArraySpec
 
@@ -39,9 +37,6 @@ class Delta(
 
     _kinds = "biufcm"
     _kinds_in_words = "a numeric dtype"
-
-    def __post_init__(self) -> None:
-        self._parse_dtypes()
 
     def check_spec(self, spec: ArraySpec) -> None:
         super().check_spec(spec)

@@ -10,15 +10,10 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from codecjar.codecs import params, registry
-from codecjar.codecs.filters.typed import TypedFilter
+from codecjar.codecs.filters.typed import TypedFilter, stored_fill
 from codecjar.codecs.roles import ArrayArrayCodec
 from codecjar.codecs.traits import ZARR_PYTHON, ZARRS, Goal
-from codecjar.codecs.values import (
-    integer_range,
-    outside_bound,
-    raise_loss,
-    special_fill,
-)
+from codecjar.codecs.values import integer_range, outside_bound, raise_loss, special_fill
 from codecjar.errors import ConfigError
 from codecjar.spec import Array, ArraySpec
 
@@ -233,7 +228,7 @@ class Quantize(
 
     def __post_init__(self) -> None:
         params.integer(self, "digits", -300, 300)
-        self._parse_dtypes()
+        super().__post_init__()
         self.declare(decodes_as_is=self.astype is None)
 
     @classmethod
@@ -257,7 +252,7 @@ class Quantize(
         return 0.5 * 10.0**-self.digits
 
     def check_fill_value(self, spec: ArraySpec) -> None:
-        if spec.fill_value is not None and self._encoded_fill(spec) is None:
+        if spec.fill_value is not None and stored_fill(self, spec) is None:
             raise ConfigError(
                 f"Quantize cannot store fill_value {spec.fill_value!s} as {self._output_dtype(spec)}: "
                 "use fill_value=nan, or leave out astype",

@@ -11,10 +11,11 @@ from codecjar.codecs import params, scalars
 from codecjar.codecs.base import Codec
 from codecjar.codecs.filters.cast_value import CastValue
 from codecjar.codecs.filters.scaling import FixedScaleOffset, scale_for
+from codecjar.codecs.filters.typed import stored_fill
 from codecjar.codecs.roles import ArrayArrayCodec
 from codecjar.codecs.traits import Goal
 from codecjar.codecs.values import integer_range, raise_loss
-from codecjar.errors import ConfigError, DataLossError
+from codecjar.errors import ConfigError
 from codecjar.spec import Array, ArraySpec
 
 
@@ -91,12 +92,7 @@ class ScaleOffset(
         return bound
 
     def encoded_spec(self, spec: ArraySpec) -> ArraySpec:
-        fill = None
-        if spec.fill_value is not None:
-            with suppress(ConfigError, DataLossError):  # existing arrays are spared refusals
-                self.check_spec(spec)
-                fill = self.encode_chunk(np.full(1, spec.fill_value, spec.dtype), spec)[0]
-        return ArraySpec(spec.shape, spec.dtype, fill)
+        return ArraySpec(spec.shape, spec.dtype, stored_fill(self, spec))
 
     def encode_chunk(self, data: Array, spec: ArraySpec) -> Array:
         offset, scale, is_tame = _held(self.offset, self.scale, spec.dtype)

@@ -8,15 +8,9 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from codecjar.codecs import params
-from codecjar.codecs.filters.typed import TypedFilter
+from codecjar.codecs.filters.typed import TypedFilter, stored_fill
 from codecjar.codecs.traits import ZARR_PYTHON, Goal
-from codecjar.codecs.values import (
-    integer_range,
-    outside_bound,
-    outside_range,
-    raise_loss,
-    special_fill,
-)
+from codecjar.codecs.values import integer_range, outside_bound, outside_range, raise_loss, special_fill
 from codecjar.errors import ConfigError, DataLossError
 from codecjar.spec import Array, ArraySpec
 
@@ -62,7 +56,7 @@ class FixedScaleOffset(
         params.number(self, "scale")
         if self.scale == 0:
             params.refuse(self, "scale", "a number other than zero")
-        self._parse_dtypes()
+        super().__post_init__()
         if self.dtype is not None and np.dtype(self.dtype).char not in "fd":
             self.declare(output="entangled")  # a changed code could decode past the end of a narrow dtype
 
@@ -100,7 +94,7 @@ class FixedScaleOffset(
         return bound
 
     def check_fill_value(self, spec: ArraySpec) -> None:
-        if spec.fill_value is None or self._encoded_fill(spec) is not None:
+        if spec.fill_value is None or stored_fill(self, spec) is not None:
             return
         way_out = "change offset, scale or astype"
         if spec.dtype.kind == "f":
@@ -123,7 +117,9 @@ class FixedScaleOffset(
         codes *= float(self.scale)
         np.rint(codes, out=codes)
         if after.kind != "f" and (wrong := outside_range(codes, after)) is not None:
-            raise_loss(self, values, wrong, f"as {self._target(spec)}: {self._way_out(values[wrong][0])}")
+            is_finite = np.isfinite(values[wrong][0])
+            way_out = "widen astype, lower scale or move offset" if is_finite else _FOR_SPECIAL_VALUES
+            raise_loss(self, values, wrong, f"as {self._target(spec)}: {way_out}")
         stored: Array = codes.astype(after, copy=False)
         if before.kind != "f" or after.kind == "f" or before.itemsize == 2 or not tame:
             self._check_round_trip(values, stored, spec)
@@ -174,12 +170,6 @@ class FixedScaleOffset(
             return str(after)
         low, high = sorted(code / self.scale + self.offset for code in integer_range(after))
         return f"{after} (range {low} to {high})"
-
-    @staticmethod
-    def _way_out(value: Any) -> str:
-        if np.isfinite(value):
-            return "widen astype, lower scale or move offset"
-        return _FOR_SPECIAL_VALUES
 
 
 def scale_for(goal: Goal, *, margin: float) -> float | None:

@@ -14,7 +14,7 @@ from codecjar.spec import ArraySpec, little_endian
 
 
 class TypedFilter(ArrayArrayCodec):
-    """A subclass names its two fields and the kinds of dtype it takes, and calls `_parse_dtypes`."""
+    """A subclass names its two fields and the kinds of dtype it takes."""
 
     _takes: ClassVar[str] = "dtype"
     _gives: ClassVar[str] = "astype"
@@ -22,7 +22,7 @@ class TypedFilter(ArrayArrayCodec):
     _kinds_in_words: ClassVar[str]
     _known_dtypes: ClassVar[tuple[np.dtype[Any], np.dtype[Any]] | None] = None
 
-    def _parse_dtypes(self) -> None:
+    def __post_init__(self) -> None:
         for name in (self._takes, self._gives):
             params.dtype(self, name, self._kinds, self._kinds_in_words)
         if self._gives == "astype" and getattr(self, "astype", None) == getattr(self, self._takes):
@@ -84,16 +84,13 @@ class TypedFilter(ArrayArrayCodec):
             self.check_spec(spec)
 
     def encoded_spec(self, spec: ArraySpec) -> ArraySpec:
-        fill = None
-        if spec.fill_value is not None:
-            with suppress(ConfigError):  # refusing is for `check_spec`, which existing stores are spared
-                self.check_spec(spec)
-                fill = self._encoded_fill(spec)
-        return ArraySpec(spec.shape, self._output_dtype(spec), fill)
+        return ArraySpec(spec.shape, self._output_dtype(spec), stored_fill(self, spec))
 
-    def _encoded_fill(self, spec: ArraySpec) -> Any:
-        """Return what the fill value is stored as, or `None` if it would not come back."""
-        try:
-            return self.encode_chunk(np.full(1, spec.fill_value, spec.dtype), spec)[0]
-        except DataLossError:
-            return None
+
+def stored_fill(codec: ArrayArrayCodec, spec: ArraySpec) -> Any:
+    """Return what a filter stores the fill value as, or `None` if there is none or it would not come back."""
+    if spec.fill_value is not None:
+        with suppress(ConfigError, DataLossError):  # existing arrays are spared refusals
+            codec.check_spec(spec)
+            return codec.encode_chunk(np.full(1, spec.fill_value, spec.dtype), spec)[0]
+    return None

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import KW_ONLY
-from typing import Any, NoReturn, Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -168,12 +168,8 @@ class SPERR(
     def _encode(self, values: Array, part_shape: Any) -> bytes:
         imagecodecs, low, high = self._traits.library(), float(values.min()), float(values.max())
         if not (math.isfinite(low) and math.isfinite(high)):  # the library would crash
-            raise_loss(
-                self,
-                values,
-                ~np.isfinite(values),
-                f"(if it is the fill value, write whole chunks): {_INSTEAD}",
-            )
+            how = f"(if it is the fill value, write whole chunks): {_INSTEAD}"
+            raise_loss(self, values, ~np.isfinite(values), how)
         if max(-low, high) > 1e150:  # its sums would be infinite
             raise_loss(
                 self, values, np.abs(values) > 1e150, "or any value beyond 1e150: use ZFPY or BitRound"
@@ -198,13 +194,10 @@ class SPERR(
             if _is_within(values, decoded, self.max_error):
                 return stream
             wrong = ~(distance(values, decoded) <= self.max_error)
-        self._refuse_precision(values, wrong)
-
-    def _refuse_precision(self, values: Array, wrong: Array) -> NoReturn:
         if self.max_error == _EXACT:
             how = f"exactly, as a mark or a chunk's old value must be: write whole chunks, or {_INSTEAD}"
-            raise_loss(self, values, wrong, how)
-        how = f"within {self.max_error} beside this chunk's other values: raise max_error, or use PCodec"
+        else:
+            how = f"within {self.max_error} beside this chunk's other values: raise max_error, or use PCodec"
         raise_loss(self, values, wrong, how)
 
     # Decoding
@@ -283,9 +276,8 @@ def _tolerances(values: Array, low: float, high: float, bound: float, *, has_par
 def _is_within(values: Array, decoded: Array, bound: float) -> bool:
     with np.errstate(all="ignore"):
         gaps = values - decoded
-    largest = max(
-        -float(gaps.min()), float(gaps.max())
-    )  # it is rounded, which matters only at the very limit
+    # The difference is rounded, which matters only at the very limit.
+    largest = max(-float(gaps.min()), float(gaps.max()))
     return largest * (1 + 2.0**-22) <= bound or bool((distance(values, decoded) <= bound).all())
 
 

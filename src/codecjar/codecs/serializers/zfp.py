@@ -12,10 +12,7 @@ from codecjar.codecs import params
 from codecjar.codecs.chunks import BYTE
 from codecjar.codecs.roles import ArrayBytesCodec
 from codecjar.codecs.traits import Goal
-from codecjar.codecs.values import (
-    distance,
-    special_fill,
-)
+from codecjar.codecs.values import distance, special_fill
 from codecjar.errors import ConfigError
 from codecjar.spec import Array, ArraySpec, BytesLike
 
