@@ -23,11 +23,9 @@ def array_document(metadata: Any) -> dict[str, Any]:
     with quiet_data_types():
         files = metadata.to_buffer_dict(cpu.buffer_prototype)
     documents = {name: json.loads(buffer.to_bytes()) for name, buffer in files.items()}
-    document: dict[str, Any] = documents.get("zarr.json") or {
-        **documents[".zarray"],
-        "attributes": documents[".zattrs"],
-    }
-    return document
+    if metadata.zarr_format == 2:
+        return {**documents[".zarray"], "attributes": documents[".zattrs"]}
+    return dict(documents["zarr.json"])
 
 
 def array_metadata(document: dict[str, Any], *, big_endian: bool = False) -> Any:

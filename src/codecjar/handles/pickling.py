@@ -6,10 +6,11 @@ from zarr.codecs import ShardingCodec
 from zarr.storage import StorePath
 
 from codecjar import _zarr_compat as compat
-from codecjar.codecs.flavours import is_interchangeable, listed, portable
+from codecjar.codecs.flavours import is_interchangeable, portable
 from codecjar.engine.cache import Cache
 from codecjar.errors import ConfigError
 from codecjar.handles.store_recipes import _build_store, recipe_for
+from codecjar.metadata.formats import format_2_codecs
 from codecjar.metadata.parsing import with_codec_objects
 
 _VERSION = 1
@@ -43,9 +44,7 @@ def metadata_state(metadata: Any) -> dict[str, Any]:
         document["codecs"] = list(map(_travelling, metadata.codecs))
         return {"metadata": document, "big_endian": metadata.dtype.to_native_dtype().byteorder == ">"}
     # Likewise in format 2, but by class: an instance may hold what doesn't pickle.
-    foreign = [
-        c for c in (*(metadata.filters or ()), *listed(metadata.compressor)) if not is_interchangeable(c)
-    ]
+    foreign = [codec for codec in format_2_codecs(metadata) if not is_interchangeable(codec)]
     classes = {codec.codec_id: type(codec) for codec in foreign if "<locals>" not in type(codec).__qualname__}
     return {"metadata": document, "classes": classes}
 

@@ -29,9 +29,7 @@ def in_parts(codecs: Any) -> dict[str, Any]:
 
 
 def _works_on_bytes(codec: Any) -> bool:
-    if is_numcodec(codec) and is_foreign(
-        codec
-    ):  # it has no role, and format 2 can store it as the compressor
+    if is_numcodec(codec) and is_foreign(codec):  # it has no role, so format 2 stores it as the compressor
         return True
     try:
         return isinstance(as_codec(codec), zarr.abc.codec.BytesBytesCodec)

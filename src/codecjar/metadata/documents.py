@@ -54,27 +54,23 @@ def is_well_formed(document: dict[str, Any]) -> bool:
     if not _are_lengths(shape, 0):
         return False
     if document["zarr_format"] == 2:
-        chunks, codecs = (
-            document.get("chunks"),
-            [*(document.get("filters") or ()), document.get("compressor")],
-        )
+        chunks, codecs = document.get("chunks"), _format_2_codecs(document)
         is_sound = isinstance(document.get("dtype"), str | list) and document.get("order") in ("C", "F")
         is_sound &= all(codec is None or (isinstance(codec, dict) and "id" in codec) for codec in codecs)
         return is_sound and _are_lengths(chunks, 1) and len(chunks) == len(shape)  # type: ignore[arg-type]
-    if (
-        not document.keys() >= _OF_ARRAYS
-        or not isinstance(document["codecs"], list)
-        or not document["codecs"]
-    ):
+    codecs = document.get("codecs", [])
+    if not (document.keys() >= _OF_ARRAYS and isinstance(codecs, list) and codecs):
         return False
-    parts = [document[name] for name in ("data_type", "chunk_grid", "chunk_key_encoding")] + document[
-        "codecs"
-    ]
+    parts = [document["data_type"], document["chunk_grid"], document["chunk_key_encoding"], *codecs]
     if not all(isinstance(_spelt_out(part).get("name"), str) for part in parts):
         return False
     grid = _spelt_out(document["chunk_grid"])
     chunks = (grid.get("configuration") or {}).get("chunk_shape")
     return grid["name"] != "regular" or (_are_lengths(chunks, 1) and len(chunks) == len(shape))  # type: ignore[arg-type]
+
+
+def _format_2_codecs(document: dict[str, Any]) -> list[Any]:
+    return [*(document.get("filters") or ()), document.get("compressor")]
 
 
 def _are_lengths(lengths: Any, least: int) -> bool:
@@ -116,9 +112,7 @@ def _spelt_out(extension: Any) -> dict[str, Any]:
 
 def codec_names(document: dict[str, Any]) -> Iterator[str]:
     if document.get("zarr_format") == 2:
-        yield from (
-            codec["id"] for codec in [*(document.get("filters") or ()), document.get("compressor")] if codec
-        )
+        yield from (codec["id"] for codec in _format_2_codecs(document) if codec)
         return
     for codec in map(_spelt_out, [*document.get("codecs", ()), *document.get("index_codecs", ())]):
         yield codec["name"]

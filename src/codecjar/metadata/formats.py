@@ -26,6 +26,11 @@ from codecjar.spec import ArraySpec
 _VARIABLE_LENGTH = {VLenUTF8Codec: vlen.VLenUTF8, VLenBytesCodec: vlen.VLenBytes}
 
 
+def format_2_codecs(metadata: Any) -> list[Any]:
+    """Return the filters and then the compressor of zarr's metadata of format 2, or of a `V2Codec`."""
+    return [*(metadata.filters or ()), *listed(metadata.compressor)]
+
+
 def plan_stored(
     codecs: Sequence[Any], like: compat.ZarrSpec, provenance: Provenance, missing: MissingValues | None = None
 ) -> Plan:
@@ -33,8 +38,7 @@ def plan_stored(
     if len(codecs) != 1 or type(codecs[0]) is not compat.V2Codec:
         return judge(codecs, compat.from_zarr_spec(like), missing=missing, like=like)
     dtype = like.dtype.to_native_dtype()
-    stored = [*(codecs[0].filters or ()), *listed(codecs[0].compressor)]
-    stored = [with_element_size_as_meant(codec, dtype, provenance) for codec in stored]
+    stored = [with_element_size_as_meant(codec, dtype, provenance) for codec in format_2_codecs(codecs[0])]
     fill = like.dtype.default_scalar() if like.fill_value is None else like.fill_value  # NaT for dates
     spec = ArraySpec(like.shape, dtype, fill)
     in_format_3 = _from_format_2(stored, len(spec.shape), like.config.order)
@@ -52,10 +56,7 @@ def as_meant(metadata: Any, provenance: Provenance) -> Any:
     """Return zarr's metadata with what format 2 leaves ambiguous made explicit, or else the same object."""
     if metadata.zarr_format == 3:
         return metadata
-    stored, dtype = (
-        [*(metadata.filters or ()), *listed(metadata.compressor)],
-        metadata.dtype.to_native_dtype(),
-    )
+    stored, dtype = format_2_codecs(metadata), metadata.dtype.to_native_dtype()
     meant = [with_element_size_as_meant(codec, dtype, provenance) for codec in stored]
     if all(map(operator.is_, meant, stored)):
         return metadata
@@ -132,7 +133,8 @@ def _in_format_3(thing: Any) -> Any:
 def for_format_2(codecs: Sequence[Any], spec: ArraySpec | None, *, keeps_chunks: bool = False) -> list[Any]:
     """Return numcodecs' codecs for a new array. Given a spec, fill them in and check them."""
     given = [codec if is_numcodec(codec) else as_codec(codec) for codec in map(_from_dict, codecs)]
-    given = [_in_format_2(codec) for codec in with_packings_merged(given) if not _is_implied(codec)]
+    given = [codec for codec in with_packings_merged(given) if not _is_implied(codec)]
+    given = [_VARIABLE_LENGTH[type(codec)]() if type(codec) in _VARIABLE_LENGTH else codec for codec in given]
     check_format_2_has(codec for codec in given if not is_numcodec(codec))
     ours = [_known(codec) for codec in given]
     if spec is not None and spec.dtype.hasobject and None not in ours and by_role(ours)[1] is None:
@@ -190,7 +192,3 @@ def _from_dict(codec: Any) -> Any:
 
 def _is_implied(codec: Any) -> bool:
     return type(codec) is BytesCodec and compat.enum_text(codec.endian) != "big"
-
-
-def _in_format_2(codec: Any) -> Any:
-    return _VARIABLE_LENGTH[type(codec)]() if type(codec) in _VARIABLE_LENGTH else codec

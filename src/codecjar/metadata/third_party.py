@@ -31,17 +31,20 @@ def in_format(codec: Any, zarr_format: int) -> Any:
         require_codec(name, 2 if "id" in codec else 3)
         codec = numcodecs.get_codec(codec) if "id" in codec and not _is_ours(codec) else codec
     if zarr_format == 2 and is_numcodec(codec) and not _is_ours(codec):
-        return _registered(codec, codec.codec_id, 2)
-    if not is_foreign(codec := codec if is_numcodec(codec) and is_foreign(codec) else as_codec(codec)):
+        require_codec(codec.codec_id, 2)
         return codec
-    metadata = (
-        {"name": codec.codec_id, "configuration": codec.get_config()}
-        if is_numcodec(codec)
-        else codec.to_dict()
-    )
-    name, config = metadata["name"], dict(metadata.get("configuration") or {})
-    if zarr_format == 3 and not is_numcodec(codec):
-        return _registered(codec, name, 3)
+    if not (is_numcodec(codec) and is_foreign(codec)):
+        codec = as_codec(codec)
+    if not is_foreign(codec):
+        return codec
+    if is_numcodec(codec):
+        name, config = codec.codec_id, codec.get_config()
+    else:
+        metadata = codec.to_dict()
+        name, config = metadata["name"], metadata.get("configuration") or {}
+        if zarr_format == 3:
+            require_codec(name, 3)
+            return codec
     try:
         require_codec(name, zarr_format)
     except MissingDependencyError:
@@ -56,11 +59,6 @@ def _is_ours(codec: Any) -> bool:
         return isinstance(as_codec(codec), Codec)
     except ConfigError:
         return False
-
-
-def _registered(codec: Any, name: str, zarr_format: int) -> Any:
-    require_codec(name, zarr_format)
-    return codec
 
 
 def can_store(codecs: Sequence[Any], spec: ArraySpec, zarr_format: int) -> bool:
