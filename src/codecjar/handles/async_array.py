@@ -154,9 +154,8 @@ class AsyncHandle(compat.AsyncArrayBase):
                 return await super().read_indexed(indexer, prototype, out, fields)
             # zarr casts whole records to the fields' dtype, which works only if there is one field.
             records = await super().read_indexed(indexer, prototype)
-            return finished(
-                "orthogonal" if isinstance(records, np.ndarray) else "basic", np.asarray(records), fields
-            )
+            kind = "orthogonal" if isinstance(records, np.ndarray) else "basic"
+            return finished(kind, np.asarray(records), fields)
 
     async def write_indexed(self, indexer: Any, value: Any, prototype: Any, fields: Any = None) -> None:
         if fields:  # zarr would copy the value into all the other fields

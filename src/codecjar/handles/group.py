@@ -146,8 +146,7 @@ def _adopting(method: Callable[..., Any], *, changes: bool) -> Callable[..., Any
     return wrapper
 
 
-for _name in f"{_OPEN_NODES} {_CHANGE_NODES}".split():
-    if hasattr(zarr.Group, _name):
-        setattr(
-            GroupHandle, _name, _adopting(getattr(zarr.Group, _name), changes=_name in _CHANGE_NODES.split())
-        )
+for _names, _changes in (_OPEN_NODES, False), (_CHANGE_NODES, True):
+    for _name in _names.split():
+        if hasattr(zarr.Group, _name):
+            setattr(GroupHandle, _name, _adopting(getattr(zarr.Group, _name), changes=_changes))

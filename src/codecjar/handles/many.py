@@ -1,7 +1,7 @@
 """`read_many`: many selections of one array in one go."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import zarr
@@ -35,27 +35,24 @@ def read_many(
     handle, given = adopt(array), list(selections)
     if out is not None and len(out) != len(given):
         raise ConfigError(f"out must hold an array for each of the {len(given)} selections, not {len(out)}")
-    targets = (
-        None
-        if out is None
-        else [out[i, ...] if isinstance(out, np.ndarray) else out[i] for i in range(len(out))]
-    )
+    targets = None
+    if out is not None:
+        targets = [out[i, ...] if isinstance(out, np.ndarray) else out[i] for i in range(len(out))]
     access = handle.async_array.access()  # type: ignore[attr-defined]
     if access is None:  # a rectilinear grid, say, which only zarr can index
         return _into(targets, [np.asarray(handle[selection]) for selection in given])
     parsed = [parse_like_getitem(selection, access.shape) for selection in given]
     # zarr refuses nearly all that we cannot parse, in its own words.
-    arrays = [
-        np.asarray(handle[selection]) if ours is None else None
-        for selection, ours in zip(given, parsed, strict=True)
-    ]
+    by_zarr = {at: np.asarray(handle[given[at]]) for at, ours in enumerate(parsed) if ours is None}
+    results = []
     for at, ours in enumerate(parsed):
-        if ours is not None and targets is not None:
+        if ours is None:
+            results.append(by_zarr[at])
+        elif targets is None:
+            results.append(access.new_result(ours))
+        else:
             _check(targets[at], ours.shape, access.dtype)
-        if ours is not None:
-            in_place = targets is not None and not isinstance(ours, Points)
-            arrays[at] = np.asarray(targets[at]) if targets and in_place else access.new_result(ours)
-    results = cast(list[Array], arrays)
+            results.append(access.new_result(ours) if isinstance(ours, Points) else np.asarray(targets[at]))
     wanted = [(ours, values) for ours, values in zip(parsed, results, strict=True) if ours is not None]
     keys = access.keys()
     keys.run(access.read_many(keys, [ours for ours, _ in wanted], [values for _, values in wanted]))

@@ -67,29 +67,10 @@ def create_array(
         ConfigError: The codecs cannot take this array, or stock zarr could not read it back, or `codecs` is
             given beside one of its three parts. The store has not been touched.
     """
-    options: dict[str, Any] = {
-        "name": name,
-        "shape": shape,
-        "dtype": dtype,
-        "data": data,
-        "chunks": chunks,
-        "shards": shards,
-        "codecs": codecs,
-        "filters": filters,
-        "compressors": compressors,
-        "serializer": serializer,
-        "order": order,
-        "zarr_format": zarr_format,
-        "attributes": attributes,
-        "chunk_key_encoding": chunk_key_encoding,
-        "dimension_names": dimension_names,
-        "storage_options": storage_options,
-        "overwrite": overwrite,
-        "config": config,
-        "write_data": write_data,
-    }
-    if fill_value is not compat.DEFAULT_FILL_VALUE:
-        options["fill_value"] = fill_value
+    options = dict(locals())  # the arguments, as nothing else has been assigned yet
+    del options["store"]
+    if fill_value is compat.DEFAULT_FILL_VALUE:
+        del options["fill_value"]
     place = partial(_place, store, name, "a", storage_options)
     with without_cached_listings(_store_behind(store, storage_options)):
         return create(partial(zarr.create_array, store), options, place, None)
@@ -170,11 +151,9 @@ def _new_cache(cache_bytes: Any) -> Cache | None:
 
 
 def _for_mode(place: StorePath, mode: str | None) -> StorePath:
-    return (
-        StorePath(place.store.with_read_only(True), place.path)
-        if mode == "r" and not place.read_only
-        else place
-    )
+    if mode == "r" and not place.read_only:
+        return StorePath(place.store.with_read_only(True), place.path)
+    return place
 
 
 def open_group(

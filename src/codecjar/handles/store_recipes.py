@@ -44,23 +44,15 @@ def recipe_for(store: Store, prefix: str = "", *, lend: bool = True) -> Recipe:
     if type(store) is LocalStore:
         return {"kind": "local", "root": str(store.root.absolute()), **common}
     if isinstance(store, MemoryStore) and isinstance(compat.memory_of(store), dict):
+        loan = _token_for_this_process(store, lend)
         if type(store).__module__.startswith("zarr."):
-            return {
-                "kind": "memory",
-                "items": _items(store, prefix),
-                **common,
-                **_token_for_this_process(store, lend),
-            }
+            return {"kind": "memory", "items": _items(store, prefix), **common, **loan}
         twin = compat.with_memory(store, Travelling({"kind": "mapping", "items": _items(store, "")}))
-        return {"kind": "object", "store": twin, **_token_for_this_process(store, lend)}
+        return {"kind": "object", "store": twin, **loan}
     if isinstance(store, ZipStore) and store.path is not None:
         writing = compat.is_open(store) and not store.read_only
-        return {
-            "kind": "zip",
-            "path": str(store.path.absolute()),
-            "writing": writing,
-            **_token_for_this_process(store, lend and writing),
-        }
+        loan = _token_for_this_process(store, lend and writing)
+        return {"kind": "zip", "path": str(store.path.absolute()), "writing": writing, **loan}
     if type(store) is FsspecStore:
         return _fsspec_recipe(store, lend) | common
     if type(store) is ObjectStore:
