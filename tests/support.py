@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 
 import codecjar as cj
-from codecjar.codecs.registry import built_in
-from codecjar.codecs.traits import Goal
+from codecjar.core.registry import built_in
+from codecjar.core.traits import Goal
 
 ROOT = Path(__file__).parent.parent
 SHARED = ROOT.parent / "shared"

@@ -10,9 +10,9 @@ import pytest
 import zarr
 
 import codecjar as cj
-from codecjar.codecs.registry import built_in
-from codecjar.codecs.traits import Traits
-from codecjar.tools.cli import main
+from codecjar.cli.main import main
+from codecjar.core.registry import built_in
+from codecjar.core.traits import Traits
 
 from support import ROOT, run_python
 

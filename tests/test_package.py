@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import codecjar as cj
-from codecjar.codecs.registry import built_in
+from codecjar.core.registry import built_in
 
 from support import ROOT, run_python
 

@@ -8,29 +8,38 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from codecjar import testing
-    from codecjar.codecs.base import Codec
-    from codecjar.codecs.checksums import CRC32, CRC32C, Adler32, Fletcher32, JenkinsLookup3
-    from codecjar.codecs.compressors.blocks import LZ4, Blosc
-    from codecjar.codecs.compressors.deflate import GZip, Zlib
+    from codecjar.codecs.checksums.adler32 import Adler32
+    from codecjar.codecs.checksums.crc32 import CRC32
+    from codecjar.codecs.checksums.crc32c import CRC32C
+    from codecjar.codecs.checksums.fletcher32 import Fletcher32
+    from codecjar.codecs.checksums.jenkins_lookup3 import JenkinsLookup3
+    from codecjar.codecs.compressors.blosc import Blosc
+    from codecjar.codecs.compressors.bz2 import BZ2
+    from codecjar.codecs.compressors.gzip import GZip
+    from codecjar.codecs.compressors.lz4 import LZ4
+    from codecjar.codecs.compressors.lzma import LZMA
     from codecjar.codecs.compressors.shuffle import Shuffle
-    from codecjar.codecs.compressors.streams import BZ2, LZMA
+    from codecjar.codecs.compressors.zlib import Zlib
     from codecjar.codecs.compressors.zstd import Zstd
+    from codecjar.codecs.filters.astype import AsType
     from codecjar.codecs.filters.axis_delta import AxisDelta
+    from codecjar.codecs.filters.bitround import BitRound
     from codecjar.codecs.filters.cast_value import CastValue
-    from codecjar.codecs.filters.casting import AsType, PackBits
     from codecjar.codecs.filters.delta import Delta
+    from codecjar.codecs.filters.fixed_scale_offset import FixedScaleOffset
+    from codecjar.codecs.filters.packbits import PackBits
+    from codecjar.codecs.filters.quantize import Quantize
     from codecjar.codecs.filters.reshape import Reshape
-    from codecjar.codecs.filters.rounding import BitRound, Quantize
     from codecjar.codecs.filters.scale_offset import ScaleOffset
-    from codecjar.codecs.filters.scaling import FixedScaleOffset
-    from codecjar.codecs.flavours import as_codec
     from codecjar.codecs.roles import ArrayArrayCodec, ArrayBytesCodec, BytesBytesCodec
     from codecjar.codecs.serializers.bitpack import BitPack
     from codecjar.codecs.serializers.jpegxl import JpegXL
     from codecjar.codecs.serializers.pcodec import PCodec
     from codecjar.codecs.serializers.sperr import SPERR
-    from codecjar.codecs.serializers.zfp import ZFPY
-    from codecjar.codecs.traits import Goal
+    from codecjar.codecs.serializers.zfpy import ZFPY
+    from codecjar.core.codec import Codec
+    from codecjar.core.coerce import as_codec
+    from codecjar.core.traits import Goal
     from codecjar.engine.enabling import enable
     from codecjar.engine.zarr_pipeline import ZarrPipeline
     from codecjar.errors import (
@@ -40,23 +49,22 @@ if TYPE_CHECKING:
         DataLossError,
         MissingDependencyError,
     )
-    from codecjar.handles.many import read_many
-    from codecjar.handles.opening import create_array, open_array, open_group
-    from codecjar.interop.encodings import convert_encoding
-    from codecjar.interop.hdf5 import hdf5_kwargs
-    from codecjar.interop.reopen import ReopenStore
-    from codecjar.interop.tiff import open_tiff
+    from codecjar.handles.open_and_create import create_array, open_array, open_group
+    from codecjar.handles.read_many import read_many
+    from codecjar.interop.convert_encoding import convert_encoding
+    from codecjar.interop.hdf5_kwargs import hdf5_kwargs
+    from codecjar.interop.open_tiff import open_tiff
+    from codecjar.interop.reopen_store import ReopenStore
     from codecjar.interop.tree import write_tree
-    from codecjar.interop.zarr_arguments import zarr_kwargs
-    from codecjar.pipeline.value import Pipeline
+    from codecjar.interop.zarr_kwargs import zarr_kwargs
+    from codecjar.pipeline.pipeline import Pipeline
     from codecjar.spec import ArraySpec, BytesLike
-    from codecjar.tools.choosing import suggest_all
-    from codecjar.tools.compare import ArrayComparison, Comparison, compare
-    from codecjar.tools.convert import convert
+    from codecjar.tools.compare.api import ArrayComparison, Comparison, compare
+    from codecjar.tools.convert.api import convert
     from codecjar.tools.info import ArrayInfo, info
-    from codecjar.tools.report import ArrayChange, Report, Stage
-    from codecjar.tools.search import Suggestion
-    from codecjar.tools.suggest import suggest
+    from codecjar.tools.results import ArrayChange, Report, Stage
+    from codecjar.tools.suggest.api import suggest, suggest_all
+    from codecjar.tools.suggest.search import Suggestion
     from codecjar.tools.verify import verify
     from codecjar.transport.executor import ProcessPoolExecutor
     from codecjar.transport.packed import Packed, dumps, pack
@@ -146,30 +154,29 @@ __all__ = [
 
 # The built-in codecs are not here, as their registry finds them.
 _MODULES = {
-    "codecs.base": "Codec",
-    "codecs.flavours": "as_codec",
+    "core.codec": "Codec",
+    "core.coerce": "as_codec",
     "codecs.roles": "ArrayArrayCodec ArrayBytesCodec BytesBytesCodec",
-    "codecs.traits": "Goal",
-    "handles.many": "read_many",
-    "handles.opening": "create_array open_array open_group",
+    "core.traits": "Goal",
+    "handles.read_many": "read_many",
+    "handles.open_and_create": "create_array open_array open_group",
     "engine.enabling": "enable",
     "engine.zarr_pipeline": "ZarrPipeline",
     "errors": "CodecError ConfigError CorruptDataError DataLossError MissingDependencyError",
-    "interop.encodings": "convert_encoding",
-    "interop.hdf5": "hdf5_kwargs",
-    "interop.reopen": "ReopenStore",
-    "interop.tiff": "open_tiff",
+    "interop.convert_encoding": "convert_encoding",
+    "interop.hdf5_kwargs": "hdf5_kwargs",
+    "interop.reopen_store": "ReopenStore",
+    "interop.open_tiff": "open_tiff",
     "interop.tree": "write_tree",
-    "interop.zarr_arguments": "zarr_kwargs",
-    "pipeline.value": "Pipeline",
+    "interop.zarr_kwargs": "zarr_kwargs",
+    "pipeline.pipeline": "Pipeline",
     "spec": "ArraySpec BytesLike",
-    "tools.convert": "convert",
-    "tools.choosing": "suggest_all",
-    "tools.compare": "ArrayComparison Comparison compare",
+    "tools.convert.api": "convert",
+    "tools.compare.api": "ArrayComparison Comparison compare",
     "tools.info": "ArrayInfo info",
-    "tools.report": "ArrayChange Report Stage",
-    "tools.search": "Suggestion",
-    "tools.suggest": "suggest",
+    "tools.results": "ArrayChange Report Stage",
+    "tools.suggest.search": "Suggestion",
+    "tools.suggest.api": "suggest suggest_all",
     "tools.verify": "verify",
     "transport.executor": "ProcessPoolExecutor",
     "transport.packed": "Packed dumps pack",
@@ -180,19 +187,23 @@ _MODULES = {
 # Not public, but named in stored pickles, so here for ever.
 _IN_PICKLES = {
     "SharedArray": "transport.sharing",
-    "StandIn": "codecs.stand_in",
+    "StandIn": "zarr_bridge.numcodecs_adapter",
     "_open_shared": "transport.sharing",
-    "_restore_metadata": "codecs.registration",
+    "_restore_metadata": "zarr_bridge.registration",
     "_build_store": "handles.store_recipes",
-    "_open_tiff_store": "interop.tiff",
-    "_restore": "handles.opening",
+    "_open_tiff_store": "interop.open_tiff",
+    "_restore": "handles.open_and_create",
     "_restore_array": "handles.array",
     "_restore_async_array": "handles.async_array",
     "_restore_group": "handles.group",
 }
 _HOMES = {name: module for module, names in _MODULES.items() for name in names.split()} | _IN_PICKLES
 # These load together with the codecs, as the `repr` of one may name any other.
-_VALUES = [name for name, module in _HOMES.items() if module.startswith(("codecs", "pipeline", "spec"))]
+_VALUES = [
+    name
+    for name, module in _HOMES.items()
+    if module.startswith(("core", "codecs", "pipeline", "spec", "zarr_bridge"))
+]
 
 if not TYPE_CHECKING:  # so that type checkers still report a misspelt name
 
@@ -205,7 +216,7 @@ if not TYPE_CHECKING:  # so that type checkers still report a misspelt name
         for each in _VALUES if is_value else [name]:
             globals()[each] = getattr(importlib.import_module(f"codecjar.{_HOMES[each]}"), each)
         if is_value:
-            codecs = importlib.import_module("codecjar.codecs.registry").built_in()
+            codecs = importlib.import_module("codecjar.core.registry").built_in()
             globals().update({cls.__name__: cls for cls in codecs.values()})
         return globals()[name]
 

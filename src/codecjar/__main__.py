@@ -2,7 +2,7 @@
 
 import sys
 
-from codecjar.tools.cli import main
+from codecjar.cli.main import main
 
 if __name__ == "__main__":
     sys.exit(main())

@@ -20,7 +20,7 @@ from typing import Any, TypeVar
 
 import zarr
 
-from codecjar._iteration import batched
+from codecjar._backports import batched
 
 T = TypeVar("T")
 

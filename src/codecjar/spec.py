@@ -12,10 +12,11 @@ from typing import Any, Self, SupportsIndex, TypeAlias
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from codecjar._cached import cached_property
+from codecjar._backports import cached_property
 from codecjar.errors import ConfigError
 
 Array: TypeAlias = NDArray[Any]
+Shape: TypeAlias = tuple[int, ...]
 BytesLike: TypeAlias = bytes | bytearray | memoryview
 """Flat bytes: `len` counts them."""
 

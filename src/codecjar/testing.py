@@ -11,16 +11,16 @@ from typing import Any
 import numpy as np
 import zarr
 
-from codecjar.codecs import registry
-from codecjar.codecs.base import Codec
-from codecjar.codecs.flavours import by_role
-from codecjar.codecs.guards import unguarded
-from codecjar.codecs.judge import judge
-from codecjar.codecs.plan import NEW_DATA, Effect
-from codecjar.codecs.values import differs, distance
+from codecjar.core import registry
+from codecjar.core.codec import Codec
+from codecjar.core.coerce import by_role
+from codecjar.core.value_checks import differs, distance
 from codecjar.errors import ConfigError, CorruptDataError, DataLossError
-from codecjar.pipeline.value import Pipeline
+from codecjar.pipeline.pipeline import Pipeline
 from codecjar.spec import Array, ArraySpec
+from codecjar.validation.guards import unguarded
+from codecjar.validation.plan import NEW_DATA, Effect
+from codecjar.validation.validate import judge
 
 __all__ = ["check_codec"]
 

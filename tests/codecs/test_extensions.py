@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 import codecjar as cj
-from codecjar.codecs.conversions import ROUNDINGS
+from codecjar.core.number_casts import ROUNDINGS
 
 from bounds import assert_within_bound
 from peers import HAS_CAST_VALUE, needs_cast_value, read_with_zarr, read_with_zarrs, write_with_zarrs

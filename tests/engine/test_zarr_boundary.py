@@ -17,7 +17,7 @@ from zarr.core.sync import sync
 
 import codecjar as cj
 from codecjar._zarr_compat import requirements
-from codecjar.codecs import registration
+from codecjar.zarr_bridge import registration
 
 from support import run_python
 

@@ -14,7 +14,7 @@ from zarr.core.buffer import default_buffer_prototype
 from zarr.core.sync import sync
 
 import codecjar as cj
-from codecjar.sources.opening import opened
+from codecjar.sources.open_source import opened
 
 from support import needs_posix, run_python
 from tasks import open_logged, read_row

@@ -9,8 +9,8 @@ import pytest
 import zarr
 
 import codecjar as cj
-from codecjar.tools import spelling
-from codecjar.tools.cli import main
+from codecjar.cli.main import main
+from codecjar.tools import formatting
 
 from support import CODECS, field, needs_posix
 
@@ -51,7 +51,7 @@ def test_what_suggest_prints_goes_into_python_and_into_convert(run):
     np.testing.assert_allclose(new[...], DATA, rtol=0, atol=0.01)
     for entry in json.loads(run("suggest", "a.zarr", "--json")[1]):
         assert entry["ratio"] > 0
-        assert len(spelling.parse(entry["pipeline"])) > 0
+        assert len(formatting.parse(entry["pipeline"])) > 0
 
 
 @pytest.mark.parametrize(
@@ -59,8 +59,12 @@ def test_what_suggest_prints_goes_into_python_and_into_convert(run):
 )
 def test_any_codec_is_spelled_and_parsed(codec):
     pipeline = cj.Pipeline(codec)
-    for text in spelling.spell(pipeline), repr(pipeline), f" codecs = [{spelling.spell(pipeline, 'cj.')}]":
-        assert spelling.parse(text) == pipeline
+    for text in (
+        formatting.spell(pipeline),
+        repr(pipeline),
+        f" codecs = [{formatting.spell(pipeline, 'cj.')}]",
+    ):
+        assert formatting.parse(text) == pipeline
 
 
 def test_the_status_of_verify(run):
@@ -144,7 +148,7 @@ def test_on_a_terminal_there_are_bars_and_names_stay_text(tmp_path):
 
 
 def test_without_the_extra_it_says_what_to_install():
-    script = "import sys; sys.modules['click'] = None; from codecjar.tools.cli import main; sys.exit(main())"
+    script = "import sys; sys.modules['click'] = None; from codecjar.cli.main import main; sys.exit(main())"
     result = subprocess.run([sys.executable, "-c", script, "verify", "x"], capture_output=True, text=True)
     assert (result.returncode, result.stderr.count("\n")) == (2, 1)
     assert 'pip install "codecjar[cli]"' in result.stderr

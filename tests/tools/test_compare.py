@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 import codecjar as cj
-from codecjar.tools.cli import main
+from codecjar.cli.main import main
 
 from climate import climate, written
 from support import field

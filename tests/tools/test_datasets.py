@@ -9,7 +9,7 @@ import xarray as xr
 import zarr
 
 import codecjar as cj
-from codecjar.tools.cli import main
+from codecjar.cli.main import main
 
 from climate import climate, reopened, written
 from peers import imagecodecs_registered

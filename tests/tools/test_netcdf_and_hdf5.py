@@ -16,7 +16,7 @@ import xarray as xr
 import zarr
 
 import codecjar as cj
-from codecjar.tools.cli import main
+from codecjar.cli.main import main
 
 from files import assert_strict_json, convert_reporting, load, netcdf_file, walk_field
 

@@ -14,8 +14,8 @@ from hypothesis import strategies as st
 from zarr.storage import LocalStore, MemoryStore
 
 import codecjar as cj
-from codecjar.tools.cli import main
-from codecjar.tools.rechunking import route
+from codecjar.cli.main import main
+from codecjar.tools.convert.rechunk import route
 
 from stores import Watched
 from support import ROOT, bytes_of, contents, field
@@ -65,8 +65,10 @@ def test_any_grid_to_any_other_in_any_memory(data, ndim, is_sparse, dtype):
         "max_memory": max(shard, unit * data.draw(st.sampled_from([4, 9, 40, 9999]))),
     }
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("codecjar.tools.occupancy._MANY_CHUNKS", 1)
-        patch.setattr("codecjar.tools.rechunking._MOST_SMALL_PIECES", data.draw(st.sampled_from([3, 256])))
+        patch.setattr("codecjar.tools.dataset.listing._MANY_CHUNKS", 1)
+        patch.setattr(
+            "codecjar.tools.convert.rechunk._MOST_SMALL_PIECES", data.draw(st.sampled_from([3, 256]))
+        )
         first = cj.convert(source, target := {}, temp_store=(between := {}), **options)
         np.testing.assert_array_equal(zarr.open_array(target)[...], values)
         assert first.chunks == len(target) - 1 == cj.convert(source, target, **options).resumed
@@ -131,8 +133,10 @@ def test_a_vast_archive_takes_three_stages():
 
 
 def test_the_manuals_100_tb_are_what_a_dry_run_gives(monkeypatch):
-    monkeypatch.setattr("codecjar.tools.approach.stored_boxes", lambda _: None)  # as if it were all stored
-    monkeypatch.setattr("codecjar.tools.budget._physical_memory", lambda: 2**40)
+    monkeypatch.setattr(
+        "codecjar.tools.convert.plan.stored_boxes", lambda _: None
+    )  # as if it were all stored
+    monkeypatch.setattr("codecjar.tools.memory_budget._physical_memory", lambda: 2**40)
     layout = {"shape": (38_400, 18_000, 36_000), "chunks": (1, 1800, 3600), "dtype": "f4"}
     source = zarr.create_array(Watched(MemoryStore()), **layout)
     rows = [

@@ -18,7 +18,7 @@ import xarray as xr
 import zarr
 
 import codecjar as cj
-from codecjar.tools.cli import main
+from codecjar.cli.main import main
 
 from climate import climate, written
 from peers import HAS_IMAGECODECS_ZARR
@@ -311,7 +311,7 @@ def test_imagecodecs_needs_no_call_and_others_need_import(tmp_path):
     cj.create_array(tmp_path / "own", data=DATA, filters=[pytest.importorskip("user_codecs").Negated()])
     source = """
         import sys
-        from codecjar.tools.cli import main
+        from codecjar.cli.main import main
         calls = [[name] for name in sys.argv[1:]] + [["own"], ["own", "--import", "user_codecs"]]
         print([main(["verify", *call]) for call in calls])
         """

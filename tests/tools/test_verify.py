@@ -7,7 +7,7 @@ import zarr
 import zarr.buffer
 
 import codecjar as cj
-from codecjar.tools.cli import main
+from codecjar.cli.main import main
 
 from stores import fsspec_store
 from support import contents, field

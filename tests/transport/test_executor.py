@@ -22,8 +22,8 @@ from hypothesis import given, settings
 from hypothesis.extra import numpy as arrays
 
 import codecjar as cj
-from codecjar.transport.parcels import Wrapper, unwrap
 from codecjar.transport.segments import Segment
+from codecjar.transport.shared_memory_pickle import Wrapper, unwrap
 
 from pool_tasks import (
     Holder,
@@ -127,9 +127,9 @@ def test_buffers_are_found_wherever_they_are_nested(leftovers, piped):
 @given(arrays.arrays(arrays.nested_dtypes(max_leaves=3), arrays.array_shapes(min_dims=0, min_side=0)))
 def test_any_dtype_and_layout(array):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("codecjar.transport.parcels._LARGE", 1)
-        patch.setattr("codecjar.transport.parcels._WORTH_A_SEGMENT", 1)
-        patch.setattr("codecjar.transport.mapping._SLAB_BYTES", 7)
+        patch.setattr("codecjar.transport.shared_memory_pickle._LARGE", 1)
+        patch.setattr("codecjar.transport.shared_memory_pickle._WORTH_A_SEGMENT", 1)
+        patch.setattr("codecjar.transport.memory_mapping._SLAB_BYTES", 7)
         sent, segment = [array, array.T, np.flip(array)[...] if array.ndim else array], Segment()
         for place in segment.address, None:
             found = unwrap(Wrapper(sent).parcel(lambda: place), most_mapped=1 + array.size % 9)  # noqa: B023
@@ -248,7 +248,7 @@ def test_it_works_without_any_shared_memory_or_mapping(monkeypatch):
     def refuse(*arguments, **options):
         raise OSError(28, "No space left on device")
 
-    for name in "mapping.mapped", "executor.Segment":
+    for name in "memory_mapping.mapped", "executor.Segment":
         monkeypatch.setattr(f"codecjar.transport.{name}", refuse)
         with new_pool() as pool:
             check_arrays(pool)
@@ -289,7 +289,7 @@ def test_the_road_that_windows_takes(monkeypatch, tmp_path):
     monkeypatch.delattr("os.memfd_create", raising=False)
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     monkeypatch.setattr("codecjar.transport.segments._HOLDS_FILES", True)
-    monkeypatch.setattr("codecjar.transport.mapping._HAS_POSIX_MMAP", False)
+    monkeypatch.setattr("codecjar.transport.memory_mapping._HAS_POSIX_MMAP", False)
     with new_pool() as pool:
         check_arrays(pool)
         assert pool.submit(np.sum, cj.share(np.arange(9))).result() == 36

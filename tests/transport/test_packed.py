@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis.extra import numpy as arrays
 
 import codecjar as cj
-from codecjar.codecs.values import differs
+from codecjar.core.value_checks import differs
 
 from support import field, run_python
 

@@ -45,7 +45,7 @@ try:
         shard_write_order,
         with_inner_codecs,
     )
-    from codecjar._zarr_compat.documents import (
+    from codecjar._zarr_compat.metadata_json import (
         array_document,
         array_metadata,
         consolidated_members,
@@ -53,7 +53,6 @@ try:
         known_config,
         spec_in,
     )
-    from codecjar._zarr_compat.notices import ignoring, quiet_data_types, quiet_wrappers
     from codecjar._zarr_compat.registries import (
         lend_to_format_2,
         lend_to_format_3,
@@ -75,6 +74,7 @@ try:
         to_zarr_spec,
     )
     from codecjar._zarr_compat.subclasses import AsyncArrayBase, GroupBase, LazyZipStore, async_group_of
+    from codecjar._zarr_compat.warning_filters import ignoring, quiet_data_types, quiet_wrappers
 except ImportError as error:
     raise unsupported_zarr(error) from error
 

@@ -1,1 +1,1 @@
-"""What a codec is and declares, the plan for a list of codecs, and the built-in codecs by family."""
+"""The codecs that users instantiate, each in a file of its own name, and the roles that they subclass."""

@@ -2,9 +2,9 @@
 
 import zarr.abc.codec
 
-from codecjar.codecs.bridge import ZarrCodec
-from codecjar.codecs.chunks import Pieces
+from codecjar.core.buffers import Pieces
 from codecjar.spec import Array, ArraySpec, BytesLike
+from codecjar.zarr_bridge.zarr_codec import ZarrCodec
 
 
 class ArrayArrayCodec(ZarrCodec, zarr.abc.codec.ArrayArrayCodec):

@@ -7,19 +7,19 @@ import numpy as np
 from zarr.storage import StorePath
 
 from codecjar import _zarr_compat as compat
-from codecjar.engine.facts import ArrayFacts
+from codecjar.engine.array_state import ArrayFacts
+from codecjar.engine.assigned_values import as_values
 from codecjar.engine.grid import Grid
 from codecjar.engine.layout import Layout
 from codecjar.engine.one_chunk import read_one_chunk, write_one_chunk
 from codecjar.engine.planning import tasks_for, tasks_for_many
 from codecjar.engine.reading import Reading
 from codecjar.engine.selection import Outer, Points, Selection
-from codecjar.engine.values import as_values
 from codecjar.engine.writing import Writing
 from codecjar.spec import Array
-from codecjar.stores import durable
-from codecjar.stores.base import Keys
-from codecjar.stores.choice import direct_keys, keys_of
+from codecjar.stores import durability
+from codecjar.stores.io_for_store import direct_keys, keys_of
+from codecjar.stores.store_io import Keys
 
 
 class Access:
@@ -41,7 +41,7 @@ class Access:
         self._known: tuple[Layout, Grid] | None = None
 
     def keys(self, *, writing: bool = False) -> Keys:
-        if writing and durable.is_wanted(self.facts.settings):
+        if writing and durability.is_wanted(self.facts.settings):
             return keys_of(self.store, sync=True)
         return self._direct or keys_of(self.store)
 

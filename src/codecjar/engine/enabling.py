@@ -5,8 +5,8 @@ from typing import Self
 import zarr
 from zarr.registry import register_pipeline
 
-from codecjar.codecs import registration
 from codecjar.engine.zarr_pipeline import ZarrPipeline
+from codecjar.zarr_bridge import registration
 
 _SETTING, _OURS = "codec_pipeline.path", "codecjar.ZarrPipeline"
 

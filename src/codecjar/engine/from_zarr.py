@@ -8,10 +8,10 @@ import numpy as np
 from zarr.storage import StorePath
 
 from codecjar import _zarr_compat as compat
-from codecjar.engine.facts import ArrayFacts
+from codecjar.engine.array_state import ArrayFacts
 from codecjar.engine.grid import Grid
 from codecjar.engine.layout import Layout
-from codecjar.engine.listed import ListedTasks, Task, covered_shape, is_basic
+from codecjar.engine.listed_tasks import ListedTasks, Task, covered_shape, is_basic
 from codecjar.engine.planning import tasks_for
 from codecjar.engine.reading import Reading
 from codecjar.engine.selection import Selection, parse_outer, parse_points
@@ -19,10 +19,10 @@ from codecjar.engine.tasks import Tasks
 from codecjar.engine.writing import Writing
 from codecjar.errors import DataLossError
 from codecjar.spec import Array
-from codecjar.stores import durable
-from codecjar.stores.base import Keys
-from codecjar.stores.choice import keys_of
+from codecjar.stores import durability
+from codecjar.stores.io_for_store import keys_of
 from codecjar.stores.remote import Remote
+from codecjar.stores.store_io import Keys
 
 _BRIEF_BYTES = 1 << 18
 _PRESENT, _MISSING = {"status": "present"}, {"status": "missing"}
@@ -63,7 +63,7 @@ async def write(facts: ArrayFacts, batch: list[Any], value: Array, drop_axes: tu
     if not batch:
         return
     value = facts.storable(value, batch[0][1])
-    call, value = _Call(facts, batch, sync=durable.is_wanted(facts.settings)), np.asarray(value)
+    call, value = _Call(facts, batch, sync=durability.is_wanted(facts.settings)), np.asarray(value)
     await call.open_store(writing=True)
     for spec, given in call.groups:
         layout = await facts.layout(spec, call.keys, call.prefix, writing=True)

@@ -90,6 +90,11 @@ def every_cell(counts: Sequence[int]) -> Iterator[tuple[int, ...]]:
     return ((*head, last) for head in every_cell(counts[:-1]) for last in range(counts[-1]))
 
 
+def grid_of(shape: Sequence[int], edges: Sequence[int]) -> tuple[int, ...]:
+    """Return how many chunks an array has along each axis."""
+    return tuple(-(-length // edge) for length, edge in zip(shape, edges, strict=True))
+
+
 def tiles(shape: Sequence[int], edges: Sequence[int]) -> Iterator[tuple[slice, ...]]:
     """Cut an array into boxes of `edges`, smaller at its far sides."""
     for cell in every_cell([-(-length // edge) for length, edge in zip(shape, edges, strict=True)]):

@@ -6,12 +6,12 @@ from typing import TypeAlias
 
 import numpy as np
 
-from codecjar.codecs.base import Codec
-from codecjar.codecs.chunks import Pieces, as_list
-from codecjar.codecs.values import differs
+from codecjar.core.buffers import Pieces, as_list
+from codecjar.core.codec import Codec
+from codecjar.core.value_checks import differs
 from codecjar.errors import CodecError, DataLossError, in_chunk
 from codecjar.pipeline.chain import Chain
-from codecjar.pipeline.fill import Fill
+from codecjar.pipeline.empty_chunks import Fill
 from codecjar.pipeline.shard import Shard
 from codecjar.spec import Array, BytesLike
 

@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 
 from codecjar.engine.cache import Cache
-from codecjar.engine.encoded import open_shard
 from codecjar.engine.grid import Grid
 from codecjar.engine.layout import Layout
 from codecjar.engine.selection import Outer
+from codecjar.engine.shard_reading import open_shard
 from codecjar.errors import CodecError
 from codecjar.pipeline.shard import ABSENT, Shard
 from codecjar.spec import Array, BytesLike
-from codecjar.stores.base import Changed, Keys
+from codecjar.stores.store_io import Changed, Keys
 
 
 async def read_one_chunk(keys: Keys, layout: Layout, grid: Grid, selection: Outer, out: Array) -> bool:

@@ -7,12 +7,12 @@ from typing import NamedTuple
 import numpy as np
 
 from codecjar._threads import BATCH_BYTES, thread_count
-from codecjar.engine.boxes import BoxTasks
 from codecjar.engine.grid import Grid
 from codecjar.engine.layout import SMALL_CHUNK, Layout
-from codecjar.engine.listed import ListedTasks, Task
-from codecjar.engine.outer import outer_tasks
+from codecjar.engine.listed_tasks import ListedTasks, Task
+from codecjar.engine.orthogonal_tasks import outer_tasks
 from codecjar.engine.selection import Axis, Outer, Points, Selection
+from codecjar.engine.slice_tasks import BoxTasks
 from codecjar.engine.tasks import GridTasks, MergedTasks, PointTasks, Tasks
 from codecjar.spec import Array
 

@@ -7,17 +7,17 @@ from functools import partial
 import numpy as np
 
 from codecjar._threads import in_parallel
-from codecjar.codecs.chunks import Pieces, as_list
-from codecjar.engine import regions, runs
+from codecjar.core.buffers import Pieces, as_list
+from codecjar.engine import byte_ranges, regions
 from codecjar.engine.cache import INDEX, Cache, Entry
-from codecjar.engine.encoded import open_shard
 from codecjar.engine.layout import Layout
 from codecjar.engine.planning import Batch, batches
+from codecjar.engine.shard_reading import open_shard
 from codecjar.engine.tasks import Tasks
 from codecjar.errors import CorruptDataError, in_chunk
 from codecjar.pipeline.shard import ABSENT, Shard
 from codecjar.spec import Array, BytesLike
-from codecjar.stores.base import Changed, Keys, Opened
+from codecjar.stores.store_io import Changed, Keys, Opened
 
 _ATTEMPTS_BY_RANGE = 4
 _LARGEST_WHOLE_SHARD = 32 << 20
@@ -182,7 +182,7 @@ class Reading:
             await keys.compute(partial(self._deliver_absent, batch, ids[is_absent]), layout.work(len(ids)))
             ids, places, owners = ids[~is_absent], places[~is_absent], owners[~is_absent]
 
-        async def load(part: runs.Load) -> None:
+        async def load(part: byte_ranges.Load) -> None:
             replies: list[BytesLike] = []
             async with keys.holding(0 if whole else len(part.members) * layout.chunk_bytes):
                 for owner, ranges in part.requests:
@@ -193,8 +193,8 @@ class Reading:
                 )
 
         is_dear, length = not (keys.is_direct or whole), batch.stack_length(len(ids), layout)
-        longest = max(runs.LONGEST // max(layout.chunk_bytes, 1), 1) if is_dear else length
-        await keys.each(load, runs.loads(owners, places, length, longest, requests_are_dear=is_dear))
+        longest = max(byte_ranges.LONGEST // max(layout.chunk_bytes, 1), 1) if is_dear else length
+        await keys.each(load, byte_ranges.loads(owners, places, length, longest, requests_are_dear=is_dear))
 
 
 def _cache_names(batch: Batch, ids: Array) -> list[tuple[str, int]]:

@@ -15,15 +15,13 @@ import numpy as np
 import zarr
 
 from codecjar import _zarr_compat as compat
-from codecjar._iteration import batched
+from codecjar._backports import batched
 from codecjar.engine.access import Access
 from codecjar.engine.layout import Layout
 from codecjar.engine.selection import Outer
 from codecjar.errors import CorruptDataError, DataLossError, in_chunk
-from codecjar.spec import Array, BytesLike
-from codecjar.stores.base import Keys, Payload, own_bytes
-
-Shape = tuple[int, ...]
+from codecjar.spec import Array, BytesLike, Shape
+from codecjar.stores.store_io import Keys, Payload, own_bytes
 
 _FEW_KEYS = 1000
 _DELETES_A_BATCH = 64

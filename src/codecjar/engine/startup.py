@@ -14,8 +14,8 @@ from zarr.codecs import ShardingCodec
 from zarr.storage import MemoryStore
 
 from codecjar import _zarr_compat as compat
-from codecjar.codecs import registry
-from codecjar.codecs.flavours import is_numcodec, listed
+from codecjar.core import registry
+from codecjar.core.coerce import is_numcodec, listed
 from codecjar.metadata.formats import for_format_3
 from codecjar.metadata.parsing import unvalidated_codecs
 from codecjar.spec import check_lengths

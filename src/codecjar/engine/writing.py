@@ -16,7 +16,7 @@ from codecjar.engine.tasks import Tasks
 from codecjar.errors import CorruptDataError, in_chunk
 from codecjar.pipeline.shard import Shard
 from codecjar.spec import Array, BytesLike
-from codecjar.stores.base import DirectKeys, Keys, Payload
+from codecjar.stores.store_io import DirectKeys, Keys, Payload
 
 
 class Writing:

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from zarr.abc.store import Store
 
     from codecjar._zarr_compat import BatchedCodecPipeline, ZarrSpec
-    from codecjar.engine.facts import ArrayFacts
+    from codecjar.engine.array_state import ArrayFacts
 
 COPY_WARNING = (
     "writing to this process's copy of a MemoryStore: the process that made the array will not see it. "
@@ -68,7 +68,7 @@ class ZarrPipeline(CodecPipeline):
     @classmethod
     def from_array_metadata_and_store(cls, array_metadata: Any, store: Store) -> Self:
         from codecjar.engine import startup
-        from codecjar.engine.facts import ArrayFacts
+        from codecjar.engine.array_state import ArrayFacts
 
         pipeline = cls.from_codecs(startup.prepare(array_metadata))
         pipeline._array.facts = ArrayFacts.of(array_metadata)
@@ -80,7 +80,7 @@ class ZarrPipeline(CodecPipeline):
     def facts(self) -> ArrayFacts:
         """What is known of the array, with its layouts and caches."""
         if self._array.facts is None:
-            from codecjar.engine.facts import ArrayFacts
+            from codecjar.engine.array_state import ArrayFacts
 
             self._array.facts = ArrayFacts.unpickled(self, self._array.pickled_facts)
         return self._array.facts

@@ -7,7 +7,7 @@ import zarr.abc.codec
 import zarr.storage
 
 if TYPE_CHECKING:
-    from codecjar.pipeline.value import Pipeline
+    from codecjar.pipeline.pipeline import Pipeline
 
 
 class Numcodec(Protocol):

@@ -12,20 +12,20 @@ from zarr.storage import StorePath
 
 from codecjar import _zarr_compat as compat
 from codecjar.engine.access import Access
+from codecjar.engine.array_state import ArrayFacts
+from codecjar.engine.assigned_values import as_values, storable
 from codecjar.engine.cache import Cache
-from codecjar.engine.facts import ArrayFacts
 from codecjar.engine.resizing import Resizing
-from codecjar.engine.values import as_values, storable
 from codecjar.engine.zarr_pipeline import ZarrPipeline
 from codecjar.handles import pickling
-from codecjar.handles.arrival import anchored, reopen_in_this_process
 from codecjar.handles.indexing import finished, parse
-from codecjar.metadata.array import ArrayMetadata
+from codecjar.handles.reopening import anchored, reopen_in_this_process
+from codecjar.metadata.array_metadata import ArrayMetadata
 from codecjar.metadata.parsing import of_existing_array
 from codecjar.spec import check_lengths
-from codecjar.stores.base import Keys, Work
-from codecjar.stores.choice import keys_of
 from codecjar.stores.interrupts import stoppable
+from codecjar.stores.io_for_store import keys_of
+from codecjar.stores.store_io import Keys, Work
 
 T = TypeVar("T")
 

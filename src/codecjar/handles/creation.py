@@ -9,17 +9,17 @@ import zarr
 
 from codecjar import _zarr_compat as compat
 from codecjar._array_likes import has_masked_elements, with_mask
-from codecjar.codecs.missing_values import FILL_VALUE, fill_value_attribute, unused_value, value_for_masked
+from codecjar.core.missing_values import FILL_VALUE, fill_value_attribute, unused_value, value_for_masked
+from codecjar.engine.assigned_values import storable
 from codecjar.engine.cache import Cache
 from codecjar.engine.grid import grown, tiles
-from codecjar.engine.values import storable
 from codecjar.errors import ConfigError
 from codecjar.handles.array import adopt
 from codecjar.metadata import codec_arguments
 from codecjar.spec import check_lengths, parse_shape
-from codecjar.stores import durable
-from codecjar.stores.choice import keys_of
-from codecjar.stores.place import Place
+from codecjar.stores import durability
+from codecjar.stores.io_for_store import keys_of
+from codecjar.stores.location import Place
 
 _SLAB, _LARGEST_SLAB = 16 << 20, 64 << 20
 _DECIDES_THE_CHUNKS = ("shape", "dtype", "data", "chunks", "shards", "fill_value", "zarr_format", "order")
@@ -56,7 +56,7 @@ def create(
         array = adopt(make(**options, write_data=False), cache=cache)
     if cache is not None:  # another array may have stood here
         cache.forget()
-    if durable.is_wanted():
+    if durability.is_wanted():
         keys_of(array.store, sync=True).make_durable(f"{array.path}/".lstrip("/"))
     if data is not None and write_data:
         _copy(adopt(data), array) if is_stored else array.set_basic_selection(..., data)

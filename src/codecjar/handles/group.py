@@ -15,11 +15,11 @@ from codecjar.engine.cache import Cache
 from codecjar.errors import DataLossError
 from codecjar.handles import pickling
 from codecjar.handles.array import adopt
-from codecjar.handles.arrival import anchored, reopen_in_this_process
 from codecjar.handles.async_group import AsyncGroup
 from codecjar.handles.creation import create
-from codecjar.stores import durable
-from codecjar.stores.choice import keys_of
+from codecjar.handles.reopening import anchored, reopen_in_this_process
+from codecjar.stores import durability
+from codecjar.stores.io_for_store import keys_of
 from codecjar.stores.listing_cache import without_cached_listings
 
 _OPEN_NODES = (
@@ -139,7 +139,7 @@ def _adopting(method: Callable[..., Any], *, changes: bool) -> Callable[..., Any
         finally:
             if changes and cache is not None:  # another array may now stand where one stood
                 cache.forget()
-        if (changes or method.__name__ == "update_attributes") and durable.is_wanted():
+        if (changes or method.__name__ == "update_attributes") and durability.is_wanted():
             _make_durable(group, args[0] if args and isinstance(args[0], str) else kwargs.get("name"))
         return adopt_nodes(result, cache)
 

@@ -6,7 +6,7 @@ from zarr.codecs import ShardingCodec
 from zarr.storage import StorePath
 
 from codecjar import _zarr_compat as compat
-from codecjar.codecs.flavours import is_interchangeable, portable
+from codecjar.core.coerce import is_interchangeable, portable
 from codecjar.engine.cache import Cache
 from codecjar.errors import ConfigError
 from codecjar.handles.store_recipes import _build_store, recipe_for

@@ -11,13 +11,13 @@ import zarr
 from codecjar import _zarr_compat as compat
 from codecjar._array_likes import as_array, has_masked_elements, with_mask
 from codecjar._libraries import library
-from codecjar.codecs.fitting import fitting, usable_fill
-from codecjar.codecs.flavours import by_role
+from codecjar.core.coerce import by_role
 from codecjar.errors import CodecError, ConfigError
-from codecjar.handles.opening import open_group
-from codecjar.interop.hdf5 import for_any_item_size, hdf5_kwargs
-from codecjar.pipeline.value import Pipeline
+from codecjar.handles.open_and_create import open_group
+from codecjar.interop.hdf5_kwargs import for_any_item_size, hdf5_kwargs
+from codecjar.pipeline.pipeline import Pipeline
 from codecjar.spec import Array, ArraySpec
+from codecjar.validation.applicable import fitting, usable_fill
 
 _RESERVED = {"", ".", "..", "zarr.json", ".zarray", ".zgroup", ".zattrs", ".zmetadata"}
 _DEEPEST = 100

@@ -6,14 +6,14 @@ import zarr.abc.codec
 from zarr.codecs import BytesCodec, ShardingCodec, TransposeCodec
 
 from codecjar import _zarr_compat as compat
-from codecjar.codecs.flavours import AnyCodec, as_codec, by_role, is_numcodec, listed
-from codecjar.codecs.judge import check_without_array
-from codecjar.codecs.plan import Scope
+from codecjar.core.coerce import AnyCodec, as_codec, by_role, is_numcodec, listed
 from codecjar.errors import ConfigError
 from codecjar.metadata.formats import depends_on_chunks, for_format_2, for_format_3, ours_or_same
 from codecjar.metadata.parsing import validated
 from codecjar.metadata.third_party import any_foreign, in_format, is_foreign
 from codecjar.spec import ArraySpec
+from codecjar.validation.plan import Scope
+from codecjar.validation.validate import check_without_array
 
 
 def in_parts(codecs: Any) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from codecjar import _zarr_compat as compat
-from codecjar.codecs import registry
+from codecjar.core import registry
 from codecjar.errors import CodecError, ConfigError, MissingDependencyError
 
 PROBLEM = "codecjar_cannot_read"

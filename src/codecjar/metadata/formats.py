@@ -12,16 +12,16 @@ from numcodecs import vlen
 from zarr.codecs import BytesCodec, ShardingCodec, TransposeCodec, VLenBytesCodec, VLenUTF8Codec
 
 from codecjar import _zarr_compat as compat
-from codecjar.codecs import registry
-from codecjar.codecs.base import Codec
 from codecjar.codecs.compressors.shuffle import Provenance, with_element_size_as_meant
 from codecjar.codecs.filters.scale_offset import with_packings_merged
-from codecjar.codecs.flavours import as_codec, by_role, is_interchangeable, is_numcodec, listed
-from codecjar.codecs.judge import ANY_BYTES, check_format_2_has, check_without_array, judge
-from codecjar.codecs.missing_values import MissingValues
-from codecjar.codecs.plan import NEW_DATA, Plan, Scope
+from codecjar.core import registry
+from codecjar.core.codec import Codec
+from codecjar.core.coerce import as_codec, by_role, is_interchangeable, is_numcodec, listed
+from codecjar.core.missing_values import MissingValues
 from codecjar.errors import CodecError, ConfigError
 from codecjar.spec import ArraySpec
+from codecjar.validation.plan import NEW_DATA, Plan, Scope
+from codecjar.validation.validate import ANY_BYTES, check_format_2_has, check_without_array, judge
 
 _VARIABLE_LENGTH = {VLenUTF8Codec: vlen.VLenUTF8, VLenBytesCodec: vlen.VLenBytes}
 

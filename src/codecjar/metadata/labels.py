@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from codecjar.codecs import missing_values
+from codecjar.core import missing_values
 
 _DIMENSIONS = "_ARRAY_DIMENSIONS"
 

@@ -13,12 +13,12 @@ import zarr.abc.codec
 from zarr.codecs import ShardingCodec, TransposeCodec
 
 from codecjar import _zarr_compat as compat
-from codecjar.codecs import registry
-from codecjar.codecs.base import Codec
-from codecjar.codecs.registration import ignored_settings, lacks_numcodec, needs_our_class
-from codecjar.codecs.stand_in import StandIn
-from codecjar.codecs.traits import Validation
+from codecjar.core import registry
+from codecjar.core.codec import Codec
+from codecjar.core.traits import Validation
 from codecjar.spec import ArraySpec
+from codecjar.zarr_bridge.numcodecs_adapter import StandIn
+from codecjar.zarr_bridge.registration import lacks_numcodec, needs_our_class
 
 
 def with_codec_objects(document: dict[str, Any]) -> dict[str, Any]:
@@ -46,7 +46,7 @@ def _format_2_codec(stored: Any) -> Any:
         return stored
     if lacks_numcodec(cls) and not compat.numcodecs_knows(stored["id"]):
         return StandIn(stored)
-    if unknown := stored.keys() & ignored_settings(cls):
+    if unknown := stored.keys() & registry.ignored_settings(cls):
         return numcodecs.get_codec({key: value for key, value in stored.items() if key not in unknown})
     return stored
 

@@ -8,8 +8,8 @@ import numcodecs
 import numpy as np
 from zarr.registry import get_codec_class
 
-from codecjar.codecs.base import Codec
-from codecjar.codecs.flavours import as_codec, is_interchangeable, is_numcodec
+from codecjar.core.codec import Codec
+from codecjar.core.coerce import as_codec, is_interchangeable, is_numcodec
 from codecjar.errors import ConfigError, MissingDependencyError
 from codecjar.metadata.documents import require_codec
 from codecjar.metadata.formats import plan_new

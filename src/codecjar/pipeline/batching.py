@@ -5,10 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from codecjar.codecs.chunks import BYTE, Pieces, as_list, configured_limit
 from codecjar.codecs.roles import ArrayArrayCodec, BytesBytesCodec
-from codecjar.pipeline.link import Link
-from codecjar.pipeline.steps import RawBytes, Transpose
+from codecjar.core.buffers import BYTE, Pieces, as_list, configured_limit
+from codecjar.pipeline.steps import Link, RawBytes, Transpose
 from codecjar.spec import Array, ArraySpec, BytesLike
 
 

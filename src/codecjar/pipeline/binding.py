@@ -5,16 +5,15 @@ from dataclasses import replace
 import zarr.codecs
 
 from codecjar import _zarr_compat as compat
-from codecjar.codecs import registry
-from codecjar.codecs.base import Codec
-from codecjar.codecs.chunks import UNSIZED
-from codecjar.codecs.flow import Flow
-from codecjar.codecs.guards import Step, guarded
-from codecjar.codecs.plan import Effect, Plan, Stage
+from codecjar.core import registry
+from codecjar.core.buffers import UNSIZED
+from codecjar.core.codec import Codec
 from codecjar.pipeline import steps
 from codecjar.pipeline.chain import Chain
-from codecjar.pipeline.link import Link
 from codecjar.pipeline.shard import Shard
+from codecjar.pipeline.steps import Link
+from codecjar.validation.guards import Step, guarded
+from codecjar.validation.plan import Effect, Flow, Plan, Stage
 
 
 def bind(plan: Plan) -> Chain:

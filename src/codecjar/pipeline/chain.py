@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from codecjar.codecs.chunks import (
+from codecjar.core.buffers import (
     BYTE,
     UNSIZED,
     Pieces,
@@ -15,13 +15,12 @@ from codecjar.codecs.chunks import (
     configured_limit,
     raise_decoding_error,
 )
-from codecjar.codecs.plan import Plan, Scope
 from codecjar.errors import CorruptDataError, DataLossError
 from codecjar.pipeline import batching
-from codecjar.pipeline.checks import RoundTripCheck
-from codecjar.pipeline.link import Link
-from codecjar.pipeline.steps import RawBytes
+from codecjar.pipeline.round_trip import RoundTripCheck
+from codecjar.pipeline.steps import Link, RawBytes
 from codecjar.spec import Array, BytesLike
+from codecjar.validation.plan import Plan, Scope
 
 
 class Chain:

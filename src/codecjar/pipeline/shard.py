@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from codecjar._cached import cached_property
+from codecjar._backports import cached_property
 from codecjar.errors import CorruptDataError
 from codecjar.pipeline.chain import Chain
-from codecjar.pipeline.fill import Fill
+from codecjar.pipeline.empty_chunks import Fill
 from codecjar.spec import Array, ArraySpec, BytesLike
 
 ABSENT = 2**64 - 1

@@ -1,5 +1,6 @@
-"""The steps of a chain that aren't codecs of ours: zarr's simple ones, and adapters for everyone else's."""
+"""The steps of a chain: how one is described, zarr's simple codecs, and an adapter for all others."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -8,9 +9,44 @@ from numcodecs import vlen
 
 from codecjar import _zarr_compat as compat
 from codecjar._threads import run_coroutine
-from codecjar.codecs import chunks
+from codecjar.core import buffers
+from codecjar.core.traits import Traits
 from codecjar.errors import ConfigError, DataLossError
 from codecjar.spec import Array, ArraySpec, BytesLike
+from codecjar.validation.guards import Step
+
+
+@dataclass(frozen=True)
+class Link:
+    """One step of a chain.
+
+    Attributes:
+        step: What runs.
+        title: Its name in errors.
+        spec: The array that reaches it when encoding, or that its bytes were made from.
+        limit: The most bytes that can reach it. `None` if nothing bounds them.
+        identity: Equal for two links that code alike. `None` for one that changes nothing.
+        is_filter: It comes before the serializer.
+        on_bytes: It comes after the serializer.
+        exact: Exactly `limit` bytes reach it.
+        is_native: It runs none of someone else's code, which might need an event loop or take long.
+        traits: What it declares, if it is one of our own codecs.
+    """
+
+    step: Step
+    title: str
+    spec: ArraySpec
+    limit: int | None
+    identity: object
+    is_filter: bool = True
+    on_bytes: bool = False
+    exact: bool = False
+    is_native: bool = True
+    traits: Traits | None = None
+
+    @property
+    def decodes_as_is(self) -> bool:
+        return self.traits is not None and self.traits.decodes_as_is
 
 
 class RawBytes:
@@ -25,7 +61,7 @@ class RawBytes:
         if self._has_gaps:
             data, source = np.zeros(data.shape, self.dtype), data
             data[...] = source
-        return np.ndarray(spec.nbytes, chunks.BYTE, np.ascontiguousarray(data, self.dtype)).data
+        return np.ndarray(spec.nbytes, buffers.BYTE, np.ascontiguousarray(data, self.dtype)).data
 
     def decode_chunk(self, data: BytesLike, spec: ArraySpec, *, limit: int, out: Any = None) -> Array:
         if len(data) != limit:
@@ -64,7 +100,7 @@ class VariableLength:
     def decode_chunk(self, data: BytesLike, spec: ArraySpec, *, limit: int, out: Any = None) -> Array:
         if (count := int.from_bytes(data[:4], "little")) != spec.size:
             raise ValueError(f"it holds {count} elements where {spec.size} belong")
-        items: Array = self._codec.decode(np.frombuffer(data, chunks.BYTE))
+        items: Array = self._codec.decode(np.frombuffer(data, buffers.BYTE))
         return items.astype(spec.dtype, copy=False).reshape(spec.shape)
 
 
@@ -111,10 +147,10 @@ class ForeignStep:
         if isinstance(self._codec, zarr.abc.codec.BytesBytesCodec):
             return result
         if self._may_be_integers or spec.dtype.kind in "mM":
-            result = chunks.from_integer_bits(result, spec.dtype)
+            result = buffers.from_integer_bits(result, spec.dtype)
         # zarr converts whatever a codec decodes by assigning it, so its codecs may return any dtype.
         result = result.astype(spec.dtype, copy=False)
-        return chunks.conform(result, spec)
+        return buffers.conform(result, spec)
 
     def _call(self, verb: str, data: Any) -> Any:
         chunk = compat.to_nd_buffer(data) if isinstance(data, np.ndarray) else compat.to_buffer(data)

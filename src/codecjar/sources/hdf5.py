@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from codecjar._libraries import library
-from codecjar.codecs.missing_values import MISSING_VALUE, PACKING_ATTRIBUTES
+from codecjar.core.missing_values import MISSING_VALUE, PACKING_ATTRIBUTES
 from codecjar.sources import hdf5_objects as objects
 from codecjar.sources.hdf5_dimensions import Dimensions, name_dimensions
 from codecjar.sources.hdf5_objects import H5PY, translate_errors

@@ -9,7 +9,7 @@ from codecjar._libraries import library
 from codecjar.engine.grid import tiles
 from codecjar.errors import CodecError, ConfigError, CorruptDataError
 from codecjar.sources.variables import Note, Region, Unreadable, check_depth, slabs, text_itemsize
-from codecjar.stores.place import join
+from codecjar.stores.location import join
 
 H5PY = "h5py>=3.11"
 DIMENSION_ATTRIBUTES = {"DIMENSION_LIST", "REFERENCE_LIST", "DIMENSION_LABELS", "CLASS", "NAME"}

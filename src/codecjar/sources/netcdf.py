@@ -21,7 +21,7 @@ from codecjar.sources import hdf5_objects as objects
 from codecjar.sources.variables import Contents, Note, Region, Storage, Unreadable, Variable, with_enum_names
 from codecjar.sources.xarray_objects import XARRAY, translate_errors
 from codecjar.spec import Array
-from codecjar.stores.place import join
+from codecjar.stores.location import join
 
 _FILTERS = "shuffle", "zlib", "zstd", "bzip2", "blosc", "szip", "fletcher32"
 _CHECKING_FILTERS = {"zlib", "bzip2", "fletcher32"}

@@ -16,7 +16,7 @@ from numpy.lib import format as npy
 
 from codecjar.errors import CorruptDataError
 from codecjar.sources.variables import Contents, Note, Region, Storage, Unreadable, Variable, slabs
-from codecjar.sources.virtual import parent_groups
+from codecjar.sources.virtual_store import parent_groups
 from codecjar.spec import Array
 
 MAGIC = b"\x93NUMPY"

@@ -12,11 +12,11 @@ import zarr
 
 from codecjar import _zarr_compat as compat
 from codecjar._libraries import library
-from codecjar.interop.tiff import TIFFFILE, arguments_of, open_tiff, translate_errors
+from codecjar.interop.open_tiff import TIFFFILE, arguments_of, open_tiff, translate_errors
 from codecjar.sources import tiff_metadata
 from codecjar.sources.variables import Contents, Note, Region, Storage, Unreadable, Variable
 from codecjar.spec import Array
-from codecjar.stores.place import join
+from codecjar.stores.location import join
 
 _LARGE_PAGE = 4 << 20
 _LERC = 34887

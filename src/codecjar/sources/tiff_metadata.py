@@ -8,7 +8,7 @@ from xml.etree import ElementTree
 
 import numpy as np
 
-from codecjar.codecs.missing_values import FILL_VALUE, GDAL_NODATA, parse_gdal_nodata
+from codecjar.core.missing_values import FILL_VALUE, GDAL_NODATA, parse_gdal_nodata
 
 _LAYOUT_TAGS = {
     *(254, 255, 256, 257, 258, 259, 266, 273, 277, 278, 279, 284, 288, 289, 292, 293, 317),

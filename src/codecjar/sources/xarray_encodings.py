@@ -12,7 +12,7 @@ import numpy as np
 from codecjar import _zarr_compat as compat
 from codecjar._libraries import library
 from codecjar._threads import in_parallel
-from codecjar.codecs.missing_values import DECLARING_ATTRIBUTES, FILL_VALUE, PACKING_ATTRIBUTES
+from codecjar.core.missing_values import DECLARING_ATTRIBUTES, FILL_VALUE, PACKING_ATTRIBUTES
 from codecjar.engine.grid import tiles
 from codecjar.errors import CodecError, ConfigError
 from codecjar.sources import xarray_objects

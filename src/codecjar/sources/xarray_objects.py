@@ -9,13 +9,13 @@ import numpy as np
 
 from codecjar import _zarr_compat as compat
 from codecjar._libraries import library
-from codecjar.codecs.missing_values import FILL_VALUE, MISSING_VALUE
+from codecjar.core.missing_values import FILL_VALUE, MISSING_VALUE
 from codecjar.errors import CodecError, ConfigError, CorruptDataError, MissingDependencyError
-from codecjar.sources.arrays import stored_dtype
 from codecjar.sources.dask_arrays import region_reader
+from codecjar.sources.plain_arrays import stored_dtype
 from codecjar.sources.variables import Contents, Note, Region, Storage, Unreadable, Variable, with_enum_names
 from codecjar.spec import Array
-from codecjar.stores.place import join
+from codecjar.stores.location import join
 
 XARRAY = "xarray>=2025.9"
 ENCODING_ERRORS = ValueError, TypeError, OverflowError, NotImplementedError

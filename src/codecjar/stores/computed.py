@@ -9,7 +9,7 @@ from zarr.abc.store import Store
 from codecjar import _zarr_compat as compat
 from codecjar.errors import ConfigError
 from codecjar.spec import BytesLike
-from codecjar.stores.base import Change, DirectKeys, Payload, Work
+from codecjar.stores.store_io import Change, DirectKeys, Payload, Work
 
 T = TypeVar("T")
 

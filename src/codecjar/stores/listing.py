@@ -10,7 +10,7 @@ from zarr.abc.store import Store
 from zarr.storage import FsspecStore, LocalStore, MemoryStore, ObjectStore, ZipStore
 
 from codecjar import _zarr_compat as compat
-from codecjar._iteration import batched
+from codecjar._backports import batched
 from codecjar.stores.listing_cache import forget_listings, without_cached_listings
 
 T = TypeVar("T")

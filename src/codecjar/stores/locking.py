@@ -12,7 +12,7 @@ from functools import partial
 from typing import NamedTuple
 
 from codecjar.errors import CodecRuntimeWarning
-from codecjar.stores import holdings
+from codecjar.stores import exit_stack
 
 if sys.platform == "win32":
     fcntl = None
@@ -37,28 +37,28 @@ class Locked(NamedTuple):
 
 def lock(path: str, root: str) -> Locked:
     """Lock a file in the store at `root`, until the enclosing scope ends."""
-    holdings.claim(path)
+    exit_stack.claim(path)
     return _among_processes(path, root, 0)
 
 
 def lock_name(path: str, root: str) -> None:
     """Lock by way of an empty file, which is there only for as long as the lock is held."""
-    holdings.claim(path)
+    exit_stack.claim(path)
     if fcntl is not None:
         # Its name must go while it is locked, or else a third writer could lock a new one beside a second.
-        holdings.on_release(partial(_remove_if_free, path))
+        exit_stack.on_release(partial(_remove_if_free, path))
         if (descriptor := _among_processes(path, root, os.O_CREAT).descriptor) is not None:
-            holdings.on_release(partial(_remove_if_current, descriptor, path))
+            exit_stack.on_release(partial(_remove_if_current, descriptor, path))
 
 
 def _among_processes(path: str, root: str, flags: int) -> Locked:
-    mark, doubts = holdings.depth(), 0
+    mark, doubts = exit_stack.depth(), 0
     while fcntl is not None:
-        holdings.release(mark)
+        exit_stack.release(mark)
         descriptor = None
         try:
             descriptor = _open(path, flags)
-            holdings.on_release(partial(fcntl.flock, descriptor, fcntl.LOCK_UN))
+            exit_stack.on_release(partial(fcntl.flock, descriptor, fcntl.LOCK_UN))
             fcntl.flock(descriptor, fcntl.LOCK_EX)
             held, named = os.fstat(descriptor), os.stat(path)
         except (FileNotFoundError, NotADirectoryError):
@@ -73,7 +73,7 @@ def _among_processes(path: str, root: str, flags: int) -> Locked:
             doubts += 1
             if error.errno == errno.ESTALE and doubts < _MOST_DOUBTS:  # replaced from another NFS client
                 continue
-            holdings.release(mark)
+            exit_stack.release(mark)
             if error.errno != errno.ELOOP and not (flags and descriptor is None and _is_unwritable(path)):
                 _warn(root, error)
             break
@@ -87,11 +87,11 @@ def _among_processes(path: str, root: str, flags: int) -> Locked:
 
 def _open(path: str, flags: int) -> int:
     try:
-        return holdings.open_unshared(path, os.O_RDWR | flags)  # NFS locks only what is open for writing
+        return exit_stack.open_unshared(path, os.O_RDWR | flags)  # NFS locks only what is open for writing
     except PermissionError:
         if flags and _is_unwritable(path):
             raise
-        return holdings.open_unshared(path, os.O_RDONLY | flags)
+        return exit_stack.open_unshared(path, os.O_RDONLY | flags)
 
 
 def _is_unwritable(path: str) -> bool:
@@ -108,11 +108,11 @@ def _remove_if_free(path: str) -> None:
     """Remove a lock file that was made but never locked, because of Ctrl-C or a refusal."""
 
     def remove() -> None:
-        descriptor = holdings.open_unshared(path, os.O_RDWR)
+        descriptor = exit_stack.open_unshared(path, os.O_RDWR)
         if not is_locked(descriptor, exclusively=True):
             _remove_if_current(descriptor, path)
 
-    holdings.scope(remove)
+    exit_stack.scope(remove)
 
 
 def is_locked(descriptor: int, *, exclusively: bool = False) -> bool:
@@ -120,7 +120,7 @@ def is_locked(descriptor: int, *, exclusively: bool = False) -> bool:
     if fcntl is None:
         return False
     with suppress(OSError):
-        holdings.on_release(partial(fcntl.flock, descriptor, fcntl.LOCK_UN))
+        exit_stack.on_release(partial(fcntl.flock, descriptor, fcntl.LOCK_UN))
         try:
             fcntl.flock(descriptor, (fcntl.LOCK_EX if exclusively else fcntl.LOCK_SH) | fcntl.LOCK_NB)
         except BlockingIOError:

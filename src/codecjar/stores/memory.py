@@ -5,8 +5,8 @@ from functools import partial
 
 from codecjar import _zarr_compat as compat
 from codecjar.spec import BytesLike
-from codecjar.stores import holdings
-from codecjar.stores.base import Change, DirectKeys, Payload, own_bytes
+from codecjar.stores import exit_stack
+from codecjar.stores.store_io import Change, DirectKeys, Payload, own_bytes
 
 
 class Memory(DirectKeys):
@@ -21,26 +21,26 @@ class Memory(DirectKeys):
         return [key for key in list(self._mapping) if key.startswith(prefix)]
 
     def exclude_others(self, prefix: str) -> None:
-        holdings.claim((id(self._mapping), prefix))
+        exit_stack.claim((id(self._mapping), prefix))
 
     def replace_unless(
         self, items: Sequence[tuple[str, Payload | None]], keep: Callable[[str], bool] | None
     ) -> list[str]:
         def is_kept(key: str, data: Payload | None) -> bool:
-            holdings.claim((id(self._mapping), key))
+            exit_stack.claim((id(self._mapping), key))
             if keep is not None and key in self._mapping and keep(key):
                 return True
             self._set(key, data)
             return False
 
-        return [key for key, data in items if holdings.scope(partial(is_kept, key, data))]
+        return [key for key, data in items if exit_stack.scope(partial(is_kept, key, data))]
 
     async def update(self, key: str, change: Change, nbytes: int | None) -> None:
         def update() -> None:
-            holdings.claim((id(self._mapping), key))
+            exit_stack.claim((id(self._mapping), key))
             self._set(key, change(self.read(key)))
 
-        holdings.scope(update)
+        exit_stack.scope(update)
 
     def _set(self, key: str, data: Payload | None) -> None:
         if data is not None:

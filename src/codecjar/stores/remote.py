@@ -13,9 +13,9 @@ from zarr.abc.store import ByteRequest, RangeByteRequest, Store, SuffixByteReque
 from codecjar import _zarr_compat as compat
 from codecjar._threads import Stopped, offload, to_the_end
 from codecjar.spec import BytesLike
-from codecjar.stores.base import Change, Changed, Keys, Opened, Payload, Work, own_bytes
 from codecjar.stores.interrupts import interruptible, stoppable
 from codecjar.stores.listing_cache import forget_listings, without_cached_listings
+from codecjar.stores.store_io import Change, Changed, Keys, Opened, Payload, Work, own_bytes
 
 T = TypeVar("T")
 

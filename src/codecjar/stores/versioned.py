@@ -6,8 +6,8 @@ from zarr.storage import ObjectStore
 
 from codecjar._libraries import library
 from codecjar.spec import BytesLike
-from codecjar.stores.base import Changed, Opened
 from codecjar.stores.remote import Ranged, Remote, is_about_range
+from codecjar.stores.store_io import Changed, Opened
 
 _MISSING = FileNotFoundError, IsADirectoryError, NotADirectoryError
 

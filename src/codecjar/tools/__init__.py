@@ -1,1 +1,1 @@
-"""suggest, verify, convert, and the command line."""
+"""The tools that work on whole datasets: `info`, `verify`, `suggest`, `compare` and `convert`."""

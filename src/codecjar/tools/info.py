@@ -8,19 +8,18 @@ from typing import Any
 
 import numpy as np
 
-from codecjar._iteration import batched
+from codecjar._backports import batched
 from codecjar._threads import in_parallel
 from codecjar.errors import CodecError, CorruptDataError
 from codecjar.metadata.documents import codec_names
-from codecjar.sources.opening import opened, storage_of
-from codecjar.stores.place import Place
-from codecjar.tools.conventions import dimensions_of
-from codecjar.tools.inventory import inventory_of
-from codecjar.tools.nodes import DOCUMENTS, Node, walk
-from codecjar.tools.readers import readers_of
-from codecjar.tools.report import Progress
-from codecjar.tools.spelling import describe
-from codecjar.tools.stored import StoredArray
+from codecjar.sources.open_source import opened, storage_of
+from codecjar.stores.location import Place
+from codecjar.tools.dataset.array import StoredArray
+from codecjar.tools.dataset.cf import dimensions_of
+from codecjar.tools.dataset.hierarchy import DOCUMENTS, Node, walk
+from codecjar.tools.dataset.listing import inventory_of
+from codecjar.tools.formatting import describe, readers_of
+from codecjar.tools.results import Progress
 
 _ARRAYS_AT_ONCE = 16
 

@@ -12,9 +12,8 @@ from typing import Any
 import numpy as np
 
 from codecjar import _zarr_compat as compat
-from codecjar._iteration import batched
+from codecjar._backports import batched
 from codecjar._threads import in_batches
-from codecjar.codecs.plan import Scope
 from codecjar.engine.grid import every_cell
 from codecjar.engine.layout import Layout
 from codecjar.errors import ConfigError, CorruptDataError, MissingDependencyError
@@ -22,15 +21,16 @@ from codecjar.metadata.documents import reading_error
 from codecjar.pipeline.chain import Chain
 from codecjar.pipeline.shard import ABSENT, Shard
 from codecjar.pipeline.steps import Transpose
-from codecjar.sources.opening import opened, storage_of
+from codecjar.sources.open_source import opened, storage_of
 from codecjar.spec import BytesLike
-from codecjar.stores.place import Place
-from codecjar.tools.consistency import conflicting_dimensions, stale_consolidated_metadata
-from codecjar.tools.inventory import MOST_NAMED, stray_in_array, stray_in_group
-from codecjar.tools.nodes import Node, walk
-from codecjar.tools.report import Progress, Report
-from codecjar.tools.running import Runner
-from codecjar.tools.stored import StoredArray
+from codecjar.stores.location import Place
+from codecjar.tools.dataset.array import StoredArray
+from codecjar.tools.dataset.consistency import conflicting_dimensions, stale_consolidated_metadata
+from codecjar.tools.dataset.hierarchy import Node, walk
+from codecjar.tools.dataset.listing import MOST_NAMED, stray_in_array, stray_in_group
+from codecjar.tools.executors import Runner
+from codecjar.tools.results import Progress, Report
+from codecjar.validation.plan import Scope
 
 _CANNOT_READ: tuple[type[Exception], ...] = (MissingDependencyError, ConfigError, *compat.PICKLE_REFUSALS)
 

@@ -9,10 +9,10 @@ import numpy as np
 
 from codecjar._libraries import library
 from codecjar._threads import in_batches
-from codecjar.codecs.base import Codec
-from codecjar.codecs.checksums import CRC32C_LIBRARY
+from codecjar.codecs.checksums.crc32c import CRC32C_LIBRARY
+from codecjar.core.codec import Codec
 from codecjar.errors import CorruptDataError
-from codecjar.pipeline.value import Pipeline
+from codecjar.pipeline.pipeline import Pipeline
 from codecjar.spec import Array, ArraySpec, BytesLike, dtype_literal
 
 _BLOCK_BYTES = 1 << 19

@@ -6,8 +6,8 @@ from contextlib import suppress
 from multiprocessing.context import BaseContext
 from typing import Any, ParamSpec, TypeVar
 
-from codecjar.transport.parcels import Parcel, Wrapper, is_plainly_small, unwrap
 from codecjar.transport.segments import Address, Segment
+from codecjar.transport.shared_memory_pickle import Parcel, Wrapper, is_plainly_small, unwrap
 from codecjar.transport.sharing import SharedArray, reduce_as_result
 
 P = ParamSpec("P")

@@ -13,19 +13,19 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from codecjar._array_likes import as_array, has_own_pickling
-from codecjar.codecs.chunks import BYTE, flat_bytes
-from codecjar.codecs.compressors.blocks import Blosc
+from codecjar.codecs.compressors.blosc import Blosc
 from codecjar.codecs.compressors.shuffle import Shuffle
 from codecjar.codecs.compressors.zstd import Zstd
-from codecjar.codecs.fitting import fitting
-from codecjar.codecs.flavours import by_role
-from codecjar.codecs.judge import judge
-from codecjar.codecs.plan import Scope
+from codecjar.core.buffers import BYTE, flat_bytes
+from codecjar.core.coerce import by_role
 from codecjar.errors import ConfigError
-from codecjar.pipeline.value import Pipeline, check_out
+from codecjar.pipeline.pipeline import Pipeline, check_out
 from codecjar.spec import Array, ArraySpec, BytesLike, is_extension
 from codecjar.transport import blocks as blockwise
 from codecjar.transport.sharing import SharedArray, unshared
+from codecjar.validation.applicable import fitting
+from codecjar.validation.plan import Scope
+from codecjar.validation.validate import judge
 
 _VERSION = 1
 _FASTER, _SMALLER = Pipeline(Blosc("lz4", 9)), Pipeline([Shuffle(), Zstd(-1)])

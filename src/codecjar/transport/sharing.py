@@ -13,7 +13,7 @@ import numpy as np
 from codecjar._array_likes import as_array, has_own_pickling
 from codecjar.errors import ConfigError
 from codecjar.spec import Array
-from codecjar.transport import mapping
+from codecjar.transport import memory_mapping
 from codecjar.transport.segments import Address, Segment, opened
 
 
@@ -22,7 +22,7 @@ class _Memory:
 
     def __init__(self, address: Address, nbytes: int, segment: Segment | None = None) -> None:
         with opened(address, writable=False) as file:
-            self._bytes = mapping.mapped(file, nbytes, writable=False)
+            self._bytes = memory_mapping.mapped(file, nbytes, writable=False)
         self.address, self.nbytes, self.segment = address, nbytes, segment
         self.__array_interface__ = self._bytes.__array_interface__  # so that every view keeps this alive
         self.start: int = self.__array_interface__["data"][0]
@@ -150,7 +150,7 @@ def _copied_into(segment: Segment, values: Array) -> SharedArray:
     order = "F" if values.flags.fnc else "C"
     try:
         with opened(segment.address, writable=True) as file:
-            mapping.write(file, values.T if order == "F" else values)
+            memory_mapping.write(file, values.T if order == "F" else values)
         return _Memory(segment.address, values.nbytes, segment).array(
             values.shape, values.dtype, 0, None, order
         )

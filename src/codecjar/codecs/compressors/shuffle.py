@@ -11,10 +11,10 @@ import numpy as np
 from numcodecs import blosc
 
 from codecjar._zarr_compat import evolve_sees_filters
-from codecjar.codecs import params
-from codecjar.codecs.chunks import BYTE, Pieces, TooLarge
 from codecjar.codecs.roles import BytesBytesCodec
-from codecjar.codecs.traits import ZARR_PYTHON, Goal
+from codecjar.core import params
+from codecjar.core.buffers import BYTE, Pieces, TooLarge
+from codecjar.core.traits import ZARR_PYTHON, Goal
 from codecjar.errors import CodecWarning, ConfigError
 from codecjar.spec import ArraySpec, BytesLike
 

@@ -10,12 +10,11 @@ from typing import Any, Self
 import numpy as np
 from numcodecs import zstd
 
-from codecjar._libraries import library
-from codecjar.codecs import params
-from codecjar.codecs.chunks import BYTE, Pieces, TooLarge, as_list, joined
-from codecjar.codecs.hdf5_plugins import hdf5plugin_with
+from codecjar._libraries import hdf5plugin_with, library
 from codecjar.codecs.roles import BytesBytesCodec
-from codecjar.codecs.traits import ANY_ZARR, Goal
+from codecjar.core import params
+from codecjar.core.buffers import BYTE, Pieces, TooLarge, as_list, joined
+from codecjar.core.traits import ANY_ZARR, Goal
 from codecjar.errors import ConfigError
 from codecjar.spec import ArraySpec, BytesLike
 

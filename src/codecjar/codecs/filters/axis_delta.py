@@ -11,9 +11,9 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from codecjar._libraries import library
-from codecjar.codecs import params
 from codecjar.codecs.roles import ArrayArrayCodec
-from codecjar.codecs.traits import IMAGECODECS, IMAGECODECS_LIBRARY, Goal
+from codecjar.core import params
+from codecjar.core.traits import IMAGECODECS, IMAGECODECS_LIBRARY, Goal
 from codecjar.errors import ConfigError
 from codecjar.spec import Array, ArraySpec, little_endian, parse_shape
 

@@ -7,11 +7,11 @@ from typing import Any, Literal, NoReturn, Self
 import numpy as np
 from numpy.typing import DTypeLike
 
-from codecjar.codecs import conversions, params, scalars
-from codecjar.codecs.conversions import OutOfRange, holds_all
-from codecjar.codecs.filters.typed import stored_fill
+from codecjar.codecs.filters._typed_filter import stored_fill
 from codecjar.codecs.roles import ArrayArrayCodec
-from codecjar.codecs.values import differs, integer_range, is_mark, outside_range, raise_loss
+from codecjar.core import json_scalars, number_casts, params
+from codecjar.core.number_casts import OutOfRange, holds_all
+from codecjar.core.value_checks import differs, integer_range, is_mark, outside_range, raise_loss
 from codecjar.errors import ConfigError
 from codecjar.spec import Array, ArraySpec
 
@@ -53,7 +53,7 @@ class CastValue(
         params.dtype(self, "data_type", "iuf", "an integer or float dtype", optional=False)
         stored = np.dtype(self.data_type).newbyteorder("=")
         params.put(self, data_type=stored.name, _stored=stored)
-        params.choice(self, "rounding", conversions.ROUNDINGS)
+        params.choice(self, "rounding", number_casts.ROUNDINGS)
         params.choice(
             self, "out_of_range", (None, "clamp") if stored.kind == "f" else (None, "clamp", "wrap")
         )
@@ -63,7 +63,7 @@ class CastValue(
             params.refuse(self, "scalar_map", 'like {"encode": [["NaN", 0]], "decode": [[0, "NaN"]]}')
         codes = [pair[1] for pair in self._pairs("encode")] + [pair[0] for pair in self._pairs("decode")]
         for code in codes:
-            if scalars.held_by(stored, code) is None:
+            if json_scalars.held_by(stored, code) is None:
                 message = f"CastValue scalar_map has the code {code!r}, which {stored} cannot hold"
                 raise ConfigError(message, codec=self._title)
         if not all(isinstance(code, str) for code in codes):  # an error could turn a value into such a code
@@ -172,16 +172,16 @@ class CastValue(
         mapped = {pair: cells for pair in pairs if (cells := is_mark(values, pair[0])).any()}
         rounds = values.dtype.kind == "f" and dtype.kind != "f"
         if rounds:
-            values = conversions.whole(values, self.rounding)
+            values = number_casts.whole(values, self.rounding)
         elif mapped:
             values = values.copy()
         # Arithmetic on the bits is several times as fast as assigning through a mask.
         for cells in mapped.values():
             np.multiply(_bits(values), ~cells, out=_bits(values))
         if dtype.kind == "f":
-            result = conversions.to_floats(values, dtype, self.rounding, self.out_of_range)
+            result = number_casts.to_floats(values, dtype, self.rounding, self.out_of_range)
         else:
-            result = conversions.to_integers(values, dtype, self.out_of_range)
+            result = number_casts.to_integers(values, dtype, self.out_of_range)
         for (_, target), cells in mapped.items():
             np.add(_bits(result), cells * _bits(np.array([target]))[0], out=_bits(result))
         return result, mapped
@@ -199,9 +199,9 @@ def _canonical(scalar_map: Any) -> dict[str, _Pairs] | None:
         raise TypeError
     result = {}
     for direction, given in scalar_map.items():
-        pairs: dict[scalars.Scalar, scalars.Scalar] = {}
+        pairs: dict[json_scalars.Scalar, json_scalars.Scalar] = {}
         for key, value in given.items() if isinstance(given, Mapping) else given or ():
-            pairs.setdefault(scalars.spelt(key), scalars.spelt(value))
+            pairs.setdefault(json_scalars.spelt(key), json_scalars.spelt(value))
         if pairs:
             result[direction] = tuple(pairs.items())
     return result or None
@@ -218,8 +218,8 @@ def _typed_map(codec: CastValue, dtype: np.dtype[Any]) -> tuple[_Pairs, _Pairs]:
 def _typed_pairs(
     encoding: _Pairs, decoding: _Pairs, before: np.dtype[Any], after: np.dtype[Any]
 ) -> tuple[_Pairs, _Pairs]:
-    def held(dtype: np.dtype[Any], value: scalars.Scalar) -> Any:
-        if (scalar := scalars.held_by(dtype, value)) is None:
+    def held(dtype: np.dtype[Any], value: json_scalars.Scalar) -> Any:
+        if (scalar := json_scalars.held_by(dtype, value)) is None:
             message = f"CastValue scalar_map has {value!r}, which the data's {dtype} cannot hold: remove it"
             raise ConfigError(message, codec="CastValue")
         return scalar

@@ -6,9 +6,9 @@ from typing import Self
 import numpy as np
 from numpy.typing import DTypeLike
 
-from codecjar.codecs.filters.typed import TypedFilter
-from codecjar.codecs.traits import ZARR_PYTHON, Goal
-from codecjar.codecs.values import raise_loss
+from codecjar.codecs.filters._typed_filter import TypedFilter
+from codecjar.core.traits import ZARR_PYTHON, Goal
+from codecjar.core.value_checks import raise_loss
 from codecjar.errors import ConfigError
 from codecjar.spec import Array, ArraySpec
 

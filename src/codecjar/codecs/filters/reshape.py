@@ -4,9 +4,9 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from codecjar.codecs import params
 from codecjar.codecs.roles import ArrayArrayCodec
-from codecjar.codecs.traits import ZARRS
+from codecjar.core import params
+from codecjar.core.traits import ZARRS
 from codecjar.errors import ConfigError
 from codecjar.spec import Array, ArraySpec
 

@@ -7,14 +7,14 @@ from typing import Any, Self
 
 import numpy as np
 
-from codecjar.codecs import params, scalars
-from codecjar.codecs.base import Codec
+from codecjar.codecs.filters._typed_filter import stored_fill
 from codecjar.codecs.filters.cast_value import CastValue
-from codecjar.codecs.filters.scaling import FixedScaleOffset, scale_for
-from codecjar.codecs.filters.typed import stored_fill
+from codecjar.codecs.filters.fixed_scale_offset import FixedScaleOffset, scale_for
 from codecjar.codecs.roles import ArrayArrayCodec
-from codecjar.codecs.traits import Goal
-from codecjar.codecs.values import integer_range, raise_loss
+from codecjar.core import json_scalars, params
+from codecjar.core.codec import Codec
+from codecjar.core.traits import Goal
+from codecjar.core.value_checks import integer_range, raise_loss
 from codecjar.errors import ConfigError
 from codecjar.spec import Array, ArraySpec
 
@@ -52,7 +52,7 @@ class ScaleOffset(
     def normalise_stored_config(cls, config: dict[str, Any]) -> None:
         for name in config.keys() & {"offset", "scale"}:
             with suppress(ValueError):
-                config[name] = scalars.spelt(config[name])
+                config[name] = json_scalars.spelt(config[name])
 
     @classmethod
     def propose(cls, goal: Goal) -> Iterator[Sequence[Codec]]:
@@ -154,7 +154,7 @@ def _unscaled(codes: Array, offset: Any, scale: Any, out: Array | None = None) -
 @lru_cache(64)
 def _held(offset: float, scale: float, dtype: np.dtype[Any]) -> tuple[Any, Any, bool]:
     """Return both as scalars of `dtype`, and whether a finite code is sure to decode to a finite value."""
-    held = scalars.held_by(dtype, offset), scalars.held_by(dtype, scale)
+    held = json_scalars.held_by(dtype, offset), json_scalars.held_by(dtype, scale)
     if None in held or not held[1]:
         name, value = ("offset", offset) if held[0] is None else ("scale", scale)
         way_out = "widen the data first" if dtype.kind == "f" else "use an integer, or FixedScaleOffset"
@@ -195,15 +195,15 @@ def _packings(goal: Goal) -> Iterator[list[Codec]]:
     dtype = goal.spec.dtype.newbyteorder("=")
     if (scale := scale_for(goal, margin=1.01 * float(np.finfo(dtype).eps) * goal.largest)) is None:
         return
-    if (held := scalars.held_by(dtype, scale)) is None or not held:
+    if (held := json_scalars.held_by(dtype, scale)) is None or not held:
         return
-    specials, stand_ins = {"NaN", *map(scalars.spelt, goal.infinities)}, []
+    specials, stand_ins = {"NaN", *map(json_scalars.spelt, goal.infinities)}, []
     spare = [word for word in ("-Infinity", "Infinity") if word not in specials]
     for mark in goal.marks:
         with np.errstate(all="ignore"):
             code = mark * held
         if code / held == mark:
-            specials.add(scalars.spelt(code.item()))
+            specials.add(json_scalars.spelt(code.item()))
         elif spare:  # scaling would change it, so it passes as an infinity
             stand_ins.append((mark.item(), spare[0]))
             specials.add(spare.pop(0))

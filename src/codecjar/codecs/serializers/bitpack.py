@@ -6,11 +6,11 @@ from typing import Any, Literal
 
 import numpy as np
 
-from codecjar.codecs import params
-from codecjar.codecs.chunks import BYTE
 from codecjar.codecs.roles import ArrayBytesCodec
-from codecjar.codecs.traits import ZARRS
-from codecjar.codecs.values import raise_loss
+from codecjar.core import params
+from codecjar.core.buffers import BYTE
+from codecjar.core.traits import ZARRS
+from codecjar.core.value_checks import raise_loss
 from codecjar.errors import ConfigError
 from codecjar.spec import Array, ArraySpec, BytesLike
 

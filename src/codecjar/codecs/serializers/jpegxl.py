@@ -7,11 +7,11 @@ from typing import Any, Self
 
 import numpy as np
 
-from codecjar.codecs import params
-from codecjar.codecs.chunks import BYTE, conform
 from codecjar.codecs.roles import ArrayBytesCodec
-from codecjar.codecs.traits import IMAGECODECS, IMAGECODECS_LIBRARY, Goal
-from codecjar.codecs.values import differs, has_same_bits, raise_loss
+from codecjar.core import params
+from codecjar.core.buffers import BYTE, conform
+from codecjar.core.traits import IMAGECODECS, IMAGECODECS_LIBRARY, Goal
+from codecjar.core.value_checks import differs, has_same_bits, raise_loss
 from codecjar.errors import ConfigError, DataLossError
 from codecjar.spec import Array, ArraySpec, BytesLike
 

@@ -6,9 +6,9 @@ from typing import Any, Literal, Self
 import numpy as np
 
 from codecjar._libraries import library
-from codecjar.codecs import params
 from codecjar.codecs.roles import ArrayBytesCodec
-from codecjar.codecs.traits import Goal
+from codecjar.core import params
+from codecjar.core.traits import Goal
 from codecjar.errors import ConfigError
 from codecjar.spec import Array, ArraySpec, BytesLike
 

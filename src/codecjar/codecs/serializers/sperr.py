@@ -7,14 +7,14 @@ from typing import Any, Self
 
 import numpy as np
 
-from codecjar.codecs import params
-from codecjar.codecs.base import Codec
-from codecjar.codecs.chunks import BYTE
 from codecjar.codecs.filters.cast_value import CastValue
 from codecjar.codecs.roles import ArrayBytesCodec
-from codecjar.codecs.serializers import sperr_stream as streams
-from codecjar.codecs.traits import IMAGECODECS, IMAGECODECS_LIBRARY, Goal
-from codecjar.codecs.values import distance, is_mark, raise_loss, special_fill
+from codecjar.codecs.serializers import _sperr_stream as streams
+from codecjar.core import params
+from codecjar.core.buffers import BYTE
+from codecjar.core.codec import Codec
+from codecjar.core.traits import IMAGECODECS, IMAGECODECS_LIBRARY, Goal
+from codecjar.core.value_checks import distance, is_mark, raise_loss, special_fill
 from codecjar.errors import ConfigError
 from codecjar.spec import Array, ArraySpec, BytesLike
 

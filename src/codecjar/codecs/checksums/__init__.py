@@ -1,0 +1,1 @@
+"""Codecs that add a few bytes which reveal damage to a chunk."""

@@ -1,0 +1,25 @@
+"""`Adler32`: zlib's quicker and weaker checksum."""
+
+from codecjar._libraries import library
+from codecjar.codecs.checksums._checksum import _Placed
+from codecjar.codecs.compressors._deflate import DEFLATE
+from codecjar.core.traits import ZARR_PYTHON
+from codecjar.spec import BytesLike
+
+
+class Adler32(
+    _Placed,
+    codec_name="adler32",
+    stored_as="numcodecs.adler32",
+    format_2_id="adler32",
+    readers=ZARR_PYTHON,
+    needs=DEFLATE,
+):
+    """Adler-32, which is weaker than a CRC on short chunks. Stored as `numcodecs.adler32`.
+
+    Attributes:
+        location: `"start"` (the default) or `"end"`.
+    """
+
+    def _checksum(self, data: BytesLike) -> int:
+        return int(library(DEFLATE).adler32(data))

@@ -1,0 +1,25 @@
+"""`CRC32`: the checksum of zlib and gzip."""
+
+from codecjar._libraries import library
+from codecjar.codecs.checksums._checksum import _Placed
+from codecjar.codecs.compressors._deflate import DEFLATE
+from codecjar.core.traits import ZARR_PYTHON
+from codecjar.spec import BytesLike
+
+
+class CRC32(
+    _Placed,
+    codec_name="crc32",
+    stored_as="numcodecs.crc32",
+    format_2_id="crc32",
+    readers=ZARR_PYTHON,
+    needs=DEFLATE,
+):
+    """The CRC-32 of zlib and PNG. Stored as `numcodecs.crc32`.
+
+    Attributes:
+        location: `"start"` (the default) or `"end"`.
+    """
+
+    def _checksum(self, data: BytesLike) -> int:
+        return int(library(DEFLATE).crc32(data))

@@ -1,0 +1,26 @@
+"""What Blosc and LZ4 share: a 32-bit size in the header, which their native code trusts."""
+
+from typing import Any, ClassVar
+
+import numpy as np
+
+from codecjar.codecs.roles import BytesBytesCodec
+from codecjar.core.buffers import BYTE
+from codecjar.errors import ConfigError
+from codecjar.spec import BytesLike
+
+
+class _Block(BytesBytesCodec):
+    _largest: ClassVar[int]
+
+    def check_size(self, nbytes: int) -> None:
+        if nbytes > self._largest:
+            raise ConfigError(
+                f"{self._title} cannot take a chunk of {nbytes} bytes, as its limit is {self._largest} "
+                "(about 2 GiB): use smaller chunks, or Zstd",
+                codec=self._title,
+            )
+
+
+def _target(size: int, out: BytesLike | None) -> Any:
+    return np.frombuffer(out, BYTE) if out is not None and len(out) == size else np.empty(size, BYTE)

@@ -1,0 +1,63 @@
+"""`BZ2`: the compressor of bzip2."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, Self
+
+from codecjar._libraries import hdf5plugin_with, library
+from codecjar.codecs.compressors._streams import _decode_streams
+from codecjar.codecs.roles import BytesBytesCodec
+from codecjar.core import params
+from codecjar.core.traits import ZARR_PYTHON, Goal
+from codecjar.spec import ArraySpec, BytesLike
+
+
+class BZ2(
+    BytesBytesCodec,
+    codec_name="bz2",
+    stored_as="numcodecs.bz2",
+    format_2_id="bz2",
+    is_slow=True,
+    readers=ZARR_PYTHON,
+    needs="bz2",
+    encoding_only=("level",),
+    finds_damage=True,
+    hdf5_argument="compression",
+):
+    """bzip2, which carries a CRC-32. Stored as `numcodecs.bz2`.
+
+    Attributes:
+        level: From 1 to 9.
+    """
+
+    level: int = 1
+
+    def __post_init__(self) -> None:
+        params.integer(self, "level", 1, 9)
+
+    @classmethod
+    def normalise_stored_config(cls, config: dict[str, Any]) -> None:
+        params.clamp(config, "level", 1, 9)
+
+    @classmethod
+    def propose(cls, goal: Goal) -> Iterator[Self]:
+        if not goal.before:
+            yield cls(9)
+
+    def working_memory(self, spec: ArraySpec, *, encoding: bool) -> int:
+        return (self.level << 20) + spec.nbytes
+
+    def hdf5_options(self, spec: ArraySpec) -> dict[str, Any]:
+        return dict(hdf5plugin_with("bzip2").BZip2(blocksize=self.level))
+
+    @classmethod
+    def from_netcdf(cls, name: str, level: int, encoding: Mapping[str, Any]) -> Self | None:
+        return cls(level) if name == "bzip2" else None
+
+    def encode_chunk(self, data: BytesLike, spec: ArraySpec) -> BytesLike:
+        result: BytesLike = library("bz2").compress(data, self.level)
+        return result
+
+    def decode_chunk(
+        self, data: BytesLike, spec: ArraySpec, *, limit: int, out: BytesLike | None = None
+    ) -> BytesLike:
+        return _decode_streams(data, library("bz2").BZ2Decompressor, b"BZh", limit)

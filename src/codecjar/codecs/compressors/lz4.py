@@ -1,0 +1,66 @@
+"""`LZ4`: a very fast compressor."""
+
+from collections.abc import Mapping
+from typing import Any, Self
+
+from numcodecs import lz4
+
+from codecjar._libraries import hdf5plugin_with
+from codecjar.codecs.compressors._sized_block import _Block, _target
+from codecjar.core import params
+from codecjar.core.buffers import TooLarge
+from codecjar.core.traits import ZARR_PYTHON
+from codecjar.spec import ArraySpec, BytesLike
+
+
+class LZ4(
+    _Block,
+    codec_name="lz4",
+    stored_as="numcodecs.lz4",
+    format_2_id="lz4",
+    readers=ZARR_PYTHON,
+    encoding_only=("acceleration",),
+    hdf5_argument="compression",
+):
+    """One LZ4 block after its size. Stored as `numcodecs.lz4`.
+
+    Attributes:
+        acceleration: 1 or more. Higher is faster and compresses less.
+    """
+
+    acceleration: int = 1
+
+    _largest = 0x7E000000
+
+    def __post_init__(self) -> None:
+        params.integer(self, "acceleration", 1, 2**31 - 1)
+
+    @classmethod
+    def normalise_stored_config(cls, config: dict[str, Any]) -> None:
+        params.clamp(config, "acceleration", 1, 2**31 - 1)
+
+    def hdf5_options(self, spec: ArraySpec) -> dict[str, Any]:
+        return dict(hdf5plugin_with("lz4").LZ4())
+
+    @classmethod
+    def from_netcdf(cls, name: str, level: int, encoding: Mapping[str, Any]) -> Self | None:
+        return cls() if name == "lzf" else None  # h5py's fast compressor, which zarr lacks
+
+    def encode_chunk(self, data: BytesLike, spec: ArraySpec) -> BytesLike:
+        self.check_size(len(data))
+        result: BytesLike = lz4.compress(data, self.acceleration)
+        return result
+
+    def decode_chunk(
+        self, data: BytesLike, spec: ArraySpec, *, limit: int, out: BytesLike | None = None
+    ) -> BytesLike:
+        size = int.from_bytes(data[:4], "little")
+        if size == 0 and data == bytes(5):
+            return b""
+        if not 0 < size <= 255 * (len(data) - 4):  # the best that the format can do
+            raise ValueError(f"{len(data)} bytes cannot hold the {size} that its header claims")
+        if size > limit:
+            raise TooLarge
+        target = _target(size, out)
+        lz4.decompress(data, target)
+        return out if out is not None and len(out) == size else target.data

@@ -1,0 +1,77 @@
+"""Arrays without a container: NumPy's, dask's and their like."""
+
+from typing import Any
+
+import numpy as np
+
+from codecjar._array_likes import as_array, has_masked_elements
+from codecjar.core.missing_values import FILL_VALUE, unused_value
+from codecjar.errors import ConfigError, DataLossError
+from codecjar.sources.dask_arrays import region_reader
+from codecjar.sources.variables import Contents, Region, Storage, Variable
+from codecjar.spec import Array
+
+
+def of_array(array: Any) -> Contents:
+    if not (hasattr(array, "shape") and isinstance(getattr(array, "dtype", None), np.dtype)) or np.isscalar(
+        array
+    ):
+        array = as_array(array, "codecjar")
+    if any(length != length for length in array.shape):
+        raise ConfigError("this dask array's shape is unknown: call its compute_chunk_sizes() first")
+    if np.ma.isMaskedArray(array) and not has_masked_elements(array):
+        array = array.data
+    is_masked = np.ma.isMaskedArray(getattr(array, "_meta", array))
+    mark = _mark_for(array) if is_masked else None
+
+    read_masked = region_reader(array)
+
+    def read(region: Region) -> Array:
+        values = read_masked(region)
+        if not is_masked:
+            return _without_undeclared_mask(values)
+        if np.ma.filled(values == mark, False).any():
+            raise ConfigError(f"this masked array holds its fill_value, {mark!s}, as data too: set another")
+        filled: Array = np.ma.filled(values, mark)
+        return filled
+
+    storage = Storage("NumPy", nbytes=array.size * array.dtype.itemsize, has_attributes=is_masked)
+    attributes = {} if mark is None else {FILL_VALUE: mark}
+    chunks = getattr(array, "chunksize", None)
+    return Contents(
+        {"": Variable(tuple(array.shape), stored_dtype(array), read, storage, chunks, attributes)}
+    )
+
+
+def _without_undeclared_mask(values: Array) -> Array:
+    """A dask array may turn out to have masked blocks, when it is too late to declare a missing value."""
+    if not isinstance(values, np.ma.MaskedArray) or not has_masked_elements(values):
+        return np.asarray(values)
+    if values.dtype.kind not in "fc":
+        raise DataLossError(
+            "this array has masked blocks but doesn't say so: wrap it in dask.array.ma.masked_array"
+        )
+    filled: Array = values.filled(np.nan)
+    return filled
+
+
+def _mark_for(array: Any) -> Any:
+    if array.dtype.kind not in "iuf":
+        raise ConfigError(f"zarr has no mask for {array.dtype}: pass array.filled(value)")
+    with np.errstate(all="ignore"):  # NumPy's default, 999999, wraps around in a narrow dtype
+        default = np.array(np.ma.default_fill_value(array.dtype)).astype(array.dtype)[()]
+        fill_value = np.array(getattr(array, "_meta", array).fill_value).astype(array.dtype)[()]
+    if fill_value != default or not np.ma.isMaskedArray(array):  # the user chose it, or the data is lazy
+        return fill_value
+    unused = unused_value(array.compressed(), [array.fill_value])
+    return fill_value if unused is None else unused
+
+
+def stored_dtype(array: Any) -> np.dtype[Any]:
+    """Objects are taken for text, unless the first is bytes."""
+    dtype: np.dtype[Any] = array.dtype
+    if dtype.kind != "O" or (
+        array.size and isinstance(np.asarray(array[(slice(1),) * array.ndim]).item(), bytes)
+    ):
+        return dtype
+    return np.dtype("T")

@@ -1,0 +1,1 @@
+"""Compares two arrays or datasets, in their values and their metadata."""

@@ -1,0 +1,258 @@
+"""`convert`: copy an array or a dataset, perhaps into another format, other codecs or other chunks."""
+
+import hashlib
+import math
+import warnings
+from collections.abc import Mapping
+from contextlib import nullcontext
+from dataclasses import replace
+from typing import Any
+
+from codecjar.core.missing_values import MissingValues
+from codecjar.errors import CodecWarning, ConfigError
+from codecjar.interop.zarr_kwargs import check_format
+from codecjar.sources.variables import Note
+from codecjar.stores.location import Place
+from codecjar.tools.convert.chunking import Lengths, lengths_by_path, merged_chunks
+from codecjar.tools.convert.plan import Approach, Demands, run_stages, stages_of
+from codecjar.tools.convert.target import Claim, copy_extras, icechunk_session
+from codecjar.tools.convert.target_metadata import Changes, plan
+from codecjar.tools.convert.temp_store import cleared_afterwards, temporary_place
+from codecjar.tools.convert.writer import Done
+from codecjar.tools.dataset import ome
+from codecjar.tools.dataset.array import StoredArray
+from codecjar.tools.dataset.cf import must_stay_exact
+from codecjar.tools.dataset.hierarchy import Node, readable_nodes, walk
+from codecjar.tools.dataset.listing import stored_bytes
+from codecjar.tools.dataset.per_array import Setting, bounds_by_path, by_path
+from codecjar.tools.dataset.subset import Patterns, Subset, opened_subset
+from codecjar.tools.executors import Runner
+from codecjar.tools.formatting import describe, readers_of
+from codecjar.tools.memory_budget import Budget
+from codecjar.tools.results import ArrayChange, Progress, Report
+from codecjar.tools.suggest.api import Chooser
+
+
+def convert(
+    source: Any,
+    target: Any,
+    *,
+    include: Patterns = None,
+    exclude: Patterns = None,
+    codecs: Any = None,
+    zarr_format: int | None = None,
+    chunks: Any = None,
+    shards: Any = None,
+    max_error: float | Mapping[str, float] | None = None,
+    relative_error: float | Mapping[str, float] | None = None,
+    readers: str | None = None,
+    prefer: str | None = None,
+    progress: Progress | None = None,
+    max_memory: int | str | None = None,
+    temp_store: Any = None,
+    executor: Any = None,
+    storage_options: Mapping[str, Any] | None = None,
+    dry_run: bool = False,
+) -> Report:
+    """Copy an array or a whole group, keeping whatever isn't given anew. The source is only read.
+
+    It reads each chunk once, and reads back what it wrote. Chunks whose bytes need no change are copied as
+    they are. The metadata is written last, so an unfinished target doesn't open: run the same call again.
+
+    Args:
+        source: Anything that `info` takes.
+        target: A path, a URL or a store, with nothing in it.
+        include: Paths or glob patterns of the arrays and groups to take. Each brings its coordinates.
+        exclude: Paths or glob patterns of those to leave out.
+        codecs: The new codecs, or a mapping to them from paths or glob patterns, such as `suggest_all` gives.
+            For an array that isn't named by its path, a filter or serializer is skipped if it refuses the
+            array, and a lossy one for coordinates, bounds and whatever else describes the grid.
+        zarr_format: 2 or 3.
+        chunks: One length for every axis, or a shape, for the arrays with that many dimensions. Or a mapping,
+            with lengths by dimension and shapes by path or pattern. -1 is a whole axis. By default they
+            are kept, except that chunks under 16 KiB of a source that isn't zarr are merged to about 1 MiB.
+        shards: The same, or `"auto"`, or `False` for none.
+        max_error: With this or one of the next three, the codecs that aren't given are chosen as by
+            `suggest_all`, for the new chunks. No array may change by more, whatever its codecs.
+        relative_error: As for `suggest_all`.
+        readers: Likewise.
+        prefer: Likewise.
+        progress: Called now and then with an array's path, its keys done, and their total.
+        max_memory: BytesLike, or text such as `"2GB"`: for this process, or for each task of an executor. By
+            default 1 GiB, or more if a chunk needs it.
+        temp_store: Where values wait if one pass cannot rechunk them. A local temporary folder by default.
+        executor: A `concurrent.futures.Executor`, a dask `Client` or a lithops `FunctionExecutor`.
+        storage_options: For URLs, as in zarr. To give each protocol its own, nest them: `{"s3": {...}}`.
+        dry_run: Write nothing, and only report the `stages` and the codecs.
+
+    Raises:
+        ConfigError: The target holds other data or overlaps the source, zarr cannot hold one of the arrays,
+            the changes are impossible or need more memory, or workers cannot reach a store. Nothing has been
+            written.
+        CorruptDataError: A chunk that had to be decoded is damaged.
+        DataLossError: A value would not come back from the new codecs.
+    """
+    if zarr_format is not None:
+        check_format(zarr_format)
+    budget, runner, subset = Budget.parse(max_memory), Runner(executor), Subset.parse(include, exclude)
+    with opened_subset(source, subset, storage_options) as (old, all_nodes, taken, notes):
+        new = Place(target, writable=True, storage_options=storage_options)
+        orphans = [node for node in taken if node.is_orphan]
+        nodes = readable_nodes(node for node in taken if not node.is_orphan)
+        if any(old.overlaps(new, node.path) for node in all_nodes):  # a node may be a link to somewhere else
+            raise ConfigError(f"the target {new} overlaps the source: choose one outside it")
+        zarr_format = _format_for(new, zarr_format, nodes[0], runner)
+        nodes = ome.translated(nodes, zarr_format)
+        arrays = {node.path: StoredArray(old, node) for node in nodes if node.is_array}
+        changes = Changes(
+            zarr_format,
+            by_path("codecs", codecs, [node.path for node in all_nodes if node.is_array]),
+            *_new_grids(arrays, chunks, shards, budget),
+            may_consolidate=icechunk_session(new) is None,
+            needs_default_keys=icechunk_session(new) is not None,
+        )
+        runner.check_reach(old)
+        exact, bounds = must_stay_exact(all_nodes), {}
+        if any(wish is not None for wish in (max_error, relative_error, readers, prefer)):
+            chooser = Chooser(all_nodes, max_error, relative_error, readers, prefer or "size")
+            bounds = bounds_by_path("max_error", max_error, all_nodes, cautious=False)
+            changes = _with_choices(old, nodes, arrays, changes, chooser, budget, progress)
+        memory, changed_form = plan(old, nodes, arrays, changes, exact)
+        targets = _planned_arrays(memory, arrays)
+        claim = Claim(old, new, memory, targets)
+        name = hashlib.sha256(f"{claim.job} {new.name}".encode()).hexdigest()[:16] if new.name else None
+        temporary = temporary_place(temp_store, name, storage_options)
+        if temporary.overlaps(new, "") or old.overlaps(temporary, ""):
+            raise ConfigError("temp_store overlaps the source or the target: choose one outside both")
+        copies = {}
+        for path, planned in targets.items():
+            setting = changes.codecs.get(path)
+            is_exact = path in exact and setting is not None and not setting.is_named
+            demands = Demands(setting is None, is_exact, bounds.get(path, math.inf))
+            copies[path] = Approach(arrays[path], planned, new, temporary, budget, demands)
+        results = {path: Done() for path in copies}
+        if not dry_run:
+            is_staged = any(len(copy.route.blocks) > 1 for copy in copies.values())
+            with cleared_afterwards(temporary) if is_staged else nullcontext():
+                if is_staged:
+                    runner.check_writing(temporary, "temp_store")
+                results = _run(claim, new, copies, runner, progress)
+        is_writing = not dry_run and claim.mode != "compare"
+        known = [node for node in all_nodes if not (node.is_orphan or node.is_index)]
+        files = copy_extras(old, new, known, arrays, budget.total // 4, subset.covers, write=is_writing)
+        if not dry_run:
+            claim.finish()
+        notes += [
+            Note("", f"{node.path} seems to hold chunks without metadata, and is copied as plain files")
+            for node in orphans
+        ]
+        report = _report(copies, results, changes, [*notes, *changed_form])
+    for warning in report.warnings:
+        warnings.warn(warning, CodecWarning, stacklevel=2)
+    return replace(report, copied_files=files[0], skipped_files=files[1])
+
+
+def _new_grids(
+    arrays: dict[str, StoredArray], chunks: Any, shards: Any, budget: Budget
+) -> tuple[dict[str, Lengths], dict[str, Any]]:
+    """Return the chunks and the shards of each array that gets new ones."""
+    new_chunks = lengths_by_path("chunks", chunks, arrays)
+    new_shards = lengths_by_path("shards", shards, arrays)
+    for path, array in arrays.items():
+        # Merged chunks might not tile the shards that were asked for, and in shards tiny ones are no files.
+        is_free = path not in new_chunks and not isinstance(new_shards.get(path), tuple)
+        if is_free and (merged := merged_chunks(array, budget)) is not None:
+            new_chunks[path] = merged
+    return new_chunks, new_shards
+
+
+def _format_for(new: Place, given: int | None, root: Node, runner: Runner) -> int:
+    if icechunk_session(new) is None:
+        return given or int(root.document["zarr_format"])
+    if given == 2:
+        raise ConfigError("Icechunk holds format 3 only: leave out zarr_format")
+    if not runner.is_in_process:
+        raise ConfigError(
+            "workers cannot write to an Icechunk session, as their changes would be lost: use no executor, "
+            "or a ThreadPoolExecutor"
+        )
+    return 3
+
+
+def _planned_arrays(memory: dict[str, Any], sources: dict[str, StoredArray]) -> dict[str, StoredArray]:
+    """No attribute declares netCDF's default fill value, so each array takes that over from its source."""
+    planned, arrays = Place(memory, writable=False), {}
+    for node in walk(planned):
+        if node.is_array:
+            implied = MissingValues(default_fill=sources[node.path].missing_values.default_fill)
+            arrays[node.path] = StoredArray(planned, node, writing=True, also_missing=implied)
+    return arrays
+
+
+def _with_choices(
+    old: Place,
+    nodes: list[Node],
+    arrays: dict[str, StoredArray],
+    changes: Changes,
+    chooser: Chooser,
+    budget: Budget,
+    progress: Progress | None,
+) -> Changes:
+    """Choose the codecs that aren't given, for the target's own chunks, fill values and marks."""
+    bare = replace(changes, codecs=dict.fromkeys(arrays, Setting([], True, True)), may_consolidate=False)
+    models = _planned_arrays(plan(old, nodes, arrays, bare, set())[0], arrays)
+    pairs = [(arrays[path], model) for path, model in models.items() if path not in changes.codecs]
+    chosen = chooser.choose_all(pairs, changes.zarr_format, progress, budget)
+    return replace(
+        changes, codecs=changes.codecs | {path: Setting(entry, True, True) for path, entry in chosen.items()}
+    )
+
+
+def _run(
+    claim: Claim, new: Place, copies: dict[str, Approach], runner: Runner, progress: Progress | None
+) -> dict[str, Done]:
+    if claim.mode != "compare":
+        runner.check_writing(new, "the target")
+    claim.begin()
+    try:
+        return {path: run_stages(copy, claim.mode, runner, progress) for path, copy in copies.items()}
+    except BaseException as error:
+        claim.give_up(error)
+        raise
+
+
+def _report(
+    copies: dict[str, Approach], results: dict[str, Done], changes: Changes, notes: list[Note]
+) -> Report:
+    unasked = [
+        f"{path or 'the array'} changed by up to {done.change:.4g}, as its lossy codecs have compressed it a "
+        "second time: keep its chunks, or give it lossless codecs"
+        for path, done in results.items()
+        if done.change and path not in changes.codecs
+    ]
+    planned = {path: copy.planned for path, copy in copies.items()}
+    stored = sum(done.stored for done in results.values())
+    return Report(
+        arrays=len(copies),
+        chunks=stored,
+        missing=sum(array.count for array in planned.values()) - stored,
+        unprotected=tuple(
+            path
+            for path, array in planned.items()
+            if array.count and not array.layout().key_chain.plan.finds_damage
+        ),
+        copied=sum(done.written for path, done in results.items() if copies[path].kind != "encode"),
+        resumed=sum(done.stored - done.written for done in results.values()),
+        changes={
+            path: ArrayChange(
+                stored_bytes(copies[path].source),
+                results[path].nbytes,
+                results[path].change,
+                describe(array.codecs),
+                readers_of(array.codecs, changes.zarr_format),
+                stages_of(copies[path]),
+            )
+            for path, array in planned.items()
+        },
+        warnings=(*map(str, notes), *unasked),
+    )

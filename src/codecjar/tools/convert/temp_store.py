@@ -1,0 +1,163 @@
+"""The store between two stages of a rechunking.
+
+Each block is one object: its pieces, one for each block of the next stage that it meets, in C order, and then
+where each of them ends. A piece that holds only the fill value is empty.
+"""
+
+import os
+import shutil
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import zarr.codecs
+
+from codecjar._backports import batched
+from codecjar._threads import in_parallel
+from codecjar.codecs.checksums.crc32c import CRC32C
+from codecjar.codecs.compressors.zstd import Zstd
+from codecjar.engine.grid import cells_touched
+from codecjar.errors import ConfigError, in_chunk
+from codecjar.handles.read_many import read_many
+from codecjar.pipeline.empty_chunks import Fill
+from codecjar.pipeline.pipeline import Pipeline
+from codecjar.spec import Array, ArraySpec, BytesLike, Shape
+from codecjar.stores.location import Place
+from codecjar.stores.store_io import Stream
+from codecjar.tools.memory_budget import empty_block
+
+_OFFSET = np.dtype("<u8")
+_FETCHED_BYTES, _FETCHED_PIECES = 16 << 20, 32
+
+
+def region_of(block: Sequence[int], edges: Sequence[int], shape: Sequence[int]) -> list[range]:
+    return [
+        range(at * edge, min((at + 1) * edge, n)) for at, edge, n in zip(block, edges, shape, strict=True)
+    ]
+
+
+def within(region: Sequence[range], outer: Sequence[range]) -> tuple[Any, ...]:
+    """Return the index, in the values of `outer`, of the part that it shares with `region`."""
+    axes = zip(region, outer, strict=True)
+    return (*(slice(max(a.start - b.start, 0), min(a.stop, b.stop) - b.start) for a, b in axes), ...)
+
+
+def read_regions(array: Any, regions: Sequence[Sequence[range]]) -> list[Array]:
+    """Read parts of a zarr array, into memory that goes back to the system when it is freed."""
+    selections = (tuple(slice(axis.start, axis.stop) for axis in region) for region in regions)
+    return read_many(
+        array, selections, out=[empty_block(list(map(len, region)), array.dtype) for region in regions]
+    )
+
+
+@dataclass(frozen=True)
+class Intermediate:
+    """What one stage leaves for the next.
+
+    Attributes:
+        place: Where.
+        number: The stage that writes it.
+        shape: The array's shape.
+        written: The shape of that stage's blocks.
+        read: The shape of the next stage's.
+    """
+
+    place: Place
+    number: int
+    shape: Shape
+    written: Shape
+    read: Shape
+
+    def _key(self, block: Shape) -> str:
+        return f"{self.number}/{'.'.join(map(str, block))}"
+
+    def _pipeline(self, dtype: np.dtype[Any]) -> Pipeline:
+        """A local disk is faster than any compressor."""
+        codecs = [zarr.codecs.VLenBytesCodec()] * (dtype.kind == "O")
+        return Pipeline([*codecs, *[Zstd(1)] * self.place.is_remote, CRC32C()])
+
+    def put(self, block: Shape, values: Array, fill: Fill) -> None:
+        region, pipeline = region_of(block, self.written, self.shape), self._pipeline(values.dtype)
+
+        def parts() -> Iterator[BytesLike]:
+            ends = [0]
+            for following in cells_touched(region, self.read):
+                piece = values[within(region_of(following, self.read, self.shape), region)]
+                yield (data := b"" if fill.covers(piece) else pipeline.encode(piece))
+                ends.append(ends[-1] + len(data))
+            yield np.array(ends, _OFFSET).tobytes()
+
+        self.place.put({self._key(block): Stream(parts)})
+
+    def get(self, block: Shape, stored: Iterable[Shape] | None, fill: Fill) -> Array:
+        """Put a block of the next stage together, from those `stored` or else from all that it meets."""
+        region, dtype = region_of(block, self.read, self.shape), fill.value.dtype
+        values, pipeline = empty_block(list(map(len, region)), dtype), self._pipeline(dtype)
+        if stored is not None:
+            values[...] = fill.value
+
+        def place_some(sources: list[Shape]) -> None:
+            for source, data in zip(sources, self._fetch(block, sources), strict=True):
+                part = values[within(region_of(source, self.written, self.shape), region)]
+                with in_chunk(f"{self.place}/{self._key(source)}"):
+                    part[...] = (
+                        pipeline.decode(data, ArraySpec(part.shape, dtype)) if len(data) else fill.value
+                    )
+
+        sources = list(cells_touched(region, self.written) if stored is None else stored)
+        each = values.nbytes // max(len(sources), 1) + 1
+        count = max(1, min(_FETCHED_PIECES, min(_FETCHED_BYTES, values.nbytes // 8) // each))
+        in_parallel(place_some, batched(sources, count if self.place.is_remote else 1))
+        return values
+
+    def _fetch(self, block: Shape, sources: list[Shape]) -> list[BytesLike]:
+        def wanted(source: Shape) -> tuple[str, int, Any]:
+            axes = list(zip(region_of(source, self.written, self.shape), self.read, block, strict=True))
+            counts = [-(-axis.stop // edge) - axis.start // edge for axis, edge, _ in axes]
+            number = int(np.ravel_multi_index([at - axis.start // edge for axis, edge, at in axes], counts))
+
+            def locate(index: BytesLike) -> list[tuple[int, int]]:
+                start, stop = np.frombuffer(index, _OFFSET)[number : number + 2].tolist()
+                return [(start, stop)] * (stop > start)
+
+            return self._key(source), (int(np.prod(counts)) + 1) * _OFFSET.itemsize, locate
+
+        found = self.place.read_by_index(list(map(wanted, sources)))
+        if None in found:  # taking it for empty would lose its values
+            raise FileNotFoundError(f"a block has gone from {self.place}: run the conversion again")
+        return [pieces[0] if pieces else b"" for pieces in found]
+
+
+def temporary_place(given: Any, job: str | None, storage_options: Mapping[str, Any] | None) -> Place:
+    """Return a job's own part of `temp_store`. Its name recurs, so a rerun clears up after a kill."""
+    name = f"codecjar-{job or os.urandom(8).hex()}"
+    if given is None:
+        return Place(os.path.join(tempfile.gettempdir(), name), writable=True)
+    place = Place(given, writable=True, storage_options=storage_options)
+    if place.store.read_only or not place.store.supports_deletes:
+        raise ConfigError(f"temp_store must be able to write and delete, and {place} cannot")
+    return Place(place.store_path / name, writable=True)
+
+
+@contextmanager
+def cleared_afterwards(place: Place) -> Iterator[None]:
+    if (folder := place.folder()) is None:
+        try:
+            yield
+        finally:
+            place.clear()
+        return
+    new_parents = [parent for parent in folder.parents if not parent.exists()]
+    folder.mkdir(0o700, parents=True, exist_ok=True)
+    if folder.is_symlink() or (hasattr(os, "getuid") and folder.stat().st_uid != os.getuid()):
+        raise ConfigError(f"{folder} is someone else's: give another temp_store")
+    try:
+        yield
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+        for parent in new_parents:
+            with suppress(OSError):  # another job may be using it
+                parent.rmdir()

@@ -1,0 +1,1 @@
+"""Lets zarr's own pipeline find and run our codecs."""

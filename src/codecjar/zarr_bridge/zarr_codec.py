@@ -1,0 +1,204 @@
+"""Our codecs under zarr's own pipeline, which shows a codec its spec and nothing of the other codecs.
+
+So each codec of ours leaves its `Flow` on the spec for the next one, and asks the judge about itself alone.
+"""
+
+import asyncio
+from dataclasses import replace
+from typing import Any, Self
+
+import numpy as np
+import zarr.abc.codec
+
+from codecjar import _zarr_compat as compat
+from codecjar._zarr_compat import Buffer, NDBuffer, ZarrSpec
+from codecjar.core import buffers
+from codecjar.core.codec import Codec
+from codecjar.errors import DataLossError
+from codecjar.spec import Array, ArraySpec, little_endian
+from codecjar.validation.guards import guarded
+from codecjar.validation.plan import NEW_DATA, Flow, Plan, Scope, Stage, encoded_fill
+from codecjar.validation.validate import judge, judge_one
+from codecjar.zarr_bridge.numcodecs_adapter import StandIn
+from codecjar.zarr_bridge.registration import Travelling, lacks_numcodec, needs_our_class
+
+_MOST_PLANS = 16
+
+
+class ZarrCodec(Codec):
+    """zarr's methods, derived from a codec's blocking pair and from what it declares."""
+
+    is_fixed_size = False
+
+    def __init_subclass__(cls, **keywords: Any) -> None:
+        super().__init_subclass__(**keywords)
+        if keywords.get("overhead") is not None or keywords.get("output") is not None:
+            cls.is_fixed_size = True
+
+    def to_dict(self) -> dict[str, Any]:
+        metadata = super().to_dict()
+        return Travelling(metadata) if needs_our_class(type(self), metadata["name"]) else metadata
+
+    def _build_numcodec(self, config: dict[str, Any]) -> Any:
+        return StandIn(config) if lacks_numcodec(type(self)) else super()._build_numcodec(config)
+
+    def evolve_from_array_spec(self, array_spec: ZarrSpec) -> Self:
+        source = self._source(array_spec)
+        codec = self.resolve(source.stream or source.spec).for_format(3)
+        if self._validation is not None and self._validation.covers(source.array):
+            codec = codec._with_validation(self._validation)
+        else:
+            codec = codec._with_validation(None)
+            # Older zarr gives every codec the unfiltered dtype, so its true input may be another.
+            sure = compat.evolve_sees_filters() or _declares_dtype(codec, source.spec)
+            scope = Scope.FORMAT_3 | Scope.ZARRS_BYTE_ORDER
+            judge_one(codec, source).require(scope | NEW_DATA if sure else scope)
+        if source.stream is not None:
+            # Only `validate` learns the chunk's shape, and zarr also calls it with the unfiltered dtype.
+            # Note what reaches this codec, so that it can tell the calls apart.
+            codec = codec._equal_codec_with(_reached_by=source)
+        return codec
+
+    def validate(self, *, shape: tuple[int, ...], dtype: Any, chunk_grid: Any) -> None:
+        chunk_shape, native = compat.regular_chunk_shape(chunk_grid), little_endian(dtype.to_native_dtype())
+        if not isinstance(self, zarr.abc.codec.BytesBytesCodec) or chunk_shape is None or self._validation:
+            return
+        # A shard keeps its codecs as they were given if evolving left them equal, and so without the note.
+        array = ArraySpec(shape, native)
+        source = vars(self).get("_reached_by") or Flow(array, array, stream=array)
+        if source.stream is None or source.stream.dtype.hasobject:
+            return
+        if (source.spec.shape, source.spec.dtype) == (shape, native) and len(shape) == len(chunk_shape):
+            added = source.stream.nbytes - source.spec.nbytes
+            self.check_size(ArraySpec(chunk_shape, native).nbytes + added)  # type: ignore[attr-defined]
+
+    def resolve_metadata(self, chunk_spec: ZarrSpec) -> ZarrSpec:
+        stage = self._plan(chunk_spec).stages[0]
+        if self._traits.passes_fill:
+            fill = encoded_fill(stage.codec, stage.source.spec, chunk_spec.fill_value)
+            chunk_spec = replace(
+                chunk_spec, fill_value=np.zeros((), stage.result.spec.dtype)[()] if fill is None else fill
+            )
+        result = replace(stage.result, zarr_fill=chunk_spec.fill_value)
+        return compat.carrying(chunk_spec, result.spec, result)
+
+    def compute_encoded_size(self, input_byte_length: int, chunk_spec: ZarrSpec) -> int:
+        if isinstance(self, zarr.abc.codec.ArrayArrayCodec):
+            return compat.from_zarr_spec(self.resolve_metadata(chunk_spec)).nbytes
+        if self._traits.overhead is None:
+            raise NotImplementedError(f"the size of {self._title}'s output depends on the values")
+        return input_byte_length + self._traits.overhead
+
+    def encode_with_padding(self, data: Any, spec: ArraySpec) -> Any:
+        """Encode a chunk that was refused, if it ends in the fill value and there is a way to keep that.
+
+        zarr pads a chunk at the array's edge, and its own pipeline doesn't say which cells are padding.
+        """
+        return None
+
+    def decode_unaided(self, data: Any) -> Any:
+        """Decode bytes without a spec, as format 2 passes none. Return `None` if that is impossible."""
+        return None
+
+    def _encode_in_format_2(self, values: Array) -> Any:
+        """Encode for `StandIn`, to which zarr's own pipeline passes a chunk and nothing else."""
+        spec = ArraySpec.of(values)
+        plan = judge([self], spec, in_format_2=True).require(Scope.ENCODING | Scope.FORMAT_2)
+        result = _encode_padded(plan.stages[0], values)
+        return result.astype(spec.dtype, copy=False) if isinstance(result, np.ndarray) else bytes(result)
+
+    def _decode_as(self, data: Any, spec: ArraySpec) -> Any:
+        """For `decode_unaided`, with a spec that the bytes or the fields have revealed."""
+        if spec.nbytes > buffers.configured_limit():
+            raise buffers.TooLarge
+        if isinstance(self, zarr.abc.codec.ArrayArrayCodec):
+            data = np.frombuffer(data, spec.dtype).reshape(spec.shape)
+        decoded = self.decode_chunk(data, spec, limit=spec.nbytes)  # type: ignore[attr-defined]
+        return decoded.astype(spec.dtype, copy=False)
+
+    def _source(self, chunk_spec: ZarrSpec) -> Flow:
+        spec, carried = compat.from_zarr_spec(chunk_spec), compat.carried_by(chunk_spec)
+        if not isinstance(carried, Flow):
+            source = Flow.start(spec)
+        elif carried.spec.dtype == spec.dtype and carried.zarr_fill is chunk_spec.fill_value:
+            source = carried.reshaped(spec.shape)
+        else:  # a filter that isn't ours came between
+            source = carried.after_filter(None, spec)
+        if isinstance(self, zarr.abc.codec.BytesBytesCodec) and source.stream is None:
+            source = source.serialised(None, raw=not spec.dtype.hasobject)
+        return replace(source, size_known=False)  # the shape may be the array's, or a codec unseen
+
+    def _plan(self, chunk_spec: ZarrSpec) -> Plan:
+        source = self._source(chunk_spec)
+        plans: dict[Flow, Plan] = vars(self).setdefault("_plans", {})
+        if (plan := plans.get(source)) is None:
+            if len(plans) >= _MOST_PLANS:
+                plans.clear()
+            codec = self.resolve(source.stream or source.spec).for_format(3)
+            plan = plans[source] = judge_one(codec, source)
+        return plan
+
+    def _stage(self, plan: Plan, chunk_spec: ZarrSpec) -> Stage:
+        stage = plan.stages[0]
+        if stage.result.stream is None and type(self).resolve_metadata is not ZarrCodec.resolve_metadata:
+            encoded = compat.from_zarr_spec(self.resolve_metadata(chunk_spec))  # a user's, in zarr's way
+            return replace(stage, result=replace(stage.result, spec=encoded))
+        return stage
+
+    def _encode_sync(self, chunk_data: Buffer | NDBuffer, chunk_spec: ZarrSpec) -> Any:
+        # The checks of creation again: older zarr ran them without knowing the true input.
+        plan = self._plan(chunk_spec)
+        scope = NEW_DATA if plan.source.after_stranger else NEW_DATA | Scope.FORMAT_3
+        plan.require(Scope.ENCODING if self._validation else scope)
+        stage = self._stage(plan, chunk_spec)
+        result = _encode_padded(stage, _from_zarr(chunk_data, stage.source.spec))
+        if stage.result.stream is not None:
+            return chunk_spec.prototype.buffer.from_bytes(buffers.flat_bytes(result))
+        buffer = chunk_spec.prototype.nd_buffer.from_numpy_array(buffers.conform(result, stage.result.spec))
+        return compat.refusing_transposes(buffer) if stage.result.by_memory_order else buffer
+
+    def _decode_sync(self, chunk_data: Buffer | NDBuffer, chunk_spec: ZarrSpec) -> Any:
+        stage = self._stage(self._plan(chunk_spec), chunk_spec)
+        source, spec = stage.source, stage.source.spec
+        limit = None if spec.dtype.hasobject else spec.nbytes
+        if limit is not None and source.stream is not None:  # unseen codecs before it may add to the size
+            limit = max(4 * limit, source.bound or 0) + (2 << 20)
+        try:
+            data = _from_zarr(chunk_data, stage.result.spec)
+            result = guarded(stage).decode_chunk(
+                data, spec, limit=buffers.configured_limit() if limit is None else limit
+            )
+            if source.stream is not None:
+                return chunk_spec.prototype.buffer.from_bytes(buffers.flat_bytes(result))
+            return chunk_spec.prototype.nd_buffer.from_numpy_array(buffers.conform(result, spec))
+        except Exception as error:
+            buffers.raise_decoding_error(error, self._title, limit)
+
+    async def _encode_single(self, chunk_data: Any, chunk_spec: ZarrSpec) -> Any:
+        return await asyncio.to_thread(self._encode_sync, chunk_data, chunk_spec)
+
+    async def _decode_single(self, chunk_data: Any, chunk_spec: ZarrSpec) -> Any:
+        return await asyncio.to_thread(self._decode_sync, chunk_data, chunk_spec)
+
+
+def _encode_padded(stage: Stage, data: Any) -> Any:
+    """Encode a chunk that zarr may have padded with the fill value."""
+    try:
+        return guarded(stage).encode_chunk(data, stage.source.spec)
+    except DataLossError:
+        if (result := stage.codec.encode_with_padding(data, stage.source.spec)) is None:
+            raise
+        return result
+
+
+def _declares_dtype(codec: Codec, spec: ArraySpec) -> bool:
+    dtype = codec._traits.input_dtype
+    return dtype is not None and little_endian(dtype) == spec.dtype
+
+
+def _from_zarr(chunk: Buffer | NDBuffer, spec: ArraySpec) -> Any:
+    if isinstance(chunk, Buffer):
+        return compat.from_buffer(chunk).toreadonly()
+    # zarr's own BitRound hands on the floats' bits.
+    array = buffers.from_integer_bits(np.asarray(chunk.as_numpy_array()), spec.dtype)
+    return buffers.read_only(buffers.conform(array, spec))
