@@ -186,6 +186,7 @@ _MODULES = {
 }
 # Not public, but named in stored pickles, so here for ever.
 _IN_PICKLES = {
+    "NumcodecsAdapter": "zarr_bridge.numcodecs_adapter",
     "SharedArray": "transport.sharing",
     "StandIn": "zarr_bridge.numcodecs_adapter",
     "_open_shared": "transport.sharing",

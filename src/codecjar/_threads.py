@@ -35,7 +35,7 @@ class Stopped(BaseException):
     """Unwinds a job because the one around it has failed or been cancelled."""
 
 
-def surely(work: Callable[[], T], cleanup: Callable[[], object]) -> T:
+def run_with_cleanup(work: Callable[[], T], cleanup: Callable[[], object]) -> T:
     """Like `try` and `finally`, for a cleanup that may run twice. Ctrl-C in its midst cannot cut it short."""
     try:
         try:
@@ -139,7 +139,7 @@ def in_turn(burst: Callable[[], T]) -> T:
         with suppress(RuntimeError):
             turn.release()
 
-    return surely(run, end)
+    return run_with_cleanup(run, end)
 
 
 def thread_count() -> int:
@@ -165,7 +165,7 @@ def in_parallel(function: Callable[[T], Any], items: Iterable[T]) -> None:
             function(item)
         return
     job = _Job(parent, function, itertools.chain(head, remaining))
-    surely(partial(_work, job, is_owner=True), partial(_finish, job, _in_job.get()))
+    run_with_cleanup(partial(_work, job, is_owner=True), partial(_finish, job, _in_job.get()))
     if job.error is not None:
         raise job.error
 
@@ -202,7 +202,7 @@ def _help(job: _Job) -> None:
         job.helpers.discard(me)
         job.news.put(None)
 
-    surely(join, leave)
+    run_with_cleanup(join, leave)
 
 
 def _work(job: _Job, *, is_owner: bool = False) -> None:

@@ -20,7 +20,7 @@ from codecjar.pipeline.pipeline import Pipeline
 from codecjar.spec import Array, ArraySpec
 from codecjar.validation.guards import unguarded
 from codecjar.validation.plan import NEW_DATA, Effect
-from codecjar.validation.validate import judge
+from codecjar.validation.validate import validate_codecs
 
 __all__ = ["check_codec"]
 
@@ -87,7 +87,7 @@ def _samples_taken_by(codec: Codec) -> Iterator[Array]:
 
 def _unguarded_round_trip(codec: Codec, array: Array) -> Array | None:
     """Run a lossy codec on arrays alone, as the guards would hide its faults. Otherwise just encode."""
-    plan = judge([codec], ArraySpec.of(array)).require(NEW_DATA)
+    plan = validate_codecs([codec], ArraySpec.of(array)).require(NEW_DATA)
     stage = plan.stages[0]
     if stage.effect is not Effect.BOUNDED:
         Pipeline(codec).encode(array)
@@ -100,13 +100,13 @@ def _unguarded_round_trip(codec: Codec, array: Array) -> Array | None:
 
 
 def _check_unguarded(codec: Codec, array: Array, max_error: float | None) -> None:
-    with _blaming_writes(codec):
+    with _translate_write_errors(codec):
         if (result := _unguarded_round_trip(codec, array)) is not None:
             _check_result(codec, array, result, max_error)
 
 
 @contextmanager
-def _blaming_writes(codec: Codec) -> Iterator[None]:
+def _translate_write_errors(codec: Codec) -> Iterator[None]:
     try:
         yield
     except ValueError as error:
@@ -119,7 +119,7 @@ def _check_pipeline(codec: Codec, array: Array, max_error: float | None) -> None
     strided = np.stack([array, array], axis=-1, dtype=array.dtype)[..., 0]
     encoded = set()
     for layout in (array.copy("C"), array.copy("F"), strided, array.copy("C")):
-        with _blaming_writes(codec):
+        with _translate_write_errors(codec):
             encoded.add(data := bytes(pipeline.encode(layout)))
         _require(not np.any(differs(layout, array)), codec, "modifies its input")
         try:

@@ -54,9 +54,9 @@ try:
         spec_in,
     )
     from codecjar._zarr_compat.registries import (
-        lend_to_format_2,
-        lend_to_format_3,
         numcodecs_knows,
+        register_temporarily_in_format_2,
+        register_temporarily_in_format_3,
         zarr_codec_paths,
     )
     from codecjar._zarr_compat.specs import (

@@ -16,7 +16,7 @@ def _by_name() -> dict[str, Any]:
 def zarr_codec_paths(name: str) -> set[str]:
     """Return the import paths of the classes that zarr knows under a stored name, without loading any."""
     registry = _by_name().get(name)
-    if isinstance(registry, _Lent) and registry.is_lent:
+    if isinstance(registry, _TemporaryRegistry) and registry.is_lent:
         registry = registry.displaced
     if registry is None:
         return set()
@@ -27,7 +27,7 @@ def numcodecs_knows(codec_id: str) -> bool:
     return codec_id in numcodecs.registry.codec_registry or codec_id in numcodecs.registry.entries
 
 
-class _Lent(zarr.registry.Registry[Any]):
+class _TemporaryRegistry(zarr.registry.Registry[Any]):
     """Holds our class until someone registers theirs. zarr would warn if it had two to choose from."""
 
     is_lent = True
@@ -41,9 +41,9 @@ class _Lent(zarr.registry.Registry[Any]):
         super().register(cls, qualname)
 
 
-def lend_to_format_3(name: str, cls: Any) -> Callable[[], None]:
+def register_temporarily_in_format_3(name: str, cls: Any) -> Callable[[], None]:
     """Let zarr find `cls` under a name, in place of any other. Return the function that takes it back."""
-    lent = _Lent()
+    lent = _TemporaryRegistry()
     lent.displaced = _by_name().get(name)
     lent[zarr.config.get("codecs", {}).get(name) or "codecjar"] = cls
     _by_name()[name] = lent
@@ -57,7 +57,7 @@ def lend_to_format_3(name: str, cls: Any) -> Callable[[], None]:
     return take_back
 
 
-def lend_to_format_2(codec_id: str, cls: Any) -> Callable[[], None]:
+def register_temporarily_in_format_2(codec_id: str, cls: Any) -> Callable[[], None]:
     """Let numcodecs find `cls` under an id. Return the function that restores what it had."""
     classes = numcodecs.registry.codec_registry
     previous, classes[codec_id] = classes.get(codec_id), cls

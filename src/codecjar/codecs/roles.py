@@ -2,7 +2,7 @@
 
 import zarr.abc.codec
 
-from codecjar.core.buffers import Pieces
+from codecjar.core.buffers import EncodedChunks
 from codecjar.spec import Array, ArraySpec, BytesLike
 from codecjar.zarr_bridge.zarr_codec import ZarrCodec
 
@@ -61,10 +61,10 @@ class BytesBytesCodec(ZarrCodec, zarr.abc.codec.BytesBytesCodec):
     def check_size(self, nbytes: int) -> None:
         """Raise `ConfigError` if this codec cannot encode input of this length."""
 
-    def _encode_many(self, pieces: Pieces) -> Pieces | None:
+    def _encode_many(self, pieces: EncodedChunks) -> EncodedChunks | None:
         """Encode small chunks in one native call, if there is one: threads then wait less for the GIL."""
         return None
 
-    def _decode_many(self, pieces: Pieces, size: int | None) -> Pieces | None:
+    def _decode_many(self, pieces: EncodedChunks, size: int | None) -> EncodedChunks | None:
         """Likewise decode small chunks, to `size` bytes each if that is known. Damage may raise."""
         return None

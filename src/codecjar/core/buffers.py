@@ -15,7 +15,7 @@ BYTE = np.dtype(np.uint8)
 UNSIZED = ArraySpec((), object)
 """Describes bytes whose length depends on the values."""
 
-Pieces: TypeAlias = Sequence[BytesLike] | Array
+EncodedChunks: TypeAlias = Sequence[BytesLike] | Array
 """The bytes of several chunks: a list, or an array of bytes with a row for each."""
 
 LIMIT_SETTING = "codecjar.max_decoded_bytes"
@@ -73,7 +73,7 @@ def joined(pieces: Sequence[BytesLike], before: bytes = b"", after: bytes = b"")
     return b"".join((before, pieces.whole, after) if type(pieces) is Adjoining else (before, *pieces, after))
 
 
-def as_list(chunks: Pieces) -> Sequence[BytesLike]:
+def as_list(chunks: EncodedChunks) -> Sequence[BytesLike]:
     if not isinstance(chunks, np.ndarray):
         return chunks
     flat, size = chunks.reshape(-1).data, chunks.shape[1]

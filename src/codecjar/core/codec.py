@@ -18,6 +18,8 @@ from codecjar.spec import Array, ArraySpec
 T = TypeVar("T")
 
 _TRAITS = [field.name for field in dataclasses.fields(Traits)]
+_RENAMED_TRAITS = {"cell_by_cell": "elementwise"}
+"""The names that traits had in codecjar 0.2.0 still work."""
 _IDENTITY = "also_read_as", "format_2_id", "hdf5_argument", "readers"
 
 
@@ -38,6 +40,7 @@ class Codec:
     _validation: ClassVar[Validation | None] = None
 
     def __init_subclass__(cls, *, codec_name: str | None = None, **keywords: Any) -> None:
+        keywords = _with_current_names(keywords)
         declared = {name: keywords.pop(name) for name in _TRAITS if name in keywords}
         super().__init_subclass__(**keywords)
         if "<locals>" in cls.__qualname__:
@@ -63,10 +66,11 @@ class Codec:
 
     def declare(self, **traits: Any) -> None:
         """In `__post_init__`, declare the facts that depend on the fields, as the class statement would."""
-        vars(self)["_traits"] = dataclasses.replace(self._traits, **traits)
+        vars(self)["_traits"] = dataclasses.replace(self._traits, **_with_current_names(traits))
 
     def declaring(self, **traits: Any) -> Self:
         """In `resolve`, return an equal codec with the facts that depend on the data."""
+        traits = _with_current_names(traits)
         if all(getattr(self._traits, name) == value for name, value in traits.items()):
             return self
         return self._equal_codec_with(_traits=dataclasses.replace(self._traits, **traits))
@@ -244,6 +248,10 @@ class Codec:
 
     def __delattr__(self, name: str) -> NoReturn:
         raise dataclasses.FrozenInstanceError(f"cannot delete {name!r} from a codec")
+
+
+def _with_current_names(traits: dict[str, Any]) -> dict[str, Any]:
+    return {_RENAMED_TRAITS.get(name, name): value for name, value in traits.items()}
 
 
 def _not_inherited(cls: type, codec_name: str | None) -> dict[str, Any]:

@@ -37,7 +37,7 @@ class Traits:
         output: What a filter gives. `"values"`: the same numbers, perhaps rounded, converted or moved.
             `"codes"`: one number for each, which stands for it. `"entangled"`: numbers in which an error
             would grow without bound on decoding, as in running differences.
-        cell_by_cell: A filter treats each cell alone, and leaves it in its place.
+        elementwise: A filter treats each cell alone, and leaves it in its place.
         passes_fill: Its specification gives the codecs after it the encoded fill value.
         refuses_some_codes: Decoding a filter raises for some numbers that it never produces itself.
         input_dtype: The dtype that a filter's stored configuration says it takes.
@@ -61,7 +61,7 @@ class Traits:
     is_slow: bool = False
     overhead: int | None = None
     output: Literal["values", "codes", "entangled"] | None = None
-    cell_by_cell: bool = False
+    elementwise: bool = False
     passes_fill: bool = False
     refuses_some_codes: bool = False
     input_dtype: np.dtype[Any] | None = None
@@ -104,7 +104,7 @@ class Goal:
         max_error: The error that it may make. 0 if it must be exact.
         low: The least finite value of the whole array, marks aside. Known only with `max_error`.
         high: Likewise the greatest.
-        marks: The finite values that must come back exactly, as they stand for missing data.
+        sentinels: The finite values that must come back exactly, as they stand for missing data.
         infinities: Those that the array holds.
         has_gaps: It holds NaN, an infinity or a missing value.
         borders_missing: An error within the bound could carry a value into those that are missing.
@@ -118,18 +118,24 @@ class Goal:
     max_error: float = 0
     low: float = 0
     high: float = 0
-    marks: tuple[Any, ...] = ()
+    sentinels: tuple[Any, ...] = ()
     infinities: tuple[float, ...] = ()
     has_gaps: bool = False
     borders_missing: bool = False
+
+    @property
+    def marks(self) -> tuple[Any, ...]:
+        """The name that `sentinels` had in codecjar 0.2.0."""
+        return self.sentinels
 
     @property
     def largest(self) -> float:
         return max(-self.low, self.high)
 
     @property
-    def has_mark_in_range(self) -> bool:
+    def has_sentinel_in_range(self) -> bool:
         """Whether an error within the bound could turn a value into a mark."""
         return any(
-            self.low - self.max_error <= float(mark) <= self.high + self.max_error for mark in self.marks
+            self.low - self.max_error <= float(sentinel) <= self.high + self.max_error
+            for sentinel in self.sentinels
         )

@@ -80,8 +80,8 @@ def integer_range(dtype: np.dtype[Any]) -> tuple[int, int]:
     return (0, (1 << bits) - 1) if dtype.kind == "u" else (-(1 << bits - 1), (1 << bits - 1) - 1)
 
 
-def is_mark(values: Array, mark: Any) -> Array:
-    result: Array = np.isnan(values) if mark != mark else values == mark
+def equals_sentinel(values: Array, sentinel: Any) -> Array:
+    result: Array = np.isnan(values) if sentinel != sentinel else values == sentinel
     return result
 
 

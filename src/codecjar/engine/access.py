@@ -18,8 +18,8 @@ from codecjar.engine.selection import Outer, Points, Selection
 from codecjar.engine.writing import Writing
 from codecjar.spec import Array
 from codecjar.stores import durability
-from codecjar.stores.io_for_store import direct_keys, keys_of
-from codecjar.stores.store_io import Keys
+from codecjar.stores.io_for_store import direct_io_for, io_for
+from codecjar.stores.store_io import StoreIO
 
 
 class Access:
@@ -33,22 +33,22 @@ class Access:
     ) -> None:
         self.metadata, self.store, self.facts = metadata, place.store, facts
         self.shape: tuple[int, ...] = metadata.shape
-        self.key_edges, self.prefix = edges, f"{place.path}/".lstrip("/")
+        self.shard_shape, self.prefix = edges, f"{place.path}/".lstrip("/")
         self._spec = compat.chunk_spec(metadata, config, edges)
         self.dtype, self._order = self._spec.dtype.to_native_dtype(), self._spec.config.order
         self.name = compat.key_namer(metadata, self.prefix)
-        self._direct = direct_keys(self.store)
+        self._direct = direct_io_for(self.store)
         self._known: tuple[Layout, Grid] | None = None
 
-    def keys(self, *, writing: bool = False) -> Keys:
+    def keys(self, *, writing: bool = False) -> StoreIO:
         if writing and durability.is_wanted(self.facts.settings):
-            return keys_of(self.store, sync=True)
-        return self._direct or keys_of(self.store)
+            return io_for(self.store, sync=True)
+        return self._direct or io_for(self.store)
 
-    async def layout(self, keys: Keys, *, writing: bool = False) -> tuple[Layout, Grid]:
+    async def layout(self, keys: StoreIO, *, writing: bool = False) -> tuple[Layout, Grid]:
         if self._known is None:
             layout = await self.facts.layout(self._spec, keys, self.prefix, writing=False)
-            self._known = layout, Grid(self.shape, layout.chunk_shape, self.key_edges, self.name)
+            self._known = layout, Grid(self.shape, layout.chunk_shape, self.shard_shape, self.name)
         layout, grid = self._known
         if writing and not layout.key_chain.plan.is_exact:
             return await self.facts.layout(self._spec, keys, self.prefix, writing=True), grid
@@ -57,7 +57,7 @@ class Access:
     def new_result(self, selection: Selection) -> Array:
         return np.empty(selection.shape, self.dtype, "C" if isinstance(selection, Points) else self._order)
 
-    async def read(self, keys: Keys, selection: Selection) -> Array:
+    async def read(self, keys: StoreIO, selection: Selection) -> Array:
         out = self.new_result(selection)
         if out.size:
             layout, grid = self._known or await self.layout(keys)
@@ -66,7 +66,9 @@ class Access:
                 await self._reading(keys, layout).run(tasks_for(grid, selection, out, writing=False))
         return out
 
-    async def read_many(self, keys: Keys, selections: Sequence[Selection], arrays: Sequence[Array]) -> None:
+    async def read_many(
+        self, keys: StoreIO, selections: Sequence[Selection], arrays: Sequence[Array]
+    ) -> None:
         """Fill an array for each selection. One for points must be contiguous."""
         wanted = [number for number, array in enumerate(arrays) if array.size]
         if not self.shape:
@@ -77,7 +79,7 @@ class Access:
             tasks = tasks_for_many(grid, [selections[i] for i in wanted], [arrays[i] for i in wanted])
             await self._reading(keys, layout).run([tasks])
 
-    def _reading(self, keys: Keys, layout: Layout) -> Reading:
+    def _reading(self, keys: StoreIO, layout: Layout) -> Reading:
         return Reading(keys, layout, self.facts.cache, self.facts.indexes)
 
     def values_for(self, selection: Selection, value: Any, field: str | None = None) -> Array:
@@ -90,7 +92,9 @@ class Access:
                 value = np.asarray(value).reshape(shape)
         return as_values(value, dtype.base, shape)
 
-    async def write(self, keys: Keys, selection: Selection, values: Array, field: str | None = None) -> None:
+    async def write(
+        self, keys: StoreIO, selection: Selection, values: Array, field: str | None = None
+    ) -> None:
         if values.size:
             compat.check_writable(self.store)
             layout, grid = await self.layout(keys, writing=True)

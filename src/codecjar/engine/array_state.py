@@ -17,7 +17,7 @@ from codecjar.metadata.array_metadata import ArrayMetadata
 from codecjar.metadata.formats import as_meant, plan_stored
 from codecjar.pipeline.binding import bind
 from codecjar.spec import BytesLike
-from codecjar.stores.store_io import DirectKeys, Keys
+from codecjar.stores.store_io import DirectStoreIO, StoreIO
 
 _KEPT_INDEX_BYTES = 4 << 20
 _MOST_LAYOUTS = 256
@@ -73,7 +73,7 @@ class ArrayFacts:
     async def layout(
         self,
         spec: compat.ZarrSpec,
-        keys: Keys,
+        keys: StoreIO,
         prefix: str | None,
         *,
         writing: bool,
@@ -107,7 +107,7 @@ class ArrayFacts:
             layout = self._layouts[key] = Layout(bind(plan), write_empty=write_empty)
         return layout
 
-    async def as_meant(self, metadata: Any, keys: Keys, prefix: str) -> Any:
+    async def as_meant(self, metadata: Any, keys: StoreIO, prefix: str) -> Any:
         """Return the array's metadata with what format 2 leaves ambiguous spelt out, or the same object."""
         try:
             return as_meant(metadata, self._provenance())
@@ -133,14 +133,14 @@ class ArrayFacts:
             self._last_shape = text, shape
         return None if document is None else shape
 
-    def shape_reader(self, keys: Keys, prefix: str | None) -> Callable[[], tuple[int, ...] | None] | None:
+    def shape_reader(self, keys: StoreIO, prefix: str | None) -> Callable[[], tuple[int, ...] | None] | None:
         """Return a way to the array's present shape, where that costs next to nothing."""
-        if prefix is None or not isinstance(keys, DirectKeys):
+        if prefix is None or not isinstance(keys, DirectStoreIO):
             return None
         return lambda: self.shape_in(keys.read(prefix + self.metadata.shape_key))
 
 
-async def _document(keys: Keys, prefix: str | None, name: str) -> dict[str, Any]:
+async def _document(keys: StoreIO, prefix: str | None, name: str) -> dict[str, Any]:
     (data,) = [None] if prefix is None else await keys.get([prefix + name])
     document: dict[str, Any] = json.loads(bytes(data)) if data else {}
     return document

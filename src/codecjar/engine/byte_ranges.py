@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from codecjar.core.buffers import Adjoining, Pieces
+from codecjar.core.buffers import Adjoining, EncodedChunks
 from codecjar.spec import Array, BytesLike
 
 LONGEST = 16 << 20
@@ -28,7 +28,7 @@ class Load(NamedTuple):
     requests: list[tuple[int, list[tuple[int, int]]]]
     spans: list[list[int]]
 
-    def pieces(self, replies: Sequence[BytesLike], size: int | None) -> Pieces:
+    def pieces(self, replies: Sequence[BytesLike], size: int | None) -> EncodedChunks:
         """Cut the replies into chunks. If all have one `size`, the rows of an array spare a copy."""
         starts, stops = self.spans[1:]
         if len(replies) > 1 or starts[1:] != stops[:-1] or stops[-1] != len(replies[0]):
@@ -42,7 +42,7 @@ class Load(NamedTuple):
 
 
 def loads(
-    owners: Array, places: Array, length: int, longest: int, *, requests_are_dear: bool
+    owners: Array, places: Array, length: int, longest: int, *, has_high_latency: bool
 ) -> Iterator[Load]:
     """Group chunks into runs of at most `longest`, and those into loads of about `length` chunks or one run.
 
@@ -59,7 +59,7 @@ def loads(
     # Bridging a small gap saves a request, for at most half as many bytes again.
     begins = np.ones(len(order), bool)
     begins[1:] = (gaps > sizes[1:] // 2) | (owners[1:] != owners[:-1])
-    if requests_are_dear and np.count_nonzero(begins) > _FEW_RUNS:
+    if has_high_latency and np.count_nonzero(begins) > _FEW_RUNS:
         _bridge(begins, gaps, min(int(sizes.sum()), _MOST_BRIDGED))
     begins[::longest] = True
     firsts, run_of = begins.nonzero()[0], begins.cumsum() - 1

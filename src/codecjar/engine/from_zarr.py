@@ -20,9 +20,9 @@ from codecjar.engine.writing import Writing
 from codecjar.errors import DataLossError
 from codecjar.spec import Array
 from codecjar.stores import durability
-from codecjar.stores.io_for_store import keys_of
+from codecjar.stores.io_for_store import io_for
 from codecjar.stores.remote import Remote
-from codecjar.stores.store_io import Keys
+from codecjar.stores.store_io import StoreIO
 
 _BRIEF_BYTES = 1 << 18
 _PRESENT, _MISSING = {"status": "present"}, {"status": "missing"}
@@ -76,7 +76,7 @@ async def write(facts: ArrayFacts, batch: list[Any], value: Array, drop_axes: tu
         except DataLossError:  # perhaps only for the padding of an edge chunk, which the shape shows
             if stored_shape is not None or call.prefix is None:
                 raise
-            keys = call.fresh_keys()
+            keys = call.fresh_io()
             (document,) = await keys.get([call.prefix + facts.metadata.shape_key])
             shape = facts.shape_in(document)
             if not shape or not any(n % edge for n, edge in zip(shape, layout.key_shape, strict=False)):
@@ -94,7 +94,7 @@ class _Call:
         self._store, self._batch, self._sync = store if in_one_store else None, batch, sync
         self.names = [item[0].path if in_one_store else str(i) for i, item in enumerate(batch)]
         self.keys, self.prefix = (
-            self.fresh_keys(),
+            self.fresh_io(),
             facts.metadata.prefix_of(self.names[0]) if in_one_store else None,
         )
         # The shape of a chunk varies on a rectilinear grid.
@@ -103,9 +103,9 @@ class _Call:
             groups.setdefault(spec.shape, (spec, []))[1].append(Task(name, inside, outside, complete))
         self.groups = list(groups.values())
 
-    def fresh_keys(self) -> Keys:
+    def fresh_io(self) -> StoreIO:
         if self._store is not None:
-            return keys_of(self._store, sync=self._sync)
+            return io_for(self._store, sync=self._sync)
         return Remote(_Getters([item[0] for item in self._batch]), has_ranges=False)
 
     async def open_store(self, *, writing: bool) -> None:

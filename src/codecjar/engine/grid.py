@@ -15,7 +15,7 @@ class Grid:
     Args:
         shape: The array's shape.
         edges: A chunk's shape.
-        key_edges: The shape of what one key holds: a shard, or a chunk again.
+        shard_shape: The shape of what one key holds: a shard, or a chunk again.
         name: Gives the key at some coordinates.
     """
 
@@ -23,12 +23,12 @@ class Grid:
         self,
         shape: tuple[int, ...],
         edges: tuple[int, ...],
-        key_edges: tuple[int, ...],
+        shard_shape: tuple[int, ...],
         name: Callable[[tuple[int, ...]], str],
     ) -> None:
-        self.shape, self.edges, self.key_edges, self.name = shape, edges, key_edges, name
-        per_key = [key_edge // max(edge, 1) for key_edge, edge in zip(key_edges, edges, strict=True)]
-        key_counts = tuple(-(-n // max(edge, 1)) for n, edge in zip(shape, key_edges, strict=True))
+        self.shape, self.edges, self.shard_shape, self.name = shape, edges, shard_shape, name
+        per_key = [key_edge // max(edge, 1) for key_edge, edge in zip(shard_shape, edges, strict=True)]
+        key_counts = tuple(-(-n // max(edge, 1)) for n, edge in zip(shape, shard_shape, strict=True))
         self.chunks_per_key = math.prod(per_key)
         self.edge_array, self.per_key = np.array(edges, np.intp), np.array(per_key, np.intp)
         self.shape_array, self.number_strides = np.array(shape, np.intp), _strides(per_key)
@@ -83,11 +83,11 @@ def spread_boxes(counts: Array) -> tuple[Array, Array]:
     return groups, coordinates
 
 
-def every_cell(counts: Sequence[int]) -> Iterator[tuple[int, ...]]:
+def grid_positions(counts: Sequence[int]) -> Iterator[tuple[int, ...]]:
     """Like `numpy.ndindex`, in constant memory."""
     if not counts:
         return iter([()])
-    return ((*head, last) for head in every_cell(counts[:-1]) for last in range(counts[-1]))
+    return ((*head, last) for head in grid_positions(counts[:-1]) for last in range(counts[-1]))
 
 
 def grid_of(shape: Sequence[int], edges: Sequence[int]) -> tuple[int, ...]:
@@ -97,13 +97,13 @@ def grid_of(shape: Sequence[int], edges: Sequence[int]) -> tuple[int, ...]:
 
 def tiles(shape: Sequence[int], edges: Sequence[int]) -> Iterator[tuple[slice, ...]]:
     """Cut an array into boxes of `edges`, smaller at its far sides."""
-    for cell in every_cell([-(-length // edge) for length, edge in zip(shape, edges, strict=True)]):
+    for cell in grid_positions([-(-length // edge) for length, edge in zip(shape, edges, strict=True)]):
         yield tuple(
             slice(i * edge, min((i + 1) * edge, n)) for i, edge, n in zip(cell, edges, shape, strict=True)
         )
 
 
-def cells_touched(region: Sequence[range], edges: Sequence[int]) -> Iterator[tuple[int, ...]]:
+def positions_overlapping(region: Sequence[range], edges: Sequence[int]) -> Iterator[tuple[int, ...]]:
     """Yield the coordinates of the boxes of `edges` that a region with steps of 1 overlaps."""
     axes = zip(region, edges, strict=True)
     return itertools.product(*(range(axis.start // edge, -(-axis.stop // edge)) for axis, edge in axes))

@@ -6,7 +6,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from codecjar.core.buffers import Pieces, as_list
+from codecjar.core.buffers import EncodedChunks, as_list
 from codecjar.core.codec import Codec
 from codecjar.core.value_checks import differs
 from codecjar.errors import CodecError, DataLossError, in_chunk
@@ -87,7 +87,7 @@ class Layout:
             return True
         return bool(differs(again, padded)[is_new].any())
 
-    def decode(self, pieces: Pieces, name_of: Callable[[int], str]) -> Array:
+    def decode(self, pieces: EncodedChunks, name_of: Callable[[int], str]) -> Array:
         """Decode chunks into a stack, which may be read-only. An error names its chunk's key."""
         if len(pieces) > 1:
             with suppress(CodecError):  # going one by one finds the culprit

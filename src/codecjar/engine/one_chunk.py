@@ -10,13 +10,13 @@ from codecjar.engine.shard_reading import open_shard
 from codecjar.errors import CodecError
 from codecjar.pipeline.shard import ABSENT, Shard
 from codecjar.spec import Array, BytesLike
-from codecjar.stores.store_io import Changed, Keys
+from codecjar.stores.store_io import Changed, StoreIO
 
 
-async def read_one_chunk(keys: Keys, layout: Layout, grid: Grid, selection: Outer, out: Array) -> bool:
+async def read_one_chunk(keys: StoreIO, layout: Layout, grid: Grid, selection: Outer, out: Array) -> bool:
     """Fill `out`, or return `False` if the selection is not a box within one chunk."""
     coordinates, inside, number = [], [], 0
-    for axis, edge, key_edge in zip(selection.axes, grid.edges, grid.key_edges, strict=True):
+    for axis, edge, key_edge in zip(selection.axes, grid.edges, grid.shard_shape, strict=True):
         if type(axis) is not range:
             return False
         chunk, offset = divmod(axis.start, edge)
@@ -48,7 +48,7 @@ async def read_one_chunk(keys: Keys, layout: Layout, grid: Grid, selection: Oute
 
 
 async def write_one_chunk(
-    keys: Keys, layout: Layout, grid: Grid, selection: Outer, values: Array, caches: Sequence[Cache]
+    keys: StoreIO, layout: Layout, grid: Grid, selection: Outer, values: Array, caches: Sequence[Cache]
 ) -> bool:
     """Store `values`, or return `False` if the selection is not the whole of one unsharded chunk."""
     coordinates = []
@@ -66,7 +66,7 @@ async def write_one_chunk(
     return True
 
 
-async def _from_shard(keys: Keys, shard: Shard, name: str, number: int) -> BytesLike | None:
+async def _from_shard(keys: StoreIO, shard: Shard, name: str, number: int) -> BytesLike | None:
     if (found := await open_shard(keys, shard, name)) is None:
         return None
     source, index = found

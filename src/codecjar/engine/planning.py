@@ -105,7 +105,7 @@ def _parts(grid: Grid, axes: list[Axis], array: Array) -> Iterator[tuple[list[Ax
         for axis, edge, n in zip(axes, grid.edges, grid.shape, strict=True)
     )
     for number, axis in enumerate(axes) if math.prod(counts) > _MOST_TASKS else ():
-        edge = grid.key_edges[number]
+        edge = grid.shard_shape[number]
         if isinstance(axis, range) and (first := axis[0] // edge) < (last := axis[-1] // edge):
             middle = -((axis.start - (first + last + 1) // 2 * edge) // axis.step)
             for half in slice(middle), slice(middle, None):

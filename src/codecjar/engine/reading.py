@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 
 from codecjar._threads import in_parallel
-from codecjar.core.buffers import Pieces, as_list
+from codecjar.core.buffers import EncodedChunks, as_list
 from codecjar.engine import byte_ranges, regions
 from codecjar.engine.cache import INDEX, Cache, Entry
 from codecjar.engine.layout import Layout
@@ -17,7 +17,7 @@ from codecjar.engine.tasks import Tasks
 from codecjar.errors import CorruptDataError, in_chunk
 from codecjar.pipeline.shard import ABSENT, Shard
 from codecjar.spec import Array, BytesLike
-from codecjar.stores.store_io import Changed, Keys, Opened
+from codecjar.stores.store_io import Changed, Opened, StoreIO
 
 _ATTEMPTS_BY_RANGE = 4
 _LARGEST_WHOLE_SHARD = 32 << 20
@@ -38,7 +38,7 @@ class Reading:
     """
 
     def __init__(
-        self, keys: Keys, layout: Layout, cache: Cache | None = None, indexes: Cache | None = None
+        self, keys: StoreIO, layout: Layout, cache: Cache | None = None, indexes: Cache | None = None
     ) -> None:
         self._keys, self._layout, self._cache, self._indexes = keys, layout, cache, cache or indexes
         self._generation = 0 if self._indexes is None else self._indexes.generation
@@ -82,7 +82,7 @@ class Reading:
             ids = ids[~is_absent]
         self._deliver_present(batch, ids, present)
 
-    def _deliver_present(self, batch: Batch, ids: Array, present: Pieces) -> None:
+    def _deliver_present(self, batch: Batch, ids: Array, present: EncodedChunks) -> None:
         length = batch.stack_length(len(ids), self._layout)
         if length == len(ids):
             self._deliver_stack(batch, ids, present)
@@ -92,7 +92,7 @@ class Reading:
             range(0, len(ids), length),
         )
 
-    def _deliver_stack(self, batch: Batch, ids: Array, pieces: Pieces) -> None:
+    def _deliver_stack(self, batch: Batch, ids: Array, pieces: EncodedChunks) -> None:
         layout = self._layout
         if len(ids) == 1 and self._cache is None and (view := batch.tasks.view(int(ids[0]))) is not None:
             with in_chunk(batch.name_of(int(ids[0]))):
@@ -194,7 +194,7 @@ class Reading:
 
         is_dear, length = not (keys.is_direct or whole), batch.stack_length(len(ids), layout)
         longest = max(byte_ranges.LONGEST // max(layout.chunk_bytes, 1), 1) if is_dear else length
-        await keys.each(load, byte_ranges.loads(owners, places, length, longest, requests_are_dear=is_dear))
+        await keys.each(load, byte_ranges.loads(owners, places, length, longest, has_high_latency=is_dear))
 
 
 def _cache_names(batch: Batch, ids: Array) -> list[tuple[str, int]]:

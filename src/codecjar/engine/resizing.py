@@ -21,14 +21,14 @@ from codecjar.engine.layout import Layout
 from codecjar.engine.selection import Outer
 from codecjar.errors import CorruptDataError, DataLossError, in_chunk
 from codecjar.spec import Array, BytesLike, Shape
-from codecjar.stores.store_io import Keys, Payload, own_bytes
+from codecjar.stores.store_io import Payload, StoreIO, own_bytes
 
 _FEW_KEYS = 1000
 _DELETES_A_BATCH = 64
 
 
 class Resizing:
-    """One call's change of shape. Its routines must run under `Keys.exclusively`.
+    """One call's change of shape. Its routines must run under `StoreIO.exclusively`.
 
     Args:
         access: The array as its handle knows it, which may be out of date.
@@ -36,7 +36,7 @@ class Resizing:
         adopt: Gives the handle a shape, and returns its new `Access`.
     """
 
-    def __init__(self, access: Access, keys: Keys, adopt: Callable[[Shape], Access]) -> None:
+    def __init__(self, access: Access, keys: StoreIO, adopt: Callable[[Shape], Access]) -> None:
         self._access, self._keys, self._adopt = access, keys, adopt
         self._key = access.prefix + access.facts.metadata.shape_key
         self._document: dict[str, Any] = {}
@@ -127,7 +127,7 @@ class Resizing:
 
         async def check(at: Shape) -> None:
             key = access.name(at)
-            old, new = (_extent(each, access.key_edges, at) for each in (access.shape, reach))
+            old, new = (_extent(each, access.shard_shape, at) for each in (access.shape, reach))
             data, work = (await keys.get([key]))[0], layout.work(1 << 10)
             if await keys.compute(partial(_shows_padding, layout, key, old, new, data), work):
                 await keys.update(
@@ -144,7 +144,7 @@ class Resizing:
         layout, _ = await access.layout(keys, writing=True)
 
         async def clear(batch: list[Shape]) -> None:
-            extents = {access.name(at): _extent(shape, access.key_edges, at) for at in batch}
+            extents = {access.name(at): _extent(shape, access.shard_shape, at) for at in batch}
             await keys.put([(key, None) for key, extent in extents.items() if min(extent) <= 0])
             for key, extent in extents.items():
                 if min(extent) > 0:
@@ -169,7 +169,7 @@ class Resizing:
     async def _keys_between(self, shape: Shape, larger: Shape) -> Iterator[Shape]:
         """Find the keys with cells in only the larger shape, by the grid or a listing if that is shorter."""
         access = self._access
-        axes = list(zip(larger, shape, access.key_edges, strict=True))
+        axes = list(zip(larger, shape, access.shard_shape, strict=True))
         counts = [-(-old // edge) for old, _, edge in axes]
         whole = [-(-old // edge) if new >= old else new // edge for old, new, edge in axes]
         count = math.prod(counts) - math.prod(whole)

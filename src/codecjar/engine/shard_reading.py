@@ -8,11 +8,11 @@ from codecjar.engine.byte_ranges import loads
 from codecjar.errors import in_chunk
 from codecjar.pipeline.shard import Shard
 from codecjar.spec import Array, BytesLike
-from codecjar.stores.store_io import Changed, Keys, Opened
+from codecjar.stores.store_io import Changed, Opened, StoreIO
 
 
 async def open_shard(
-    keys: Keys, shard: Shard, name: str, *, whole: bool = False
+    keys: StoreIO, shard: Shard, name: str, *, whole: bool = False
 ) -> tuple[Opened, Array] | None:
     """Open a shard and decode its index, whose entries are not checked yet. `None` if there is no shard.
 
@@ -28,7 +28,7 @@ async def open_shard(
         )
 
 
-async def read_checked_index(keys: Keys, shard: Shard, name: str) -> Array:
+async def read_checked_index(keys: StoreIO, shard: Shard, name: str) -> Array:
     """Return a shard's index with every entry checked. A missing shard has an empty one."""
     if (found := await open_shard(keys, shard, name)) is None:
         return shard.empty_index()
@@ -37,7 +37,7 @@ async def read_checked_index(keys: Keys, shard: Shard, name: str) -> Array:
         return shard.checked(index, source.size)
 
 
-async def read_ranges(keys: Keys, name: str, byte_ranges: Array) -> list[BytesLike]:
+async def read_ranges(keys: StoreIO, name: str, byte_ranges: Array) -> list[BytesLike]:
     """Return the parts of a key at these offsets and lengths, such as chunks of a shard.
 
     Raises:
@@ -46,7 +46,7 @@ async def read_ranges(keys: Keys, name: str, byte_ranges: Array) -> list[BytesLi
     if (found := await keys.open(name, 1, at_start=False)) is None:
         raise Changed(try_ranges=True)
     count, chunks = len(byte_ranges), dict[int, BytesLike]()
-    for load in loads(np.zeros(count, np.intp), byte_ranges, count, count, requests_are_dear=False):
+    for load in loads(np.zeros(count, np.intp), byte_ranges, count, count, has_high_latency=False):
         ((_, ranges),) = load.requests
         replies = await found[0].read(ranges)
         if list(map(len, replies)) != [stop - start for start, stop in ranges]:

@@ -16,7 +16,7 @@ from codecjar.engine.tasks import Tasks
 from codecjar.errors import CorruptDataError, in_chunk
 from codecjar.pipeline.shard import Shard
 from codecjar.spec import Array, BytesLike
-from codecjar.stores.store_io import DirectKeys, Keys, Payload
+from codecjar.stores.store_io import DirectStoreIO, Payload, StoreIO
 
 
 class Writing:
@@ -32,7 +32,7 @@ class Writing:
 
     def __init__(
         self,
-        keys: Keys,
+        keys: StoreIO,
         layout: Layout,
         caches: Sequence[Cache] = (),
         *,
@@ -91,7 +91,7 @@ class Writing:
     ) -> list[str]:
         """Replace keys, but return instead those at the edge, given with their tasks, that have grown."""
         check_running()
-        if at_edge and self._stored_shape is not None and isinstance(self._keys, DirectKeys):
+        if at_edge and self._stored_shape is not None and isinstance(self._keys, DirectStoreIO):
             return self._keys.replace_unless(
                 items, lambda name: name in at_edge and bool(self._outgrown(batch, at_edge[name]).any())
             )

@@ -24,8 +24,8 @@ from codecjar.metadata.array_metadata import ArrayMetadata
 from codecjar.metadata.parsing import of_existing_array
 from codecjar.spec import check_lengths
 from codecjar.stores.interrupts import stoppable
-from codecjar.stores.io_for_store import keys_of
-from codecjar.stores.store_io import Keys, Work
+from codecjar.stores.io_for_store import io_for
+from codecjar.stores.store_io import StoreIO, Work
 
 T = TypeVar("T")
 
@@ -63,7 +63,7 @@ class AsyncHandle(compat.AsyncArrayBase):
 
     async def _before_saving_metadata(self) -> None:
         """zarr will drop netCDF's mark from `.zarray`, so the codecs must say what they mean without it."""
-        metadata = await self.facts.as_meant(self.metadata, keys_of(self.store_path.store), self.prefix)
+        metadata = await self.facts.as_meant(self.metadata, io_for(self.store_path.store), self.prefix)
         vars(self)["metadata"] = metadata
         self.facts.metadata = dataclasses.replace(self.facts.metadata, attributes=metadata.attributes)
 
@@ -165,7 +165,7 @@ class AsyncHandle(compat.AsyncArrayBase):
 
     # Changing the metadata. Each `…_work` returns `None` for an array that only zarr can index.
 
-    def _alone(self, access: Access, routine: Callable[[Resizing], Work[T]]) -> tuple[Keys, Work[T]]:
+    def _alone(self, access: Access, routine: Callable[[Resizing], Work[T]]) -> tuple[StoreIO, Work[T]]:
         def adopt(shape: tuple[int, ...]) -> Access:
             compat.take_shape(self, shape)
             for cache in self.facts.caches:
@@ -179,7 +179,7 @@ class AsyncHandle(compat.AsyncArrayBase):
             access.prefix, lambda: routine(Resizing(self.access(writing=True) or access, keys, adopt))
         )
 
-    def resize_work(self, new_shape: Any, delete_outside_chunks: bool) -> tuple[Keys, Work[None]] | None:
+    def resize_work(self, new_shape: Any, delete_outside_chunks: bool) -> tuple[StoreIO, Work[None]] | None:
         if (access := self.access(writing=True)) is None:
             return None
         shape = check_lengths(compat.as_shape(new_shape))
@@ -187,7 +187,7 @@ class AsyncHandle(compat.AsyncArrayBase):
             raise ValueError(f"the new shape {shape} must have the same number of dimensions as {self.shape}")
         return self._alone(access, lambda resizing: resizing.resize(shape, clear=delete_outside_chunks))
 
-    def append_work(self, data: Any, axis: int) -> tuple[Keys, Work[tuple[int, ...]]] | None:
+    def append_work(self, data: Any, axis: int) -> tuple[StoreIO, Work[tuple[int, ...]]] | None:
         if (access := self.access(writing=True)) is None:
             return None
         if not -self.ndim <= axis < self.ndim:
@@ -196,7 +196,7 @@ class AsyncHandle(compat.AsyncArrayBase):
         values = as_values(data, access.dtype, tuple(data.shape))
         return self._alone(access, lambda resizing: resizing.append(values, axis % self.ndim))
 
-    def attributes_work(self, new_attributes: dict[str, Any]) -> tuple[Keys, Work[None]] | None:
+    def attributes_work(self, new_attributes: dict[str, Any]) -> tuple[StoreIO, Work[None]] | None:
         if (access := self.access(writing=True)) is None:
             return None
         return self._alone(access, lambda resizing: resizing.update_attributes(dict(new_attributes)))

@@ -18,8 +18,8 @@ from codecjar.handles.array import adopt
 from codecjar.metadata import codec_arguments
 from codecjar.spec import check_lengths, parse_shape
 from codecjar.stores import durability
-from codecjar.stores.io_for_store import keys_of
-from codecjar.stores.location import Place
+from codecjar.stores.io_for_store import io_for
+from codecjar.stores.location import StoreLocation
 
 _SLAB, _LARGEST_SLAB = 16 << 20, 64 << 20
 _DECIDES_THE_CHUNKS = ("shape", "dtype", "data", "chunks", "shards", "fill_value", "zarr_format", "order")
@@ -40,7 +40,7 @@ def create(
         data = options["data"] = _without_mask(masked, options)
     is_stored = isinstance(data, zarr.Array)
     may_erase = is_stored and write_data and options.get("overwrite")
-    if may_erase and Place(data, writable=False).overlaps(Place(place(), writable=False), ""):
+    if may_erase and StoreLocation(data, writable=False).overlaps(StoreLocation(place(), writable=False), ""):
         raise ConfigError(
             "the new array would overwrite its own data before reading it: pass data=array[...]"
         )
@@ -57,7 +57,7 @@ def create(
     if cache is not None:  # another array may have stood here
         cache.forget()
     if durability.is_wanted():
-        keys_of(array.store, sync=True).make_durable(f"{array.path}/".lstrip("/"))
+        io_for(array.store, sync=True).make_durable(f"{array.path}/".lstrip("/"))
     if data is not None and write_data:
         _copy(adopt(data), array) if is_stored else array.set_basic_selection(..., data)
     return array

@@ -19,7 +19,7 @@ from codecjar.handles.async_group import AsyncGroup
 from codecjar.handles.creation import create
 from codecjar.handles.reopening import anchored, reopen_in_this_process
 from codecjar.stores import durability
-from codecjar.stores.io_for_store import keys_of
+from codecjar.stores.io_for_store import io_for
 from codecjar.stores.listing_cache import without_cached_listings
 
 _OPEN_NODES = (
@@ -116,7 +116,7 @@ def adopt_nodes(result: Any, cache: Cache | None = None) -> Any:
 
 def _make_durable(group: GroupHandle, name: str | None) -> None:
     """zarr has written a node itself: the group's own metadata, or the member with this name and its data."""
-    keys, prefix = keys_of(group.store, sync=True), f"{group.path}/".lstrip("/")
+    keys, prefix = io_for(group.store, sync=True), f"{group.path}/".lstrip("/")
     keys.make_durable(prefix)
     if name is not None:
         keys.make_durable(f"{prefix}{name.strip('/')}/", with_contents=True)

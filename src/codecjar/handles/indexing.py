@@ -20,7 +20,7 @@ def parse(kind: str, selection: Any, access: Access, fields: Any = None) -> Sele
     if kind == "orthogonal":
         return parse_outer(selection, shape)
     if kind == "block":
-        return parse_blocks(selection, shape, access.key_edges)
+        return parse_blocks(selection, shape, access.shard_shape)
     items = selection if type(selection) is tuple else (selection,)
     if kind != "basic":
         is_mask = len(items) == 1 and np.asarray(items[0]).dtype.kind == "b"

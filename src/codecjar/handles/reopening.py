@@ -12,7 +12,7 @@ from zarr.storage import LocalStore, MemoryStore, ObjectStore, StorePath
 from codecjar import _zarr_compat as compat
 from codecjar.engine.zarr_pipeline import COPY_WARNING
 from codecjar.errors import ConfigError
-from codecjar.handles.store_recipes import Travelling, recipe_for
+from codecjar.handles.store_recipes import StorePickleProxy, recipe_for
 
 _inherited: list[Store] = []
 """Kept alive, as collecting a zip store would close it, and so write to the parent's file."""
@@ -51,7 +51,7 @@ def _unshared(store: Store) -> Store:
     if isinstance(store, LocalStore | MemoryStore):
         return store
     try:
-        rebuilt: Store = pickle.loads(pickle.dumps(Travelling(recipe_for(store, lend=False))))
+        rebuilt: Store = pickle.loads(pickle.dumps(StorePickleProxy(recipe_for(store, lend=False))))
     except (TypeError, AttributeError, pickle.PicklingError):  # it has no recipe: the inherited one must do
         return store
     _inherited.append(store)

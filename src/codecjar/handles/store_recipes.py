@@ -47,7 +47,7 @@ def recipe_for(store: Store, prefix: str = "", *, lend: bool = True) -> Recipe:
         loan = _token_for_this_process(store, lend)
         if type(store).__module__.startswith("zarr."):
             return {"kind": "memory", "items": _items(store, prefix), **common, **loan}
-        twin = compat.with_memory(store, Travelling({"kind": "mapping", "items": _items(store, "")}))
+        twin = compat.with_memory(store, StorePickleProxy({"kind": "mapping", "items": _items(store, "")}))
         return {"kind": "object", "store": twin, **loan}
     if isinstance(store, ZipStore) and store.path is not None:
         writing = compat.is_open(store) and not store.read_only
@@ -63,9 +63,11 @@ def recipe_for(store: Store, prefix: str = "", *, lend: bool = True) -> Recipe:
     parts = {
         name: value for name, value in getattr(store, "__dict__", {}).items() if isinstance(value, Store)
     }
-    changes: dict[str, Any] = {name: Travelling(recipe_for(part, lend=lend)) for name, part in parts.items()}
+    changes: dict[str, Any] = {
+        name: StorePickleProxy(recipe_for(part, lend=lend)) for name, part in parts.items()
+    }
     if isinstance(store, LocalStore):
-        changes["root"] = Travelling({"kind": "path", "path": str(store.root.absolute())})
+        changes["root"] = StorePickleProxy({"kind": "path", "path": str(store.root.absolute())})
     if changes:
         store = copy.copy(store)
         vars(store).update(changes)
@@ -132,7 +134,7 @@ def _build_store(recipe: Recipe) -> Any:
 _build_store.__module__ = "codecjar"  # pickles name it there, so that this module can move
 
 
-class Travelling:
+class StorePickleProxy:
     """Unpickles as what its recipe describes."""
 
     def __init__(self, recipe: Recipe) -> None:

@@ -10,7 +10,7 @@ from codecjar.core.coerce import AnyCodec, as_codec, by_role, is_numcodec, liste
 from codecjar.errors import ConfigError
 from codecjar.metadata.formats import depends_on_chunks, for_format_2, for_format_3, ours_or_same
 from codecjar.metadata.parsing import validated
-from codecjar.metadata.third_party import any_foreign, in_format, is_foreign
+from codecjar.metadata.third_party import any_third_party, in_format, is_third_party
 from codecjar.spec import ArraySpec
 from codecjar.validation.plan import Scope
 from codecjar.validation.validate import check_without_array
@@ -29,7 +29,9 @@ def in_parts(codecs: Any) -> dict[str, Any]:
 
 
 def _works_on_bytes(codec: Any) -> bool:
-    if is_numcodec(codec) and is_foreign(codec):  # it has no role, so format 2 stores it as the compressor
+    if is_numcodec(codec) and is_third_party(
+        codec
+    ):  # it has no role, so format 2 stores it as the compressor
         return True
     try:
         return isinstance(as_codec(codec), zarr.abc.codec.BytesBytesCodec)
@@ -95,9 +97,9 @@ def for_copy(old: Any, zarr_format: int, chunks: tuple[int, ...]) -> dict[str, A
             if type(codec) is not BytesCodec
         ]
         order = "F" if codecs[:1] == [reverse] else "C"
-        codecs = [in_format(codec, 2) if is_foreign(codec) else codec for codec in codecs]
+        codecs = [in_format(codec, 2) if is_third_party(codec) else codec for codec in codecs]
         stored = for_format_2(codecs[order == "F" :], spec, keeps_chunks=True)
-        has_compressor = bool(old.compressors or any_foreign(codecs[-1:]))
+        has_compressor = bool(old.compressors or any_third_party(codecs[-1:]))
         return _in_format_2(stored, len(stored) - has_compressor) | {"order": order}
     codecs = [in_format(codec, 3) for codec in (*old.filters, *old.compressors) if is_numcodec(codec)]
     codecs = for_format_3(codecs, spec, sets_byte_order=compat.evolve_sees_filters(), keeps_chunks=True)

@@ -21,7 +21,7 @@ from codecjar.core.missing_values import MissingValues
 from codecjar.errors import CodecError, ConfigError
 from codecjar.spec import ArraySpec
 from codecjar.validation.plan import NEW_DATA, Plan, Scope
-from codecjar.validation.validate import ANY_BYTES, check_format_2_has, check_without_array, judge
+from codecjar.validation.validate import ANY_BYTES, check_format_2_has, check_without_array, validate_codecs
 
 _VARIABLE_LENGTH = {VLenUTF8Codec: vlen.VLenUTF8, VLenBytesCodec: vlen.VLenBytes}
 
@@ -36,20 +36,22 @@ def plan_stored(
 ) -> Plan:
     """Judge the codecs of an existing array, as zarr hands them to a pipeline."""
     if len(codecs) != 1 or type(codecs[0]) is not compat.V2Codec:
-        return judge(codecs, compat.from_zarr_spec(like), missing=missing, like=like)
+        return validate_codecs(codecs, compat.from_zarr_spec(like), missing=missing, like=like)
     dtype = like.dtype.to_native_dtype()
     stored = [with_element_size_as_meant(codec, dtype, provenance) for codec in format_2_codecs(codecs[0])]
     fill = like.dtype.default_scalar() if like.fill_value is None else like.fill_value  # NaT for dates
     spec = ArraySpec(like.shape, dtype, fill)
     in_format_3 = _from_format_2(stored, len(spec.shape), like.config.order)
-    return judge(in_format_3, spec, missing=missing, in_format_2=True, like=like)
+    return validate_codecs(in_format_3, spec, missing=missing, in_format_2=True, like=like)
 
 
 def plan_new(codecs: Sequence[Any], spec: ArraySpec, zarr_format: int) -> Plan:
     """Return the plan that a new array with these codecs would run, or raise if it would be refused."""
     if zarr_format == 3:
-        return judge(for_format_3(codecs, spec, sets_byte_order=True), spec)
-    return judge(_from_format_2(for_format_2(codecs, spec), len(spec.shape), "C"), spec, in_format_2=True)
+        return validate_codecs(for_format_3(codecs, spec, sets_byte_order=True), spec)
+    return validate_codecs(
+        _from_format_2(for_format_2(codecs, spec), len(spec.shape), "C"), spec, in_format_2=True
+    )
 
 
 def as_meant(metadata: Any, provenance: Provenance) -> Any:
@@ -116,7 +118,11 @@ def for_format_3(
         parsed = [*filters, VLenBytesCodec(), *on_bytes]
     scope = _new_array(keeps_chunks) | Scope.FORMAT_3
     scope |= Scope.IN_SHARD if in_shard else scope
-    return judge(parsed, spec).require(scope if sets_byte_order else scope | Scope.ZARRS_BYTE_ORDER).codecs
+    return (
+        validate_codecs(parsed, spec)
+        .require(scope if sets_byte_order else scope | Scope.ZARRS_BYTE_ORDER)
+        .codecs
+    )
 
 
 def _new_array(keeps_chunks: bool) -> Scope:
@@ -146,7 +152,7 @@ def for_format_2(codecs: Sequence[Any], spec: ArraySpec | None, *, keeps_chunks:
         if spec is not None and not all(map(is_numcodec, given)):
             raise
     else:  # numcodecs takes its own codecs in any order, and those have nothing to fill in
-        ours = _judged_in_format_2(ours, spec, keeps_chunks)
+        ours = _validated_in_format_2(ours, spec, keeps_chunks)
     return [
         old if is_numcodec(old) and (not depends_on_chunks(new) or new == _known(old)) else new.to_numcodecs()
         for old, new in zip(given, ours, strict=True)
@@ -160,7 +166,7 @@ def depends_on_chunks(codec: Any) -> bool:
     return isinstance(ours, Codec) and ours.for_format(2, small) != ours.for_format(2, large)
 
 
-def _judged_in_format_2(codecs: list[Any], spec: ArraySpec | None, keeps_chunks: bool) -> list[Any]:
+def _validated_in_format_2(codecs: list[Any], spec: ArraySpec | None, keeps_chunks: bool) -> list[Any]:
     known = 0 if spec is None else next((i for i, codec in enumerate(codecs) if codec is None), len(codecs))
     head = []
     if spec is not None and known:
@@ -168,7 +174,7 @@ def _judged_in_format_2(codecs: list[Any], spec: ArraySpec | None, keeps_chunks:
         scope = _new_array(keeps_chunks or known < len(codecs)) | Scope.FORMAT_2
         head = [
             stage.codec.for_format(2, stage.source.spec) if isinstance(stage.codec, Codec) else stage.codec
-            for stage in judge(codecs[:known], spec, in_format_2=True).require(scope).stages
+            for stage in validate_codecs(codecs[:known], spec, in_format_2=True).require(scope).stages
             if stage.codec is not None
         ]
     rest = codecs[known:]

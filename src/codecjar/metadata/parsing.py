@@ -17,7 +17,7 @@ from codecjar.core import registry
 from codecjar.core.codec import Codec
 from codecjar.core.traits import Validation
 from codecjar.spec import ArraySpec
-from codecjar.zarr_bridge.numcodecs_adapter import StandIn
+from codecjar.zarr_bridge.numcodecs_adapter import NumcodecsAdapter
 from codecjar.zarr_bridge.registration import lacks_numcodec, needs_our_class
 
 
@@ -45,7 +45,7 @@ def _format_2_codec(stored: Any) -> Any:
     if not isinstance(stored, dict) or (cls := registry.by_id(stored.get("id", ""))) is None:
         return stored
     if lacks_numcodec(cls) and not compat.numcodecs_knows(stored["id"]):
-        return StandIn(stored)
+        return NumcodecsAdapter(stored)
     if unknown := stored.keys() & registry.ignored_settings(cls):
         return numcodecs.get_codec({key: value for key, value in stored.items() if key not in unknown})
     return stored

@@ -19,7 +19,7 @@ from codecjar.spec import ArraySpec
 _LARGEST_TRIAL = 64
 
 
-def is_foreign(codec: Any) -> bool:
+def is_third_party(codec: Any) -> bool:
     return not isinstance(codec, Codec | dict) and not is_interchangeable(codec)
 
 
@@ -33,9 +33,9 @@ def in_format(codec: Any, zarr_format: int) -> Any:
     if zarr_format == 2 and is_numcodec(codec) and not _is_ours(codec):
         require_codec(codec.codec_id, 2)
         return codec
-    if not (is_numcodec(codec) and is_foreign(codec)):
+    if not (is_numcodec(codec) and is_third_party(codec)):
         codec = as_codec(codec)
-    if not is_foreign(codec):
+    if not is_third_party(codec):
         return codec
     if is_numcodec(codec):
         name, config = codec.codec_id, codec.get_config()
@@ -72,5 +72,5 @@ def can_store(codecs: Sequence[Any], spec: ArraySpec, zarr_format: int) -> bool:
     return True
 
 
-def any_foreign(codecs: Sequence[Any]) -> bool:
-    return any(is_foreign(codec) or is_numcodec(codec) for codec in codecs)
+def any_third_party(codecs: Sequence[Any]) -> bool:
+    return any(is_third_party(codec) or is_numcodec(codec) for codec in codecs)

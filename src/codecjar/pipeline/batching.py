@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from codecjar.codecs.roles import ArrayArrayCodec, BytesBytesCodec
-from codecjar.core.buffers import BYTE, Pieces, as_list, configured_limit
+from codecjar.core.buffers import BYTE, EncodedChunks, as_list, configured_limit
 from codecjar.pipeline.steps import Link, RawBytes, Transpose
 from codecjar.spec import Array, ArraySpec, BytesLike
 
@@ -16,7 +16,7 @@ def encode(links: Sequence[Link], stack: Array) -> list[BytesLike]:
     chunks: Any = stack
     for link in links:
         step, is_stacked = link.step, isinstance(chunks, np.ndarray)
-        if is_stacked and _is_cell_by_cell(link):
+        if is_stacked and _is_elementwise(link):
             chunks = step.encode_chunk(chunks, _stacked(link.spec, len(stack)))
         elif is_stacked and isinstance(step, Transpose):
             chunks = chunks.transpose(0, *(axis + 1 for axis in step.order))
@@ -33,7 +33,7 @@ def encode(links: Sequence[Link], stack: Array) -> list[BytesLike]:
     return list(as_list(chunks))
 
 
-def decode(links: Sequence[Link], pieces: Pieces) -> Array:
+def decode(links: Sequence[Link], pieces: EncodedChunks) -> Array:
     """Raises whatever the links do, without saying which chunk is at fault."""
     chunks: Any = pieces
     count = len(pieces)
@@ -52,7 +52,7 @@ def decode(links: Sequence[Link], pieces: Pieces) -> Array:
             chunks = joined.view(step.dtype).reshape(count, *spec.shape)
         elif isinstance(step, Transpose):
             chunks = chunks.transpose(0, *(axis + 1 for axis in step.inverse))
-        elif _is_cell_by_cell(link):
+        elif _is_elementwise(link):
             chunks = step.decode_chunk(chunks, _stacked(spec, count), limit=limit * count)
         elif not link.decodes_as_is:
             rows = chunks if link.is_filter else as_list(chunks)
@@ -64,15 +64,15 @@ def decode(links: Sequence[Link], pieces: Pieces) -> Array:
     return stack
 
 
-def _check_sizes(pieces: Pieces, size: int | None) -> None:
+def _check_sizes(pieces: EncodedChunks, size: int | None) -> None:
     sizes = {pieces.shape[1]} if isinstance(pieces, np.ndarray) else set(map(len, pieces))
     if size is not None and sizes != {size}:
         raise ValueError("a chunk has the wrong size")
 
 
-def _is_cell_by_cell(link: Link) -> bool:
+def _is_elementwise(link: Link) -> bool:
     """Say whether it is a filter of ours, with no guard, that treats each cell alone."""
-    return isinstance(link.step, ArrayArrayCodec) and link.step._traits.cell_by_cell
+    return isinstance(link.step, ArrayArrayCodec) and link.step._traits.elementwise
 
 
 def _stacked(spec: ArraySpec, count: int) -> ArraySpec:

@@ -13,7 +13,7 @@ from codecjar.pipeline.chain import Chain
 from codecjar.pipeline.shard import Shard
 from codecjar.pipeline.steps import Link
 from codecjar.validation.guards import Step, guarded
-from codecjar.validation.plan import Effect, Flow, Plan, Stage
+from codecjar.validation.plan import CodecContext, Effect, Plan, Stage
 
 
 def bind(plan: Plan) -> Chain:
@@ -52,7 +52,7 @@ def _chain(plan: Plan) -> Chain:
     return Chain(plan, links)
 
 
-def _limit(source: Flow) -> int | None:
+def _limit(source: CodecContext) -> int | None:
     if source.stream is not None:
         return source.bound
     return None if source.spec.dtype.hasobject else source.spec.nbytes
@@ -93,5 +93,5 @@ def _link(stage: Stage, like: compat.ZarrSpec | None) -> Link:
             dtype = dtype.newbyteorder(">" if compat.enum_text(codec.endian) == "big" else "<")
         return link(steps.RawBytes(dtype), "bytes", dtype)
     zarr_spec = compat.to_zarr_spec(spec, like)
-    foreign = steps.ForeignStep(codec, zarr_spec, may_be_integers=source.may_be_integers)
+    foreign = steps.ThirdPartyStep(codec, zarr_spec, may_be_integers=source.may_be_integers)
     return link(foreign, type(codec).__name__, (codec, zarr_spec.config.order), is_native=False)

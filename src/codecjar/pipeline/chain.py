@@ -9,7 +9,7 @@ import numpy as np
 from codecjar.core.buffers import (
     BYTE,
     UNSIZED,
-    Pieces,
+    EncodedChunks,
     TooLarge,
     as_list,
     configured_limit,
@@ -44,7 +44,7 @@ class Chain:
         *self.filters, self.serializer = (link for link in links if not link.on_bytes)
         self.signature = [self.spec.shape, *(link.identity for link in links if link.identity is not None)]
         self.for_rewrite, self.check = self, RoundTripCheck(plan)
-        self._is_refused = plan.refusal(Scope.ENCODING) is not None
+        self._cannot_encode = plan.first_error(Scope.ENCODING) is not None
         self._encoders = [(link.step.encode_chunk, link.spec) for link in links]
         active = [link for link in self.filters if not link.decodes_as_is]
         decoding = [*active, self.serializer, *self.on_bytes][::-1]
@@ -64,7 +64,7 @@ class Chain:
 
         `kept` marks the cells that were decoded from the store, which must not change again.
         """
-        if self._is_refused:
+        if self._cannot_encode:
             self.plan.require(Scope.ENCODING)
         data: Any = array
         for encode, spec in self._encoders:
@@ -80,11 +80,11 @@ class Chain:
 
     def encode_many(self, stack: Array) -> list[BytesLike]:
         """Encode a stack of small chunks, with the same results as `encode`."""
-        if self._is_refused or self.check.is_needed or not self.spec.shape:
+        if self._cannot_encode or self.check.is_needed or not self.spec.shape:
             return [self.encode(stack[slot, ...]) for slot in range(len(stack))]
         return batching.encode(self.links, stack)
 
-    def decode_many(self, pieces: Pieces) -> Array:
+    def decode_many(self, pieces: EncodedChunks) -> Array:
         """Decode small chunks into a stack, with the same results as `decode`."""
         if self.spec.shape and self.is_native and not self.spec.dtype.hasobject:
             with suppress(Exception):  # going one by one says what is wrong

@@ -20,7 +20,7 @@ from codecjar.pipeline.binding import bind
 from codecjar.pipeline.chain import Chain
 from codecjar.spec import Array, ArraySpec, BytesLike, parse_dtype
 from codecjar.validation.plan import NEW_DATA
-from codecjar.validation.validate import judge
+from codecjar.validation.validate import validate_codecs
 
 _MOST_CHAINS = 64
 
@@ -82,7 +82,7 @@ class Pipeline:
             raise ConfigError(
                 f"an array of shape {array.shape} and dtype {array.dtype} does not match {spec}"
             )
-        return bind(judge(self.codecs, spec).require(NEW_DATA))
+        return bind(validate_codecs(self.codecs, spec).require(NEW_DATA))
 
     def decode(self, data: Any, spec: Any, *, out: Array | None = None) -> Array:
         """Decode bytes into the array that `spec` describes.
@@ -98,7 +98,7 @@ class Pipeline:
         last: tuple[ArraySpec, Chain] = self._last  # type: ignore[attr-defined]
         if last[0] is not spec:
             spec, decoders = ArraySpec.of(spec), vars(self)["_decoders"]
-            chain = decoders.get(spec) or _remember(decoders, spec, bind(judge(self.codecs, spec)))
+            chain = decoders.get(spec) or _remember(decoders, spec, bind(validate_codecs(self.codecs, spec)))
             last = vars(self)["_last"] = spec, chain
         chain = last[1]
         if type(data) is not bytes:

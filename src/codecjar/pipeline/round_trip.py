@@ -7,9 +7,9 @@ import numpy as np
 from codecjar.core import registry
 from codecjar.core.codec import Codec
 from codecjar.core.missing_values import ValidRange, is_nan_or_infinite
-from codecjar.core.value_checks import differs, is_mark, raise_loss
+from codecjar.core.value_checks import differs, equals_sentinel, raise_loss
 from codecjar.spec import Array
-from codecjar.validation.guards import bound_reason, mark_reason, misses_bound, valid_range_reason
+from codecjar.validation.guards import bound_reason, misses_bound, missing_value_reason, valid_range_reason
 from codecjar.validation.plan import Effect, Plan
 
 
@@ -17,7 +17,7 @@ class RoundTripCheck:
     """Says when a chunk must be decoded again before it is stored, and looks at the result.
 
     Attributes:
-        marks: Those that the guards of single codecs may miss.
+        sentinels: Those that the guards of single codecs may miss.
         valid_range: The array's valid range, if those guards may miss that too.
         is_needed: Every chunk must be checked, not only one that holds old values.
         may_drift: Values that have been through these codecs once might change again.
@@ -27,12 +27,14 @@ class RoundTripCheck:
         changing = [stage for stage in plan.all_stages() if stage.effect is not Effect.EXACT]
         bounded = [stage for stage in changing if stage.effect is Effect.BOUNDED]
         self._title = " and ".join(type(stage.codec).__name__ for stage in bounded or changing)
-        self.marks: tuple[Any, ...] = ()
+        self.sentinels: tuple[Any, ...] = ()
         self.valid_range: ValidRange | None = None
         if any(stage.effect is Effect.UNDECLARED or stage.source.stream is not None for stage in changing):
-            self.marks, self.valid_range = plan.source.marks, plan.source.valid_range
+            self.sentinels, self.valid_range = plan.source.sentinels, plan.source.valid_range
         elif not all(stage.source.same_values for stage in changing):
-            self.marks = tuple(mark for mark in plan.source.marks if not is_nan_or_infinite(mark))
+            self.sentinels = tuple(
+                sentinel for sentinel in plan.source.sentinels if not is_nan_or_infinite(sentinel)
+            )
             self.valid_range = plan.source.valid_range
         # A lossy codec on bytes has no guard of its own, as it never sees an array.
         is_alone = len(changing) == 1 and changing[0].source.same_values
@@ -42,7 +44,7 @@ class RoundTripCheck:
             may_be_unreadable |= is_strict and stage.effect is not Effect.EXACT
             is_strict |= isinstance(stage.codec, Codec) and stage.codec._traits.refuses_some_codes
         self._spec = plan.source.spec
-        self.is_needed = bool(self.marks or self.valid_range or self._on_bytes or may_be_unreadable)
+        self.is_needed = bool(self.sentinels or self.valid_range or self._on_bytes or may_be_unreadable)
         # Rounding what one of our filters has rounded changes nothing.
         only_rounds = len(changing) == 1 and all(
             registry.is_built_in(type(stage.codec)) and stage.codec._traits.output == "values"
@@ -55,10 +57,13 @@ class RoundTripCheck:
         for codec in self._on_bytes:
             if (wrong := misses_bound(codec, chunk, decoded.astype(chunk.dtype), self._spec)).any():
                 raise_loss(codec, chunk, wrong, bound_reason(decoded[wrong][0]))
-        for mark in self.marks:
-            was, became = np.asarray(is_mark(chunk, mark)), np.asarray(is_mark(decoded, mark))
+        for sentinel in self.sentinels:
+            was, became = (
+                np.asarray(equals_sentinel(chunk, sentinel)),
+                np.asarray(equals_sentinel(decoded, sentinel)),
+            )
             if (wrong := np.asarray(was != became)).any():
-                reason = mark_reason(decoded[wrong][0], is_missing=bool(was[wrong][0]))
+                reason = missing_value_reason(decoded[wrong][0], is_missing=bool(was[wrong][0]))
                 raise_loss(self._title, chunk, wrong, reason)
         if self.valid_range is not None:
             wrong = np.asarray(self.valid_range.excludes(chunk) != self.valid_range.excludes(decoded))

@@ -129,7 +129,7 @@ class Reinterpret:
         return np.ndarray(spec.shape, spec.dtype, np.ascontiguousarray(data, self._encoded.dtype))
 
 
-class ForeignStep:
+class ThirdPartyStep:
     """Any other zarr codec, run through zarr's own interface."""
 
     def __init__(self, codec: Any, spec: compat.ZarrSpec, *, may_be_integers: bool) -> None:

@@ -14,7 +14,7 @@ import numpy as np
 
 from codecjar import _zarr_compat as compat
 from codecjar._libraries import library
-from codecjar.engine.grid import cells_touched
+from codecjar.engine.grid import positions_overlapping
 from codecjar.errors import CorruptDataError, MissingDependencyError
 from codecjar.sources import classic_netcdf, hdf5
 from codecjar.sources import hdf5_objects as objects
@@ -38,7 +38,7 @@ class _Gaps(NamedTuple):
 
     def clear(self, values: Array, region: Region) -> None:
         """Put zeros there, as h5py does. netCDF returns whatever the memory held before."""
-        for position in cells_touched([range(at.start, at.stop) for at in region], self.chunk_shape):
+        for position in positions_overlapping([range(at.start, at.stop) for at in region], self.chunk_shape):
             corner = tuple(index * length for index, length in zip(position, self.chunk_shape, strict=True))
             if corner not in self.written_corners:
                 axes = zip(corner, self.chunk_shape, region, strict=True)

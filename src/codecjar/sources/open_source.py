@@ -20,7 +20,7 @@ from codecjar.sources import hdf5, netcdf, numpy_files, plain_arrays, tiff, xarr
 from codecjar.sources.variables import Contents, Note, Storage, Variable
 from codecjar.sources.virtual_store import VirtualStore
 from codecjar.sources.xarray_encodings import safe_encodings
-from codecjar.stores.location import Place, is_url, options_for, without_secrets
+from codecjar.stores.location import StoreLocation, is_url, options_for, without_secrets
 
 _HDF5_MAGIC = b"\x89HDF\r\n\x1a\n"
 _TIFF_MAGICS = b"II*\0", b"MM\0*", b"II+\0", b"MM\0+"
@@ -36,7 +36,7 @@ def opened(
     only_values: bool = False,
     decoded: bool = False,
     storage_options: Mapping[str, Any] | None = None,
-) -> Iterator[Place]:
+) -> Iterator[StoreLocation]:
     """Yield the place of a zarr array or group that holds the same. A file stays open for the block only.
 
     Args:
@@ -47,13 +47,15 @@ def opened(
     """
     store = _virtual(given, only_values, decoded, storage_options)
     try:
-        yield Place(given if store is None else store, writable=False, storage_options=storage_options)
+        yield StoreLocation(
+            given if store is None else store, writable=False, storage_options=storage_options
+        )
     finally:
         if store is not None:
             store.close()
 
 
-def with_safe_encodings(given: Any, place: Place, is_wanted: Callable[[str], bool]) -> Place:
+def with_safe_encodings(given: Any, place: StoreLocation, is_wanted: Callable[[str], bool]) -> StoreLocation:
     """Return an opened source again, without any xarray encoding that would change a wanted array."""
     if not xarray_objects.is_xarray(given):
         return place
@@ -62,20 +64,20 @@ def with_safe_encodings(given: Any, place: Place, is_wanted: Callable[[str], boo
         return place
     store = VirtualStore(str(place.store), xarray_objects.of_xarray, given, False, encodings)
     store.notes += notes
-    return Place(store, writable=False)
+    return StoreLocation(store, writable=False)
 
 
-def variable_of(place: Place, path: str) -> Variable | None:
+def variable_of(place: StoreLocation, path: str) -> Variable | None:
     """Return what lies behind an array, if that is not zarr."""
     return place.store.variables.get(path) if isinstance(place.store, VirtualStore) else None
 
 
-def storage_of(place: Place, path: str) -> Storage | None:
+def storage_of(place: StoreLocation, path: str) -> Storage | None:
     """Return how an array is stored, if that is not as zarr."""
     return None if (variable := variable_of(place, path)) is None else variable.storage
 
 
-def notes_of(place: Place) -> list[Note]:
+def notes_of(place: StoreLocation) -> list[Note]:
     """Return what a source holds besides the arrays, groups and attributes that the tools see."""
     return place.store.notes if isinstance(place.store, VirtualStore) else []
 

@@ -22,7 +22,7 @@ def of_array(array: Any) -> Contents:
     if np.ma.isMaskedArray(array) and not has_masked_elements(array):
         array = array.data
     is_masked = np.ma.isMaskedArray(getattr(array, "_meta", array))
-    mark = _mark_for(array) if is_masked else None
+    sentinel = _mark_for(array) if is_masked else None
 
     read_masked = region_reader(array)
 
@@ -30,13 +30,15 @@ def of_array(array: Any) -> Contents:
         values = read_masked(region)
         if not is_masked:
             return _without_undeclared_mask(values)
-        if np.ma.filled(values == mark, False).any():
-            raise ConfigError(f"this masked array holds its fill_value, {mark!s}, as data too: set another")
-        filled: Array = np.ma.filled(values, mark)
+        if np.ma.filled(values == sentinel, False).any():
+            raise ConfigError(
+                f"this masked array holds its fill_value, {sentinel!s}, as data too: set another"
+            )
+        filled: Array = np.ma.filled(values, sentinel)
         return filled
 
     storage = Storage("NumPy", nbytes=array.size * array.dtype.itemsize, has_attributes=is_masked)
-    attributes = {} if mark is None else {FILL_VALUE: mark}
+    attributes = {} if sentinel is None else {FILL_VALUE: sentinel}
     chunks = getattr(array, "chunksize", None)
     return Contents(
         {"": Variable(tuple(array.shape), stored_dtype(array), read, storage, chunks, attributes)}

@@ -15,7 +15,7 @@ import zarr
 from codecjar import _zarr_compat as compat
 from codecjar._backports import ceil_div
 from codecjar.core.missing_values import declare_from_source
-from codecjar.engine.grid import every_cell
+from codecjar.engine.grid import grid_positions
 from codecjar.errors import CodecError, ConfigError
 from codecjar.metadata.documents import PROBLEM
 from codecjar.pipeline.steps import RawBytes, VariableLength
@@ -114,7 +114,7 @@ class VirtualStore(ComputedStore):
         for path, variable in self.variables.items():
             if f"{path}/".lstrip("/").startswith(prefix):
                 grid = list(map(ceil_div, variable.shape, self._chunks[path]))
-                yield from (join(path, "c", *map(str, at)) for at in every_cell(grid))
+                yield from (join(path, "c", *map(str, at)) for at in grid_positions(grid))
 
     def read(self, key: str) -> BytesLike | None:
         if (match := _CHUNK_KEY.fullmatch(key)) is None or (path := match[1] or "") not in self._chunks:

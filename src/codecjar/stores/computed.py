@@ -9,7 +9,7 @@ from zarr.abc.store import Store
 from codecjar import _zarr_compat as compat
 from codecjar.errors import ConfigError
 from codecjar.spec import BytesLike
-from codecjar.stores.store_io import Change, DirectKeys, Payload, Work
+from codecjar.stores.store_io import Change, DirectStoreIO, Payload, Work
 
 T = TypeVar("T")
 
@@ -67,7 +67,7 @@ class ComputedStore(Store):
             yield name
 
 
-class Computed(DirectKeys):
+class Computed(DirectStoreIO):
     """The keys of such a store."""
 
     def __init__(self, store: ComputedStore) -> None:

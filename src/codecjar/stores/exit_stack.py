@@ -17,7 +17,7 @@ from functools import partial
 from threading import RLock, get_ident
 from typing import Any, TypeVar
 
-from codecjar._threads import surely
+from codecjar._threads import run_with_cleanup
 
 T = TypeVar("T")
 
@@ -36,10 +36,10 @@ def depth() -> int:
     return len(_stack())
 
 
-def release(mark: int) -> None:
+def release(sentinel: int) -> None:
     """Give up all that this thread has taken since the mark, the latest first."""
     stack = _stack()
-    while len(stack) > mark:
+    while len(stack) > sentinel:
         if isinstance(stack[-1], int):
             _ignoring_os_errors(os.close, stack.pop())
         else:
@@ -56,7 +56,7 @@ def _ignoring_os_errors(function: Callable[..., object], *arguments: int) -> Non
 
 def scope(function: Callable[[], T]) -> T:
     """Call a function, and release whatever it takes."""
-    return surely(function, partial(release, depth()))
+    return run_with_cleanup(function, partial(release, depth()))
 
 
 def open_descriptor(path: str, flags: int) -> int:
@@ -98,12 +98,12 @@ class _Forks:
 
 def open_unshared(path: str, flags: int) -> int:
     """Open a file to lock. A child that is forked before it is on the stack would keep it, and the lock."""
-    mark = depth()
+    sentinel = depth()
     for _ in range(20):
         ended, descriptor = _Forks.ended, open_descriptor(path, flags)
         if _Forks.begun == ended:
             return descriptor
-        release(mark)
+        release(sentinel)
         time.sleep(0.0005)
     _Forks.ended = _Forks.begun  # Ctrl-C has skipped the handler after a fork, so reset the counters
     return open_descriptor(path, flags)

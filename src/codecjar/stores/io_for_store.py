@@ -1,4 +1,4 @@
-"""Which kind of `Keys` serves a zarr store."""
+"""Which kind of `StoreIO` serves a zarr store."""
 
 from zarr.abc.store import Store
 from zarr.storage import LocalStore, MemoryStore, ObjectStore
@@ -8,11 +8,11 @@ from codecjar.stores.computed import Computed, ComputedStore
 from codecjar.stores.local import Folder
 from codecjar.stores.memory import Memory
 from codecjar.stores.remote import Remote
-from codecjar.stores.store_io import DirectKeys, Keys
+from codecjar.stores.store_io import DirectStoreIO, StoreIO
 from codecjar.stores.versioned import Versioned
 
 
-def direct_keys(store: Store | None, *, sync: bool = False) -> DirectKeys | None:
+def direct_io_for(store: Store | None, *, sync: bool = False) -> DirectStoreIO | None:
     """Return a way past the store's own methods. A subclass or a wrapper gets none: it has its own."""
     if type(store) is LocalStore:
         return Folder(store.root, sync=sync)
@@ -21,8 +21,8 @@ def direct_keys(store: Store | None, *, sync: bool = False) -> DirectKeys | None
     return Computed(store) if isinstance(store, ComputedStore) else None
 
 
-def keys_of(store: Store, *, sync: bool = False) -> Keys:
+def io_for(store: Store, *, sync: bool = False) -> StoreIO:
     """Return a store's keys, for one call."""
-    return direct_keys(store, sync=sync) or (
+    return direct_io_for(store, sync=sync) or (
         Versioned(store) if type(store) is ObjectStore else Remote(store)
     )

@@ -12,7 +12,7 @@ from functools import partial
 from typing import Literal
 
 from codecjar._backports import cached_property
-from codecjar._threads import in_turn, surely
+from codecjar._threads import in_turn, run_with_cleanup
 from codecjar.spec import BytesLike
 from codecjar.stores import exit_stack
 from codecjar.stores.durability import Folders, sync_path
@@ -20,8 +20,8 @@ from codecjar.stores.listing import files_under
 from codecjar.stores.local_files import OpenFile
 from codecjar.stores.locking import Locked, lock, lock_name
 from codecjar.stores.replaced_files import OldFiles
-from codecjar.stores.staged_files import Staged, patiently
-from codecjar.stores.store_io import Change, Changed, DirectKeys, Opened, Payload, end_range
+from codecjar.stores.staged_files import Staged, with_retries
+from codecjar.stores.store_io import Change, Changed, DirectStoreIO, Opened, Payload, end_range
 
 LOCK_SUFFIX = ".codecjar-lock"
 
@@ -29,7 +29,7 @@ _MISSING = FileNotFoundError, NotADirectoryError, IsADirectoryError
 _MOST_TRIES = 100
 
 
-class Folder(DirectKeys):
+class Folder(DirectStoreIO):
     """The keys of a local store. With `sync`, a change is on the disk when its method returns."""
 
     def __init__(self, root: os.PathLike[str], *, sync: bool = False) -> None:
@@ -56,7 +56,7 @@ class Folder(DirectKeys):
             raise
 
     def read(self, key: str, tries: int = _MOST_TRIES) -> BytesLike | None:
-        mark = exit_stack.depth()
+        sentinel = exit_stack.depth()
         try:
             file = OpenFile(exit_stack.open_descriptor(self._root + key, os.O_RDONLY))
             return file.read_range(0, file.size)
@@ -68,7 +68,7 @@ class Folder(DirectKeys):
             if not tries:
                 raise change.__cause__ or change from None
         finally:
-            exit_stack.release(mark)
+            exit_stack.release(sentinel)
         return self.read(key, tries - 1)
 
     def _is_missing(self, key: str, error: OSError) -> bool:
@@ -91,13 +91,13 @@ class Folder(DirectKeys):
         old_files = OldFiles()
 
         def put_all() -> None:
-            mark, existed = exit_stack.depth(), False
+            sentinel, existed = exit_stack.depth(), False
             for key, data in items:
                 # A key is most likely as its neighbour was, and a wrong guess costs a call.
                 if existed:
                     old_files.keep(self._real_root + key)
                 found = self._put(key, data, keep, likely_exists=existed)
-                exit_stack.release(mark)
+                exit_stack.release(sentinel)
                 existed = found != "nothing"
                 if found == "kept":
                     kept.append(key)
@@ -105,7 +105,7 @@ class Folder(DirectKeys):
         if len(items) == 1:
             exit_stack.scope(put_all)
         else:
-            surely(lambda: in_turn(partial(exit_stack.scope, put_all)), old_files.close)
+            run_with_cleanup(lambda: in_turn(partial(exit_stack.scope, put_all)), old_files.close)
         self._sync([key for key, _ in items])
         return kept
 
@@ -118,7 +118,7 @@ class Folder(DirectKeys):
         for tries_left in range(_MOST_TRIES, -1, -1):
             if not likely_exists and staged is not None and self._create(staged, path, insist=not tries_left):
                 break
-            mark, likely_exists = exit_stack.depth(), False
+            sentinel, likely_exists = exit_stack.depth(), False
             if lock(path, self._real_root).exists:
                 if keep is not None and keep(key):
                     return "kept"
@@ -130,7 +130,7 @@ class Folder(DirectKeys):
             if staged is None:
                 break
             _refuse_folder(path)
-            exit_stack.release(mark)
+            exit_stack.release(sentinel)
         return "nothing"
 
     async def rewrite(self, key: str, data: BytesLike) -> None:
@@ -206,4 +206,4 @@ def _refuse_folder(path: str) -> None:
 
 def _delete(path: str) -> None:
     with suppress(FileNotFoundError):  # by a writer that takes no lock
-        patiently(partial(os.unlink, path))
+        with_retries(partial(os.unlink, path))

@@ -1,4 +1,4 @@
-"""`Place`: a path in a store, as the tools are given one, with blocking access to the keys under it."""
+"""`StoreLocation`: a path in a store, with blocking access to the keys under it, for the tools."""
 
 import os
 import re
@@ -15,10 +15,10 @@ from codecjar._backports import batched
 from codecjar.errors import ConfigError
 from codecjar.spec import BytesLike
 from codecjar.stores import durability
-from codecjar.stores.io_for_store import direct_keys, keys_of
+from codecjar.stores.io_for_store import direct_io_for, io_for
 from codecjar.stores.listing import is_folder_marker, keys_under, knows_sizes, pages, sizes_of, sizes_under
 from codecjar.stores.listing_cache import forget_listings, without_cached_listings
-from codecjar.stores.store_io import Changed, Keys, Payload, Stream, Work
+from codecjar.stores.store_io import Changed, Payload, StoreIO, Stream, Work
 
 _PROTOCOLS = {"s3", "s3a", "gs", "gcs", "az", "abfs", "adl", "http", "https", "ftp", "sftp", "hdfs", "file"}
 
@@ -32,7 +32,7 @@ def join(*parts: str) -> str:
     return "/".join(part for part in parts if part)
 
 
-class Place:
+class StoreLocation:
     """Blocking access to the keys under one path, from any thread."""
 
     def __init__(
@@ -40,7 +40,7 @@ class Place:
     ) -> None:
         self.store_path: StorePath = _store_path(given, writable, storage_options)
         self.store, self._prefix = self.store_path.store, self.store_path.path
-        self.is_remote, self.is_synced = direct_keys(self.store) is None, durability.is_wanted()
+        self.is_remote, self.is_synced = direct_io_for(self.store) is None, durability.is_wanted()
 
     def __str__(self) -> str:
         return without_secrets(str(self.store_path))
@@ -65,18 +65,18 @@ class Place:
             return bool(compat.sync(self.store.exists(join(self._prefix, key))))
 
     def get(self, keys: list[str]) -> list[BytesLike | None]:
-        store = keys_of(self.store)
+        store = io_for(self.store)
         return store.run(store.get([join(self._prefix, key) for key in keys]))
 
     def put(self, items: Mapping[str, Payload | None]) -> None:
         """Replace keys, or delete those given `None`."""
         compat.check_writable(self.store)
-        store = keys_of(self.store, sync=self.is_synced)
+        store = io_for(self.store, sync=self.is_synced)
         store.run(store.put([(join(self._prefix, key), data) for key, data in items.items()]))
 
-    def read_with(self, routine: Callable[[Keys, str], Work[T]], key: str) -> T:
+    def read_with(self, routine: Callable[[StoreIO, str], Work[T]], key: str) -> T:
         """Run one of the engine's reading routines, which takes the store and the full name of a key."""
-        store = keys_of(self.store)
+        store = io_for(self.store)
         try:
             return store.run(routine(store, join(self._prefix, key)))
         except Changed as error:
@@ -86,7 +86,7 @@ class Place:
 
     def read_by_index(self, wanted: Sequence[tuple[str, int, Locate]]) -> list[list[BytesLike] | None]:
         """For each key, read so many bytes at its end, and then the ranges that a function finds in them."""
-        store = keys_of(self.store)
+        store = io_for(self.store)
         results: list[list[BytesLike] | None] = [None] * len(wanted)
 
         async def read(slot: int) -> None:
@@ -148,7 +148,7 @@ class Place:
         kind, parts = self._location()
         return "/".join(parts) if isinstance(kind, str) else ""
 
-    def overlaps(self, other: "Place", path: str) -> bool:
+    def overlaps(self, other: "StoreLocation", path: str) -> bool:
         """Say whether either of `path` here and the other place lies within the other."""
         (kind, mine), (other_kind, theirs) = self._location(path), other._location()
         return kind == other_kind and mine[: len(theirs)] == theirs[: len(mine)]

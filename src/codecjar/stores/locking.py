@@ -52,9 +52,9 @@ def lock_name(path: str, root: str) -> None:
 
 
 def _among_processes(path: str, root: str, flags: int) -> Locked:
-    mark, doubts = exit_stack.depth(), 0
+    sentinel, doubts = exit_stack.depth(), 0
     while fcntl is not None:
-        exit_stack.release(mark)
+        exit_stack.release(sentinel)
         descriptor = None
         try:
             descriptor = _open(path, flags)
@@ -73,7 +73,7 @@ def _among_processes(path: str, root: str, flags: int) -> Locked:
             doubts += 1
             if error.errno == errno.ESTALE and doubts < _MOST_DOUBTS:  # replaced from another NFS client
                 continue
-            exit_stack.release(mark)
+            exit_stack.release(sentinel)
             if error.errno != errno.ELOOP and not (flags and descriptor is None and _is_unwritable(path)):
                 _warn(root, error)
             break

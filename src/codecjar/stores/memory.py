@@ -6,10 +6,10 @@ from functools import partial
 from codecjar import _zarr_compat as compat
 from codecjar.spec import BytesLike
 from codecjar.stores import exit_stack
-from codecjar.stores.store_io import Change, DirectKeys, Payload, own_bytes
+from codecjar.stores.store_io import Change, DirectStoreIO, Payload, own_bytes
 
 
-class Memory(DirectKeys):
+class Memory(DirectStoreIO):
     def __init__(self, mapping: MutableMapping[str, compat.Buffer]) -> None:
         self._mapping = mapping
 

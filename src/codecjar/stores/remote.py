@@ -15,7 +15,7 @@ from codecjar._threads import Stopped, offload, to_the_end
 from codecjar.spec import BytesLike
 from codecjar.stores.interrupts import interruptible, stoppable
 from codecjar.stores.listing_cache import forget_listings, without_cached_listings
-from codecjar.stores.store_io import Change, Changed, Keys, Opened, Payload, Work, own_bytes
+from codecjar.stores.store_io import Change, Changed, Opened, Payload, StoreIO, Work, own_bytes
 
 T = TypeVar("T")
 
@@ -36,7 +36,7 @@ class Source(Protocol):
     async def delete(self, key: str) -> None: ...
 
 
-class Remote(Keys):
+class Remote(StoreIO):
     is_direct = False
 
     def __init__(self, source: Source, *, has_ranges: bool = True) -> None:

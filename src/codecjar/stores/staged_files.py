@@ -46,7 +46,7 @@ class Staged:
         """Take the path from the file that has it. ext4 then writes the new bytes before it drops the old."""
         if not self._name and not self._link_nameless(self._new_name()):
             self._write_named()
-        patiently(partial(os.replace, self._name, self._path))
+        with_retries(partial(os.replace, self._name, self._path))
 
     def _open_nameless(self) -> int | None:
         if not hasattr(os, "O_TMPFILE"):
@@ -105,7 +105,7 @@ def _write_all(descriptor: int, data: BytesLike) -> None:
         data = memoryview(data)[done:]
 
 
-def patiently(change: Callable[[], None]) -> None:
+def with_retries(change: Callable[[], None]) -> None:
     """Replace or delete a file. Windows refuses while a reader or a virus scanner has it open."""
     for pause in _PAUSES:
         try:

@@ -1,4 +1,4 @@
-"""`Keys`: what the engine and the tools ask of a store.
+"""`StoreIO`: what the engine and the tools ask of a store.
 
 Its methods are coroutines, so that one routine serves every store. Those of a folder and of memory never
 suspend: they run to their end on whichever thread calls them, with no event loop.
@@ -76,7 +76,7 @@ def end_range(size: int, length: int, *, at_start: bool) -> tuple[int, int]:
     return (0, min(length, size)) if at_start else (max(size - length, 0), size)
 
 
-class Keys(ABC):
+class StoreIO(ABC):
     """A store's bytes, for the length of one call.
 
     Attributes:
@@ -148,7 +148,7 @@ class Keys(ABC):
         """Run a routine from an event loop. Unless it `is_brief`, it must not block that loop."""
 
 
-class DirectKeys(Keys):
+class DirectStoreIO(StoreIO):
     """A store that is reached past zarr's own methods, in threads."""
 
     is_direct = True

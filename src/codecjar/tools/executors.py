@@ -18,8 +18,8 @@ from codecjar._backports import batched
 from codecjar._libraries import library
 from codecjar._threads import check_running, in_parallel, thread_count
 from codecjar.errors import ConfigError
-from codecjar.handles.store_recipes import Travelling, recipe_for
-from codecjar.stores.location import Place
+from codecjar.handles.store_recipes import StorePickleProxy, recipe_for
+from codecjar.stores.location import StoreLocation
 from codecjar.tools.dataset.hierarchy import DOCUMENTS
 
 T = TypeVar("T")
@@ -52,7 +52,7 @@ class Runner:
         )
         self.is_in_process = executor is None or is_threads
 
-    def check_reach(self, *places: Place) -> None:
+    def check_reach(self, *places: StoreLocation) -> None:
         """Raise unless a worker finds the same metadata in each of these sources."""
         for place in () if self.is_in_process else places:
             if (
@@ -63,7 +63,7 @@ class Runner:
             if self._probe(partial(_fingerprint, place), place) != _fingerprint(place, None):
                 raise _unreachable(place, "they find something else there")
 
-    def check_writing(self, place: Place, what: str) -> None:
+    def check_writing(self, place: StoreLocation, what: str) -> None:
         """Raise unless what a worker writes there arrives here."""
         if self.is_in_process:
             return
@@ -76,7 +76,7 @@ class Runner:
             with suppress(Exception):
                 place.put({key: None})
 
-    def _probe(self, job: Callable[[None], R], place: Place, what: str = "the source") -> R:
+    def _probe(self, job: Callable[[None], R], place: StoreLocation, what: str = "the source") -> R:
         _dumps(job, place)
         try:
             found: list[R] = []
@@ -202,7 +202,7 @@ def _loaded(job: bytes, process: int) -> Any:
     return pickle.loads(job)[0]
 
 
-def _dumps(job: Any, place: Place | None = None) -> bytes:
+def _dumps(job: Any, place: StoreLocation | None = None) -> bytes:
     """Pickle a job, uniquely, so that no worker takes it for one that it has run before."""
     base: Any = pickle.Pickler
     with suppress(ImportError):
@@ -210,8 +210,8 @@ def _dumps(job: Any, place: Place | None = None) -> bytes:
 
     class Pickler(base):  # type: ignore[misc]
         def reducer_override(self, thing: Any) -> Any:
-            if type(thing) is Place:
-                store = Travelling(recipe_for(thing.store, thing.store_path.path, lend=False))
+            if type(thing) is StoreLocation:
+                store = StorePickleProxy(recipe_for(thing.store, thing.store_path.path, lend=False))
                 return _restore_place, (store, thing.store_path.path, thing.is_synced)
             return getattr(super(), "reducer_override", lambda _: NotImplemented)(thing)
 
@@ -222,21 +222,21 @@ def _dumps(job: Any, place: Place | None = None) -> bytes:
     return buffer.getvalue()
 
 
-def _restore_place(store: Any, path: str, is_synced: bool) -> Place:
-    place = Place(StorePath(store, path), writable=not store.read_only)
+def _restore_place(store: Any, path: str, is_synced: bool) -> StoreLocation:
+    place = StoreLocation(StorePath(store, path), writable=not store.read_only)
     place.is_synced = is_synced
     return place
 
 
-def _fingerprint(place: Place, _: None) -> bytes:
+def _fingerprint(place: StoreLocation, _: None) -> bytes:
     return hashlib.sha256(b"".join(filter(None, place.get(list(DOCUMENTS))))).digest()
 
 
-def _leave(place: Place, key: str, _: None) -> None:
+def _leave(place: StoreLocation, key: str, _: None) -> None:
     place.put({key: b"here"})
 
 
-def _unreachable(place: Place, why: str, what: str = "the source") -> ConfigError:
+def _unreachable(place: StoreLocation, why: str, what: str = "the source") -> ConfigError:
     return ConfigError(
         f"workers cannot reach {what}, {place} ({why}): use a shared folder or an object store"
     )

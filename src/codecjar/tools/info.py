@@ -13,7 +13,7 @@ from codecjar._threads import in_parallel
 from codecjar.errors import CodecError, CorruptDataError
 from codecjar.metadata.documents import codec_names
 from codecjar.sources.open_source import opened, storage_of
-from codecjar.stores.location import Place
+from codecjar.stores.location import StoreLocation
 from codecjar.tools.dataset.array import StoredArray
 from codecjar.tools.dataset.cf import dimensions_of
 from codecjar.tools.dataset.hierarchy import DOCUMENTS, Node, walk
@@ -92,7 +92,7 @@ def info(
     return {node.path: found[node.path] for node in nodes}
 
 
-def _info_of(place: Place, node: Node) -> ArrayInfo:
+def _info_of(place: StoreLocation, node: Node) -> ArrayInfo:
     if node.problem:
         return ArrayInfo(problem=node.problem, is_damaged=True)
     try:
@@ -120,7 +120,7 @@ def _info_of(place: Place, node: Node) -> ArrayInfo:
     return replace(found, codecs=describe(stored.codecs), checksum=checksum, readers=readers)
 
 
-def _unreadable(place: Place, node: Node, problem: str) -> ArrayInfo:
+def _unreadable(place: StoreLocation, node: Node, problem: str) -> ArrayInfo:
     """Return what the plain metadata and the listing show."""
     found = ArrayInfo(problem=problem)
     with suppress(TypeError, KeyError, AttributeError, ValueError):

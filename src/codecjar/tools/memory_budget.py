@@ -125,7 +125,7 @@ def text_weight(array: StoredArray, budget: Budget, least_elements: int = 0) -> 
         return 1
     keys = array.candidates()
     if not budget.is_given:
-        step = 1 if array.is_vast(array.place) else ceil_div(array.count, _SAMPLED_KEYS)
+        step = 1 if array.is_large_and_sparse(array.place) else ceil_div(array.count, _SAMPLED_KEYS)
         keys = itertools.islice(keys, 0, step * _SAMPLED_KEYS, step)
     limit = budget.total + THREAD_ALLOWANCE if budget.is_given else None
     try:

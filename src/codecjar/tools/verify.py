@@ -14,7 +14,7 @@ import numpy as np
 from codecjar import _zarr_compat as compat
 from codecjar._backports import batched
 from codecjar._threads import in_batches
-from codecjar.engine.grid import every_cell
+from codecjar.engine.grid import grid_positions
 from codecjar.engine.layout import Layout
 from codecjar.errors import ConfigError, CorruptDataError, MissingDependencyError
 from codecjar.metadata.documents import reading_error
@@ -23,7 +23,7 @@ from codecjar.pipeline.shard import ABSENT, Shard
 from codecjar.pipeline.steps import Transpose
 from codecjar.sources.open_source import opened, storage_of
 from codecjar.spec import BytesLike
-from codecjar.stores.location import Place
+from codecjar.stores.location import StoreLocation
 from codecjar.tools.dataset.array import StoredArray
 from codecjar.tools.dataset.consistency import conflicting_dimensions, stale_consolidated_metadata
 from codecjar.tools.dataset.hierarchy import Node, walk
@@ -83,7 +83,7 @@ def verify(
 
 
 def _with_array(
-    report: Report, place: Place, node: Node, runner: Runner, progress: Progress | None
+    report: Report, place: StoreLocation, node: Node, runner: Runner, progress: Progress | None
 ) -> Report:
     try:
         array = StoredArray(place, node)
@@ -124,7 +124,9 @@ def _check_array(array: StoredArray, runner: Runner, progress: Progress | None) 
     total = _Found()
     if not array.count:
         return total
-    if isinstance(refusal := array.layout().key_chain.plan.refusal(Scope.ENCODING), MissingDependencyError):
+    if isinstance(
+        refusal := array.layout().key_chain.plan.first_error(Scope.ENCODING), MissingDependencyError
+    ):
         raise refusal
     key_bytes, candidates = array.layout().key_bytes, array.candidates()
     most_keys, most_bytes = (64, 16 << 20) if array.place.is_remote else (64, 1 << 19)
@@ -149,7 +151,7 @@ def _check_array(array: StoredArray, runner: Runner, progress: Progress | None) 
 
 def _first_unlisted(array: StoredArray) -> Iterator[Coordinates]:
     present = set(array.candidates())
-    return itertools.islice((at for at in every_cell(array.grid) if at not in present), MOST_NAMED)
+    return itertools.islice((at for at in grid_positions(array.grid) if at not in present), MOST_NAMED)
 
 
 def _check_keys(array: StoredArray, batch: list[Coordinates]) -> _Found:
@@ -197,7 +199,7 @@ def _absent_chunks(chain: Chain, data: BytesLike, extent: tuple[int, ...]) -> in
     return count
 
 
-def _fetch(place: Place, keys: list[str], damaged: dict[str, str]) -> list[BytesLike | None]:
+def _fetch(place: StoreLocation, keys: list[str], damaged: dict[str, str]) -> list[BytesLike | None]:
     """Get keys, noting those that a zip file's checks, or another format's library, find damaged."""
     try:
         return place.get(keys)

@@ -7,7 +7,7 @@ from multiprocessing.context import BaseContext
 from typing import Any, ParamSpec, TypeVar
 
 from codecjar.transport.segments import Address, Segment
-from codecjar.transport.shared_memory_pickle import Parcel, Wrapper, is_plainly_small, unwrap
+from codecjar.transport.shared_memory_pickle import SharedMemoryPickle, Wrapper, is_plainly_small, unwrap
 from codecjar.transport.sharing import SharedArray, reduce_as_result
 
 P = ParamSpec("P")
@@ -110,14 +110,14 @@ class _Result:
 
     __slots__ = ("_parcel",)
 
-    def __init__(self, parcel: Parcel) -> None:
+    def __init__(self, parcel: SharedMemoryPickle) -> None:
         self._parcel = parcel
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _open_result, (self._parcel,)
 
 
-def _open_result(parcel: Parcel) -> Any:
+def _open_result(parcel: SharedMemoryPickle) -> Any:
     if isinstance(parcel, tuple):
         _filled.add(parcel[0].name)
     return unwrap(parcel)
@@ -128,7 +128,7 @@ class _Task:
 
     __slots__ = "_address", "_call", "_parcel"
 
-    def __init__(self, call: Any, parcel: Parcel | None, *address: str) -> None:
+    def __init__(self, call: Any, parcel: SharedMemoryPickle | None, *address: str) -> None:
         self._call, self._parcel, self._address = call, parcel, address
 
     def __call__(self) -> Any:

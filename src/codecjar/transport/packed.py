@@ -25,7 +25,7 @@ from codecjar.transport import blocks as blockwise
 from codecjar.transport.sharing import SharedArray, unshared
 from codecjar.validation.applicable import fitting
 from codecjar.validation.plan import Scope
-from codecjar.validation.validate import judge
+from codecjar.validation.validate import validate_codecs
 
 _VERSION = 1
 _FASTER, _SMALLER = Pipeline(Blosc("lz4", 9)), Pipeline([Shuffle(), Zstd(-1)])
@@ -180,7 +180,10 @@ def _suits_blocks(pipeline: Pipeline, values: Array, edges: tuple[int, ...]) -> 
 
     def takes(shape: tuple[int, ...]) -> bool:
         with suppress(ConfigError):
-            return judge(pipeline.codecs, ArraySpec(shape, values.dtype)).refusal(Scope.ENCODING) is None
+            return (
+                validate_codecs(pipeline.codecs, ArraySpec(shape, values.dtype)).first_error(Scope.ENCODING)
+                is None
+            )
         return False
 
     if edges == values.shape or not pipeline.codecs:

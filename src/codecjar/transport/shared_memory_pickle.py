@@ -27,7 +27,7 @@ _MOST_AT_A_GLANCE = 64
 _ARRAYS, _CONTAINERS = {np.ndarray, np.ma.MaskedArray}, {tuple, list, dict}
 _ATOMS = {type(None), bool, int, float, complex, slice, range, type, FunctionType, np.ufunc, type(np.sum)}
 
-Parcel: TypeAlias = bytes | tuple[Address, list[int]] | list[bytes]
+SharedMemoryPickle: TypeAlias = bytes | tuple[Address, list[int]] | list[bytes]
 """A small pickle. Or the parts of a large one, the last being the pickle itself: their place and lengths, or
 where the pipe is quicker or there was no room, the parts."""
 
@@ -93,7 +93,7 @@ class Wrapper:
             return True
         return False
 
-    def parcel(self, place: Callable[[], Address | None]) -> Parcel:
+    def parcel(self, place: Callable[[], Address | None]) -> SharedMemoryPickle:
         """Return what to send. `place` is asked for an empty segment if one is needed."""
         if not self._buffers and len(self._stream) == 1 and len(self._stream[0]) < _WORTH_A_SEGMENT:
             return self._stream[0]  # type: ignore[no-any-return]
@@ -137,7 +137,7 @@ def _starts(lengths: list[int]) -> dict[int, int]:
     return dict(zip(order, itertools.accumulate(padded, initial=0), strict=False))
 
 
-def unwrap(parcel: Parcel, *, most_mapped: int = 1) -> Any:
+def unwrap(parcel: SharedMemoryPickle, *, most_mapped: int = 1) -> Any:
     """Return the value in a parcel. That can be done once.
 
     The largest parts are mapped together, so that keeping one keeps them all. The others are copied out.

@@ -12,7 +12,7 @@ from codecjar.core.value_checks import integer_range
 from codecjar.errors import CodecError, ConfigError
 from codecjar.spec import ArraySpec
 from codecjar.validation.plan import NEW_DATA, Effect, Plan, Scope
-from codecjar.validation.validate import judge
+from codecjar.validation.validate import validate_codecs
 
 
 def fitting(codecs: Sequence[Any], spec: ArraySpec, *, exact: bool = False) -> list[Any]:
@@ -31,7 +31,7 @@ def fitting(codecs: Sequence[Any], spec: ArraySpec, *, exact: bool = False) -> l
         kept += [] if exact and _may_change_values(plan) else [_adapted(serializer, plan)]
     for codec in on_bytes:
         # Strings get their serializer from the caller. Until then they are judged as any other text.
-        plan = judge(
+        plan = validate_codecs(
             [*kept, codec], ArraySpec(spec.shape, "T") if spec.dtype.hasobject and not kept else spec
         )
         if (adapted := _adapted(codec, plan)) is not None and not (exact and _may_change_values(plan)):
@@ -41,7 +41,7 @@ def fitting(codecs: Sequence[Any], spec: ArraySpec, *, exact: bool = False) -> l
 
 def _plan_with(kept: list[Any], codec: Any, spec: ArraySpec) -> Plan | None:
     with suppress(ConfigError):
-        plan = judge([*kept, codec], spec).require(NEW_DATA)
+        plan = validate_codecs([*kept, codec], spec).require(NEW_DATA)
         return None if _adapted(codec, plan) is None else plan
     return None
 
@@ -69,7 +69,7 @@ def usable_fill(codecs: Sequence[Any], dtype: np.dtype[Any]) -> Any:
     filters, zero = by_role(codecs)[0], ArraySpec(1, dtype, 0 if dtype.kind in "iuf" else None)
     filters = [codec.for_format(3) for codec in filters if isinstance(codec, Codec)]
     try:
-        plan = judge(filters, zero)
+        plan = validate_codecs(filters, zero)
     except ConfigError:
         return None
     typed = [stage for stage in plan.stages if stage.codec and stage.codec._traits.input_dtype is not None]
@@ -83,6 +83,9 @@ def usable_fill(codecs: Sequence[Any], dtype: np.dtype[Any]) -> Any:
         candidates[1:1] = sorted(values.tolist(), key=abs)
     for fill in candidates:
         with suppress(CodecError):
-            if judge(filters, spec := ArraySpec(1, dtype, fill)).refusal(Scope.NEW_ARRAY) is None:
+            if (
+                validate_codecs(filters, spec := ArraySpec(1, dtype, fill)).first_error(Scope.NEW_ARRAY)
+                is None
+            ):
                 return spec.fill_value
     return None

@@ -9,7 +9,7 @@ import zarr.abc.codec
 from codecjar.core import buffers, registry
 from codecjar.core.codec import Codec
 from codecjar.core.missing_values import is_nan_or_infinite
-from codecjar.core.value_checks import differs, is_mark, outside_bound, raise_loss, special_fill
+from codecjar.core.value_checks import differs, equals_sentinel, outside_bound, raise_loss, special_fill
 from codecjar.errors import CodecError, ConfigError, DataLossError
 from codecjar.spec import Array, ArraySpec
 from codecjar.validation.plan import Effect, Stage, changed_fills
@@ -102,11 +102,11 @@ class _Guard:
         self._checks_bound = source.origin is not None or not self._is_ours
         kept = [value for value in source.kept if value != fill]
         self._kept = kept if self._is_ours or fill is None else [fill, *kept]
-        if self._is_ours and stage.codec._traits.cell_by_cell and source.origin is None:
+        if self._is_ours and stage.codec._traits.elementwise and source.origin is None:
             self._kept = [value for value, _ in changed_fills(stage.codec, source)]
-        self._marks = [mark for mark in source.marks if not is_nan_or_infinite(mark)]
+        self._sentinels = [sentinel for sentinel in source.sentinels if not is_nan_or_infinite(sentinel)]
         self._valid_range = source.valid_range
-        self.has_work = bool(self._checks_bound or self._kept or self._marks or self._valid_range)
+        self.has_work = bool(self._checks_bound or self._kept or self._sentinels or self._valid_range)
 
     def encode_chunk(self, data: Array, spec: ArraySpec) -> Any:
         encoded = self._step.encode_chunk(data, spec)
@@ -135,7 +135,10 @@ class _Guard:
 
     def _spoilt(self, data: Array, decoded: Array, spec: ArraySpec) -> Array:
         found = [(data == value) & (decoded != value) for value in self._kept]
-        found += [is_mark(data, mark) != is_mark(decoded, mark) for mark in self._marks]
+        found += [
+            equals_sentinel(data, sentinel) != equals_sentinel(decoded, sentinel)
+            for sentinel in self._sentinels
+        ]
         if self._valid_range is not None:
             found.append(self._valid_range.excludes(data) != self._valid_range.excludes(decoded))
         if self._stage.source.entangled:  # its bound was zero when it was judged
@@ -160,8 +163,8 @@ class _Guard:
         return None
 
     def _reason(self, value: Any, decoded: Any) -> str:
-        if value in self._marks or decoded in self._marks:
-            return mark_reason(decoded, is_missing=value in self._marks)
+        if value in self._sentinels or decoded in self._sentinels:
+            return missing_value_reason(decoded, is_missing=value in self._sentinels)
         if self._valid_range is not None:
             was_invalid, is_invalid = self._valid_range.excludes(np.array([value, decoded]))
             if was_invalid != is_invalid:
@@ -193,7 +196,7 @@ def valid_range_reason(decoded: Any) -> str:
     )
 
 
-def mark_reason(decoded: Any, *, is_missing: bool) -> str:
+def missing_value_reason(decoded: Any, *, is_missing: bool) -> str:
     """Complete the message for a value that would start or stop meaning missing data."""
     way_out = "choose a _FillValue that the codecs keep and that is far from the data, or other codecs"
     if is_missing:

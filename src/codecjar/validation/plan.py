@@ -19,7 +19,7 @@ from codecjar.spec import ArraySpec
 
 
 @dataclass(frozen=True)
-class Flow:
+class CodecContext:
     """What reaches a codec.
 
     Attributes:
@@ -28,11 +28,11 @@ class Flow:
         stream: The bytes, once there are any: as `spec` while they are its elements, else as single bytes.
         bound: The most bytes that there can be, if anything bounds them.
         size_known: `spec.shape` is a chunk's, not a whole array's or a placeholder.
-        after_stranger: A bytes codec that doesn't state its size came before, so `stream` is only a guess.
+        after_third_party: A bytes codec that doesn't state its size came before, so `stream` is only a guess.
         kept: Values that must come back exactly, because they stand for the array's fill value.
-        marks: Values that stand for missing data. They must come back, and no other may become one.
+        sentinels: Values that stand for missing data. They must come back, and no other may become one.
         valid_range: Values outside it are missing, so none may enter or leave it. Only with `same_values`.
-        same_values: The numbers here are still the array's own, so `marks` are sure to be all there are.
+        same_values: The numbers here are still the array's own, so `sentinels` are sure to be all there are.
         entangled: An error made from here on would grow without bound on decoding.
         origin: The dtype that these values were widened from, and must still fit.
         may_be_integers: Stock zarr may have stored these floats as integers with the same bits.
@@ -45,9 +45,9 @@ class Flow:
     stream: ArraySpec | None = None
     bound: int | None = None
     size_known: bool = True
-    after_stranger: bool = False
+    after_third_party: bool = False
     kept: tuple[Any, ...] = ()
-    marks: tuple[Any, ...] = ()
+    sentinels: tuple[Any, ...] = ()
     valid_range: ValidRange | None = None
     same_values: bool = True
     entangled: bool = False
@@ -57,7 +57,7 @@ class Flow:
     zarr_fill: Any = field(default=None, compare=False)
 
     @classmethod
-    def start(cls, spec: ArraySpec, missing: MissingValues | None = None) -> "Flow":
+    def start(cls, spec: ArraySpec, missing: MissingValues | None = None) -> "CodecContext":
         """Return what reaches the first codec. A shape with a zero in it stands for an unknown one."""
         kept = () if (fill := special_fill(spec)) is None else (fill,)
         missing = missing or MissingValues()
@@ -66,23 +66,23 @@ class Flow:
             spec,
             size_known=spec.size > 0,
             kept=kept,
-            marks=missing.sentinels,
+            sentinels=missing.sentinels,
             valid_range=missing.valid_range,
             zarr_fill=spec.fill_value,
         )
 
-    def reshaped(self, shape: tuple[int, ...]) -> "Flow":
+    def reshaped(self, shape: tuple[int, ...]) -> "CodecContext":
         return replace(self, spec=ArraySpec(shape, self.spec.dtype, self.spec.fill_value))
 
-    def viewed_as(self, dtype: np.dtype[Any]) -> "Flow":
+    def viewed_as(self, dtype: np.dtype[Any]) -> "CodecContext":
         """Return the flow of the same memory as another dtype."""
         same_size = dtype.itemsize == self.spec.dtype.itemsize
         spec = ArraySpec(self.spec.shape if same_size else self.spec.nbytes // dtype.itemsize, dtype)
         return replace(
-            self, spec=spec, kept=(), marks=(), valid_range=None, same_values=False, entangled=True
+            self, spec=spec, kept=(), sentinels=(), valid_range=None, same_values=False, entangled=True
         )
 
-    def after_filter(self, codec: object, encoded: ArraySpec) -> "Flow":
+    def after_filter(self, codec: object, encoded: ArraySpec) -> "CodecContext":
         """Return the flow after a filter that gives `encoded`. One that isn't ours declares nothing."""
         traits = codec._traits if isinstance(codec, Codec) else Traits()
         before, after, output = self.spec.dtype, encoded.dtype, traits.output
@@ -91,15 +91,15 @@ class Flow:
             origin = before
         if output is None:  # it is likelier to leave the marks alone than not, and the chain checks them
             kept = (encoded.fill_value,) if self.kept and encoded.fill_value is not None else ()
-            marks = self.marks if after.kind in "iufc" else ()
+            sentinels = self.sentinels if after.kind in "iufc" else ()
         else:
-            kept, marks = (self._through(codec, values, after) for values in (self.kept, self.marks))
+            kept, sentinels = (self._through(codec, values, after) for values in (self.kept, self.sentinels))
         untouched = output is None or (before == after and traits.input_dtype is None)
         return replace(
             self,
             spec=encoded,
             kept=kept,
-            marks=marks,
+            sentinels=sentinels,
             valid_range=self.valid_range if output == "values" else None,
             same_values=self.same_values and output == "values",
             # A code that is changed could decode to a value beyond the dtype that it was widened from.
@@ -124,11 +124,11 @@ class Flow:
                 results.append(cell.astype(dtype)[0])
         return tuple(results)
 
-    def serialised(self, bound: int | None, *, raw: bool = False) -> "Flow":
+    def serialised(self, bound: int | None, *, raw: bool = False) -> "CodecContext":
         """Return the flow after a serializer. A `raw` one gives the elements' own bytes."""
         return replace(self, stream=self.spec if raw else UNSIZED, bound=bound)
 
-    def after_bytes_codec(self, overhead: int | None, *, is_ours: bool) -> "Flow":
+    def after_bytes_codec(self, overhead: int | None, *, is_ours: bool) -> "CodecContext":
         assert self.stream is not None
         if overhead is not None and self.stream is not UNSIZED:
             stream = ArraySpec(self.stream.nbytes + overhead, BYTE)
@@ -137,7 +137,7 @@ class Flow:
         if bound is not None:  # room for another writer's padding, or for a stranger's codec
             bound = 2 * bound + (1 << 20) if is_ours else 8 * bound + (8 << 20)
         return replace(
-            self, stream=UNSIZED, bound=bound, after_stranger=self.stream is not UNSIZED and not is_ours
+            self, stream=UNSIZED, bound=bound, after_third_party=self.stream is not UNSIZED and not is_ours
         )
 
 
@@ -149,7 +149,7 @@ def encoded_fill(codec: Any, spec: ArraySpec, fill: Any) -> Any:
     return None
 
 
-def changed_fills(codec: Any, source: Flow) -> list[tuple[Any, Any]]:
+def changed_fills(codec: Any, source: CodecContext) -> list[tuple[Any, Any]]:
     """Return each value that must be kept and that a filter on single cells changes, with what it becomes."""
     found, spec = [], ArraySpec(1, source.spec.dtype, source.spec.fill_value)
     for value in source.kept:
@@ -178,7 +178,7 @@ class Scope(enum.Flag):
 NEW_DATA = Scope.ENCODING | Scope.NEW_ARRAY
 
 
-class Refusal(NamedTuple):
+class ValidationFailure(NamedTuple):
     scope: Scope
     error: CodecError
 
@@ -208,8 +208,8 @@ class Stage:
     """
 
     codec: Any
-    source: Flow
-    result: Flow
+    source: CodecContext
+    result: CodecContext
     effect: Effect = Effect.EXACT
     lossy: bool = False
     inner: "Plan | None" = None
@@ -218,28 +218,28 @@ class Stage:
 
 @dataclass(frozen=True)
 class Plan:
-    """What `judge` returns.
+    """What `validate_codecs` returns.
 
     Attributes:
         source: What reaches the first codec.
         stages: The codecs in order, with one serializer among them.
-        refusals: Those of all stages, shards' included.
+        failures: Those of all stages, shards' included.
         like: zarr's spec for the same chunk, if there is one.
     """
 
-    source: Flow
+    source: CodecContext
     stages: tuple[Stage, ...]
-    refusals: tuple[Refusal, ...]
+    failures: tuple[ValidationFailure, ...]
     like: compat.ZarrSpec | None
 
-    def refusal(self, scope: Scope) -> CodecError | None:
+    def first_error(self, scope: Scope) -> CodecError | None:
         """Return the first refusal in any of these scopes, as an error that is new for each caller."""
-        error = next((refusal.error for refusal in self.refusals if refusal.scope & scope), None)
+        error = next((refusal.error for refusal in self.failures if refusal.scope & scope), None)
         return None if error is None else type(error)(*error.args, codec=error.codec)
 
     def require(self, scope: Scope) -> "Plan":
         """Raise the first refusal in any of these scopes."""
-        if (error := self.refusal(scope)) is not None:
+        if (error := self.first_error(scope)) is not None:
             raise error
         return self
 

@@ -1,4 +1,4 @@
-"""`judge`: the one function that decides what a list of codecs can do with an array."""
+"""`validate_codecs`: the one function that decides what a list of codecs can do with an array."""
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
@@ -20,13 +20,22 @@ from codecjar.core.traits import Validation
 from codecjar.core.value_checks import integer_range
 from codecjar.errors import CodecError, ConfigError
 from codecjar.spec import ArraySpec, little_endian
-from codecjar.validation.plan import Effect, Flow, Plan, Refusal, Scope, Stage, changed_fills, encoded_fill
+from codecjar.validation.plan import (
+    CodecContext,
+    Effect,
+    Plan,
+    Scope,
+    Stage,
+    ValidationFailure,
+    changed_fills,
+    encoded_fill,
+)
 
 _STRINGS = {VLenUTF8Codec: ("vlen-utf8", "OTU"), VLenBytesCodec: ("vlen-bytes", "OSV")}
 ANY_BYTES = ArraySpec(0, "u1")
 
 
-def judge(
+def validate_codecs(
     codecs: Sequence[Any],
     spec: ArraySpec,
     *,
@@ -48,22 +57,22 @@ def judge(
     """
     if not in_format_2 and little_endian(spec.dtype) != spec.dtype:
         spec = ArraySpec(spec.shape, little_endian(spec.dtype), spec.fill_value)
-    return _Walk(in_format_2, like).over(codecs, Flow.start(spec, missing))
+    return _Walk(in_format_2, like).over(codecs, CodecContext.start(spec, missing))
 
 
-def judge_one(codec: Codec, source: Flow) -> Plan:
+def validate_one_codec(codec: Codec, source: CodecContext) -> Plan:
     """Take one step of the same walk, for zarr's own pipeline, which shows us a codec at a time."""
     walk = _Walk(in_format_2=False, like=None, under_zarr=True)
-    return Plan(source, (walk.step(codec, source),), tuple(walk.refusals), None)
+    return Plan(source, (walk.step(codec, source),), tuple(walk.failures), None)
 
 
 def check_without_array(codecs: Sequence[Any], scope: Scope, *, keeps_chunks: bool = False) -> None:
     """Refuse what a format rules out whatever the array. Only bytes codecs can be judged without one."""
     _, serializer, on_bytes = by_role(codecs)
     on_bytes = [codec for codec in on_bytes if isinstance(codec, Codec)]
-    judge(on_bytes, ANY_BYTES).require(scope)
+    validate_codecs(on_bytes, ANY_BYTES).require(scope)
     if isinstance(serializer, Codec) and not keeps_chunks:
-        judge([serializer, *on_bytes], ANY_BYTES).require(Scope.NEW_CHUNKS)
+        validate_codecs([serializer, *on_bytes], ANY_BYTES).require(Scope.NEW_CHUNKS)
 
 
 def check_format_2_has(codecs: Iterable[Any]) -> None:
@@ -78,9 +87,9 @@ class _Walk:
         self._in_format_2, self._like, self._under_zarr = in_format_2, like, under_zarr
         self._in_index = self._is_checked_later = False
         self._array: ArraySpec | None = None
-        self.refusals: list[Refusal] = []
+        self.failures: list[ValidationFailure] = []
 
-    def over(self, codecs: Sequence[Any], source: Flow) -> Plan:
+    def over(self, codecs: Sequence[Any], source: CodecContext) -> Plan:
         filters, serializer, on_bytes = by_role([as_codec(codec) for codec in codecs])
         stages: list[Stage] = []
         self._array = self._array or source.spec
@@ -94,7 +103,7 @@ class _Walk:
         for codec in (*filters, serializer, *on_bytes):
             stages.append(self.step(codec, stages[-1].result if stages else source))
         self._check_zero(stages)
-        return Plan(source, tuple(stages), tuple(self.refusals), self._like)
+        return Plan(source, tuple(stages), tuple(self.failures), self._like)
 
     def _check_zero(self, stages: list[Stage]) -> None:
         """Whenever it opens a sharded array, stock zarr passes a fill value of zero through the filters."""
@@ -109,7 +118,7 @@ class _Walk:
                 )
                 return self._refuse(Scope.IN_SHARD, message, stage.codec)
 
-    def step(self, codec: Any, source: Flow) -> Stage:
+    def step(self, codec: Any, source: CodecContext) -> Stage:
         if type(codec) is TransposeCodec:
             return self._transpose(codec, source)
         if type(codec) is ShardingCodec:
@@ -133,35 +142,35 @@ class _Walk:
         try:
             yield
         except CodecError as error:
-            self.refusals.append(Refusal(scope, error.with_traceback(None)))
+            self.failures.append(ValidationFailure(scope, error.with_traceback(None)))
 
     def _refuse(self, scope: Scope, message: str, codec: object = None) -> None:
         title = None if codec is None else type(codec).__name__
-        self.refusals.append(Refusal(scope, ConfigError(message, codec=title)))
+        self.failures.append(ValidationFailure(scope, ConfigError(message, codec=title)))
 
     def _uses_zarrs_hook(self, codec: object, method: str) -> bool:
         """Say whether to call one of zarr's methods: on anyone else's codec, or where a user overrides it."""
         return not self._under_zarr and (not isinstance(codec, Codec) or _overrides(codec, method))
 
-    def _resolved(self, codec: Any, source: Flow) -> Any:
+    def _resolved(self, codec: Any, source: CodecContext) -> Any:
         if self._uses_zarrs_hook(codec, "evolve_from_array_spec"):
             if isinstance(codec, Codec):  # its method may call ours, which would validate it a second time
                 codec = codec._with_validation(Validation())
             codec = codec.evolve_from_array_spec(compat.to_zarr_spec(source.spec, self._like))
         return codec.resolve(source.stream or source.spec) if isinstance(codec, Codec) else codec
 
-    def _check(self, codec: object, source: Flow) -> tuple[Effect, bool]:
+    def _check(self, codec: object, source: CodecContext) -> tuple[Effect, bool]:
         """Note what a codec refuses. Return its effect on values, and whether it is lossy here."""
         undeclared = Effect.UNDECLARED if source.stream is None else Effect.EXACT
         if not isinstance(codec, Codec):
             return undeclared, False
-        reaching, refused = source.stream or source.spec, len(self.refusals)
+        reaching, refused = source.stream or source.spec, len(self.failures)
         with self._scoped(Scope.ENCODING):
             codec._traits.library()
             codec.check_spec(reaching)
             if source.size_known and source.stream is None:
                 codec.check_shape(reaching.shape)
-        usable = len(self.refusals) == refused
+        usable = len(self.failures) == refused
         lossy = usable and _is_lossy(codec, source.spec)
         if lossy and source.entangled:
             message = (
@@ -190,7 +199,7 @@ class _Walk:
 
     # Filters
 
-    def _transpose(self, codec: TransposeCodec, source: Flow) -> Stage:
+    def _transpose(self, codec: TransposeCodec, source: CodecContext) -> Stage:
         shape, order = source.spec.shape, list(codec.order)
         if sorted(order) != list(range(len(shape))):
             raise ConfigError(f"transpose order {codec.order} does not suit a chunk of shape {shape}")
@@ -201,7 +210,7 @@ class _Walk:
             self._refuse(Scope.FORMAT_3, compat.MISREAD_TRANSPOSE)
         return Stage(codec, source, source.reshaped(tuple(shape[axis] for axis in order)))
 
-    def _as_filter_takes_it(self, codec: object, source: Flow) -> Flow:
+    def _as_filter_takes_it(self, codec: object, source: CodecContext) -> CodecContext:
         """numcodecs views the data as a filter's stored dtype, so an existing array may rely on that."""
         dtype, spec = codec._traits.input_dtype if isinstance(codec, Codec) else None, source.spec
         if dtype is None or dtype == spec.dtype or spec.dtype.hasobject or self._under_zarr:
@@ -220,7 +229,7 @@ class _Walk:
             codec.check_spec(spec)
         return source.viewed_as(dtype)
 
-    def _after_filter(self, codec: Any, source: Flow) -> Flow:
+    def _after_filter(self, codec: Any, source: CodecContext) -> CodecContext:
         spec = source.spec
         if self._uses_zarrs_hook(codec, "resolve_metadata"):
             encoded = compat.from_zarr_spec(codec.resolve_metadata(compat.to_zarr_spec(spec, self._like)))
@@ -244,7 +253,7 @@ class _Walk:
 
     # Serializers
 
-    def _plain_serializer(self, codec: Any, source: Flow) -> Stage:
+    def _plain_serializer(self, codec: Any, source: CodecContext) -> Stage:
         dtype = source.spec.dtype
         if type(codec) in _STRINGS or (codec is None and dtype.kind == "T"):
             name, kinds = _STRINGS.get(type(codec), _STRINGS[VLenUTF8Codec])
@@ -257,7 +266,7 @@ class _Walk:
             )
         return Stage(codec, source, source.serialised(source.spec.nbytes, raw=True))
 
-    def _after_serializer(self, codec: Any, source: Flow) -> Flow:
+    def _after_serializer(self, codec: Any, source: CodecContext) -> CodecContext:
         spec, bound = source.spec, None
         if isinstance(codec, Codec):
             bound = codec.largest_encoded_size(spec)  # type: ignore[attr-defined]
@@ -271,7 +280,7 @@ class _Walk:
             bound = 16 * spec.nbytes + (8 << 20)  # numbers as text still fit
         return source.serialised(bound)
 
-    def _shard(self, codec: ShardingCodec, source: Flow) -> Stage:
+    def _shard(self, codec: ShardingCodec, source: CodecContext) -> Stage:
         spec, edges = source.spec, tuple(codec.chunk_shape)
         if len(edges) != len(spec.shape) or any(n % edge for n, edge in zip(spec.shape, edges, strict=True)):
             raise ConfigError(f"chunks of shape {edges} do not tile a shard of shape {spec.shape}")
@@ -284,14 +293,14 @@ class _Walk:
         inner = inner_walk.over(
             codec.codecs, replace(source, spec=chunk, size_known=True, by_memory_order=False, zarr_fill=fill)
         )
-        self.refusals += [
-            Refusal(Scope.FORMAT_3 if scope is Scope.IN_SHARD else scope, error)
-            for scope, error in inner.refusals
+        self.failures += [
+            ValidationFailure(Scope.FORMAT_3 if scope is Scope.IN_SHARD else scope, error)
+            for scope, error in inner.failures
         ]
         grid = tuple(n // edge for n, edge in zip(spec.shape, edges, strict=True))
         index_walk = _Walk(in_format_2=False, like=None)
         index_walk._in_index = True
-        index = index_walk.over(codec.index_codecs, Flow.start(ArraySpec((*grid, 2), "<u8")))
+        index = index_walk.over(codec.index_codecs, CodecContext.start(ArraySpec((*grid, 2), "<u8")))
         index_bytes, chunk_bound = index.stages[-1].result.stream, inner.stages[-1].result.bound
         if index_bytes is None or index_bytes is UNSIZED:
             raise ConfigError("a shard's index codecs must have a fixed size: use bytes and a checksum")
@@ -302,7 +311,7 @@ class _Walk:
 
     # Bytes codecs
 
-    def _after_bytes_codec(self, codec: Any, source: Flow) -> Flow:
+    def _after_bytes_codec(self, codec: Any, source: CodecContext) -> CodecContext:
         stream, overhead = source.stream, None
         assert stream is not None
         if isinstance(codec, Codec):
@@ -317,9 +326,9 @@ class _Walk:
         return source.after_bytes_codec(overhead, is_ours=registry.is_built_in(type(codec)))
 
 
-def _check_kept(codec: Codec, source: Flow) -> None:
+def _check_kept(codec: Codec, source: CodecContext) -> None:
     """Only the walk knows what the array's fill value has become on its way to a filter."""
-    is_known = registry.is_built_in(type(codec)) and codec._traits.cell_by_cell
+    is_known = registry.is_built_in(type(codec)) and codec._traits.elementwise
     for value, back in changed_fills(codec, source) if is_known else ():
         raise ConfigError(
             f"the fill value reaches {codec._title} as {value!s}, and would come back as {back!s}: use "

@@ -11,7 +11,7 @@ from codecjar.core import buffers, registry
 from codecjar.errors import MissingDependencyError
 
 
-class StandIn(numcodecs.abc.Codec):  # type: ignore[misc]
+class NumcodecsAdapter(numcodecs.abc.Codec):  # type: ignore[misc]
     """Holds a stored configuration. Our engine only reads that; for zarr's own, this runs the codec."""
 
     __module__ = "codecjar"
@@ -25,7 +25,7 @@ class StandIn(numcodecs.abc.Codec):  # type: ignore[misc]
         return dict(self._config)
 
     def __repr__(self) -> str:
-        return f"StandIn({self._config!r})"
+        return f"NumcodecsAdapter({self._config!r})"
 
     def _codec(self) -> Any:
         return registry.by_id(self.codec_id).from_dict(self._config)
@@ -50,3 +50,6 @@ class StandIn(numcodecs.abc.Codec):  # type: ignore[misc]
     def _cannot(self) -> MissingDependencyError:
         readers = registry.by_id(self.codec_id)._traits.readers
         return MissingDependencyError(f"{self.codec_id} needs codecjar's engine here, or else {readers}")
+
+
+StandIn = NumcodecsAdapter  # the name in pickles from codecjar 0.2.0

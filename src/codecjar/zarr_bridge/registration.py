@@ -19,7 +19,7 @@ from codecjar import _zarr_compat as compat
 from codecjar.core import registry
 from codecjar.core.registry import ignored_settings
 from codecjar.core.traits import ANY_ZARR, Validation
-from codecjar.zarr_bridge.numcodecs_adapter import StandIn
+from codecjar.zarr_bridge.numcodecs_adapter import NumcodecsAdapter
 
 
 def needs_our_class(cls: Any, name: str) -> bool:
@@ -50,7 +50,7 @@ def _reader_for_format_2(ours: Any, theirs: Any) -> type:
     """Return the class that numcodecs should ask for a codec, in place of `theirs`, which may be `None`."""
     traits, ignored = ours._traits, ignored_settings(ours)
 
-    class Reader(theirs or StandIn):  # type: ignore[misc]
+    class Reader(theirs or NumcodecsAdapter):  # type: ignore[misc]
         codec_id: ClassVar[Any] = traits.format_2_id
 
         @classmethod
@@ -59,7 +59,7 @@ def _reader_for_format_2(ours: Any, theirs: Any) -> type:
                 return theirs.from_config({k: v for k, v in config.items() if k not in ignored})
             if not config:  # by this question another library finds out that the id is free for its class
                 raise ValueError(f"{traits.format_2_id} needs a configuration")
-            return StandIn({"id": traits.format_2_id, **config})
+            return NumcodecsAdapter({"id": traits.format_2_id, **config})
 
     return Reader
 
@@ -111,15 +111,19 @@ def _register(zarr_format: int, name: str) -> Callable[[], None] | None:
     """Register a name if zarr needs us to, and return the function that takes it back."""
     if zarr_format == 3:
         cls = registry.by_format_3_name(name)
-        return compat.lend_to_format_3(name, _ReaderForFormat3(cls)) if needs_our_class(cls, name) else None
+        return (
+            compat.register_temporarily_in_format_3(name, _ReaderForFormat3(cls))
+            if needs_our_class(cls, name)
+            else None
+        )
     cls = registry.by_id(name)
     if (lacks_numcodec(cls) and not compat.numcodecs_knows(name)) or ignored_settings(cls):
         reader = _reader_for_format_2(cls, numcodecs.registry.codec_registry.get(name))
-        return compat.lend_to_format_2(name, reader)
+        return compat.register_temporarily_in_format_2(name, reader)
     return None
 
 
-class Travelling(dict[str, Any]):
+class RegisteringMetadata(dict[str, Any]):
     """The metadata of a codec whose name zarr may not know.
 
     zarr pickles a shard as its codecs' metadata, and looks their names up when it is loaded. So a loaded copy
@@ -129,15 +133,15 @@ class Travelling(dict[str, Any]):
     def __reduce__(self) -> tuple[Any, ...]:
         return _restore_metadata, (dict(self),)
 
-    def __copy__(self) -> "Travelling":
-        return Travelling(self)
+    def __copy__(self) -> "RegisteringMetadata":
+        return RegisteringMetadata(self)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "Travelling":
-        return Travelling(copy.deepcopy(dict(self), memo))
+    def __deepcopy__(self, memo: dict[int, Any]) -> "RegisteringMetadata":
+        return RegisteringMetadata(copy.deepcopy(dict(self), memo))
 
 
-def _restore_metadata(metadata: dict[str, Any]) -> Travelling:
-    restored = Travelling(metadata)
+def _restore_metadata(metadata: dict[str, Any]) -> RegisteringMetadata:
+    restored = RegisteringMetadata(metadata)
     weakref.finalize(restored, Registration([(3, metadata["name"])]).end)
     return restored
 

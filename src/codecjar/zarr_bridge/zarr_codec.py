@@ -1,6 +1,6 @@
 """Our codecs under zarr's own pipeline, which shows a codec its spec and nothing of the other codecs.
 
-So each codec of ours leaves its `Flow` on the spec for the next one, and asks the judge about itself alone.
+So each of our codecs leaves its `CodecContext` on the spec for the next one, and is validated alone.
 """
 
 import asyncio
@@ -17,10 +17,10 @@ from codecjar.core.codec import Codec
 from codecjar.errors import DataLossError
 from codecjar.spec import Array, ArraySpec, little_endian
 from codecjar.validation.guards import guarded
-from codecjar.validation.plan import NEW_DATA, Flow, Plan, Scope, Stage, encoded_fill
-from codecjar.validation.validate import judge, judge_one
-from codecjar.zarr_bridge.numcodecs_adapter import StandIn
-from codecjar.zarr_bridge.registration import Travelling, lacks_numcodec, needs_our_class
+from codecjar.validation.plan import NEW_DATA, CodecContext, Plan, Scope, Stage, encoded_fill
+from codecjar.validation.validate import validate_codecs, validate_one_codec
+from codecjar.zarr_bridge.numcodecs_adapter import NumcodecsAdapter
+from codecjar.zarr_bridge.registration import RegisteringMetadata, lacks_numcodec, needs_our_class
 
 _MOST_PLANS = 16
 
@@ -37,10 +37,10 @@ class ZarrCodec(Codec):
 
     def to_dict(self) -> dict[str, Any]:
         metadata = super().to_dict()
-        return Travelling(metadata) if needs_our_class(type(self), metadata["name"]) else metadata
+        return RegisteringMetadata(metadata) if needs_our_class(type(self), metadata["name"]) else metadata
 
     def _build_numcodec(self, config: dict[str, Any]) -> Any:
-        return StandIn(config) if lacks_numcodec(type(self)) else super()._build_numcodec(config)
+        return NumcodecsAdapter(config) if lacks_numcodec(type(self)) else super()._build_numcodec(config)
 
     def evolve_from_array_spec(self, array_spec: ZarrSpec) -> Self:
         source = self._source(array_spec)
@@ -52,7 +52,7 @@ class ZarrCodec(Codec):
             # Older zarr gives every codec the unfiltered dtype, so its true input may be another.
             sure = compat.evolve_sees_filters() or _declares_dtype(codec, source.spec)
             scope = Scope.FORMAT_3 | Scope.ZARRS_BYTE_ORDER
-            judge_one(codec, source).require(scope | NEW_DATA if sure else scope)
+            validate_one_codec(codec, source).require(scope | NEW_DATA if sure else scope)
         if source.stream is not None:
             # Only `validate` learns the chunk's shape, and zarr also calls it with the unfiltered dtype.
             # Note what reaches this codec, so that it can tell the calls apart.
@@ -65,7 +65,7 @@ class ZarrCodec(Codec):
             return
         # A shard keeps its codecs as they were given if evolving left them equal, and so without the note.
         array = ArraySpec(shape, native)
-        source = vars(self).get("_reached_by") or Flow(array, array, stream=array)
+        source = vars(self).get("_reached_by") or CodecContext(array, array, stream=array)
         if source.stream is None or source.stream.dtype.hasobject:
             return
         if (source.spec.shape, source.spec.dtype) == (shape, native) and len(shape) == len(chunk_shape):
@@ -101,9 +101,9 @@ class ZarrCodec(Codec):
         return None
 
     def _encode_in_format_2(self, values: Array) -> Any:
-        """Encode for `StandIn`, to which zarr's own pipeline passes a chunk and nothing else."""
+        """Encode for `NumcodecsAdapter`, to which zarr's own pipeline passes a chunk and nothing else."""
         spec = ArraySpec.of(values)
-        plan = judge([self], spec, in_format_2=True).require(Scope.ENCODING | Scope.FORMAT_2)
+        plan = validate_codecs([self], spec, in_format_2=True).require(Scope.ENCODING | Scope.FORMAT_2)
         result = _encode_padded(plan.stages[0], values)
         return result.astype(spec.dtype, copy=False) if isinstance(result, np.ndarray) else bytes(result)
 
@@ -116,10 +116,10 @@ class ZarrCodec(Codec):
         decoded = self.decode_chunk(data, spec, limit=spec.nbytes)  # type: ignore[attr-defined]
         return decoded.astype(spec.dtype, copy=False)
 
-    def _source(self, chunk_spec: ZarrSpec) -> Flow:
+    def _source(self, chunk_spec: ZarrSpec) -> CodecContext:
         spec, carried = compat.from_zarr_spec(chunk_spec), compat.carried_by(chunk_spec)
-        if not isinstance(carried, Flow):
-            source = Flow.start(spec)
+        if not isinstance(carried, CodecContext):
+            source = CodecContext.start(spec)
         elif carried.spec.dtype == spec.dtype and carried.zarr_fill is chunk_spec.fill_value:
             source = carried.reshaped(spec.shape)
         else:  # a filter that isn't ours came between
@@ -130,12 +130,12 @@ class ZarrCodec(Codec):
 
     def _plan(self, chunk_spec: ZarrSpec) -> Plan:
         source = self._source(chunk_spec)
-        plans: dict[Flow, Plan] = vars(self).setdefault("_plans", {})
+        plans: dict[CodecContext, Plan] = vars(self).setdefault("_plans", {})
         if (plan := plans.get(source)) is None:
             if len(plans) >= _MOST_PLANS:
                 plans.clear()
             codec = self.resolve(source.stream or source.spec).for_format(3)
-            plan = plans[source] = judge_one(codec, source)
+            plan = plans[source] = validate_one_codec(codec, source)
         return plan
 
     def _stage(self, plan: Plan, chunk_spec: ZarrSpec) -> Stage:
@@ -148,7 +148,7 @@ class ZarrCodec(Codec):
     def _encode_sync(self, chunk_data: Buffer | NDBuffer, chunk_spec: ZarrSpec) -> Any:
         # The checks of creation again: older zarr ran them without knowing the true input.
         plan = self._plan(chunk_spec)
-        scope = NEW_DATA if plan.source.after_stranger else NEW_DATA | Scope.FORMAT_3
+        scope = NEW_DATA if plan.source.after_third_party else NEW_DATA | Scope.FORMAT_3
         plan.require(Scope.ENCODING if self._validation else scope)
         stage = self._stage(plan, chunk_spec)
         result = _encode_padded(stage, _from_zarr(chunk_data, stage.source.spec))

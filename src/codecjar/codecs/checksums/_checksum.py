@@ -23,7 +23,7 @@ class Checksum(BytesBytesCodec, overhead=4, finds_damage=True, decodes_as_is=Tru
     def decode_chunk(
         self, data: BytesLike, spec: ArraySpec, *, limit: int, out: BytesLike | None = None
     ) -> BytesLike:
-        view = _framed(data, limit)
+        view = checked_frame(data, limit)
         payload, stored = (view[4:], view[:4]) if self._leads else (view[:-4], view[-4:])
         computed, expected = self._checksum(payload), int.from_bytes(stored, "little")
         if computed != expected:
@@ -31,7 +31,7 @@ class Checksum(BytesBytesCodec, overhead=4, finds_damage=True, decodes_as_is=Tru
         return payload
 
 
-def _framed(data: BytesLike, limit: int) -> memoryview:
+def checked_frame(data: BytesLike, limit: int) -> memoryview:
     if len(data) < 4:
         raise ValueError(f"{len(data)} bytes cannot hold a checksum")
     if len(data) - 4 > limit:
@@ -39,7 +39,7 @@ def _framed(data: BytesLike, limit: int) -> memoryview:
     return memoryview(data)
 
 
-class _Placed(Checksum):
+class PositionedChecksum(Checksum):
     location: Literal["start", "end"] | None = None
 
     _usual_location: ClassVar[str] = "start"

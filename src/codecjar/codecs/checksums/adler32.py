@@ -1,14 +1,14 @@
 """`Adler32`: zlib's quicker and weaker checksum."""
 
 from codecjar._libraries import library
-from codecjar.codecs.checksums._checksum import _Placed
+from codecjar.codecs.checksums._checksum import PositionedChecksum
 from codecjar.codecs.compressors._deflate import DEFLATE
 from codecjar.core.traits import ZARR_PYTHON
 from codecjar.spec import BytesLike
 
 
 class Adler32(
-    _Placed,
+    PositionedChecksum,
     codec_name="adler32",
     stored_as="numcodecs.adler32",
     format_2_id="adler32",

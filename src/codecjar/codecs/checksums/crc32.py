@@ -1,14 +1,14 @@
 """`CRC32`: the checksum of zlib and gzip."""
 
 from codecjar._libraries import library
-from codecjar.codecs.checksums._checksum import _Placed
+from codecjar.codecs.checksums._checksum import PositionedChecksum
 from codecjar.codecs.compressors._deflate import DEFLATE
 from codecjar.core.traits import ZARR_PYTHON
 from codecjar.spec import BytesLike
 
 
 class CRC32(
-    _Placed,
+    PositionedChecksum,
     codec_name="crc32",
     stored_as="numcodecs.crc32",
     format_2_id="crc32",

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from codecjar._libraries import library
-from codecjar.codecs.checksums._checksum import _Placed
-from codecjar.core.buffers import BYTE, Pieces, as_list
+from codecjar.codecs.checksums._checksum import PositionedChecksum
+from codecjar.core.buffers import BYTE, EncodedChunks, as_list
 from codecjar.core.traits import ANY_ZARR, ZARR_PYTHON
 from codecjar.spec import BytesLike
 
@@ -16,7 +16,9 @@ _CRC32C_RESIDUE = 0x48674BC7
 """The CRC-32C of any data that is followed by its own."""
 
 
-class CRC32C(_Placed, codec_name="crc32c", format_2_id="crc32c", readers=ANY_ZARR, needs=CRC32C_LIBRARY):
+class CRC32C(
+    PositionedChecksum, codec_name="crc32c", format_2_id="crc32c", readers=ANY_ZARR, needs=CRC32C_LIBRARY
+):
     """The Castagnoli CRC. Stored as `crc32c`, which every zarr library reads, if it is at the end.
 
     Attributes:
@@ -36,13 +38,13 @@ class CRC32C(_Placed, codec_name="crc32c", format_2_id="crc32c", readers=ANY_ZAR
     def _checksum(self, data: BytesLike) -> int:
         return int(library(CRC32C_LIBRARY).crc32c(data))
 
-    def _encode_many(self, pieces: Pieces) -> Pieces | None:
+    def _encode_many(self, pieces: EncodedChunks) -> EncodedChunks | None:
         if self._leads or not isinstance(pieces, np.ndarray):
             return None
         sums = np.fromiter(map(library(CRC32C_LIBRARY).crc32c, as_list(pieces)), "<u4", len(pieces))
         return np.concatenate([pieces, sums.view(BYTE).reshape(-1, 4)], axis=1)
 
-    def _decode_many(self, pieces: Pieces, size: int | None) -> Pieces | None:
+    def _decode_many(self, pieces: EncodedChunks, size: int | None) -> EncodedChunks | None:
         crc32c = library(CRC32C_LIBRARY).crc32c
         if self._leads:
             return None

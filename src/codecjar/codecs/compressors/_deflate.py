@@ -12,10 +12,10 @@ from codecjar.spec import ArraySpec, BytesLike
 DEFLATE = "deflate>=0.8"
 
 _LARGEST = 2**31 - 1  # the binding keeps sizes in 32 bits
-_PIECE = 1 << 16
+INFLATE_STEP_BYTES = 1 << 16
 
 
-class _Deflate(BytesBytesCodec, needs=DEFLATE, encoding_only=("level",), finds_damage=True):
+class DeflateCodec(BytesBytesCodec, needs=DEFLATE, encoding_only=("level",), finds_damage=True):
     level: int = 1
 
     def __post_init__(self) -> None:
@@ -39,7 +39,7 @@ class _Deflate(BytesBytesCodec, needs=DEFLATE, encoding_only=("level",), finds_d
         return zlib.compress(data, self.level, wbits)
 
 
-def _inflate_at_once(function: str, data: BytesLike, spec: ArraySpec, limit: int) -> bytearray | None:
+def inflate_at_once(function: str, data: BytesLike, spec: ArraySpec, limit: int) -> bytearray | None:
     """Decode with libdeflate, which needs room up front. `None` means damage or too little room."""
     deflate = library(DEFLATE)
     room = min(limit, max(spec.nbytes + 64, 8 * len(data)))
@@ -52,11 +52,11 @@ def _inflate_at_once(function: str, data: BytesLike, spec: ArraySpec, limit: int
     return result
 
 
-def _inflate(data: memoryview, wbits: int, result: bytearray, limit: int) -> int:
+def inflate(data: memoryview, wbits: int, result: bytearray, limit: int) -> int:
     """Append one stream to `result`, and return how many bytes of `data` it took."""
     inflater = zlib.decompressobj(wbits)
-    for start in range(0, len(data), _PIECE):
-        piece = data[start : start + _PIECE]
+    for start in range(0, len(data), INFLATE_STEP_BYTES):
+        piece = data[start : start + INFLATE_STEP_BYTES]
         result += inflater.decompress(piece, limit + 1 - len(result))
         if len(result) > limit:
             raise TooLarge

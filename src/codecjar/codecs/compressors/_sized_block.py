@@ -10,7 +10,7 @@ from codecjar.errors import ConfigError
 from codecjar.spec import BytesLike
 
 
-class _Block(BytesBytesCodec):
+class SizedBlockCodec(BytesBytesCodec):
     _largest: ClassVar[int]
 
     def check_size(self, nbytes: int) -> None:
@@ -22,5 +22,5 @@ class _Block(BytesBytesCodec):
             )
 
 
-def _target(size: int, out: BytesLike | None) -> Any:
+def output_buffer(size: int, out: BytesLike | None) -> Any:
     return np.frombuffer(out, BYTE) if out is not None and len(out) == size else np.empty(size, BYTE)

@@ -7,7 +7,7 @@ from codecjar.core.buffers import TooLarge
 from codecjar.spec import BytesLike
 
 
-def _decode_streams(
+def decode_streams(
     data: BytesLike, new_decoder: Callable[[], Any], magic: bytes | tuple[bytes, ...], limit: int
 ) -> BytesLike:
     """Decode streams that follow one another, perhaps with zeros between. Ignore what trails them."""

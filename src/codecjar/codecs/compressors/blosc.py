@@ -9,9 +9,9 @@ import numpy as np
 from numcodecs import blosc
 
 from codecjar._libraries import hdf5plugin_with
-from codecjar.codecs.compressors._sized_block import _Block, _target
+from codecjar.codecs.compressors._sized_block import SizedBlockCodec, output_buffer
 from codecjar.core import params
-from codecjar.core.buffers import BYTE, UNSIZED, Pieces, TooLarge, as_list, joined
+from codecjar.core.buffers import BYTE, UNSIZED, EncodedChunks, TooLarge, as_list, joined
 from codecjar.core.traits import ANY_ZARR, Goal
 from codecjar.errors import MissingDependencyError
 from codecjar.spec import ArraySpec, BytesLike
@@ -28,7 +28,7 @@ _SHUFFLES = ("noshuffle", "shuffle", "bitshuffle")
 
 
 class Blosc(
-    _Block,
+    SizedBlockCodec,
     codec_name="blosc",
     format_2_id="blosc",
     readers=ANY_ZARR,
@@ -149,18 +149,18 @@ class Blosc(
             return b""
         if flags >> 5 == _BLOSC_SNAPPY and not flags & _BLOSC_UNCOMPRESSED:
             self.check_spec(spec)
-        target = _target(size, out)
+        target = output_buffer(size, out)
         _call_blosc(blosc.decompress, data, target)
         return out if out is not None and len(out) == size else target.data
 
-    def _encode_many(self, pieces: Pieces) -> Pieces | None:
+    def _encode_many(self, pieces: EncodedChunks) -> EncodedChunks | None:
         if not isinstance(pieces, np.ndarray) or self.typesize is None:
             return None
         settings = self.cname.encode(), self.clevel, self.shuffle, self.blocksize, self.typesize
         self.check_size(pieces.shape[1])
         return _call_blosc(lambda: [blosc.compress(piece, *settings) for piece in as_list(pieces)])
 
-    def _decode_many(self, pieces: Pieces, size: int | None) -> Pieces | None:
+    def _decode_many(self, pieces: EncodedChunks, size: int | None) -> EncodedChunks | None:
         """Chunks of one block each, all made alike, become the blocks of one frame: one native call."""
         listed = as_list(pieces)
         lengths = np.fromiter(map(len, listed), np.int64, len(listed))

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, Self
 
 from codecjar._libraries import hdf5plugin_with, library
-from codecjar.codecs.compressors._streams import _decode_streams
+from codecjar.codecs.compressors._streams import decode_streams
 from codecjar.codecs.roles import BytesBytesCodec
 from codecjar.core import params
 from codecjar.core.traits import ZARR_PYTHON, Goal
@@ -60,4 +60,4 @@ class BZ2(
     def decode_chunk(
         self, data: BytesLike, spec: ArraySpec, *, limit: int, out: BytesLike | None = None
     ) -> BytesLike:
-        return _decode_streams(data, library("bz2").BZ2Decompressor, b"BZh", limit)
+        return decode_streams(data, library("bz2").BZ2Decompressor, b"BZh", limit)

@@ -7,8 +7,14 @@ import zlib
 import numpy as np
 
 from codecjar._libraries import library
-from codecjar.codecs.compressors._deflate import _PIECE, DEFLATE, _Deflate, _inflate, _inflate_at_once
-from codecjar.core.buffers import Pieces, as_list, joined
+from codecjar.codecs.compressors._deflate import (
+    DEFLATE,
+    INFLATE_STEP_BYTES,
+    DeflateCodec,
+    inflate,
+    inflate_at_once,
+)
+from codecjar.core.buffers import EncodedChunks, as_list, joined
 from codecjar.core.traits import ANY_ZARR
 from codecjar.spec import ArraySpec, BytesLike
 
@@ -17,7 +23,9 @@ _GZIP = 16 + zlib.MAX_WBITS
 _TRAILER = struct.Struct("<II")
 
 
-class GZip(_Deflate, codec_name="gzip", format_2_id="gzip", readers=ANY_ZARR, hdf5_argument="compression"):
+class GZip(
+    DeflateCodec, codec_name="gzip", format_2_id="gzip", readers=ANY_ZARR, hdf5_argument="compression"
+):
     """Deflate in a gzip frame, which carries a CRC-32. Stored as `gzip`, which every zarr library reads.
 
     Attributes:
@@ -31,7 +39,7 @@ class GZip(_Deflate, codec_name="gzip", format_2_id="gzip", readers=ANY_ZARR, hd
         self, data: BytesLike, spec: ArraySpec, *, limit: int, out: BytesLike | None = None
     ) -> BytesLike:
         stream = bytes(data)
-        result = _inflate_at_once("gzip_decompress", stream, spec, limit)
+        result = inflate_at_once("gzip_decompress", stream, spec, limit)
         if result is not None:
             # libdeflate stops after one member, and doesn't say where. Its trailer shows the place.
             if _occurs_only_at_end(struct.pack("<I", len(result)), stream):
@@ -41,13 +49,13 @@ class GZip(_Deflate, codec_name="gzip", format_2_id="gzip", readers=ANY_ZARR, hd
                 return result
         result, position = bytearray(), 0
         while True:
-            position += _inflate(memoryview(stream)[position:], _GZIP, result, limit)
+            position += inflate(memoryview(stream)[position:], _GZIP, result, limit)
             while stream[position : position + 1] == b"\0":
                 position += 1
             if position == len(stream):
                 return result
 
-    def _decode_many(self, pieces: Pieces, size: int | None) -> Pieces | None:
+    def _decode_many(self, pieces: EncodedChunks, size: int | None) -> EncodedChunks | None:
         """As in `decode_chunk`, each must have its length only at its end. One search serves them all."""
         listed = as_list(pieces)
         if not size or min(map(len, listed)) < _SMALLEST_MEMBER:
@@ -65,7 +73,9 @@ class GZip(_Deflate, codec_name="gzip", format_2_id="gzip", readers=ANY_ZARR, hd
 
 def _occurs_only_at_end(pattern: bytes, stream: bytes) -> bool:
     last = len(stream) - len(pattern)
-    if len(stream) > _PIECE:  # NumPy finds the few candidates sooner than `find` does, and releases the GIL
+    if (
+        len(stream) > INFLATE_STEP_BYTES
+    ):  # NumPy finds the few candidates sooner than `find` does, and releases the GIL
         values = np.frombuffer(stream, np.uint8)
         matches = values[:last] == pattern[0]
         matches &= values[1 : last + 1] == pattern[1]

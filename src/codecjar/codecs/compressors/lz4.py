@@ -6,7 +6,7 @@ from typing import Any, Self
 from numcodecs import lz4
 
 from codecjar._libraries import hdf5plugin_with
-from codecjar.codecs.compressors._sized_block import _Block, _target
+from codecjar.codecs.compressors._sized_block import SizedBlockCodec, output_buffer
 from codecjar.core import params
 from codecjar.core.buffers import TooLarge
 from codecjar.core.traits import ZARR_PYTHON
@@ -14,7 +14,7 @@ from codecjar.spec import ArraySpec, BytesLike
 
 
 class LZ4(
-    _Block,
+    SizedBlockCodec,
     codec_name="lz4",
     stored_as="numcodecs.lz4",
     format_2_id="lz4",
@@ -61,6 +61,6 @@ class LZ4(
             raise ValueError(f"{len(data)} bytes cannot hold the {size} that its header claims")
         if size > limit:
             raise TooLarge
-        target = _target(size, out)
+        target = output_buffer(size, out)
         lz4.decompress(data, target)
         return out if out is not None and len(out) == size else target.data

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Self
 
 from codecjar._libraries import library
-from codecjar.codecs.compressors._streams import _decode_streams
+from codecjar.codecs.compressors._streams import decode_streams
 from codecjar.codecs.roles import BytesBytesCodec
 from codecjar.core import params
 from codecjar.core.traits import ZARR_PYTHON, Goal
@@ -89,11 +89,11 @@ class LZMA(
         decoder = library("lzma").LZMADecompressor
         if self.format == _RAW:
             starts = (b"\x01", *(bytes([byte]) for byte in range(0xE0, 0x100)))  # LZMA2's first control byte
-            return _decode_streams(data, lambda: decoder(_RAW, filters=self.filters), starts, limit)
+            return decode_streams(data, lambda: decoder(_RAW, filters=self.filters), starts, limit)
         magic = b"\xfd7zXZ\0"
         if data[:6] == magic:
-            return _decode_streams(data, lambda: decoder(_XZ), magic, limit)
+            return decode_streams(data, lambda: decoder(_XZ), magic, limit)
         # Nothing protects this header's dictionary size, and no dictionary need outgrow the output.
         dictionary = min(int.from_bytes(data[1:5], "little"), limit)
         patched = b"".join((data[:1], dictionary.to_bytes(4, "little"), data[5:]))
-        return _decode_streams(patched, lambda: decoder(_ALONE), bytes(data[:5]), limit)
+        return decode_streams(patched, lambda: decoder(_ALONE), bytes(data[:5]), limit)

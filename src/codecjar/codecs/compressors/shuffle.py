@@ -13,7 +13,7 @@ from numcodecs import blosc
 from codecjar._zarr_compat import evolve_sees_filters
 from codecjar.codecs.roles import BytesBytesCodec
 from codecjar.core import params
-from codecjar.core.buffers import BYTE, Pieces, TooLarge
+from codecjar.core.buffers import BYTE, EncodedChunks, TooLarge
 from codecjar.core.traits import ZARR_PYTHON, Goal
 from codecjar.errors import CodecWarning, ConfigError
 from codecjar.spec import ArraySpec, BytesLike
@@ -143,7 +143,7 @@ class Shuffle(
                 _unshuffle(width, length * width, pieces, target[start * width : (start + length) * width])
         return out
 
-    def _encode_many(self, pieces: Pieces) -> Pieces | None:
+    def _encode_many(self, pieces: EncodedChunks) -> EncodedChunks | None:
         width = self.elementsize or 1
         if not isinstance(pieces, np.ndarray) or width not in _WORDS or pieces.shape[1] % width:
             return None
@@ -153,7 +153,7 @@ class Shuffle(
             planes[:, plane] = words >> 8 * plane if plane else words
         return planes.reshape(pieces.shape)
 
-    def _decode_many(self, pieces: Pieces, size: int | None) -> Pieces | None:
+    def _decode_many(self, pieces: EncodedChunks, size: int | None) -> EncodedChunks | None:
         width, count = self.elementsize or 1, len(pieces)
         if not isinstance(pieces, np.ndarray) or width not in (2, 4, 8, 16) or pieces.shape[1] != size:
             return None

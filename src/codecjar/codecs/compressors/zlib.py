@@ -4,13 +4,13 @@ import zlib
 from collections.abc import Mapping
 from typing import Any, Self
 
-from codecjar.codecs.compressors._deflate import _Deflate, _inflate, _inflate_at_once
+from codecjar.codecs.compressors._deflate import DeflateCodec, inflate, inflate_at_once
 from codecjar.core.traits import ZARR_PYTHON
 from codecjar.spec import ArraySpec, BytesLike
 
 
 class Zlib(
-    _Deflate,
+    DeflateCodec,
     codec_name="zlib",
     stored_as="numcodecs.zlib",
     format_2_id="zlib",
@@ -33,8 +33,8 @@ class Zlib(
     def decode_chunk(
         self, data: BytesLike, spec: ArraySpec, *, limit: int, out: BytesLike | None = None
     ) -> BytesLike:
-        result = _inflate_at_once("zlib_decompress", data, spec, limit)
+        result = inflate_at_once("zlib_decompress", data, spec, limit)
         if result is None:
             result = bytearray()
-            _inflate(memoryview(data), zlib.MAX_WBITS, result, limit)
+            inflate(memoryview(data), zlib.MAX_WBITS, result, limit)
         return result

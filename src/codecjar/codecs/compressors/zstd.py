@@ -13,7 +13,7 @@ from numcodecs import zstd
 from codecjar._libraries import hdf5plugin_with, library
 from codecjar.codecs.roles import BytesBytesCodec
 from codecjar.core import params
-from codecjar.core.buffers import BYTE, Pieces, TooLarge, as_list, joined
+from codecjar.core.buffers import BYTE, EncodedChunks, TooLarge, as_list, joined
 from codecjar.core.traits import ANY_ZARR, Goal
 from codecjar.errors import ConfigError
 from codecjar.spec import ArraySpec, BytesLike
@@ -100,7 +100,7 @@ class Zstd(
         result: BytesLike = self._compressor().compress(data)
         return result
 
-    def _encode_many(self, pieces: Pieces) -> Pieces | None:
+    def _encode_many(self, pieces: EncodedChunks) -> EncodedChunks | None:
         listed = as_list(pieces)
         has_batches = "multi_compress_to_buffer" in library(_ZSTANDARD).backend_features
         if not has_batches or not 0 < min(map(len, listed)) <= max(map(len, listed)) <= _LARGEST_BLOCK:
@@ -108,7 +108,7 @@ class Zstd(
         frames = self._compressor().multi_compress_to_buffer(listed)
         return [memoryview(frames[i]) for i in range(len(listed))]
 
-    def _decode_many(self, pieces: Pieces, size: int | None) -> Pieces | None:
+    def _decode_many(self, pieces: EncodedChunks, size: int | None) -> EncodedChunks | None:
         listed = as_list(pieces)
         if size is None or set(map(library(_ZSTANDARD).frame_content_size, listed)) != {size}:
             return None

@@ -22,7 +22,7 @@ class AsType(
     format_2_id="astype",
     readers=ZARR_PYTHON,
     output="values",
-    cell_by_cell=True,
+    elementwise=True,
 ):
     """Stores the values in another dtype. Stored as `numcodecs.astype`.
 

@@ -26,7 +26,7 @@ class BitRound(
     format_2_id="bitround",
     readers=ZARR_PYTHON,
     output="values",
-    cell_by_cell=True,
+    elementwise=True,
     decodes_as_is=True,
     zarrs_own_class="gives_integer_bits",
 ):

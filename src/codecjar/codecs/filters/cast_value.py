@@ -11,7 +11,7 @@ from codecjar.codecs.filters._typed_filter import stored_fill
 from codecjar.codecs.roles import ArrayArrayCodec
 from codecjar.core import json_scalars, number_casts, params
 from codecjar.core.number_casts import OutOfRange, holds_all
-from codecjar.core.value_checks import differs, integer_range, is_mark, outside_range, raise_loss
+from codecjar.core.value_checks import differs, equals_sentinel, integer_range, outside_range, raise_loss
 from codecjar.errors import ConfigError
 from codecjar.spec import Array, ArraySpec
 
@@ -24,7 +24,7 @@ class CastValue(
     codec_name="cast_value",
     readers="zarr-python with cast-value-rs",
     output="codes",
-    cell_by_cell=True,
+    elementwise=True,
     passes_fill=True,
     zarrs_own_class="checks_array_dtype",
 ):
@@ -133,8 +133,8 @@ class CastValue(
                 how = f"as {code!s}, which would not come back as it: add that to the decode of scalar_map"
                 raise_loss(self, values, cells, how)
         for code, value in decoding:
-            wrong = is_mark(stored, code)
-            if wrong.any() and (wrong := wrong > is_mark(values, value)).any():
+            wrong = equals_sentinel(stored, code)
+            if wrong.any() and (wrong := wrong > equals_sentinel(values, value)).any():
                 how = (
                     f"as {code!s}, which stands for {value!s} in scalar_map: choose a code that no value has"
                 )
@@ -169,7 +169,7 @@ class CastValue(
         self, values: Array, dtype: np.dtype[Any], pairs: _Pairs
     ) -> tuple[Array, dict[tuple[Any, Any], Array]]:
         """Return the result, and the cells of each of the map's pairs that occurs."""
-        mapped = {pair: cells for pair in pairs if (cells := is_mark(values, pair[0])).any()}
+        mapped = {pair: cells for pair in pairs if (cells := equals_sentinel(values, pair[0])).any()}
         rounds = values.dtype.kind == "f" and dtype.kind != "f"
         if rounds:
             values = number_casts.whole(values, self.rounding)

@@ -26,7 +26,7 @@ class FixedScaleOffset(
     format_2_id="fixedscaleoffset",
     readers=ZARR_PYTHON,
     output="codes",
-    cell_by_cell=True,
+    elementwise=True,
     zarrs_own_class="reads_memory_order",
 ):
     """Stores `round((x - offset) * scale)`. Stored as `numcodecs.fixedscaleoffset`.
@@ -73,7 +73,7 @@ class FixedScaleOffset(
         if dtype.kind == "f":  # whole numbers as floats, which can be NaN too
             yield cls(0, scale)
         elif scale <= 0.5:
-            offset = int(goal.marks[0]) if len(goal.marks) == 1 else 0  # which is sure to come back
+            offset = int(goal.sentinels[0]) if len(goal.sentinels) == 1 else 0  # which is sure to come back
             ends = [(value - offset) * scale for value in (0, goal.low, goal.high)]
             for astype in "u2", "i2", "i4", "i8":
                 low, high = integer_range(np.dtype(astype))
@@ -175,7 +175,7 @@ class FixedScaleOffset(
 def scale_for(goal: Goal, *, margin: float) -> float | None:
     """Return a scale of a few digits whose half step, with the arithmetic's `margin`, is within the bound."""
     half_step = goal.max_error - margin
-    if goal.has_mark_in_range:
+    if goal.has_sentinel_in_range:
         return None
     if not max(goal.max_error / 2, 1e-300) <= half_step < 1e300:
         return None

@@ -23,7 +23,7 @@ class Quantize(
     format_2_id="quantize",
     readers=ZARR_PYTHON,
     output="values",
-    cell_by_cell=True,
+    elementwise=True,
 ):
     """Rounds floats to a binary grid at least as fine as `digits` decimals. Stored as `numcodecs.quantize`.
 

@@ -24,7 +24,7 @@ class ScaleOffset(
     codec_name="scale_offset",
     readers="zarr-python with cast-value-rs",
     output="codes",
-    cell_by_cell=True,
+    elementwise=True,
     passes_fill=True,
     zarrs_own_class="checks_array_dtype",
 ):
@@ -199,13 +199,13 @@ def _packings(goal: Goal) -> Iterator[list[Codec]]:
         return
     specials, stand_ins = {"NaN", *map(json_scalars.spelt, goal.infinities)}, []
     spare = [word for word in ("-Infinity", "Infinity") if word not in specials]
-    for mark in goal.marks:
+    for sentinel in goal.sentinels:
         with np.errstate(all="ignore"):
-            code = mark * held
-        if code / held == mark:
+            code = sentinel * held
+        if code / held == sentinel:
             specials.add(json_scalars.spelt(code.item()))
         elif spare:  # scaling would change it, so it passes as an infinity
-            stand_ins.append((mark.item(), spare[0]))
+            stand_ins.append((sentinel.item(), spare[0]))
             specials.add(spare.pop(0))
         else:
             return

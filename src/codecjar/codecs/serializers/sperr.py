@@ -14,7 +14,7 @@ from codecjar.core import params
 from codecjar.core.buffers import BYTE
 from codecjar.core.codec import Codec
 from codecjar.core.traits import IMAGECODECS, IMAGECODECS_LIBRARY, Goal
-from codecjar.core.value_checks import distance, is_mark, raise_loss, special_fill
+from codecjar.core.value_checks import distance, equals_sentinel, raise_loss, special_fill
 from codecjar.errors import ConfigError
 from codecjar.spec import Array, ArraySpec, BytesLike
 
@@ -145,7 +145,7 @@ class SPERR(
     def encode_with_padding(self, data: Array, spec: ArraySpec) -> BytesLike | None:
         """Cut the chunk into parts so that the padding has its own, which store their one value exactly."""
         values, fill = _native(data), data.flat[-1]
-        is_fill = is_mark(values, fill)
+        is_fill = equals_sentinel(values, fill)
         extents = [
             int((~is_fill).any(axis=tuple(np.delete(range(data.ndim), at))).sum()) for at in range(data.ndim)
         ]

@@ -15,10 +15,10 @@ from codecjar.sources.open_source import opened
 from codecjar.sources.variables import Note
 from codecjar.sources.xarray_objects import is_xarray
 from codecjar.spec import Array
-from codecjar.stores.location import Place
+from codecjar.stores.location import StoreLocation
 from codecjar.tools.compare import metadata
 from codecjar.tools.compare.decoded_values import decoded_shape, tally_decoded
-from codecjar.tools.compare.statistics import Tally, Tallying
+from codecjar.tools.compare.statistics import ErrorStatistics, Tallying
 from codecjar.tools.dataset import ome
 from codecjar.tools.dataset.array import StoredArray
 from codecjar.tools.dataset.hierarchy import Node, readable_nodes, walk
@@ -184,9 +184,9 @@ def compare_with_maps(
 
 def _open_both(
     stack: ExitStack, first: Any, second: Any, storage_options: Mapping[str, Any] | None
-) -> tuple[list[Place], list[list[Node]]]:
+) -> tuple[list[StoreLocation], list[list[Node]]]:
     """An xarray object is opened last, since a `DataArray` beside a lone array is taken as one too."""
-    given, places, walked = [first, second], dict[int, Place](), dict[int, list[Node]]()
+    given, places, walked = [first, second], dict[int, StoreLocation](), dict[int, list[Node]]()
     for side in sorted(range(2), key=lambda side: is_xarray(given[side])):
         is_lone = any(nodes[0].is_array for nodes in walked.values())
         source = opened(given[side], only_values=is_lone, decoded=True, storage_options=storage_options)
@@ -224,9 +224,9 @@ def _compared(
     others, shape = metadata.between_arrays(first, second), decoded_shape(first, second)
     if shape != decoded_shape(second, first):
         return ArrayComparison(math.inf, math.inf, bound=bound, differences=others)
-    total, size = Tally(), math.prod(shape)
+    total, size = ErrorStatistics(), math.prod(shape)
 
-    def add(tally: Tally) -> None:
+    def add(tally: ErrorStatistics) -> None:
         total.add(tally)
         if progress:
             progress(first.path, total.cells, size)
@@ -238,7 +238,7 @@ def _compared(
         job = Tallying(first, second, budget, with_maps=maps is not None)
         picture = np.full(grid_of(shape[-2:], job.map_steps), np.nan)
 
-        def draw_and_add(tally: Tally) -> None:
+        def draw_and_add(tally: ErrorStatistics) -> None:
             for corner, piece in tally.maps:
                 part = picture[tuple(slice(at, at + n) for at, n in zip(corner, piece.shape, strict=True))]
                 np.fmax(part, piece, out=part)

@@ -16,7 +16,7 @@ from codecjar.engine.grid import grown, tiles
 from codecjar.sources.variables import Region
 from codecjar.sources.xarray_objects import ENCODING_ERRORS, decode_values
 from codecjar.spec import Array
-from codecjar.tools.compare.statistics import Tally, summarise
+from codecjar.tools.compare.statistics import ErrorStatistics, summarise
 from codecjar.tools.dataset.array import StoredArray
 from codecjar.tools.dataset.cf import attributes_of
 from codecjar.tools.dataset.hierarchy import Node
@@ -33,7 +33,9 @@ def decoded_shape(array: StoredArray, other: StoredArray) -> tuple[int, ...]:
     return shape[:-1] if are_characters and other.is_decoded_object else shape
 
 
-def tally_decoded(first: StoredArray, second: StoredArray, nodes: Mapping[str, Node]) -> Iterator[Tally]:
+def tally_decoded(
+    first: StoredArray, second: StoredArray, nodes: Mapping[str, Node]
+) -> Iterator[ErrorStatistics]:
     """Compare two arrays a region at a time. `nodes` are those of the side that isn't xarray's."""
     ours, theirs = (first, second) if first.is_decoded_object else (second, first)
     assert ours.variable is not None

@@ -10,7 +10,7 @@ import numpy as np
 from codecjar._threads import thread_count
 from codecjar.core.missing_values import MissingValues
 from codecjar.core.value_checks import has_same_bits
-from codecjar.engine.grid import every_cell, grid_of, grown
+from codecjar.engine.grid import grid_of, grid_positions, grown
 from codecjar.spec import Array
 from codecjar.tools.convert.temp_store import read_regions, region_of
 from codecjar.tools.dataset.array import StoredArray
@@ -26,7 +26,7 @@ _MAP_PIXELS = 512
 
 
 @dataclass
-class Tally:
+class ErrorStatistics:
     """What has been seen so far.
 
     Attributes:
@@ -52,7 +52,7 @@ class Tally:
     first_mask: tuple[int, ...] | None = None
     maps: list[tuple[tuple[int, ...], Array]] = field(default_factory=list)
 
-    def add(self, other: "Tally") -> None:
+    def add(self, other: "ErrorStatistics") -> None:
         """Take in all but the maps. The result doesn't depend on the order."""
         largest = max(self.largest, other.largest)
         if 0 < largest < math.inf:
@@ -78,7 +78,7 @@ def summarise(
     start: int,
     shape: tuple[int, ...],
     corner: tuple[int, ...],
-) -> Tally:
+) -> ErrorStatistics:
     """Sum up a flat run of a tile's elements.
 
     Args:
@@ -94,7 +94,7 @@ def summarise(
         within = np.unravel_index(start + number, shape)
         return tuple(int(at) + base for at, base in zip(within, corner, strict=True))
 
-    tally = Tally(cells=no_value.size, count=no_value.size - int(np.count_nonzero(no_value)))
+    tally = ErrorStatistics(cells=no_value.size, count=no_value.size - int(np.count_nonzero(no_value)))
     if masks_differ.any():
         tally.masks_changed = int(np.count_nonzero(masks_differ))
         tally.first_mask = index(masks_differ.argmax())
@@ -124,20 +124,20 @@ class Tallying:
             first = stored_boxes(self._sides[0])
             if first is not None and (second := stored_boxes(self._sides[1])) is not None:
                 return tuples_of(first.joined(second).blocks(self.edges))
-        return every_cell(grid_of(self.shape, self.edges))
+        return grid_positions(grid_of(self.shape, self.edges))
 
-    def of_absent(self, cells: int) -> Tally:
+    def of_absent(self, cells: int) -> ErrorStatistics:
         """Return the tally of so many cells that neither side stores."""
         first, second = (side.layout().fill.value.reshape(1) for side in self._sides)
         tally = self._of_cells(first, second, 0, (1,), (0,))[0]
         tally.cells, tally.count = cells, tally.count * cells
         return tally
 
-    def __call__(self, tile: tuple[int, ...]) -> Tally:
+    def __call__(self, tile: tuple[int, ...]) -> ErrorStatistics:
         region = region_of(tile, self.edges, self.shape)
         corner, shape = tuple(axis.start for axis in region), tuple(map(len, region))
         first, second = (read_regions(side.array, [region])[0].reshape(-1) for side in self._sides)
-        total, pictures = Tally(), []
+        total, pictures = ErrorStatistics(), []
         for start in range(0, first.size, _SLAB_CELLS):
             part = slice(start, start + _SLAB_CELLS)
             tally, picture = self._of_cells(first[part], second[part], start, shape, corner)
@@ -149,7 +149,7 @@ class Tallying:
 
     def _of_cells(
         self, first: Array, second: Array, start: int, shape: tuple[int, ...], corner: tuple[int, ...]
-    ) -> tuple[Tally, Any]:
+    ) -> tuple[ErrorStatistics, Any]:
         """Compare flat runs of a tile's elements. Also return their errors, if maps are wanted."""
         our_missing, their_missing = self._missing
         ours, theirs = our_missing.explicit_mask(first), their_missing.explicit_mask(second)

@@ -12,9 +12,9 @@ from codecjar.core.missing_values import MissingValues
 from codecjar.errors import CodecWarning, ConfigError
 from codecjar.interop.zarr_kwargs import check_format
 from codecjar.sources.variables import Note
-from codecjar.stores.location import Place
+from codecjar.stores.location import StoreLocation
 from codecjar.tools.convert.chunking import Lengths, lengths_by_path, merged_chunks
-from codecjar.tools.convert.plan import Approach, Demands, run_stages, stages_of
+from codecjar.tools.convert.plan import Constraints, Strategy, run_stages, stages_of
 from codecjar.tools.convert.target import Claim, copy_extras, icechunk_session
 from codecjar.tools.convert.target_metadata import Changes, plan
 from codecjar.tools.convert.temp_store import cleared_afterwards, temporary_place
@@ -96,7 +96,7 @@ def convert(
         check_format(zarr_format)
     budget, runner, subset = Budget.parse(max_memory), Runner(executor), Subset.parse(include, exclude)
     with opened_subset(source, subset, storage_options) as (old, all_nodes, taken, notes):
-        new = Place(target, writable=True, storage_options=storage_options)
+        new = StoreLocation(target, writable=True, storage_options=storage_options)
         orphans = [node for node in taken if node.is_orphan]
         nodes = readable_nodes(node for node in taken if not node.is_orphan)
         if any(old.overlaps(new, node.path) for node in all_nodes):  # a node may be a link to somewhere else
@@ -128,8 +128,8 @@ def convert(
         for path, planned in targets.items():
             setting = changes.codecs.get(path)
             is_exact = path in exact and setting is not None and not setting.is_named
-            demands = Demands(setting is None, is_exact, bounds.get(path, math.inf))
-            copies[path] = Approach(arrays[path], planned, new, temporary, budget, demands)
+            constraints = Constraints(setting is None, is_exact, bounds.get(path, math.inf))
+            copies[path] = Strategy(arrays[path], planned, new, temporary, budget, constraints)
         results = {path: Done() for path in copies}
         if not dry_run:
             is_staged = any(len(copy.route.blocks) > 1 for copy in copies.values())
@@ -166,7 +166,7 @@ def _new_grids(
     return new_chunks, new_shards
 
 
-def _format_for(new: Place, given: int | None, root: Node, runner: Runner) -> int:
+def _format_for(new: StoreLocation, given: int | None, root: Node, runner: Runner) -> int:
     if icechunk_session(new) is None:
         return given or int(root.document["zarr_format"])
     if given == 2:
@@ -181,7 +181,7 @@ def _format_for(new: Place, given: int | None, root: Node, runner: Runner) -> in
 
 def _planned_arrays(memory: dict[str, Any], sources: dict[str, StoredArray]) -> dict[str, StoredArray]:
     """No attribute declares netCDF's default fill value, so each array takes that over from its source."""
-    planned, arrays = Place(memory, writable=False), {}
+    planned, arrays = StoreLocation(memory, writable=False), {}
     for node in walk(planned):
         if node.is_array:
             implied = MissingValues(default_fill=sources[node.path].missing_values.default_fill)
@@ -190,7 +190,7 @@ def _planned_arrays(memory: dict[str, Any], sources: dict[str, StoredArray]) -> 
 
 
 def _with_choices(
-    old: Place,
+    old: StoreLocation,
     nodes: list[Node],
     arrays: dict[str, StoredArray],
     changes: Changes,
@@ -209,7 +209,7 @@ def _with_choices(
 
 
 def _run(
-    claim: Claim, new: Place, copies: dict[str, Approach], runner: Runner, progress: Progress | None
+    claim: Claim, new: StoreLocation, copies: dict[str, Strategy], runner: Runner, progress: Progress | None
 ) -> dict[str, Done]:
     if claim.mode != "compare":
         runner.check_writing(new, "the target")
@@ -222,7 +222,7 @@ def _run(
 
 
 def _report(
-    copies: dict[str, Approach], results: dict[str, Done], changes: Changes, notes: list[Note]
+    copies: dict[str, Strategy], results: dict[str, Done], changes: Changes, notes: list[Note]
 ) -> Report:
     unasked = [
         f"{path or 'the array'} changed by up to {done.change:.4g}, as its lossy codecs have compressed it a "

@@ -12,10 +12,10 @@ import numpy as np
 from codecjar._backports import batched, ceil_div
 from codecjar._threads import thread_count
 from codecjar.core.value_checks import has_same_bits
-from codecjar.engine.grid import every_cell, grid_of
+from codecjar.engine.grid import grid_of, grid_positions
 from codecjar.errors import CorruptDataError
 from codecjar.spec import Array, Shape
-from codecjar.stores.location import Place
+from codecjar.stores.location import StoreLocation
 from codecjar.tools.convert.rechunk import MOST_KEYS, Route, pieces, route
 from codecjar.tools.convert.tasks import Block, CopyKeys, Pass, Reader, Recode, Regroup, Task
 from codecjar.tools.convert.temp_store import Intermediate
@@ -40,7 +40,7 @@ _WORTH_GROWING = 4
 
 
 @dataclass(frozen=True)
-class Demands:
+class Constraints:
     """What is asked of one array.
 
     Attributes:
@@ -54,7 +54,7 @@ class Demands:
     bound: float
 
 
-class Approach:
+class Strategy:
     """Works out, without writing, how to make each key of the target what the source implies.
 
     Attributes:
@@ -74,13 +74,13 @@ class Approach:
         self,
         source: StoredArray,
         planned: StoredArray,
-        target: Place,
-        temporary: Place,
+        target: StoreLocation,
+        temporary: StoreLocation,
         budget: Budget,
-        demands: Demands,
+        constraints: Constraints,
     ) -> None:
         self.source, self.planned, self.place, self.temporary = source, planned, target, temporary
-        self.demands, self.budget, self.shape = demands, budget, planned.array.shape
+        self.constraints, self.budget, self.shape = constraints, budget, planned.array.shape
         self.kind, self.boxes, self.route = "nothing", None, Route((), ())
         if not planned.count:
             return
@@ -145,7 +145,7 @@ class Approach:
     def _reads_the_same(self) -> bool:
         """Say whether another library's codecs, spelt for the other format, read a chunk the same."""
         old, new, source = self.old, self.new, self.source
-        if not self.demands.keeps_codecs or old.chain.is_native or old.chunk_shape != new.chunk_shape:
+        if not self.constraints.keeps_codecs or old.chain.is_native or old.chunk_shape != new.chunk_shape:
             return False
         for at in source.candidates():
             if (data := source.place.get([source.key(at)])[0]) is not None:
@@ -194,11 +194,11 @@ class _Step(NamedTuple):
     batch_length: int
 
 
-def stages_of(way: Approach) -> tuple[Stage, ...]:
+def stages_of(way: Strategy) -> tuple[Stage, ...]:
     return tuple(step.stage for step in _steps(way, "new"))
 
 
-def run_stages(way: Approach, mode: str, runner: Runner, progress: Progress | None) -> Done:
+def run_stages(way: Strategy, mode: str, runner: Runner, progress: Progress | None) -> Done:
     """`mode` is as for `Target`."""
     total, steps, count = Done(), _steps(way, mode), way.planned.count
 
@@ -220,7 +220,7 @@ def run_stages(way: Approach, mode: str, runner: Runner, progress: Progress | No
     return total
 
 
-def _steps(way: Approach, mode: str) -> list[_Step]:
+def _steps(way: Strategy, mode: str) -> list[_Step]:
     if way.kind == "nothing":
         return []
     # What an earlier run has stored must be looked at too.
@@ -237,7 +237,7 @@ def _steps(way: Approach, mode: str) -> list[_Step]:
 
 
 def _step(
-    way: Approach,
+    way: Strategy,
     action: str,
     job: Any,
     tasks: Iterator[Any],
@@ -258,16 +258,16 @@ def _step(
     return _Step(stage, job, tasks, length)
 
 
-def _copying_step(way: Approach, target: Target, present: Boxes | None) -> _Step:
+def _copying_step(way: Strategy, target: Target, present: Boxes | None) -> _Step:
     edges = way.new.key_shape
     rows = way.occupied(edges, present)
     count = way.planned.count if rows is None else len(rows)
-    tasks = every_cell(way.planned.grid) if rows is None else tuples_of(rows)
+    tasks = grid_positions(way.planned.grid) if rows is None else tuples_of(rows)
     job, held = CopyKeys(way.source, target), math.prod(edges) * way.itemsize()
     return _step(way, "copy keys", job, tasks, count, edges, held, 3 * count)
 
 
-def _regrouping_step(way: Approach, target: Target, present: Boxes | None) -> _Step:
+def _regrouping_step(way: Strategy, target: Target, present: Boxes | None) -> _Step:
     old, new = way.old, way.new
     edges, absent = tuple(map(max, old.key_shape, new.key_shape)), None
     if not way.same_fill:
@@ -287,7 +287,7 @@ def _regrouping_step(way: Approach, target: Target, present: Boxes | None) -> _S
     return _step(way, "regroup chunks", job, tasks, count, edges, held, requests)
 
 
-def _encoding_steps(way: Approach, target: Target, present: Boxes | None) -> list[_Step]:
+def _encoding_steps(way: Strategy, target: Target, present: Boxes | None) -> list[_Step]:
     (blocks, task), shape, itemsize = way.route, way.shape, way.itemsize()
     occupied = [way.occupied(edges) for edges in blocks[:-1]]
     occupied.append(way.occupied(blocks[-1], present if way.new.shard is None else None))
@@ -315,7 +315,9 @@ def _encoding_steps(way: Approach, target: Target, present: Boxes | None) -> lis
         target = replace(target, held_bytes=max(waiting, min(way.room // 4, _BATCH_BYTES)))
         spare = task_bytes(held, way.unit, is_remote=way.is_remote) - held
         spare = max(spare, min(way.room // 16, _BATCH_BYTES // 8))  # lets tiny chunks go in stacks
-        job = Recode(reader, target, task, spare // way.weight, way.demands.is_exact, way.demands.bound)
+        job = Recode(
+            reader, target, task, spare // way.weight, way.constraints.is_exact, way.constraints.bound
+        )
         last, tasks_count = _last_tasks(way, task, edges, rows, sources, present)
         writes = 2 * way.occupied_count(way.new.key_shape)
         step = _step(way, "encode", job, last, tasks_count, task, held + waiting, reads + writes)
@@ -326,14 +328,14 @@ def _encoding_steps(way: Approach, target: Target, present: Boxes | None) -> lis
 
 
 def _blocks(
-    way: Approach, edges: Shape, rows: Array | None, sources: dict[Shape, list[Shape]] | None
+    way: Strategy, edges: Shape, rows: Array | None, sources: dict[Shape, list[Shape]] | None
 ) -> Iterator[Block]:
-    found = every_cell(grid_of(way.shape, edges)) if rows is None else tuples_of(rows)
+    found = grid_positions(grid_of(way.shape, edges)) if rows is None else tuples_of(rows)
     return (Block(at, None if sources is None else tuple(sources.get(at, ()))) for at in found)
 
 
 def _last_tasks(
-    way: Approach,
+    way: Strategy,
     edges: Shape,
     block: Shape,
     rows: Array | None,
@@ -342,7 +344,7 @@ def _last_tasks(
 ) -> tuple[Iterator[Task], int]:
     """Return the tasks over `edges` that hold the blocks in `rows`, or a stored key, and their number."""
     if rows is None:
-        return map(Task, every_cell(grid_of(way.shape, edges))), way.count(None, edges)
+        return map(Task, grid_positions(grid_of(way.shape, edges))), way.count(None, edges)
     owners = rows * block // edges
     order = np.lexsort(owners.T[::-1])
     every = Boxes.of(rows, block, way.shape).joined(present).blocks(edges)

@@ -16,7 +16,7 @@ from codecjar.engine.shard_reading import read_ranges
 from codecjar.errors import ConfigError, DataLossError
 from codecjar.sources.virtual_store import parent_groups
 from codecjar.stores.computed import ComputedStore
-from codecjar.stores.location import Place
+from codecjar.stores.location import StoreLocation
 from codecjar.stores.store_io import Stream
 from codecjar.tools.dataset.array import StoredArray
 from codecjar.tools.dataset.hierarchy import DOCUMENTS, Node
@@ -28,7 +28,7 @@ _PARTIAL = re.compile(r"(.*)\.[0-9a-f-]+\.partial", re.DOTALL)
 _CHUNK_NAME = re.compile(r"(.*/)?(c|(c\.)?[0-9.]+)", re.DOTALL)
 
 
-def icechunk_session(place: Place) -> Any:
+def icechunk_session(place: StoreLocation) -> Any:
     """Return the session, if it is Icechunk's store. That holds nothing but the keys of format 3."""
     store: Any = compat.unwrapped(place.store)
     return store.session if type(store).__module__.startswith("icechunk.") else None
@@ -52,7 +52,11 @@ class Claim:
     """
 
     def __init__(
-        self, source: Place, target: Place, memory: Mapping[str, Any], arrays: Mapping[str, StoredArray]
+        self,
+        source: StoreLocation,
+        target: StoreLocation,
+        memory: Mapping[str, Any],
+        arrays: Mapping[str, StoredArray],
     ) -> None:
         self._arrays = arrays
         self._target, self._session = target, icechunk_session(target)
@@ -155,8 +159,8 @@ _LIKE_A_CHUNK = re.compile(r"c([./].*)?|\d+([./].*)?", re.DOTALL)
 
 
 def copy_extras(
-    source: Place,
-    target: Place,
+    source: StoreLocation,
+    target: StoreLocation,
     nodes: Sequence[Node],
     arrays: Mapping[str, StoredArray],
     most_bytes: int,
@@ -191,7 +195,7 @@ def copy_extras(
 
 
 def _extras(
-    source: Place, nodes: Sequence[Node], arrays: Mapping[str, StoredArray]
+    source: StoreLocation, nodes: Sequence[Node], arrays: Mapping[str, StoredArray]
 ) -> Iterator[tuple[str, str | None]]:
     """Yield each key, with its name within its array if it lies in one."""
     for node in () if isinstance(source.store, ComputedStore) else nodes:
@@ -203,7 +207,7 @@ def _extras(
             yield from zip(stray_in_group(source, node.path, nodes), itertools.repeat(None))
 
 
-def _copy(source: Place, target: Place, key: str, most_bytes: int) -> str:
+def _copy(source: StoreLocation, target: StoreLocation, key: str, most_bytes: int) -> str:
     """Return why it could not be copied, or nothing. No such file stops a conversion."""
     try:
         folder = source.folder()

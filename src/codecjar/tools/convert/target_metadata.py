@@ -20,13 +20,13 @@ from codecjar.metadata import codec_arguments
 from codecjar.metadata.array_metadata import ARRAY_KEYS
 from codecjar.metadata.documents import for_zarr
 from codecjar.metadata.labels import Labels
-from codecjar.metadata.third_party import any_foreign, can_store, in_format
+from codecjar.metadata.third_party import any_third_party, can_store, in_format
 from codecjar.sources.attributes import as_strict_json, is_strict_json
 from codecjar.sources.open_source import storage_of
 from codecjar.sources.variables import Note, Storage
 from codecjar.sources.virtual_store import VirtualStore
 from codecjar.spec import ArraySpec
-from codecjar.stores.location import Place, join
+from codecjar.stores.location import StoreLocation, join
 from codecjar.tools.convert.chunking import Lengths, new_grid
 from codecjar.tools.dataset.array import StoredArray
 from codecjar.tools.dataset.cf import attributes_of, dimensions_of
@@ -51,7 +51,11 @@ class Changes:
 
 
 def plan(
-    source: Place, nodes: list[Node], arrays: dict[str, StoredArray], changes: Changes, exact: set[str]
+    source: StoreLocation,
+    nodes: list[Node],
+    arrays: dict[str, StoredArray],
+    changes: Changes,
+    exact: set[str],
 ) -> tuple[dict[str, Any], list[Note]]:
     """Return a memory store's contents, which are all of the target's metadata, and what changed form in it.
 
@@ -147,11 +151,11 @@ def _plan_array(
 
 def _fitting(codecs: list[Any], spec: ArraySpec, zarr_format: int, *, exact: bool) -> list[Any]:
     """Return those of one list for many arrays that suit one of them."""
-    if all(isinstance(codec, BytesBytesCodec) or not any_foreign([codec]) for codec in codecs):
+    if all(isinstance(codec, BytesBytesCodec) or not any_third_party([codec]) for codec in codecs):
         return fitting(codecs, spec, exact=exact)
     if not exact and can_store(codecs, spec, zarr_format):
         return codecs
-    return fitting([codec for codec in codecs if not any_foreign([codec])], spec, exact=exact) or [Zstd()]
+    return fitting([codec for codec in codecs if not any_third_party([codec])], spec, exact=exact) or [Zstd()]
 
 
 def _usual_codecs(dtype: np.dtype[Any], storage: Storage | None) -> list[Any]:

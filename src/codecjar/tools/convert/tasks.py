@@ -12,7 +12,7 @@ import numpy as np
 from codecjar._backports import batched
 from codecjar._threads import check_running, in_parallel, thread_count
 from codecjar.core.value_checks import differs, raise_loss
-from codecjar.engine.grid import cells_touched
+from codecjar.engine.grid import positions_overlapping
 from codecjar.engine.layout import Layout
 from codecjar.errors import CorruptDataError, DataLossError, in_chunk
 from codecjar.spec import Array, BytesLike, Shape
@@ -82,12 +82,16 @@ class Regroup:
     def _run(self, task: Task) -> Done:
         old, new, shape = self.source.layout(), self.target.planned.layout(), self.source.array.shape
         region = region_of(task.at, self.edges, shape)
-        keys = cells_touched(region, old.key_shape) if task.blocks is None else (at for at, _ in task.blocks)
+        keys = (
+            positions_overlapping(region, old.key_shape)
+            if task.blocks is None
+            else (at for at, _ in task.blocks)
+        )
         with closing(Sink(self.target)) as sink:
             for some in batched(keys, max(1, min(256, self.most_bytes // old.key_bytes))):
                 for chunks in self._chunks(old, some):
                     sink.add(chunks)
-            return sink.finish(cells_touched(region, new.key_shape))
+            return sink.finish(positions_overlapping(region, new.key_shape))
 
     def _chunks(self, old: Layout, keys: list[Shape]) -> Iterator[dict[Shape, BytesLike | None]]:
         source, shard = self.source, old.shard
@@ -162,7 +166,7 @@ class Reader:
             return read_regions(array, regions)
         results = [empty_block(list(map(len, region)), array.dtype) for region in regions]
         for region, result in zip(regions, results, strict=True):
-            for some in batched(cells_touched(region, layout.chunk_shape), self.coders):
+            for some in batched(positions_overlapping(region, layout.chunk_shape), self.coders):
                 chunks = [region_of(at, layout.chunk_shape, array.shape) for at in some]
                 for chunk, values in zip(chunks, read_regions(array, chunks), strict=True):
                     result[within(chunk, region)] = values[within(region, chunk)]
@@ -207,21 +211,25 @@ class Recode:
             block
             for task, region in zip(batch, regions, strict=True)
             for block in (
-                map(Block, cells_touched(region, self.reader.edges)) if task.blocks is None else task.blocks
+                map(Block, positions_overlapping(region, self.reader.edges))
+                if task.blocks is None
+                else task.blocks
             )
         )
         block_bytes = math.prod(self.reader.edges) * element_bytes(layout)
         with closing(Sink(self.target)) as sink:
             for some in batched(blocks, max(1, min(_STACK_BYTES, self.spare_bytes) // block_bytes)):
                 self._encode(some, sink)
-            return sink.finish(at for region in regions for at in cells_touched(region, layout.key_shape))
+            return sink.finish(
+                at for region in regions for at in positions_overlapping(region, layout.key_shape)
+            )
 
     def _encode(self, blocks: list[Block], sink: Sink) -> None:
         layout, shape = self.target.planned.layout(), self.reader.source.array.shape
         chunks = (
             (at, values[within(region_of(at, layout.chunk_shape, shape), region)])
             for region, values in zip(map(self.reader.region, blocks), self.reader.read(blocks), strict=True)
-            for at in cells_touched(region, layout.chunk_shape)
+            for at in positions_overlapping(region, layout.chunk_shape)
         )
         most = _REMOTE_STACK_BYTES if self.target.place.is_remote else _STACK_BYTES
         length = max(1, min(_MOST_IN_A_STACK, min(most, self.spare_bytes // 8) // layout.chunk_bytes))

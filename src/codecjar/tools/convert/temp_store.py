@@ -19,13 +19,13 @@ from codecjar._backports import batched
 from codecjar._threads import in_parallel
 from codecjar.codecs.checksums.crc32c import CRC32C
 from codecjar.codecs.compressors.zstd import Zstd
-from codecjar.engine.grid import cells_touched
+from codecjar.engine.grid import positions_overlapping
 from codecjar.errors import ConfigError, in_chunk
 from codecjar.handles.read_many import read_many
 from codecjar.pipeline.empty_chunks import Fill
 from codecjar.pipeline.pipeline import Pipeline
 from codecjar.spec import Array, ArraySpec, BytesLike, Shape
-from codecjar.stores.location import Place
+from codecjar.stores.location import StoreLocation
 from codecjar.stores.store_io import Stream
 from codecjar.tools.memory_budget import empty_block
 
@@ -65,7 +65,7 @@ class Intermediate:
         read: The shape of the next stage's.
     """
 
-    place: Place
+    place: StoreLocation
     number: int
     shape: Shape
     written: Shape
@@ -84,7 +84,7 @@ class Intermediate:
 
         def parts() -> Iterator[BytesLike]:
             ends = [0]
-            for following in cells_touched(region, self.read):
+            for following in positions_overlapping(region, self.read):
                 piece = values[within(region_of(following, self.read, self.shape), region)]
                 yield (data := b"" if fill.covers(piece) else pipeline.encode(piece))
                 ends.append(ends[-1] + len(data))
@@ -107,7 +107,7 @@ class Intermediate:
                         pipeline.decode(data, ArraySpec(part.shape, dtype)) if len(data) else fill.value
                     )
 
-        sources = list(cells_touched(region, self.written) if stored is None else stored)
+        sources = list(positions_overlapping(region, self.written) if stored is None else stored)
         each = values.nbytes // max(len(sources), 1) + 1
         count = max(1, min(_FETCHED_PIECES, min(_FETCHED_BYTES, values.nbytes // 8) // each))
         in_parallel(place_some, batched(sources, count if self.place.is_remote else 1))
@@ -131,19 +131,19 @@ class Intermediate:
         return [pieces[0] if pieces else b"" for pieces in found]
 
 
-def temporary_place(given: Any, job: str | None, storage_options: Mapping[str, Any] | None) -> Place:
+def temporary_place(given: Any, job: str | None, storage_options: Mapping[str, Any] | None) -> StoreLocation:
     """Return a job's own part of `temp_store`. Its name recurs, so a rerun clears up after a kill."""
     name = f"codecjar-{job or os.urandom(8).hex()}"
     if given is None:
-        return Place(os.path.join(tempfile.gettempdir(), name), writable=True)
-    place = Place(given, writable=True, storage_options=storage_options)
+        return StoreLocation(os.path.join(tempfile.gettempdir(), name), writable=True)
+    place = StoreLocation(given, writable=True, storage_options=storage_options)
     if place.store.read_only or not place.store.supports_deletes:
         raise ConfigError(f"temp_store must be able to write and delete, and {place} cannot")
-    return Place(place.store_path / name, writable=True)
+    return StoreLocation(place.store_path / name, writable=True)
 
 
 @contextmanager
-def cleared_afterwards(place: Place) -> Iterator[None]:
+def cleared_afterwards(place: StoreLocation) -> Iterator[None]:
     if (folder := place.folder()) is None:
         try:
             yield

@@ -10,7 +10,7 @@ import numpy as np
 from codecjar.errors import ConfigError, CorruptDataError
 from codecjar.pipeline.shard import Shard
 from codecjar.spec import BytesLike, Shape
-from codecjar.stores.location import Place
+from codecjar.stores.location import StoreLocation
 from codecjar.stores.store_io import Stream
 from codecjar.tools.dataset.array import StoredArray
 
@@ -53,7 +53,7 @@ class Target:
         held_bytes: The most bytes of unfinished shards to keep in memory. More go to a temporary file.
     """
 
-    place: Place
+    place: StoreLocation
     planned: StoredArray
     mode: str
     held_bytes: int

@@ -11,7 +11,7 @@ from zarr.storage import StorePath
 from codecjar import _zarr_compat as compat
 from codecjar._backports import cached_property
 from codecjar.core.missing_values import MissingValues
-from codecjar.engine.grid import every_cell
+from codecjar.engine.grid import grid_positions
 from codecjar.engine.layout import Layout
 from codecjar.errors import CodecError, CorruptDataError, MissingDependencyError
 from codecjar.handles.array import adopt
@@ -24,8 +24,8 @@ from codecjar.sources.open_source import variable_of
 from codecjar.sources.variables import Variable
 from codecjar.sources.xarray_objects import is_numeric
 from codecjar.stores.computed import ComputedStore
-from codecjar.stores.io_for_store import keys_of
-from codecjar.stores.location import Place, join
+from codecjar.stores.io_for_store import io_for
+from codecjar.stores.location import StoreLocation, join
 from codecjar.tools.dataset.cf import CFEncoding, attributes_of, dimensions_of
 from codecjar.tools.dataset.hierarchy import Node
 
@@ -49,7 +49,12 @@ class StoredArray:
     """
 
     def __init__(
-        self, place: Place, node: Node, *, writing: bool = False, also_missing: MissingValues | None = None
+        self,
+        place: StoreLocation,
+        node: Node,
+        *,
+        writing: bool = False,
+        also_missing: MissingValues | None = None,
     ) -> None:
         document = node.document
         if problem := reading_error(document):
@@ -69,7 +74,7 @@ class StoredArray:
         self._adopt(inner, place, node, writing, also_missing)
 
     def _adopt(
-        self, inner: Any, place: Place, node: Node, writing: bool, also_missing: MissingValues | None
+        self, inner: Any, place: StoreLocation, node: Node, writing: bool, also_missing: MissingValues | None
     ) -> None:
         self.place, self.node, self.path, self.document = place, node, node.path, node.document
         self._inner: AsyncHandle = inner
@@ -85,7 +90,9 @@ class StoredArray:
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         inner, root, node, *options = state
-        self._adopt(inner, Place(StorePath(inner.store_path.store, root), writable=False), node, *options)
+        self._adopt(
+            inner, StoreLocation(StorePath(inner.store_path.store, root), writable=False), node, *options
+        )
 
     @property
     def variable(self) -> Variable | None:
@@ -144,7 +151,7 @@ class StoredArray:
         shape = self.edges or compat.chunk_shape_at(self._inner, coordinates or (0,) * len(self.grid))
         if shape not in self._layouts:
             spec = compat.chunk_spec(self._inner.metadata, self._inner.config, shape)
-            keys, prefix = keys_of(self.place.store), self._inner.prefix
+            keys, prefix = io_for(self.place.store), self._inner.prefix
             self._layouts[shape] = keys.run(
                 self._inner.facts.layout(
                     spec, keys, prefix, writing=self._writing, also_missing=self._also_missing
@@ -154,7 +161,7 @@ class StoredArray:
 
     def as_meant(self) -> Any:
         """Return the array with what format 2 leaves ambiguous spelt out, or the same array."""
-        keys, inner = keys_of(self.place.store), self._inner
+        keys, inner = io_for(self.place.store), self._inner
         metadata = keys.run(inner.facts.as_meant(inner.metadata, keys, inner.prefix))
         return self.array if metadata is inner.metadata else adopt(AsyncHandle(metadata, inner.store_path))
 
@@ -162,13 +169,15 @@ class StoredArray:
         self._inner = self._inner.with_config({"write_empty_chunks": True})
         self._layouts.clear()
 
-    def is_vast(self, place: Place) -> bool:
+    def is_large_and_sparse(self, place: StoreLocation) -> bool:
         """Say whether to list the keys in `place` rather than try each: a vast grid is mostly empty."""
         return self.count >= _WORTH_LISTING and place.can_list and not isinstance(place.store, ComputedStore)
 
     def candidates(self) -> Iterator[tuple[int, ...]]:
         """Yield the coordinates of every key that may exist."""
-        return self.listed_in(self.place) if self.is_vast(self.place) else every_cell(self.grid)
+        return (
+            self.listed_in(self.place) if self.is_large_and_sparse(self.place) else grid_positions(self.grid)
+        )
 
-    def listed_in(self, place: Place) -> Iterator[tuple[int, ...]]:
+    def listed_in(self, place: StoreLocation) -> Iterator[tuple[int, ...]]:
         return (at for name in place.listing(self.path) if (at := self.coordinates(name)) is not None)

@@ -7,7 +7,7 @@ from typing import Any
 
 from codecjar import _zarr_compat as compat
 from codecjar.errors import CodecError
-from codecjar.stores.location import Place, join
+from codecjar.stores.location import StoreLocation, join
 from codecjar.tools.dataset import ome
 from codecjar.tools.dataset.array import StoredArray
 from codecjar.tools.dataset.cf import attributes_of, dimensions_of
@@ -16,7 +16,7 @@ from codecjar.tools.dataset.hierarchy import Node, json_object
 _MOST_NAMED = 5
 
 
-def stale_consolidated_metadata(place: Place, nodes: Sequence[Node]) -> Iterator[tuple[str, str]]:
+def stale_consolidated_metadata(place: StoreLocation, nodes: Sequence[Node]) -> Iterator[tuple[str, str]]:
     """Yield the key of each consolidated copy that disagrees with the nodes, and how. Readers trust it."""
     for group in nodes:
         if group.is_array:
@@ -47,7 +47,7 @@ def _members(group: Node, nodes: Sequence[Node]) -> list[Node]:
     return members
 
 
-def _consolidated_in(place: Place, group: Node) -> tuple[str, dict[str, Any] | None]:
+def _consolidated_in(place: StoreLocation, group: Node) -> tuple[str, dict[str, Any] | None]:
     """Return where a group keeps its consolidated metadata, and each node's document in it by path."""
     if group.document["zarr_format"] == 3:
         listed = _listed(group.document.get("consolidated_metadata"))
@@ -70,7 +70,7 @@ def _listed(consolidated: Any) -> dict[str, Any] | None:
     return listed if isinstance(listed, dict) else None
 
 
-def _agrees(place: Place, node: Node, copy: Any) -> bool:
+def _agrees(place: StoreLocation, node: Node, copy: Any) -> bool:
     if not isinstance(copy, dict) or ("shape" in copy) != node.is_array:
         return False
     other = Node(node.path, node.key, copy)

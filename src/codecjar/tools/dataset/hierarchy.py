@@ -13,7 +13,7 @@ from codecjar.sources.variables import check_depth
 from codecjar.sources.virtual_store import parent_groups
 from codecjar.spec import BytesLike
 from codecjar.stores.listing import leads_back
-from codecjar.stores.location import Place, join
+from codecjar.stores.location import StoreLocation, join
 
 DOCUMENTS = "zarr.json", ".zarray", ".zgroup", ".zattrs", ".zmetadata"
 _MOST_NAMED = 5
@@ -47,7 +47,7 @@ class Node:
         return self.problem is not None and self.key == self.path and not self.is_index
 
 
-def walk(place: Place, path: str = "", listed: frozenset[str] = frozenset()) -> Iterator[Node]:
+def walk(place: StoreLocation, path: str = "", listed: frozenset[str] = frozenset()) -> Iterator[Node]:
     """Yield the node at `path`, then all below it. `listed` holds the paths in consolidated metadata."""
     _check_depth(place, path)
     found = dict(zip(DOCUMENTS, place.get([join(path, name) for name in DOCUMENTS]), strict=True))
@@ -77,7 +77,7 @@ def walk(place: Place, path: str = "", listed: frozenset[str] = frozenset()) -> 
             yield from walk(place, join(path, name), listed)
 
 
-def _check_depth(place: Place, path: str) -> None:
+def _check_depth(place: StoreLocation, path: str) -> None:
     """Raise for a hierarchy that has no end, or that Python could not follow to its end."""
     check_depth(path)
     if (folder := place.folder()) is not None and path and (link := folder / path).is_symlink():

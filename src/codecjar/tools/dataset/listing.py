@@ -11,12 +11,12 @@ from typing import NamedTuple
 import numpy as np
 
 from codecjar._threads import in_batches
-from codecjar.engine.grid import every_cell, spread_boxes
+from codecjar.engine.grid import grid_positions, spread_boxes
 from codecjar.engine.shard_reading import read_checked_index, read_ranges
 from codecjar.pipeline.shard import ABSENT, Shard
 from codecjar.sources.open_source import storage_of
 from codecjar.spec import Array, BytesLike
-from codecjar.stores.location import Place, join
+from codecjar.stores.location import StoreLocation, join
 from codecjar.tools.dataset.array import StoredArray
 from codecjar.tools.dataset.hierarchy import DOCUMENTS, Node
 
@@ -29,7 +29,7 @@ def inventory_of(array: StoredArray) -> tuple[int, int | None]:
     if (storage := storage_of(array.place, array.path)) is not None:
         return array.count, storage.nbytes
     place, count, nbytes = array.place, 0, 0
-    expected = (array.key(at).removeprefix(f"{array.path}/") for at in every_cell(array.grid))
+    expected = (array.key(at).removeprefix(f"{array.path}/") for at in grid_positions(array.grid))
     for name, size in place.sizes(array.path, None if place.can_list else expected):
         if array.coordinates(name) is not None:
             count, nbytes = count + 1, nbytes + size
@@ -52,7 +52,7 @@ def stray_in_array(array: StoredArray, most: int | None = MOST_NAMED) -> list[st
     return sorted(join(array.path, name) for name in itertools.islice(stray, most))
 
 
-def stray_in_group(place: Place, path: str, nodes: Sequence[Node]) -> Iterator[str]:
+def stray_in_group(place: StoreLocation, path: str, nodes: Sequence[Node]) -> Iterator[str]:
     """Yield the keys under a group that lie in none of its members."""
     paths = {node.path for node in nodes}
     for name in place.children(path) if place.can_list else ():
@@ -67,7 +67,7 @@ def stray_in_group(place: Place, path: str, nodes: Sequence[Node]) -> Iterator[s
             yield child
 
 
-def _is_no_folder(place: Place, key: str) -> bool:
+def _is_no_folder(place: StoreLocation, key: str) -> bool:
     """zarr overlooks a pipe or a broken link."""
     folder = place.folder()
     return place.exists(key) if folder is None else not os.path.isdir(folder / key)
@@ -141,10 +141,10 @@ def stored_boxes(stored: StoredArray) -> Boxes | None:
     """Return boxes that hold all that is stored, or `None` if visiting everything is as quick."""
     shape, layout = stored.array.shape, stored.layout()
     cells = math.prod(shape)
-    is_vast = (
+    is_large_and_sparse = (
         cells // math.prod(layout.chunk_shape) >= _MANY_CHUNKS or cells * layout.dtype.itemsize >= _MANY_BYTES
     )
-    if not (is_vast and stored.edges and stored.place.can_list):
+    if not (is_large_and_sparse and stored.edges and stored.place.can_list):
         return None
     if stored.variable is not None:
         if (corners := stored.variable.stored_corners) is None:

@@ -10,7 +10,7 @@ from codecjar.errors import ConfigError
 from codecjar.sources.open_source import notes_of, opened, with_safe_encodings
 from codecjar.sources.variables import Note
 from codecjar.sources.virtual_store import parent_groups
-from codecjar.stores.location import Place, join
+from codecjar.stores.location import StoreLocation, join
 from codecjar.tools.dataset import ome
 from codecjar.tools.dataset.cf import attributes_of, with_coordinates
 from codecjar.tools.dataset.hierarchy import Node, walk
@@ -63,7 +63,7 @@ class Subset:
             return taken
         return [_without_absent_columns(node, paths) for node in ome.without_absent_members(taken)]
 
-    def notes_in(self, place: Place, paths: Collection[str]) -> list[Note]:
+    def notes_in(self, place: StoreLocation, paths: Collection[str]) -> list[Note]:
         return [note for note in notes_of(place) if note.path in paths or self.covers(note.path)]
 
 
@@ -90,7 +90,7 @@ def _matches(path: str, patterns: Sequence[str]) -> bool:
     )
 
 
-def all_paths(place: Place, nodes: Sequence[Node]) -> set[str]:
+def all_paths(place: StoreLocation, nodes: Sequence[Node]) -> set[str]:
     """Return every path that a pattern may name, among them those of links that lead nowhere."""
     return {node.path for node in nodes} | {note.path for note in notes_of(place)}
 
@@ -105,7 +105,7 @@ class Source(NamedTuple):
         notes: What these hold that cannot be carried.
     """
 
-    place: Place
+    place: StoreLocation
     all_nodes: list[Node]
     nodes: list[Node]
     notes: list[Note]

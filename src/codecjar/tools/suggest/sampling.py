@@ -108,9 +108,9 @@ class Survey:
     def goal(self, spec: ArraySpec, max_error: float, missing: MissingValues) -> Goal:
         """Return what to ask of the codecs."""
         finite = [value for value in self.rare_values if np.isfinite(value)]
-        marks = {value for value in missing.declared if np.isfinite(value)} | set(finite)
+        sentinels = {value for value in missing.declared if np.isfinite(value)} | set(finite)
         if missing.default_fill is not None and self.low <= float(missing.default_fill) <= self.high:
-            marks.add(missing.default_fill)
+            sentinels.add(missing.default_fill)
         reach = np.array([self.low - max_error, self.high + max_error])
         may_leave_range = missing.valid_range is not None and missing.valid_range.excludes(reach).any()
         return Goal(
@@ -118,7 +118,7 @@ class Survey:
             max_error=max_error,
             low=self.low,
             high=self.high,
-            marks=tuple(sorted(marks)),
+            sentinels=tuple(sorted(sentinels)),
             infinities=tuple(float(value) for value in self.rare_values if np.isinf(value)),
             has_gaps=bool(self.rare_values),
             borders_missing=bool(may_leave_range)

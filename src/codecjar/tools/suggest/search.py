@@ -25,7 +25,7 @@ from codecjar.spec import Array, ArraySpec
 from codecjar.tools.formatting import reach, readers_of
 from codecjar.tools.suggest.sampling import probes_of
 from codecjar.validation.plan import NEW_DATA, Scope
-from codecjar.validation.validate import judge
+from codecjar.validation.validate import validate_codecs
 
 _MOST_REFINEMENTS = 5
 _WORTH_A_FILTER = 1.01
@@ -158,15 +158,15 @@ class Search:
         if self.memory_limit is None:
             return True
         chunk_shape, most = self.memory_limit
-        plan = judge(codecs, ArraySpec(chunk_shape, self.goal.spec.dtype))
+        plan = validate_codecs(codecs, ArraySpec(chunk_shape, self.goal.spec.dtype))
         return max(plan.working_memory(encoding=True), plan.working_memory(encoding=False)) <= most
 
     def _completed(self, codecs: list[Any]) -> list[Any]:
         if self.goal.spec.dtype.kind == "O" and by_role(codecs)[1] is None:
             is_text = all(isinstance(item, str) for sample in self.samples for item in sample.flat)
             codecs = [zarr.codecs.VLenUTF8Codec() if is_text else zarr.codecs.VLenBytesCodec(), *codecs]
-        plan = judge(codecs, self.goal.spec)
-        is_needed = self.checksum or plan.refusal(Scope.NEW_CHUNKS) is not None
+        plan = validate_codecs(codecs, self.goal.spec)
+        is_needed = self.checksum or plan.first_error(Scope.NEW_CHUNKS) is not None
         return [*codecs, CRC32C()] if is_needed and not plan.finds_damage else codecs
 
     def _check_storable(self, codecs: list[Any]) -> None:
@@ -180,7 +180,7 @@ class Search:
         if goal.max_error:  # the samples may hold none of these. This also loads the libraries
             rare = [*self.rare_values]
             if goal.has_gaps:
-                rare += [*goal.marks, np.nan] if goal.spec.dtype.kind == "f" else goal.marks
+                rare += [*goal.sentinels, np.nan] if goal.spec.dtype.kind == "f" else goal.sentinels
             values = np.array([goal.low, goal.high, *rare], goal.spec.dtype)
             row = values.reshape(*[1] * (len(goal.spec.shape) - 1), -1)
             if self._timed(codecs, [row]).error > goal.max_error:
@@ -193,7 +193,9 @@ class Search:
         for piece in pieces:
             if piece.shape not in chains:
                 spec = ArraySpec(piece.shape, piece.dtype, self.fill_values[0])
-                chains[piece.shape] = bind(judge(codecs, spec, missing=self.missing).require(NEW_DATA))
+                chains[piece.shape] = bind(
+                    validate_codecs(codecs, spec, missing=self.missing).require(NEW_DATA)
+                )
             start = time.perf_counter()
             data = chains[piece.shape].encode(piece)
             middle = time.perf_counter()
@@ -269,10 +271,10 @@ def _continuations(spec: ArraySpec, goal: Goal) -> Iterator[list[Any]]:
 def _goal_after(codecs: list[Any], spec: ArraySpec) -> Goal | None:
     """Return what the next codec is asked for, or `None` if these cannot encode."""
     try:
-        plan = judge(codecs, spec)
+        plan = validate_codecs(codecs, spec)
     except ConfigError:  # a role cannot follow those before it
         return None
-    if plan.refusal(Scope.ENCODING) is not None:
+    if plan.first_error(Scope.ENCODING) is not None:
         return None
     end = [plan.source, *(stage.result for stage in plan.stages if stage.codec is not None)][-1]
     return Goal(end.stream or end.spec, tuple(codecs), any(stage.lossy for stage in plan.stages))
