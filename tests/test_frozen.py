@@ -1,11 +1,13 @@
 """What earlier releases stored still opens, whole."""
 
+import pickle
+
 import pytest
 
 import codecjar as cj
 
 import samples
-from support import ROOT
+from support import ROOT, run_python
 
 FROZEN = sorted(path for path in (ROOT / "tests" / "frozen").iterdir() if path.is_dir())
 
@@ -18,3 +20,28 @@ def test_each_release_has_samples_from_both_zarr_versions():
 @pytest.mark.parametrize("folder", FROZEN, ids=lambda folder: folder.name)
 def test_a_frozen_release_opens(folder):
     samples.check(folder)
+
+
+@pytest.mark.parametrize("release", ["0.1.0", "0.2.0"])
+def test_a_pickle_that_names_a_module_which_has_moved_loads_in_a_new_process(release):
+    folder = ROOT / "tests" / "frozen_references" / release
+    source = """
+        import pathlib, pickle, sys
+
+        def load(name):
+            return pickle.loads(pathlib.Path(sys.argv[1], f"{name}.pickle").read_bytes())
+
+        assert load("parameters") == ({"id": 33, "preset": 1},)
+        for name in "snapshot", "inherited":
+            assert load(name)["c/0"].to_bytes() == bytes(range(4))
+        functions = {name: pickle.loads(data) for name, data in load("functions").items()}
+        assert len(functions) >= 15
+        assert all(function is getattr(sys.modules["codecjar"], name) for name, function in functions.items())
+    """
+    run_python(source, folder)
+
+
+def test_a_new_pickle_names_no_module_but_the_package():
+    public = [getattr(cj, name) for name in cj.__all__ if name not in ("testing", "BytesLike")]
+    parameters = cj.LZMA(format=3, filters=[{"id": 33}]).filters
+    assert b"codecjar." not in pickle.dumps([public, parameters])

@@ -4,6 +4,7 @@
 # serverless call pays for the import.
 
 import importlib
+from types import FunctionType
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -186,9 +187,12 @@ _MODULES = {
 }
 # Not public, but named in stored pickles, so here for ever.
 _IN_PICKLES = {
+    "FrozenDict": "core.params",
     "NumcodecsAdapter": "zarr_bridge.numcodecs_adapter",
     "SharedArray": "transport.sharing",
     "StandIn": "zarr_bridge.numcodecs_adapter",
+    "_InheritedMemory": "handles.reopening",
+    "_Snapshot": "handles.store_recipes",
     "_open_shared": "transport.sharing",
     "_restore_metadata": "zarr_bridge.registration",
     "_build_store": "handles.store_recipes",
@@ -215,7 +219,9 @@ if not TYPE_CHECKING:  # so that type checkers still report a misspelt name
             raise AttributeError(f"module 'codecjar' has no attribute {name!r}")
         is_value = name in _VALUES or name not in _HOMES
         for each in _VALUES if is_value else [name]:
-            globals()[each] = getattr(importlib.import_module(f"codecjar.{_HOMES[each]}"), each)
+            globals()[each] = value = getattr(importlib.import_module(f"codecjar.{_HOMES[each]}"), each)
+            if isinstance(value, FunctionType):  # so that pickles name it here, and its module can move
+                value.__module__ = "codecjar"
         if is_value:
             codecs = importlib.import_module("codecjar.core.registry").built_in()
             globals().update({cls.__name__: cls for cls in codecs.values()})

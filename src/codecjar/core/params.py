@@ -14,6 +14,8 @@ from codecjar.spec import dtype_literal, parse_dtype
 class FrozenDict(dict[str, Any]):
     """A hashable dict with sorted keys, for a parameter that is a mapping."""
 
+    __module__ = "codecjar"
+
     def __hash__(self) -> int:  # type: ignore[override]
         return hash(tuple(self.items()))
 

@@ -7,6 +7,7 @@ So importing it must never fail: it needs only `zarr.abc`, and each method impor
 from __future__ import annotations
 
 import os
+import sys
 import warnings
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
@@ -153,3 +154,9 @@ class ZarrPipeline(CodecPipeline):
 
 def _fields_of(pipeline: CodecPipeline) -> dict[str, Any]:
     return {name: getattr(pipeline, name) for name in _ZARRS_FIELDS}
+
+
+def __getattr__(name: str) -> object:
+    if name != "enable":  # pickles from codecjar 0.1.0 and 0.2.0 name it in this module
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return sys.modules["codecjar"].enable

@@ -61,6 +61,8 @@ def _unshared(store: Store) -> Store:
 class _InheritedMemory(MutableMapping[str, Any]):
     """A child may well mean to change only its own copy, so this warns rather than refuses."""
 
+    __module__ = "codecjar"
+
     def __init__(self, items: dict[str, Any]) -> None:
         self._items = items
 

@@ -145,6 +145,8 @@ class StorePickleProxy:
 
 
 class _Snapshot(dict[str, Any]):
+    __module__ = "codecjar"
+
     def _refuse(self, *args: Any) -> NoReturn:
         raise ConfigError(_IN_MEMORY)
 
