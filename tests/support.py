@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import codecjar as cj
-from codecjar.core.registry import built_in
+from codecjar.core.registry import built_in_classes
 from codecjar.core.traits import Goal
 
 ROOT = Path(__file__).parent.parent
@@ -39,7 +39,7 @@ def example_of(cls):
         return next(iter(cls.propose(Goal(cj.ArraySpec((12, 20), "f8"), max_error=0.01, high=25))))
 
 
-CODECS = list(map(example_of, built_in().values()))
+CODECS = list(map(example_of, built_in_classes().values()))
 """One of each registered codec, so that a new one is tested by being defined."""
 
 NUMCODECS = [codec for codec in CODECS if hasattr(numcodecs, type(codec).__name__)]

@@ -11,7 +11,7 @@ import zarr
 
 import codecjar as cj
 from codecjar.cli.main import main
-from codecjar.core.registry import built_in
+from codecjar.core.registry import built_in_classes
 from codecjar.core.traits import Traits
 
 from support import ROOT, run_python
@@ -84,7 +84,7 @@ def test_the_quick_start_takes_a_file(array, tmp_path):
 @pytest.mark.parametrize("page", ["codecs.md", "guarantees.md"])
 def test_the_reference_has_every_codec(page):
     text = (ROOT / "docs" / page).read_text("utf-8")
-    assert [cls for cls in built_in().values() if f"`{cls.__name__}" not in text] == []
+    assert [cls for cls in built_in_classes().values() if f"`{cls.__name__}" not in text] == []
 
 
 def test_the_readmes_speeds_are_those_of_all_the_benchmarks_rows():

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import codecjar as cj
-from codecjar.core.registry import built_in
+from codecjar.core.registry import built_in_classes
 
 from support import ROOT, run_python
 
@@ -107,7 +107,9 @@ def test_the_lists_of_public_names_agree():
         if isinstance(node, ast.ImportFrom) and node.module.startswith("codecjar")
         for alias in node.names
     }
-    loadable = {*cj._HOMES, *(cls.__name__ for cls in built_in().values()), "testing"} - set(cj._IN_PICKLES)
+    loadable = {*cj._HOMES, *(cls.__name__ for cls in built_in_classes().values()), "testing"} - set(
+        cj._IN_PICKLES
+    )
     assert set(cj.__all__) == set(for_type_checkers) == loadable
     for name, home in for_type_checkers.items():
         assert getattr(__import__(home, fromlist=[name]), name) is getattr(cj, name)

@@ -223,7 +223,7 @@ if not TYPE_CHECKING:  # so that type checkers still report a misspelt name
             if isinstance(value, FunctionType):  # so that pickles name it here, and its module can move
                 value.__module__ = "codecjar"
         if is_value:
-            codecs = importlib.import_module("codecjar.core.registry").built_in()
+            codecs = importlib.import_module("codecjar.core.registry").built_in_classes()
             globals().update({cls.__name__: cls for cls in codecs.values()})
         return globals()[name]
 

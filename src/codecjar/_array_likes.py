@@ -14,7 +14,7 @@ _OWN_KINDS = {bool: "biufc", int: "iu", float: "fc", complex: "c"}
 """The kinds of array that NumPy makes without changing a value of each type."""
 
 
-def as_array(given: Any, caller: str) -> Array:
+def as_lossless_array(given: Any, caller: str) -> Array:
     """Like `numpy.asanyarray`.
 
     Raises:
@@ -32,18 +32,18 @@ def as_array(given: Any, caller: str) -> Array:
     return made
 
 
-def computed(given: Any) -> Any:
+def compute_if_dask(given: Any) -> Any:
     """Compute a dask array. NumPy would do that too, but drop a mask that its blocks turn out to have."""
     return given.compute() if hasattr(given, "_meta") and hasattr(given, "compute") else given
 
 
-def with_mask(given: Any, dtype: np.dtype[Any] | None = None) -> "np.ma.MaskedArray[Any, Any] | None":
+def as_masked_or_none(given: Any, dtype: np.dtype[Any] | None = None) -> "np.ma.MaskedArray[Any, Any] | None":
     """Return a masked array if that is what is given, perhaps lazily or in a list, or else `None`.
 
     The items of a list are converted straight to `dtype`, if that is given.
     """
     if _is_masked_array(given):
-        return np.ma.asarray(computed(given))
+        return np.ma.asarray(compute_if_dask(given))
     if not isinstance(given, list | tuple) or not _holds_masked_array(given):
         return None
     values, mask = _values_and_mask(given)
@@ -66,7 +66,7 @@ def _holds_masked_array(items: Sequence[Any]) -> bool:
 def _values_and_mask(given: Any) -> tuple[Any, Any]:
     """Take nested lists apart into two of the same shape."""
     if _is_masked_array(given):
-        array = computed(given)
+        array = compute_if_dask(given)
         return array.data, np.ma.getmaskarray(array)
     if not isinstance(given, list | tuple):
         return given, np.zeros(np.shape(given), bool)
@@ -89,7 +89,7 @@ def has_own_pickling(array: Array) -> bool:
 
 
 def _made_of(given: Any) -> Array:
-    made: Array = np.asanyarray(computed(given))
+    made: Array = np.asanyarray(compute_if_dask(given))
     return made
 
 

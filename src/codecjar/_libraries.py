@@ -9,7 +9,7 @@ from codecjar.errors import MissingDependencyError
 
 
 @cache
-def library(requirement: str, extra: str | None = None) -> Any:
+def import_library(requirement: str, extra: str | None = None) -> Any:
     """Import the module that a requirement such as `"deflate>=0.8"` names, or say how to install it."""
     name, _, lowest = requirement.partition(">=")
     package = name.partition(".")[0]
@@ -42,9 +42,9 @@ def _release(version: str) -> list[int]:
     return [*map(int, re.findall(r"\d+", version)), 0, 0, 0][:3]
 
 
-def hdf5plugin_with(filter_name: str) -> Any:
+def import_hdf5plugin(filter_name: str) -> Any:
     """Return the module, once h5py would use its filter of this name."""
-    plugin = library("hdf5plugin>=5", "hdf5")
+    plugin = import_library("hdf5plugin>=5", "hdf5")
     # After `import netCDF4`, h5py finds that library's plugins first, and cannot use them all.
     if plugin.get_config().registered_filters.get(filter_name) == "unknown":
         plugin.register(filter_name, force=True)

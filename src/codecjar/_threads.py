@@ -31,7 +31,7 @@ _in_job = ContextVar("in_job", default=False)
 """True also in a coroutine that a working thread has handed to zarr's loop and is waiting for."""
 
 
-class Stopped(BaseException):
+class JobStopped(BaseException):
     """Unwinds a job because the one around it has failed or been cancelled."""
 
 
@@ -123,7 +123,7 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_forget_threads)
 
 
-def in_turn(burst: Callable[[], T]) -> T:
+def run_with_io_lock(burst: Callable[[], T]) -> T:
     """Run a burst of short calls that each release the GIL, such as reading small files.
 
     Two threads in such bursts spend most of their time waking each other. It is quicker for one to wait,
@@ -148,12 +148,12 @@ def thread_count() -> int:
     return max(1, min(cpus, zarr.config.get("threading.max_workers", None) or cpus))
 
 
-def in_batches(function: Callable[[list[T]], Any], items: Iterable[T], item_bytes: int) -> None:
-    """Call `function` on lists of the items that are worth a thread's while, as `in_parallel` would."""
-    in_parallel(function, batched(items, max(1, BATCH_BYTES // max(item_bytes, 1 << 12))))
+def run_in_batches(function: Callable[[list[T]], Any], items: Iterable[T], item_bytes: int) -> None:
+    """Call `function` on lists of the items that are worth a thread's while, as `run_in_parallel` would."""
+    run_in_parallel(function, batched(items, max(1, BATCH_BYTES // max(item_bytes, 1 << 12))))
 
 
-def in_parallel(function: Callable[[T], Any], items: Iterable[T]) -> None:
+def run_in_parallel(function: Callable[[T], Any], items: Iterable[T]) -> None:
     """Call `function` on every item, on several threads if there are several items. `items` is read lazily.
 
     The first error stops the rest. Whatever happens, no call is still running when this returns.
@@ -170,10 +170,10 @@ def in_parallel(function: Callable[[T], Any], items: Iterable[T]) -> None:
         raise job.error
 
 
-def check_running() -> None:
+def raise_if_stopped() -> None:
     """Give up the rest of an item's work, if its job has failed meanwhile."""
     if _thread.job is not None and _thread.job.is_stopped():
-        raise Stopped
+        raise JobStopped
 
 
 def _announce(job: _Job) -> None:
@@ -223,7 +223,7 @@ def _do_one(job: _Job) -> bool:
         mine = list(itertools.islice(job.items, 1))
     if not mine:
         return False
-    check_running()
+    raise_if_stopped()
     job.function(mine.pop())
     return True
 
@@ -231,7 +231,7 @@ def _do_one(job: _Job) -> bool:
 def _finish(job: _Job, was_in_job: bool) -> None:
     """Wait for a job's helpers, and meanwhile help with the jobs that they have begun."""
     if job.has_items:  # Ctrl-C came before it could be recorded
-        job.fail(Stopped())
+        job.fail(JobStopped())
     job.has_items, _thread.job = False, job.parent
     _in_job.set(was_in_job)
     while job.helpers:
@@ -245,7 +245,7 @@ def _finish(job: _Job, was_in_job: bool) -> None:
     job.items, job.function = iter(()), id  # a late helper must not keep the arrays alive
 
 
-async def offload(function: Callable[[], T]) -> T:
+async def run_in_thread(function: Callable[[], T]) -> T:
     """Run blocking work in a thread. Cancelling stops it, and waits until it has stopped."""
     if _thread.in_pool:  # a codec's own event loop: every other thread may be waiting just like this one
         return function()
@@ -255,7 +255,7 @@ async def offload(function: Callable[[], T]) -> T:
         _thread.job, token = job, _in_job.set(True)
         try:
             if job.error is not None:
-                raise Stopped
+                raise JobStopped
             future.set_result(function())
         except BaseException as error:
             future.set_exception(error)
@@ -264,17 +264,17 @@ async def offload(function: Callable[[], T]) -> T:
             _in_job.reset(token)
 
     def stop() -> None:
-        job.error = Stopped()
+        job.error = JobStopped()
 
     if _in_job.get():  # one of the pool's threads may be waiting for this, so it must not queue behind them
         asyncio.get_running_loop().run_in_executor(None, run)
     else:
         _pool.grow(thread_count())
         _pool.work.put(run)
-    return await to_the_end(asyncio.wrap_future(future), stop)
+    return await await_shielded(asyncio.wrap_future(future), stop)
 
 
-async def to_the_end(future: "asyncio.Future[T]", stop: Callable[[], None]) -> T:
+async def await_shielded(future: "asyncio.Future[T]", stop: Callable[[], None]) -> T:
     """Await a future. If cancelled, call `stop` and still wait for the future before passing that on."""
     try:
         return await asyncio.shield(future)

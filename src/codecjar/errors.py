@@ -62,7 +62,7 @@ class CodecRuntimeWarning(CodecWarning, RuntimeWarning):
 
 
 @contextmanager
-def in_chunk(key: str) -> Iterator[None]:
+def add_key_to_errors(key: str) -> Iterator[None]:
     """Add a chunk's key to our errors."""
     try:
         yield

@@ -108,13 +108,13 @@ class ArraySpec:
         ArraySpec.__init__(self, **state)
 
 
-def little_endian(dtype: np.dtype[Any]) -> np.dtype[Any]:
+def to_little_endian(dtype: np.dtype[Any]) -> np.dtype[Any]:
     if dtype.hasobject or (little := dtype.newbyteorder("<")) == dtype:
         return dtype
     return little
 
 
-def is_extension(dtype: np.dtype[Any]) -> bool:
+def is_extension_dtype(dtype: np.dtype[Any]) -> bool:
     """Say whether another library defines it, as ml_dtypes does. Its `str` and `kind` then mean nothing."""
     return dtype.num >= _FIRST_EXTENSION and dtype.kind != "T"
 
@@ -124,7 +124,9 @@ def parse_dtype(dtype: Any) -> np.dtype[Any]:
         parsed: np.dtype[Any] = _dtype_or_extension(dtype)
     except (TypeError, ValueError, SyntaxError) as error:
         raise ConfigError(f"{dtype!r} is not a dtype: use a NumPy dtype such as 'float32'") from error
-    if is_extension(parsed) and not parsed.isnative:  # unpickling it would swap every array of that type
+    if (
+        is_extension_dtype(parsed) and not parsed.isnative
+    ):  # unpickling it would swap every array of that type
         raise ConfigError(f"{parsed.name} works in native byte order only: convert the array first")
     # An array's variable-length strings live in its dtype, so keeping that would keep them all.
     return np.empty(0, parsed).dtype if parsed.kind == "T" else parsed
@@ -148,7 +150,7 @@ def parse_shape(shape: Any) -> tuple[int, ...]:
     return parsed
 
 
-def check_lengths(shape: tuple[int, ...]) -> tuple[int, ...]:
+def check_axis_lengths(shape: tuple[int, ...]) -> tuple[int, ...]:
     """Return an array's shape, unless an axis is longer than NumPy's integers can index."""
     if any(length >= 2**63 for length in shape):
         raise ConfigError(f"the shape {shape} is too large: every length must be below 2**63")
@@ -159,7 +161,7 @@ def dtype_literal(dtype: np.dtype[Any], *, by_name: bool = True) -> Any:
     """Spell a dtype in plain values that `numpy.dtype` reads back. An extension needs `by_name` for that."""
     if dtype.subdtype is not None:
         return dtype_literal(dtype.subdtype[0], by_name=by_name), dtype.subdtype[1]
-    if by_name and is_extension(dtype):
+    if by_name and is_extension_dtype(dtype):
         return dtype.name
     if dtype.names is None:
         return "T" if dtype.kind == "T" else dtype.str
@@ -181,7 +183,7 @@ def _parse_fill(fill: Any, dtype: np.dtype[Any]) -> Any:
             held = np.array(fill, dtype)
         if held.ndim or (dtype.kind in "biu" and held.item() != fill):
             raise ValueError("it would change")
-        if is_extension(dtype) and (
+        if is_extension_dtype(dtype) and (
             held.item() != fill if isinstance(held.item(), int) else np.isfinite(fill) > np.isfinite(held)
         ):
             raise ValueError("it is out of range")

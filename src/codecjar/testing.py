@@ -13,12 +13,12 @@ import zarr
 
 from codecjar.core import registry
 from codecjar.core.codec import Codec
-from codecjar.core.coerce import by_role
-from codecjar.core.value_checks import differs, distance
+from codecjar.core.coerce import split_by_role
+from codecjar.core.value_checks import absolute_difference, difference_mask
 from codecjar.errors import ConfigError, CorruptDataError, DataLossError
 from codecjar.pipeline.pipeline import Pipeline
 from codecjar.spec import Array, ArraySpec
-from codecjar.validation.guards import unguarded
+from codecjar.validation.guards import wrap_without_guards
 from codecjar.validation.plan import NEW_DATA, Effect
 from codecjar.validation.validate import validate_codecs
 
@@ -92,7 +92,7 @@ def _unguarded_round_trip(codec: Codec, array: Array) -> Array | None:
     if stage.effect is not Effect.BOUNDED:
         Pipeline(codec).encode(array)
         return None
-    step, spec = unguarded(stage), stage.source.spec
+    step, spec = wrap_without_guards(stage), stage.input_context.spec
     decoded: Array = step.decode_chunk(
         step.encode_chunk(array.astype(spec.dtype), spec), spec, limit=spec.nbytes
     )
@@ -121,7 +121,7 @@ def _check_pipeline(codec: Codec, array: Array, max_error: float | None) -> None
     for layout in (array.copy("C"), array.copy("F"), strided, array.copy("C")):
         with _translate_write_errors(codec):
             encoded.add(data := bytes(pipeline.encode(layout)))
-        _require(not np.any(differs(layout, array)), codec, "modifies its input")
+        _require(not np.any(difference_mask(layout, array)), codec, "modifies its input")
         try:
             results = pipeline.decode(data, spec), pipeline.decode(data, spec, out=np.empty_like(layout))
         except CorruptDataError as error:
@@ -138,7 +138,7 @@ def _check_pipeline(codec: Codec, array: Array, max_error: float | None) -> None
 
 
 def _check_in_zarr(codec: Codec, array: Array, max_error: float | None) -> None:
-    filters, serializer, compressors = by_role([codec])
+    filters, serializer, compressors = split_by_role([codec])
     try:
         stored = zarr.create_array(
             {},
@@ -162,12 +162,12 @@ def _check_in_zarr(codec: Codec, array: Array, max_error: float | None) -> None:
 
 def _check_result(codec: Codec, array: Array, result: Array, max_error: float | None) -> None:
     _require((result.shape, result.dtype) == (array.shape, array.dtype), codec, "changes the shape or dtype")
-    changed = np.asarray(differs(array, result))
+    changed = np.asarray(difference_mask(array, result))
     bound = np.broadcast_to(_bound(codec, array, max_error), array.shape)[changed]
     if not bound.any():
         _require(not changed.any(), codec, "changes values. If it is lossy, define error_bound")
         return
-    errors = distance(array[changed], result[changed])
+    errors = absolute_difference(array[changed], result[changed])
     _require(bool(np.isfinite(errors).all()), codec, "changes values to or from NaN or infinity")
     worst = np.argmax(errors - bound)
     problem = f"changes a value by {errors[worst]}, more than {bound[worst]}"

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 import codecjar as cj
-from codecjar.core.number_casts import ROUNDINGS
+from codecjar.core.number_casts import ROUNDING_MODES
 
 from bounds import assert_within_bound
 from peers import HAS_CAST_VALUE, needs_cast_value, read_with_zarr, read_with_zarrs, write_with_zarrs
@@ -41,7 +41,7 @@ def expected_cast(value, dtype, rounding, out_of_range):
     result = (
         step
         * [round(steps), math.trunc(steps), math.ceil(steps), math.floor(steps), away][
-            ROUNDINGS.index(rounding)
+            ROUNDING_MODES.index(rounding)
         ]
     )
     low, high = (
@@ -59,7 +59,7 @@ def expected_cast(value, dtype, rounding, out_of_range):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("rounding", ROUNDINGS)
+@pytest.mark.parametrize("rounding", ROUNDING_MODES)
 @pytest.mark.parametrize("source", NUMBERS)
 def test_cast_value_follows_the_specification(source, rounding):
     edges = [
@@ -115,7 +115,7 @@ def test_cast_value_follows_the_specification(source, rounding):
 
 @given(
     array=arrays.arrays(st.sampled_from(NUMBERS), 5),
-    codec=st.builds(cj.CastValue, st.sampled_from(NUMBERS), st.sampled_from(ROUNDINGS))
+    codec=st.builds(cj.CastValue, st.sampled_from(NUMBERS), st.sampled_from(ROUNDING_MODES))
     | st.builds(cj.ScaleOffset, st.integers(0, 100), st.sampled_from([1, 2, 3, 100]))
     | st.builds(cj.ScaleOffset, st.floats(-1e4, 1e4), st.floats(1e-3, 1e4)),
 )

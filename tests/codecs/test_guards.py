@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 import codecjar as cj
-from codecjar._zarr_compat import evolve_sees_filters
+from codecjar._zarr_compat import evolve_gets_filtered_dtype
 
 from bounds import assert_within_bound
 from support import SHARED, field, needs_shared, round_trip, zarr_arguments
@@ -111,7 +111,7 @@ def test_what_the_configuration_rules_out_is_refused_early(codecs, dtype, option
         array = zarr.create_array(
             store, shape=24, chunks=(6,), shards=shards, dtype=dtype, **zarr_arguments(*codecs), **options
         )
-        assert not evolve_sees_filters(), "this zarr shows enough to refuse at creation"
+        assert not evolve_gets_filtered_dtype(), "this zarr shows enough to refuse at creation"
         array[...] = np.ones(24, dtype)
 
     with pytest.raises(cj.ConfigError):

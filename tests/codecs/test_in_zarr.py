@@ -12,7 +12,7 @@ import tensorstore
 import zarr
 
 import codecjar as cj
-from codecjar._zarr_compat import evolve_sees_filters
+from codecjar._zarr_compat import evolve_gets_filtered_dtype
 
 from support import (
     CODECS,
@@ -107,7 +107,7 @@ def test_a_filter_after_another_infers_its_dtype_or_asks_for_it(tmp_path):
     data, packing = field((40, 6)), cj.FixedScaleOffset(200, 100, astype="u2")
     options = {"shape": data.shape, "dtype": "f4", "fill_value": 200, "overwrite": True}
     array = zarr.create_array(tmp_path, filters=[packing, cj.Delta()], **options)
-    if not evolve_sees_filters():
+    if not evolve_gets_filtered_dtype():
         with pytest.raises(cj.ConfigError, match="pass dtype='<u2'"):
             array[...] = data
         assert array.nchunks_initialized == 0

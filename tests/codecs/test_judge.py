@@ -11,7 +11,7 @@ import zarr
 from zarr.codecs import TransposeCodec
 
 import codecjar as cj
-from codecjar._zarr_compat import evolve_sees_filters
+from codecjar._zarr_compat import evolve_gets_filtered_dtype
 from codecjar.testing import check_codec
 
 from bounds import stated_bound
@@ -28,7 +28,7 @@ def under_enable(codecs, **options):
 
 def under_stock_zarr(codecs, **options):
     array = zarr.create_array({}, shape=DATA.shape, dtype="f8", **zarr_arguments(*codecs), **options)
-    assert not evolve_sees_filters(), "this zarr shows enough to refuse at creation"
+    assert not evolve_gets_filtered_dtype(), "this zarr shows enough to refuse at creation"
     array[...] = DATA
 
 

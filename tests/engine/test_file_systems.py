@@ -18,7 +18,7 @@ from tasks import write_rows
 
 fcntl = pytest.importorskip("fcntl")
 file_systems = pytest.importorskip("file_systems")
-refusal = file_systems.first_error
+refusal = file_systems.refusal
 
 layouts = pytest.mark.parametrize(
     "layout", [{"chunks": (60, 8)}, {"chunks": (4, 8), "shards": (60, 8)}], ids=["chunk", "shard"]

@@ -13,7 +13,7 @@ import zarr
 import zarr.buffer
 
 import codecjar as cj
-from codecjar._zarr_compat import PICKLE_REFUSALS
+from codecjar._zarr_compat import PICKLE_DISABLED_ERRORS
 
 from support import field, run_python
 
@@ -177,7 +177,7 @@ def test_missing_chunks_and_rectilinear_grids(engine):
 @pytest.mark.filterwarnings("ignore:The Pickle codec is deprecated")
 def test_a_refusal_to_unpickle_stays_in_force(engine):
     array = engine.create_array({}, data=np.arange(3), zarr_format=2, filters=[numcodecs.Pickle()])
-    with pytest.raises(PICKLE_REFUSALS):
+    with pytest.raises(PICKLE_DISABLED_ERRORS):
         array[...]
 
 

@@ -290,7 +290,7 @@ def test_the_mark_of_repaired_metadata_has_its_name_wherever_zarr_repairs():
     metadata = zarr.create_array({}, shape=1, dtype="u1").metadata
     repairs = importlib.util.find_spec("zarr.core.metadata.repair") is not None
     assert repairs or Version(zarr.__version__) < Version("3.5")
-    assert hasattr(metadata, "_stored_document") == repairs == requirements.REPAIRS_METADATA
+    assert hasattr(metadata, "_stored_document") == repairs == requirements.ZARR_REPAIRS_METADATA
 
 
 def test_the_pipeline_offers_all_of_zarrs_interface():

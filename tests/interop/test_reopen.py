@@ -14,7 +14,7 @@ from zarr.core.buffer import default_buffer_prototype
 from zarr.core.sync import sync
 
 import codecjar as cj
-from codecjar.sources.open_source import opened
+from codecjar.sources.open_source import open_source
 
 from support import needs_posix, run_python
 from tasks import open_logged, read_row
@@ -99,7 +99,7 @@ def test_a_tiff_is_a_picklable_read_only_array(options, tmp_path):
 @pytest.mark.parametrize("kind", ["tifffile", "open_tiff", "another source"])
 def test_stores_that_make_whole_chunks_give_ranges(kind, tmp_path):
     tifffile.imwrite(path := str(tmp_path / "a.tif"), IMAGE[0], tile=(16, 16))
-    with opened(IMAGE[0]) as place, cj.ReopenStore(tifffile.imread, (path,), {"aszarr": True}) as plain:
+    with open_source(IMAGE[0]) as place, cj.ReopenStore(tifffile.imread, (path,), {"aszarr": True}) as plain:
         store = {"tifffile": plain, "open_tiff": cj.open_tiff(path).store, "another source": place.store}[
             kind
         ]

@@ -51,7 +51,7 @@ def test_what_suggest_prints_goes_into_python_and_into_convert(run):
     np.testing.assert_allclose(new[...], DATA, rtol=0, atol=0.01)
     for entry in json.loads(run("suggest", "a.zarr", "--json")[1]):
         assert entry["ratio"] > 0
-        assert len(formatting.parse(entry["pipeline"])) > 0
+        assert len(formatting.parse_pipeline(entry["pipeline"])) > 0
 
 
 @pytest.mark.parametrize(
@@ -60,11 +60,11 @@ def test_what_suggest_prints_goes_into_python_and_into_convert(run):
 def test_any_codec_is_spelled_and_parsed(codec):
     pipeline = cj.Pipeline(codec)
     for text in (
-        formatting.spell(pipeline),
+        formatting.format_pipeline(pipeline),
         repr(pipeline),
-        f" codecs = [{formatting.spell(pipeline, 'cj.')}]",
+        f" codecs = [{formatting.format_pipeline(pipeline, 'cj.')}]",
     ):
-        assert formatting.parse(text) == pipeline
+        assert formatting.parse_pipeline(text) == pipeline
 
 
 def test_the_status_of_verify(run):

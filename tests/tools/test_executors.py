@@ -219,7 +219,7 @@ class Recording(Executor):
 
 
 def test_tasks_are_small_go_out_as_needed_and_may_run_twice(tmp_path, monkeypatch):
-    monkeypatch.setattr("codecjar.tools.executors._MOST_IN_A_TASK", 1)
+    monkeypatch.setattr("codecjar.tools.executors._MAX_ITEMS_PER_TASK", 1)
     old, executor = archive(tmp_path / "a"), Recording()
     cj.convert(
         old, tmp_path / "b", executor=executor, chunks=(-1, 5, 5), shards=(-1, 10, 10), max_memory="100kB"

@@ -15,7 +15,7 @@ from zarr.storage import LocalStore, MemoryStore
 
 import codecjar as cj
 from codecjar.cli.main import main
-from codecjar.tools.convert.rechunk import route
+from codecjar.tools.convert.rechunk import plan_rechunk
 
 from stores import Watched
 from support import ROOT, bytes_of, contents, field
@@ -66,9 +66,7 @@ def test_any_grid_to_any_other_in_any_memory(data, ndim, is_sparse, dtype):
     }
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("codecjar.tools.dataset.listing._MANY_CHUNKS", 1)
-        patch.setattr(
-            "codecjar.tools.convert.rechunk._MOST_SMALL_PIECES", data.draw(st.sampled_from([3, 256]))
-        )
+        patch.setattr("codecjar.tools.convert.rechunk._MAX_SMALL_PARTS", data.draw(st.sampled_from([3, 256])))
         first = cj.convert(source, target := {}, temp_store=(between := {}), **options)
         np.testing.assert_array_equal(zarr.open_array(target)[...], values)
         assert first.chunks == len(target) - 1 == cj.convert(source, target, **options).resumed
@@ -127,14 +125,14 @@ def test_a_lossy_codec_is_applied_once():
 
 def test_a_vast_archive_takes_three_stages():
     shape, cells = (24_000_000, 721, 1440), 300_000_000
-    found = route(shape, (1, 721, 1440), (shape[0], 1, 1), (shape[0], 1, 1), cells, 4, grow=True)
+    found = plan_rechunk(shape, (1, 721, 1440), (shape[0], 1, 1), (shape[0], 1, 1), cells, 4, grow=True)
     assert len(found.blocks) == 3
     assert all(math.prod(block) <= cells for block in found.blocks)
 
 
 def test_the_manuals_100_tb_are_what_a_dry_run_gives(monkeypatch):
     monkeypatch.setattr(
-        "codecjar.tools.convert.plan.stored_boxes", lambda _: None
+        "codecjar.tools.convert.plan.find_stored_boxes", lambda _: None
     )  # as if it were all stored
     monkeypatch.setattr("codecjar.tools.memory_budget._physical_memory", lambda: 2**40)
     layout = {"shape": (38_400, 18_000, 36_000), "chunks": (1, 1800, 3600), "dtype": "f4"}

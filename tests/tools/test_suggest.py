@@ -61,7 +61,7 @@ def test_lossless_smallest_first_and_none_beaten(array):
     ],
 )
 def test_the_bound_holds_on_values_that_no_sample_holds(dtype, rare, max_error, monkeypatch):
-    monkeypatch.setattr("codecjar.tools.suggest.sampling._MOST_SAMPLES", 2)
+    monkeypatch.setattr("codecjar.tools.suggest.sampling._MAX_SAMPLES", 2)
     data = DATA.astype(dtype)
     data[33, 77] = rare
     for entry in cj.suggest(zarr.create_array({}, data=data, chunks=(1, 500)), max_error=max_error):

@@ -23,7 +23,7 @@ from hypothesis.extra import numpy as arrays
 
 import codecjar as cj
 from codecjar.transport.segments import Segment
-from codecjar.transport.shared_memory_pickle import Wrapper, unwrap
+from codecjar.transport.shared_memory_pickle import SharedMemoryPickler, load_message
 
 from pool_tasks import (
     Holder,
@@ -127,12 +127,14 @@ def test_buffers_are_found_wherever_they_are_nested(leftovers, piped):
 @given(arrays.arrays(arrays.nested_dtypes(max_leaves=3), arrays.array_shapes(min_dims=0, min_side=0)))
 def test_any_dtype_and_layout(array):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("codecjar.transport.shared_memory_pickle._LARGE", 1)
-        patch.setattr("codecjar.transport.shared_memory_pickle._WORTH_A_SEGMENT", 1)
+        patch.setattr("codecjar.transport.shared_memory_pickle._MIN_OUT_OF_BAND_BYTES", 1)
+        patch.setattr("codecjar.transport.shared_memory_pickle._MIN_SEGMENT_BYTES", 1)
         patch.setattr("codecjar.transport.memory_mapping._SLAB_BYTES", 7)
         sent, segment = [array, array.T, np.flip(array)[...] if array.ndim else array], Segment()
         for place in segment.address, None:
-            found = unwrap(Wrapper(sent).parcel(lambda: place), most_mapped=1 + array.size % 9)  # noqa: B023
+            found = load_message(
+                SharedMemoryPickler(sent).to_message(lambda: place), max_mapped_parts=1 + array.size % 9
+            )  # noqa: B023
             for old, new in zip(sent, found, strict=True):
                 assert (new.dtype, new.shape, new.tobytes()) == (old.dtype, old.shape, old.tobytes())
 
@@ -248,7 +250,7 @@ def test_it_works_without_any_shared_memory_or_mapping(monkeypatch):
     def refuse(*arguments, **options):
         raise OSError(28, "No space left on device")
 
-    for name in "memory_mapping.mapped", "executor.Segment":
+    for name in "memory_mapping.map_file", "executor.Segment":
         monkeypatch.setattr(f"codecjar.transport.{name}", refuse)
         with new_pool() as pool:
             check_arrays(pool)
@@ -288,7 +290,7 @@ def test_a_fork_in_the_midst_of_calls_keeps_none_of_their_descriptors(leftovers)
 def test_the_road_that_windows_takes(monkeypatch, tmp_path):
     monkeypatch.delattr("os.memfd_create", raising=False)
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
-    monkeypatch.setattr("codecjar.transport.segments._HOLDS_FILES", True)
+    monkeypatch.setattr("codecjar.transport.segments._HAS_DELETE_ON_CLOSE", True)
     monkeypatch.setattr("codecjar.transport.memory_mapping._HAS_POSIX_MMAP", False)
     with new_pool() as pool:
         check_arrays(pool)

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis.extra import numpy as arrays
 
 import codecjar as cj
-from codecjar.core.value_checks import differs
+from codecjar.core.value_checks import difference_mask
 
 from support import field, run_python
 
@@ -84,7 +84,7 @@ def test_whatever_numpy_can_pickle_comes_back(array):
 def test_any_dtype(array):
     result = cj.pack(array).unpack()
     assert (result.dtype, result.shape) == (array.dtype, array.shape)
-    assert not np.any(differs(result, array))
+    assert not np.any(difference_mask(result, array))
 
 
 @pytest.mark.parametrize("name", ["C", "F", "big-endian", "objects", "masked", "0-d"])

@@ -177,7 +177,7 @@ def test_an_expired_reference_is_an_error_of_the_task_and_hangs_no_pool(leftover
 
 def test_on_another_machine_it_says_so(monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr("codecjar.transport.segments._machine", lambda: "elsewhere 1")
+        patch.setattr("codecjar.transport.segments._machine_id", lambda: "elsewhere 1")
         message = pickle.dumps(cj.share(DATA))
     with pytest.raises(cj.ConfigError, match=r"another machine.*elsewhere"):
         pickle.loads(message)

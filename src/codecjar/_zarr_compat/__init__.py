@@ -1,6 +1,6 @@
 """The only importer of zarr's private modules, and the home of every difference between its versions."""
 
-from codecjar._zarr_compat.requirements import check_private_attributes, unsupported_zarr
+from codecjar._zarr_compat.requirements import check_private_attributes, unsupported_zarr_error
 
 try:
     from zarr.abc.buffer import Buffer, NDBuffer
@@ -16,66 +16,70 @@ try:
         as_shape,
         check_writable,
         chunk_shape_at,
+        copy_with_store_dict,
         ensure_open,
         fills_missing_chunks,
-        format_to_open,
+        get_store_dict,
         grid_shape,
         is_open,
         is_url_pipeline,
-        key_namer,
-        memory_of,
-        needs_repair,
-        part_of,
+        make_chunk_key_encoder,
+        needs_metadata_repair,
         regular_chunk_shape,
+        resolve_format,
+        set_shape_in_memory,
+        slice_byte_range,
         stored_chunk_shape,
         stored_codecs,
-        take_shape,
-        unwrapped,
-        with_memory,
+        unwrap_store,
         wrapped_store,
-        zip_sizes,
+        zip_member_sizes,
     )
     from codecjar._zarr_compat.codecs import (
-        PICKLE_REFUSALS,
-        blocks_as_well,
+        PICKLE_DISABLED_ERRORS,
         codec_metadata,
-        enum_text,
-        evolve_sees_filters,
+        enum_value,
+        evolve_gets_filtered_dtype,
+        has_sync_method,
         numcodecs_config,
         shard_write_order,
         with_inner_codecs,
     )
     from codecjar._zarr_compat.metadata_json import (
-        array_document,
-        array_metadata,
+        array_metadata_to_json,
         consolidated_members,
-        group_metadata,
-        known_config,
-        spec_in,
+        drop_unknown_config,
+        make_group_metadata,
+        parse_array_metadata,
+        parse_array_spec,
     )
     from codecjar._zarr_compat.registries import (
-        numcodecs_knows,
+        is_registered_in_numcodecs,
         register_temporarily_in_format_2,
         register_temporarily_in_format_3,
         zarr_codec_paths,
     )
     from codecjar._zarr_compat.specs import (
-        MISREAD_TRANSPOSE,
-        PROTOTYPE,
-        carried_by,
-        carrying,
+        CPU_BUFFER_PROTOTYPE,
+        MISREAD_TRANSPOSE_MESSAGE,
+        attach_context,
         chunk_spec,
+        forbid_transpose,
         from_buffer,
         from_zarr_spec,
-        in_main_memory,
-        refusing_transposes,
+        get_attached_context,
+        is_cpu_prototype,
         to_buffer,
         to_nd_buffer,
         to_zarr_spec,
     )
-    from codecjar._zarr_compat.subclasses import AsyncArrayBase, GroupBase, LazyZipStore, async_group_of
-    from codecjar._zarr_compat.warning_filters import ignoring, quiet_data_types, quiet_wrappers
+    from codecjar._zarr_compat.subclasses import AsyncArrayBase, GroupBase, LazyZipStore, get_async_group
+    from codecjar._zarr_compat.warning_filters import (
+        ignore_numcodecs_warning,
+        ignore_unstable_dtype_warning,
+        ignore_warnings,
+    )
 except ImportError as error:
-    raise unsupported_zarr(error) from error
+    raise unsupported_zarr_error(error) from error
 
 check_private_attributes()

@@ -12,10 +12,10 @@ from zarr.core.sync import sync
 from zarr.storage import WrapperStore
 from zarr.storage._utils import _normalize_byte_range_index
 
-from codecjar._zarr_compat.requirements import REPAIRS_METADATA
+from codecjar._zarr_compat.requirements import ZARR_REPAIRS_METADATA
 
 
-def part_of(whole: Any, byte_range: Any) -> Any:
+def slice_byte_range(whole: Any, byte_range: Any) -> Any:
     """Answer a request for a range from all of a key's buffer, or with `None` if there is none."""
     if whole is None or byte_range is None:
         return whole
@@ -27,7 +27,7 @@ def is_url_pipeline(thing: Any) -> bool:
     return isinstance(thing, getattr(zarr.storage, "URLPipeline", ()))
 
 
-def format_to_open(store: Any, zarr_format: Any) -> Any:
+def resolve_format(store: Any, zarr_format: Any) -> Any:
     """Return the format that the caller asks for, or that a URL pipeline of newer zarr's names."""
     if not is_url_pipeline(store):
         return zarr_format
@@ -53,21 +53,21 @@ def stored_codecs(metadata: Any) -> tuple[Any, ...]:
     return tuple(metadata.codecs)
 
 
-def needs_repair(metadata: Any) -> bool:
+def needs_metadata_repair(metadata: Any) -> bool:
     """Say whether zarr read faulty metadata that it wants to correct in the store before any write."""
-    return REPAIRS_METADATA and metadata._stored_document is not None
+    return ZARR_REPAIRS_METADATA and metadata._stored_document is not None
 
 
 def fills_missing_chunks(config: Any) -> bool:
     return bool(getattr(config, "read_missing_chunks", True))
 
 
-def memory_of(store: Any) -> Any:
+def get_store_dict(store: Any) -> Any:
     """Return the mapping behind a `MemoryStore`."""
     return store._store_dict
 
 
-def with_memory(store: Any, mapping: object) -> Any:
+def copy_with_store_dict(store: Any, mapping: object) -> Any:
     """Return a copy of a `MemoryStore` with another mapping behind it."""
     twin = copy.copy(store)
     twin._store_dict = mapping
@@ -86,7 +86,7 @@ def check_writable(store: Any) -> None:
     store._check_writable()
 
 
-def key_namer(metadata: Any, prefix: str) -> Callable[[tuple[int, ...]], str]:
+def make_chunk_key_encoder(metadata: Any, prefix: str) -> Callable[[tuple[int, ...]], str]:
     """Return the function from coordinates to a key. For zarr's own encodings it is a quicker equal."""
     encoding, ndim = getattr(metadata, "chunk_key_encoding", None), len(metadata.shape)
     if ndim and (encoding is None or type(encoding) in (DefaultChunkKeyEncoding, V2ChunkKeyEncoding)):
@@ -108,7 +108,7 @@ def chunk_shape_at(array: Any, coordinates: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(array._chunk_grid[coordinates].codec_shape) if edges is None else edges
 
 
-def take_shape(array: Any, shape: tuple[int, ...]) -> None:
+def set_shape_in_memory(array: Any, shape: tuple[int, ...]) -> None:
     """Give an async array another shape, and store nothing."""
     state = {"metadata": array.metadata.update_shape(shape)}
     vars(state["metadata"])["attributes"] = array.metadata.attributes  # a group may hold the same dict
@@ -125,13 +125,13 @@ def wrapped_store(wrapper: WrapperStore[Any]) -> Any:
     return wrapper._store
 
 
-def unwrapped(store: Any) -> Any:
+def unwrap_store(store: Any) -> Any:
     while isinstance(store, WrapperStore):
         store = wrapped_store(store)
     return store
 
 
-def zip_sizes(store: Any) -> dict[str, int]:
+def zip_member_sizes(store: Any) -> dict[str, int]:
     """Return the size of each member of a zip store, as it lies in the file."""
     sync(store._ensure_open())
     return {item.filename: item.compress_size for item in store._zf.infolist() if not item.is_dir()}

@@ -13,14 +13,14 @@ from zarr.core.array_spec import ArraySpec as ZarrSpec
 from zarr.core.metadata import ArrayV3Metadata
 from zarr.dtype import Int8, Int16
 
-PICKLE_REFUSALS: tuple[type[Exception], ...] = tuple(
+PICKLE_DISABLED_ERRORS: tuple[type[Exception], ...] = tuple(
     getattr(module, name)
     for module, name in ((zarr.errors, "PickleCodecDisabledError"), (numcodecs.errors, "UnsafeDecodeError"))
     if hasattr(module, name)
 )
 
 
-def enum_text(value: Any) -> Any:
+def enum_value(value: Any) -> Any:
     """Older zarr keeps options such as `endian` as enums, newer zarr as strings."""
     return getattr(value, "value", value)
 
@@ -34,7 +34,7 @@ def codec_metadata(codec: Any) -> dict[str, Any]:
     return metadata
 
 
-def blocks_as_well(codec: Any, verb: str) -> bool:
+def has_sync_method(codec: Any, verb: str) -> bool:
     """Say whether a codec has a blocking `encode` or `decode` that no subclass's async one has superseded."""
     for cls in type(codec).__mro__:
         if f"_{verb}_sync" in vars(cls):
@@ -59,7 +59,7 @@ def shard_write_order(shard: Any) -> str:
 
 
 @cache
-def evolve_sees_filters() -> bool:
+def evolve_gets_filtered_dtype() -> bool:
     """Find out whether `evolve_from_array_spec` gets the dtype that the filters before it produce."""
     seen: list[Any] = []
 

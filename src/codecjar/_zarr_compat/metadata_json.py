@@ -14,13 +14,13 @@ from zarr.core.dtype import get_data_type_from_json
 from zarr.core.group import ConsolidatedMetadata, GroupMetadata
 from zarr.core.metadata import ArrayV2Metadata, ArrayV3Metadata, v3
 
-from codecjar._zarr_compat.warning_filters import quiet_data_types, quiet_wrappers
+from codecjar._zarr_compat.warning_filters import ignore_numcodecs_warning, ignore_unstable_dtype_warning
 from codecjar.spec import ArraySpec
 
 
-def array_document(metadata: Any) -> dict[str, Any]:
+def array_metadata_to_json(metadata: Any) -> dict[str, Any]:
     """Return an array's metadata as the JSON values that zarr would store, attributes included."""
-    with quiet_data_types():
+    with ignore_unstable_dtype_warning():
         files = metadata.to_buffer_dict(cpu.buffer_prototype)
     documents = {name: json.loads(buffer.to_bytes()) for name, buffer in files.items()}
     if metadata.zarr_format == 2:
@@ -28,9 +28,9 @@ def array_document(metadata: Any) -> dict[str, Any]:
     return dict(documents["zarr.json"])
 
 
-def array_metadata(document: dict[str, Any], *, big_endian: bool = False) -> Any:
-    """Parse what any supported zarr wrote as `array_document`."""
-    with quiet_wrappers(), quiet_data_types():
+def parse_array_metadata(document: dict[str, Any], *, big_endian: bool = False) -> Any:
+    """Parse what any supported zarr wrote as `array_metadata_to_json`."""
+    with ignore_numcodecs_warning(), ignore_unstable_dtype_warning():
         if document["zarr_format"] == 2:
             return ArrayV2Metadata.from_dict(document)
         document = dict(document)
@@ -60,7 +60,7 @@ def _rectilinear_grid(stored: dict[str, Any]) -> Any:
     return grid
 
 
-def spec_in(document: dict[str, Any]) -> ArraySpec | None:
+def parse_array_spec(document: dict[str, Any]) -> ArraySpec | None:
     """Return the spec of an array from its metadata of format 3, or `None` if this zarr cannot parse that."""
     try:
         dtype = get_data_type_from_json(document["data_type"], zarr_format=3)
@@ -98,7 +98,7 @@ def _for_this_zarr(codecs: list[Any]) -> list[Any]:
     return result
 
 
-def group_metadata(zarr_format: Any, attributes: Any, members: dict[str, Any] | None) -> Any:
+def make_group_metadata(zarr_format: Any, attributes: Any, members: dict[str, Any] | None) -> Any:
     """Return a group's metadata. `members` has that of its children, if it is consolidated."""
     consolidated = None if members is None else ConsolidatedMetadata(metadata=members)
     return GroupMetadata(attributes=attributes, zarr_format=zarr_format, consolidated_metadata=consolidated)
@@ -109,6 +109,6 @@ def consolidated_members(metadata: Any) -> dict[str, Any] | None:
     return None if metadata.consolidated_metadata is None else dict(metadata.consolidated_metadata.metadata)
 
 
-def known_config(config: dict[str, Any]) -> dict[str, Any]:
+def drop_unknown_config(config: dict[str, Any]) -> dict[str, Any]:
     """Drop the settings of an array that only a newer zarr has."""
     return {name: value for name, value in config.items() if name in ArrayConfig.__dataclass_fields__}

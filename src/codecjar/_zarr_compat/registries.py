@@ -23,7 +23,7 @@ def zarr_codec_paths(name: str) -> set[str]:
     return {*registry, *(entry.value.replace(":", ".") for entry in registry.lazy_load_list)}
 
 
-def numcodecs_knows(codec_id: str) -> bool:
+def is_registered_in_numcodecs(codec_id: str) -> bool:
     return codec_id in numcodecs.registry.codec_registry or codec_id in numcodecs.registry.entries
 
 

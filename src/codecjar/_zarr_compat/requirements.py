@@ -14,11 +14,11 @@ from zarr.storage import MemoryStore, WrapperStore, ZipStore
 
 from codecjar.errors import MissingDependencyError
 
-REPAIRS_METADATA = "zarr.core.metadata.repair" in sys.modules
+ZARR_REPAIRS_METADATA = "zarr.core.metadata.repair" in sys.modules
 """This zarr reads some faulty metadata, and marks what it has corrected."""
 
 
-def unsupported_zarr(problem: object) -> MissingDependencyError:
+def unsupported_zarr_error(problem: object) -> MissingDependencyError:
     ours = importlib.import_module("codecjar").__version__
     return MissingDependencyError(
         f"codecjar {ours} cannot work with zarr {zarr.__version__}: {problem}. Upgrade "
@@ -36,11 +36,11 @@ def check_private_attributes() -> None:
         (zarr.AsyncArray, ["_get_selection", "_set_selection"]),
         (zarr.Group, ["_async_group"]),
     ]
-    if REPAIRS_METADATA:
+    if ZARR_REPAIRS_METADATA:
         required += [(cls, ["_stored_document"]) for cls in (ArrayV2Metadata, ArrayV3Metadata)]
     for owner, names in required:
         cls = owner if isinstance(owner, type) else type(owner)
         for name in names:
             # An attribute that instances set for themselves shows on the class only as an annotation.
             if not hasattr(owner, name) and not (owner is cls and name in cls.__annotations__):
-                raise unsupported_zarr(f"its {cls.__name__} has no {name}")
+                raise unsupported_zarr_error(f"its {cls.__name__} has no {name}")

@@ -11,10 +11,10 @@ from zarr.core.array_spec import ArraySpec as ZarrSpec
 from zarr.dtype import VariableLengthBytes, parse_dtype
 
 from codecjar.errors import ConfigError
-from codecjar.spec import Array, ArraySpec, BytesLike, little_endian
+from codecjar.spec import Array, ArraySpec, BytesLike, to_little_endian
 
-PROTOTYPE = cpu.buffer_prototype
-MISREAD_TRANSPOSE = (
+CPU_BUFFER_PROTOTYPE = cpu.buffer_prototype
+MISREAD_TRANSPOSE_MESSAGE = (
     "stock zarr would misread a transpose after a filter such as Delta: put the transpose first"
 )
 
@@ -31,7 +31,7 @@ def to_nd_buffer(array: Array) -> NDBuffer:
     return cpu.NDBuffer.from_numpy_array(array)
 
 
-def in_main_memory(prototype: Any = None) -> bool:
+def is_cpu_prototype(prototype: Any = None) -> bool:
     """Say whether a buffer prototype, by default the configured one, is zarr's plain NumPy one."""
     return bool((prototype or default_buffer_prototype()) == cpu.buffer_prototype)
 
@@ -39,11 +39,11 @@ def in_main_memory(prototype: Any = None) -> bool:
 class _Untransposable(cpu.NDBuffer):
     def transpose(self, axes: Any) -> Any:
         if list(axes) != sorted(axes):
-            raise ConfigError(MISREAD_TRANSPOSE)
+            raise ConfigError(MISREAD_TRANSPOSE_MESSAGE)
         return super().transpose(axes)
 
 
-def refusing_transposes(buffer: NDBuffer) -> NDBuffer:
+def forbid_transpose(buffer: NDBuffer) -> NDBuffer:
     """Return a filter's output so that a `TransposeCodec` after it raises.
 
     zarr shows no codec the ones that follow it, but its transpose calls this buffer's method.
@@ -52,7 +52,7 @@ def refusing_transposes(buffer: NDBuffer) -> NDBuffer:
 
 
 def from_zarr_spec(spec: ZarrSpec) -> ArraySpec:
-    dtype = little_endian(spec.dtype.to_native_dtype())
+    dtype = to_little_endian(spec.dtype.to_native_dtype())
     try:
         return ArraySpec(spec.shape, dtype, spec.fill_value)
     except ConfigError:  # zarr's filters change the dtype and leave the fill value behind
@@ -65,18 +65,18 @@ class _CarryingConfig(ArrayConfig):
     carried: object = None
 
 
-def carried_by(spec: ZarrSpec) -> object:
-    """Return the value that `carrying` put on this spec or on one before it, or `None`."""
+def get_attached_context(spec: ZarrSpec) -> object:
+    """Return the value that `attach_context` put on this spec or on one before it, or `None`."""
     return spec.config.carried if isinstance(spec.config, _CarryingConfig) else None
 
 
-def carrying(like: ZarrSpec, values: ArraySpec, carried: object) -> ZarrSpec:
+def attach_context(like: ZarrSpec, values: ArraySpec, carried: object) -> ZarrSpec:
     """Return `like` with the shape and dtype of `values`, and with a value for the next codec of ours.
 
     zarr's own field keeps the original fill value, as after its wrappers: a shard that follows leaves out
     chunks by that value, and must do so in the same way for a reader without codecjar.
     """
-    same = little_endian(like.dtype.to_native_dtype()) == values.dtype
+    same = to_little_endian(like.dtype.to_native_dtype()) == values.dtype
     config = object.__new__(_CarryingConfig)
     vars(config).update(vars(like.config), carried=carried)
     dtype = like.dtype if same else _zarr_dtype(values.dtype)
@@ -85,7 +85,7 @@ def carrying(like: ZarrSpec, values: ArraySpec, carried: object) -> ZarrSpec:
 
 def to_zarr_spec(spec: ArraySpec, like: ZarrSpec | None = None) -> ZarrSpec:
     """Return zarr's spec for ours. `like` supplies the configuration, and its data type if that fits."""
-    same = like is not None and little_endian(like.dtype.to_native_dtype()) == little_endian(spec.dtype)
+    same = like is not None and to_little_endian(like.dtype.to_native_dtype()) == to_little_endian(spec.dtype)
     dtype = like.dtype if like and same else _zarr_dtype(spec.dtype)
     fill = dtype.default_scalar() if spec.fill_value is None else spec.fill_value
     config = like.config if like else ArrayConfig("C", write_empty_chunks=False)

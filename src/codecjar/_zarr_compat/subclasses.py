@@ -38,7 +38,7 @@ class GroupBase(zarr.Group):
         return self.current_async_group()
 
 
-def async_group_of(group: zarr.Group) -> zarr.AsyncGroup:
+def get_async_group(group: zarr.Group) -> zarr.AsyncGroup:
     return group._async_group
 
 

@@ -10,7 +10,7 @@ import zarr.errors
 
 
 @contextmanager
-def ignoring(category: type[Warning], message: str = "") -> Iterator[None]:
+def ignore_warnings(category: type[Warning], message: str = "") -> Iterator[None]:
     """Like `warnings.catch_warnings`, which threads cannot share: they would restore each other's filters."""
     entry, filters = ("ignore", re.compile(message), category, None, 0), cast(list[Any], warnings.filters)
     filters.insert(0, entry)
@@ -21,11 +21,11 @@ def ignoring(category: type[Warning], message: str = "") -> Iterator[None]:
             filters.remove(entry)
 
 
-def quiet_wrappers() -> AbstractContextManager[None]:
+def ignore_numcodecs_warning() -> AbstractContextManager[None]:
     """zarr 3.1.6 warns whenever it builds a `numcodecs.*` wrapper, even one that we are about to replace."""
-    return ignoring(UserWarning, "Numcodecs codecs are not in the Zarr version 3")
+    return ignore_warnings(UserWarning, "Numcodecs codecs are not in the Zarr version 3")
 
 
-def quiet_data_types() -> AbstractContextManager[None]:
+def ignore_unstable_dtype_warning() -> AbstractContextManager[None]:
     """zarr warns of a data type without a specification whenever it spells one, not just when storing."""
-    return ignoring(zarr.errors.UnstableSpecificationWarning)
+    return ignore_warnings(zarr.errors.UnstableSpecificationWarning)

@@ -8,16 +8,16 @@ from typing import Any
 
 import click
 
-from codecjar._libraries import library
+from codecjar._libraries import import_library
 from codecjar.cli import options, output, plots
 from codecjar.tools import formatting
-from codecjar.tools.compare.api import compare_with_maps
+from codecjar.tools.compare.api import compare_with_error_maps
 from codecjar.tools.convert.api import convert
 from codecjar.tools.dataset.subset import Subset
-from codecjar.tools.formatting import printable
+from codecjar.tools.formatting import escape_unprintable
 from codecjar.tools.info import info
 from codecjar.tools.results import Progress
-from codecjar.tools.suggest.api import NotAnArray, suggest, suggest_all
+from codecjar.tools.suggest.api import NotAnArrayError, suggest, suggest_all
 from codecjar.tools.verify import verify
 
 
@@ -35,7 +35,7 @@ def codecjar() -> None:
 @codecjar.command("suggest")
 @click.argument("array")
 @options.subset
-@options.wishes
+@options.codec_selection
 @options.plot
 @options.common
 def suggest_command(array: str, plot: str | None, as_json: bool, **wishes: Any) -> int:
@@ -46,21 +46,23 @@ def suggest_command(array: str, plot: str | None, as_json: bool, **wishes: Any) 
     ):
         return _suggest_all(array, plot, as_json, wishes)
     if plot:
-        plots.check_target(plot)
+        plots.check_plot_path(plot)
     try:
         found = suggest(array, **wishes)
-    except NotAnArray:
+    except NotAnArrayError:
         return _suggest_all(array, plot, as_json, wishes)
-    _show(found, output.suggestions(found), as_json)
+    _show(found, output.format_suggestions(found), as_json)
     if plot:
-        plots.draw_suggestions([(formatting.brief(entry.pipeline), entry) for entry in found], plot)
+        plots.draw_suggestions(
+            [(formatting.format_pipeline_label(entry.pipeline), entry) for entry in found], plot
+        )
     return 0
 
 
 @codecjar.command("suggest-all")
 @click.argument("source")
 @options.subset
-@options.wishes
+@options.codec_selection
 @options.plot
 @options.common
 def suggest_all_command(source: str, plot: str | None, as_json: bool, **wishes: Any) -> int:
@@ -70,13 +72,14 @@ def suggest_all_command(source: str, plot: str | None, as_json: bool, **wishes: 
 
 def _suggest_all(source: str, plot: str | None, as_json: bool, wishes: dict[str, Any]) -> int:
     if plot:
-        plots.check_target(plot)
+        plots.check_plot_path(plot)
     with _bars("choosing") as progress:
         found = suggest_all(source, progress=progress, **wishes)
-    _show(found, output.choices(found), as_json)
+    _show(found, output.format_choices(found), as_json)
     if plot:
         labels = (
-            f"{path or 'the array'}: {formatting.brief(entry.pipeline)}" for path, entry in found.items()
+            f"{path or 'the array'}: {formatting.format_pipeline_label(entry.pipeline)}"
+            for path, entry in found.items()
         )
         plots.draw_suggestions(list(zip(labels, found.values(), strict=True)), plot)
     return 0
@@ -89,7 +92,7 @@ def info_command(source: str, as_json: bool, storage_options: Any) -> int:
     """List the arrays of SOURCE, without decoding any."""
     with _bars("listing") as progress:
         found = info(source, progress=progress, storage_options=storage_options)
-    _show({"arrays": found, "total": output.totals(found)}, output.inventory(found), as_json)
+    _show({"arrays": found, "total": output.compute_totals(found)}, output.format_info(found), as_json)
     problems = {path: each.problem for path, each in found.items() if each.problem}
     _complain("cannot read", problems)
     return 1 if any(each.is_damaged for each in found.values()) else 2 if problems else 0
@@ -104,9 +107,9 @@ def verify_command(store: str, as_json: bool, scheduler: str | None, **settings:
     """Decode every chunk of STORE."""
     with _cluster(scheduler) as executor, _bars("array") as progress:
         report = verify(store, progress=progress, executor=executor, **settings)
-    _show(report, output.verdict(report), as_json)
+    _show(report, output.format_verification(report), as_json)
     for warning in report.warnings:
-        click.echo(printable(f"codecjar: warning: {warning}"), err=True)
+        click.echo(escape_unprintable(f"codecjar: warning: {warning}"), err=True)
     _complain("could not check", report.unreadable)
     return 1 if report.damaged or (report.complete and report.missing_keys) else 2 if report.unreadable else 0
 
@@ -126,13 +129,13 @@ def compare_command(
     """Say how FIRST and SECOND differ. Without --max-error, only equality is ok."""
     maps: Any = {} if plot else None
     if plot:
-        plots.check_target(plot)
+        plots.check_plot_path(plot)
     with _cluster(scheduler) as executor, _bars("array") as progress:
         subset = Subset.parse(settings.pop("include"), settings.pop("exclude"))
-        found = compare_with_maps(
+        found = compare_with_error_maps(
             first, second, subset, progress=progress, executor=executor, maps=maps, **settings
         )
-    _show(found, output.comparison(found), as_json)
+    _show(found, output.format_comparison(found), as_json)
     if plot:
         plots.draw_errors(found, maps, plot)
     return 0 if found.ok else 1
@@ -143,7 +146,7 @@ def compare_command(
 @click.argument("target")
 @options.subset
 @options.layout
-@options.wishes
+@options.codec_selection
 @options.resources
 @options.common
 def convert_command(source: str, target: str, as_json: bool, scheduler: str | None, **changes: Any) -> int:
@@ -153,12 +156,18 @@ def convert_command(source: str, target: str, as_json: bool, scheduler: str | No
     """
     with _cluster(scheduler) as executor, _bars("array") as progress:
         report = convert(source, target, progress=progress, executor=executor, **_given(changes))
-    _show(report, (output.stages if changes["dry_run"] else output.conversion)(report), as_json)
+    _show(
+        report, (output.format_dry_run if changes["dry_run"] else output.format_conversion)(report), as_json
+    )
     return 0
 
 
 def _cluster(address: str | None) -> AbstractContextManager[Any]:
-    return nullcontext() if address is None else library("distributed").Client(address, set_as_default=False)
+    return (
+        nullcontext()
+        if address is None
+        else import_library("distributed").Client(address, set_as_default=False)
+    )
 
 
 def _given(arguments: dict[str, Any]) -> dict[str, Any]:
@@ -166,7 +175,7 @@ def _given(arguments: dict[str, Any]) -> dict[str, Any]:
 
 
 def _show(result: Any, lines: Iterable[str], as_json: bool) -> None:
-    for line in [output.as_json(result)] if as_json else map(printable, lines):
+    for line in [output.as_json(result)] if as_json else map(escape_unprintable, lines):
         click.echo(line)
 
 
@@ -174,7 +183,7 @@ def _complain(verb: str, problems: Mapping[str, str]) -> None:
     if problems:
         reasons = "; ".join(f"{path or 'the root'}: {why}" for path, why in problems.items())
         hint = ". --import loads a module that defines a codec" * ("is not installed" in reasons)
-        click.echo(printable(f"codecjar: {verb} {reasons}{hint}"), err=True)
+        click.echo(escape_unprintable(f"codecjar: {verb} {reasons}{hint}"), err=True)
 
 
 @contextmanager
@@ -186,7 +195,9 @@ def _bars(nameless: str) -> Iterator[Progress | None]:
         def progress(path: str, done: int, total: int) -> None:
             if (path, total) not in bars:
                 stack.close()
-                bar = click.progressbar(length=total, label=printable(path) or nameless, file=sys.stderr)
+                bar = click.progressbar(
+                    length=total, label=escape_unprintable(path) or nameless, file=sys.stderr
+                )
                 bars[path, total] = stack.enter_context(bar)
             bars[path, total].update(done - bars[path, total].pos)
 

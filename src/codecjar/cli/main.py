@@ -6,10 +6,10 @@ import warnings
 from collections.abc import Sequence
 from functools import partial
 
-from codecjar._libraries import library
+from codecjar._libraries import import_library
 from codecjar.errors import CodecWarning, CorruptDataError
-from codecjar.stores.location import without_secrets
-from codecjar.tools.formatting import printable
+from codecjar.stores.location import redact_url
+from codecjar.tools.formatting import escape_unprintable
 
 _URL = re.compile(r"\w+://[^\s'\"]+")
 
@@ -19,7 +19,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if hasattr(stream, "reconfigure"):  # a name may not fit the terminal's encoding
             stream.reconfigure(errors="backslashreplace")
     try:
-        click = library("click>=8.2", "cli")
+        click = import_library("click>=8.2", "cli")
         from codecjar.cli.commands import codecjar
 
         with warnings.catch_warnings():
@@ -48,4 +48,4 @@ def _fail(message: str, status: int) -> int:
 
 
 def _print(message: str) -> None:
-    sys.stderr.write(f"codecjar: {printable(_URL.sub(lambda url: without_secrets(url[0]), message))}\n")
+    sys.stderr.write(f"codecjar: {escape_unprintable(_URL.sub(lambda url: redact_url(url[0]), message))}\n")

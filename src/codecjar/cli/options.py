@@ -62,7 +62,9 @@ def _codecs(context: Any, option: Any, texts: tuple[str, ...]) -> Any:
         match = _NAMED_CODECS.fullmatch(text.strip())
         is_named = match is not None and (len(texts) > 1 or match[1] not in _VARIABLES)
         pairs.append(
-            (match[1], formatting.parse(match[2])) if match and is_named else (None, formatting.parse(text))
+            (match[1], formatting.parse_pipeline(match[2]))
+            if match and is_named
+            else (None, formatting.parse_pipeline(text))
         )
     return _gathered(pairs)
 
@@ -137,7 +139,7 @@ max_error = _by_name(
 zarr_format = click.option(
     "--zarr-format", type=click.IntRange(2, 3), metavar="2|3", help="The format to store."
 )
-wishes = _together(
+codec_selection = _together(
     max_error,
     _by_name("--relative-error", _bounds, "SHARE", "Likewise, as a share of the range of the values."),
     click.option(

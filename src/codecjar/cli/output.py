@@ -12,7 +12,7 @@ from codecjar.core.traits import ZARR_PYTHON
 from codecjar.pipeline.pipeline import Pipeline
 from codecjar.tools import formatting
 from codecjar.tools.compare.api import Comparison
-from codecjar.tools.formatting import printable, reach, size_text
+from codecjar.tools.formatting import escape_unprintable, format_size, portability_rank
 from codecjar.tools.info import ArrayInfo
 from codecjar.tools.results import Report, Stage
 from codecjar.tools.suggest.search import Suggestion
@@ -26,7 +26,7 @@ def as_json(value: Any) -> str:
 
 def _plain(value: Any) -> Any:
     if isinstance(value, Pipeline):
-        return formatting.spell(value)
+        return formatting.format_pipeline(value)
     if dataclasses.is_dataclass(value):
         derived = [name for name in ("ok", "ratio") if isinstance(getattr(type(value), name, None), property)]
         names = [*derived, *(field.name for field in dataclasses.fields(value))]
@@ -41,7 +41,7 @@ def _plain(value: Any) -> Any:
 
 
 def _table(header: Sequence[str], rows: Sequence[Sequence[str]], right: Sequence[int]) -> Iterator[str]:
-    cells = [[printable(cell) for cell in row] for row in (header, *rows)]
+    cells = [[escape_unprintable(cell) for cell in row] for row in (header, *rows)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     for row in cells:
         padded = ((cell.rjust if at in right else cell.ljust)(widths[at]) for at, cell in enumerate(row))
@@ -75,25 +75,25 @@ def _figures(entry: Suggestion) -> list[str]:
         *speeds,
         f"{entry.error:.3g}",
         entry.readers,
-        formatting.spell(entry.pipeline),
+        formatting.format_pipeline(entry.pipeline),
     ]
 
 
 _SUGGESTED = "ratio", "encode MB/s", "decode MB/s", "error", "readers", "codecs"
 
 
-def suggestions(found: Sequence[Suggestion]) -> Iterator[str]:
+def format_suggestions(found: Sequence[Suggestion]) -> Iterator[str]:
     yield from _table(_SUGGESTED, list(map(_figures, found)), range(4))
     yield from ("", "The smallest, for Python or for --codecs:")
-    yield f"cj.Pipeline([{formatting.spell(found[0].pipeline, 'cj.')}])"
+    yield f"cj.Pipeline([{formatting.format_pipeline(found[0].pipeline, 'cj.')}])"
 
 
-def choices(found: Mapping[str, Suggestion]) -> Iterator[str]:
+def format_choices(found: Mapping[str, Suggestion]) -> Iterator[str]:
     rows = [[_name(path), *_figures(entry)] for path, entry in found.items()]
     return _table(("array", *_SUGGESTED), rows, range(1, 5))
 
 
-def totals(found: Mapping[str, ArrayInfo]) -> dict[str, Any]:
+def compute_totals(found: Mapping[str, ArrayInfo]) -> dict[str, Any]:
     """Sum what is known. The ratio is over the arrays of which both sizes are."""
     names = "nbytes", "stored_bytes", "stored_chunks", "expected_chunks"
     sums = {name: sum(getattr(each, name) or 0 for each in found.values()) for name in names}
@@ -107,10 +107,10 @@ def totals(found: Mapping[str, ArrayInfo]) -> dict[str, Any]:
     }
 
 
-def inventory(found: Mapping[str, ArrayInfo]) -> Iterator[str]:
+def format_info(found: Mapping[str, ArrayInfo]) -> Iterator[str]:
     def sizes(stored_bytes: Any, ratio: Any, stored: Any, expected: Any) -> list[str]:
         return [
-            size_text(stored_bytes),
+            format_size(stored_bytes),
             _number(ratio, ".2f"),
             "-" if stored is None else f"{stored:,}/{expected:,}",
         ]
@@ -129,9 +129,9 @@ def inventory(found: Mapping[str, ArrayInfo]) -> Iterator[str]:
         ]
         for path, each in found.items()
     ]
-    total = totals(found)
+    total = compute_totals(found)
     figures = sizes(*(total[name] for name in ("stored_bytes", "ratio", "stored_chunks", "expected_chunks")))
-    rows.append(["total", size_text(total["nbytes"]), "", "", "", *figures, "", "", ""])
+    rows.append(["total", format_size(total["nbytes"]), "", "", "", *figures, "", "", ""])
     header = (
         "array",
         "shape",
@@ -148,7 +148,7 @@ def inventory(found: Mapping[str, ArrayInfo]) -> Iterator[str]:
     yield from _table(header, rows, range(5, 8))
 
 
-def comparison(found: Comparison) -> Iterator[str]:
+def format_comparison(found: Comparison) -> Iterator[str]:
     rows = [
         [
             _name(path),
@@ -174,21 +174,21 @@ def comparison(found: Comparison) -> Iterator[str]:
     yield f"{verdict}, apart from what was not compared" if found.not_compared else verdict
 
 
-def verdict(report: Report) -> Iterator[str]:
+def format_verification(report: Report) -> Iterator[str]:
     yield from (f"damaged: {key or 'the file'}: {problem}" for key, problem in report.damaged.items())
     yield from (f"missing in {_name(path)}: {_some(keys)}" for path, keys in report.missing_keys.items())
     yield from (f"stray in {path or 'the root'}: {_some(keys)}" for path, keys in report.stray_keys.items())
     yield from _summary(report, f"{len(report.damaged):,} damaged")
 
 
-def stages(report: Report) -> Iterator[str]:
+def format_dry_run(report: Report) -> Iterator[str]:
     def row(name: str, action: str, found: Sequence[Stage]) -> list[str]:
         tasks, requests = sum(stage.tasks for stage in found), sum(stage.requests for stage in found)
         memory, nbytes = (
             max((stage.memory for stage in found), default=0),
             sum(stage.nbytes for stage in found),
         )
-        return [name, action, f"{tasks:,}", size_text(memory), size_text(nbytes), f"{requests:,}"]
+        return [name, action, f"{tasks:,}", format_size(memory), format_size(nbytes), f"{requests:,}"]
 
     rows = [
         row(_name(path), f"{number}: {stage.action}", [stage])
@@ -212,12 +212,12 @@ def _files(report: Report) -> Iterator[str]:
     yield from (f"left out: {key}: {why}" for key, why in report.skipped_files.items())
 
 
-def conversion(report: Report) -> Iterator[str]:
+def format_conversion(report: Report) -> Iterator[str]:
     rows = [
         [
             _name(path),
-            size_text(each.bytes_before),
-            size_text(each.bytes_after),
+            format_size(each.bytes_before),
+            format_size(each.bytes_after),
             f"{each.max_error:.4g}",
             ", ".join(each.codecs) or "none",
         ]
@@ -227,10 +227,14 @@ def conversion(report: Report) -> Iterator[str]:
     before = None if None in befores else sum(filter(None, befores))
     if len(rows) > 1:
         after = sum(each.bytes_after for each in report.changes.values())
-        rows.append(["total", size_text(before), size_text(after), "", ""])
+        rows.append(["total", format_size(before), format_size(after), "", ""])
     yield from _table(("array", "before", "after", "largest change", "codecs"), rows, (1, 2, 3))
     yield from _files(report)
-    if special := [path for path, each in report.changes.items() if reach(each.readers) < reach(ZARR_PYTHON)]:
+    if special := [
+        path
+        for path, each in report.changes.items()
+        if portability_rank(each.readers) < portability_rank(ZARR_PYTHON)
+    ]:
         names = _some(list(map(_name, special)))
         yield f"stock zarr alone cannot read {names}: see codecjar info, and --readers"
     yield from _summary(

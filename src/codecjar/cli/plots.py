@@ -7,21 +7,21 @@ from typing import Any
 
 import numpy as np
 
-from codecjar._libraries import library
+from codecjar._libraries import import_library
 from codecjar.errors import ConfigError
 from codecjar.spec import Array
 from codecjar.tools.compare.api import Comparison
-from codecjar.tools.formatting import printable
+from codecjar.tools.formatting import escape_unprintable
 from codecjar.tools.suggest.search import Suggestion
 
 _MOST_MAPS = 12
 _LOSSLESS, _LOSSY, _MISSING, _CHANGED = "#2a6f97", "#e07a1f", "#d9d9d9", "#e6001a"
 
 
-def check_target(path: str) -> None:
+def check_plot_path(path: str) -> None:
     """Refuse, before the work is done, a picture that could not be saved."""
-    library("matplotlib>=3.8", "plot")
-    kinds = library("matplotlib.backend_bases").FigureCanvasBase.get_supported_filetypes()
+    import_library("matplotlib>=3.8", "plot")
+    kinds = import_library("matplotlib.backend_bases").FigureCanvasBase.get_supported_filetypes()
     if os.path.splitext(path)[1][1:].lower() not in kinds:
         raise ConfigError(f"cannot draw {path}: its name must end in .png, .svg, .pdf or the like")
     if not os.path.isdir(os.path.dirname(os.path.abspath(path))):
@@ -29,7 +29,7 @@ def check_target(path: str) -> None:
 
 
 def _figure(width: float, height: float) -> Any:
-    return library("matplotlib.figure").Figure(figsize=(width, height), layout="constrained", dpi=120)
+    return import_library("matplotlib.figure").Figure(figsize=(width, height), layout="constrained", dpi=120)
 
 
 def draw_suggestions(entries: Sequence[tuple[str, Suggestion]], path: str) -> None:
@@ -46,7 +46,7 @@ def draw_suggestions(entries: Sequence[tuple[str, Suggestion]], path: str) -> No
             s=170,
             color=colour,
             edgecolor="white",
-            label=f"{number}. {printable(label)}",
+            label=f"{number}. {escape_unprintable(label)}",
             zorder=2 + number,
         )
         axes.annotate(number, place, ha="center", va="center", color="white", fontsize=8, zorder=2.5 + number)
@@ -57,7 +57,7 @@ def draw_suggestions(entries: Sequence[tuple[str, Suggestion]], path: str) -> No
         ylabel="Stored size, % of memory",
     )
     axes.set_title("Lower and further right is better. Orange is lossy, blue is exact", fontsize=10)
-    ticker = library("matplotlib.ticker")
+    ticker = import_library("matplotlib.ticker")
     for axis, steps in (axes.xaxis, (1, 2, 5)), (axes.yaxis, (1, 1.5, 2, 3, 5, 7)):
         axis.set_major_locator(ticker.LogLocator(subs=steps))
         axis.set_major_formatter(ticker.FormatStrFormatter("%g"))
@@ -82,7 +82,7 @@ def draw_errors(comparison: Comparison, maps: Mapping[str, tuple[Array, Any]], p
     for number, name in enumerate(names, 1):
         found, axes = arrays[name], figure.add_subplot(rows, columns, number)
         _draw_map(figure, axes, *maps[name], found.max_error)
-        title = f"{printable(name) or 'the array'}: up to {found.max_error:.3g}, allowed {found.bound:.3g}"
+        title = f"{escape_unprintable(name) or 'the array'}: up to {found.max_error:.3g}, allowed {found.bound:.3g}"
         axes.set_title(
             title + f"; {found.masks_changed:,} masks changed" * bool(found.masks_changed),
             fontsize=10,
@@ -102,7 +102,7 @@ def _draw_map(figure: Any, axes: Any, picture: Array, shape: tuple[int, ...], la
         axes.vlines(index[np.isinf(picture)], 0, 1, color=_CHANGED, transform=axes.get_xaxis_transform())
         axes.set(xlabel="index", ylabel="error", ylim=(0, None))
         return
-    colours = library("matplotlib").colormaps["viridis"].with_extremes(bad=_MISSING)
+    colours = import_library("matplotlib").colormaps["viridis"].with_extremes(bad=_MISSING)
     top = (largest if largest < math.inf else np.fmax.reduce(finite, axis=None, initial=0)) or 1
     extent = -0.5, shape[-1] - 0.5, shape[-2] - 0.5, -0.5
     image = axes.imshow(

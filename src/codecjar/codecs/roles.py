@@ -12,11 +12,11 @@ class ArrayArrayCodec(ZarrCodec, zarr.abc.codec.ArrayArrayCodec):
 
     def encode_chunk(self, data: Array, spec: ArraySpec) -> Array:
         """Return the filtered array. `data` has `spec`'s shape, in any layout, and must not be modified."""
-        raise NotImplementedError(f"{self._title} must define encode_chunk")
+        raise NotImplementedError(f"{self._display_name} must define encode_chunk")
 
     def decode_chunk(self, data: Array, spec: ArraySpec, *, limit: int, out: Array | None = None) -> Array:
         """Return the array of `spec` that `data` was made from. Filling and returning `out` is optional."""
-        raise NotImplementedError(f"{self._title} must define decode_chunk")
+        raise NotImplementedError(f"{self._display_name} must define decode_chunk")
 
     def working_memory(self, spec: ArraySpec, *, encoding: bool) -> int:
         """NumPy's arithmetic makes a temporary array or two, often of float64."""
@@ -32,13 +32,13 @@ class ArrayBytesCodec(ZarrCodec, zarr.abc.codec.ArrayBytesCodec):
 
     def encode_chunk(self, data: Array, spec: ArraySpec) -> BytesLike:
         """Return the bytes. `data` has `spec`'s shape, in any layout, and must not be modified."""
-        raise NotImplementedError(f"{self._title} must define encode_chunk")
+        raise NotImplementedError(f"{self._display_name} must define encode_chunk")
 
     def decode_chunk(
         self, data: BytesLike, spec: ArraySpec, *, limit: int, out: Array | None = None
     ) -> Array:
         """Return the array of `spec` that `data` was made from. Filling and returning `out` is optional."""
-        raise NotImplementedError(f"{self._title} must define decode_chunk")
+        raise NotImplementedError(f"{self._display_name} must define decode_chunk")
 
     def largest_encoded_size(self, spec: ArraySpec) -> int | None:
         """Return a size that no chunk of `spec` exceeds once encoded, if there is one."""
@@ -50,13 +50,13 @@ class BytesBytesCodec(ZarrCodec, zarr.abc.codec.BytesBytesCodec):
 
     def encode_chunk(self, data: BytesLike, spec: ArraySpec) -> BytesLike:
         """Return the encoded bytes. `spec` describes the array that `data` came from."""
-        raise NotImplementedError(f"{self._title} must define encode_chunk")
+        raise NotImplementedError(f"{self._display_name} must define encode_chunk")
 
     def decode_chunk(
         self, data: BytesLike, spec: ArraySpec, *, limit: int, out: BytesLike | None = None
     ) -> BytesLike:
         """Return the original bytes, at most `limit` of them. Filling and returning `out` is optional."""
-        raise NotImplementedError(f"{self._title} must define decode_chunk")
+        raise NotImplementedError(f"{self._display_name} must define decode_chunk")
 
     def check_size(self, nbytes: int) -> None:
         """Raise `ConfigError` if this codec cannot encode input of this length."""

@@ -6,13 +6,13 @@ from typing import Any, NoReturn, TypeAlias
 import numpy as np
 import zarr
 
-from codecjar._zarr_compat import PICKLE_REFUSALS
+from codecjar._zarr_compat import PICKLE_DISABLED_ERRORS
 from codecjar.errors import CodecError, ConfigError, CorruptDataError
 from codecjar.spec import Array, ArraySpec, BytesLike
 
 BYTE = np.dtype(np.uint8)
 
-UNSIZED = ArraySpec((), object)
+VARIABLE_LENGTH_BYTES = ArraySpec((), object)
 """Describes bytes whose length depends on the values."""
 
 EncodedChunks: TypeAlias = Sequence[BytesLike] | Array
@@ -26,7 +26,7 @@ class TooLarge(Exception):
     """A stream holds more than `limit` bytes. Whether that is damage depends on where the limit came from."""
 
 
-def configured_limit() -> int:
+def max_decoded_bytes() -> int:
     """Return the most bytes that a chunk of unknown size may decode to."""
     limit = zarr.config.get(LIMIT_SETTING, _DEFAULT_LIMIT)
     if not isinstance(limit, int | float) or not 0 < limit < 2**62:
@@ -38,7 +38,9 @@ def raise_decoding_error(error: Exception, title: str, limit: int | None) -> NoR
     """Raise what a decoder's failure means. `limit` is `None` where the configured limit applied."""
     if isinstance(error, CodecError):
         error.codec = error.codec or title
-    if isinstance(error, (CodecError, MemoryError, ImportError, NotImplementedError, *PICKLE_REFUSALS)):
+    if isinstance(
+        error, (CodecError, MemoryError, ImportError, NotImplementedError, *PICKLE_DISABLED_ERRORS)
+    ):
         raise error
     if not isinstance(error, TooLarge):
         raise CorruptDataError(f"{title} cannot decode this chunk: {error}", codec=title) from error
@@ -46,13 +48,13 @@ def raise_decoding_error(error: Exception, title: str, limit: int | None) -> NoR
         message = f"{title} cannot decode this chunk: it holds more than the {limit} bytes that can fit"
         raise CorruptDataError(message, codec=title) from error
     raise ConfigError(
-        f"{title}: this chunk decodes to more than {configured_limit()} bytes, the limit for data of "
+        f"{title}: this chunk decodes to more than {max_decoded_bytes()} bytes, the limit for data of "
         f"unknown size. If you trust it, raise the limit: zarr.config.set({{{LIMIT_SETTING!r}: ...}})",
         codec=title,
     ) from None
 
 
-def flat_bytes(data: Any) -> BytesLike:
+def as_flat_bytes(data: Any) -> BytesLike:
     """View any buffer as flat bytes, copying only one that isn't contiguous."""
     if type(data) is bytes:
         return data
@@ -62,18 +64,20 @@ def flat_bytes(data: Any) -> BytesLike:
     return view.cast("B") if view.c_contiguous and view.nbytes else view.tobytes()
 
 
-class Adjoining(list[BytesLike]):
-    """Pieces that, end to end, are all of `whole`."""
+class ContiguousChunks(list[BytesLike]):
+    """Pieces that, end to end, are all of `buffer`."""
 
-    whole: BytesLike
+    buffer: BytesLike
 
 
-def joined(pieces: Sequence[BytesLike], before: bytes = b"", after: bytes = b"") -> bytes:
+def join_chunks(pieces: Sequence[BytesLike], before: bytes = b"", after: bytes = b"") -> bytes:
     """Python lets go of the GIL while it joins large `bytes`, but not views of them."""
-    return b"".join((before, pieces.whole, after) if type(pieces) is Adjoining else (before, *pieces, after))
+    return b"".join(
+        (before, pieces.buffer, after) if type(pieces) is ContiguousChunks else (before, *pieces, after)
+    )
 
 
-def as_list(chunks: EncodedChunks) -> Sequence[BytesLike]:
+def as_chunk_list(chunks: EncodedChunks) -> Sequence[BytesLike]:
     if not isinstance(chunks, np.ndarray):
         return chunks
     flat, size = chunks.reshape(-1).data, chunks.shape[1]
@@ -86,7 +90,7 @@ def read_only(array: Array) -> Array:
     return view
 
 
-def conform(array: Any, spec: ArraySpec) -> Array:
+def conform_to_spec(array: Any, spec: ArraySpec) -> Array:
     """Give an array that another codec produced the shape and dtype that `spec` promises."""
     found: Array = np.asarray(array)
     if found.size != spec.size:

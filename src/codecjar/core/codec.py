@@ -87,7 +87,7 @@ class Codec:
     @classmethod
     def load_libraries(cls) -> None:
         """Import all that coding will need. The engine calls this when it opens an array."""
-        cls._traits.library()
+        cls._traits.import_library()
 
     # What it does to an array
 
@@ -145,15 +145,17 @@ class Codec:
         """Return zarr's format 3 metadata for this codec."""
         name = self._traits.stored_as or getattr(self, "codec_name", None)
         if name is None:
-            raise ConfigError(f"{self._title} cannot be stored: add codec_name= to its class statement")
+            raise ConfigError(
+                f"{self._display_name} cannot be stored: add codec_name= to its class statement"
+            )
         return {"name": name, "configuration": self.stored_config(3)}
 
     def to_numcodecs(self) -> Any:
         """Return the equivalent numcodecs codec, as zarr's format 2 needs. It has none of our guards."""
         if self._traits.format_2_id is None:
-            raise ConfigError(f"{self._title} has no numcodecs equivalent: use zarr_format=3")
+            raise ConfigError(f"{self._display_name} has no numcodecs equivalent: use zarr_format=3")
         if self._traits.extra is not None:
-            self._traits.library()
+            self._traits.import_library()
         return self._build_numcodec({"id": self._traits.format_2_id, **self.stored_config(2)})
 
     def _build_numcodec(self, config: dict[str, Any]) -> Any:
@@ -208,7 +210,7 @@ class Codec:
     # Being a value
 
     @property
-    def _title(self) -> str:
+    def _display_name(self) -> str:
         return type(self).__name__
 
     def _fields(self) -> dict[str, Any]:
@@ -223,7 +225,7 @@ class Codec:
         return type(self) is type(other) and self._key() == other._key()
 
     def __hash__(self) -> int:
-        return hash((self._title, self._key()))
+        return hash((self._display_name, self._key()))
 
     def __repr__(self) -> str:
         fields = self._fields()
@@ -232,7 +234,7 @@ class Codec:
             for field in dataclasses.fields(self)
             if field.init and not (field.default is None and fields[field.name] is None)
         )
-        return f"{self._title}({', '.join(shown)})"
+        return f"{self._display_name}({', '.join(shown)})"
 
     def __dask_tokenize__(self) -> tuple[str, str]:
         return type(self).__module__.replace("__mp_main__", "__main__"), repr(self)

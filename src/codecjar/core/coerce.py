@@ -36,7 +36,7 @@ def as_codec(thing: Any) -> Any:
     if isinstance(thing, AnyCodec):
         return _from_zarr(thing)
     if is_numcodec(thing):
-        if registry.by_id(thing.codec_id) and not is_interchangeable(thing):
+        if registry.find_by_format_2_id(thing.codec_id) and not is_defined_by_metadata(thing):
             raise ConfigError(f"{thing!r} is not numcodecs' own {thing.codec_id}: use it in format 2")
         return _from_metadata(compat.numcodecs_config(thing))
     if isinstance(thing, Mapping) and isinstance(thing.get("id", thing.get("name")), str):
@@ -45,7 +45,7 @@ def as_codec(thing: Any) -> Any:
     raise ConfigError(f"{thing!r} is not a codec, nor a dict with an 'id' or a 'name'{hint}")
 
 
-def listed(codecs: Any) -> list[Any]:
+def as_codec_list(codecs: Any) -> list[Any]:
     """Return the items of a `codecs` argument: a pipeline, a sequence, one codec or `None`."""
     if codecs is None:
         return []
@@ -54,7 +54,7 @@ def listed(codecs: Any) -> list[Any]:
     return [codecs]
 
 
-def by_role(codecs: Sequence[Any]) -> tuple[list[Any], Any, list[Any]]:
+def split_by_role(codecs: Sequence[Any]) -> tuple[list[Any], Any, list[Any]]:
     """Split codecs into filters, a serializer or `None`, and bytes codecs, checking their order."""
     groups: tuple[list[Any], ...] = [], [], []
     for codec in codecs:
@@ -78,19 +78,22 @@ def is_numcodec(thing: Any) -> bool:
     return not isinstance(thing, type) and hasattr(thing, "codec_id") and hasattr(thing, "get_config")
 
 
-def is_interchangeable(codec: Any) -> bool:
+def is_defined_by_metadata(codec: Any) -> bool:
     """Say whether a codec's stored name tells all about it. A subclass or a namesake may code differently."""
     if _package(codec) == "imagecodecs":  # its other names mean nothing until someone registers them
-        return registry.by_name(codec.codec_id if is_numcodec(codec) else codec.to_dict()["name"]) is not None
+        return (
+            registry.find_by_name(codec.codec_id if is_numcodec(codec) else codec.to_dict()["name"])
+            is not None
+        )
     return _package(codec) in ("zarr", "numcodecs", "codecjar")
 
 
-def portable(codec: Any) -> Any:
+def to_picklable_codec(codec: Any) -> Any:
     """Return what stands for a codec in a pickle. zarr's own load in one version only: use metadata."""
     if type(codec) is zarr.codecs.ShardingCodec:
         metadata = thaw(codec.to_dict())
         for name in ("codecs", "index_codecs"):
-            metadata["configuration"][name] = [portable(inner) for inner in getattr(codec, name)]
+            metadata["configuration"][name] = [to_picklable_codec(inner) for inner in getattr(codec, name)]
         return metadata
     return thaw(codec.to_dict()) if _package(codec) == "zarr" else codec
 
@@ -100,16 +103,18 @@ def _package(codec: Any) -> str:
 
 
 def _from_zarr(codec: Any) -> Any:
-    if not is_interchangeable(codec) or isinstance(codec, compat.V2Codec):
+    if not is_defined_by_metadata(codec) or isinstance(codec, compat.V2Codec):
         return codec
     metadata = compat.codec_metadata(codec)
-    cls = registry.by_name(metadata["name"])
+    cls = registry.find_by_name(metadata["name"])
     return codec if cls is None or not registry.is_built_in(cls) else cls.from_dict(metadata)
 
 
 def _from_metadata(metadata: Mapping[str, Any]) -> Any:
     name = metadata["id"] if "id" in metadata else metadata["name"]
-    if (cls := ("id" in metadata and registry.by_id(name)) or registry.by_name(name)) is not None:
+    if (
+        cls := ("id" in metadata and registry.find_by_format_2_id(name)) or registry.find_by_name(name)
+    ) is not None:
         return cls.from_dict(metadata)
     if "id" not in metadata:
         return _zarr_codec(dict(metadata))
@@ -132,7 +137,7 @@ def _zarr_codec(metadata: dict[str, Any]) -> Any:
         if name == "sharding_indexed":
             config = metadata["configuration"]
             metadata["configuration"] = {**config, "codecs": list(map(as_codec, config["codecs"]))}
-        with compat.quiet_wrappers():
+        with compat.ignore_numcodecs_warning():
             return get_codec_class(name).from_dict(metadata)
     except CodecError:
         raise

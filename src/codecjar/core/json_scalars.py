@@ -15,7 +15,7 @@ _WORDS = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
 _BITS = re.compile(r"0x([0-9a-f]{4}|[0-9a-f]{8}|[0-9a-f]{16})")
 
 
-def spelt(value: Any) -> Scalar:
+def to_json_scalar(value: Any) -> Scalar:
     """Return the one spelling of a number, or raise `ValueError`. A whole number is an integer."""
     if isinstance(value, str) and not _BITS.fullmatch(value.lower()):
         with suppress(ValueError):
@@ -32,7 +32,7 @@ def spelt(value: Any) -> Scalar:
     return int(value) if value.is_integer() and abs(value) <= 2**53 else value
 
 
-def held_by(dtype: np.dtype[Any], value: Scalar) -> Any:
+def to_numpy_scalar(dtype: np.dtype[Any], value: Scalar) -> Any:
     """Return a spelt number as a scalar of `dtype`, or `None` if that cannot hold it. A float is rounded."""
     number = _WORDS[value] if isinstance(value, str) else value
     if dtype.kind != "f":

@@ -17,7 +17,7 @@ from codecjar.errors import ConfigError
 from codecjar.spec import Array
 
 FILL_VALUE, MISSING_VALUE, GDAL_NODATA = "_FillValue", "missing_value", "GDAL_NODATA"
-DECLARING_ATTRIBUTES = FILL_VALUE, MISSING_VALUE
+MISSING_VALUE_ATTRIBUTES = FILL_VALUE, MISSING_VALUE
 PACKING_ATTRIBUTES = "scale_factor", "add_offset"
 
 _FORMAT_2_DIMENSION_ATTRIBUTES = "_ARRAY_DIMENSIONS", "_nczarr_array"
@@ -79,7 +79,7 @@ class MissingValues:
     valid_range: ValidRange | None = None
 
     @classmethod
-    def of(
+    def from_attributes(
         cls,
         attributes: Mapping[str, Any],
         dtype: np.dtype[Any],
@@ -98,11 +98,11 @@ class MissingValues:
             has_dimension_names: The array names its dimensions, so its values may have come from netCDF.
             is_netcdf: Its values are known to come from a netCDF variable.
         """
-        fill_values = parse_values(attributes.get(FILL_VALUE), dtype, attributes)
+        fill_values = parse_attribute_values(attributes.get(FILL_VALUE), dtype, attributes)
         if any(name in attributes for name in _FORMAT_2_DIMENSION_ATTRIBUTES):
-            fill_values += parse_values(format_2_fill, dtype, attributes)
+            fill_values += parse_attribute_values(format_2_fill, dtype, attributes)
             has_dimension_names = True
-        others = parse_values(attributes.get(MISSING_VALUE), dtype, attributes)
+        others = parse_attribute_values(attributes.get(MISSING_VALUE), dtype, attributes)
         others += parse_gdal_nodata(attributes.get(GDAL_NODATA), dtype)
 
         # Small integers use their whole range: 65535 in an image is a saturated pixel, and no gap.
@@ -114,7 +114,7 @@ class MissingValues:
             default_fill = _default_fill_value(dtype)
         return cls(_distinct([*fill_values, *others]), default_fill, _valid_range(attributes, dtype))
 
-    def merged(self, other: "MissingValues") -> "MissingValues":
+    def merge(self, other: "MissingValues") -> "MissingValues":
         """Add another description of the same array. Where both have a valid range, the other's holds."""
         return MissingValues(
             _distinct([*self.declared, *other.declared]),
@@ -175,7 +175,9 @@ def is_unsigned(attributes: Mapping[str, Any], dtype: np.dtype[Any]) -> bool:
     return dtype.kind == "i" and str(attributes.get("_Unsigned")).lower() == "true"
 
 
-def parse_values(value: Any, dtype: np.dtype[Any], attributes: Mapping[str, Any] | None = None) -> list[Any]:
+def parse_attribute_values(
+    value: Any, dtype: np.dtype[Any], attributes: Mapping[str, Any] | None = None
+) -> list[Any]:
     """Return those of an attribute's values that the dtype can hold, as scalars of that dtype."""
     if dtype.kind in _TEXT_KINDS:
         return list(_texts(value, dtype))
@@ -198,7 +200,7 @@ def parse_gdal_nodata(text: Any, dtype: np.dtype[Any]) -> list[Any]:
     if isinstance(text, str):
         # Some writers use a decimal comma, or the spellings of Microsoft's C library.
         text = text.strip(" \0").replace(",", ".").replace("1.#INF", "inf").replace("1.#QNAN", "nan")
-    values = parse_values(text, dtype) if dtype.kind not in _TEXT_KINDS else []
+    values = parse_attribute_values(text, dtype) if dtype.kind not in _TEXT_KINDS else []
     # The largest float32 is often printed with too few digits to give the same number back.
     if values and dtype.char == "f" and math.isclose(abs(values[0]), _FLOAT32_MAX, rel_tol=1e-5):
         values.append(np.copysign(np.float32(_FLOAT32_MAX), values[0]))
@@ -286,7 +288,7 @@ def _range_limit(limit: float, dtype: np.dtype[Any], *, unsigned: bool) -> Any:
 # Writing attributes
 
 
-class Declaration(NamedTuple):
+class MissingValueMetadata(NamedTuple):
     """How a new array declares its missing values.
 
     Attributes:
@@ -302,27 +304,27 @@ class Declaration(NamedTuple):
 
 def value_for_masked(attributes: Mapping[str, Any], dtype: np.dtype[Any], format_2_fill: Any = None) -> Any:
     """Return what an array stores for a masked element, or `None` if it has no missing value."""
-    values = parse_values(attributes.get(FILL_VALUE), dtype, attributes)
-    values += MissingValues.of(attributes, dtype, format_2_fill=format_2_fill).declared
+    values = parse_attribute_values(attributes.get(FILL_VALUE), dtype, attributes)
+    values += MissingValues.from_attributes(attributes, dtype, format_2_fill=format_2_fill).declared
     if values:
         return values[0]
     return np.array("NaT" if dtype.kind in "mM" else np.nan, dtype)[()] if dtype.kind in "fcmM" else None
 
 
-def unused_value(data: Array, preferred: Iterable[Any]) -> Any:
+def choose_unused_value(data: Array, preferred: Iterable[Any]) -> Any:
     """Choose a `_FillValue` for numbers: a preferred one or an extreme one, that the data doesn't hold."""
     if data.dtype.kind not in "iuf":
         return None
     limits = np.finfo(data.dtype) if data.dtype.kind == "f" else np.iinfo(data.dtype)
     extremes = [limits.max, limits.min] if data.dtype.kind == "u" else [limits.min, limits.max]
-    candidates = parse_values([*preferred, *extremes], data.dtype)
+    candidates = parse_attribute_values([*preferred, *extremes], data.dtype)
     return next((value for value in candidates if not (data == value).any()), None)
 
 
-def fill_value_attribute(value: Any, dtype: np.dtype[Any]) -> Any:
+def encode_fill_value_attribute(value: Any, dtype: np.dtype[Any]) -> Any:
     """Return a `_FillValue` as JSON, in the form that xarray reads from format 3."""
     if dtype.kind == "c":
-        return [fill_value_attribute(part, np.dtype(float)) for part in (value.real, value.imag)]
+        return [encode_fill_value_attribute(part, np.dtype(float)) for part in (value.real, value.imag)]
     if dtype.kind == "f":
         return base64.b64encode(struct.pack("<d", float(value))).decode()
     return _plain(value)
@@ -333,34 +335,36 @@ def _plain(value: Any) -> Any:
     return value.decode("latin-1") if isinstance(value, bytes) else value
 
 
-def declare_from_source(attributes: Mapping[str, Any], dtype: np.dtype[Any], fill_value: Any) -> Declaration:
+def declare_from_source(
+    attributes: Mapping[str, Any], dtype: np.dtype[Any], fill_value: Any
+) -> MissingValueMetadata:
     """Give the `_FillValue` and `missing_value` of another library's array the forms of format 3."""
     result, warnings = dict(attributes), []
     if (given := result.pop(FILL_VALUE, None)) is not None:
-        if values := parse_values(given, dtype, attributes):
-            result[FILL_VALUE] = fill_value_attribute(values[0], dtype)
+        if values := parse_attribute_values(given, dtype, attributes):
+            result[FILL_VALUE] = encode_fill_value_attribute(values[0], dtype)
             if fill_value is None and dtype.kind != "f":
                 fill_value = values[0]
         elif not all(map(_is_nan, _items(given))):  # NaN in an array of integers declares nothing
             warnings.append(f"the attribute {FILL_VALUE!r} is left out, as {given!s} is no value of {dtype}")
-    if dtype.kind == "S" and (values := parse_values(result.get(MISSING_VALUE), dtype)):
+    if dtype.kind == "S" and (values := parse_attribute_values(result.get(MISSING_VALUE), dtype)):
         result[MISSING_VALUE] = _one_or_list(values)
-    return Declaration(result, fill_value, tuple(warnings))
+    return MissingValueMetadata(result, fill_value, tuple(warnings))
 
 
 def declare_in_format_3(
     attributes: Mapping[str, Any], dtype: np.dtype[Any], fill_value: Any, *, fill_is_missing: bool
-) -> Declaration:
+) -> MissingValueMetadata:
     """Declare missing values for xarray in format 3, where only attributes can do that.
 
     `fill_is_missing` says that the array comes from format 2, where xarray masks the fill value.
     """
     result, warnings = dict(attributes), []
-    values = parse_values(attributes.get(FILL_VALUE), dtype, attributes)
+    values = parse_attribute_values(attributes.get(FILL_VALUE), dtype, attributes)
     if fill_is_missing:
-        values += parse_values(fill_value, dtype)
+        values += parse_attribute_values(fill_value, dtype)
     if values and dtype.kind not in _TEXT_KINDS:
-        result[FILL_VALUE] = fill_value_attribute(values[0], dtype)
+        result[FILL_VALUE] = encode_fill_value_attribute(values[0], dtype)
         values = [value for value in values[1:] if value != values[0] and not _is_nan(value)]
     elif values:  # xarray 2026.9 and earlier cannot open a group in which text has a `_FillValue`
         result.pop(FILL_VALUE, None)
@@ -370,24 +374,26 @@ def declare_in_format_3(
                 "only in format 2: pass zarr_format=2 if that matters"
             )
     if values and dtype.kind != "c":
-        others = parse_values(attributes.get(MISSING_VALUE), dtype, attributes)
+        others = parse_attribute_values(attributes.get(MISSING_VALUE), dtype, attributes)
         result[MISSING_VALUE] = _one_or_list(_distinct([*others, *values]))
-    return Declaration(result, fill_value, tuple(warnings))
+    return MissingValueMetadata(result, fill_value, tuple(warnings))
 
 
-def declare_in_format_2(attributes: Mapping[str, Any], dtype: np.dtype[Any], fill_value: Any) -> Declaration:
+def declare_in_format_2(
+    attributes: Mapping[str, Any], dtype: np.dtype[Any], fill_value: Any
+) -> MissingValueMetadata:
     """Declare missing values for xarray in format 2, where it masks every element equal to the fill value."""
     result = dict(attributes)
-    if values := parse_values(attributes.get(FILL_VALUE), dtype, attributes):
+    if values := parse_attribute_values(attributes.get(FILL_VALUE), dtype, attributes):
         del result[FILL_VALUE]
-        return Declaration(result, values[0])
-    missing_values = parse_values(attributes.get(MISSING_VALUE), dtype, attributes)
+        return MissingValueMetadata(result, values[0])
+    missing_values = parse_attribute_values(attributes.get(MISSING_VALUE), dtype, attributes)
     is_missing_anyway = dtype.kind != "S" and fill_value in missing_values
     is_nan = dtype.kind in "fcmM" and _is_nan(fill_value)
-    return Declaration(result, fill_value if is_nan or is_missing_anyway else None)
+    return MissingValueMetadata(result, fill_value if is_nan or is_missing_anyway else None)
 
 
-def without_nan(attributes: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
+def drop_nan_missing_value(attributes: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
     """Remove NaN from `missing_value`, with a warning. JSON lacks it, and xarray trips over it as text."""
     result, items = dict(attributes), _items(attributes.get(MISSING_VALUE))
     others = [item for item in items if not _is_nan(item)]

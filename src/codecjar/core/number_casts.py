@@ -4,32 +4,32 @@ from typing import Any
 
 import numpy as np
 
-from codecjar.core.value_checks import integer_range, outside_range
+from codecjar.core.value_checks import integer_range, outside_range_mask
 from codecjar.spec import Array
 
-ROUNDINGS = "nearest-even", "towards-zero", "towards-positive", "towards-negative", "nearest-away"
+ROUNDING_MODES = "nearest-even", "towards-zero", "towards-positive", "towards-negative", "nearest-away"
 
 
 class OutOfRange(ValueError):
-    """`cells` marks the values that the dtype cannot hold."""
+    """`mask` marks the values that the dtype cannot hold."""
 
-    def __init__(self, dtype: np.dtype[Any], cells: Array) -> None:
+    def __init__(self, dtype: np.dtype[Any], mask: Array) -> None:
         super().__init__(f"it holds a value that {dtype} cannot")
-        self.cells = cells
+        self.mask = mask
 
 
-def holds_all(target: np.dtype[Any], source: np.dtype[Any]) -> bool:
+def can_hold_all_values(target: np.dtype[Any], source: np.dtype[Any]) -> bool:
     """Say whether every value of `source` is one of `target`."""
     if source.kind in "iu" and target.kind == "f":  # NumPy calls int64 to float64 safe
         return source.itemsize < target.itemsize
     return bool(np.can_cast(source, target))
 
 
-def whole(values: Array, rounding: str) -> Array:
+def round_to_whole(values: Array, rounding: str) -> Array:
     """Return floats rounded to whole numbers, in a new array."""
     result: Array
     if rounding != "nearest-away":
-        result = (np.rint, np.trunc, np.ceil, np.floor)[ROUNDINGS.index(rounding)](values)
+        result = (np.rint, np.trunc, np.ceil, np.floor)[ROUNDING_MODES.index(rounding)](values)
     else:  # with exactly a half, the sum for the float just below it would be rounded up
         result = np.copysign(np.nextafter(values.dtype.type(0.5), 0), values)
         result += values
@@ -39,7 +39,7 @@ def whole(values: Array, rounding: str) -> Array:
 
 def to_integers(values: Array, dtype: np.dtype[Any], out_of_range: str | None) -> Array:
     """Convert integers, or floats that are whole."""
-    if holds_all(dtype, values.dtype) or (beyond := outside_range(values, dtype)) is None:
+    if can_hold_all_values(dtype, values.dtype) or (beyond := outside_range_mask(values, dtype)) is None:
         return values.astype(dtype)
     if out_of_range is None:
         raise OutOfRange(dtype, beyond)
@@ -54,7 +54,7 @@ def to_integers(values: Array, dtype: np.dtype[Any], out_of_range: str | None) -
 
 def to_floats(values: Array, dtype: np.dtype[Any], rounding: str, out_of_range: str | None) -> Array:
     """Convert any numbers. Clamping gives an infinity."""
-    if holds_all(dtype, values.dtype):
+    if can_hold_all_values(dtype, values.dtype):
         return values.astype(dtype)
     if rounding == "nearest-even":
         try:

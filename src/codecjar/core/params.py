@@ -54,41 +54,41 @@ def thaw(value: Any) -> Any:
     return [thaw(item) for item in value] if type(value) in (list, tuple) else value
 
 
-def put(codec: object, **fields: Any) -> None:
+def set_fields(codec: object, **fields: Any) -> None:
     """Set fields of a frozen codec while it is being built."""
     vars(codec).update(fields)
 
 
-def refuse(codec: object, name: str, allowed: str) -> NoReturn:
+def raise_invalid(codec: object, name: str, allowed: str) -> NoReturn:
     title = type(codec).__name__
     raise ConfigError(f"{title} {name} must be {allowed}, not {getattr(codec, name)!r}", codec=title)
 
 
-def integer(codec: object, name: str, low: int, high: int, *, optional: bool = False) -> None:
+def check_integer(codec: object, name: str, low: int, high: int, *, optional: bool = False) -> None:
     value = getattr(codec, name)
     if value is None and optional:
         return
     if isinstance(value, bool) or not isinstance(value, int) or not low <= value <= high:
-        refuse(codec, name, f"an integer from {low} to {high}" + (", or None" if optional else ""))
-    put(codec, **{name: int(value)})
+        raise_invalid(codec, name, f"an integer from {low} to {high}" + (", or None" if optional else ""))
+    set_fields(codec, **{name: int(value)})
 
 
-def number(codec: object, name: str) -> None:
+def check_number(codec: object, name: str) -> None:
     """Check for a finite number, and spell a whole one as an integer."""
     value = getattr(codec, name)
     if isinstance(value, bool) or not isinstance(value, int | float) or not math.isfinite(value):
-        refuse(codec, name, "a finite number")
-    put(codec, **{name: int(value) if value == int(value) and abs(value) <= 2**53 else float(value)})
+        raise_invalid(codec, name, "a finite number")
+    set_fields(codec, **{name: int(value) if value == int(value) and abs(value) <= 2**53 else float(value)})
 
 
-def choice(codec: object, name: str, options: Sequence[Any]) -> None:
+def check_choice(codec: object, name: str, options: Sequence[Any]) -> None:
     value = getattr(codec, name)
     if value not in options:
-        refuse(codec, name, "one of " + ", ".join(map(repr, options)))
-    put(codec, **{name: options[options.index(value)]})
+        raise_invalid(codec, name, "one of " + ", ".join(map(repr, options)))
+    set_fields(codec, **{name: options[options.index(value)]})
 
 
-def dtype(codec: object, name: str, kinds: str, allowed: str, *, optional: bool = True) -> None:
+def check_dtype(codec: object, name: str, kinds: str, allowed: str, *, optional: bool = True) -> None:
     """Check for a dtype of one of NumPy's `kinds`, and spell it like `'<f4'`."""
     value = getattr(codec, name)
     if value is None and optional:
@@ -98,16 +98,16 @@ def dtype(codec: object, name: str, kinds: str, allowed: str, *, optional: bool 
     except (TypeError, ValueError, SyntaxError):
         parsed = None
     if parsed is None or parsed.kind not in kinds or parsed.itemsize == 0 or parsed.char in "gG":
-        refuse(codec, name, allowed)
-    put(codec, **{name: parsed.str})
+        raise_invalid(codec, name, allowed)
+    set_fields(codec, **{name: parsed.str})
 
 
-def settings(codec: object) -> None:
+def check_settings(codec: object) -> None:
     """Check the field that holds another library's settings. Without any, it is `None`."""
     value = vars(codec)["settings"]
     if value is not None and not isinstance(value, Mapping):
-        refuse(codec, "settings", "a mapping, or None")
-    put(codec, settings=value or None)
+        raise_invalid(codec, "settings", "a mapping, or None")
+    set_fields(codec, settings=value or None)
 
 
 def gather_settings(config: dict[str, Any], *, own: Sequence[str], dropped: Sequence[str]) -> None:
@@ -117,7 +117,7 @@ def gather_settings(config: dict[str, Any], *, own: Sequence[str], dropped: Sequ
     config.update({name: given.pop(name) for name in own if name in given}, settings=given)
 
 
-def require(codec: object, name: str) -> None:
+def require_inferred(codec: object, name: str) -> None:
     """Refuse to store a codec whose field has not been inferred yet."""
     if getattr(codec, name) is None:
         title = type(codec).__name__
@@ -136,7 +136,7 @@ def parse_numbers(config: dict[str, Any], *names: str) -> None:
                 config[name] = int(text) if text.strip().lstrip("+-").isdigit() else float(text)
 
 
-def clamp(config: dict[str, Any], name: str, low: int, high: int, *, below: int | None = None) -> None:
+def clamp_stored(config: dict[str, Any], name: str, low: int, high: int, *, below: int | None = None) -> None:
     """Bring a stored integer into range. A library may read one that is too low as `below`."""
     parse_numbers(config, name)
     value = config.get(name)
@@ -144,7 +144,7 @@ def clamp(config: dict[str, Any], name: str, low: int, high: int, *, below: int 
         config[name] = below if value < low and below is not None else int(min(max(value, low), high))
 
 
-def translate(config: dict[str, Any], name: str, spellings: Mapping[str, Any]) -> None:
+def translate_stored(config: dict[str, Any], name: str, spellings: Mapping[str, Any]) -> None:
     """Replace a stored word, in any case, with the value that it stands for."""
     if isinstance(word := config.get(name), str):
         config[name] = spellings.get(word.lower(), word)

@@ -15,7 +15,7 @@ _user_defined: dict[str, Any] = {}
 
 
 @cache
-def built_in() -> dict[str, Any]:
+def built_in_classes() -> dict[str, Any]:
     """Return our codecs by `codec_name`. Importing each module under `codecs` registers its codec."""
     folder = Path(__file__).parent.parent / "codecs"
     modules = [f"codecjar.codecs.{path.parent.name}.{path.stem}" for path in folder.glob("*/[a-z]*.py")]
@@ -29,7 +29,7 @@ def built_in() -> dict[str, Any]:
 
 
 def all_classes() -> list[Any]:
-    return [*built_in().values(), *_user_defined.values()]
+    return [*built_in_classes().values(), *_user_defined.values()]
 
 
 def is_built_in(cls: type) -> bool:
@@ -47,7 +47,7 @@ def register(cls: Any) -> None:
         _built_in[cls.codec_name] = cls
         return
     name, path = cls._traits.stored_as, _path(cls)
-    owners = {_path(known)} if (known := by_name(name)) else zarr_codec_paths(name)
+    owners = {_path(known)} if (known := find_by_name(name)) else zarr_codec_paths(name)
     # An entry point may name the class by a shorter path than that of its module.
     mine = {owner for owner in owners if owner == path or (not known and _same_package(owner, path))}
     if others := owners - mine:
@@ -56,19 +56,19 @@ def register(cls: Any) -> None:
     register_codec(name, cls, qualname=path)
 
 
-def by_name(name: str) -> Any:
+def find_by_name(name: str) -> Any:
     """Return the class for a name of format 3, or `None`. An id of format 2 serves as a name too."""
-    return by_format_3_name(name) or by_id(name.removeprefix("numcodecs."))
+    return find_by_format_3_name(name) or find_by_format_2_id(name.removeprefix("numcodecs."))
 
 
-def by_format_3_name(name: str) -> Any:
+def find_by_format_3_name(name: str) -> Any:
     for cls in all_classes():
         if name == cls._traits.stored_as or name in cls._traits.also_read_as:
             return cls
     return None
 
 
-def by_id(codec_id: str) -> Any:
+def find_by_format_2_id(codec_id: str) -> Any:
     """Return the class for an id of format 2, or `None`."""
     return next((cls for cls in all_classes() if cls._traits.format_2_id == codec_id), None)
 

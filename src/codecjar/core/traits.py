@@ -5,8 +5,8 @@ from typing import Any, Literal
 
 import numpy as np
 
-from codecjar._libraries import library
-from codecjar.spec import ArraySpec, little_endian
+from codecjar._libraries import import_library
+from codecjar.spec import ArraySpec, to_little_endian
 
 ANY_ZARR = "any zarr library"
 ZARR_PYTHON = "zarr-python"
@@ -68,9 +68,9 @@ class Traits:
     decodes_as_is: bool = False
     zarrs_own_class: Literal["gives_integer_bits", "reads_memory_order", "checks_array_dtype"] | None = None
 
-    def library(self) -> Any:
+    def import_library(self) -> Any:
         """Return the module that the codec needs, or raise `MissingDependencyError`."""
-        return None if self.needs is None else library(self.needs, self.extra)
+        return None if self.needs is None else import_library(self.needs, self.extra)
 
 
 @dataclass(frozen=True)
@@ -90,7 +90,7 @@ class Validation:
 
 def _without_lengths(array: ArraySpec) -> ArraySpec:
     """zarr shows a codec the array's shape at one time, and a chunk's at another."""
-    return ArraySpec((0,) * len(array.shape), little_endian(array.dtype), array.fill_value)
+    return ArraySpec((0,) * len(array.shape), to_little_endian(array.dtype), array.fill_value)
 
 
 @dataclass(frozen=True)

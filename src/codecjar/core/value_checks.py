@@ -8,7 +8,7 @@ from codecjar.errors import DataLossError
 from codecjar.spec import Array, ArraySpec
 
 
-def special_fill(spec: ArraySpec) -> Any:
+def finite_nonzero_fill(spec: ArraySpec) -> Any:
     """Return the fill value if a lossy codec must look out for it: a finite number other than zero."""
     fill = spec.fill_value
     if fill is None or spec.dtype.kind not in "iufc" or fill == 0:
@@ -22,17 +22,17 @@ def has_same_bits(first: Array, second: Array) -> bool:
         return first.tobytes() == second.astype(first.dtype, copy=False).tobytes()
     if first.dtype.names:
         return all(has_same_bits(first[name], second[name]) for name in first.dtype.names)
-    return not np.any(differs(first, second))
+    return not np.any(difference_mask(first, second))
 
 
-def differs(first: Array, second: Array) -> Array:
+def difference_mask(first: Array, second: Array) -> Array:
     """Mark where two arrays differ, taking NaN and NaT as equal to themselves."""
     result: Array
     if first.dtype.names:
-        fields = (differs(first[name], second[name]) for name in first.dtype.names)
+        fields = (difference_mask(first[name], second[name]) for name in first.dtype.names)
         result = np.any([field.any(axis=tuple(range(first.ndim, field.ndim))) for field in fields], axis=0)
     elif first.dtype.kind == "c":
-        result = differs(first.real, second.real) | differs(first.imag, second.imag)
+        result = difference_mask(first.real, second.real) | difference_mask(first.imag, second.imag)
     elif first.dtype.kind in "fmM":
         result = (first != second) & ~(np.isnan(first) & np.isnan(second))
     else:
@@ -40,28 +40,28 @@ def differs(first: Array, second: Array) -> Array:
     return result
 
 
-def distance(first: Array, second: Array) -> Array:
+def absolute_difference(first: Array, second: Array) -> Array:
     """Return the absolute difference of two arrays of one dtype, with no overflow for integers."""
     if first.dtype.kind in "fc":
         with np.errstate(over="ignore", invalid="ignore"):
             gap: Array = np.abs(np.subtract(first, second, dtype=np.promote_types(first.dtype, np.float64)))
         return gap
     if first.dtype.kind in "mM":
-        return distance(first.astype(np.int64), second.astype(np.int64))
+        return absolute_difference(first.astype(np.int64), second.astype(np.int64))
     if first.dtype.kind not in "iu":
-        return np.where(differs(first, second), 1.0 if first.dtype.kind == "b" else np.inf, 0)
+        return np.where(difference_mask(first, second), 1.0 if first.dtype.kind == "b" else np.inf, 0)
     gap = np.subtract(np.maximum(first, second), np.minimum(first, second))
     return gap.view(f"u{first.itemsize}")
 
 
-def outside_bound(data: Array, decoded: Array, bound: Any) -> Array:
+def outside_bound_mask(data: Array, decoded: Array, bound: Any) -> Array:
     """Mark values that moved further than `bound`, or from or to NaN or an infinity."""
-    gap = distance(data, decoded)
+    gap = absolute_difference(data, decoded)
     wrong: Array = np.asarray(~((gap <= bound) & (gap < np.inf)))
-    return np.asarray(wrong & differs(data, decoded)) if wrong.any() else wrong
+    return np.asarray(wrong & difference_mask(data, decoded)) if wrong.any() else wrong
 
 
-def outside_range(values: Array, dtype: np.dtype[Any]) -> Array | None:
+def outside_range_mask(values: Array, dtype: np.dtype[Any]) -> Array | None:
     """Mark whole numbers that an integer dtype cannot hold, NaN included. `None` if it holds them all."""
     if values.size == 0:
         return None
@@ -85,7 +85,7 @@ def equals_sentinel(values: Array, sentinel: Any) -> Array:
     return result
 
 
-def raise_loss(codec: object, data: Array, wrong: Array, how: str) -> NoReturn:
+def raise_data_loss(codec: object, data: Array, wrong: Array, how: str) -> NoReturn:
     """Raise `DataLossError` for the first value of `data` that `wrong` marks."""
     value = np.asarray(data).reshape(-1)[np.argmax(np.asarray(wrong).reshape(-1))]
     detail = value.item() if isinstance(value, np.generic) and value.dtype.kind not in "mM" else value

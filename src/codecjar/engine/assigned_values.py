@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from codecjar._array_likes import computed, has_masked_elements, with_mask
+from codecjar._array_likes import as_masked_or_none, compute_if_dask, has_masked_elements
 from codecjar.errors import DataLossError
 from codecjar.spec import Array
 
 _HAVE_TEXT_OR_TRUTH = str, bytes, numbers.Number, np.generic, np.ndarray
 
 
-def as_values(value: Any, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Array:
+def broadcast_values(value: Any, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Array:
     """Convert and broadcast what is assigned to a selection of `shape`, as NumPy would."""
     values: Array
     if not hasattr(value, "shape") or isinstance(value, np.generic):
@@ -32,7 +32,7 @@ def as_values(value: Any, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Array
         raise ValueError(message) from None
 
 
-def storable(value: Any, dtype: np.dtype[Any], missing_value: Callable[[], Any]) -> Any:
+def make_storable(value: Any, dtype: np.dtype[Any], missing_value: Callable[[], Any]) -> Any:
     """Return a value that NumPy converts to `dtype` without changing what it is.
 
     Args:
@@ -46,10 +46,10 @@ def storable(value: Any, dtype: np.dtype[Any], missing_value: Callable[[], Any])
     """
     if value is None:
         raise TypeError("there is no value to store: None is not one")
-    value = computed(value)
+    value = compute_if_dask(value)
     if dtype.kind in "biuSUT" and hasattr(value, "isna") and (is_na := np.asarray(value.isna())).any():
         value = np.ma.masked_array(np.asarray(value.astype(object)), is_na)  # pandas' missing values
-    if (masked := with_mask(value, dtype)) is not None:
+    if (masked := as_masked_or_none(value, dtype)) is not None:
         value = _filled(masked, dtype, missing_value()) if has_masked_elements(masked) else masked.data
     if dtype.kind in "bSUT" and getattr(getattr(value, "dtype", None), "kind", "O") == "O":
         for kind in set(map(type, np.asarray(value, object).flat)):

@@ -5,30 +5,30 @@ from typing import NamedTuple
 
 import numpy as np
 
-from codecjar.core.buffers import Adjoining, EncodedChunks
+from codecjar.core.buffers import ContiguousChunks, EncodedChunks
 from codecjar.spec import Array, BytesLike
 
-LONGEST = 16 << 20
+MAX_REQUEST_BYTES = 16 << 20
 """The most decoded bytes that one request to a remote store is for."""
 
 _FEW_RUNS = 4
 _MOST_BRIDGED = 4 << 20
 
 
-class Load(NamedTuple):
+class RangeBatch(NamedTuple):
     """Runs that are fetched and decoded together.
 
     Attributes:
-        members: Their chunks, by their positions among the wanted ones.
+        chunk_indices: Their chunks, by their positions among the wanted ones.
         requests: Each shard's position, and its ranges.
         spans: For each chunk, its run, and where it starts and stops in that.
     """
 
-    members: Array
+    chunk_indices: Array
     requests: list[tuple[int, list[tuple[int, int]]]]
     spans: list[list[int]]
 
-    def pieces(self, replies: Sequence[BytesLike], size: int | None) -> EncodedChunks:
+    def split_replies(self, replies: Sequence[BytesLike], size: int | None) -> EncodedChunks:
         """Cut the replies into chunks. If all have one `size`, the rows of an array spare a copy."""
         starts, stops = self.spans[1:]
         if len(replies) > 1 or starts[1:] != stops[:-1] or stops[-1] != len(replies[0]):
@@ -36,14 +36,14 @@ class Load(NamedTuple):
             return [views[run][start:stop] for run, start, stop in zip(*self.spans, strict=True)]
         if size and stops == [*range(size, stops[-1] + 1, size)]:
             return np.frombuffer(replies[0], np.uint8).reshape(-1, size)
-        pieces = Adjoining(map(memoryview(replies[0]).__getitem__, map(slice, starts, stops)))
-        pieces.whole = replies[0]
+        pieces = ContiguousChunks(map(memoryview(replies[0]).__getitem__, map(slice, starts, stops)))
+        pieces.buffer = replies[0]
         return pieces
 
 
-def loads(
+def plan_range_batches(
     owners: Array, places: Array, length: int, longest: int, *, has_high_latency: bool
-) -> Iterator[Load]:
+) -> Iterator[RangeBatch]:
     """Group chunks into runs of at most `longest`, and those into loads of about `length` chunks or one run.
 
     Args:
@@ -74,7 +74,7 @@ def loads(
             requests.setdefault(owner, []).append(span)
         members = slice(bounds[first], bounds[stop])
         spans[0, members] -= first
-        yield Load(order[members], list(requests.items()), spans[:, members].tolist())
+        yield RangeBatch(order[members], list(requests.items()), spans[:, members].tolist())
         first = stop
 
 

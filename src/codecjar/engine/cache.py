@@ -9,14 +9,14 @@ from typing import NamedTuple
 
 from codecjar.spec import Array
 
-INDEX = -1
+SHARD_INDEX_ENTRY = -1
 """The number under which a shard's index is kept."""
 
 _OVERHEAD = 400
 """The bytes that an entry takes beside its array's data."""
 
 
-class Entry(NamedTuple):
+class CacheEntry(NamedTuple):
     """A chunk or an index. A chunk that isn't stored has no array; an index may have its shard's version."""
 
     array: Array | None
@@ -36,12 +36,12 @@ class Cache:
         _caches.add(self)
 
     def _start_afresh(self) -> None:
-        self._entries: OrderedDict[tuple[str, int], tuple[Entry, int]] = OrderedDict()
+        self._entries: OrderedDict[tuple[str, int], tuple[CacheEntry, int]] = OrderedDict()
         self._numbers: dict[str, set[int]] = {}
         self._size, self._lock = 0, threading.Lock()
 
-    def get(self, wanted: Iterable[tuple[str, int]]) -> list[Entry | None]:
-        found: list[Entry | None] = []
+    def get(self, wanted: Iterable[tuple[str, int]]) -> list[CacheEntry | None]:
+        found: list[CacheEntry | None] = []
         with self._lock:
             for name in wanted:
                 if (held := self._entries.get(name)) is not None:
@@ -49,7 +49,7 @@ class Cache:
                 found.append(held and held[0])
         return found
 
-    def put(self, items: Iterable[tuple[tuple[str, int], Entry]], generation: int) -> None:
+    def put(self, items: Iterable[tuple[tuple[str, int], CacheEntry]], generation: int) -> None:
         """Keep entries whose bytes were fetched in that generation. Their arrays must be their own."""
         sized = [(name, entry, size) for name, entry in items if (size := _size(entry)) <= self.capacity]
         with self._lock:
@@ -60,7 +60,7 @@ class Cache:
                 self._numbers.setdefault(name[0], set()).add(name[1])
                 self._entries[name], self._size = (entry, size), self._size + size
 
-    def forget(self, keys: Iterable[str] | None = None) -> None:
+    def invalidate(self, keys: Iterable[str] | None = None) -> None:
         """Drop all that came from these keys, or from any."""
         with self._lock:
             self.generation += 1
@@ -76,7 +76,7 @@ class Cache:
                 del self._numbers[name[0]]
 
 
-def _size(entry: Entry) -> int:
+def _size(entry: CacheEntry) -> int:
     if entry.array is None:
         return _OVERHEAD
     texts = sum(map(len, entry.array.flat)) + 48 * entry.array.size if entry.array.dtype.hasobject else 0

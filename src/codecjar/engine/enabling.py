@@ -19,7 +19,7 @@ class Enabled:
 
     def __init__(self) -> None:
         with registration.lock:
-            self._names = registration.Registration(registration.all_stored_names())
+            self._names = registration.TemporaryRegistration(registration.all_stored_names())
             register_pipeline(ZarrPipeline)
             self._previous: str = zarr.config.get(_SETTING)
             zarr.config.set({_SETTING: _OURS})

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from codecjar.engine import slice_tasks
-from codecjar.engine.grid import Grid, run_starts, spread
-from codecjar.engine.regions import Boxes, Indexed, Region
+from codecjar.engine.grid import ChunkGrid, enumerate_groups, run_starts
+from codecjar.engine.regions import BoxRegions, IndexedRegion, Region
 from codecjar.engine.selection import Axis
 from codecjar.engine.tasks import GridTasks
 from codecjar.spec import Array
@@ -31,7 +31,7 @@ class _Runs:
             self.step = axis.step if len(axis) > 1 else 1
             ends = [np.array(value) for value in (axis.start, self.step, len(axis), edge)]
             places = np.arange(int(slice_tasks.chunk_counts(*ends)))
-            chunks, *rows = slice_tasks.cut(ends[0], ends[1], ends[2], ends[3], places)
+            chunks, *rows = slice_tasks.intersect_with_chunk(ends[0], ends[1], ends[2], ends[3], places)
         else:
             outside = axis.argsort(kind="stable")
             if last_only:
@@ -40,7 +40,7 @@ class _Runs:
             rows = [inside, np.ones_like(inside), outside]
         self.rows, self.firsts = np.stack(rows), run_starts(chunks)
         self.chunks, self.lengths = chunks[self.firsts[:-1]], np.diff(self.firsts)
-        self.selected = self.rows[1] if self.is_range else self.lengths
+        self.selected_counts = self.rows[1] if self.is_range else self.lengths
 
     def indices(self, place: int) -> tuple[slice | Array, slice | Array]:
         """Return the index into one of its chunks, and the matching one into the result."""
@@ -51,9 +51,9 @@ class _Runs:
         return slice(start, start + (count - 1) * self.step + 1, self.step), slice(begin, begin + count)
 
 
-def outer_tasks(grid: Grid, axes: Sequence[Axis], array: Array, *, writing: bool) -> GridTasks:
+def plan_orthogonal_tasks(grid: ChunkGrid, axes: Sequence[Axis], array: Array, *, writing: bool) -> GridTasks:
     """When `writing`, only the last mention of a repeated position counts."""
-    runs = [_Runs(axis, edge, last_only=writing) for axis, edge in zip(axes, grid.edges, strict=True)]
+    runs = [_Runs(axis, edge, last_only=writing) for axis, edge in zip(axes, grid.chunk_shape, strict=True)]
     places = np.indices([len(axis.chunks) for axis in runs]).reshape(len(axes), -1)
     chunks = np.stack([axis.chunks[place] for axis, place in zip(runs, places, strict=True)], axis=1)
     if any(len(axis.chunks) < axis.rows.shape[1] for axis in runs):
@@ -64,7 +64,9 @@ def outer_tasks(grid: Grid, axes: Sequence[Axis], array: Array, *, writing: bool
 
 
 class _OuterTasks(GridTasks):
-    def __init__(self, grid: Grid, chunks: Array, axes: list[_Runs], places: Array, array: Array) -> None:
+    def __init__(
+        self, grid: ChunkGrid, chunks: Array, axes: list[_Runs], places: Array, array: Array
+    ) -> None:
         super().__init__(grid, chunks, distinct=True)
         self._axes, self._array = axes, array
         self._places = places if self._order is None else places[:, self._order]
@@ -75,24 +77,24 @@ class _OuterTasks(GridTasks):
         if self._is_dense or self._array.dtype.hasobject:
             for slot, place in enumerate(places.T.tolist()):
                 inside, outside = zip(*map(_Runs.indices, self._axes, place), strict=True)
-                yield Indexed(slot, _outer_index(inside), _outer_index(outside), self._array)
+                yield IndexedRegion(slot, _outer_index(inside), _outer_index(outside), self._array)
             return
         # List the pieces an axis at a time: each so far is repeated for every run of its chunk on the next.
         slots, runs = np.arange(len(ids)), list[Array]()
         for axis, place in zip(self._axes, places, strict=True):
-            copies, within = spread(axis.lengths[place][slots])
+            copies, within = enumerate_groups(axis.lengths[place][slots])
             slots, runs = slots[copies], [run[copies] for run in runs]
             runs.append(axis.firsts[place][slots] + within)
         rows = np.empty((3, len(runs), len(slots)), np.intp)
         for number, (axis, run) in enumerate(zip(self._axes, runs, strict=True)):
             axis.rows.take(run, axis=1, out=rows[:, number], mode="clip")
-        yield Boxes(
+        yield BoxRegions(
             slots, rows[0].T, rows[1].T, rows[2].T, [self._array], [[axis.step for axis in self._axes]]
         )
 
-    def selected(self, ids: Array) -> Array:
+    def selected_counts(self, ids: Array) -> Array:
         pairs = zip(self._axes, self._places[:, ids], strict=True)
-        return np.stack([axis.selected[place] for axis, place in pairs], axis=1)
+        return np.stack([axis.selected_counts[place] for axis, place in pairs], axis=1)
 
 
 def _outer_index(index: Sequence[slice | Array]) -> tuple[slice | Array, ...]:

@@ -1,7 +1,7 @@
 """What is copied between a stack of chunks and the caller's arrays, and the one routine that copies it.
 
-Every kind of selection is described as regions. Most are rows of a `Boxes` table, many of which are copied
-with one call to NumPy. What would be too many boxes is an `Indexed` region.
+Every kind of selection is described as regions. Most are rows of a `BoxRegions` table, many of which are copied
+with one call to NumPy. What would be too many boxes is an `IndexedRegion` region.
 """
 
 from collections.abc import Iterable, Sequence
@@ -15,7 +15,7 @@ from codecjar.spec import Array
 _FEW_BOXES = 12
 
 
-class Boxes(NamedTuple):
+class BoxRegions(NamedTuple):
     """Boxes, one a row.
 
     Attributes:
@@ -37,7 +37,7 @@ class Boxes(NamedTuple):
     owners: Array | None = None
 
 
-class Indexed(NamedTuple):
+class IndexedRegion(NamedTuple):
     """Elements that a pair of NumPy indexes selects.
 
     Attributes:
@@ -55,12 +55,12 @@ class Indexed(NamedTuple):
     drop_axes: tuple[int, ...] = ()
 
 
-Region: TypeAlias = Boxes | Indexed
+Region: TypeAlias = BoxRegions | IndexedRegion
 
 
-def in_slots(region: Region, slots: Array) -> Region:
+def remap_slots(region: Region, slots: Array) -> Region:
     """Return the region for a larger stack, in which its chunks have these slots."""
-    if isinstance(region, Boxes):
+    if isinstance(region, BoxRegions):
         return region._replace(slots=slots if region.slots is None else slots[region.slots])
     return region._replace(slots=slots[region.slots])
 
@@ -68,7 +68,7 @@ def in_slots(region: Region, slots: Array) -> Region:
 def copy(regions: Iterable[Region], stack: Array, *, to_stack: bool) -> None:
     """Copy regions into a stack of chunks, or out of it."""
     for region in regions:
-        if isinstance(region, Indexed):
+        if isinstance(region, IndexedRegion):
             _copy_indexed(region, stack, to_stack)
         # NumPy cannot view strings by their strides.
         elif (
@@ -79,7 +79,7 @@ def copy(regions: Iterable[Region], stack: Array, *, to_stack: bool) -> None:
             _copy_shape_by_shape(region, stack, to_stack)
 
 
-def _copy_indexed(region: Indexed, stack: Array, to_stack: bool) -> None:
+def _copy_indexed(region: IndexedRegion, stack: Array, to_stack: bool) -> None:
     slots, inside, outside, array, drop_axes = region
     if isinstance(slots, np.ndarray):
         chunks, inside = stack, (slots, *inside)
@@ -95,7 +95,7 @@ def _copy_indexed(region: Indexed, stack: Array, to_stack: bool) -> None:
         chunks[inside] = np.expand_dims(values, drop_axes) if drop_axes else values
 
 
-def _copy_box_by_box(boxes: Boxes, stack: Array, to_stack: bool) -> None:
+def _copy_box_by_box(boxes: BoxRegions, stack: Array, to_stack: bool) -> None:
     slots, inside, counts, outside = boxes[:4]
     owners = [0] * len(counts) if boxes.owners is None else boxes.owners.tolist()
     steps = [boxes.steps[owner] for owner in owners]
@@ -117,7 +117,7 @@ def _copy_box_by_box(boxes: Boxes, stack: Array, to_stack: bool) -> None:
             boxes.arrays[owner][there] = stack[here]
 
 
-def _copy_shape_by_shape(boxes: Boxes, stack: Array, to_stack: bool) -> None:
+def _copy_shape_by_shape(boxes: BoxRegions, stack: Array, to_stack: bool) -> None:
     """Copy all the boxes that have one shape with one call to NumPy, and so on for the other shapes."""
     slots, inside, counts, outside, (array,), (steps,), _ = boxes
     while True:
@@ -142,7 +142,7 @@ def _copy_shape_by_shape(boxes: Boxes, stack: Array, to_stack: bool) -> None:
         slots, inside, counts, outside = slots[rest], inside[rest], counts[rest], outside[rest]
 
 
-def whole_chunks(boxes: Boxes, edges: tuple[int, ...]) -> Array | None:
+def stack_whole_chunks(boxes: BoxRegions, edges: tuple[int, ...]) -> Array | None:
     """If the boxes are whole chunks of one array, return them as a stack, which saves copying them twice."""
     array = boxes.arrays[0]
     if array.dtype.hasobject or not (boxes.counts == edges).all():

@@ -16,27 +16,27 @@ import zarr
 
 from codecjar import _zarr_compat as compat
 from codecjar._backports import batched
-from codecjar.engine.access import Access
-from codecjar.engine.layout import Layout
-from codecjar.engine.selection import Outer
-from codecjar.errors import CorruptDataError, DataLossError, in_chunk
+from codecjar.engine.access import ArrayIO
+from codecjar.engine.layout import ChunkLayout
+from codecjar.engine.selection import OrthogonalSelection
+from codecjar.errors import CorruptDataError, DataLossError, add_key_to_errors
 from codecjar.spec import Array, BytesLike, Shape
-from codecjar.stores.store_io import Payload, StoreIO, own_bytes
+from codecjar.stores.store_io import Payload, StoreIO, payload_to_bytes
 
 _FEW_KEYS = 1000
 _DELETES_A_BATCH = 64
 
 
-class Resizing:
-    """One call's change of shape. Its routines must run under `StoreIO.exclusively`.
+class Resizer:
+    """One call's change of shape. Its routines must run under `StoreIO.with_metadata_lock`.
 
     Args:
         access: The array as its handle knows it, which may be out of date.
-        keys: Its store.
-        adopt: Gives the handle a shape, and returns its new `Access`.
+        get_store_io: Its store.
+        adopt: Gives the handle a shape, and returns its new `ArrayIO`.
     """
 
-    def __init__(self, access: Access, keys: StoreIO, adopt: Callable[[Shape], Access]) -> None:
+    def __init__(self, access: ArrayIO, keys: StoreIO, adopt: Callable[[Shape], ArrayIO]) -> None:
         self._access, self._keys, self._adopt = access, keys, adopt
         self._key = access.prefix + access.facts.metadata.shape_key
         self._document: dict[str, Any] = {}
@@ -44,7 +44,7 @@ class Resizing:
     async def _read_document(self) -> None:
         (data,) = await self._keys.get([self._key])
         if not data:  # only consolidated metadata knows of the array
-            documents = self._access.metadata.to_buffer_dict(compat.PROTOTYPE)
+            documents = self._access.metadata.to_buffer_dict(compat.CPU_BUFFER_PROTOTYPE)
             data = compat.from_buffer(documents[self._access.facts.metadata.shape_key])
         self._document = json.loads(bytes(data))
 
@@ -86,9 +86,9 @@ class Resizing:
         region = [range(n) if at != axis else range(old[at], n) for at, n in enumerate(shape)]
         try:
             await self._save(shape)  # first, so that a writer with the old shape learns of the new cells
-            await self._access.write(self._keys, Outer(list(region), values.shape), values)
+            await self._access.write(self._keys, OrthogonalSelection(list(region), values.shape), values)
         except BaseException:
-            self._keys = self._access.keys(writing=True)  # an error has stopped the others
+            self._keys = self._access.get_store_io(writing=True)  # an error has stopped the others
             with suppress(Exception):
                 if await self._catch_up() == shape:
                     await self._clear_beyond(old)
@@ -103,7 +103,7 @@ class Resizing:
         attributes = access.metadata.attributes
         metadata = access.facts.metadata
         text = _as_json(metadata.attributes_document(self._document, attributes | new))
-        await self._keys.rewrite(access.prefix + metadata.attributes_key, text)
+        await self._keys.put_metadata(access.prefix + metadata.attributes_key, text)
         attributes.update(new)
 
     def _become(self, shape: Shape) -> None:
@@ -112,7 +112,7 @@ class Resizing:
 
     async def _save(self, shape: Shape) -> None:
         """Change nothing else: another handle may have set attributes, or another tool fields of its own."""
-        await self._keys.rewrite(self._key, _as_json(self._document | {"shape": list(shape)}))
+        await self._keys.put_metadata(self._key, _as_json(self._document | {"shape": list(shape)}))
         self._become(shape)
 
     async def _pad_with_fill_value(self, shape: Shape) -> None:
@@ -122,19 +122,19 @@ class Resizing:
         axes = zip(access.shape, shape, layout.chunk_shape, strict=True)
         # Only the rest of the chunks on the old edge can be stored already.
         reach = tuple(min(new, -(-old // edge) * edge) for old, new, edge in axes)
-        if layout.keeps_any_padding or 0 in reach or all(map(operator.le, reach, access.shape)):
+        if layout.can_store_any_padding or 0 in reach or all(map(operator.le, reach, access.shape)):
             return
 
         async def check(at: Shape) -> None:
-            key = access.name(at)
+            key = access.key_at(at)
             old, new = (_extent(each, access.shard_shape, at) for each in (access.shape, reach))
-            data, work = (await keys.get([key]))[0], layout.work(1 << 10)
+            data, work = (await keys.get([key]))[0], layout.codec_cost(1 << 10)
             if await keys.compute(partial(_shows_padding, layout, key, old, new, data), work):
                 await keys.update(
                     key, partial(_repadded, layout, key, old, new, access.store.supports_deletes), work
                 )
 
-        await keys.each(check, await self._keys_between(tuple(map(min, access.shape, reach)), reach))
+        await keys.for_each(check, await self._keys_between(tuple(map(min, access.shape, reach)), reach))
 
     async def _clear_beyond(self, shape: Shape) -> list[Exception]:
         """Delete the keys outside a shape, and fill the rest of those on its edge. Return what hindered."""
@@ -144,7 +144,7 @@ class Resizing:
         layout, _ = await access.layout(keys, writing=True)
 
         async def clear(batch: list[Shape]) -> None:
-            extents = {access.name(at): _extent(shape, access.shard_shape, at) for at in batch}
+            extents = {access.key_at(at): _extent(shape, access.shard_shape, at) for at in batch}
             await keys.put([(key, None) for key, extent in extents.items() if min(extent) <= 0])
             for key, extent in extents.items():
                 if min(extent) > 0:
@@ -152,7 +152,7 @@ class Resizing:
                         await keys.update(
                             key,
                             partial(_cut, layout, key, extent, access.store.supports_deletes),
-                            layout.work(1 << 10),
+                            layout.codec_cost(1 << 10),
                         )
                     except (DataLossError, CorruptDataError) as error:
                         errors.append(error)
@@ -160,10 +160,10 @@ class Resizing:
         affected = await self._keys_between(shape, access.shape)
         length = _DELETES_A_BATCH if keys.is_direct else 1
         try:
-            await keys.each(clear, batched(affected, length))
+            await keys.for_each(clear, batched(affected, length))
         finally:
             for cache in access.facts.caches:
-                cache.forget()
+                cache.invalidate()
         return errors
 
     async def _keys_between(self, shape: Shape, larger: Shape) -> Iterator[Shape]:
@@ -173,7 +173,7 @@ class Resizing:
         counts = [-(-old // edge) for old, _, edge in axes]
         whole = [-(-old // edge) if new >= old else new // edge for old, new, edge in axes]
         count = math.prod(counts) - math.prod(whole)
-        stored = await self._keys.listing(access.prefix, min(count, 1 << 62)) if count > _FEW_KEYS else None
+        stored = await self._keys.list_keys(access.prefix, min(count, 1 << 62)) if count > _FEW_KEYS else None
         if stored is None:
             return itertools.chain.from_iterable(
                 _product([*map(range, whole[:axis]), range(whole[axis], n), *map(range, counts[axis + 1 :])])
@@ -184,7 +184,7 @@ class Resizing:
             at
             for key, at in found
             if len(at) == len(shape)
-            and access.name(at) == key
+            and access.key_at(at) == key
             and any(map(int.__ge__, at, whole))
             and all(map(int.__lt__, at, counts))
         )
@@ -202,28 +202,28 @@ def _extent(shape: Shape, edges: Shape, at: Shape) -> Shape:
     return tuple(min(edge, n - i * edge) for n, edge, i in zip(shape, edges, at, strict=True))
 
 
-def _shows_padding(layout: Layout, key: str, old: Shape, new: Shape, data: BytesLike | None) -> bool:
+def _shows_padding(layout: ChunkLayout, key: str, old: Shape, new: Shape, data: BytesLike | None) -> bool:
     """`old` and `new` are the parts of the key that lie inside the array now, and after it has grown."""
     if data is None:
         return False
-    with in_chunk(key):
+    with add_key_to_errors(key):
         pieces = {0: data} if layout.shard is None else layout.shard.split(data)
         numbers = np.fromiter(pieces, np.intp, len(pieces))
         extents = (layout.chunk_extents(each, numbers).tolist() for each in (old, new))
         return any(
             min(inside)
             and any(map(operator.gt, shown, inside))
-            and layout.shows_padding(piece, inside, shown)
+            and layout.would_expose_padding(piece, inside, shown)
             for piece, inside, shown in zip(pieces.values(), *extents, strict=True)
         )
 
 
 def _repadded(
-    layout: Layout, key: str, old: Shape, new: Shape, may_go: bool, data: BytesLike | None
+    layout: ChunkLayout, key: str, old: Shape, new: Shape, may_go: bool, data: BytesLike | None
 ) -> Payload | None:
     with suppress(DataLossError):
         mended = _cut(layout, key, old, may_go, data)
-        if not _shows_padding(layout, key, old, new, None if mended is None else own_bytes(mended)):
+        if not _shows_padding(layout, key, old, new, None if mended is None else payload_to_bytes(mended)):
             return mended
     raise DataLossError(
         f"this array cannot grow by resize: its codecs cannot store its fill value, {layout.fill.value!s}, "
@@ -233,28 +233,32 @@ def _repadded(
     )
 
 
-def _cut(layout: Layout, key: str, extent: Shape, may_go: bool, old: BytesLike | None) -> Payload | None:
+def _cut(layout: ChunkLayout, key: str, extent: Shape, may_go: bool, old: BytesLike | None) -> Payload | None:
     """Return a key's bytes with the fill value in every cell beyond `extent`."""
     if old is None:
         return None
     if (shard := layout.shard) is None:
         data = _cut_chunk(layout, key, extent, old)
-        return data if data is not None or may_go else layout.chain.encode(np.array(layout.absent(1)[0]))
-    with in_chunk(key):
-        stored = shard.stored(old)
-    numbers = stored.numbers()
+        return (
+            data
+            if data is not None or may_go
+            else layout.chain.encode(np.array(layout.fill_value_chunks(1)[0]))
+        )
+    with add_key_to_errors(key):
+        stored = shard.parse(old)
+    numbers = stored.stored_chunk_numbers()
     extents = layout.chunk_extents(extent, numbers)
     is_cut = (extents < layout.chunk_shape).any(axis=1)
     pieces = [
-        _cut_chunk(layout, key, tuple(inside), stored.piece(number)) if min(inside) else None
+        _cut_chunk(layout, key, tuple(inside), stored.get_chunk(number)) if min(inside) else None
         for number, inside in zip(numbers[is_cut].tolist(), extents[is_cut].tolist(), strict=True)
     ]
-    return shard.rewrite(stored, numbers[is_cut], pieces, even_empty=not may_go) or None
+    return shard.rewrite(stored, numbers[is_cut], pieces, keep_if_empty=not may_go) or None
 
 
-def _cut_chunk(layout: Layout, key: str, extent: Shape, old: BytesLike | None) -> BytesLike | None:
+def _cut_chunk(layout: ChunkLayout, key: str, extent: Shape, old: BytesLike | None) -> BytesLike | None:
     assert old is not None
-    stack = np.array(layout.absent(1), layout.dtype)
+    stack = np.array(layout.fill_value_chunks(1), layout.dtype)
     inside = tuple(map(slice, (1, *extent)))
     stack[inside] = layout.decode([old], lambda _: key)[inside]
     return layout.encode(stack, [old], lambda _: None, lambda _: key)[0]

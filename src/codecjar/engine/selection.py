@@ -11,7 +11,7 @@ Axis: TypeAlias = range | Array
 """A range that runs forwards, or an array of positions from 0 in any order."""
 
 
-class Outer(NamedTuple):
+class OrthogonalSelection(NamedTuple):
     """Every combination of the axes' positions. `shape` is the result's, which lacks an integer's axis."""
 
     axes: list[Axis]
@@ -24,17 +24,19 @@ class Outer(NamedTuple):
         return array.reshape([*map(len, self.axes), *array.shape[len(self.shape) :]])
 
 
-class Points(NamedTuple):
+class PointSelection(NamedTuple):
     """Cells by their coordinates, one flat array for each axis."""
 
     coordinates: list[Array]
     shape: tuple[int, ...]
 
 
-Selection: TypeAlias = Outer | Points
+Selection: TypeAlias = OrthogonalSelection | PointSelection
 
 
-def parse_outer(selection: Any, shape: tuple[int, ...], *, arrays: bool = True) -> Outer | None:
+def parse_orthogonal(
+    selection: Any, shape: tuple[int, ...], *, arrays: bool = True
+) -> OrthogonalSelection | None:
     """Read integers, slices and, if allowed, 1-D arrays. Return `None` for anything else, which zarr refuses.
 
     Raises:
@@ -73,10 +75,10 @@ def parse_outer(selection: Any, shape: tuple[int, ...], *, arrays: bool = True) 
         axes.append(axis)
         result.append(len(axis))
     rest = shape[len(axes) :]
-    return Outer([*axes, *map(range, rest)], (*result, *rest))
+    return OrthogonalSelection([*axes, *map(range, rest)], (*result, *rest))
 
 
-def parse_points(selection: Any, shape: tuple[int, ...]) -> Points | None:
+def parse_points(selection: Any, shape: tuple[int, ...]) -> PointSelection | None:
     """Read an array of integers for each axis, or one mask. Return `None` for anything else."""
     items = [_as_indices(item) for item in (selection if type(selection) is tuple else (selection,))]
     arrays = [item for item in items if item is not None]
@@ -86,37 +88,39 @@ def parse_points(selection: Any, shape: tuple[int, ...]) -> Points | None:
         if arrays[0].shape != shape:
             return None
         coordinates = list(np.nonzero(arrays[0]))
-        return Points(coordinates, coordinates[0].shape)
+        return PointSelection(coordinates, coordinates[0].shape)
     if len(arrays) != len(shape) or any(array.dtype.kind == "b" for array in arrays):
         return None
     try:
         spread = np.broadcast_arrays(*map(_positions, arrays, shape))
     except ValueError as error:
         raise IndexError(f"the index arrays cannot be broadcast together: {error}") from None
-    return Points([axis.reshape(-1) for axis in spread], spread[0].shape or (1,))
+    return PointSelection([axis.reshape(-1) for axis in spread], spread[0].shape or (1,))
 
 
 def parse_like_getitem(selection: Any, shape: tuple[int, ...]) -> Selection | None:
     """Read what `array[selection]` takes: as in NumPy, several arrays together are points."""
-    if (plain := parse_outer(selection, shape, arrays=False)) is not None:
+    if (plain := parse_orthogonal(selection, shape, arrays=False)) is not None:
         return plain
     items = selection if type(selection) is tuple else (selection,)
     arrays = [item for item in items if isinstance(item, list | np.ndarray) and np.ndim(item)]
     if len(arrays) == 1 and np.ndim(arrays[0]) == 1:
-        return parse_outer(selection, shape)
+        return parse_orthogonal(selection, shape)
     return parse_points(selection, shape)
 
 
-def parse_blocks(selection: Any, shape: tuple[int, ...], edges: tuple[int, ...]) -> Outer | None:
+def parse_blocks(
+    selection: Any, shape: tuple[int, ...], edges: tuple[int, ...]
+) -> OrthogonalSelection | None:
     """Read a selection of whole chunks, or shards, by their place in the grid."""
     grid = tuple(-(-length // max(edge, 1)) for length, edge in zip(shape, edges, strict=True))
-    blocks = parse_outer(selection, grid, arrays=False)
+    blocks = parse_orthogonal(selection, grid, arrays=False)
     ranges = [axis for axis in blocks.axes if isinstance(axis, range)] if blocks else []
     if blocks is None or any(axis.step != 1 or not axis for axis in ranges):
         return None
     axes = zip(ranges, edges, shape, strict=True)
     cells: list[Axis] = [range(axis.start * edge, min(axis.stop * edge, n)) for axis, edge, n in axes]
-    return Outer(cells, tuple(map(len, cells)))
+    return OrthogonalSelection(cells, tuple(map(len, cells)))
 
 
 def _as_indices(item: object) -> Array | None:

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from codecjar.engine.grid import Grid, spread_boxes
-from codecjar.engine.regions import Boxes, whole_chunks
+from codecjar.engine.grid import ChunkGrid, enumerate_boxes
+from codecjar.engine.regions import BoxRegions, stack_whole_chunks
 from codecjar.engine.tasks import GridTasks
 from codecjar.spec import Array
 
@@ -24,7 +24,7 @@ class BoxTasks(GridTasks):
 
     def __init__(
         self,
-        grid: Grid,
+        grid: ChunkGrid,
         chunks: Array,
         rows: Array,
         arrays: Sequence[Array],
@@ -35,8 +35,8 @@ class BoxTasks(GridTasks):
         self._rows, self._arrays, self._steps, self._owners = rows, arrays, steps, owners
 
     @classmethod
-    def of_ranges(
-        cls, grid: Grid, selections: Sequence[Sequence[range]], arrays: Sequence[Array]
+    def from_ranges(
+        cls, grid: ChunkGrid, selections: Sequence[Sequence[range]], arrays: Sequence[Array]
     ) -> "BoxTasks":
         """Plan selections that have a range for each axis, none of them empty."""
         spelt = [
@@ -44,26 +44,26 @@ class BoxTasks(GridTasks):
         ]
         start, step, length = np.array(spelt, np.intp).transpose(2, 0, 1)
         steps, is_single = step.tolist(), len(selections) == 1
-        owners, places = spread_boxes(chunk_counts(start, step, length, grid.edge_array))
+        owners, places = enumerate_boxes(chunk_counts(start, step, length, grid.chunk_shape_array))
         if not is_single:
             start, step, length = start[owners], step[owners], length[owners]
-        chunks, *rows = cut(start, step, length, grid.edge_array, places)
+        chunks, *rows = intersect_with_chunk(start, step, length, grid.chunk_shape_array, places)
         return cls(grid, chunks, np.stack(rows, axis=1), arrays, steps, None if is_single else owners)
 
-    def regions(self, ids: Array) -> list[Boxes]:
-        slots, mentions = self.mentions(ids)
+    def regions(self, ids: Array) -> list[BoxRegions]:
+        slots, mentions = self.find_parts(ids)
         rows, owners = self._rows[mentions], None if self._owners is None else self._owners[mentions]
-        return [Boxes(slots, rows[:, 0], rows[:, 1], rows[:, 2], self._arrays, self._steps, owners)]
+        return [BoxRegions(slots, rows[:, 0], rows[:, 1], rows[:, 2], self._arrays, self._steps, owners)]
 
-    def selected(self, ids: Array) -> Array | None:
-        return self._rows[self.mentions(ids)[1], 1] if self._firsts is None else None
+    def selected_counts(self, ids: Array) -> Array | None:
+        return self._rows[self.find_parts(ids)[1], 1] if self._firsts is None else None
 
     def view(self, task: int) -> Array | None:
         if self._firsts is not None:
             return None
         box = task if self._order is None else self._order[task]
         _, counts, outside = self._rows[box].tolist()
-        if tuple(counts) != self.grid.edges:
+        if tuple(counts) != self.grid.chunk_shape:
             return None
         array = self._arrays[0 if self._owners is None else self._owners[box]]
         view: Array = array[tuple(slice(start, start + n) for start, n in zip(outside, counts, strict=True))]
@@ -72,7 +72,7 @@ class BoxTasks(GridTasks):
     def stack(self, ids: Array) -> Array | None:
         if len(ids) == 1:
             return super().stack(ids)
-        return whole_chunks(self.regions(ids)[0], self.grid.edges)
+        return stack_whole_chunks(self.regions(ids)[0], self.grid.chunk_shape)
 
 
 def chunk_counts(start: Array, step: Array, length: Array, edge: Array) -> Array:
@@ -82,7 +82,7 @@ def chunk_counts(start: Array, step: Array, length: Array, edge: Array) -> Array
     return counts
 
 
-def cut(
+def intersect_with_chunk(
     start: Array, step: Array, length: Array, edge: Array, place: Array
 ) -> tuple[Array, Array, Array, Array]:
     """For the `place`th chunk that a range touches, return that chunk and the range's part in it.

@@ -15,10 +15,10 @@ from zarr.storage import MemoryStore
 
 from codecjar import _zarr_compat as compat
 from codecjar.core import registry
-from codecjar.core.coerce import is_numcodec, listed
-from codecjar.metadata.formats import for_format_3
+from codecjar.core.coerce import as_codec_list, is_numcodec
+from codecjar.metadata.formats import resolve_for_format_3
 from codecjar.metadata.parsing import unvalidated_codecs
-from codecjar.spec import check_lengths
+from codecjar.spec import check_axis_lengths
 
 _MODULES = (
     "codecjar.engine.from_zarr",
@@ -30,25 +30,25 @@ _MODULES = (
 _loaded: set[Any] = set()
 
 
-def prepare(metadata: Any) -> tuple[Any, ...]:
+def prepare_array(metadata: Any) -> tuple[Any, ...]:
     """Check an array's metadata, import what it needs, and return its codecs."""
-    check_lengths(metadata.shape)
+    check_axis_lengths(metadata.shape)
     codecs = compat.stored_codecs(metadata)
-    load_for(codecs)
+    preload_imports(codecs)
     shape = compat.stored_chunk_shape(metadata)
     # Opening yields zarr's classes, so ours mean a new array. Older zarr showed them too little to validate.
     if shape is not None and any(registry.is_built_in(type(codec)) for codec in unvalidated_codecs(codecs)):
         spec = compat.from_zarr_spec(compat.chunk_spec(metadata, None, shape))
-        for_format_3(codecs, spec, sets_byte_order=True)
+        resolve_for_format_3(codecs, spec, sets_byte_order=True)
     return codecs
 
 
 def is_private_memory(store: Store) -> bool:
     """Say whether a store is in this process's memory, and not in a mapping that processes share."""
-    return isinstance(store, MemoryStore) and type(compat.memory_of(store)) is dict
+    return isinstance(store, MemoryStore) and type(compat.get_store_dict(store)) is dict
 
 
-def load_for(codecs: Iterable[Any]) -> None:
+def preload_imports(codecs: Iterable[Any]) -> None:
     """Import what codecs need. A library that is missing is left for the first read or write to report."""
     if not _loaded:
         for name in _MODULES:
@@ -57,12 +57,12 @@ def load_for(codecs: Iterable[Any]) -> None:
         _loaded.add(None)
     for codec in codecs:
         if isinstance(codec, ShardingCodec):
-            load_for([*codec.codecs, *codec.index_codecs])
+            preload_imports([*codec.codecs, *codec.index_codecs])
         elif isinstance(codec, compat.V2Codec):
-            load_for([*listed(codec.filters), *listed(codec.compressor)])
+            preload_imports([*as_codec_list(codec.filters), *as_codec_list(codec.compressor)])
         elif (kind := codec.codec_id if is_numcodec(codec) else type(codec)) not in _loaded:
             with suppress(Exception):
-                ours = registry.by_name(kind if isinstance(kind, str) else codec.to_dict()["name"])
+                ours = registry.find_by_name(kind if isinstance(kind, str) else codec.to_dict()["name"])
                 if ours is not None:
                     ours.load_libraries()
             _loaded.add(kind)

@@ -1,4 +1,4 @@
-"""`Tasks`: the chunks that a selection touches, as arrays, and which of their regions it selects."""
+"""`ChunkTasks`: the chunks that a selection touches, as arrays, and which of their regions it selects."""
 
 import math
 from abc import ABC, abstractmethod
@@ -6,31 +6,31 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
-from codecjar.engine.grid import Grid, run_starts, spread
-from codecjar.engine.regions import Indexed, Region, in_slots
+from codecjar.engine.grid import ChunkGrid, enumerate_groups, run_starts
+from codecjar.engine.regions import IndexedRegion, Region, remap_slots
 from codecjar.spec import Array
 
 
-class Tasks(ABC):
+class ChunkTasks(ABC):
     """One task for each distinct chunk, those under one key together. Methods take tasks by their positions.
 
     Attributes:
-        numbers: Each chunk's number under its key.
+        chunk_numbers: Each chunk's number under its key.
         key_starts: Where each key's tasks begin, and then their count.
     """
 
-    numbers: Array
+    chunk_numbers: Array
     key_starts: Array
 
     @abstractmethod
-    def names(self, first: int, stop: int) -> list[str]:
+    def store_keys(self, first: int, stop: int) -> list[str]:
         """Return some of the keys."""
 
     @abstractmethod
     def regions(self, ids: Array) -> Iterable[Region]:
         """Say what to copy between the caller's array and a stack that holds these tasks' chunks."""
 
-    def selected(self, ids: Array) -> Array | None:
+    def selected_counts(self, ids: Array) -> Array | None:
         """Return how many cells each task selects along each axis, if its cells make a grid."""
         return None
 
@@ -38,9 +38,9 @@ class Tasks(ABC):
     def extents(self, ids: Array) -> Array | None:
         """Return the shape of the part of each chunk that lies inside the array, if that is known."""
 
-    def covers_key(self, ids: Array) -> bool:
+    def covers_shard(self, ids: Array) -> bool:
         """Say whether these, which are all of one key's tasks, select all of it that is inside the array."""
-        return bool(self.covers(ids).all())
+        return bool(self.covers_chunks(ids).all())
 
     def view(self, task: int) -> Array | None:
         """Return the part of the caller's array that is a whole chunk, if the task is just that."""
@@ -51,16 +51,16 @@ class Tasks(ABC):
         view = self.view(int(ids[0])) if len(ids) == 1 else None
         return None if view is None else view[None]
 
-    def covers(self, ids: Array) -> Array:
+    def covers_chunks(self, ids: Array) -> Array:
         """Mark the tasks that select all of their chunk that lies inside the array."""
-        selected, extents = self.selected(ids), self.extents(ids)
+        selected, extents = self.selected_counts(ids), self.extents(ids)
         if selected is None or extents is None:
             return np.zeros(len(ids), bool)
         covered: Array = (selected == extents).all(axis=1)
         return covered
 
 
-class GridTasks(Tasks):
+class GridTasks(ChunkTasks):
     """Tasks on a regular grid, made from mentions of its chunks: boxes or points, perhaps several each.
 
     Args:
@@ -77,31 +77,33 @@ class GridTasks(Tasks):
     _firsts: Array | None = None
     """Where each task's mentions begin in that order, and then their count. `None` if each has one."""
 
-    def __init__(self, grid: Grid, chunks: Array, *, distinct: bool) -> None:
+    def __init__(self, grid: ChunkGrid, chunks: Array, *, distinct: bool) -> None:
         self.grid, self.chunks = grid, chunks
-        if grid.chunks_per_key == 1 and distinct:
-            self.numbers, self.key_starts = np.zeros(len(chunks), np.intp), np.arange(len(chunks) + 1)
+        if grid.chunks_per_shard == 1 and distinct:
+            self.chunk_numbers, self.key_starts = np.zeros(len(chunks), np.intp), np.arange(len(chunks) + 1)
             return
-        ranks = grid.ranks(chunks)
+        ranks = grid.sort_ranks(chunks)
         self._order = picked = ranks.argsort(kind="stable")
         if not distinct and len(starts := run_starts(ranks[picked])) <= len(ranks):
             self._firsts, picked = starts, picked[starts[:-1]]
-        key_ranks, self.numbers = np.divmod(ranks[picked], grid.chunks_per_key)
+        key_ranks, self.chunk_numbers = np.divmod(ranks[picked], grid.chunks_per_shard)
         self.chunks, self.key_starts = chunks[picked], run_starts(key_ranks)
 
-    def names(self, first: int, stop: int) -> list[str]:
-        return self.grid.names(self.chunks[self.key_starts[first:stop]])
+    def store_keys(self, first: int, stop: int) -> list[str]:
+        return self.grid.store_keys(self.chunks[self.key_starts[first:stop]])
 
     def extents(self, ids: Array) -> Array:
         return self.grid.extents(self.chunks[ids])
 
-    def covers_key(self, ids: Array) -> bool:
+    def covers_shard(self, ids: Array) -> bool:
         grid = self.grid
-        corner = self.chunks[ids[0]] // grid.per_key * grid.per_key
-        inside = np.minimum(grid.per_key, -(-grid.shape_array // grid.edge_array) - corner)
-        return len(ids) == math.prod(inside.tolist()) and super().covers_key(ids)
+        corner = self.chunks[ids[0]] // grid.chunks_per_shard_axis * grid.chunks_per_shard_axis
+        inside = np.minimum(
+            grid.chunks_per_shard_axis, -(-grid.shape_array // grid.chunk_shape_array) - corner
+        )
+        return len(ids) == math.prod(inside.tolist()) and super().covers_shard(ids)
 
-    def mentions(self, ids: Array) -> tuple[Array | None, Array]:
+    def find_parts(self, ids: Array) -> tuple[Array | None, Array]:
         """Return the mentions of these tasks, each with its task's place among them (`None` for the same).
 
         A mention is given as its position among the chunks that these tasks were made from.
@@ -109,7 +111,7 @@ class GridTasks(Tasks):
         slots, found = None, ids
         if self._firsts is not None:
             firsts = self._firsts[ids]
-            slots, places = spread(self._firsts[ids + 1] - firsts)
+            slots, places = enumerate_groups(self._firsts[ids + 1] - firsts)
             found = firsts[slots] + places
         return slots, found if self._order is None else self._order[found]
 
@@ -117,15 +119,15 @@ class GridTasks(Tasks):
 class PointTasks(GridTasks):
     """Cells by their coordinates. Of several writes to one cell, the last wins."""
 
-    def __init__(self, grid: Grid, coordinates: Sequence[Array], array: Array) -> None:
-        chunks, inside = np.divmod(np.stack(coordinates, axis=1), grid.edge_array)
+    def __init__(self, grid: ChunkGrid, coordinates: Sequence[Array], array: Array) -> None:
+        chunks, inside = np.divmod(np.stack(coordinates, axis=1), grid.chunk_shape_array)
         super().__init__(grid, chunks, distinct=False)
         self._array, self._inside = array, inside
 
     def regions(self, ids: Array) -> list[Region]:
-        slots, outside = self.mentions(ids)
+        slots, outside = self.find_parts(ids)
         slots = np.arange(len(ids)) if slots is None else slots
-        return [Indexed(slots, self._inside[outside].T, outside, self._array)]
+        return [IndexedRegion(slots, self._inside[outside].T, outside, self._array)]
 
 
 class MergedTasks(GridTasks):
@@ -134,12 +136,12 @@ class MergedTasks(GridTasks):
     def __init__(self, parts: Sequence[GridTasks]) -> None:
         super().__init__(parts[0].grid, np.concatenate([part.chunks for part in parts]), distinct=False)
         self._parts = parts
-        self._owners, self._own_ids = spread(np.array([len(part.chunks) for part in parts]))
+        self._owners, self._own_ids = enumerate_groups(np.array([len(part.chunks) for part in parts]))
 
     def regions(self, ids: Array) -> Iterator[Region]:
-        slots, mentions = self.mentions(ids)
+        slots, mentions = self.find_parts(ids)
         slots, owners = np.arange(len(ids)) if slots is None else slots, self._owners[mentions]
         for owner in sorted(set(owners.tolist())):
             mine = owners == owner
             for region in self._parts[owner].regions(self._own_ids[mentions[mine]]):
-                yield in_slots(region, slots[mine])
+                yield remap_slots(region, slots[mine])

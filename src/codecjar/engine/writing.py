@@ -7,19 +7,19 @@ from functools import partial
 
 import numpy as np
 
-from codecjar._threads import check_running, in_parallel
+from codecjar._threads import raise_if_stopped, run_in_parallel
 from codecjar.engine import regions
 from codecjar.engine.cache import Cache
-from codecjar.engine.layout import Layout
-from codecjar.engine.planning import Batch, batches
-from codecjar.engine.tasks import Tasks
-from codecjar.errors import CorruptDataError, in_chunk
-from codecjar.pipeline.shard import Shard
+from codecjar.engine.layout import ChunkLayout
+from codecjar.engine.planning import TaskBatch, split_into_batches
+from codecjar.engine.tasks import ChunkTasks
+from codecjar.errors import CorruptDataError, add_key_to_errors
+from codecjar.pipeline.shard import ShardFormat
 from codecjar.spec import Array, BytesLike
 from codecjar.stores.store_io import DirectStoreIO, Payload, StoreIO
 
 
-class Writing:
+class ChunkWriter:
     """One call's writes.
 
     Args:
@@ -33,7 +33,7 @@ class Writing:
     def __init__(
         self,
         keys: StoreIO,
-        layout: Layout,
+        layout: ChunkLayout,
         caches: Sequence[Cache] = (),
         *,
         field: str | None = None,
@@ -42,44 +42,44 @@ class Writing:
         self._keys, self._layout, self._caches = keys, layout, caches
         self._field, self._stored_shape = field, stored_shape
 
-    async def run(self, plans: Iterable[Tasks]) -> None:
+    async def run(self, plans: Iterable[ChunkTasks]) -> None:
         """Store the tasks' values."""
-        work = batches(plans, self._layout, is_direct=self._keys.is_direct, most_shards=1)
-        await self._keys.each(self._write_batch, work)
+        work = split_into_batches(plans, self._layout, is_direct=self._keys.is_direct, max_shards=1)
+        await self._keys.for_each(self._write_batch, work)
 
-    async def _write_batch(self, batch: Batch) -> None:
+    async def _write_batch(self, batch: TaskBatch) -> None:
         try:
-            async with self._keys.holding(len(batch.names) * self._layout.key_bytes):
+            async with self._keys.reserve_bytes(len(batch.store_keys) * self._layout.object_bytes):
                 if self._layout.shard is None:
                     await self._write_chunks(batch)
                 else:
                     await self._write_shard(self._layout.shard, batch)
         finally:
             for cache in self._caches:
-                cache.forget(batch.names)
+                cache.invalidate(batch.store_keys)
 
-    def _covers(self, batch: Batch, ids: Array) -> Array:
-        return batch.tasks.covers(ids) if self._field is None else np.zeros(len(ids), bool)
+    def _covers(self, batch: TaskBatch, ids: Array) -> Array:
+        return batch.tasks.covers_chunks(ids) if self._field is None else np.zeros(len(ids), bool)
 
-    def _is_whole(self, batch: Batch, ids: Array) -> Array:
+    def _is_whole(self, batch: TaskBatch, ids: Array) -> Array:
         """Mark the tasks that select every cell of their chunk, even those beyond the array."""
         whole = self._covers(batch, ids)
         if whole.any() and (extents := batch.tasks.extents(ids[whole])) is not None:
             whole[whole] = (extents == self._layout.chunk_shape).all(axis=1)
         return whole
 
-    def _stored_extents(self, batch: Batch, ids: Array) -> Array | None:
+    def _stored_extents(self, batch: TaskBatch, ids: Array) -> Array | None:
         """Return the part of some chunks of one key that lies inside the array as it is now."""
         layout, shape = self._layout, self._stored_shape and self._stored_shape()
         if not shape:
             return None
-        coordinates = list(map(int, re.findall("[0-9]+", batch.name_of(int(ids[0])))))[-len(shape) :]
+        coordinates = list(map(int, re.findall("[0-9]+", batch.key_of(int(ids[0])))))[-len(shape) :]
         if not len(coordinates) == len(shape) == len(layout.chunk_shape):
             return None
-        axes = zip(shape, coordinates, layout.key_shape, strict=True)
-        return layout.chunk_extents([n - at * edge for n, at, edge in axes], batch.tasks.numbers[ids])
+        axes = zip(shape, coordinates, layout.object_shape, strict=True)
+        return layout.chunk_extents([n - at * edge for n, at, edge in axes], batch.tasks.chunk_numbers[ids])
 
-    def _outgrown(self, batch: Batch, ids: Array) -> Array:
+    def _outgrown(self, batch: TaskBatch, ids: Array) -> Array:
         """Of tasks that cover chunks of one key, mark those whose chunk has gained cells since."""
         own = batch.tasks.extents(ids)
         is_edge = own is not None and (own < self._layout.chunk_shape).any()
@@ -87,76 +87,78 @@ class Writing:
         return np.zeros(len(ids), bool) if stored is None else (stored > own).any(axis=1)
 
     async def _replace(
-        self, batch: Batch, items: Sequence[tuple[str, Payload | None]], at_edge: dict[str, Array]
+        self, batch: TaskBatch, items: Sequence[tuple[str, Payload | None]], at_edge: dict[str, Array]
     ) -> list[str]:
         """Replace keys, but return instead those at the edge, given with their tasks, that have grown."""
-        check_running()
+        raise_if_stopped()
         if at_edge and self._stored_shape is not None and isinstance(self._keys, DirectStoreIO):
-            return self._keys.replace_unless(
+            return self._keys.put_unless_kept(
                 items, lambda name: name in at_edge and bool(self._outgrown(batch, at_edge[name]).any())
             )
         await self._keys.put(items)
         return []
 
-    async def _write_chunks(self, batch: Batch) -> None:
+    async def _write_chunks(self, batch: TaskBatch) -> None:
         keys, layout, ids = self._keys, self._layout, batch.ids
         replaced = self._covers(batch, ids)
         if replaced.any():
             chosen = ids[replaced]
             work = partial(self._encode, batch, chosen, [None] * len(chosen))
-            pieces = await keys.compute(work, layout.work(len(chosen)))
+            pieces = await keys.compute(work, layout.codec_cost(len(chosen)))
             slots = np.flatnonzero(replaced).tolist()
             edges = np.flatnonzero(replaced & ~self._is_whole(batch, ids)).tolist()
-            items = [(batch.names[slot], piece) for slot, piece in zip(slots, pieces, strict=True)]
-            at_edge = {batch.names[slot]: ids[slot : slot + 1] for slot in edges}
+            items = [(batch.store_keys[slot], piece) for slot, piece in zip(slots, pieces, strict=True)]
+            at_edge = {batch.store_keys[slot]: ids[slot : slot + 1] for slot in edges}
             for name in await self._replace(batch, items, at_edge):
                 replaced[at_edge[name] - ids[0]] = False
 
         async def update(slot: int) -> None:
-            check_running()
+            raise_if_stopped()
 
             def change(old: BytesLike | None) -> BytesLike | None:
                 return self._encode(batch, ids[slot : slot + 1], [old])[0]
 
-            await keys.update(batch.names[slot], change, layout.work(1))
+            await keys.update(batch.store_keys[slot], change, layout.codec_cost(1))
 
         if keys.is_direct:  # this batch is one thread's share already
             for slot in np.flatnonzero(~replaced).tolist():
                 await update(slot)
         else:
-            await keys.each(update, np.flatnonzero(~replaced).tolist())
+            await keys.for_each(update, np.flatnonzero(~replaced).tolist())
 
-    async def _write_shard(self, shard: Shard, batch: Batch) -> None:
-        (name,), ids = batch.names, batch.ids
-        numbers, covered = batch.tasks.numbers[ids], self._covers(batch, ids)
+    async def _write_shard(self, shard: ShardFormat, batch: TaskBatch) -> None:
+        (name,), ids = batch.store_keys, batch.ids
+        numbers, covered = batch.tasks.chunk_numbers[ids], self._covers(batch, ids)
 
         def rewritten(old: BytesLike | None) -> Payload | None:
             olds: list[BytesLike | None] = [None] * len(ids)
-            with in_chunk(name):
-                stored = shard.stored(old)
+            with add_key_to_errors(name):
+                stored = shard.parse(old)
             if old is not None:
                 merged = ~covered
                 if covered.any():
                     merged[covered] = self._outgrown(batch, ids[covered])
                 for slot in np.flatnonzero(merged).tolist():
-                    olds[slot] = stored.piece(numbers[slot])
+                    olds[slot] = stored.get_chunk(numbers[slot])
             return shard.rewrite(stored, numbers, self._encode(batch, ids, olds)) or None
 
         def change(old: BytesLike | None) -> Payload | None:
-            if old is not None and self._field is None and batch.tasks.covers_key(ids):
+            if old is not None and self._field is None and batch.tasks.covers_shard(ids):
                 with suppress(CorruptDataError):  # writing all of its values must still repair a shard
                     return rewritten(old)
                 old = None
             return rewritten(old)
 
-        work = self._layout.work(shard.count)
+        work = self._layout.codec_cost(shard.count)
         if len(ids) == shard.count and covered.all():
             data = await self._keys.compute(partial(rewritten, None), work)
             if not await self._replace(batch, [(name, data)], {name: ids}):
                 return
         await self._keys.update(name, change, work)  # like zarr, this keeps the chunks beyond the array's end
 
-    def _encode(self, batch: Batch, ids: Array, olds: Sequence[BytesLike | None]) -> list[BytesLike | None]:
+    def _encode(
+        self, batch: TaskBatch, ids: Array, olds: Sequence[BytesLike | None]
+    ) -> list[BytesLike | None]:
         """Return the new bytes of chunks that now have these, or `None` for one that need not be stored."""
         results: list[BytesLike | None] = [None] * len(ids)
         length = batch.stack_length(len(ids), self._layout)
@@ -166,14 +168,14 @@ class Writing:
                 batch, ids[at : at + length], olds[at : at + length]
             )
 
-        in_parallel(encode_some, range(0, len(ids), length))
+        run_in_parallel(encode_some, range(0, len(ids), length))
         return results
 
     def _encode_stack(
-        self, batch: Batch, ids: Array, olds: Sequence[BytesLike | None]
+        self, batch: TaskBatch, ids: Array, olds: Sequence[BytesLike | None]
     ) -> list[BytesLike | None]:
         def name_of(slot: int) -> str:
-            return batch.name_of(int(ids[slot]))
+            return batch.key_of(int(ids[slot]))
 
         def extent(slot: int) -> tuple[int, ...] | None:
             one = ids[slot : slot + 1]
@@ -186,7 +188,7 @@ class Writing:
         return self._layout.encode(self._gather(batch, ids, olds, name_of), olds, extent, name_of)
 
     def _gather(
-        self, batch: Batch, ids: Array, olds: Sequence[BytesLike | None], name_of: Callable[[int], str]
+        self, batch: TaskBatch, ids: Array, olds: Sequence[BytesLike | None], name_of: Callable[[int], str]
     ) -> Array:
         """Return the chunks as they are to be: their old values or the fill value, under the new ones."""
         layout, tasks = self._layout, batch.tasks
@@ -198,6 +200,6 @@ class Writing:
             stored = [old for old in olds if old is not None]
             stack[slots], unset[slots] = layout.decode(stored, lambda at: name_of(slots[at])), False
         if unset.any():
-            stack[unset] = layout.absent(1)
+            stack[unset] = layout.fill_value_chunks(1)
         regions.copy(tasks.regions(ids), stack if self._field is None else stack[self._field], to_stack=True)
         return stack

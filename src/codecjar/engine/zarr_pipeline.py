@@ -20,9 +20,9 @@ if TYPE_CHECKING:
     from zarr.abc.store import Store
 
     from codecjar._zarr_compat import BatchedCodecPipeline, ZarrSpec
-    from codecjar.engine.array_state import ArrayFacts
+    from codecjar.engine.array_state import ArrayState
 
-COPY_WARNING = (
+MEMORY_COPY_WARNING = (
     "writing to this process's copy of a MemoryStore: the process that made the array will not see it. "
     "Use a store on disk"
 )
@@ -40,7 +40,7 @@ class _OpenArray:
         memory_owner: The process that owns the array's `MemoryStore`, if it is in one.
     """
 
-    facts: ArrayFacts | None = None
+    facts: ArrayState | None = None
     pickled_facts: dict[str, Any] = field(default_factory=dict)
     memory_owner: int | None = None
 
@@ -69,28 +69,28 @@ class ZarrPipeline(CodecPipeline):
     @classmethod
     def from_array_metadata_and_store(cls, array_metadata: Any, store: Store) -> Self:
         from codecjar.engine import startup
-        from codecjar.engine.array_state import ArrayFacts
+        from codecjar.engine.array_state import ArrayState
 
-        pipeline = cls.from_codecs(startup.prepare(array_metadata))
-        pipeline._array.facts = ArrayFacts.of(array_metadata)
+        pipeline = cls.from_codecs(startup.prepare_array(array_metadata))
+        pipeline._array.facts = ArrayState.of(array_metadata)
         if startup.is_private_memory(store):
             pipeline._array.memory_owner = os.getpid()
         return pipeline
 
     @property
-    def facts(self) -> ArrayFacts:
+    def facts(self) -> ArrayState:
         """What is known of the array, with its layouts and caches."""
         if self._array.facts is None:
-            from codecjar.engine.array_state import ArrayFacts
+            from codecjar.engine.array_state import ArrayState
 
-            self._array.facts = ArrayFacts.unpickled(self, self._array.pickled_facts)
+            self._array.facts = ArrayState.from_pickle_state(self, self._array.pickled_facts)
         return self._array.facts
 
     async def read(self, batch_info: Iterable[Any], out: Any, drop_axes: tuple[int, ...] = ()) -> Any:
         from codecjar.engine import from_zarr
 
         batch = list(batch_info)
-        if not from_zarr.suits(batch, out):
+        if not from_zarr.is_numpy_batch(batch, out):
             return await self._zarrs_own().read(batch, out, drop_axes)
         return await from_zarr.read(self.facts, batch, out.as_ndarray_like(), drop_axes)
 
@@ -99,8 +99,8 @@ class ZarrPipeline(CodecPipeline):
 
         batch = list(batch_info)
         if self._array.memory_owner not in (None, os.getpid()):
-            warnings.warn(COPY_WARNING, RuntimeWarning, stacklevel=1)
-        if not from_zarr.suits(batch, value):
+            warnings.warn(MEMORY_COPY_WARNING, RuntimeWarning, stacklevel=1)
+        if not from_zarr.is_numpy_batch(batch, value):
             return await self._zarrs_own().write(batch, value, drop_axes)
         return await from_zarr.write(self.facts, batch, value.as_ndarray_like(), drop_axes)
 
@@ -109,17 +109,17 @@ class ZarrPipeline(CodecPipeline):
 
     def __getstate__(self) -> dict[str, Any]:
         return _fields_of(self) | {
-            "_travelling_facts": self.facts.travelling(),
+            "_travelling_facts": self.facts.to_pickle_state(),
             "_memory_owner": self._array.memory_owner,
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        from codecjar.engine.startup import load_for
+        from codecjar.engine.startup import preload_imports
 
         ZarrPipeline.__init__(self, **{name: state[name] for name in _ZARRS_FIELDS})
         self._array.pickled_facts = state.get("_travelling_facts", {})
         self._array.memory_owner = state.get("_memory_owner")
-        load_for(self)
+        preload_imports(self)
 
     # The rest of the interface touches no store, and is left to zarr's own pipeline.
 

@@ -1,4 +1,4 @@
-"""`AsyncHandle`: zarr's async array on our engine. It is also what a blocking handle holds."""
+"""`AsyncArrayHandle`: zarr's async array on our engine. It is also what a blocking handle holds."""
 
 import copy
 import dataclasses
@@ -11,26 +11,26 @@ import numpy as np
 from zarr.storage import StorePath
 
 from codecjar import _zarr_compat as compat
-from codecjar.engine.access import Access
-from codecjar.engine.array_state import ArrayFacts
-from codecjar.engine.assigned_values import as_values, storable
+from codecjar.engine.access import ArrayIO
+from codecjar.engine.array_state import ArrayState
+from codecjar.engine.assigned_values import broadcast_values, make_storable
 from codecjar.engine.cache import Cache
-from codecjar.engine.resizing import Resizing
+from codecjar.engine.resizing import Resizer
 from codecjar.engine.zarr_pipeline import ZarrPipeline
 from codecjar.handles import pickling
-from codecjar.handles.indexing import finished, parse
-from codecjar.handles.reopening import anchored, reopen_in_this_process
+from codecjar.handles.indexing import as_zarr_result, parse_selection
+from codecjar.handles.reopening import pin_store_path, reopen_in_this_process
 from codecjar.metadata.array_metadata import ArrayMetadata
-from codecjar.metadata.parsing import of_existing_array
-from codecjar.spec import check_lengths
-from codecjar.stores.interrupts import stoppable
-from codecjar.stores.io_for_store import io_for
-from codecjar.stores.store_io import StoreIO, Work
+from codecjar.metadata.parsing import prepare_existing_metadata
+from codecjar.spec import check_axis_lengths
+from codecjar.stores.interrupts import cancel_on_interrupt
+from codecjar.stores.io_for_store import make_store_io
+from codecjar.stores.store_io import StoreCoroutine, StoreIO
 
 T = TypeVar("T")
 
 
-class AsyncHandle(compat.AsyncArrayBase):
+class AsyncArrayHandle(compat.AsyncArrayBase):
     """`like` is the array that this one is made from, whose settings it keeps."""
 
     def __init__(
@@ -41,8 +41,8 @@ class AsyncHandle(compat.AsyncArrayBase):
         cache: Cache | None = None,
         like: Any = None,
     ) -> None:
-        with compat.quiet_wrappers():
-            super().__init__(of_existing_array(metadata), anchored(store_path), config)
+        with compat.ignore_numcodecs_warning():
+            super().__init__(prepare_existing_metadata(metadata), pin_store_path(store_path), config)
         if not isinstance(self.codec_pipeline, ZarrPipeline):
             pipeline = ZarrPipeline.from_array_metadata_and_store(self.metadata, store_path.store)
             vars(self)["codec_pipeline"] = pipeline
@@ -52,7 +52,7 @@ class AsyncHandle(compat.AsyncArrayBase):
             self.facts.settings |= like.codec_pipeline.facts.settings
 
     @property
-    def facts(self) -> ArrayFacts:
+    def facts(self) -> ArrayState:
         assert isinstance(self.codec_pipeline, ZarrPipeline)
         return self.codec_pipeline.facts
 
@@ -63,18 +63,20 @@ class AsyncHandle(compat.AsyncArrayBase):
 
     async def _before_saving_metadata(self) -> None:
         """zarr will drop netCDF's mark from `.zarray`, so the codecs must say what they mean without it."""
-        metadata = await self.facts.as_meant(self.metadata, io_for(self.store_path.store), self.prefix)
+        metadata = await self.facts.as_meant(self.metadata, make_store_io(self.store_path.store), self.prefix)
         vars(self)["metadata"] = metadata
         self.facts.metadata = dataclasses.replace(self.facts.metadata, attributes=metadata.attributes)
 
-    def state(self, *, own_copy: bool) -> dict[str, Any]:
+    def pickle_state(self, *, copy_memory_store: bool) -> dict[str, Any]:
         """Describe this array in plain values."""
-        state = pickling.place_state(self.store_path, self.facts.cache, own_copy=own_copy)
-        state |= pickling.metadata_state(self.metadata) | {"config": dataclasses.asdict(self.config)}
+        state = pickling.store_path_to_state(
+            self.store_path, self.facts.cache, copy_memory_store=copy_memory_store
+        )
+        state |= pickling.metadata_to_state(self.metadata) | {"config": dataclasses.asdict(self.config)}
         return state | {"settings": self.facts.settings} if self.facts.settings else state
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _restore_async_array, (self.state(own_copy=False),)
+        return _restore_async_array, (self.pickle_state(copy_memory_store=False),)
 
     def _settle(self) -> None:
         """Make the store safe to use in this process, which the handle may have reached by pickle or fork."""
@@ -85,30 +87,30 @@ class AsyncHandle(compat.AsyncArrayBase):
     @contextmanager
     def _operation(self) -> Iterator[None]:
         self._settle()
-        with stoppable():
+        with cancel_on_interrupt():
             yield
 
-    def access(self, *, writing: bool = False) -> Access | None:
+    def get_access(self, *, writing: bool = False) -> ArrayIO | None:
         """Return the way past zarr's indexers, if this array has one."""
         self._settle()
         if not writing and not compat.fills_missing_chunks(self.config):
             return None
-        access: Access | None = vars(self)["_access"]
+        access: ArrayIO | None = vars(self)["_access"]
         if access is None or access.metadata is not self.metadata:
             edges = compat.stored_chunk_shape(self.metadata)
-            if edges is None or compat.needs_repair(self.metadata) or not compat.in_main_memory():
+            if edges is None or compat.needs_metadata_repair(self.metadata) or not compat.is_cpu_prototype():
                 return None
-            access = vars(self)["_access"] = Access(
+            access = vars(self)["_access"] = ArrayIO(
                 self.metadata, self.config, self.store_path, self.facts, edges
             )
         return access
 
-    def storable(self, value: Any, field: Any = None) -> Any:
+    def make_storable(self, value: Any, field: Any = None) -> Any:
         """Check what is assigned, and put the array's missing value in place of masked elements."""
         if type(value) is np.ndarray and not value.dtype.hasobject:  # the usual case, and it must be quick
             return value
         dtype = compat.check_fields(field, self.dtype).base if field else self.dtype
-        return storable(value, dtype, lambda: ArrayMetadata.of(self.metadata).value_for_masked(dtype))
+        return make_storable(value, dtype, lambda: ArrayMetadata.of(self.metadata).value_for_masked(dtype))
 
     def with_config(self, config: Any) -> Self:
         twin: Any = super().with_config(config)
@@ -118,10 +120,13 @@ class AsyncHandle(compat.AsyncArrayBase):
     async def _read(self, kind: str, selection: Any, options: dict[str, Any]) -> Any:
         with self._operation():
             fields = options.pop("fields", None)
-            access = self.access() if all(value is None for value in options.values()) else None
-            if access is not None and (parsed := parse(kind, selection, access, fields)) is not None:
-                keys = access.keys()
-                return finished(kind, await keys.run_async(access.read(keys, parsed)), fields)
+            access = self.get_access() if all(value is None for value in options.values()) else None
+            if (
+                access is not None
+                and (parsed := parse_selection(kind, selection, access, fields)) is not None
+            ):
+                keys = access.get_store_io()
+                return as_zarr_result(kind, await keys.run_async(access.read(keys, parsed)), fields)
             if kind == "basic":
                 return await super().getitem(selection, **options)
             method = getattr(super(), f"get_{kind}_selection")
@@ -140,13 +145,13 @@ class AsyncHandle(compat.AsyncArrayBase):
         return await self._read("mask", mask, options)
 
     async def setitem(self, selection: Any, value: Any, prototype: Any = None) -> None:
-        value = self.storable(value)
+        value = self.make_storable(value)
         with self._operation():
-            access = self.access(writing=True) if prototype is None else None
-            if access is None or (parsed := parse("basic", selection, access)) is None:
+            access = self.get_access(writing=True) if prototype is None else None
+            if access is None or (parsed := parse_selection("basic", selection, access)) is None:
                 return await super().setitem(selection, value, prototype)
-            keys = access.keys(writing=True)
-            return await keys.run_async(access.write(keys, parsed, access.values_for(parsed, value)))
+            keys = access.get_store_io(writing=True)
+            return await keys.run_async(access.write(keys, parsed, access.prepare_values(parsed, value)))
 
     async def read_indexed(self, indexer: Any, prototype: Any, out: Any = None, fields: Any = None) -> Any:
         with self._operation():
@@ -155,7 +160,7 @@ class AsyncHandle(compat.AsyncArrayBase):
             # zarr casts whole records to the fields' dtype, which works only if there is one field.
             records = await super().read_indexed(indexer, prototype)
             kind = "orthogonal" if isinstance(records, np.ndarray) else "basic"
-            return finished(kind, np.asarray(records), fields)
+            return as_zarr_result(kind, np.asarray(records), fields)
 
     async def write_indexed(self, indexer: Any, value: Any, prototype: Any, fields: Any = None) -> None:
         if fields:  # zarr would copy the value into all the other fields
@@ -165,73 +170,81 @@ class AsyncHandle(compat.AsyncArrayBase):
 
     # Changing the metadata. Each `…_work` returns `None` for an array that only zarr can index.
 
-    def _alone(self, access: Access, routine: Callable[[Resizing], Work[T]]) -> tuple[StoreIO, Work[T]]:
-        def adopt(shape: tuple[int, ...]) -> Access:
-            compat.take_shape(self, shape)
+    def _alone(
+        self, access: ArrayIO, routine: Callable[[Resizer], StoreCoroutine[T]]
+    ) -> tuple[StoreIO, StoreCoroutine[T]]:
+        def adopt(shape: tuple[int, ...]) -> ArrayIO:
+            compat.set_shape_in_memory(self, shape)
             for cache in self.facts.caches:
-                cache.forget()
-            return self.access(writing=True) or access
+                cache.invalidate()
+            return self.get_access(writing=True) or access
 
         compat.check_writable(access.store)
-        keys = access.keys(writing=True)
+        keys = access.get_store_io(writing=True)
         # The handle's shape is looked at under the lock, as other threads may be changing it.
-        return keys, keys.exclusively(
-            access.prefix, lambda: routine(Resizing(self.access(writing=True) or access, keys, adopt))
+        return keys, keys.with_metadata_lock(
+            access.prefix, lambda: routine(Resizer(self.get_access(writing=True) or access, keys, adopt))
         )
 
-    def resize_work(self, new_shape: Any, delete_outside_chunks: bool) -> tuple[StoreIO, Work[None]] | None:
-        if (access := self.access(writing=True)) is None:
+    def prepare_resize(
+        self, new_shape: Any, delete_outside_chunks: bool
+    ) -> tuple[StoreIO, StoreCoroutine[None]] | None:
+        if (access := self.get_access(writing=True)) is None:
             return None
-        shape = check_lengths(compat.as_shape(new_shape))
+        shape = check_axis_lengths(compat.as_shape(new_shape))
         if len(shape) != self.ndim:
             raise ValueError(f"the new shape {shape} must have the same number of dimensions as {self.shape}")
         return self._alone(access, lambda resizing: resizing.resize(shape, clear=delete_outside_chunks))
 
-    def append_work(self, data: Any, axis: int) -> tuple[StoreIO, Work[tuple[int, ...]]] | None:
-        if (access := self.access(writing=True)) is None:
+    def prepare_append(self, data: Any, axis: int) -> tuple[StoreIO, StoreCoroutine[tuple[int, ...]]] | None:
+        if (access := self.get_access(writing=True)) is None:
             return None
         if not -self.ndim <= axis < self.ndim:
             raise ValueError(f"an array of shape {self.shape} has no axis {axis} to append along")
         data = data if hasattr(data, "shape") else np.asarray(data, access.dtype)
-        values = as_values(data, access.dtype, tuple(data.shape))
+        values = broadcast_values(data, access.dtype, tuple(data.shape))
         return self._alone(access, lambda resizing: resizing.append(values, axis % self.ndim))
 
-    def attributes_work(self, new_attributes: dict[str, Any]) -> tuple[StoreIO, Work[None]] | None:
-        if (access := self.access(writing=True)) is None:
+    def prepare_attributes_update(
+        self, new_attributes: dict[str, Any]
+    ) -> tuple[StoreIO, StoreCoroutine[None]] | None:
+        if (access := self.get_access(writing=True)) is None:
             return None
         return self._alone(access, lambda resizing: resizing.update_attributes(dict(new_attributes)))
 
     async def update_attributes(self, new_attributes: dict[str, Any]) -> Self:
         with self._operation():
-            if (work := self.attributes_work(new_attributes)) is not None:
+            if (work := self.prepare_attributes_update(new_attributes)) is not None:
                 await work[0].run_async(work[1])
                 return self
             await self._before_saving_metadata()
             return await super().update_attributes(new_attributes)
 
     async def append(self, data: Any, axis: int = 0) -> tuple[int, ...]:
-        data = self.storable(data)
+        data = self.make_storable(data)
         with self._operation():
-            if (work := self.append_work(data, axis)) is not None:
+            if (work := self.prepare_append(data, axis)) is not None:
                 return await work[0].run_async(work[1])
             await self._before_saving_metadata()
             return await super().append(data, axis)
 
     async def resize(self, new_shape: Any, delete_outside_chunks: bool = True) -> None:
         with self._operation():
-            if (work := self.resize_work(new_shape, delete_outside_chunks)) is not None:
+            if (work := self.prepare_resize(new_shape, delete_outside_chunks)) is not None:
                 return await work[0].run_async(work[1])
             await self._before_saving_metadata()
             try:
                 await super().resize(new_shape, delete_outside_chunks)
             finally:
                 for cache in self.facts.caches:
-                    cache.forget()
+                    cache.invalidate()
 
 
-def _restore_async_array(state: dict[str, Any]) -> AsyncHandle:
-    place, cache = pickling.place_from(state)
-    array = AsyncHandle(pickling.metadata_from(state), place, compat.known_config(state["config"]), cache)
+def _restore_async_array(state: dict[str, Any]) -> AsyncArrayHandle:
+    place, cache = pickling.store_path_from_state(state)
+    array = AsyncArrayHandle(
+        pickling.metadata_from_state(state), place, compat.drop_unknown_config(state["config"]), cache
+    )
     array.facts.settings |= state.get("settings", {})
     vars(array)["_process"] = None  # so that its first use checks the store
     return array

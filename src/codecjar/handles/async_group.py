@@ -19,7 +19,7 @@ class AsyncGroup(zarr.AsyncGroup):
 
     @classmethod
     def from_dict(cls, store_path: StorePath, data: dict[str, Any]) -> zarr.AsyncGroup:
-        with compat.quiet_wrappers():
+        with compat.ignore_numcodecs_warning():
             return super().from_dict(store_path, with_codec_objects(data))
 
     async def getitem(self, key: str) -> Any:
@@ -33,7 +33,7 @@ class AsyncGroup(zarr.AsyncGroup):
             return self.from_dict(path, document)
         if document.get("node_type") != "array":
             return await super().getitem(key)  # zarr says what is wrong with it
-        with compat.quiet_wrappers():
+        with compat.ignore_numcodecs_warning():
             return zarr.AsyncArray(with_codec_objects(document), path)  # type: ignore[call-overload]
 
     async def create_hierarchy(self, nodes: Any, *, overwrite: bool = False) -> AsyncIterator[Any]:
@@ -83,17 +83,17 @@ async def _read_document(path: StorePath, zarr_format: int) -> dict[str, Any] | 
 _NODE_TYPES = {".zarray": "array", ".zgroup": "group"}
 
 
-async def consolidate(store: Any) -> None:
+async def consolidate_metadata(store: Any) -> None:
     """Like `zarr.consolidate_metadata`, which would look every codec up in zarr's registry."""
 
     async def with_members(group: zarr.AsyncGroup) -> Any:
-        plain = compat.group_metadata(group.metadata.zarr_format, group.metadata.attributes, None)
+        plain = compat.make_group_metadata(group.metadata.zarr_format, group.metadata.attributes, None)
         members = {
             name: await with_members(node) if isinstance(node, zarr.AsyncGroup) else node.metadata
             async for name, node in AsyncGroup(plain, group.store_path).members()
         }
-        return compat.group_metadata(plain.zarr_format, plain.attributes, dict(sorted(members.items())))
+        return compat.make_group_metadata(plain.zarr_format, plain.attributes, dict(sorted(members.items())))
 
     root = await AsyncGroup.open(store, zarr_format=None, use_consolidated=False)
-    for name, data in (await with_members(root)).to_buffer_dict(compat.PROTOTYPE).items():
+    for name, data in (await with_members(root)).to_buffer_dict(compat.CPU_BUFFER_PROTOTYPE).items():
         await (root.store_path / name).set(data)

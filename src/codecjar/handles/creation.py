@@ -8,17 +8,22 @@ import numpy as np
 import zarr
 
 from codecjar import _zarr_compat as compat
-from codecjar._array_likes import has_masked_elements, with_mask
-from codecjar.core.missing_values import FILL_VALUE, fill_value_attribute, unused_value, value_for_masked
-from codecjar.engine.assigned_values import storable
+from codecjar._array_likes import as_masked_or_none, has_masked_elements
+from codecjar.core.missing_values import (
+    FILL_VALUE,
+    choose_unused_value,
+    encode_fill_value_attribute,
+    value_for_masked,
+)
+from codecjar.engine.assigned_values import make_storable
 from codecjar.engine.cache import Cache
-from codecjar.engine.grid import grown, tiles
+from codecjar.engine.grid import grow_block_shape, iter_tiles
 from codecjar.errors import ConfigError
-from codecjar.handles.array import adopt
+from codecjar.handles.array import as_handle
 from codecjar.metadata import codec_arguments
-from codecjar.spec import check_lengths, parse_shape
+from codecjar.spec import check_axis_lengths, parse_shape
 from codecjar.stores import durability
-from codecjar.stores.io_for_store import io_for
+from codecjar.stores.io_for_store import make_store_io
 from codecjar.stores.location import StoreLocation
 
 _SLAB, _LARGEST_SLAB = 16 << 20, 64 << 20
@@ -26,7 +31,7 @@ _DECIDES_THE_CHUNKS = ("shape", "dtype", "data", "chunks", "shards", "fill_value
 _CODEC_ARGUMENTS = ("filters", "serializer", "compressors")
 
 
-def create(
+def create_validated_array(
     make: Callable[..., Any], options: dict[str, Any], place: Callable[[], Any], cache: Cache | None
 ) -> zarr.Array[Any]:
     """Create an array with `make`, which takes the keywords of `zarr.create_array`, and store its data.
@@ -35,8 +40,8 @@ def create(
     """
     data, write_data = options.get("data"), options.pop("write_data", True)
     if options.get("shape") is not None:
-        check_lengths(parse_shape(options["shape"]))
-    if (masked := with_mask(data)) is not None:
+        check_axis_lengths(parse_shape(options["shape"]))
+    if (masked := as_masked_or_none(data)) is not None:
         data = options["data"] = _without_mask(masked, options)
     is_stored = isinstance(data, zarr.Array)
     may_erase = is_stored and write_data and options.get("overwrite")
@@ -49,17 +54,17 @@ def create(
     if (codecs := options.pop("codecs", None)) is not None:
         if given:
             raise ConfigError(f"codecs= takes the place of {' and '.join(given)}: give one or the other")
-        given = codec_arguments.in_parts(codecs)
+        given = codec_arguments.split_codecs(codecs)
     if given:
-        options.update(codec_arguments.for_new_array(_rehearsal(options), given))
-    with compat.quiet_wrappers():
-        array = adopt(make(**options, write_data=False), cache=cache)
+        options.update(codec_arguments.resolve_for_new_array(_rehearsal(options), given))
+    with compat.ignore_numcodecs_warning():
+        array = as_handle(make(**options, write_data=False), cache=cache)
     if cache is not None:  # another array may have stood here
-        cache.forget()
-    if durability.is_wanted():
-        io_for(array.store, sync=True).make_durable(f"{array.path}/".lstrip("/"))
+        cache.invalidate()
+    if durability.is_sync_enabled():
+        make_store_io(array.store, sync=True).make_durable(f"{array.path}/".lstrip("/"))
     if data is not None and write_data:
-        _copy(adopt(data), array) if is_stored else array.set_basic_selection(..., data)
+        _copy(as_handle(data), array) if is_stored else array.set_basic_selection(..., data)
     return array
 
 
@@ -71,12 +76,14 @@ def _without_mask(masked: np.ma.MaskedArray[Any, Any], options: dict[str, Any]) 
     is_format_2 = model.metadata.zarr_format == 2
     missing = value_for_masked(attributes, model.dtype, options.get("fill_value") if is_format_2 else None)
     if missing is None:
-        missing = unused_value(masked.compressed(), [options.get("fill_value"), masked.fill_value])
+        missing = choose_unused_value(masked.compressed(), [options.get("fill_value"), masked.fill_value])
         if missing is not None:
-            options["attributes"] = attributes | {FILL_VALUE: fill_value_attribute(missing, model.dtype)}
+            options["attributes"] = attributes | {
+                FILL_VALUE: encode_fill_value_attribute(missing, model.dtype)
+            }
     if is_format_2 and missing is not None:  # there xarray masks by the fill value
         options.setdefault("fill_value", missing)
-    return storable(masked, model.dtype, lambda: missing)
+    return make_storable(masked, model.dtype, lambda: missing)
 
 
 def _copy(source: zarr.Array[Any], target: zarr.Array[Any]) -> None:
@@ -92,12 +99,15 @@ def _copy(source: zarr.Array[Any], target: zarr.Array[Any]) -> None:
     while math.prod(edges) * itemsize > _LARGEST_SLAB and edges != list(ours):
         axis = max(range(len(edges)), key=lambda axis: edges[axis] // ours[axis])
         edges[axis] = ours[axis] * (edges[axis] // ours[axis] // 2)
-    for region in tiles(target.shape, grown(edges, target.shape, itemsize, _SLAB)):
+    for region in iter_tiles(target.shape, grow_block_shape(edges, target.shape, itemsize, _SLAB)):
         target.set_basic_selection(region, source.get_basic_selection(region))
 
 
 def _rehearsal(options: dict[str, Any]) -> Any:
     """Let zarr settle the dtype, the fill value and the chunks, on an array that is thrown away."""
-    with compat.ignoring(zarr.errors.ZarrUserWarning), compat.quiet_data_types():  # the real one warns again
+    with (
+        compat.ignore_warnings(zarr.errors.ZarrUserWarning),
+        compat.ignore_unstable_dtype_warning(),
+    ):  # the real one warns again
         settled = {name: options[name] for name in _DECIDES_THE_CHUNKS if name in options}
         return zarr.create_array({}, write_data=False, **settled)

@@ -10,16 +10,16 @@ from typing import Any
 import zarr
 
 from codecjar import _zarr_compat as compat
-from codecjar._array_likes import has_masked_elements, with_mask
+from codecjar._array_likes import as_masked_or_none, has_masked_elements
 from codecjar.engine.cache import Cache
 from codecjar.errors import DataLossError
 from codecjar.handles import pickling
-from codecjar.handles.array import adopt
+from codecjar.handles.array import as_handle
 from codecjar.handles.async_group import AsyncGroup
-from codecjar.handles.creation import create
-from codecjar.handles.reopening import anchored, reopen_in_this_process
+from codecjar.handles.creation import create_validated_array
+from codecjar.handles.reopening import pin_store_path, reopen_in_this_process
 from codecjar.stores import durability
-from codecjar.stores.io_for_store import io_for
+from codecjar.stores.io_for_store import make_store_io
 from codecjar.stores.listing_cache import without_cached_listings
 
 _OPEN_NODES = (
@@ -47,7 +47,7 @@ class GroupHandle(compat.GroupBase, metaclass=_SameAsGroup):
     def __init__(
         self, group: zarr.AsyncGroup, cache: Cache | None = None, *, unpickled: bool = False
     ) -> None:
-        group = AsyncGroup(group.metadata, anchored(group.store_path))
+        group = AsyncGroup(group.metadata, pin_store_path(group.store_path))
         vars(self).update(_group=group, _cache=cache, _process=None if unpickled else os.getpid())
 
     def current_async_group(self) -> zarr.AsyncGroup:
@@ -61,20 +61,22 @@ class GroupHandle(compat.GroupBase, metaclass=_SameAsGroup):
 
     def require_array(self, name: str, **options: Any) -> zarr.Array[Any]:
         if name in self:
-            return adopt(super().require_array(name, **options), cache=cache_of(self))
+            return as_handle(super().require_array(name, **options), cache=cache_of(self))
         options.pop("exact", None)
         return self.create_array(name, **options)
 
-    def _state(self, *, own_copy: bool) -> dict[str, Any]:
+    def _state(self, *, copy_memory_store: bool) -> dict[str, Any]:
         group = vars(self)["_group"]
-        place = pickling.place_state(group.store_path, cache_of(self), own_copy=own_copy)
-        return place | pickling.metadata_state(group.metadata)
+        place = pickling.store_path_to_state(
+            group.store_path, cache_of(self), copy_memory_store=copy_memory_store
+        )
+        return place | pickling.metadata_to_state(group.metadata)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _restore_group, (self._state(own_copy=False),)
+        return _restore_group, (self._state(copy_memory_store=False),)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        return _restore_group(copy.deepcopy(self._state(own_copy=True), memo))
+        return _restore_group(copy.deepcopy(self._state(copy_memory_store=True), memo))
 
     def create_array(self, name: str, **options: Any) -> zarr.Array[Any]:
         """Create an array in this group, with the arguments of `codecjar.create_array`."""
@@ -86,12 +88,12 @@ class GroupHandle(compat.GroupBase, metaclass=_SameAsGroup):
             options["compressors"] = options.pop("compressor")  # zarr's older spelling
         options |= {"zarr_format": self.metadata.zarr_format}
         with without_cached_listings(self.store):
-            return create(make, options, lambda: self.store_path / name, cache_of(self))
+            return create_validated_array(make, options, lambda: self.store_path / name, cache_of(self))
 
 
 def _restore_group(state: dict[str, Any]) -> GroupHandle:
-    place, cache = pickling.place_from(state)
-    return GroupHandle(zarr.AsyncGroup(pickling.metadata_from(state), place), cache, unpickled=True)
+    place, cache = pickling.store_path_from_state(state)
+    return GroupHandle(zarr.AsyncGroup(pickling.metadata_from_state(state), place), cache, unpickled=True)
 
 
 _restore_group.__module__ = "codecjar"  # pickles name it there, so that this module can move
@@ -103,20 +105,20 @@ def cache_of(group: zarr.Group) -> Cache | None:
     return cache
 
 
-def adopt_nodes(result: Any, cache: Cache | None = None) -> Any:
+def wrap_nodes_as_handles(result: Any, cache: Cache | None = None) -> Any:
     """Replace the arrays and groups in one of zarr's results with our handles."""
     if isinstance(result, zarr.Array):
-        return adopt(result, cache=cache)
+        return as_handle(result, cache=cache)
     if isinstance(result, zarr.Group):
-        return GroupHandle(compat.async_group_of(result), cache)
+        return GroupHandle(compat.get_async_group(result), cache)
     if isinstance(result, Iterator):
-        return (adopt_nodes(item, cache) for item in result)
-    return tuple(adopt_nodes(item, cache) for item in result) if type(result) is tuple else result
+        return (wrap_nodes_as_handles(item, cache) for item in result)
+    return tuple(wrap_nodes_as_handles(item, cache) for item in result) if type(result) is tuple else result
 
 
 def _make_durable(group: GroupHandle, name: str | None) -> None:
     """zarr has written a node itself: the group's own metadata, or the member with this name and its data."""
-    keys, prefix = io_for(group.store, sync=True), f"{group.path}/".lstrip("/")
+    keys, prefix = make_store_io(group.store, sync=True), f"{group.path}/".lstrip("/")
     keys.make_durable(prefix)
     if name is not None:
         keys.make_durable(f"{prefix}{name.strip('/')}/", with_contents=True)
@@ -127,21 +129,21 @@ def _adopting(method: Callable[..., Any], *, changes: bool) -> Callable[..., Any
     def wrapper(group: GroupHandle, /, *args: Any, **kwargs: Any) -> Any:
         cache = cache_of(group)
         if method.__name__ in _STORE_DATA:
-            masked = (with_mask(value) for value in (*args, kwargs.get("data")))
+            masked = (as_masked_or_none(value) for value in (*args, kwargs.get("data")))
             if any(value is not None and has_masked_elements(value) for value in masked):
                 if method.__name__ != "__setitem__":
                     raise DataLossError(f"zarr's {method.__name__} would drop this mask: use create_array")
                 return group.create_array(args[0], data=args[1], overwrite=True)
         try:
-            with without_cached_listings(group.store), compat.quiet_wrappers():
+            with without_cached_listings(group.store), compat.ignore_numcodecs_warning():
                 result = method(group, *args, **kwargs)
                 result = iter(list(result)) if isinstance(result, Iterator) else result  # zarr opens lazily
         finally:
             if changes and cache is not None:  # another array may now stand where one stood
-                cache.forget()
-        if (changes or method.__name__ == "update_attributes") and durability.is_wanted():
+                cache.invalidate()
+        if (changes or method.__name__ == "update_attributes") and durability.is_sync_enabled():
             _make_durable(group, args[0] if args and isinstance(args[0], str) else kwargs.get("name"))
-        return adopt_nodes(result, cache)
+        return wrap_nodes_as_handles(result, cache)
 
     return wrapper
 

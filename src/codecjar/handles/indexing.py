@@ -5,20 +5,20 @@ from typing import Any
 import numpy as np
 
 from codecjar import _zarr_compat as compat
-from codecjar.engine.access import Access
-from codecjar.engine.selection import Selection, parse_blocks, parse_outer, parse_points
+from codecjar.engine.access import ArrayIO
+from codecjar.engine.selection import Selection, parse_blocks, parse_orthogonal, parse_points
 from codecjar.spec import Array
 
-KINDS = "basic", "orthogonal", "coordinate", "mask", "block"
+SELECTION_KINDS = "basic", "orthogonal", "coordinate", "mask", "block"
 
 
-def parse(kind: str, selection: Any, access: Access, fields: Any = None) -> Selection | None:
+def parse_selection(kind: str, selection: Any, access: ArrayIO, fields: Any = None) -> Selection | None:
     """Return `None` for what we leave to zarr, which is mostly to refuse in its own words."""
     shape = access.shape
     if fields:
         compat.check_fields(fields, access.dtype)
     if kind == "orthogonal":
-        return parse_outer(selection, shape)
+        return parse_orthogonal(selection, shape)
     if kind == "block":
         return parse_blocks(selection, shape, access.shard_shape)
     items = selection if type(selection) is tuple else (selection,)
@@ -28,10 +28,10 @@ def parse(kind: str, selection: Any, access: Access, fields: Any = None) -> Sele
     # zarr's `array[...]` sends an empty list here, and a list beside an ellipsis. NumPy takes both.
     others = [item for item in items if type(item) is not slice and item is not Ellipsis]
     is_lone_array = len(others) == 1 and (any(item is Ellipsis for item in items) or np.size(others[0]) == 0)
-    return parse_outer(selection, shape, arrays=is_lone_array)
+    return parse_orthogonal(selection, shape, arrays=is_lone_array)
 
 
-def finished(kind: str, result: Array, fields: Any) -> Any:
+def as_zarr_result(kind: str, result: Array, fields: Any) -> Any:
     """Return what zarr would for a selection of whole records or other values."""
     if fields:
         wanted = compat.check_fields(fields, result.dtype)
@@ -39,7 +39,7 @@ def finished(kind: str, result: Array, fields: Any) -> Any:
     return result[()] if result.ndim == 0 and kind == "basic" else result
 
 
-def one_field(fields: Any, dtype: np.dtype[Any]) -> str | None:
+def parse_single_field(fields: Any, dtype: np.dtype[Any]) -> str | None:
     if not fields:
         return None
     compat.check_fields(fields, dtype)

@@ -24,10 +24,10 @@ from codecjar.handles.arguments import (
     ShapeLike,
     StoreLike,
 )
-from codecjar.handles.array import _restore_array, adopt
-from codecjar.handles.async_array import AsyncHandle
+from codecjar.handles.array import _restore_array, as_handle
+from codecjar.handles.async_array import AsyncArrayHandle
 from codecjar.handles.async_group import AsyncGroup
-from codecjar.handles.creation import create
+from codecjar.handles.creation import create_validated_array
 from codecjar.handles.group import GroupHandle, _restore_group
 from codecjar.stores.listing_cache import without_cached_listings
 from codecjar.stores.location import is_url
@@ -73,7 +73,7 @@ def create_array(
         del options["fill_value"]
     place = partial(_place, store, name, "a", storage_options)
     with without_cached_listings(_store_behind(store, storage_options)):
-        return create(partial(zarr.create_array, store), options, place, None)
+        return create_validated_array(partial(zarr.create_array, store), options, place, None)
 
 
 def _place(store: Any, path: str | None, mode: Mode | None, storage_options: Any) -> StorePath:
@@ -116,26 +116,29 @@ def open_array(
     options = _given(path=path, zarr_format=zarr_format, storage_options=storage_options)
     options.update(creation)
     if not isinstance(store, zarr.Array | zarr.AsyncArray):
-        with without_cached_listings(_store_behind(store, storage_options)), compat.quiet_wrappers():
-            zarr_format = compat.format_to_open(store, zarr_format)
+        with (
+            without_cached_listings(_store_behind(store, storage_options)),
+            compat.ignore_numcodecs_warning(),
+        ):
+            zarr_format = compat.resolve_format(store, zarr_format)
             place = _place(store, path, mode, storage_options)
             options = _given(zarr_format=zarr_format, config=config) | dict(creation)
             if mode == "w":
-                return adopt(zarr.create(store=place, overwrite=True, **options), cache=cache)
+                return as_handle(zarr.create(store=place, overwrite=True, **options), cache=cache)
             try:
-                existing = compat.sync(AsyncHandle.open(place, zarr_format))
+                existing = compat.sync(AsyncArrayHandle.open(place, zarr_format))
             except FileNotFoundError:  # zarr creates the array, or says that there is none
-                return adopt(zarr.open_array(place, **_given(mode=mode), **options), cache=cache)
+                return as_handle(zarr.open_array(place, **_given(mode=mode), **options), cache=cache)
             if "write_empty_chunks" in creation:
                 message = "write_empty_chunks= is ignored for an existing array: put it in config="
                 warnings.warn(message, ZarrRuntimeWarning, stacklevel=2)
-            return adopt(existing, config, cache=cache)
+            return as_handle(existing, config, cache=cache)
     if options or mode not in (None, "r", "r+", "a"):
         raise TypeError(
             f"an open array takes only config= and mode='r', 'r+' or 'a', not {options or mode!r}"
         )
     inner = store.async_array if isinstance(store, zarr.Array) else store
-    return adopt(inner, config, _for_mode(inner.store_path, mode), cache)
+    return as_handle(inner, config, _for_mode(inner.store_path, mode), cache)
 
 
 def _given(**arguments: Any) -> dict[str, Any]:
@@ -176,12 +179,12 @@ def open_group(
     options = _given(zarr_format=zarr_format, attributes=attributes, use_consolidated=use_consolidated)
     if isinstance(store, zarr.Group):
         if mode == "a" and not (options or path or obsolete):
-            return GroupHandle(compat.async_group_of(store), cache)
+            return GroupHandle(compat.get_async_group(store), cache)
         store = _for_mode(store.store_path, mode)
     if obsolete:  # zarr warns of those that it ignores, and refuses the others
         zarr.open_group({}, **_given(**obsolete))
     with without_cached_listings(_store_behind(store, storage_options)):
-        zarr_format = compat.format_to_open(store, zarr_format or obsolete.get("zarr_version"))
+        zarr_format = compat.resolve_format(store, zarr_format or obsolete.get("zarr_version"))
         place = _place(store, path, mode, storage_options)
         if mode in ("r", "r+", "a"):
             with suppress(FileNotFoundError):
@@ -189,7 +192,7 @@ def open_group(
         if mode not in ("a", "w", "w-"):
             raise GroupNotFoundError(f"No group found in store {store!r} at path {place.path!r}")
         created = zarr.open_group(place, mode=mode, zarr_format=zarr_format, attributes=attributes)
-        return GroupHandle(compat.async_group_of(created), cache)
+        return GroupHandle(compat.get_async_group(created), cache)
 
 
 def _restore(state: dict[str, Any], blocking: bool) -> Any:

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 import zarr
 
-from codecjar.engine.selection import Outer, Points, parse_like_getitem
+from codecjar.engine.selection import OrthogonalSelection, PointSelection, parse_like_getitem
 from codecjar.errors import ConfigError
-from codecjar.handles.array import adopt
-from codecjar.pipeline.pipeline import check_out
+from codecjar.handles.array import as_handle
+from codecjar.pipeline.pipeline import check_out_array
 from codecjar.spec import Array, ArraySpec
 
 
@@ -32,13 +32,13 @@ def read_many(
         raise ConfigError(
             f"read_many takes a zarr array, not {type(array).__name__}: open it with open_array"
         )
-    handle, given = adopt(array), list(selections)
+    handle, given = as_handle(array), list(selections)
     if out is not None and len(out) != len(given):
         raise ConfigError(f"out must hold an array for each of the {len(given)} selections, not {len(out)}")
     targets = None
     if out is not None:
         targets = [out[i, ...] if isinstance(out, np.ndarray) else out[i] for i in range(len(out))]
-    access = handle.async_array.access()  # type: ignore[attr-defined]
+    access = handle.async_array.get_access()  # type: ignore[attr-defined]
     if access is None:  # a rectilinear grid, say, which only zarr can index
         return _into(targets, [np.asarray(handle[selection]) for selection in given])
     parsed = [parse_like_getitem(selection, access.shape) for selection in given]
@@ -49,15 +49,17 @@ def read_many(
         if ours is None:
             results.append(by_zarr[at])
         elif targets is None:
-            results.append(access.new_result(ours))
+            results.append(access.allocate_result(ours))
         else:
             _check(targets[at], ours.shape, access.dtype)
-            results.append(access.new_result(ours) if isinstance(ours, Points) else np.asarray(targets[at]))
+            results.append(
+                access.allocate_result(ours) if isinstance(ours, PointSelection) else np.asarray(targets[at])
+            )
     wanted = [(ours, values) for ours, values in zip(parsed, results, strict=True) if ours is not None]
-    keys = access.keys()
+    keys = access.get_store_io()
     keys.run(access.read_many(keys, [ours for ours, _ in wanted], [values for _, values in wanted]))
     for ours, target, values in zip(parsed, targets or (), results, strict=False):
-        if not isinstance(ours, Outer):
+        if not isinstance(ours, OrthogonalSelection):
             _into([target], [values])
     return results if targets is None else targets
 
@@ -65,7 +67,7 @@ def read_many(
 def _check(target: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
     fits = isinstance(target, np.ndarray) and target.shape == shape and target.dtype == dtype
     if not fits or not target.flags.writeable:
-        check_out(target, ArraySpec(shape, dtype))
+        check_out_array(target, ArraySpec(shape, dtype))
 
 
 def _into(targets: list[Array] | None, arrays: list[Array]) -> list[Array]:

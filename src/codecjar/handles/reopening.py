@@ -10,9 +10,9 @@ from zarr.abc.store import Store
 from zarr.storage import LocalStore, MemoryStore, ObjectStore, StorePath
 
 from codecjar import _zarr_compat as compat
-from codecjar.engine.zarr_pipeline import COPY_WARNING
+from codecjar.engine.zarr_pipeline import MEMORY_COPY_WARNING
 from codecjar.errors import ConfigError
-from codecjar.handles.store_recipes import StorePickleProxy, recipe_for
+from codecjar.handles.store_recipes import StorePickleProxy, make_store_recipe
 
 _inherited: list[Store] = []
 """Kept alive, as collecting a zip store would close it, and so write to the parent's file."""
@@ -21,12 +21,12 @@ _obstore_process: list[int] = []
 """The process that first used obstore, whose runtime's threads a forked child lacks."""
 
 
-def anchored(place: StorePath) -> StorePath:
+def pin_store_path(place: StorePath) -> StorePath:
     """Return the place for a handle that has just been opened: the working directory may change later."""
     store = place.store
     if type(store) is LocalStore and not store.root.is_absolute():
         return StorePath(LocalStore(store.root.absolute(), read_only=store.read_only), place.path)
-    if isinstance(compat.unwrapped(store), ObjectStore) and not _obstore_process:
+    if isinstance(compat.unwrap_store(store), ObjectStore) and not _obstore_process:
         _obstore_process.append(os.getpid())
     return place
 
@@ -34,7 +34,7 @@ def anchored(place: StorePath) -> StorePath:
 def reopen_in_this_process(place: StorePath, *, forked: bool) -> StorePath:
     """Return a place that is safe to use in this process, or raise if there is none."""
     store = place.store
-    if isinstance(compat.unwrapped(store), ObjectStore) and _obstore_process != [os.getpid()]:
+    if isinstance(compat.unwrap_store(store), ObjectStore) and _obstore_process != [os.getpid()]:
         raise ConfigError(
             "obstore would hang after a fork: start workers by spawn or forkserver, or use fsspec"
         )
@@ -46,12 +46,14 @@ def reopen_in_this_process(place: StorePath, *, forked: bool) -> StorePath:
 
 def _unshared(store: Store) -> Store:
     """Return a store that shares no open file or connection with the parent process."""
-    if type(store) is MemoryStore and type(compat.memory_of(store)) is dict:
-        return MemoryStore(_InheritedMemory(compat.memory_of(store)), read_only=store.read_only)
+    if type(store) is MemoryStore and type(compat.get_store_dict(store)) is dict:
+        return MemoryStore(_InheritedMemory(compat.get_store_dict(store)), read_only=store.read_only)
     if isinstance(store, LocalStore | MemoryStore):
         return store
     try:
-        rebuilt: Store = pickle.loads(pickle.dumps(StorePickleProxy(recipe_for(store, lend=False))))
+        rebuilt: Store = pickle.loads(
+            pickle.dumps(StorePickleProxy(make_store_recipe(store, allow_reference=False)))
+        )
     except (TypeError, AttributeError, pickle.PicklingError):  # it has no recipe: the inherited one must do
         return store
     _inherited.append(store)
@@ -76,9 +78,9 @@ class _InheritedMemory(MutableMapping[str, Any]):
         return len(self._items)
 
     def __setitem__(self, key: str, value: Any) -> None:
-        warnings.warn(COPY_WARNING, RuntimeWarning, stacklevel=1)
+        warnings.warn(MEMORY_COPY_WARNING, RuntimeWarning, stacklevel=1)
         self._items[key] = value
 
     def __delitem__(self, key: str) -> None:
-        warnings.warn(COPY_WARNING, RuntimeWarning, stacklevel=1)
+        warnings.warn(MEMORY_COPY_WARNING, RuntimeWarning, stacklevel=1)
         del self._items[key]

@@ -32,29 +32,31 @@ _lent: dict[int, tuple[weakref.ref[Store], str]] = {}
 """Stores that cannot leave this process, by id, with the token under which their pickles find them again."""
 
 
-def recipe_for(store: Store, prefix: str = "", *, lend: bool = True) -> Recipe:
+def make_store_recipe(store: Store, prefix: str = "", *, allow_reference: bool = True) -> Recipe:
     """Describe a store, of which only keys under `prefix` matter.
 
     Args:
         store: Any store.
         prefix: The path of the array or group.
-        lend: Within this process, the recipe may stand for the very same store.
+        allow_reference: Within this process, the recipe may stand for the very same store.
     """
     common = {"read_only": store.read_only}
     if type(store) is LocalStore:
         return {"kind": "local", "root": str(store.root.absolute()), **common}
-    if isinstance(store, MemoryStore) and isinstance(compat.memory_of(store), dict):
-        loan = _token_for_this_process(store, lend)
+    if isinstance(store, MemoryStore) and isinstance(compat.get_store_dict(store), dict):
+        loan = _token_for_this_process(store, allow_reference)
         if type(store).__module__.startswith("zarr."):
             return {"kind": "memory", "items": _items(store, prefix), **common, **loan}
-        twin = compat.with_memory(store, StorePickleProxy({"kind": "mapping", "items": _items(store, "")}))
+        twin = compat.copy_with_store_dict(
+            store, StorePickleProxy({"kind": "mapping", "items": _items(store, "")})
+        )
         return {"kind": "object", "store": twin, **loan}
     if isinstance(store, ZipStore) and store.path is not None:
         writing = compat.is_open(store) and not store.read_only
-        loan = _token_for_this_process(store, lend and writing)
+        loan = _token_for_this_process(store, allow_reference and writing)
         return {"kind": "zip", "path": str(store.path.absolute()), "writing": writing, **loan}
     if type(store) is FsspecStore:
-        return _fsspec_recipe(store, lend) | common
+        return _fsspec_recipe(store, allow_reference) | common
     if type(store) is ObjectStore:
         inner: Any = store.store
         if type(inner).__name__ == "LocalStore" and inner.prefix is not None:
@@ -64,7 +66,8 @@ def recipe_for(store: Store, prefix: str = "", *, lend: bool = True) -> Recipe:
         name: value for name, value in getattr(store, "__dict__", {}).items() if isinstance(value, Store)
     }
     changes: dict[str, Any] = {
-        name: StorePickleProxy(recipe_for(part, lend=lend)) for name, part in parts.items()
+        name: StorePickleProxy(make_store_recipe(part, allow_reference=allow_reference))
+        for name, part in parts.items()
     }
     if isinstance(store, LocalStore):
         changes["root"] = StorePickleProxy({"kind": "path", "path": str(store.root.absolute())})
@@ -74,23 +77,27 @@ def recipe_for(store: Store, prefix: str = "", *, lend: bool = True) -> Recipe:
     return {"kind": "object", "store": store}
 
 
-def _fsspec_recipe(store: FsspecStore, lend: bool) -> Recipe:
+def _fsspec_recipe(store: FsspecStore, allow_reference: bool) -> Recipe:
     inner, path = getattr(store.fs, "sync_fs", store.fs), store.path
     protocols = (inner.protocol,) if isinstance(inner.protocol, str) else inner.protocol
     if "memory" in protocols:
-        return {"kind": "private", "name": f"memory://{path}", **_token_for_this_process(store, lend)}
+        return {
+            "kind": "private",
+            "name": f"memory://{path}",
+            **_token_for_this_process(store, allow_reference),
+        }
     path = Path(path).absolute().as_posix() if "file" in protocols else path
     return {"kind": "fsspec", "fs": store.fs, "path": path, "allowed": store.allowed_exceptions}
 
 
 def _items(store: Any, prefix: str) -> dict[str, bytes]:
     base = f"{getattr(store, 'path', '')}/".lstrip("/")
-    start, mapping = base + f"{prefix}/".lstrip("/"), dict(compat.memory_of(store))
+    start, mapping = base + f"{prefix}/".lstrip("/"), dict(compat.get_store_dict(store))
     return {key[len(base) :]: value.to_bytes() for key, value in mapping.items() if key.startswith(start)}
 
 
-def _token_for_this_process(store: Store, lend: bool) -> Recipe:
-    if not lend:
+def _token_for_this_process(store: Store, allow_reference: bool) -> Recipe:
+    if not allow_reference:
         return {"loan": None}
     key = id(store)
     if key not in _lent:

@@ -10,12 +10,12 @@ from codecjar.codecs.checksums.fletcher32 import Fletcher32
 from codecjar.codecs.compressors.shuffle import Shuffle
 from codecjar.codecs.compressors.zstd import Zstd
 from codecjar.core import registry
-from codecjar.core.coerce import as_codec, is_numcodec, listed
+from codecjar.core.coerce import as_codec, as_codec_list, is_numcodec
 from codecjar.core.missing_values import FILL_VALUE, move_text_fill_value
 from codecjar.errors import ConfigError
-from codecjar.interop.zarr_kwargs import check_format, zarr_kwargs
+from codecjar.interop.zarr_kwargs import check_zarr_format, zarr_kwargs
 from codecjar.spec import ArraySpec
-from codecjar.validation.applicable import usable_fill
+from codecjar.validation.applicable import choose_storable_fill
 
 T = TypeVar("T")
 
@@ -36,7 +36,7 @@ def convert_encoding(dataset: T, zarr_format: int) -> T:
     Raises:
         ConfigError: The format cannot express a variable's codecs.
     """
-    check_format(zarr_format)
+    check_zarr_format(zarr_format)
     if not (hasattr(dataset, "coords") and hasattr(dataset, "encoding")):
         raise ConfigError(f"convert_encoding takes an xarray object, not {type(dataset).__name__}")
     result: T = dataset.copy(deep=False)  # type: ignore[attr-defined]
@@ -71,7 +71,7 @@ def _converted(variable: Any, zarr_format: int) -> dict[str, Any]:
         variable.attrs = {name: value for name, value in variable.attrs.items() if name != FILL_VALUE}
     elif zarr_format == 3 and dtype.kind in "SUT":
         move_text_fill_value(encoding)
-    given = {key: listed(old[key]) for key in _ZARR if key in old and not isinstance(old[key], str)}
+    given = {key: as_codec_list(old[key]) for key in _ZARR if key in old and not isinstance(old[key], str)}
     if given:
         compressors = given.get("compressors", given.get("compressor"))
         codecs = [*given.get("filters", ()), *given.get("serializer", ())]
@@ -83,7 +83,7 @@ def _converted(variable: Any, zarr_format: int) -> dict[str, Any]:
         chunks = old.get("chunks") if isinstance(old.get("chunks"), tuple) else None
         return encoding | zarr_kwargs(codecs, ArraySpec(variable.shape, dtype), zarr_format=2, chunks=chunks)
     codecs = list(map(as_codec, codecs))
-    if "fill_value" not in encoding and (fill := usable_fill(codecs, dtype)) is not None:
+    if "fill_value" not in encoding and (fill := choose_storable_fill(codecs, dtype)) is not None:
         encoding["fill_value"] = fill
     return encoding | zarr_kwargs(codecs)
 

@@ -4,11 +4,11 @@ from typing import Any
 
 from zarr.codecs import BytesCodec, VLenBytesCodec, VLenUTF8Codec
 
-from codecjar._zarr_compat import enum_text
+from codecjar._zarr_compat import enum_value
 from codecjar.codecs.compressors.shuffle import Shuffle
 from codecjar.core import registry
 from codecjar.core.codec import Codec
-from codecjar.core.coerce import as_codec, listed
+from codecjar.core.coerce import as_codec, as_codec_list
 from codecjar.errors import ConfigError
 from codecjar.spec import ArraySpec
 
@@ -30,7 +30,7 @@ def hdf5_kwargs(codecs: Any, like: Any) -> dict[str, Any]:
         ConfigError: HDF5 lacks one of the codecs, or their order.
     """
     spec = ArraySpec.of(like)
-    parsed = [codec for codec in map(as_codec, listed(codecs)) if not _is_implied(codec)]
+    parsed = [codec for codec in map(as_codec, as_codec_list(codecs)) if not _is_implied(codec)]
     _check_order(parsed)
     if not spec.shape:
         return {}
@@ -40,14 +40,14 @@ def hdf5_kwargs(codecs: Any, like: Any) -> dict[str, Any]:
     return {name: value for codec in parsed for name, value in codec.hdf5_options(spec).items()}
 
 
-def for_any_item_size(codecs: list[Any]) -> list[Any]:
+def reset_shuffle_size(codecs: list[Any]) -> list[Any]:
     """Return codecs that HDF5 takes for arrays of every dtype, as it shuffles by each one's own item size."""
     return [Shuffle() if type(codec) is Shuffle else codec for codec in codecs]
 
 
 def _is_implied(codec: Any) -> bool:
     if type(codec) is BytesCodec:
-        return bool(enum_text(codec.endian) != "big")
+        return bool(enum_value(codec.endian) != "big")
     return type(codec) in (VLenUTF8Codec, VLenBytesCodec)
 
 

@@ -16,13 +16,13 @@ import zarr
 from zarr.storage import WrapperStore
 
 from codecjar import _zarr_compat as compat
-from codecjar._libraries import library
+from codecjar._libraries import import_library
 from codecjar.core.missing_values import GDAL_NODATA, parse_gdal_nodata
 from codecjar.errors import CodecError, ConfigError, CorruptDataError, MissingDependencyError
-from codecjar.handles.group import adopt_nodes
+from codecjar.handles.group import wrap_nodes_as_handles
 from codecjar.interop.reopen_store import ReopenStore
 
-TIFFFILE = "tifffile>=2025.5.21"
+TIFFFILE_REQUIREMENT = "tifffile>=2025.5.21"
 _ARRAY_METADATA = re.compile(r"(zarr\.json|\.zarray)$")
 _METADATA = re.compile(r"(zarr\.json|\.z(array|attrs|group|metadata))$")
 
@@ -41,12 +41,12 @@ def open_tiff(path: str | os.PathLike[str], **options: Any) -> zarr.Array[Any] |
         ConfigError: When it is read, the file's size or modification time has changed.
         CorruptDataError: When it is read, a tile or a strip is damaged, or the file is cut short.
     """
-    library(TIFFFILE, "tiff")
+    import_library(TIFFFILE_REQUIREMENT, "tiff")
     if options.pop("mode", "r") != "r" or not options.pop("aszarr", True) or "selection" in options:
         raise ConfigError("open_tiff gives a whole, read-only array: leave out mode, aszarr and selection")
     path = os.path.abspath(path)
     store = ReopenStore(_open_tiff_store, (path, _version(path)), options, read_only=True)
-    node: zarr.Array[Any] | zarr.Group = adopt_nodes(zarr.open(store, mode="r"))
+    node: zarr.Array[Any] | zarr.Group = wrap_nodes_as_handles(zarr.open(store, mode="r"))
     return node
 
 
@@ -54,7 +54,7 @@ def is_tiff_store(store: Any) -> bool:
     return isinstance(store, ReopenStore) and store._recipe[0] is _open_tiff_store
 
 
-def arguments_of(store: ReopenStore) -> tuple[str, dict[str, Any]]:
+def get_tiff_arguments(store: ReopenStore) -> tuple[str, dict[str, Any]]:
     """Return the path and the options with which `open_tiff` made a store."""
     _, (path, _), options = store._recipe
     return path, options
@@ -89,7 +89,7 @@ class _Unchanged(WrapperStore[Any]):
             if "fill_value" in document:  # what absent tiles hold
                 fill_value = self.nodata if math.isfinite(self.nodata) else json.dumps(self.nodata)
                 data = compat.to_buffer(json.dumps(document | {"fill_value": fill_value}).encode())
-        return compat.part_of(data, byte_range)
+        return compat.slice_byte_range(data, byte_range)
 
 
 @contextmanager
@@ -106,14 +106,16 @@ def translate_errors(path: str, key: str | None = None) -> Iterator[None]:
             or "not supported" in str(error)
         ):
             raise MissingDependencyError(f"tifffile cannot decode {path}: {error}") from error
-        if key is None and not isinstance(error, library(TIFFFILE).TiffFileError | struct.error):
+        if key is None and not isinstance(
+            error, import_library(TIFFFILE_REQUIREMENT).TiffFileError | struct.error
+        ):
             raise
         raise CorruptDataError(f"{path} is damaged: {error}", key=key) from error
 
 
 def _is_cut(path: str, size: int) -> bool:
     """Say whether the next page, or the pixels of the last or the first, would lie past the file's end."""
-    with library(TIFFFILE).TiffFile(path) as file:
+    with import_library(TIFFFILE_REQUIREMENT).TiffFile(path) as file:
         if len(file.pages) == 0:
             raise CorruptDataError(f"{path} is cut short: it has no page")
         first, last = file.pages.first, file.pages[-1]
@@ -135,7 +137,7 @@ def _is_cut(path: str, size: int) -> bool:
 
 def _nodata(path: str, series: int) -> float | None:
     """Read the tag `GDAL_NODATA`. tifffile rejects the usual value for float32, and would give zero."""
-    with library(TIFFFILE).TiffFile(path) as file:
+    with import_library(TIFFFILE_REQUIREMENT).TiffFile(path) as file:
         if GDAL_NODATA not in file.pages.first.tags or (page := file.series[series].keyframe).dtype is None:
             return None
         values = parse_gdal_nodata(page.tags.valueof(GDAL_NODATA), page.dtype)
@@ -147,7 +149,7 @@ def _open_tiff_store(path: str, version: tuple[int, int], /, **options: Any) -> 
     with translate_errors(path):
         is_cut = _is_cut(path, version[0])
         nodata = None if "fillvalue" in options else _nodata(path, options.get("series") or 0)
-        store = _Unchanged(library(TIFFFILE, "tiff").imread(path, aszarr=True, **options))
+        store = _Unchanged(import_library(TIFFFILE_REQUIREMENT, "tiff").imread(path, aszarr=True, **options))
     store.path, store.version, store.is_cut, store.nodata = path, version, is_cut, nodata
     return store
 

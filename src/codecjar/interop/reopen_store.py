@@ -192,7 +192,7 @@ class ReopenStore(Store):
                 # zarr asks for parts of uncompressed chunks, and some stores, as tifffile's, have no ranges.
                 with suppress(NotImplementedError):
                     return await store.get(key, prototype, byte_range)
-            return compat.part_of(await store.get(key, prototype), byte_range)
+            return compat.slice_byte_range(await store.get(key, prototype), byte_range)
 
     async def get_partial_values(self, prototype: Any, key_ranges: Any) -> Any:
         async with self._store() as store:

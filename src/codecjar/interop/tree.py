@@ -9,15 +9,15 @@ import numpy as np
 import zarr
 
 from codecjar import _zarr_compat as compat
-from codecjar._array_likes import as_array, has_masked_elements, with_mask
-from codecjar._libraries import library
-from codecjar.core.coerce import by_role
+from codecjar._array_likes import as_lossless_array, as_masked_or_none, has_masked_elements
+from codecjar._libraries import import_library
+from codecjar.core.coerce import split_by_role
 from codecjar.errors import CodecError, ConfigError
 from codecjar.handles.open_and_create import open_group
-from codecjar.interop.hdf5_kwargs import for_any_item_size, hdf5_kwargs
+from codecjar.interop.hdf5_kwargs import hdf5_kwargs, reset_shuffle_size
 from codecjar.pipeline.pipeline import Pipeline
 from codecjar.spec import Array, ArraySpec
-from codecjar.validation.applicable import fitting, usable_fill
+from codecjar.validation.applicable import choose_storable_fill, select_applicable_codecs
 
 _RESERVED = {"", ".", "..", "zarr.json", ".zarray", ".zgroup", ".zattrs", ".zmetadata"}
 _DEEPEST = 100
@@ -104,7 +104,7 @@ def _collect(mapping: Mapping[str, Any], prefix: str, nodes: dict[str, Array | N
 
 
 def _as_array(value: Any) -> Array:
-    if (masked := with_mask(value)) is not None and has_masked_elements(masked):
+    if (masked := as_masked_or_none(value)) is not None and has_masked_elements(masked):
         raise ConfigError("its mask would be lost: store array.filled(value), and the mask beside it")
     array, given = np.asarray(value), hasattr(value, "dtype")
     if array.dtype.kind == "O" or (array.dtype.kind in "SUfc" and not given):
@@ -123,13 +123,13 @@ def _as_array(value: Any) -> Array:
         else:
             return items.astype("S")
     if not isinstance(value, np.ndarray):
-        as_array(value, "write_tree")
+        as_lossless_array(value, "write_tree")
     return array.view(array.dtype.str) if array.dtype.char in "qQ" else array  # zarr knows int64 as `long`
 
 
 def _suited(codecs: tuple[Any, ...], array: Array) -> list[Any]:
     # A scalar has nothing to gain by a filter, and perhaps digits to lose.
-    return fitting(codecs if array.ndim else by_role(codecs)[2], ArraySpec.of(array))
+    return select_applicable_codecs(codecs if array.ndim else split_by_role(codecs)[2], ArraySpec.of(array))
 
 
 class _ZarrTarget:
@@ -144,15 +144,15 @@ class _ZarrTarget:
         return None if compat.sync(place.is_empty()) else "folder of other data"
 
     def rehearse(self, array: Array, codecs: list[Any]) -> None:
-        filters, serializer, _ = by_role(codecs)
+        filters, serializer, _ = split_by_role(codecs)
         may_refuse_values = bool(filters) or serializer is not None or array.dtype.hasobject
         scratch = open_group({}, zarr_format=self.group.metadata.zarr_format)
         self.write(scratch, "array", array, codecs, write_data=may_refuse_values)
 
     def write(self, group: Any, path: str, array: Array, codecs: list[Any], write_data: bool = True) -> None:
-        filters, serializer, compressors = by_role(codecs)
-        fill = usable_fill(filters, array.dtype)
-        with compat.quiet_data_types():
+        filters, serializer, compressors = split_by_role(codecs)
+        fill = choose_storable_fill(filters, array.dtype)
+        with compat.ignore_unstable_dtype_warning():
             group.create_array(
                 path,
                 data=array,
@@ -169,7 +169,7 @@ class _HDF5Target:
     def __init__(self, group: Any) -> None:
         if not type(group).__module__.startswith("h5py") and not hasattr(group, "visititems"):
             raise ConfigError(f"write_tree takes a zarr or h5py group, not {type(group).__name__}")
-        self.group, self._h5py = group, library("h5py>=3.11", "hdf5")
+        self.group, self._h5py = group, import_library("h5py>=3.11", "hdf5")
 
     def find(self, path: str) -> str | None:
         link = self.group.get(path, getlink=True)
@@ -186,7 +186,7 @@ class _HDF5Target:
             self.write(scratch, "array", sample, codecs)
 
     def write(self, group: Any, path: str, array: Array, codecs: list[Any]) -> None:
-        arguments = hdf5_kwargs(for_any_item_size(codecs), array)
+        arguments = hdf5_kwargs(reset_shuffle_size(codecs), array)
         if array.dtype.kind in "TU":
             array = array.astype(object).astype(self._h5py.string_dtype())
         group.create_dataset(path, data=array, **arguments)

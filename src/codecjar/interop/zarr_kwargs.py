@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 import zarr
 
-from codecjar.core.coerce import listed
+from codecjar.core.coerce import as_codec_list
 from codecjar.errors import ConfigError
-from codecjar.metadata.codec_arguments import for_zarr_to_create
-from codecjar.metadata.formats import depends_on_chunks
+from codecjar.metadata.codec_arguments import resolve_for_plain_zarr
+from codecjar.metadata.formats import depends_on_chunk_shape
 from codecjar.spec import ArraySpec
 
 
@@ -28,13 +28,13 @@ def zarr_kwargs(codecs: Any, like: Any = None, *, zarr_format: int = 3, chunks: 
     Raises:
         ConfigError: The format cannot express the codecs, or they cannot take that dtype.
     """
-    check_format(zarr_format)
-    given, spec = listed(codecs), None if like is None else _chunk_like(like)
-    if chunks is None and zarr_format == 2 and like is not None and any(map(depends_on_chunks, given)):
+    check_zarr_format(zarr_format)
+    given, spec = as_codec_list(codecs), None if like is None else _chunk_like(like)
+    if chunks is None and zarr_format == 2 and like is not None and any(map(depends_on_chunk_shape, given)):
         chunks = _usual_chunks(like)
     if spec is not None and chunks is not None:
         spec = ArraySpec(chunks, spec.dtype, spec.fill_value)
-    filters, serializer, compressors = for_zarr_to_create(given, spec, zarr_format)
+    filters, serializer, compressors = resolve_for_plain_zarr(given, spec, zarr_format)
     arguments: dict[str, Any] = {"filters": filters} if filters else {}
     if serializer is not None:
         arguments["serializer"] = serializer
@@ -43,7 +43,7 @@ def zarr_kwargs(codecs: Any, like: Any = None, *, zarr_format: int = 3, chunks: 
     return arguments | {"compressors": compressors or None}
 
 
-def check_format(zarr_format: Any) -> None:
+def check_zarr_format(zarr_format: Any) -> None:
     if zarr_format not in (2, 3):
         raise ConfigError(f"zarr_format must be 2 or 3, not {zarr_format!r}")
 

@@ -9,7 +9,7 @@ import numpy as np
 from codecjar import _zarr_compat as compat
 from codecjar.core.missing_values import MissingValues, value_for_masked
 
-ARRAY_KEYS = {2: (".zarray", ".zattrs"), 3: ("zarr.json",)}
+ARRAY_METADATA_KEYS = {2: (".zarray", ".zattrs"), 3: ("zarr.json",)}
 """By format, the keys under an array's path. The first holds its shape, and the last its attributes."""
 
 
@@ -56,11 +56,11 @@ class ArrayMetadata:
 
     @property
     def shape_key(self) -> str:
-        return ARRAY_KEYS[self.zarr_format][0]
+        return ARRAY_METADATA_KEYS[self.zarr_format][0]
 
     @property
     def attributes_key(self) -> str:
-        return ARRAY_KEYS[self.zarr_format][-1]
+        return ARRAY_METADATA_KEYS[self.zarr_format][-1]
 
     def with_stored_attributes(self, document: Mapping[str, Any]) -> Self:
         """Return a copy with the attributes in `document`, which was read from `attributes_key`."""
@@ -73,7 +73,7 @@ class ArrayMetadata:
         """Return what to store at `attributes_key`. `array` is the document at `shape_key`."""
         return attributes if self.zarr_format == 2 else array | {"attributes": attributes}
 
-    def prefix_of(self, key: str) -> str | None:
+    def array_prefix(self, key: str) -> str | None:
         """Return what all keys of the array begin with, given one chunk's key."""
         if self.key_depth is None:
             return None
@@ -85,7 +85,7 @@ class ArrayMetadata:
         return self.fill_value if self.zarr_format == 2 else None
 
     def missing_values(self, *, is_netcdf: bool = False) -> MissingValues:
-        return MissingValues.of(
+        return MissingValues.from_attributes(
             self.attributes,
             self.dtype,
             format_2_fill=self.masking_fill_value,

@@ -9,8 +9,8 @@ from codecjar import _zarr_compat as compat
 from codecjar.core import registry
 from codecjar.errors import CodecError, ConfigError, MissingDependencyError
 
-PROBLEM = "codecjar_cannot_read"
-"""The field of a node's metadata that says why it cannot be read: the fields of an `Unreadable`."""
+UNREADABLE_FIELD = "codecjar_cannot_read"
+"""The field of a node's metadata that says why it cannot be read: the fields of an `UnreadableVariable`."""
 
 _COMMON = {"zarr_format", "node_type", "attributes"}
 _OF_ARRAYS = {"shape", "data_type", "chunk_grid", "chunk_key_encoding", "fill_value", "codecs"}
@@ -20,9 +20,11 @@ _KNOWN = {
 }
 
 
-def reading_error(document: dict[str, Any]) -> CodecError | None:
+def find_read_error(document: dict[str, Any]) -> CodecError | None:
     """Return the error for a node that cannot be read rightly, or `None` if it can be."""
-    if isinstance(problem := document.get(PROBLEM), dict):  # from another format, with no counterpart in zarr
+    if isinstance(
+        problem := document.get(UNREADABLE_FIELD), dict
+    ):  # from another format, with no counterpart in zarr
         return (MissingDependencyError if problem["needs_library"] else ConfigError)(problem["reason"])
     reason = _not_understood(document)
     return None if reason is None else MissingDependencyError(reason)
@@ -77,7 +79,7 @@ def _are_lengths(lengths: Any, least: int) -> bool:
     return isinstance(lengths, list) and all(type(length) is int and length >= least for length in lengths)
 
 
-def for_zarr(document: dict[str, Any]) -> dict[str, Any]:
+def normalise_for_zarr(document: dict[str, Any]) -> dict[str, Any]:
     """Return an array's metadata with the specification's short forms spelt out, as zarr needs them."""
     if document.get("zarr_format") != 3:
         return {
@@ -135,5 +137,5 @@ def require_codec(name: str, zarr_format: int) -> None:
 
 def _is_installed(name: str, zarr_format: int) -> bool:
     if zarr_format == 2:
-        return compat.numcodecs_knows(name) or registry.by_id(name) is not None
-    return bool(compat.zarr_codec_paths(name)) or registry.by_name(name) is not None
+        return compat.is_registered_in_numcodecs(name) or registry.find_by_format_2_id(name) is not None
+    return bool(compat.zarr_codec_paths(name)) or registry.find_by_name(name) is not None

@@ -15,7 +15,7 @@ _DIMENSIONS = "_ARRAY_DIMENSIONS"
 
 
 @dataclass(frozen=True)
-class Labels:
+class ArrayConventions:
     """What an array's metadata says about the meaning of its values.
 
     Attributes:
@@ -34,7 +34,7 @@ class Labels:
     dimension_names: list[str | None] | None = None
     warnings: tuple[str, ...] = ()
 
-    def for_xarray(self, zarr_format: int, names: list[str | None]) -> "Labels":
+    def translate_for_xarray(self, zarr_format: int, names: list[str | None]) -> "ArrayConventions":
         """Return the labels in the other format, so that xarray sees the same names and missing values."""
         if zarr_format == 2:
             attributes = self.attributes | {_DIMENSIONS: names}
@@ -45,7 +45,7 @@ class Labels:
         )
         return replace(self, zarr_format=3, dimension_names=names)._declaring(declared)
 
-    def for_ome_zarr(self, zarr_format: int, names: list[str | None]) -> "Labels":
+    def translate_for_ome_zarr(self, zarr_format: int, names: list[str | None]) -> "ArrayConventions":
         """OME-Zarr 0.5, in format 3, names an array's axes. Neither version masks by the fill value."""
         return replace(
             self,
@@ -54,7 +54,7 @@ class Labels:
             dimension_names=names if zarr_format == 3 else None,
         )
 
-    def normalised(self) -> "Labels":
+    def normalise_missing_values(self) -> "ArrayConventions":
         """Return labels of format 3 with the missing values in the form that xarray reads."""
         return self._declaring(
             missing_values.declare_in_format_3(
@@ -63,13 +63,13 @@ class Labels:
         )
 
     @property
-    def has_names_attribute(self) -> bool:
+    def has_dimensions_attribute(self) -> bool:
         return _DIMENSIONS in self.attributes
 
     def _without_names(self) -> dict[str, Any]:
         return {name: value for name, value in self.attributes.items() if name != _DIMENSIONS}
 
-    def _declaring(self, declared: missing_values.Declaration) -> "Labels":
+    def _declaring(self, declared: missing_values.MissingValueMetadata) -> "ArrayConventions":
         return replace(
             self,
             attributes=declared.attributes,

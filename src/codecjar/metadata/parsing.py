@@ -18,7 +18,7 @@ from codecjar.core.codec import Codec
 from codecjar.core.traits import Validation
 from codecjar.spec import ArraySpec
 from codecjar.zarr_bridge.numcodecs_adapter import NumcodecsAdapter
-from codecjar.zarr_bridge.registration import lacks_numcodec, needs_our_class
+from codecjar.zarr_bridge.registration import needs_numcodecs_adapter, zarr_needs_codecjar_class
 
 
 def with_codec_objects(document: dict[str, Any]) -> dict[str, Any]:
@@ -37,14 +37,16 @@ def with_codec_objects(document: dict[str, Any]) -> dict[str, Any]:
         if "compressor" in document:
             result["compressor"] = _format_2_codec(document["compressor"])
     elif isinstance(document.get("codecs"), list | tuple):
-        result["codecs"] = validated(map(_format_3_codec, document["codecs"]), compat.spec_in(document))
+        result["codecs"] = mark_validated(
+            map(_format_3_codec, document["codecs"]), compat.parse_array_spec(document)
+        )
     return result
 
 
 def _format_2_codec(stored: Any) -> Any:
-    if not isinstance(stored, dict) or (cls := registry.by_id(stored.get("id", ""))) is None:
+    if not isinstance(stored, dict) or (cls := registry.find_by_format_2_id(stored.get("id", ""))) is None:
         return stored
-    if lacks_numcodec(cls) and not compat.numcodecs_knows(stored["id"]):
+    if needs_numcodecs_adapter(cls) and not compat.is_registered_in_numcodecs(stored["id"]):
         return NumcodecsAdapter(stored)
     if unknown := stored.keys() & registry.ignored_settings(cls):
         return numcodecs.get_codec({key: value for key, value in stored.items() if key not in unknown})
@@ -56,8 +58,8 @@ def _format_3_codec(stored: Any) -> Any:
         return _with_inner_codecs(stored, map(_format_3_codec, inner))
     if not isinstance(stored, dict) or not isinstance(name := stored.get("name"), str):
         return stored
-    cls = registry.by_format_3_name(name)
-    return cls.from_dict(stored) if cls is not None and needs_our_class(cls, name) else stored
+    cls = registry.find_by_format_3_name(name)
+    return cls.from_dict(stored) if cls is not None and zarr_needs_codecjar_class(cls, name) else stored
 
 
 def _stored_inner_codecs(stored: Any) -> Iterable[Any] | None:
@@ -72,7 +74,7 @@ def _with_inner_codecs(shard: dict[str, Any], codecs: Iterable[Any]) -> dict[str
     return shard | {"configuration": shard["configuration"] | {"codecs": list(codecs)}}
 
 
-def validated(codecs: Iterable[Any], array: ArraySpec | None) -> list[Any]:
+def mark_validated(codecs: Iterable[Any], array: ArraySpec | None) -> list[Any]:
     """Return an array's codecs, with ours marked so that zarr's calls to them refuse nothing.
 
     That is for an array that exists, or one that has passed our own checks, which know more than zarr shows
@@ -83,9 +85,9 @@ def validated(codecs: Iterable[Any], array: ArraySpec | None) -> list[Any]:
         if isinstance(codec, Codec):
             codec = codec._with_validation(Validation(array))
         elif isinstance(codec, ShardingCodec):
-            codec = compat.with_inner_codecs(codec, validated(codec.codecs, array))
+            codec = compat.with_inner_codecs(codec, mark_validated(codec.codecs, array))
         elif (inner := _stored_inner_codecs(codec)) is not None:
-            codec = _with_inner_codecs(codec, validated(inner, array))
+            codec = _with_inner_codecs(codec, mark_validated(inner, array))
         result.append(codec)
         if _may_change_the_spec(codec):
             array = None
@@ -107,11 +109,11 @@ def unvalidated_codecs(codecs: Iterable[Any]) -> Iterator[Codec]:
             yield codec
 
 
-def of_existing_array(metadata: Any) -> Any:
+def prepare_existing_metadata(metadata: Any) -> Any:
     """Return metadata for zarr's array classes, from a stored document or from another array's metadata."""
     if isinstance(metadata, dict):
         return with_codec_objects(metadata)
     if metadata.zarr_format == 3 and list(unvalidated_codecs(metadata.codecs)):
         array = compat.from_zarr_spec(compat.chunk_spec(metadata, None, metadata.shape))
-        return replace(metadata, codecs=validated(metadata.codecs, array))
+        return replace(metadata, codecs=mark_validated(metadata.codecs, array))
     return metadata

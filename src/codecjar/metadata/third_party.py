@@ -9,21 +9,21 @@ import numpy as np
 from zarr.registry import get_codec_class
 
 from codecjar.core.codec import Codec
-from codecjar.core.coerce import as_codec, is_interchangeable, is_numcodec
+from codecjar.core.coerce import as_codec, is_defined_by_metadata, is_numcodec
 from codecjar.errors import ConfigError, MissingDependencyError
 from codecjar.metadata.documents import require_codec
-from codecjar.metadata.formats import plan_new
-from codecjar.pipeline.binding import bind
+from codecjar.metadata.formats import plan_new_array
+from codecjar.pipeline.binding import build_chain
 from codecjar.spec import ArraySpec
 
 _LARGEST_TRIAL = 64
 
 
 def is_third_party(codec: Any) -> bool:
-    return not isinstance(codec, Codec | dict) and not is_interchangeable(codec)
+    return not isinstance(codec, Codec | dict) and not is_defined_by_metadata(codec)
 
 
-def in_format(codec: Any, zarr_format: int) -> Any:
+def translate_codec(codec: Any, zarr_format: int) -> Any:
     """Return a codec as that format takes it. Another library's is looked up there by its own name."""
     if isinstance(codec, dict) and (name := str(codec.get("id", codec.get("name")))).startswith(
         "imagecodecs_"
@@ -65,12 +65,12 @@ def can_store(codecs: Sequence[Any], spec: ArraySpec, zarr_format: int) -> bool:
     """Say whether codecs suit such a chunk. Third-party ones declare nothing, so their plan is also run."""
     spec = ArraySpec([min(length, _LARGEST_TRIAL) for length in spec.shape], spec.dtype)
     try:
-        chain = bind(plan_new(codecs, spec, zarr_format))
+        chain = build_chain(plan_new_array(codecs, spec, zarr_format))
         chain.decode(chain.encode(np.ones(spec.shape, chain.spec.dtype)))
     except Exception:
         return False
     return True
 
 
-def any_third_party(codecs: Sequence[Any]) -> bool:
+def has_third_party_codec(codecs: Sequence[Any]) -> bool:
     return any(is_third_party(codec) or is_numcodec(codec) for codec in codecs)

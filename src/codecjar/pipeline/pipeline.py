@@ -8,15 +8,15 @@ from typing import Any, Self
 import numpy as np
 import zarr.codecs
 
-from codecjar._array_likes import as_array
+from codecjar._array_likes import as_lossless_array
 from codecjar._backports import cached_property
-from codecjar._zarr_compat import enum_text
-from codecjar.core.buffers import flat_bytes
+from codecjar._zarr_compat import enum_value
+from codecjar.core.buffers import as_flat_bytes
 from codecjar.core.codec import Codec
-from codecjar.core.coerce import as_codec, by_role, listed, portable
+from codecjar.core.coerce import as_codec, as_codec_list, split_by_role, to_picklable_codec
 from codecjar.core.params import thaw
 from codecjar.errors import ConfigError
-from codecjar.pipeline.binding import bind
+from codecjar.pipeline.binding import build_chain
 from codecjar.pipeline.chain import Chain
 from codecjar.spec import Array, ArraySpec, BytesLike, parse_dtype
 from codecjar.validation.plan import NEW_DATA
@@ -44,8 +44,8 @@ class Pipeline:
     codecs: tuple[Any, ...]
 
     def __init__(self, codecs: Any = ()) -> None:
-        parsed = tuple(map(as_codec, listed(codecs)))
-        by_role(parsed)
+        parsed = tuple(map(as_codec, as_codec_list(codecs)))
+        split_by_role(parsed)
         vars(self).update(codecs=parsed, _encoders={}, _decoders={}, _last=(None, None))
 
     def encode(self, array: Any, spec: Any = None) -> BytesLike:
@@ -61,7 +61,7 @@ class Pipeline:
             DataLossError: A value would not come back.
         """
         if type(array) is not np.ndarray:
-            array = as_array(array, "a pipeline")
+            array = as_lossless_array(array, "a pipeline")
             if np.any(getattr(array, "mask", False)):
                 raise ConfigError("a pipeline would drop this array's mask: encode array.filled(value)")
             array = np.asarray(array)
@@ -82,7 +82,7 @@ class Pipeline:
             raise ConfigError(
                 f"an array of shape {array.shape} and dtype {array.dtype} does not match {spec}"
             )
-        return bind(validate_codecs(self.codecs, spec).require(NEW_DATA))
+        return build_chain(validate_codecs(self.codecs, spec).require(NEW_DATA))
 
     def decode(self, data: Any, spec: Any, *, out: Array | None = None) -> Array:
         """Decode bytes into the array that `spec` describes.
@@ -98,19 +98,21 @@ class Pipeline:
         last: tuple[ArraySpec, Chain] = self._last  # type: ignore[attr-defined]
         if last[0] is not spec:
             spec, decoders = ArraySpec.of(spec), vars(self)["_decoders"]
-            chain = decoders.get(spec) or _remember(decoders, spec, bind(validate_codecs(self.codecs, spec)))
+            chain = decoders.get(spec) or _remember(
+                decoders, spec, build_chain(validate_codecs(self.codecs, spec))
+            )
             last = vars(self)["_last"] = spec, chain
         chain = last[1]
         if type(data) is not bytes:
-            data = flat_bytes(data)
+            data = as_flat_bytes(data)
         if out is not None:
-            check_out(out, spec)
+            check_out_array(out, spec)
             chain.decode_into(bytes(data) if np.may_share_memory(out, memoryview(data)) else data, out)
             return out
         result = chain.decode(data)
         if result.dtype is not spec.dtype and result.dtype != spec.dtype:
             return result.astype(spec.dtype)
-        return result if chain.only_views or result.flags.writeable else result.copy()
+        return result if chain.decodes_to_view or result.flags.writeable else result.copy()
 
     def to_dict(self) -> dict[str, Any]:
         """Return JSON-compatible values that `from_dict` reads: each codec's format 3 metadata."""
@@ -134,7 +136,7 @@ class Pipeline:
         return tuple(
             codec if isinstance(codec, Codec) else json.dumps(codec.to_dict(), sort_keys=True, default=repr)
             for codec in self.codecs
-            if big_endian or type(codec) is not zarr.codecs.BytesCodec or enum_text(codec.endian) == "big"
+            if big_endian or type(codec) is not zarr.codecs.BytesCodec or enum_value(codec.endian) == "big"
         )
 
     def __eq__(self, other: object) -> bool:
@@ -144,19 +146,19 @@ class Pipeline:
         return hash(self._key)
 
     def __repr__(self) -> str:
-        return f"Pipeline({[portable(codec) for codec in self.codecs]!r})"
+        return f"Pipeline({[to_picklable_codec(codec) for codec in self.codecs]!r})"
 
     def __dask_tokenize__(self) -> list[Any]:
         return ["Pipeline", *(key if isinstance(key, str) else key.__dask_tokenize__() for key in self._key)]
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"codecs": [portable(codec) for codec in self.codecs]}
+        return {"codecs": [to_picklable_codec(codec) for codec in self.codecs]}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         Pipeline.__init__(self, **state)
 
 
-def check_out(out: Any, spec: ArraySpec) -> None:
+def check_out_array(out: Any, spec: ArraySpec) -> None:
     if not isinstance(out, np.ndarray) or (out.shape, out.dtype) != (spec.shape, spec.dtype):
         found = ArraySpec.of(out) if isinstance(out, np.ndarray) else type(out).__name__
         raise ConfigError(f"out must be an array of shape {spec.shape} and dtype {spec.dtype}, not {found}")

@@ -13,11 +13,11 @@ from codecjar.core import buffers
 from codecjar.core.traits import Traits
 from codecjar.errors import ConfigError, DataLossError
 from codecjar.spec import Array, ArraySpec, BytesLike
-from codecjar.validation.guards import Step
+from codecjar.validation.guards import ChunkCodec
 
 
 @dataclass(frozen=True)
-class Link:
+class BoundStep:
     """One step of a chain.
 
     Attributes:
@@ -27,20 +27,20 @@ class Link:
         limit: The most bytes that can reach it. `None` if nothing bounds them.
         identity: Equal for two links that code alike. `None` for one that changes nothing.
         is_filter: It comes before the serializer.
-        on_bytes: It comes after the serializer.
-        exact: Exactly `limit` bytes reach it.
+        takes_bytes: It comes after the serializer.
+        has_exact_size: Exactly `limit` bytes reach it.
         is_native: It runs none of someone else's code, which might need an event loop or take long.
         traits: What it declares, if it is one of our own codecs.
     """
 
-    step: Step
+    step: ChunkCodec
     title: str
     spec: ArraySpec
     limit: int | None
     identity: object
     is_filter: bool = True
-    on_bytes: bool = False
-    exact: bool = False
+    takes_bytes: bool = False
+    has_exact_size: bool = False
     is_native: bool = True
     traits: Traits | None = None
 
@@ -49,7 +49,7 @@ class Link:
         return self.traits is not None and self.traits.decodes_as_is
 
 
-class RawBytes:
+class BytesStep:
     """The elements in C order, as `dtype`."""
 
     def __init__(self, dtype: np.dtype[Any]) -> None:
@@ -75,11 +75,11 @@ def _packed_size(dtype: np.dtype[Any]) -> int:
     return sum(_packed_size(dtype[name]) for name in dtype.names) if dtype.names else dtype.itemsize
 
 
-class VariableLength:
+class VariableLengthStep:
     """Strings or byte strings, each after its length."""
 
     def __init__(self, name: str) -> None:
-        self._title, self._codec = name, vlen.VLenUTF8() if name == "vlen-utf8" else vlen.VLenBytes()
+        self._display_name, self._codec = name, vlen.VLenUTF8() if name == "vlen-utf8" else vlen.VLenBytes()
 
     def encode_chunk(self, data: Array, spec: ArraySpec) -> BytesLike:
         items = np.array(data, object, order="C").reshape(-1)  # a copy, as numcodecs refuses a read-only one
@@ -87,13 +87,13 @@ class VariableLength:
         if may_be_missing and not set(map(type, items)) <= {str, bytes}:
             for item in items:  # numcodecs would store None and 0 as empty strings
                 if not isinstance(item, str | bytes):
-                    message = f"{self._title} cannot store {item!r}: replace it with a string"
-                    raise DataLossError(message, codec=self._title)
+                    message = f"{self._display_name} cannot store {item!r}: replace it with a string"
+                    raise DataLossError(message, codec=self._display_name)
         try:
             result: BytesLike = self._codec.encode(items)
         except (TypeError, UnicodeError) as error:
             raise DataLossError(
-                f"{self._title} cannot store these values: {error}", codec=self._title
+                f"{self._display_name} cannot store these values: {error}", codec=self._display_name
             ) from error
         return result
 
@@ -104,7 +104,7 @@ class VariableLength:
         return items.astype(spec.dtype, copy=False).reshape(spec.shape)
 
 
-class Transpose:
+class TransposeStep:
     def __init__(self, order: tuple[int, ...]) -> None:
         self.order = order
         self.inverse = tuple(order.index(axis) for axis in range(len(order)))
@@ -116,7 +116,7 @@ class Transpose:
         return data.transpose(self.inverse)
 
 
-class Reinterpret:
+class ReinterpretStep:
     """The same memory as another dtype: what numcodecs does when a filter's dtype isn't the array's."""
 
     def __init__(self, encoded: ArraySpec) -> None:
@@ -133,13 +133,15 @@ class ThirdPartyStep:
     """Any other zarr codec, run through zarr's own interface."""
 
     def __init__(self, codec: Any, spec: compat.ZarrSpec, *, may_be_integers: bool) -> None:
-        self._title, self._codec, self._spec = type(codec).__name__, codec, spec
+        self._display_name, self._codec, self._spec = type(codec).__name__, codec, spec
         self._may_be_integers = may_be_integers
 
     def encode_chunk(self, data: Any, spec: ArraySpec) -> Any:
         result = self._call("encode", data)
         if result is None:
-            raise ConfigError(f"{self._title} produced nothing for this chunk", codec=self._title)
+            raise ConfigError(
+                f"{self._display_name} produced nothing for this chunk", codec=self._display_name
+            )
         return result
 
     def decode_chunk(self, data: Any, spec: ArraySpec, *, limit: int, out: Any = None) -> Any:
@@ -150,11 +152,11 @@ class ThirdPartyStep:
             result = buffers.from_integer_bits(result, spec.dtype)
         # zarr converts whatever a codec decodes by assigning it, so its codecs may return any dtype.
         result = result.astype(spec.dtype, copy=False)
-        return buffers.conform(result, spec)
+        return buffers.conform_to_spec(result, spec)
 
     def _call(self, verb: str, data: Any) -> Any:
         chunk = compat.to_nd_buffer(data) if isinstance(data, np.ndarray) else compat.to_buffer(data)
-        if compat.blocks_as_well(self._codec, verb):
+        if compat.has_sync_method(self._codec, verb):
             result = getattr(self._codec, f"_{verb}_sync")(chunk, self._spec)
         else:
             (result,) = run_coroutine(getattr(self._codec, verb)([(chunk, self._spec)]))

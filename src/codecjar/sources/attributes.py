@@ -11,10 +11,10 @@ import numpy as np
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
-def as_json(attributes: Mapping[Any, Any]) -> tuple[dict[str, Any], list[str]]:
+def attributes_to_json(attributes: Mapping[Any, Any]) -> tuple[dict[str, Any], list[str]]:
     """Return attributes as values that Python's `json` takes, and a warning for each that became text.
 
-    NaN and bytes that aren't UTF-8 survive this step. `as_strict_json` deals with them, for every source.
+    NaN and bytes that aren't UTF-8 survive this step. `attributes_to_strict_json` deals with them, for every source.
     """
     result, warnings = {}, []
     for key, value in attributes.items():
@@ -54,7 +54,7 @@ def _json_value(value: Any, unknown: list[object]) -> Any:
     return _text(value)
 
 
-def as_strict_json(attributes: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
+def attributes_to_strict_json(attributes: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
     """Return attributes that every JSON parser takes, and a warning for each that had to change.
 
     Python writes NaN, infinities and invalid text into JSON, and tensorstore then refuses the whole array.

@@ -6,7 +6,7 @@ from typing import IO
 _TYPE_SIZES = {1: 1, 2: 1, 3: 2, 4: 4, 5: 4, 6: 8, 7: 1, 8: 2, 9: 4, 10: 8, 11: 8}
 
 
-def expected_size(path: str) -> int:
+def expected_file_size(path: str) -> int:
     """Return where the last value ends, by the header. Only call this for a file that netCDF can open."""
     with open(path, "rb") as file:
         header = _Header(file)

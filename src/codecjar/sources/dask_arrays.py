@@ -10,14 +10,14 @@ from typing import Any
 
 import numpy as np
 
-from codecjar._libraries import library
+from codecjar._libraries import import_library
 from codecjar.sources.variables import Region
 from codecjar.spec import Array
 
 _LEAST_KEPT_BYTES = 4 << 20
 
 
-def region_reader(array: Any) -> Callable[[Region], Array]:
+def make_region_reader(array: Any) -> Callable[[Region], Array]:
     """Return a function that gives the values of a region of any array, masked if they are."""
     if hasattr(array, "__dask_graph__") and hasattr(array, "numblocks"):
         return _DaskReader(array)
@@ -78,9 +78,9 @@ class _DaskReader:
                 self._is_on_cluster = futures_of is not None and bool(futures_of(self._array))
                 graph = {}
                 if not self._is_on_cluster:
-                    (self._array,) = library("dask").optimize(self._array)
+                    (self._array,) = import_library("dask").optimize(self._array)
                     graph = dict(self._array.__dask_graph__())
-                self._needs = {key: library("dask.core").get_dependencies(graph, key) for key in graph}
+                self._needs = {key: import_library("dask.core").get_dependencies(graph, key) for key in graph}
                 self._users = Counter(itertools.chain.from_iterable(self._needs.values()))
                 self._graph = graph
             return self._graph
@@ -95,7 +95,9 @@ class _DaskReader:
                 elif each not in needed:
                     needed[each] = graph[each]
                     waiting += self._needs[each]
-        return library("dask.local").get_sync(needed, key, callbacks=[(None, None, None, self._keep, None)])
+        return import_library("dask.local").get_sync(
+            needed, key, callbacks=[(None, None, None, self._keep, None)]
+        )
 
     def _keep(self, key: Hashable, result: Any, *_: object) -> None:
         """After each task, keep a result that others need too: a mean, say, or a running sum."""

@@ -8,12 +8,20 @@ from typing import Any
 
 import numpy as np
 
-from codecjar._libraries import library
+from codecjar._libraries import import_library
 from codecjar.core.missing_values import MISSING_VALUE, PACKING_ATTRIBUTES
 from codecjar.sources import hdf5_objects as objects
 from codecjar.sources.hdf5_dimensions import Dimensions, name_dimensions
 from codecjar.sources.hdf5_objects import H5PY, translate_errors
-from codecjar.sources.variables import Contents, Note, Region, Storage, Unreadable, Variable, with_enum_names
+from codecjar.sources.variables import (
+    Region,
+    SourceContents,
+    SourceStorage,
+    SourceVariable,
+    SourceWarning,
+    UnreadableVariable,
+    add_enum_flags,
+)
 from codecjar.spec import Array
 
 _CHECKING_FILTERS = {"deflate", "fletcher32"}
@@ -23,30 +31,32 @@ _SCALAR_ATTRIBUTES = {*PACKING_ATTRIBUTES, MISSING_VALUE, "units", "calendar", "
 
 def is_netcdf(path: str) -> bool:
     """Say whether an HDF5 file has any of netCDF's own attributes."""
-    with translate_errors(path), library(H5PY, "hdf5").File(path, "r") as file:
+    with translate_errors(path), import_library(H5PY, "hdf5").File(path, "r") as file:
         if {"_NCProperties", "_nc3_strict"} & set(file.attrs):
             return True
         return any("_Netcdf4Dimid" in item.attrs for _, item in objects.walk(file, []))
 
 
-def of_hdf5(path: str) -> Contents:
-    h5py = library(H5PY, "hdf5")
+def read_hdf5(path: str) -> SourceContents:
+    h5py = import_library(H5PY, "hdf5")
     with suppress(ImportError):
-        library("hdf5plugin")  # which registers its filters
+        import_library("hdf5plugin")  # which registers its filters
     with translate_errors(path), ExitStack() as on_error:
         file = on_error.enter_context(h5py.File(path, "r", rdcc_nbytes=0))  # each chunk is read once
-        contents = Contents(close=file.close)
+        contents = SourceContents(close=file.close)
         _add_objects(contents, file)
         on_error.pop_all()
     return contents
 
 
-def _add_objects(contents: Contents, file: Any) -> None:
-    h5py = library(H5PY, "hdf5")
+def _add_objects(contents: SourceContents, file: Any) -> None:
+    h5py = import_library(H5PY, "hdf5")
     found, readable = dict(objects.walk(file, contents.notes)), {}
     contents.notes.extend(objects.named_type_notes(found))
     if file.userblock_size:
-        contents.notes.append(Note("", f"the file's user block of {file.userblock_size} bytes is left out"))
+        contents.notes.append(
+            SourceWarning("", f"the file's user block of {file.userblock_size} bytes is left out")
+        )
     for path, item in found.items():
         if isinstance(item, h5py.Group):
             contents.groups[path] = _attributes(path, item, contents.notes)
@@ -62,25 +72,25 @@ def _add_objects(contents: Contents, file: Any) -> None:
         contents.variables[path] = _variable(path, readable[path], dimensions, contents.notes)
 
 
-def _problem(dataset: Any) -> Unreadable | None:
-    if (code := objects.missing_filter(dataset)) is not None:
+def _problem(dataset: Any) -> UnreadableVariable | None:
+    if (code := objects.find_missing_filter(dataset)) is not None:
         reason = f'HDF5 lacks the filter {code}: try pip install "codecjar[hdf5]"'
-        return Unreadable(reason, dataset.shape, needs_library=True)
-    return objects.find_problem(dataset)
+        return UnreadableVariable(reason, dataset.shape, needs_library=True)
+    return objects.find_unreadable_reason(dataset)
 
 
 def _is_anndata_none(dataset: Any) -> bool:
     return dataset.shape is None and str(dataset.attrs.get("encoding-type")) == "null"
 
 
-def _anndata_none(attributes: dict[str, Any]) -> Variable:
+def _anndata_none(attributes: dict[str, Any]) -> SourceVariable:
     """In zarr, anndata stores `None` as a boolean scalar whose value it ignores."""
-    storage = Storage("HDF5", nbytes=0)
-    return Variable((), np.dtype(bool), lambda _: np.zeros((), bool), storage, attributes=attributes)
+    storage = SourceStorage("HDF5", nbytes=0)
+    return SourceVariable((), np.dtype(bool), lambda _: np.zeros((), bool), storage, attributes=attributes)
 
 
-def _attributes(path: str, item: Any, notes: list[Note]) -> dict[str, Any]:
-    h5py, found = library(H5PY, "hdf5"), {}
+def _attributes(path: str, item: Any, notes: list[SourceWarning]) -> dict[str, Any]:
+    h5py, found = import_library(H5PY, "hdf5"), {}
     hidden = set(objects.NETCDF_ATTRIBUTES)
     if isinstance(item, h5py.Dataset):
         hidden |= objects.DIMENSION_ATTRIBUTES - {"CLASS", "NAME"}
@@ -90,20 +100,26 @@ def _attributes(path: str, item: Any, notes: list[Note]) -> dict[str, Any]:
         try:
             type_id, value = item.attrs.get_id(name).get_type(), item.attrs[name]
         except (TypeError, ValueError, OSError) as error:
-            notes.append(Note(path, f"the attribute {name!r} is left out, as h5py cannot read it: {error}"))
+            notes.append(
+                SourceWarning(path, f"the attribute {name!r} is left out, as h5py cannot read it: {error}")
+            )
             continue
         if type_id.detect_class(h5py.h5t.REFERENCE):
-            notes.append(Note(path, f"the attribute {name!r} is left out, as it refers to HDF5 objects"))
+            notes.append(
+                SourceWarning(path, f"the attribute {name!r} is left out, as it refers to HDF5 objects")
+            )
             continue
         if _has_enum(type_id.dtype):
-            notes.append(Note(path, f"the attribute {name!r} keeps its numbers, but not its enum's names"))
+            notes.append(
+                SourceWarning(path, f"the attribute {name!r} keeps its numbers, but not its enum's names")
+            )
         if isinstance(value, h5py.Empty):
             value = "" if h5py.check_string_dtype(value.dtype) else None
         elif name in _SCALAR_ATTRIBUTES and isinstance(value, np.ndarray) and value.size == 1:
             value = value.flat[0]
         found[name] = value
     if item.id.get_comment(b".") if isinstance(item, h5py.Group) else _has_comment(item):
-        notes.append(Note(path, "its HDF5 comment is left out"))
+        notes.append(SourceWarning(path, "its HDF5 comment is left out"))
     return found
 
 
@@ -114,30 +130,34 @@ def _has_comment(dataset: Any) -> bool:
 def _has_enum(dtype: np.dtype[Any]) -> bool:
     if dtype.base.names:
         return any(_has_enum(dtype.base[name]) for name in dtype.base.names)
-    return library(H5PY, "hdf5").check_enum_dtype(dtype.base) is not None
+    return import_library(H5PY, "hdf5").check_enum_dtype(dtype.base) is not None
 
 
-def _variable(path: str, dataset: Any, dimensions: Dimensions, notes: list[Note]) -> Variable | Unreadable:
-    h5py, element = library(H5PY, "hdf5"), dataset.dtype
+def _variable(
+    path: str, dataset: Any, dimensions: Dimensions, notes: list[SourceWarning]
+) -> SourceVariable | UnreadableVariable:
+    h5py, element = import_library(H5PY, "hdf5"), dataset.dtype
     attributes = _attributes(path, dataset, notes) | dimensions.attributes
     if dataset.is_scale and dimensions.names == (own_name := posixpath.basename(path),):
         # An array that is named like its dimension is a coordinate, so these say nothing more.
         del attributes["CLASS"]
         if attributes.get("NAME") in (b"", own_name.encode(errors="surrogateescape")):
             del attributes["NAME"]
-    if element.kind == "S" and element.itemsize > 1 and objects.invalid_text(dataset) is None:
+    if element.kind == "S" and element.itemsize > 1 and objects.find_invalid_utf8(dataset) is None:
         attributes.setdefault("_Encoding", "utf-8")  # xarray then shows text, as it does for the HDF5 file
     if members := h5py.check_enum_dtype(element.base):
-        attributes, warnings = with_enum_names(attributes, members)
-        notes += [Note(path, text) for text in warnings]
+        attributes, warnings = add_enum_flags(attributes, members)
+        notes += [SourceWarning(path, text) for text in warnings]
     for field in element.base.names or ():
         if _has_enum(element.base[field]):
-            notes.append(Note(path, f"the field {field!r} keeps its numbers, but not its enum's names"))
+            notes.append(
+                SourceWarning(path, f"the field {field!r} keeps its numbers, but not its enum's names")
+            )
 
     try:
         dtype, read_elements = _reader(dataset)
     except UnicodeDecodeError as error:
-        return Unreadable(objects.invalid_text_reason(error), dataset.shape)
+        return UnreadableVariable(objects.describe_invalid_utf8(error), dataset.shape)
 
     def read(region: Region) -> Array:
         # An element that is itself an array adds axes, which HDF5 cannot select from.
@@ -145,27 +165,27 @@ def _variable(path: str, dataset: Any, dimensions: Dimensions, notes: list[Note]
             elements = read_elements(region[: dataset.ndim])
         return elements[(slice(None),) * dataset.ndim + region[dataset.ndim :]] if element.shape else elements
 
-    filters = tuple(objects.filters_of(dataset).values())
+    filters = tuple(objects.get_filter_names(dataset).values())
     fill_value = _fill_value(dataset)
     can_list = dataset.chunks and fill_value is not None and hasattr(dataset.id, "chunk_iter")
-    return Variable(
+    return SourceVariable(
         shape=(*dataset.shape, *element.shape),
         dtype=dtype,
         read=read,
-        storage=Storage(
+        storage=SourceStorage(
             "HDF5", filters, dataset.id.get_storage_size(), bool(_CHECKING_FILTERS & set(filters))
         ),
         chunks=dataset.chunks and (*dataset.chunks, *element.shape),
         attributes=attributes,
         dimensions=dimensions.names or None,
         fill_value=fill_value,
-        stored_corners=partial(objects.stored_corners, dataset) if can_list else None,
+        stored_chunk_offsets=partial(objects.stored_chunk_offsets, dataset) if can_list else None,
     )
 
 
 def _fill_value(dataset: Any) -> Any:
     """Return the number that unwritten chunks hold, if the dataset defines one."""
-    h5py, settings = library(H5PY, "hdf5"), dataset.id.get_create_plist()
+    h5py, settings = import_library(H5PY, "hdf5"), dataset.id.get_create_plist()
     if dataset.dtype.kind not in "iuf" or settings.fill_value_defined() == h5py.h5d.FILL_VALUE_UNDEFINED:
         return None
     return dataset.fillvalue if objects.is_prefilled(dataset) else 0
@@ -178,7 +198,7 @@ def _reader(dataset: Any) -> tuple[np.dtype[Any], Callable[[Region], Array]]:
         return np.dtype("T"), lambda region: np.asarray(dataset.asstr("utf-8")[region], object)
     if element.names is None:
         return np.dtype(element.str), lambda region: np.asarray(dataset[region])
-    h5py = library(H5PY, "hdf5")
+    h5py = import_library(H5PY, "hdf5")
     text_fields = [
         name for name in element.names if element[name].kind == "O" and h5py.check_string_dtype(element[name])
     ]
@@ -195,7 +215,7 @@ def _reader(dataset: Any) -> tuple[np.dtype[Any], Callable[[Region], Array]]:
         return records
 
     widths = dict.fromkeys(text_fields, 1)
-    for region in objects.text_regions(dataset):
+    for region in objects.iter_text_regions(dataset):
         records = read_decoded(region)
         widths = {name: max(width, *map(len, records[name].flat)) for name, width in widths.items()}
     dtype = np.dtype(

@@ -5,10 +5,17 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from codecjar._libraries import library
-from codecjar.engine.grid import tiles
+from codecjar._libraries import import_library
+from codecjar.engine.grid import iter_tiles
 from codecjar.errors import CodecError, ConfigError, CorruptDataError
-from codecjar.sources.variables import Note, Region, Unreadable, check_depth, slabs, text_itemsize
+from codecjar.sources.variables import (
+    Region,
+    SourceWarning,
+    UnreadableVariable,
+    check_nesting_depth,
+    contiguous_chunk_shape,
+    estimate_string_bytes,
+)
 from codecjar.stores.location import join
 
 H5PY = "h5py>=3.11"
@@ -22,14 +29,14 @@ _RECORD_BYTES = 1024
 
 
 def walk(
-    group: Any, notes: list[Note], path: str = "", above: tuple[Any, ...] = ()
+    group: Any, notes: list[SourceWarning], path: str = "", above: tuple[Any, ...] = ()
 ) -> Iterator[tuple[str, Any]]:
     """Yield every group, dataset and named type with its path, a group before its members.
 
     zarr has no links, so they are followed. One that leads nowhere or in a circle is added to `notes`.
     """
-    h5py, above = library(H5PY, "hdf5"), (*above, group)
-    check_depth(path)
+    h5py, above = import_library(H5PY, "hdf5"), (*above, group)
+    check_nesting_depth(path)
     yield path, group
     for key in group:
         member_path = join(path, key.decode("utf-8", "surrogateescape") if isinstance(key, bytes) else key)
@@ -39,12 +46,16 @@ def walk(
         except (KeyError, OSError, RuntimeError):
             if link_type == h5py.h5l.TYPE_HARD:
                 raise
-            notes.append(Note(member_path, f"this link is left out, as {_link_target(group, key)} is absent"))
+            notes.append(
+                SourceWarning(member_path, f"this link is left out, as {_link_target(group, key)} is absent")
+            )
             continue
         if not isinstance(member, h5py.Group):
             yield member_path, member
         elif member in above:
-            notes.append(Note(member_path, "this link is left out, as it leads back to a group above it"))
+            notes.append(
+                SourceWarning(member_path, "this link is left out, as it leads back to a group above it")
+            )
         else:
             yield from walk(member, notes, member_path, above)
 
@@ -64,25 +75,25 @@ def is_netcdf_dimension(dataset: Any) -> bool:
     )
 
 
-def named_type_notes(objects: dict[str, Any]) -> Iterator[Note]:
+def named_type_notes(objects: dict[str, Any]) -> Iterator[SourceWarning]:
     """zarr stores a type only as part of an array, so report the named types that would vanish."""
-    h5py = library(H5PY, "hdf5")
+    h5py = import_library(H5PY, "hdf5")
     named_types = {path: item for path, item in objects.items() if isinstance(item, h5py.Datatype)}
     used = [item.id.get_type() for item in objects.values() if named_types and isinstance(item, h5py.Dataset)]
     for path, named in named_types.items():
         if not any(named.id == type_id for type_id in used):
-            yield Note(path, "this named type is left out, as no array has it")
+            yield SourceWarning(path, "this named type is left out, as no array has it")
         for name in named.attrs:
-            yield Note(path, f"the attribute {name!r} of this named type is left out")
+            yield SourceWarning(path, f"the attribute {name!r} of this named type is left out")
 
 
-def find_problem(dataset: Any, *, check_text: bool = True) -> Unreadable | None:
+def find_unreadable_reason(dataset: Any, *, check_text: bool = True) -> UnreadableVariable | None:
     """Say why a dataset cannot be carried, whichever library reads it."""
-    h5py = library(H5PY, "hdf5")
+    h5py = import_library(H5PY, "hdf5")
     try:
         dtype = dataset.dtype
     except (TypeError, ValueError) as error:
-        return Unreadable(f"NumPy has nothing like its HDF5 type ({error})", dataset.shape)
+        return UnreadableVariable(f"NumPy has nothing like its HDF5 type ({error})", dataset.shape)
     is_text = dtype.kind == "O" and h5py.check_string_dtype(dtype) is not None
     if dataset.shape is None:
         reason: str | None = "it is an empty HDF5 dataset, which has neither a shape nor a value"
@@ -94,32 +105,32 @@ def find_problem(dataset: Any, *, check_text: bool = True) -> Unreadable | None:
         reason = "it is ragged, with an array in each element, and zarr has nothing like that"
     else:
         reason = _absent_data(dataset, ())
-    if reason is None and is_text and check_text and missing_filter(dataset) is None:
-        reason = invalid_text(dataset)
-    return None if reason is None else Unreadable(reason, dataset.shape)
+    if reason is None and is_text and check_text and find_missing_filter(dataset) is None:
+        reason = find_invalid_utf8(dataset)
+    return None if reason is None else UnreadableVariable(reason, dataset.shape)
 
 
-def filters_of(dataset: Any) -> dict[int, str]:
+def get_filter_names(dataset: Any) -> dict[int, str]:
     """Return the names of a dataset's filters, by their numbers."""
     settings = dataset.id.get_create_plist()
     filters = (settings.get_filter(index) for index in range(settings.get_nfilters()))
     return {code: name.decode(errors="replace").split(";")[0] or str(code) for code, _, _, name in filters}
 
 
-def missing_filter(dataset: Any) -> int | None:
+def find_missing_filter(dataset: Any) -> int | None:
     """Return the number of a filter that the dataset needs and h5py lacks."""
-    h5py = library(H5PY, "hdf5")
-    return next((code for code in filters_of(dataset) if not h5py.h5z.filter_avail(code)), None)
+    h5py = import_library(H5PY, "hdf5")
+    return next((code for code in get_filter_names(dataset) if not h5py.h5z.filter_avail(code)), None)
 
 
 def is_prefilled(dataset: Any) -> bool:
     """Say whether HDF5 gives a fill value for what was never written. If not, it leaves the memory as is."""
-    h5py, settings = library(H5PY, "hdf5"), dataset.id.get_create_plist()
+    h5py, settings = import_library(H5PY, "hdf5"), dataset.id.get_create_plist()
     has_fill_value = settings.fill_value_defined() != h5py.h5d.FILL_VALUE_UNDEFINED
     return bool(has_fill_value and settings.get_fill_time() != h5py.h5d.FILL_TIME_NEVER)
 
 
-def stored_corners(dataset: Any) -> list[tuple[int, ...]]:
+def stored_chunk_offsets(dataset: Any) -> list[tuple[int, ...]]:
     """Return where each written chunk starts. A dataset without chunks counts as one."""
     if dataset.chunks is None:
         is_written = dataset.is_virtual or dataset.external or dataset.id.get_storage_size()
@@ -142,7 +153,7 @@ def _absent_data(dataset: Any, above: tuple[tuple[str, str], ...]) -> str | None
     if not dataset.is_virtual:
         return None
 
-    h5py, settings = library(H5PY, "hdf5"), dataset.id.get_create_plist()
+    h5py, settings = import_library(H5PY, "hdf5"), dataset.id.get_create_plist()
     here = os.path.realpath(dataset.file.filename), dataset.name
     if here in above:
         return "it is a virtual dataset that is its own source"
@@ -176,31 +187,35 @@ def _virtual_source_file(dataset: Any, name: str) -> str | None:
     folders = [*filter(None, prefixes), folder, "", os.path.dirname(os.path.realpath(own))]
     candidates = [name] if os.path.isabs(name) else []
     candidates += [os.path.join(each, relative) for each in folders]
-    return next(filter(library(H5PY, "hdf5").is_hdf5, candidates), None)
+    return next(filter(import_library(H5PY, "hdf5").is_hdf5, candidates), None)
 
 
-def text_regions(dataset: Any) -> Iterator[Region]:
+def iter_text_regions(dataset: Any) -> Iterator[Region]:
     """Cut a dataset with text into regions that are small even if its strings are long."""
     if dataset.size:
-        itemsize = _RECORD_BYTES if dataset.dtype.names else text_itemsize(dataset.__getitem__, dataset.shape)
-        yield from tiles(dataset.shape, slabs(dataset.shape, itemsize))
+        itemsize = (
+            _RECORD_BYTES
+            if dataset.dtype.names
+            else estimate_string_bytes(dataset.__getitem__, dataset.shape)
+        )
+        yield from iter_tiles(dataset.shape, contiguous_chunk_shape(dataset.shape, itemsize))
 
 
-def invalid_text(dataset: Any) -> str | None:
+def find_invalid_utf8(dataset: Any) -> str | None:
     """Describe a string that isn't UTF-8. A very large dataset is not read for this, and fails later."""
     if dataset.size > _MOST_STRINGS_CHECKED:
         return None
     try:
-        for region in text_regions(dataset):
+        for region in iter_text_regions(dataset):
             dataset.asstr("utf-8")[region]
     except UnicodeDecodeError as error:
-        return invalid_text_reason(error)
+        return describe_invalid_utf8(error)
     except OSError:  # damage is reported by the chunk that has it
         return None
     return None
 
 
-def invalid_text_reason(error: UnicodeDecodeError) -> str:
+def describe_invalid_utf8(error: UnicodeDecodeError) -> str:
     return f"it holds text that is not UTF-8, as zarr's must be: {bytes(error.object[:40])!r}"
 
 
@@ -210,7 +225,7 @@ def translate_errors(what: str) -> Iterator[None]:
     try:
         yield
     except UnicodeDecodeError as error:
-        raise ConfigError(f"cannot read {what}: {invalid_text_reason(error)}") from error
+        raise ConfigError(f"cannot read {what}: {describe_invalid_utf8(error)}") from error
     except (OSError, KeyError, RuntimeError) as error:
         if getattr(error, "errno", None) or isinstance(error, CodecError):
             raise

@@ -13,12 +13,20 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from codecjar import _zarr_compat as compat
-from codecjar._libraries import library
+from codecjar._libraries import import_library
 from codecjar.engine.grid import positions_overlapping
 from codecjar.errors import CorruptDataError, MissingDependencyError
 from codecjar.sources import classic_netcdf, hdf5
 from codecjar.sources import hdf5_objects as objects
-from codecjar.sources.variables import Contents, Note, Region, Storage, Unreadable, Variable, with_enum_names
+from codecjar.sources.variables import (
+    Region,
+    SourceContents,
+    SourceStorage,
+    SourceVariable,
+    SourceWarning,
+    UnreadableVariable,
+    add_enum_flags,
+)
 from codecjar.sources.xarray_objects import XARRAY, translate_errors
 from codecjar.spec import Array
 from codecjar.stores.location import join
@@ -54,7 +62,7 @@ class _Dataset(NamedTuple):
     shape: tuple[int, ...] | None
     nbytes: int
     needs_plugin: bool
-    problem: Unreadable | None
+    problem: UnreadableVariable | None
     gaps: _Gaps | None
 
 
@@ -63,22 +71,22 @@ class _Listing(NamedTuple):
 
     datasets: dict[str, _Dataset]
     attribute_names: dict[str, list[str]]
-    notes: list[Note]
+    notes: list[SourceWarning]
 
 
-def of_netcdf(path: str) -> Contents:
-    netcdf = library("netCDF4", "netcdf")
+def read_netcdf(path: str) -> SourceContents:
+    netcdf = import_library("netCDF4", "netcdf")
     with open(path, "rb") as stream:
         is_classic = stream.read(3) == b"CDF"
     listing = _Listing({}, {}, []) if is_classic else _list_with_h5py(path)
     if listing is None:
-        return hdf5.of_hdf5(path)
+        return hdf5.read_hdf5(path)
 
     try:
-        with _using_netcdf(path), _without_chunk_cache(), compat.ignoring(UserWarning, "WARNING: "):
+        with _using_netcdf(path), _without_chunk_cache(), compat.ignore_warnings(UserWarning, "WARNING: "):
             file = netcdf.Dataset(path)
     except TypeError:  # netCDF4 gives up on the whole file for some nested types
-        return hdf5.of_hdf5(path)
+        return hdf5.read_hdf5(path)
 
     with ExitStack() as on_error:
 
@@ -90,12 +98,12 @@ def of_netcdf(path: str) -> Contents:
         on_error.callback(close)
         if is_classic:
             _check_size(path)
-        contents = Contents(notes=listing.notes, close=close)
+        contents = SourceContents(notes=listing.notes, close=close)
         with _using_netcdf(path):
             _add_group(contents, file, listing, path)
         for name, dataset in listing.datasets.items():
             if name not in contents.variables:
-                unknown = Unreadable("the netCDF4 library cannot read its type", dataset.shape)
+                unknown = UnreadableVariable("the netCDF4 library cannot read its type", dataset.shape)
                 contents.variables[name] = dataset.problem or unknown
             elif dataset.needs_plugin:
                 contents.variables[name] = _with_filters_checked(contents.variables[name])
@@ -105,7 +113,7 @@ def of_netcdf(path: str) -> Contents:
 
 def _list_with_h5py(path: str) -> _Listing | None:
     """Return `None` if the file has broken links, since netCDF then cannot open it."""
-    h5py, listing = library(objects.H5PY, "netcdf"), _Listing({}, {}, [])
+    h5py, listing = import_library(objects.H5PY, "netcdf"), _Listing({}, {}, [])
     with objects.translate_errors(path), h5py.File(path, "r") as file:
         found = dict(objects.walk(file, listing.notes))
         if listing.notes:
@@ -118,14 +126,14 @@ def _list_with_h5py(path: str) -> _Listing | None:
             if isinstance(item, h5py.Dataset):
                 if objects.is_netcdf_dimension(item):
                     continue
-                needs_plugin = not objects.filters_of(item).keys() <= _BUILT_IN_HDF5_FILTERS
-                problem = objects.find_problem(item, check_text="_Encoding" not in item.attrs)
+                needs_plugin = not objects.get_filter_names(item).keys() <= _BUILT_IN_HDF5_FILTERS
+                problem = objects.find_unreadable_reason(item, check_text="_Encoding" not in item.attrs)
                 gaps = None if problem else _find_gaps(item)
                 if gaps is not None:
                     text = (
                         "some of its values were never written and have no fill value, so they become zeros"
                     )
-                    listing.notes.append(Note(name, text))
+                    listing.notes.append(SourceWarning(name, text))
                 listing.datasets[name] = _Dataset(
                     item.shape, item.id.get_storage_size(), needs_plugin, problem, gaps
                 )
@@ -136,7 +144,7 @@ def _list_with_h5py(path: str) -> _Listing | None:
 def _find_gaps(dataset: Any) -> _Gaps | None:
     if not dataset.size or dataset.dtype.hasobject or objects.is_prefilled(dataset):
         return None
-    chunk_shape, corners = dataset.chunks or dataset.shape, frozenset(objects.stored_corners(dataset))
+    chunk_shape, corners = dataset.chunks or dataset.shape, frozenset(objects.stored_chunk_offsets(dataset))
     count = math.prod(
         math.ceil(length / chunk) for length, chunk in zip(dataset.shape, chunk_shape, strict=True)
     )
@@ -145,14 +153,14 @@ def _find_gaps(dataset: Any) -> _Gaps | None:
 
 def _check_size(path: str) -> None:
     try:
-        expected = classic_netcdf.expected_size(path)
+        expected = classic_netcdf.expected_file_size(path)
     except EOFError:
         raise CorruptDataError(f"{path} is cut short within its header") from None
     if (size := os.path.getsize(path)) < expected:
         raise CorruptDataError(f"{path} is cut short: it has {size:,} bytes, and needs {expected:,}")
 
 
-def _add_group(contents: Contents, group: Any, listing: _Listing, file_path: str) -> None:
+def _add_group(contents: SourceContents, group: Any, listing: _Listing, file_path: str) -> None:
     path = group.path.strip("/")
     contents.groups[path] = _attributes(path, group, listing)
     for name, variable in group.variables.items():
@@ -173,7 +181,7 @@ def _attributes(path: str, item: Any, listing: _Listing) -> dict[str, Any]:
             value = item.getncattr(name, encoding="latin-1")
         except (KeyError, AttributeError, TypeError):
             listing.notes.append(
-                Note(path, f"the attribute {name!r} is left out, as netCDF4 cannot read its type")
+                SourceWarning(path, f"the attribute {name!r} is left out, as netCDF4 cannot read its type")
             )
             continue
         if isinstance(value, list):
@@ -183,15 +191,15 @@ def _attributes(path: str, item: Any, listing: _Listing) -> dict[str, Any]:
     return found
 
 
-def _variable(path: str, variable: Any, listing: _Listing, file_path: str) -> Variable:
-    netcdf, shape, dataset = library("netCDF4", "netcdf"), variable.shape, listing.datasets.get(path)
+def _variable(path: str, variable: Any, listing: _Listing, file_path: str) -> SourceVariable:
+    netcdf, shape, dataset = import_library("netCDF4", "netcdf"), variable.shape, listing.datasets.get(path)
     variable.set_auto_maskandscale(False)
     variable.set_auto_chartostring(False)
     attributes, is_text = _attributes(path, variable, listing), variable.dtype is str
     dtype = np.dtype("T" if is_text else variable.dtype)
     if isinstance(variable.datatype, netcdf.EnumType):
-        attributes, warnings = with_enum_names(attributes, variable.datatype.enum_dict)
-        listing.notes.extend(Note(path, text) for text in warnings)
+        attributes, warnings = add_enum_flags(attributes, variable.datatype.enum_dict)
+        listing.notes.extend(SourceWarning(path, text) for text in warnings)
     elif isinstance(variable.datatype, netcdf.CompoundType):
         dtype = variable.datatype.dtype_view  # in which an array of characters is one string
 
@@ -223,11 +231,11 @@ def _variable(path: str, variable: Any, listing: _Listing, file_path: str) -> Va
     filters = tuple(name for name in _FILTERS if (variable.filters() or {}).get(name))
     nbytes = int(variable.size) * dtype.itemsize if dataset is None else dataset.nbytes
     chunks = variable.chunking()
-    return Variable(
+    return SourceVariable(
         shape=shape,
         dtype=dtype,
         read=read,
-        storage=Storage("NetCDF", filters, nbytes, checksum=bool(_CHECKING_FILTERS & set(filters))),
+        storage=SourceStorage("NetCDF", filters, nbytes, checksum=bool(_CHECKING_FILTERS & set(filters))),
         chunks=tuple(chunks) if isinstance(chunks, list) else None,
         attributes=attributes,
         dimensions=variable.dimensions,
@@ -236,13 +244,15 @@ def _variable(path: str, variable: Any, listing: _Listing, file_path: str) -> Va
     )
 
 
-def _with_filters_checked(variable: Variable | Unreadable) -> Variable | Unreadable:
+def _with_filters_checked(
+    variable: SourceVariable | UnreadableVariable,
+) -> SourceVariable | UnreadableVariable:
     """netCDF reveals that it lacks a filter only when a value is read."""
-    if isinstance(variable, Variable) and all(variable.shape):
+    if isinstance(variable, SourceVariable) and all(variable.shape):
         try:
             variable.read(tuple(slice(0, 1) for _ in variable.shape))
         except MissingDependencyError as error:
-            return Unreadable(str(error), variable.shape, needs_library=True)
+            return UnreadableVariable(str(error), variable.shape, needs_library=True)
         except CorruptDataError:  # damage is reported by the chunk that has it
             pass
     return variable
@@ -251,7 +261,7 @@ def _with_filters_checked(variable: Variable | Unreadable) -> Variable | Unreada
 @contextmanager
 def _without_chunk_cache() -> Iterator[None]:
     """We read each chunk once, and netCDF would keep up to 64 MiB of every variable that is opened now."""
-    netcdf = library("netCDF4", "netcdf")
+    netcdf = import_library("netCDF4", "netcdf")
     before = netcdf.get_chunk_cache()
     netcdf.set_chunk_cache(0)
     try:
@@ -263,6 +273,6 @@ def _without_chunk_cache() -> Iterator[None]:
 @contextmanager
 def _using_netcdf(what: str) -> Iterator[None]:
     """Call netCDF, and turn its errors into ours. It isn't thread-safe, so this shares xarray's lock."""
-    library(XARRAY, "netcdf")
-    with library("xarray.backends.netCDF4_").NETCDF4_PYTHON_LOCK, translate_errors(what):
+    import_library(XARRAY, "netcdf")
+    with import_library("xarray.backends.netCDF4_").NETCDF4_PYTHON_LOCK, translate_errors(what):
         yield

@@ -15,7 +15,15 @@ import numpy as np
 from numpy.lib import format as npy
 
 from codecjar.errors import CorruptDataError
-from codecjar.sources.variables import Contents, Note, Region, Storage, Unreadable, Variable, slabs
+from codecjar.sources.variables import (
+    Region,
+    SourceContents,
+    SourceStorage,
+    SourceVariable,
+    SourceWarning,
+    UnreadableVariable,
+    contiguous_chunk_shape,
+)
 from codecjar.sources.virtual_store import parent_groups
 from codecjar.spec import Array
 
@@ -23,13 +31,13 @@ MAGIC = b"\x93NUMPY"
 _ZIP_ERRORS = zipfile.BadZipFile, zlib.error, EOFError
 
 
-def of_npy(path: str) -> Contents:
-    storage = Storage("NumPy", nbytes=os.path.getsize(path), has_attributes=False)
+def read_npy(path: str) -> SourceContents:
+    storage = SourceStorage("NumPy", nbytes=os.path.getsize(path), has_attributes=False)
     with open(path, "rb") as file:
-        return Contents({"": _variable(file, os.path.getsize(path), lambda: path, storage, path)})
+        return SourceContents({"": _variable(file, os.path.getsize(path), lambda: path, storage, path)})
 
 
-def of_npz(path: str) -> Contents:
+def read_npz(path: str) -> SourceContents:
     """Open an archive. A member is unpacked to a temporary file when it is first read."""
     try:
         archive = zipfile.ZipFile(path)
@@ -54,7 +62,7 @@ def of_npz(path: str) -> Contents:
         archive.close()
         folder.cleanup()
 
-    contents = Contents(groups={"": {}}, close=close)
+    contents = SourceContents(groups={"": {}}, close=close)
     names = {member.filename.removesuffix(".npy").strip("/") for member in archive.infolist()}
     for number, member in enumerate(archive.infolist()):
         name, title = member.filename.removesuffix(".npy").strip("/"), f"{member.filename} in {path}"
@@ -62,10 +70,12 @@ def of_npz(path: str) -> Contents:
             names.discard(name)
             continue
         if not member.filename.endswith(".npy"):
-            contents.notes.append(Note(name, "this member of the archive is no array, and is left out"))
+            contents.notes.append(
+                SourceWarning(name, "this member of the archive is no array, and is left out")
+            )
             continue
         codecs = () if member.compress_type == zipfile.ZIP_STORED else ("deflate",)
-        storage = Storage("NumPy", codecs, member.compress_size, checksum=True, has_attributes=False)
+        storage = SourceStorage("NumPy", codecs, member.compress_size, checksum=True, has_attributes=False)
         try:
             with archive.open(member) as file:
                 variable = _variable(file, member.file_size, partial(unpack, number), storage, title)
@@ -73,7 +83,7 @@ def of_npz(path: str) -> Contents:
             close()
             raise CorruptDataError(f"{title} is damaged: {error}") from error
         if not name or any(parent in names for parent in parent_groups(name)):
-            variable = Unreadable(f"zarr cannot have an array called {name!r} here", variable.shape)
+            variable = UnreadableVariable(f"zarr cannot have an array called {name!r} here", variable.shape)
             name = member.filename.replace("/", "%2F")
         contents.variables[name] = variable
         contents.groups.update({parent: {} for parent in parent_groups(name)})
@@ -89,8 +99,8 @@ def is_npz(path: str) -> bool:
 
 
 def _variable(
-    file: IO[bytes], size: int, local_path: Callable[[], str], storage: Storage, title: str
-) -> Variable | Unreadable:
+    file: IO[bytes], size: int, local_path: Callable[[], str], storage: SourceStorage, title: str
+) -> SourceVariable | UnreadableVariable:
     """Describe an array from the header of an open file of `size` bytes, whose values are at `local_path`."""
     try:
         version = npy.read_magic(file)
@@ -99,7 +109,9 @@ def _variable(
     except ValueError as error:
         raise CorruptDataError(f"{title} is not a whole .npy file: {error}") from error
     if dtype.hasobject:
-        return Unreadable("it holds pickled Python objects, and loading those could run any code", shape)
+        return UnreadableVariable(
+            "it holds pickled Python objects, and loading those could run any code", shape
+        )
     if size < file.tell() + math.prod(shape) * dtype.itemsize:
         raise CorruptDataError(f"{title} is cut short: it is too small for an array of shape {shape}")
     if version > (2, 0):  # its field names are UTF-8, and NumPy has no public reader for just that header
@@ -109,5 +121,5 @@ def _variable(
         # Map the file anew for each read, since what has been read through a mapping counts as memory in use.
         return np.array(npy.open_memmap(local_path(), mode="r")[region])
 
-    chunks = slabs(shape[::-1], dtype.itemsize)[::-1] if is_fortran else None
-    return Variable(shape, dtype, read, storage, chunks)
+    chunks = contiguous_chunk_shape(shape[::-1], dtype.itemsize)[::-1] if is_fortran else None
+    return SourceVariable(shape, dtype, read, storage, chunks)

@@ -1,4 +1,4 @@
-"""`opened`: the one way in which the tools open what they are given."""
+"""`open_source`: the one way in which the tools open what they are given."""
 
 import os
 import posixpath
@@ -13,14 +13,14 @@ from zarr.abc.store import Store
 from zarr.storage import StorePath
 
 from codecjar import _zarr_compat as compat
-from codecjar._libraries import library
+from codecjar._libraries import import_library
 from codecjar.errors import ConfigError, CorruptDataError
 from codecjar.interop.open_tiff import is_tiff_store
 from codecjar.sources import hdf5, netcdf, numpy_files, plain_arrays, tiff, xarray_objects
-from codecjar.sources.variables import Contents, Note, Storage, Variable
+from codecjar.sources.variables import SourceContents, SourceStorage, SourceVariable, SourceWarning
 from codecjar.sources.virtual_store import VirtualStore
-from codecjar.sources.xarray_encodings import safe_encodings
-from codecjar.stores.location import StoreLocation, is_url, options_for, without_secrets
+from codecjar.sources.xarray_encodings import find_lossless_encodings
+from codecjar.stores.location import StoreLocation, is_url, redact_url, select_storage_options
 
 _HDF5_MAGIC = b"\x89HDF\r\n\x1a\n"
 _TIFF_MAGICS = b"II*\0", b"MM\0*", b"II+\0", b"MM\0+"
@@ -30,10 +30,10 @@ _SUFFIXES = (*_NETCDF_SUFFIXES, *_HDF5_SUFFIXES, ".tif", ".tiff", ".btf", ".svs"
 
 
 @contextmanager
-def opened(
+def open_source(
     given: Any,
     *,
-    only_values: bool = False,
+    drop_coords: bool = False,
     decoded: bool = False,
     storage_options: Mapping[str, Any] | None = None,
 ) -> Iterator[StoreLocation]:
@@ -41,11 +41,11 @@ def opened(
 
     Args:
         given: Anything that the tools take.
-        only_values: A `DataArray` is one array, not a group with its coordinates.
+        drop_coords: A `DataArray` is one array, not a group with its coordinates.
         decoded: Show an xarray object's values as they are, and not as its encodings would store them.
         storage_options: For a URL, as in zarr.
     """
-    store = _virtual(given, only_values, decoded, storage_options)
+    store = _virtual(given, drop_coords, decoded, storage_options)
     try:
         yield StoreLocation(
             given if store is None else store, writable=False, storage_options=storage_options
@@ -55,50 +55,54 @@ def opened(
             store.close()
 
 
-def with_safe_encodings(given: Any, place: StoreLocation, is_wanted: Callable[[str], bool]) -> StoreLocation:
+def drop_lossy_encodings(
+    given: Any, location: StoreLocation, is_wanted: Callable[[str], bool]
+) -> StoreLocation:
     """Return an opened source again, without any xarray encoding that would change a wanted array."""
     if not xarray_objects.is_xarray(given):
-        return place
-    encodings, notes = safe_encodings(given, is_wanted)
+        return location
+    encodings, notes = find_lossless_encodings(given, is_wanted)
     if not encodings:
-        return place
-    store = VirtualStore(str(place.store), xarray_objects.of_xarray, given, False, encodings)
+        return location
+    store = VirtualStore(str(location.store), xarray_objects.read_xarray, given, False, encodings)
     store.notes += notes
     return StoreLocation(store, writable=False)
 
 
-def variable_of(place: StoreLocation, path: str) -> Variable | None:
+def get_source_variable(location: StoreLocation, path: str) -> SourceVariable | None:
     """Return what lies behind an array, if that is not zarr."""
-    return place.store.variables.get(path) if isinstance(place.store, VirtualStore) else None
+    return location.store.variables.get(path) if isinstance(location.store, VirtualStore) else None
 
 
-def storage_of(place: StoreLocation, path: str) -> Storage | None:
+def get_source_storage(location: StoreLocation, path: str) -> SourceStorage | None:
     """Return how an array is stored, if that is not as zarr."""
-    return None if (variable := variable_of(place, path)) is None else variable.storage
+    return None if (variable := get_source_variable(location, path)) is None else variable.storage
 
 
-def notes_of(place: StoreLocation) -> list[Note]:
+def get_source_warnings(location: StoreLocation) -> list[SourceWarning]:
     """Return what a source holds besides the arrays, groups and attributes that the tools see."""
-    return place.store.notes if isinstance(place.store, VirtualStore) else []
+    return location.store.notes if isinstance(location.store, VirtualStore) else []
 
 
 def _virtual(
-    given: Any, only_values: bool, decoded: bool, storage_options: Mapping[str, Any] | None
+    given: Any, drop_coords: bool, decoded: bool, storage_options: Mapping[str, Any] | None
 ) -> VirtualStore | None:
     if isinstance(given, str) and is_url(given):
         is_file = _file_name(given).lower().endswith(_SUFFIXES)
-        return VirtualStore(without_secrets(given), _of_url, given, storage_options) if is_file else None
+        return VirtualStore(redact_url(given), _of_url, given, storage_options) if is_file else None
     if isinstance(given, str | os.PathLike):
         path = os.path.abspath(given)
         is_file = os.path.isfile(path) and not path.endswith(".zip")
-        return VirtualStore(path, of_file, path) if is_file else None
+        return VirtualStore(path, read_source_file, path) if is_file else None
     if isinstance(given, zarr.Array | zarr.Group):
-        return VirtualStore("the TIFF file", tiff.of_tiff_node, given) if is_tiff_store(given.store) else None
+        return (
+            VirtualStore("the TIFF file", tiff.read_tiff_node, given) if is_tiff_store(given.store) else None
+        )
     if xarray_objects.is_xarray(given):
         name = f"the {type(given).__name__}"
         if decoded:
-            return VirtualStore(name, xarray_objects.of_decoded_xarray, given, only_values)
-        return VirtualStore(name, xarray_objects.of_xarray, given, only_values, {})
+            return VirtualStore(name, xarray_objects.read_decoded_xarray, given, drop_coords)
+        return VirtualStore(name, xarray_objects.read_xarray, given, drop_coords, {})
     if (
         isinstance(given, Store | StorePath | Mapping)
         or hasattr(given, "store_path")
@@ -107,7 +111,7 @@ def _virtual(
         return None
     if not hasattr(given, "__array__") and not isinstance(given, list | tuple | int | float | complex):
         raise ConfigError(f"{type(given).__name__} is no array, group, store, path, URL or xarray object")
-    return VirtualStore("the array", plain_arrays.of_array, given)
+    return VirtualStore("the array", plain_arrays.read_array_like, given)
 
 
 def _file_name(url: str) -> str:
@@ -116,45 +120,45 @@ def _file_name(url: str) -> str:
     return posixpath.basename(next(filter(None, paths), ""))
 
 
-def _of_url(url: str, storage_options: Mapping[str, Any] | None) -> Contents:
+def _of_url(url: str, storage_options: Mapping[str, Any] | None) -> SourceContents:
     """These libraries read local files, so fetch a copy that lasts until the source is closed."""
     last = url.rpartition("::")[2]
-    protocol, options = last.partition("://")[0], options_for(last, storage_options) or {}
+    protocol, options = last.partition("://")[0], select_storage_options(last, storage_options) or {}
     if protocol in ("http", "https") and "?" in last:
         options = {"encoded": True, **options}  # quoting a signature again would invalidate it
     # A file system of our own, as a shared one may remember the file's old size.
     options = {"skip_instance_cache": True, **options}
-    file_system, remote = library("fsspec").url_to_fs(
+    file_system, remote = import_library("fsspec").url_to_fs(
         url, **({protocol: options} if "::" in url else options)
     )
     if getattr(file_system, "local_file", False) and "::" not in url:
-        return of_file(remote)
+        return read_source_file(remote)
     with ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="codecjar-"))
         copy = os.path.join(folder, _file_name(url).replace("\\", "_"))
         try:
             file_system.get_file(remote, copy)
         except FileNotFoundError:
-            raise FileNotFoundError(f"{without_secrets(url)} does not exist") from None
-        contents = of_file(copy)
+            raise FileNotFoundError(f"{redact_url(url)} does not exist") from None
+        contents = read_source_file(copy)
         stack.callback(contents.close)
         return replace(contents, close=stack.pop_all().close)
 
 
-def of_file(path: str) -> Contents:
+def read_source_file(path: str) -> SourceContents:
     with open(path, "rb") as file:
         start = file.read(8)
         is_hdf5 = start == _HDF5_MAGIC or _is_hdf5_after_user_block(file, path)
     if start.startswith(numpy_files.MAGIC):
-        return numpy_files.of_npy(path)
+        return numpy_files.read_npy(path)
     if start.startswith(b"PK") and numpy_files.is_npz(path):
-        return numpy_files.of_npz(path)
+        return numpy_files.read_npz(path)
     if start.startswith(_TIFF_MAGICS):
-        return tiff.of_tiff(path)
+        return tiff.read_tiff(path)
     if start.startswith(b"CDF") or (is_hdf5 and _is_netcdf(path)):
-        return netcdf.of_netcdf(path)
+        return netcdf.read_netcdf(path)
     if is_hdf5:
-        return hdf5.of_hdf5(path)
+        return hdf5.read_hdf5(path)
     kind = CorruptDataError if path.lower().endswith(_SUFFIXES) and len(start) < 8 else ConfigError
     raise kind(f"{path} is a file, but not a NetCDF, HDF5, TIFF, .npy or .npz file, or a store named *.zip")
 

@@ -4,19 +4,19 @@ from typing import Any
 
 import numpy as np
 
-from codecjar._array_likes import as_array, has_masked_elements
-from codecjar.core.missing_values import FILL_VALUE, unused_value
+from codecjar._array_likes import as_lossless_array, has_masked_elements
+from codecjar.core.missing_values import FILL_VALUE, choose_unused_value
 from codecjar.errors import ConfigError, DataLossError
-from codecjar.sources.dask_arrays import region_reader
-from codecjar.sources.variables import Contents, Region, Storage, Variable
+from codecjar.sources.dask_arrays import make_region_reader
+from codecjar.sources.variables import Region, SourceContents, SourceStorage, SourceVariable
 from codecjar.spec import Array
 
 
-def of_array(array: Any) -> Contents:
+def read_array_like(array: Any) -> SourceContents:
     if not (hasattr(array, "shape") and isinstance(getattr(array, "dtype", None), np.dtype)) or np.isscalar(
         array
     ):
-        array = as_array(array, "codecjar")
+        array = as_lossless_array(array, "codecjar")
     if any(length != length for length in array.shape):
         raise ConfigError("this dask array's shape is unknown: call its compute_chunk_sizes() first")
     if np.ma.isMaskedArray(array) and not has_masked_elements(array):
@@ -24,7 +24,7 @@ def of_array(array: Any) -> Contents:
     is_masked = np.ma.isMaskedArray(getattr(array, "_meta", array))
     sentinel = _mark_for(array) if is_masked else None
 
-    read_masked = region_reader(array)
+    read_masked = make_region_reader(array)
 
     def read(region: Region) -> Array:
         values = read_masked(region)
@@ -37,11 +37,11 @@ def of_array(array: Any) -> Contents:
         filled: Array = np.ma.filled(values, sentinel)
         return filled
 
-    storage = Storage("NumPy", nbytes=array.size * array.dtype.itemsize, has_attributes=is_masked)
+    storage = SourceStorage("NumPy", nbytes=array.size * array.dtype.itemsize, has_attributes=is_masked)
     attributes = {} if sentinel is None else {FILL_VALUE: sentinel}
     chunks = getattr(array, "chunksize", None)
-    return Contents(
-        {"": Variable(tuple(array.shape), stored_dtype(array), read, storage, chunks, attributes)}
+    return SourceContents(
+        {"": SourceVariable(tuple(array.shape), infer_stored_dtype(array), read, storage, chunks, attributes)}
     )
 
 
@@ -65,11 +65,11 @@ def _mark_for(array: Any) -> Any:
         fill_value = np.array(getattr(array, "_meta", array).fill_value).astype(array.dtype)[()]
     if fill_value != default or not np.ma.isMaskedArray(array):  # the user chose it, or the data is lazy
         return fill_value
-    unused = unused_value(array.compressed(), [array.fill_value])
+    unused = choose_unused_value(array.compressed(), [array.fill_value])
     return fill_value if unused is None else unused
 
 
-def stored_dtype(array: Any) -> np.dtype[Any]:
+def infer_stored_dtype(array: Any) -> np.dtype[Any]:
     """Objects are taken for text, unless the first is bytes."""
     dtype: np.dtype[Any] = array.dtype
     if dtype.kind != "O" or (

@@ -11,10 +11,17 @@ import numpy as np
 import zarr
 
 from codecjar import _zarr_compat as compat
-from codecjar._libraries import library
-from codecjar.interop.open_tiff import TIFFFILE, arguments_of, open_tiff, translate_errors
+from codecjar._libraries import import_library
+from codecjar.interop.open_tiff import TIFFFILE_REQUIREMENT, get_tiff_arguments, open_tiff, translate_errors
 from codecjar.sources import tiff_metadata
-from codecjar.sources.variables import Contents, Note, Region, Storage, Unreadable, Variable
+from codecjar.sources.variables import (
+    Region,
+    SourceContents,
+    SourceStorage,
+    SourceVariable,
+    SourceWarning,
+    UnreadableVariable,
+)
 from codecjar.spec import Array
 from codecjar.stores.location import join
 
@@ -25,8 +32,12 @@ _SIDECAR_ENDINGS = ".aux.xml", ".msk", ".ovr"
 _SIDECAR_SUFFIXES = ".tfw", ".tifw", ".wld", ".prj", ".aux"
 
 
-def of_tiff(path: str) -> Contents:
-    with ExitStack() as stores, translate_errors(path), library(TIFFFILE, "tiff").TiffFile(path) as file:
+def read_tiff(path: str) -> SourceContents:
+    with (
+        ExitStack() as stores,
+        translate_errors(path),
+        import_library(TIFFFILE_REQUIREMENT, "tiff").TiffFile(path) as file,
+    ):
 
         def opened(**options: Any) -> Any:
             node = open_tiff(path, **options)
@@ -36,25 +47,27 @@ def of_tiff(path: str) -> Contents:
         first = opened()  # which raises for a file without pages
         stray_pages = _pages_outside_series(file)
         is_one_image = len(file.series) == 1 and not stray_pages
-        contents = Contents() if is_one_image else Contents(groups={"": {}})
+        contents = SourceContents() if is_one_image else SourceContents(groups={"": {}})
         for number, series in enumerate(file.series):
             node = opened(series=number) if number else first
             _add_image(contents, "" if is_one_image else str(number), node, file, series, number)
         for number, page in enumerate(stray_pages, len(file.series)):
             _add_image(contents, str(number), opened(key=page.index), file, _as_series(page), number)
-        contents.notes.extend(Note("", text) for text in (*_sub_images_left_out(file), *_sidecars(path)))
+        contents.notes.extend(
+            SourceWarning("", text) for text in (*_sub_images_left_out(file), *_sidecars(path))
+        )
 
-        if isinstance(whole := contents.variables.get(""), Variable):
+        if isinstance(whole := contents.variables.get(""), SourceVariable):
             whole = replace(whole, storage=replace(whole.storage, nbytes=os.path.getsize(path)))
             contents.variables[""] = _in_slabs(whole, path, file.series[0].dataoffset, file.byteorder)
         return replace(contents, close=stores.pop_all().close)
 
 
-def of_tiff_node(node: Any) -> Contents:
+def read_tiff_node(node: Any) -> SourceContents:
     """Describe what `open_tiff` returned, or one level of it."""
-    path, options = arguments_of(node.store)
-    contents, number, key = Contents(), options.get("series") or 0, options.get("key")
-    with translate_errors(path), library(TIFFFILE, "tiff").TiffFile(path) as file:
+    path, options = get_tiff_arguments(node.store)
+    contents, number, key = SourceContents(), options.get("series") or 0, options.get("key")
+    with translate_errors(path), import_library(TIFFFILE_REQUIREMENT, "tiff").TiffFile(path) as file:
         if key is None:
             series = file.series[number]
         else:
@@ -64,16 +77,16 @@ def of_tiff_node(node: Any) -> Contents:
 
 
 def _as_series(page: Any) -> Any:
-    return library(TIFFFILE).TiffPageSeries([page.aspage()])
+    return import_library(TIFFFILE_REQUIREMENT).TiffPageSeries([page.aspage()])
 
 
-def _add_image(contents: Contents, path: str, node: Any, file: Any, series: Any, number: int) -> None:
+def _add_image(contents: SourceContents, path: str, node: Any, file: Any, series: Any, number: int) -> None:
     """Add one image: an array, or a group with an array for each level of its pyramid."""
     page = series.keyframe
     attributes, warnings = tiff_metadata.tag_attributes(page)
     packing, unpackable = tiff_metadata.packing_attributes(page)
     warnings += [*_later_tags_left_out(series, attributes), *unpackable]
-    contents.notes.extend(Note(path, text) for text in warnings)
+    contents.notes.extend(SourceWarning(path, text) for text in warnings)
     attributes |= tiff_metadata.parsed_attributes(file, page)
     if isinstance(node, zarr.Array):
         axes = node.attrs.get("_ARRAY_DIMENSIONS") or getattr(node.metadata, "dimension_names", None)
@@ -93,7 +106,7 @@ def _add_image(contents: Contents, path: str, node: Any, file: Any, series: Any,
             axes = zip(names, level.shape, strict=True)
             names = tuple(name if lengths.get(name) == length else f"{name}{index}" for name, length in axes)
         own, warnings = tiff_metadata.tag_attributes(level.keyframe) if index else ({}, [])
-        contents.notes.extend(Note(level_path, text) for text in warnings)
+        contents.notes.extend(SourceWarning(level_path, text) for text in warnings)
         contents.variables[level_path] = _variable(node[str(index)], level, page, own | packing, names)
 
 
@@ -104,10 +117,12 @@ def _distinct(axes: Any) -> tuple[str, ...]:
 
 def _variable(
     array: Any, series: Any, first_page: Any, attributes: dict[str, Any], dimensions: tuple[str, ...] | None
-) -> Variable | Unreadable:
+) -> SourceVariable | UnreadableVariable:
     if problem := _problem(series):
         return problem
-    array = array.with_config(compat.known_config({"read_missing_chunks": True}))  # a sparse file lacks tiles
+    array = array.with_config(
+        compat.drop_unknown_config({"read_missing_chunks": True})
+    )  # a sparse file lacks tiles
     compression = series.keyframe.compression
 
     def read(region: Region) -> Array:
@@ -116,11 +131,11 @@ def _variable(
     if compression == _LERC and array.dtype.kind == "f":
         read = _with_lerc_masks(read, series, array.shape, array.chunks)
     codecs = () if compression == 1 else (getattr(compression, "name", str(compression)).lower(),)
-    return Variable(
+    return SourceVariable(
         shape=array.shape,
         dtype=array.dtype,
         read=read,
-        storage=Storage("TIFF", codecs, checksum=any("deflate" in name for name in codecs)),
+        storage=SourceStorage("TIFF", codecs, checksum=any("deflate" in name for name in codecs)),
         chunks=array.chunks,
         attributes=attributes | tiff_metadata.nodata_attributes(first_page, array.dtype),
         dimensions=dimensions,
@@ -145,7 +160,7 @@ def _with_lerc_masks(
         corner = [axis.start // edge for axis, edge in zip(region, chunks, strict=True)]
         path, offset, length = segments[np.ravel_multi_index(corner, grid)]
         data = np.fromfile(path, "u1", length, offset=offset)
-        masks = library("imagecodecs", "tiff").lerc_decode(data, masks=True)[1] if length else None
+        masks = import_library("imagecodecs", "tiff").lerc_decode(data, masks=True)[1] if length else None
         if masks is not None:
             bands = values if has_interleaved_bands else values[..., None]
             height, width = bands.shape[-3:-1]
@@ -156,19 +171,21 @@ def _with_lerc_masks(
     return read_masked
 
 
-def _problem(series: Any) -> Unreadable | None:
+def _problem(series: Any) -> UnreadableVariable | None:
     """tifffile gives zeros for absent pages, and finds out that it cannot decode only when it reads."""
     page = series.keyframe
     if page.dtype is None:
         reason = f"NumPy has no type for {page.bitspersample}-bit samples of format {page.sampleformat}"
-        return Unreadable(reason, series.shape)
+        return UnreadableVariable(reason, series.shape)
     try:
         page.decode(None, 0)
     except (ValueError, NotImplementedError) as error:
-        return Unreadable(f"tifffile cannot decode it: {error}", series.shape, "imagecodecs" in str(error))
+        return UnreadableVariable(
+            f"tifffile cannot decode it: {error}", series.shape, "imagecodecs" in str(error)
+        )
     if series.dataoffset is None and (absent := sum(each is None for each in series)):
         reason = f"{absent} of its {len(series)} pages are absent, perhaps in other files of the same set"
-        return Unreadable(reason, series.shape)
+        return UnreadableVariable(reason, series.shape)
     return None
 
 
@@ -214,7 +231,7 @@ def _later_tags_left_out(series: Any, carried: dict[str, Any]) -> list[str]:
     ]
 
 
-def _in_slabs(whole: Variable, path: str, start: int | None, order: Any) -> Variable:
+def _in_slabs(whole: SourceVariable, path: str, start: int | None, order: Any) -> SourceVariable:
     """tifffile reads an uncompressed page all at once, however large, though any part of it can be had."""
     if start is None or start + math.prod(whole.shape) * whole.dtype.itemsize > os.path.getsize(path):
         return whole

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from codecjar.engine.grid import grown
+from codecjar.engine.grid import grow_block_shape
 from codecjar.errors import ConfigError
 from codecjar.spec import Array
 
@@ -18,7 +18,7 @@ _STRING_OVERHEAD = 64
 
 
 @dataclass(frozen=True)
-class Storage:
+class SourceStorage:
     """How a variable is stored in its own format.
 
     Attributes:
@@ -37,13 +37,13 @@ class Storage:
 
 
 @dataclass(frozen=True)
-class Variable:
+class SourceVariable:
     """An array of any library.
 
     Attributes:
         read: Returns a region's values. Any thread may call it.
         chunks: The regions that are cheapest to read, if it has such.
-        stored_corners: Returns where each stored chunk starts, if the others hold `fill_value`.
+        stored_chunk_offsets: Returns where each stored chunk starts, if the others hold `fill_value`.
         is_netcdf: netCDF's default fill value means missing data here, whatever the dtype.
         encoded_dtype: Set if these are values that xarray has decoded: the dtype that it would store.
     """
@@ -51,18 +51,18 @@ class Variable:
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
     read: Callable[[Region], Array]
-    storage: Storage
+    storage: SourceStorage
     chunks: tuple[int, ...] | None = None
     attributes: Mapping[str, Any] = field(default_factory=dict)
     dimensions: tuple[str | None, ...] | None = None
     fill_value: Any = None
-    stored_corners: Callable[[], list[tuple[int, ...]]] | None = None
+    stored_chunk_offsets: Callable[[], list[tuple[int, ...]]] | None = None
     is_netcdf: bool = False
     encoded_dtype: np.dtype[Any] | None = None
 
 
 @dataclass(frozen=True)
-class Unreadable:
+class UnreadableVariable:
     """An array that the source holds, and that cannot be read as a zarr array.
 
     Attributes:
@@ -76,7 +76,7 @@ class Unreadable:
     needs_library: bool = False
 
 
-class Note(NamedTuple):
+class SourceWarning(NamedTuple):
     """Something at a path of the source, such as an attribute or a link, that is not carried as it is."""
 
     path: str
@@ -87,7 +87,7 @@ class Note(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Contents:
+class SourceContents:
     """Everything in a source, by path. A lone array has the empty path.
 
     Attributes:
@@ -97,26 +97,26 @@ class Contents:
         close: Closes its files.
     """
 
-    variables: dict[str, Variable | Unreadable] = field(default_factory=dict)
+    variables: dict[str, SourceVariable | UnreadableVariable] = field(default_factory=dict)
     groups: dict[str, Mapping[str, Any]] = field(default_factory=dict)
-    notes: list[Note] = field(default_factory=list)
+    notes: list[SourceWarning] = field(default_factory=list)
     close: Callable[[], None] = lambda: None
 
 
-def check_depth(path: str) -> None:
+def check_nesting_depth(path: str) -> None:
     """Raise for a node that lies deeper than Python's recursion could safely follow."""
     if path.count("/") >= _DEEPEST:
         raise ConfigError(f"{path[:40]}... is nested more than {_DEEPEST} groups deep, which is the limit")
 
 
-def slabs(shape: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
+def contiguous_chunk_shape(shape: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
     """Return chunks for an array that has none: of equal size, and contiguous in C order."""
     lengths = [max(length, 1) for length in shape]
-    edges = grown((1,) * len(shape), lengths, max(itemsize, 1), _SLAB_BYTES)
+    edges = grow_block_shape((1,) * len(shape), lengths, max(itemsize, 1), _SLAB_BYTES)
     return tuple(-(-length // -(-length // edge)) for length, edge in zip(lengths, edges, strict=True))
 
 
-def text_itemsize(read: Callable[[Region], Array], shape: tuple[int, ...]) -> int:
+def estimate_string_bytes(read: Callable[[Region], Array], shape: tuple[int, ...]) -> int:
     """Estimate the bytes that a string takes, from the first, the middle and the last."""
     longest = 0
     for share in (0, 0.5, 1) if all(shape) else ():
@@ -127,7 +127,7 @@ def text_itemsize(read: Callable[[Region], Array], shape: tuple[int, ...]) -> in
     return _STRING_OVERHEAD + longest
 
 
-def with_enum_names(
+def add_enum_flags(
     attributes: Mapping[str, Any], members: Mapping[str, int]
 ) -> tuple[dict[str, Any], list[str]]:
     """Add an enum's names to its variable's attributes as CF flags. Also return any warnings."""

@@ -17,11 +17,18 @@ from codecjar._backports import ceil_div
 from codecjar.core.missing_values import declare_from_source
 from codecjar.engine.grid import grid_positions
 from codecjar.errors import CodecError, ConfigError
-from codecjar.metadata.documents import PROBLEM
-from codecjar.pipeline.steps import RawBytes, VariableLength
-from codecjar.sources.attributes import as_json
-from codecjar.sources.variables import Contents, Note, Unreadable, Variable, slabs, text_itemsize
-from codecjar.spec import ArraySpec, BytesLike, little_endian, parse_dtype
+from codecjar.metadata.documents import UNREADABLE_FIELD
+from codecjar.pipeline.steps import BytesStep, VariableLengthStep
+from codecjar.sources.attributes import attributes_to_json
+from codecjar.sources.variables import (
+    SourceContents,
+    SourceVariable,
+    SourceWarning,
+    UnreadableVariable,
+    contiguous_chunk_shape,
+    estimate_string_bytes,
+)
+from codecjar.spec import ArraySpec, BytesLike, parse_dtype, to_little_endian
 from codecjar.stores.computed import ComputedStore
 from codecjar.stores.location import join
 
@@ -44,12 +51,12 @@ class VirtualStore(ComputedStore):
         notes: What the source holds, and this store doesn't show as it is.
     """
 
-    def __init__(self, name: str, opener: Callable[..., Contents], *arguments: Any) -> None:
+    def __init__(self, name: str, opener: Callable[..., SourceContents], *arguments: Any) -> None:
         super().__init__()
         self.name, self.recipe = name, (opener, *arguments)
         contents = opener(*arguments)
         self._close_source = contents.close
-        self.variables: dict[str, Variable] = {}
+        self.variables: dict[str, SourceVariable] = {}
         self.notes = list(contents.notes)
         self._chunks: dict[str, tuple[int, ...]] = {}
         self._documents: dict[str, bytes] = {}
@@ -58,7 +65,7 @@ class VirtualStore(ComputedStore):
             if (legal := _legal_path(path)) == path:
                 self._add(path, {**document, "attributes": self._as_json(path, attributes)})
             else:
-                self._add(legal, {**document, PROBLEM: vars(_name_problem(path))})
+                self._add(legal, {**document, UNREADABLE_FIELD: vars(_name_problem(path))})
         for path, variable in contents.variables.items():
             self._add_array(path, variable)
 
@@ -66,25 +73,25 @@ class VirtualStore(ComputedStore):
         self._documents[join(path, "zarr.json")] = json.dumps(document).encode()
 
     def _as_json(self, path: str, attributes: Mapping[str, Any]) -> dict[str, Any]:
-        result, warnings = as_json(attributes)
-        self.notes += [Note(path, text) for text in warnings]
+        result, warnings = attributes_to_json(attributes)
+        self.notes += [SourceWarning(path, text) for text in warnings]
         return result
 
-    def _add_array(self, path: str, variable: Variable | Unreadable) -> None:
+    def _add_array(self, path: str, variable: SourceVariable | UnreadableVariable) -> None:
         if (legal := _legal_path(path)) != path:
             variable = _name_problem(path, variable.shape)
-        elif isinstance(variable, Variable) and (reason := _dtype_problem(parse_dtype(variable.dtype))):
-            variable = Unreadable(reason, variable.shape)
-        if isinstance(variable, Unreadable):
+        elif isinstance(variable, SourceVariable) and (reason := _dtype_problem(parse_dtype(variable.dtype))):
+            variable = UnreadableVariable(reason, variable.shape)
+        if isinstance(variable, UnreadableVariable):
             document = {"zarr_format": 3, "node_type": "array", "shape": variable.shape}
-            self._add(legal, {**document, PROBLEM: vars(variable)})
+            self._add(legal, {**document, UNREADABLE_FIELD: vars(variable)})
             return
 
         dtype = _stored_dtype(variable.dtype)
         attributes, fill_value, warnings = declare_from_source(
             variable.attributes, dtype, variable.fill_value
         )
-        self.notes += [Note(path, text) for text in warnings]
+        self.notes += [SourceWarning(path, text) for text in warnings]
         if fill_value is None and dtype.kind == "f" and variable.storage.has_attributes:
             fill_value = np.nan
         self.variables[path], self._chunks[path] = variable, _chunks_of(variable)
@@ -107,7 +114,7 @@ class VirtualStore(ComputedStore):
         self._close_source()
         super().close()
 
-    def names(self, prefix: str, *, with_chunks: bool) -> Iterator[str]:
+    def list_keys(self, prefix: str, *, with_chunks: bool) -> Iterator[str]:
         yield from (key for key in self._documents if key.startswith(prefix))
         if not with_chunks:
             return
@@ -133,10 +140,10 @@ class VirtualStore(ComputedStore):
             chunk[tuple(map(slice, values.shape))] = values
         spec = ArraySpec(edges, _stored_dtype(variable.dtype))
         if spec.dtype.hasobject:
-            return VariableLength("vlen-utf8" if spec.dtype.kind == "T" else "vlen-bytes").encode_chunk(
+            return VariableLengthStep("vlen-utf8" if spec.dtype.kind == "T" else "vlen-bytes").encode_chunk(
                 chunk, spec
             )
-        return RawBytes(spec.dtype).encode_chunk(chunk, spec)
+        return BytesStep(spec.dtype).encode_chunk(chunk, spec)
 
 
 def _legal_path(path: str) -> str:
@@ -148,8 +155,8 @@ def _legal_path(path: str) -> str:
     return "/".join(names)
 
 
-def _name_problem(path: str, shape: tuple[int, ...] | None = None) -> Unreadable:
-    return Unreadable(f"zarr cannot have an array or a group called {path!r}", shape)
+def _name_problem(path: str, shape: tuple[int, ...] | None = None) -> UnreadableVariable:
+    return UnreadableVariable(f"zarr cannot have an array or a group called {path!r}", shape)
 
 
 def parent_groups(path: str) -> Iterator[str]:
@@ -159,20 +166,20 @@ def parent_groups(path: str) -> Iterator[str]:
         yield path
 
 
-def _chunks_of(variable: Variable) -> tuple[int, ...]:
+def _chunks_of(variable: SourceVariable) -> tuple[int, ...]:
     if variable.chunks is None:
         itemsize = variable.dtype.itemsize
         if variable.dtype.hasobject:
             with suppress(CodecError):  # damage is reported by the chunk that has it
-                itemsize = text_itemsize(variable.read, variable.shape)
-        return slabs(variable.shape, itemsize)
+                itemsize = estimate_string_bytes(variable.read, variable.shape)
+        return contiguous_chunk_shape(variable.shape, itemsize)
     return tuple(max(1, min(pair)) for pair in zip(variable.chunks, variable.shape, strict=True))
 
 
 def _stored_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
     """Format 3 is little-endian, and its records have no gaps between their fields."""
     if dtype.names is None:
-        return little_endian(dtype)
+        return to_little_endian(dtype)
     return np.dtype([(name, _stored_dtype(dtype[name])) for name in dtype.names])
 
 
@@ -195,6 +202,6 @@ def _dtype_problem(dtype: np.dtype[Any]) -> str | None:
 
 def _array_document(dtype: np.dtype[Any], **options: Any) -> dict[str, Any]:
     zarr_dtype = zarr.dtype.VariableLengthBytes() if dtype.kind == "O" else dtype
-    with compat.quiet_data_types():
+    with compat.ignore_unstable_dtype_warning():
         model = zarr.create_array({}, dtype=zarr_dtype, compressors=None, **options)
-        return compat.array_document(model.metadata)
+        return compat.array_metadata_to_json(model.metadata)

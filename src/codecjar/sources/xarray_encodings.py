@@ -10,30 +10,30 @@ from typing import Any
 import numpy as np
 
 from codecjar import _zarr_compat as compat
-from codecjar._libraries import library
-from codecjar._threads import in_parallel
-from codecjar.core.missing_values import DECLARING_ATTRIBUTES, FILL_VALUE, PACKING_ATTRIBUTES
-from codecjar.engine.grid import tiles
+from codecjar._libraries import import_library
+from codecjar._threads import run_in_parallel
+from codecjar.core.missing_values import FILL_VALUE, MISSING_VALUE_ATTRIBUTES, PACKING_ATTRIBUTES
+from codecjar.engine.grid import iter_tiles
 from codecjar.errors import CodecError, ConfigError
 from codecjar.sources import xarray_objects
-from codecjar.sources.variables import Note, Region, slabs
-from codecjar.sources.xarray_objects import ENCODING_ERRORS, decode_values, is_numeric, part_reader
+from codecjar.sources.variables import Region, SourceWarning, contiguous_chunk_shape
+from codecjar.sources.xarray_objects import ENCODING_ERRORS, decode_values, is_numeric, make_variable_reader
 from codecjar.spec import Array
 
-_CHANGING_VALUES = "dtype", *PACKING_ATTRIBUTES, *DECLARING_ATTRIBUTES, "_Unsigned", "_Encoding", "units"
+_CHANGING_VALUES = "dtype", *PACKING_ATTRIBUTES, *MISSING_VALUE_ATTRIBUTES, "_Unsigned", "_Encoding", "units"
 _ROUNDING = 4 * float(np.finfo("f8").eps)
 
 
-def safe_encodings(
+def find_lossless_encodings(
     thing: Any, is_wanted: Callable[[str], bool]
-) -> tuple[dict[str, dict[str, Any]], list[Note]]:
+) -> tuple[dict[str, dict[str, Any]], list[SourceWarning]]:
     """Return a replacement for each encoding that would change values, by path, and a warning for each.
 
     Raises:
         ConfigError: No encoding can hold a variable, such as one of mixed Python objects.
     """
     replacements, notes = {}, []
-    for path, variable in xarray_objects.members(thing, only_values=False)[0].items():
+    for path, variable in xarray_objects.collect_variables(thing, drop_coords=False)[0].items():
         if not is_wanted(path) or _holds(path, variable, variable.encoding):
             continue
         usable = (encoding for encoding in _alternatives(variable) if _holds(path, variable, encoding))
@@ -46,7 +46,7 @@ def safe_encodings(
         dropped = [f"{key}={variable.encoding[key]!s}" for key in variable.encoding if key not in encoding]
         if dropped:
             text = f"its encoding ({', '.join(dropped)}) cannot hold its values, so they are stored unpacked"
-            notes.append(Note(path, text))
+            notes.append(SourceWarning(path, text))
     return replacements, notes
 
 
@@ -65,9 +65,11 @@ def _holds(path: str, variable: Any, encoding: Mapping[str, Any]) -> bool:
         return True
     chunks = shape = variable.shape
     if is_numeric(variable):
-        chunks = xarray_objects.chunks_of(variable) or slabs(shape, variable.dtype.itemsize)
+        chunks = xarray_objects.get_chunk_shape(variable) or contiguous_chunk_shape(
+            shape, variable.dtype.itemsize
+        )
     failed: list[Region] = []
-    read_part = part_reader(path, variable)
+    read_part = make_variable_reader(path, variable)
 
     def check(region: Region) -> None:
         if failed:
@@ -81,8 +83,8 @@ def _holds(path: str, variable: Any, encoding: Mapping[str, Any]) -> bool:
         except ENCODING_ERRORS:
             failed.append(region)
 
-    with compat.ignoring(UserWarning, "Time"):  # xarray says when it changes the units of dates
-        in_parallel(check, tiles(shape, chunks))
+    with compat.ignore_warnings(UserWarning, "Time"):  # xarray says when it changes the units of dates
+        run_in_parallel(check, iter_tiles(shape, chunks))
     return not failed
 
 
@@ -94,12 +96,12 @@ def _may_change_numbers(dtype: np.dtype[Any], encoding: Mapping[str, Any]) -> bo
 
 
 def _comes_back(path: str, part: Any, encoding: Mapping[str, Any]) -> bool:
-    stored = xarray_objects.encoded(path, part, encoding)
+    stored = xarray_objects.encode_variable(path, part, encoding)
     original = np.asarray(part.values)
     decoded = decode_values(stored.read((slice(None),) * part.ndim), stored.attributes, original.dtype)
     # Its own attributes may still describe packing or a mask, if it was opened without decoding.
     original = decode_values(original, part.attrs, original.dtype)
-    is_null = library("pandas").isna
+    is_null = import_library("pandas").isna
     has_value = ~np.asarray(is_null(original))
     if not np.array_equal(has_value, ~np.asarray(is_null(decoded))):
         return False

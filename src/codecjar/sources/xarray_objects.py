@@ -8,12 +8,20 @@ from typing import Any
 import numpy as np
 
 from codecjar import _zarr_compat as compat
-from codecjar._libraries import library
+from codecjar._libraries import import_library
 from codecjar.core.missing_values import FILL_VALUE, MISSING_VALUE
 from codecjar.errors import CodecError, ConfigError, CorruptDataError, MissingDependencyError
-from codecjar.sources.dask_arrays import region_reader
-from codecjar.sources.plain_arrays import stored_dtype
-from codecjar.sources.variables import Contents, Note, Region, Storage, Unreadable, Variable, with_enum_names
+from codecjar.sources.dask_arrays import make_region_reader
+from codecjar.sources.plain_arrays import infer_stored_dtype
+from codecjar.sources.variables import (
+    Region,
+    SourceContents,
+    SourceStorage,
+    SourceVariable,
+    SourceWarning,
+    UnreadableVariable,
+    add_enum_flags,
+)
 from codecjar.spec import Array
 from codecjar.stores.location import join
 
@@ -32,10 +40,10 @@ def is_numeric(variable: Any) -> bool:
     return isinstance(variable.dtype, np.dtype) and variable.dtype.kind in "biufcV"
 
 
-def members(thing: Any, only_values: bool) -> tuple[dict[str, Any], dict[str, Mapping[str, Any]]]:
+def collect_variables(thing: Any, drop_coords: bool) -> tuple[dict[str, Any], dict[str, Mapping[str, Any]]]:
     """Return an object's variables, and the attributes of its groups, by their paths in zarr."""
-    xarray = library(XARRAY, "netcdf")
-    if isinstance(thing, xarray.Variable) or (only_values and isinstance(thing, xarray.DataArray)):
+    xarray = import_library(XARRAY, "netcdf")
+    if isinstance(thing, xarray.Variable) or (drop_coords and isinstance(thing, xarray.DataArray)):
         return {"": getattr(thing, "variable", thing)}, {}
     if isinstance(thing, xarray.DataArray):
         thing = thing.to_dataset(
@@ -57,46 +65,46 @@ def members(thing: Any, only_values: bool) -> tuple[dict[str, Any], dict[str, Ma
     return found, groups
 
 
-def of_xarray(thing: Any, only_values: bool, encodings: Mapping[str, dict[str, Any]]) -> Contents:
+def read_xarray(thing: Any, drop_coords: bool, encodings: Mapping[str, dict[str, Any]]) -> SourceContents:
     """Show the variables as stored. `encodings` replaces the encoding of some, by path.
 
-    With `only_values`, a `DataArray` is one array, without its coordinates.
+    With `drop_coords`, a `DataArray` is one array, without its coordinates.
     """
 
-    def describe(path: str, variable: Any) -> Variable | Unreadable:
+    def describe(path: str, variable: Any) -> SourceVariable | UnreadableVariable:
         try:
-            return encoded(path, variable, encodings.get(path, variable.encoding))
+            return encode_variable(path, variable, encodings.get(path, variable.encoding))
         except ENCODING_ERRORS as error:
-            return Unreadable(f"xarray cannot encode it: {error}", variable.shape)
+            return UnreadableVariable(f"xarray cannot encode it: {error}", variable.shape)
 
-    return _contents(thing, only_values, describe)
+    return _contents(thing, drop_coords, describe)
 
 
-def of_decoded_xarray(thing: Any, only_values: bool) -> Contents:
+def read_decoded_xarray(thing: Any, drop_coords: bool) -> SourceContents:
     """Show the variables with the values that the user sees, whatever their encodings say."""
-    return _contents(thing, only_values, _decoded)
+    return _contents(thing, drop_coords, _decoded)
 
 
 def _contents(
-    thing: Any, only_values: bool, describe: Callable[[str, Any], Variable | Unreadable]
-) -> Contents:
-    variables, groups = members(thing, only_values)
-    contents = Contents(groups=groups)
+    thing: Any, drop_coords: bool, describe: Callable[[str, Any], SourceVariable | UnreadableVariable]
+) -> SourceContents:
+    variables, groups = collect_variables(thing, drop_coords)
+    contents = SourceContents(groups=groups)
     for path, variable in variables.items():
         found = describe(path, variable)
         enum = (getattr(variable.encoding.get("dtype"), "metadata", None) or {}).get("enum")
-        if enum and isinstance(found, Variable):
-            attributes, warnings = with_enum_names(found.attributes, enum)
-            contents.notes.extend(Note(path, text) for text in warnings)
+        if enum and isinstance(found, SourceVariable):
+            attributes, warnings = add_enum_flags(found.attributes, enum)
+            contents.notes.extend(SourceWarning(path, text) for text in warnings)
             found = replace(found, attributes=attributes)
         contents.variables[path] = found
     return contents
 
 
-def part_reader(path: str, variable: Any) -> Callable[[Region], Any]:
+def make_variable_reader(path: str, variable: Any) -> Callable[[Region], Any]:
     """Return a function that gives a region of a variable, with its values in memory."""
     plain = variable.to_base_variable()
-    read = region_reader(plain.data) if plain.chunks else lambda region: plain[region].values
+    read = make_region_reader(plain.data) if plain.chunks else lambda region: plain[region].values
 
     def read_part(region: Region) -> Any:
         with translate_errors(path or "the array"):
@@ -105,27 +113,27 @@ def part_reader(path: str, variable: Any) -> Callable[[Region], Any]:
     return read_part
 
 
-def _decoded(path: str, variable: Any) -> Variable:
+def _decoded(path: str, variable: Any) -> SourceVariable:
     dtype = variable.dtype if isinstance(variable.dtype, np.dtype) else np.dtype(object)
     # With decode_coords="all", attributes such as `bounds` have moved to the encoding.
-    moved = library("xarray.conventions").CF_RELATED_DATA
+    moved = import_library("xarray.conventions").CF_RELATED_DATA
     references = {name: value for name, value in variable.encoding.items() if name in moved}
-    read_part = part_reader(path, variable)
-    return Variable(
+    read_part = make_variable_reader(path, variable)
+    return SourceVariable(
         shape=variable.shape,
         dtype=dtype,
         read=lambda region: np.asarray(read_part(region).values),
-        storage=Storage("xarray", nbytes=variable.nbytes),
-        chunks=chunks_of(variable),
+        storage=SourceStorage("xarray", nbytes=variable.nbytes),
+        chunks=get_chunk_shape(variable),
         attributes={**variable.attrs, **references},
         dimensions=tuple(map(str, variable.dims)),
         encoded_dtype=np.dtype(variable.encoding.get("dtype", dtype)) if is_numeric(variable) else dtype,
     )
 
 
-def encoded(path: str, variable: Any, encoding: Mapping[str, Any]) -> Variable:
+def encode_variable(path: str, variable: Any, encoding: Mapping[str, Any]) -> SourceVariable:
     """Encode as `to_zarr` would. Numbers go a region at a time, but dates need one unit for all."""
-    chunks, storage = chunks_of(variable), Storage("xarray", nbytes=variable.nbytes)
+    chunks, storage = get_chunk_shape(variable), SourceStorage("xarray", nbytes=variable.nbytes)
     variable = variable.copy(deep=False)
     variable.encoding, kept = dict(encoding), {}
     if (missing := encoding.get(MISSING_VALUE)) is not None:
@@ -136,26 +144,26 @@ def encoded(path: str, variable: Any, encoding: Mapping[str, Any]) -> Variable:
 
     def encode(part: Any) -> Any:
         # `convert` checks that the values come back, which is all that xarray's warnings are about.
-        with compat.ignoring(library("xarray").SerializationWarning), np.errstate(all="ignore"):
-            return library("xarray.backends.zarr").encode_zarr_variable(part, name=path, zarr_format=3)
+        with compat.ignore_warnings(import_library("xarray").SerializationWarning), np.errstate(all="ignore"):
+            return import_library("xarray.backends.zarr").encode_zarr_variable(part, name=path, zarr_format=3)
 
     if is_numeric(variable):
         model = encode(variable.to_base_variable()[(slice(0),) * variable.ndim])
-        read_part = part_reader(path, variable)
+        read_part = make_variable_reader(path, variable)
 
         def read(region: Region) -> Array:
             return np.asarray(encode(read_part(region)).data)
 
     else:
         model = encode(variable)
-        read_part = part_reader(path, model)
+        read_part = make_variable_reader(path, model)
 
         def read(region: Region) -> Array:
             return np.asarray(read_part(region).data)
 
-    return Variable(
+    return SourceVariable(
         shape=variable.shape,
-        dtype=np.dtype("T") if model.encoding.get("dtype") is str else stored_dtype(model),
+        dtype=np.dtype("T") if model.encoding.get("dtype") is str else infer_stored_dtype(model),
         read=read,
         storage=storage,
         chunks=chunks,
@@ -165,7 +173,7 @@ def encoded(path: str, variable: Any, encoding: Mapping[str, Any]) -> Variable:
     )
 
 
-def chunks_of(variable: Any) -> tuple[int, ...] | None:
+def get_chunk_shape(variable: Any) -> tuple[int, ...] | None:
     """Return dask's chunks, or else those of the file that the variable came from."""
     if variable.chunks:
         return tuple(map(max, variable.chunks))
@@ -178,7 +186,7 @@ def decode_values(
     values: Array, attributes: Mapping[str, Any], like: np.dtype[Any], *, join_characters: bool = False
 ) -> Array:
     """Decode stored values with xarray, as dates or durations only if `like` is a dtype of those."""
-    xarray = library(XARRAY, "netcdf")
+    xarray = import_library(XARRAY, "netcdf")
     times = durations = False
     if like.kind == "O":
         times = xarray.coders.CFDatetimeCoder(use_cftime=True)
@@ -187,7 +195,7 @@ def decode_values(
     elif like.kind == "m":
         durations = xarray.coders.CFTimedeltaCoder(np.datetime_data(like)[0], decode_via_units=True)
     variable = xarray.Variable([f"axis {axis}" for axis in range(values.ndim)], values, dict(attributes))
-    with compat.ignoring(xarray.SerializationWarning), np.errstate(all="ignore"):
+    with compat.ignore_warnings(xarray.SerializationWarning), np.errstate(all="ignore"):
         decoded = xarray.conventions.decode_cf_variable(
             "", variable, stack_char_dim=join_characters, decode_times=times, decode_timedelta=durations
         )

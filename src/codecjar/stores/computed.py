@@ -9,7 +9,7 @@ from zarr.abc.store import Store
 from codecjar import _zarr_compat as compat
 from codecjar.errors import ConfigError
 from codecjar.spec import BytesLike
-from codecjar.stores.store_io import Change, DirectStoreIO, Payload, Work
+from codecjar.stores.store_io import DirectStoreIO, Payload, StoreCoroutine, UpdateFunction
 
 T = TypeVar("T")
 
@@ -28,7 +28,7 @@ class ComputedStore(Store):
     def read(self, key: str) -> BytesLike | None:
         raise NotImplementedError
 
-    def names(self, prefix: str, *, with_chunks: bool) -> Iterator[str]:
+    def list_keys(self, prefix: str, *, with_chunks: bool) -> Iterator[str]:
         """Yield the keys that begin with a prefix."""
         raise NotImplementedError
 
@@ -40,7 +40,7 @@ class ComputedStore(Store):
 
     async def get(self, key: str, prototype: Any, byte_range: Any = None) -> Any:
         data = await asyncio.to_thread(self.read, key)
-        return None if data is None else compat.part_of(compat.to_buffer(data), byte_range)
+        return None if data is None else compat.slice_byte_range(compat.to_buffer(data), byte_range)
 
     async def get_partial_values(self, prototype: Any, key_ranges: Iterable[Any]) -> Any:
         return [await self.get(key, prototype, byte_range) for key, byte_range in key_ranges]
@@ -58,16 +58,16 @@ class ComputedStore(Store):
         return self.list_prefix("")
 
     async def list_prefix(self, prefix: str) -> AsyncIterator[str]:
-        for key in self.names(prefix, with_chunks=True):
+        for key in self.list_keys(prefix, with_chunks=True):
             yield key
 
     async def list_dir(self, prefix: str) -> AsyncIterator[str]:
         start = f"{prefix.rstrip('/')}/".lstrip("/")
-        for name in {key[len(start) :].split("/")[0] for key in self.names(start, with_chunks=False)}:
+        for name in {key[len(start) :].split("/")[0] for key in self.list_keys(start, with_chunks=False)}:
             yield name
 
 
-class Computed(DirectStoreIO):
+class ComputedStoreIO(DirectStoreIO):
     """The keys of such a store."""
 
     def __init__(self, store: ComputedStore) -> None:
@@ -76,14 +76,14 @@ class Computed(DirectStoreIO):
     def read(self, key: str) -> BytesLike | None:
         return self._store.read(key)
 
-    async def run_async(self, work: Work[T], *, is_brief: bool = False) -> T:
+    async def run_async(self, work: StoreCoroutine[T], *, run_inline: bool = False) -> T:
         """Another library makes the values. It may take long, or need the event loop itself."""
-        return await super().run_async(work, is_brief=False)
+        return await super().run_async(work, run_inline=False)
 
-    def replace_unless(
+    def put_unless_kept(
         self, items: Sequence[tuple[str, Payload | None]], keep: Callable[[str], bool] | None
     ) -> NoReturn:
         raise ConfigError(_READ_ONLY)
 
-    async def update(self, key: str, change: Change, nbytes: int | None) -> NoReturn:
+    async def update(self, key: str, change: UpdateFunction, nbytes: int | None) -> NoReturn:
         raise ConfigError(_READ_ONLY)

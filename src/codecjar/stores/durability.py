@@ -18,7 +18,7 @@ if sys.platform == "darwin":
 _DOCUMENTS = "zarr.json", ".zarray", ".zgroup", ".zattrs"
 
 
-def is_wanted(settings: Mapping[str, Any] | None = None) -> bool:
+def is_sync_enabled(settings: Mapping[str, Any] | None = None) -> bool:
     """Say whether it is on now, or was in the `settings` with which an array was opened."""
     values = zarr.config.get("codecjar.sync", False), (settings or {}).get("sync", False)
     for value in values:
@@ -35,7 +35,7 @@ def sync_descriptor(descriptor: int) -> None:
     os.fsync(descriptor)
 
 
-class Folders:
+class DirectorySyncer:
     """The folders that one call writes to, in the store at `root`."""
 
     def __init__(self, root: str) -> None:
@@ -56,7 +56,7 @@ class Folders:
 def sync_path(path: str) -> None:
     flags = os.O_RDWR if os.name == "nt" else os.O_RDONLY
     try:
-        exit_stack.scope(lambda: sync_descriptor(exit_stack.open_descriptor(path, flags)))
+        exit_stack.run_in_scope(lambda: sync_descriptor(exit_stack.open_descriptor(path, flags)))
     except (FileNotFoundError, NotADirectoryError, PermissionError):  # Windows cannot open a folder
         pass
     except OSError as error:

@@ -1,6 +1,6 @@
 """The one owner of every descriptor, lock and temporary name: a stack for each thread.
 
-`scope` unwinds the stack however its call ends, as an `ExitStack` would. Unlike one, a forked child can find
+`run_in_scope` unwinds the stack however its call ends, as an `ExitStack` would. Unlike one, a forked child can find
 the descriptors of every thread, and close its copies of them.
 
 So that Ctrl-C leaves no lock held, a release goes on the stack before its lock is taken, and comes off only
@@ -54,7 +54,7 @@ def _ignoring_os_errors(function: Callable[..., object], *arguments: int) -> Non
         pass
 
 
-def scope(function: Callable[[], T]) -> T:
+def run_in_scope(function: Callable[[], T]) -> T:
     """Call a function, and release whatever it takes."""
     return run_with_cleanup(function, partial(release, depth()))
 
@@ -74,7 +74,7 @@ def on_release(undo: Callable[[], object]) -> None:
     _stack().append(undo)
 
 
-def claim(name: Hashable) -> None:
+def acquire_thread_lock(name: Hashable) -> None:
     """Wait until no other thread of this process has claimed a name."""
     mine = RLock()  # which only its owner can release
     on_release(partial(_give_up, name, mine))
@@ -96,7 +96,7 @@ class _Forks:
     begun = ended = 0
 
 
-def open_unshared(path: str, flags: int) -> int:
+def open_fork_safe(path: str, flags: int) -> int:
     """Open a file to lock. A child that is forked before it is on the stack would keep it, and the lock."""
     sentinel = depth()
     for _ in range(20):

@@ -20,7 +20,7 @@ class _Call:
 _call: ContextVar[_Call | None] = ContextVar("call", default=None)
 
 
-def interruptible(function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+def call_interruptibly(function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
     """Call a blocking method of zarr's. If the wait ends early, stop the work and wait until it has."""
     call = _Call()
     token = _call.set(call)  # the loop's task inherits it
@@ -38,8 +38,8 @@ def interruptible(function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T
 
 
 @contextmanager
-def stoppable() -> Iterator[None]:
-    """Mark the part of a coroutine that `interruptible` stops."""
+def cancel_on_interrupt() -> Iterator[None]:
+    """Mark the part of a coroutine that `call_interruptibly` stops."""
     call, task = _call.get(), asyncio.current_task()
     if call is None or task is None:
         yield

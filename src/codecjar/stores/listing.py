@@ -11,7 +11,7 @@ from zarr.storage import FsspecStore, LocalStore, MemoryStore, ObjectStore, ZipS
 
 from codecjar import _zarr_compat as compat
 from codecjar._backports import batched
-from codecjar.stores.listing_cache import forget_listings, without_cached_listings
+from codecjar.stores.listing_cache import clear_listing_cache, without_cached_listings
 
 T = TypeVar("T")
 
@@ -19,7 +19,7 @@ _PAGE = 1000
 _REQUESTS = 64
 
 
-def pages(store: Store, start: Callable[[], AsyncIterator[T]]) -> Iterator[T]:
+def iter_listing(store: Store, start: Callable[[], AsyncIterator[T]]) -> Iterator[T]:
     """Run through a listing on zarr's loop. obstore's must be started there too."""
     started: list[AsyncIterator[T]] = []
 
@@ -35,13 +35,13 @@ def pages(store: Store, start: Callable[[], AsyncIterator[T]]) -> Iterator[T]:
         yield from found
 
 
-def keys_under(store: Store, prefix: str) -> Iterator[str]:
+def list_keys(store: Store, prefix: str) -> Iterator[str]:
     """Yield the keys that begin with a prefix, which is empty or ends in a slash, without it."""
     if type(store) is LocalStore:
-        return (name for name, _ in files_under(os.path.join(store.root, prefix)))
+        return (name for name, _ in walk_files(os.path.join(store.root, prefix)))
     if type(store) is ObjectStore:
-        return (name for name, _ in sizes_under(store, prefix))
-    names = (key.removeprefix(prefix) for key in pages(store, lambda: store.list_prefix(prefix)))
+        return (name for name, _ in list_sizes(store, prefix))
+    names = (key.removeprefix(prefix) for key in iter_listing(store, lambda: store.list_prefix(prefix)))
     return (name for name in names if not is_folder_marker(name))
 
 
@@ -50,26 +50,26 @@ def is_folder_marker(name: str) -> bool:
     return not name or name.endswith(("/", "_$folder$"))
 
 
-def knows_sizes(store: Store) -> bool:
+def has_cheap_getsize(store: Store) -> bool:
     """Say whether a store can tell a key's size without reading it, which zarr's base class does."""
-    inner = compat.unwrapped(store)
+    inner = compat.unwrap_store(store)
     return isinstance(inner, ZipStore | MemoryStore) or type(inner).getsize is not Store.getsize
 
 
-def sizes_under(store: Store, prefix: str) -> Iterator[tuple[str, int]]:
-    """Like `keys_under`, with each key's size."""
-    listed = _listed_sizes(compat.unwrapped(store), prefix)
+def list_sizes(store: Store, prefix: str) -> Iterator[tuple[str, int]]:
+    """Like `list_keys`, with each key's size."""
+    listed = _listed_sizes(compat.unwrap_store(store), prefix)
     return ((name, size) for name, size in listed if not is_folder_marker(name))
 
 
 def _listed_sizes(store: Store, prefix: str) -> Iterator[tuple[str, int]]:
     if isinstance(store, LocalStore):
-        for name, entry in files_under(os.path.join(store.root, prefix)):
+        for name, entry in walk_files(os.path.join(store.root, prefix)):
             with suppress(FileNotFoundError):
                 yield name, entry.stat().st_size
     elif isinstance(store, MemoryStore):
         start = f"{getattr(store, 'path', '')}/".lstrip("/") + prefix
-        items = list(compat.memory_of(store).items())
+        items = list(compat.get_store_dict(store).items())
         yield from ((key.removeprefix(start), len(value)) for key, value in items if key.startswith(start))
     elif type(store) is FsspecStore:
         top = f"{store.path.rstrip('/')}/{prefix}"
@@ -84,22 +84,22 @@ def _listed_sizes(store: Store, prefix: str) -> Iterator[tuple[str, int]]:
             sizes = {item["path"].removeprefix(prefix): item["size"] for item in page}
             yield from ((name, size) for name, size in sizes.items() if size)
             # obstore drops the slash that ends a folder marker, so ask whether each empty key really exists.
-            yield from sizes_of(store, prefix, (name for name, size in sizes.items() if name and not size))
+            yield from fetch_sizes(store, prefix, (name for name, size in sizes.items() if name and not size))
     elif isinstance(store, ZipStore):
-        sizes = compat.zip_sizes(store)
+        sizes = compat.zip_member_sizes(store)
         yield from (
             (name.removeprefix(prefix), size) for name, size in sizes.items() if name.startswith(prefix)
         )
     else:
-        yield from sizes_of(store, prefix, keys_under(store, prefix))
+        yield from fetch_sizes(store, prefix, list_keys(store, prefix))
 
 
-def sizes_of(store: Store, prefix: str, names: Iterator[str]) -> Iterator[tuple[str, int]]:
+def fetch_sizes(store: Store, prefix: str, names: Iterator[str]) -> Iterator[tuple[str, int]]:
     """Ask for keys one by one, and yield those that exist."""
 
     async def size(name: str) -> int | None:
         with suppress(FileNotFoundError):
-            forget_listings(store)
+            clear_listing_cache(store)
             return await store.getsize(prefix + name)
         return None
 
@@ -111,7 +111,7 @@ def sizes_of(store: Store, prefix: str, names: Iterator[str]) -> Iterator[tuple[
         yield from ((name, length) for name, length in found if length is not None)
 
 
-def files_under(top: str) -> Iterator[tuple[str, "os.DirEntry[str]"]]:
+def walk_files(top: str) -> Iterator[tuple[str, "os.DirEntry[str]"]]:
     """Yield every file under a folder, with its relative name. Links are followed, unless in a circle."""
     waiting: list[tuple[str, str, tuple[str, ...]]] = [(top, "", (os.path.realpath(top),))]
     while waiting:
@@ -122,11 +122,11 @@ def files_under(top: str) -> Iterator[tuple[str, "os.DirEntry[str]"]]:
                     yield prefix + entry.name, entry
                 elif not entry.is_symlink():
                     waiting.append((entry.path, f"{prefix}{entry.name}/", entered))
-                elif not leads_back(entry.path, inside := (*entered, os.path.realpath(folder))):
+                elif not is_circular_link(entry.path, inside := (*entered, os.path.realpath(folder))):
                     waiting.append((entry.path, f"{prefix}{entry.name}/", inside))
 
 
-def leads_back(link: str, folders: Iterable[str]) -> bool:
+def is_circular_link(link: str, folders: Iterable[str]) -> bool:
     """Say whether a link leads to one of these real paths, or to a folder above one."""
     target = os.path.join(os.path.realpath(link), "")
     return any(os.path.join(folder, "").startswith(target) for folder in folders)

@@ -12,9 +12,9 @@ from zarr.storage import FsspecStore
 from codecjar import _zarr_compat as compat
 
 
-def forget_listings(store: object) -> None:
+def clear_listing_cache(store: object) -> None:
     """Empty the directory cache behind a store. Any store that has none is left alone."""
-    store = compat.unwrapped(store)
+    store = compat.unwrap_store(store)
     file_system = store.fs if isinstance(store, FsspecStore) else None
     while file_system is not None:
         file_system.dircache.clear()
@@ -26,8 +26,8 @@ def forget_listings(store: object) -> None:
 @contextmanager
 def without_cached_listings(store: object) -> Iterator[None]:
     """For a block that lists the store, or that has zarr read it."""
-    forget_listings(store)
+    clear_listing_cache(store)
     try:
         yield
     finally:
-        forget_listings(store)
+        clear_listing_cache(store)

@@ -12,16 +12,23 @@ from functools import partial
 from typing import Literal
 
 from codecjar._backports import cached_property
-from codecjar._threads import in_turn, run_with_cleanup
+from codecjar._threads import run_with_cleanup, run_with_io_lock
 from codecjar.spec import BytesLike
 from codecjar.stores import exit_stack
-from codecjar.stores.durability import Folders, sync_path
-from codecjar.stores.listing import files_under
-from codecjar.stores.local_files import OpenFile
-from codecjar.stores.locking import Locked, lock, lock_name
-from codecjar.stores.replaced_files import OldFiles
-from codecjar.stores.staged_files import Staged, with_retries
-from codecjar.stores.store_io import Change, Changed, DirectStoreIO, Opened, Payload, end_range
+from codecjar.stores.durability import DirectorySyncer, sync_path
+from codecjar.stores.listing import walk_files
+from codecjar.stores.local_files import FileRangeReader
+from codecjar.stores.locking import LockResult, acquire_lock_file, lock_file
+from codecjar.stores.replaced_files import ReplacedFiles
+from codecjar.stores.staged_files import StagedFile, with_retries
+from codecjar.stores.store_io import (
+    DirectStoreIO,
+    ObjectChangedError,
+    Payload,
+    RangeReader,
+    UpdateFunction,
+    prefix_or_suffix_range,
+)
 
 LOCK_SUFFIX = ".codecjar-lock"
 
@@ -29,12 +36,12 @@ _MISSING = FileNotFoundError, NotADirectoryError, IsADirectoryError
 _MOST_TRIES = 100
 
 
-class Folder(DirectStoreIO):
+class LocalStoreIO(DirectStoreIO):
     """The keys of a local store. With `sync`, a change is on the disk when its method returns."""
 
     def __init__(self, root: os.PathLike[str], *, sync: bool = False) -> None:
         self._root = os.path.join(root, "")
-        self._folders = Folders(self._real_root) if sync else None
+        self._folders = DirectorySyncer(self._real_root) if sync else None
 
     @cached_property
     def _real_root(self) -> str:
@@ -44,12 +51,14 @@ class Folder(DirectStoreIO):
     # Reading
 
     async def get(self, keys: Sequence[str]) -> list[BytesLike | None]:
-        return [self.read(keys[0])] if len(keys) == 1 else in_turn(lambda: list(map(self.read, keys)))
+        return (
+            [self.read(keys[0])] if len(keys) == 1 else run_with_io_lock(lambda: list(map(self.read, keys)))
+        )
 
-    async def open(self, key: str, length: int, *, at_start: bool) -> tuple[Opened, BytesLike] | None:
+    async def open(self, key: str, length: int, *, at_start: bool) -> tuple[RangeReader, BytesLike] | None:
         try:
-            file = OpenFile(exit_stack.open_descriptor(self._root + key, os.O_RDONLY))
-            return file, file.read_range(*end_range(file.size, length, at_start=at_start))
+            file = FileRangeReader(exit_stack.open_descriptor(self._root + key, os.O_RDONLY))
+            return file, file.read_range(*prefix_or_suffix_range(file.size, length, at_start=at_start))
         except OSError as error:
             if self._is_missing(key, error):
                 return None
@@ -58,13 +67,13 @@ class Folder(DirectStoreIO):
     def read(self, key: str, tries: int = _MOST_TRIES) -> BytesLike | None:
         sentinel = exit_stack.depth()
         try:
-            file = OpenFile(exit_stack.open_descriptor(self._root + key, os.O_RDONLY))
+            file = FileRangeReader(exit_stack.open_descriptor(self._root + key, os.O_RDONLY))
             return file.read_range(0, file.size)
         except OSError as error:
             if self._is_missing(key, error):
                 return None
             raise
-        except Changed as change:
+        except ObjectChangedError as change:
             if not tries:
                 raise change.__cause__ or change from None
         finally:
@@ -75,27 +84,27 @@ class Folder(DirectStoreIO):
         """As for zarr, a folder is no chunk. What reading one raises depends on the file system."""
         return isinstance(error, _MISSING) or os.path.isdir(self._root + key)
 
-    async def listing(self, prefix: str, most: int) -> list[str] | None:
-        found = [prefix + name for name, _ in itertools.islice(files_under(self._root + prefix), most + 1)]
+    async def list_keys(self, prefix: str, most: int) -> list[str] | None:
+        found = [prefix + name for name, _ in itertools.islice(walk_files(self._root + prefix), most + 1)]
         return None if len(found) > most else found
 
     # Writing
 
-    def exclude_others(self, prefix: str) -> None:
-        lock_name(self._real_root + prefix + LOCK_SUFFIX, self._real_root)
+    def lock_metadata(self, prefix: str) -> None:
+        acquire_lock_file(self._real_root + prefix + LOCK_SUFFIX, self._real_root)
 
-    def replace_unless(
+    def put_unless_kept(
         self, items: Sequence[tuple[str, Payload | None]], keep: Callable[[str], bool] | None
     ) -> list[str]:
         kept: list[str] = []
-        old_files = OldFiles()
+        old_files = ReplacedFiles()
 
         def put_all() -> None:
             sentinel, existed = exit_stack.depth(), False
             for key, data in items:
                 # A key is most likely as its neighbour was, and a wrong guess costs a call.
                 if existed:
-                    old_files.keep(self._real_root + key)
+                    old_files.hold_open(self._real_root + key)
                 found = self._put(key, data, keep, likely_exists=existed)
                 exit_stack.release(sentinel)
                 existed = found != "nothing"
@@ -103,9 +112,11 @@ class Folder(DirectStoreIO):
                     kept.append(key)
 
         if len(items) == 1:
-            exit_stack.scope(put_all)
+            exit_stack.run_in_scope(put_all)
         else:
-            run_with_cleanup(lambda: in_turn(partial(exit_stack.scope, put_all)), old_files.close)
+            run_with_cleanup(
+                lambda: run_with_io_lock(partial(exit_stack.run_in_scope, put_all)), old_files.close
+            )
         self._sync([key for key, _ in items])
         return kept
 
@@ -119,7 +130,7 @@ class Folder(DirectStoreIO):
             if not likely_exists and staged is not None and self._create(staged, path, insist=not tries_left):
                 break
             sentinel, likely_exists = exit_stack.depth(), False
-            if lock(path, self._real_root).exists:
+            if lock_file(path, self._real_root).exists:
                 if keep is not None and keep(key):
                     return "kept"
                 if staged is None:
@@ -133,22 +144,22 @@ class Folder(DirectStoreIO):
             exit_stack.release(sentinel)
         return "nothing"
 
-    async def rewrite(self, key: str, data: BytesLike) -> None:
+    async def put_metadata(self, key: str, data: BytesLike) -> None:
         """The file itself is not locked: on SMB that would keep zarr from opening the array meanwhile."""
-        exit_stack.scope(lambda: self._staged(self._real_root + key, data).replace())
+        exit_stack.run_in_scope(lambda: self._staged(self._real_root + key, data).replace())
         self._sync([key])
 
-    async def update(self, key: str, change: Change, nbytes: int | None) -> None:
+    async def update(self, key: str, change: UpdateFunction, nbytes: int | None) -> None:
         for tries_left in range(_MOST_TRIES, -1, -1):
-            if exit_stack.scope(partial(self._update, key, change, insist=not tries_left)):
+            if exit_stack.run_in_scope(partial(self._update, key, change, insist=not tries_left)):
                 return self._sync([key])
 
-    def _update(self, key: str, change: Change, *, insist: bool) -> bool:
+    def _update(self, key: str, change: UpdateFunction, *, insist: bool) -> bool:
         path = self._real_root + key
-        found = lock(path, self._real_root)
+        found = lock_file(path, self._real_root)
         try:
             old = self._read_locked(key, found)
-        except Changed as error:
+        except ObjectChangedError as error:
             if insist:
                 raise error.__cause__ or error from None
             return False
@@ -162,20 +173,20 @@ class Folder(DirectStoreIO):
             return self._create(self._staged(path, data), path, insist=insist)
         return True
 
-    def _read_locked(self, key: str, found: Locked) -> BytesLike | None:
+    def _read_locked(self, key: str, found: LockResult) -> BytesLike | None:
         if found.descriptor is None:
             return self.read(key) if found.exists else None
-        file = OpenFile(found.descriptor)
+        file = FileRangeReader(found.descriptor)
         return file.read_range(0, file.size)
 
-    def _staged(self, path: str, data: Payload, *, replaces: bool = False) -> Staged:
-        return Staged(path, data, sync=self._folders is not None, named=replaces)
+    def _staged(self, path: str, data: Payload, *, replaces: bool = False) -> StagedFile:
+        return StagedFile(path, data, sync=self._folders is not None, named=replaces)
 
-    def _create(self, staged: Staged, path: str, *, insist: bool) -> bool:
+    def _create(self, staged: StagedFile, path: str, *, insist: bool) -> bool:
         """Give the staged file its name, if that is free. Or `insist`, on a name that only seems taken."""
 
         def without_links() -> bool:
-            lock_name(path + LOCK_SUFFIX, self._real_root)
+            acquire_lock_file(path + LOCK_SUFFIX, self._real_root)
             if is_free := insist or not os.path.lexists(path):
                 staged.replace()
             return is_free
@@ -184,7 +195,7 @@ class Folder(DirectStoreIO):
             staged.link()
             return True
         except OSError as error:
-            return (insist or error.errno != errno.EEXIST) and exit_stack.scope(without_links)
+            return (insist or error.errno != errno.EEXIST) and exit_stack.run_in_scope(without_links)
 
     def _sync(self, keys: list[str]) -> None:
         if self._folders is not None:
@@ -193,7 +204,7 @@ class Folder(DirectStoreIO):
     def make_durable(self, prefix: str, *, with_contents: bool = False) -> None:
         if self._folders is None:
             return
-        keys = [prefix + name for name, _ in files_under(self._root + prefix)] if with_contents else []
+        keys = [prefix + name for name, _ in walk_files(self._root + prefix)] if with_contents else []
         for key in keys:
             sync_path(self._root + key)
         self._sync([prefix, *keys])

@@ -15,10 +15,17 @@ from codecjar._backports import batched
 from codecjar.errors import ConfigError
 from codecjar.spec import BytesLike
 from codecjar.stores import durability
-from codecjar.stores.io_for_store import direct_io_for, io_for
-from codecjar.stores.listing import is_folder_marker, keys_under, knows_sizes, pages, sizes_of, sizes_under
-from codecjar.stores.listing_cache import forget_listings, without_cached_listings
-from codecjar.stores.store_io import Changed, Payload, StoreIO, Stream, Work
+from codecjar.stores.io_for_store import make_direct_io, make_store_io
+from codecjar.stores.listing import (
+    fetch_sizes,
+    has_cheap_getsize,
+    is_folder_marker,
+    iter_listing,
+    list_keys,
+    list_sizes,
+)
+from codecjar.stores.listing_cache import clear_listing_cache, without_cached_listings
+from codecjar.stores.store_io import ByteStream, ObjectChangedError, Payload, StoreCoroutine, StoreIO
 
 _PROTOCOLS = {"s3", "s3a", "gs", "gcs", "az", "abfs", "adl", "http", "https", "ftp", "sftp", "hdfs", "file"}
 
@@ -40,10 +47,10 @@ class StoreLocation:
     ) -> None:
         self.store_path: StorePath = _store_path(given, writable, storage_options)
         self.store, self._prefix = self.store_path.store, self.store_path.path
-        self.is_remote, self.is_synced = direct_io_for(self.store) is None, durability.is_wanted()
+        self.is_remote, self.is_synced = make_direct_io(self.store) is None, durability.is_sync_enabled()
 
     def __str__(self) -> str:
-        return without_secrets(str(self.store_path))
+        return redact_url(str(self.store_path))
 
     @property
     def can_list(self) -> bool:
@@ -51,12 +58,12 @@ class StoreLocation:
         is_web = isinstance(self.store, ObjectStore) and type(self.store.store).__name__ == "HTTPStore"
         return self.store.supports_listing and not is_web and self._location()[0] not in ("http", "https")
 
-    def folder(self) -> Path | None:
+    def local_path(self) -> Path | None:
         """Return where it is, if it is a plain local store."""
         return Path(self.store.root, self._prefix) if type(self.store) is LocalStore else None
 
     def size(self, key: str) -> int:
-        forget_listings(self.store)
+        clear_listing_cache(self.store)
         size: int = compat.sync(self.store.getsize(join(self._prefix, key)))
         return size
 
@@ -65,28 +72,28 @@ class StoreLocation:
             return bool(compat.sync(self.store.exists(join(self._prefix, key))))
 
     def get(self, keys: list[str]) -> list[BytesLike | None]:
-        store = io_for(self.store)
+        store = make_store_io(self.store)
         return store.run(store.get([join(self._prefix, key) for key in keys]))
 
     def put(self, items: Mapping[str, Payload | None]) -> None:
         """Replace keys, or delete those given `None`."""
         compat.check_writable(self.store)
-        store = io_for(self.store, sync=self.is_synced)
+        store = make_store_io(self.store, sync=self.is_synced)
         store.run(store.put([(join(self._prefix, key), data) for key, data in items.items()]))
 
-    def read_with(self, routine: Callable[[StoreIO, str], Work[T]], key: str) -> T:
+    def run_reader(self, routine: Callable[[StoreIO, str], StoreCoroutine[T]], key: str) -> T:
         """Run one of the engine's reading routines, which takes the store and the full name of a key."""
-        store = io_for(self.store)
+        store = make_store_io(self.store)
         try:
             return store.run(routine(store, join(self._prefix, key)))
-        except Changed as error:
+        except ObjectChangedError as error:
             raise OSError(
                 f"{key} in {self} has changed while it was being read, or serves no ranges"
             ) from error
 
-    def read_by_index(self, wanted: Sequence[tuple[str, int, Locate]]) -> list[list[BytesLike] | None]:
+    def read_indexed_ranges(self, wanted: Sequence[tuple[str, int, Locate]]) -> list[list[BytesLike] | None]:
         """For each key, read so many bytes at its end, and then the ranges that a function finds in them."""
-        store = io_for(self.store)
+        store = make_store_io(self.store)
         results: list[list[BytesLike] | None] = [None] * len(wanted)
 
         async def read(slot: int) -> None:
@@ -95,14 +102,14 @@ class StoreLocation:
                 results[slot] = await found[0].read(ranges) if (ranges := locate(found[1])) else []
 
         try:
-            store.run(store.each(read, range(len(wanted))))
-        except Changed as error:
+            store.run(store.for_each(read, range(len(wanted))))
+        except ObjectChangedError as error:
             raise OSError(f"{self} has changed while it was being read, or serves no ranges") from error
         return results
 
-    def holds(self, key: str, data: Stream, nbytes: int) -> bool:
+    def has_content(self, key: str, data: ByteStream, nbytes: int) -> bool:
         """Say whether a key holds these bytes. From a folder it is read a part at a time."""
-        if (folder := self.folder()) is not None:
+        if (folder := self.local_path()) is not None:
             with suppress(FileNotFoundError), open(folder / key, "rb") as file:
                 return all(file.read(len(part)) == part for part in data) and not file.read(1)
             return False
@@ -113,7 +120,7 @@ class StoreLocation:
 
     def clear(self, path: str = "") -> None:
         """Delete every key under a path, and the folders that held them."""
-        self.delete([join(path, name) for name in self.listing(path)])
+        self.delete([join(path, name) for name in self.list_keys(path)])
 
     def delete(self, keys: Sequence[str]) -> None:
         """Delete keys, and the folders that this leaves empty. Another chunk may need their names."""
@@ -125,21 +132,21 @@ class StoreLocation:
             with suppress(OSError):
                 Path(*parts, folder).rmdir()
 
-    def listing(self, path: str = "") -> Iterator[str]:
+    def list_keys(self, path: str = "") -> Iterator[str]:
         """Yield every key under a path, relative to it."""
-        return keys_under(self.store, f"{join(self._prefix, path)}/".lstrip("/"))
+        return list_keys(self.store, f"{join(self._prefix, path)}/".lstrip("/"))
 
-    def sizes(self, path: str, among: Iterator[str] | None = None) -> Iterator[tuple[str, int]]:
-        """Like `listing`, with sizes. Given names, ask for each of those instead."""
+    def list_sizes(self, path: str, among: Iterator[str] | None = None) -> Iterator[tuple[str, int]]:
+        """Like `list_keys`, with sizes. Given names, ask for each of those instead."""
         start = f"{join(self._prefix, path)}/".lstrip("/")
-        return sizes_under(self.store, start) if among is None else sizes_of(self.store, start, among)
+        return list_sizes(self.store, start) if among is None else fetch_sizes(self.store, start, among)
 
-    def quick_sizes(self, path: str) -> Iterator[tuple[str, int]] | None:
-        """Like `sizes`, unless that would mean reading every key."""
-        return self.sizes(path) if self.can_list and knows_sizes(self.store) else None
+    def list_sizes_if_cheap(self, path: str) -> Iterator[tuple[str, int]] | None:
+        """Like `list_sizes`, unless that would mean reading every key."""
+        return self.list_sizes(path) if self.can_list and has_cheap_getsize(self.store) else None
 
     def children(self, path: str) -> list[str]:
-        names = pages(self.store, lambda: self.store.list_dir(join(self._prefix, path)))
+        names = iter_listing(self.store, lambda: self.store.list_dir(join(self._prefix, path)))
         return sorted({name for name in names if not is_folder_marker(name)})
 
     @property
@@ -154,14 +161,14 @@ class StoreLocation:
         return kind == other_kind and mine[: len(theirs)] == theirs[: len(mine)]
 
     def _location(self, path: str = "") -> tuple[Any, tuple[str, ...]]:
-        store: Any = compat.unwrapped(self.store)
+        store: Any = compat.unwrap_store(self.store)
         kind: Any = id(store)
         root: Any = ""
         settings: dict[str, Any] = {}
         if isinstance(store, LocalStore | ZipStore):
             kind, root = "file", getattr(store, "root", None) or getattr(store, "path", None) or str(kind)
         elif isinstance(store, MemoryStore):
-            kind, root = id(compat.memory_of(store)), getattr(store, "path", "")
+            kind, root = id(compat.get_store_dict(store)), getattr(store, "path", "")
         elif isinstance(store, FsspecStore):
             file_system = getattr(store.fs, "sync_fs", store.fs)
             protocol, options = file_system.protocol, file_system.storage_options
@@ -197,7 +204,7 @@ def is_url(text: str) -> bool:
     return "://" in text or "::" in text
 
 
-def without_secrets(address: str) -> str:
+def redact_url(address: str) -> str:
     """Return a URL without the password and the query, which may be a signature."""
     return (
         re.sub(r"(?<=://)[^/@]*@|\?[^,)]*", "", address)
@@ -206,7 +213,7 @@ def without_secrets(address: str) -> str:
     )
 
 
-def options_for(url: str, options: Mapping[str, Any] | None) -> dict[str, Any] | None:
+def select_storage_options(url: str, options: Mapping[str, Any] | None) -> dict[str, Any] | None:
     """Return a URL's storage options. Nested by protocol, they can serve URLs of several."""
     if not options:
         return None
@@ -230,7 +237,7 @@ def _store_path(given: Any, writable: bool, storage_options: Mapping[str, Any] |
         if not path.is_file():  # not opened, as that would create the folder before all is checked
             return StorePath(LocalStore(path.absolute(), read_only=not writable))
         given = ZipStore(path, mode="r")
-    options = options_for(given, storage_options) if isinstance(given, str) else None
+    options = select_storage_options(given, storage_options) if isinstance(given, str) else None
     mode: Any = "r" if not writable and (isinstance(given, str) or compat.is_url_pipeline(given)) else None
     result: StorePath = compat.sync(compat.make_store_path(given, mode=mode, storage_options=options))
     return result

@@ -23,7 +23,7 @@ _MOST_DOUBTS = 20
 _warned: dict[str, object] = {}
 
 
-class Locked(NamedTuple):
+class LockResult(NamedTuple):
     """What was found.
 
     Attributes:
@@ -35,15 +35,15 @@ class Locked(NamedTuple):
     descriptor: int | None = None
 
 
-def lock(path: str, root: str) -> Locked:
+def lock_file(path: str, root: str) -> LockResult:
     """Lock a file in the store at `root`, until the enclosing scope ends."""
-    exit_stack.claim(path)
+    exit_stack.acquire_thread_lock(path)
     return _among_processes(path, root, 0)
 
 
-def lock_name(path: str, root: str) -> None:
+def acquire_lock_file(path: str, root: str) -> None:
     """Lock by way of an empty file, which is there only for as long as the lock is held."""
-    exit_stack.claim(path)
+    exit_stack.acquire_thread_lock(path)
     if fcntl is not None:
         # Its name must go while it is locked, or else a third writer could lock a new one beside a second.
         exit_stack.on_release(partial(_remove_if_free, path))
@@ -51,7 +51,7 @@ def lock_name(path: str, root: str) -> None:
             exit_stack.on_release(partial(_remove_if_current, descriptor, path))
 
 
-def _among_processes(path: str, root: str, flags: int) -> Locked:
+def _among_processes(path: str, root: str, flags: int) -> LockResult:
     sentinel, doubts = exit_stack.depth(), 0
     while fcntl is not None:
         exit_stack.release(sentinel)
@@ -65,7 +65,7 @@ def _among_processes(path: str, root: str, flags: int) -> Locked:
             doubts += descriptor is None
             # SMB cannot create a file while one of that name is still being deleted.
             if descriptor is None and not (flags and doubts < _MOST_DOUBTS):
-                return Locked(os.path.islink(path))  # a broken link has no file to lock
+                return LockResult(os.path.islink(path))  # a broken link has no file to lock
             continue
         except IsADirectoryError:
             break
@@ -81,17 +81,17 @@ def _among_processes(path: str, root: str, flags: int) -> Locked:
         is_alike = held.st_nlink and (held.st_size, held.st_mtime_ns) == (named.st_size, named.st_mtime_ns)
         doubts = doubts + 1 if is_alike else 0
         if os.path.samestat(held, named) or doubts >= _MOST_DOUBTS:
-            return Locked(True, descriptor)
-    return Locked(os.path.islink(path) or (os.path.exists(path) and not os.path.isdir(path)))
+            return LockResult(True, descriptor)
+    return LockResult(os.path.islink(path) or (os.path.exists(path) and not os.path.isdir(path)))
 
 
 def _open(path: str, flags: int) -> int:
     try:
-        return exit_stack.open_unshared(path, os.O_RDWR | flags)  # NFS locks only what is open for writing
+        return exit_stack.open_fork_safe(path, os.O_RDWR | flags)  # NFS locks only what is open for writing
     except PermissionError:
         if flags and _is_unwritable(path):
             raise
-        return exit_stack.open_unshared(path, os.O_RDONLY | flags)
+        return exit_stack.open_fork_safe(path, os.O_RDONLY | flags)
 
 
 def _is_unwritable(path: str) -> bool:
@@ -108,11 +108,11 @@ def _remove_if_free(path: str) -> None:
     """Remove a lock file that was made but never locked, because of Ctrl-C or a refusal."""
 
     def remove() -> None:
-        descriptor = exit_stack.open_unshared(path, os.O_RDWR)
+        descriptor = exit_stack.open_fork_safe(path, os.O_RDWR)
         if not is_locked(descriptor, exclusively=True):
             _remove_if_current(descriptor, path)
 
-    exit_stack.scope(remove)
+    exit_stack.run_in_scope(remove)
 
 
 def is_locked(descriptor: int, *, exclusively: bool = False) -> bool:

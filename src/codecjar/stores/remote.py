@@ -11,11 +11,19 @@ import zarr
 from zarr.abc.store import ByteRequest, RangeByteRequest, Store, SuffixByteRequest
 
 from codecjar import _zarr_compat as compat
-from codecjar._threads import Stopped, offload, to_the_end
+from codecjar._threads import JobStopped, await_shielded, run_in_thread
 from codecjar.spec import BytesLike
-from codecjar.stores.interrupts import interruptible, stoppable
-from codecjar.stores.listing_cache import forget_listings, without_cached_listings
-from codecjar.stores.store_io import Change, Changed, Opened, Payload, StoreIO, Work, own_bytes
+from codecjar.stores.interrupts import call_interruptibly, cancel_on_interrupt
+from codecjar.stores.listing_cache import clear_listing_cache, without_cached_listings
+from codecjar.stores.store_io import (
+    ObjectChangedError,
+    Payload,
+    RangeReader,
+    StoreCoroutine,
+    StoreIO,
+    UpdateFunction,
+    payload_to_bytes,
+)
 
 T = TypeVar("T")
 
@@ -36,7 +44,7 @@ class Source(Protocol):
     async def delete(self, key: str) -> None: ...
 
 
-class Remote(StoreIO):
+class RemoteStoreIO(StoreIO):
     is_direct = False
 
     def __init__(self, source: Source, *, has_ranges: bool = True) -> None:
@@ -54,11 +62,11 @@ class Remote(StoreIO):
     async def put(self, items: Sequence[tuple[str, Payload | None]]) -> None:
         await self._all([self._put(key, data) for key, data in items])
 
-    async def update(self, key: str, change: Change, nbytes: int | None) -> None:
+    async def update(self, key: str, change: UpdateFunction, nbytes: int | None) -> None:
         old = await self._get(key)
         await self._put(key, await self.compute(lambda: change(old), nbytes))
 
-    async def listing(self, prefix: str, most: int) -> list[str] | None:
+    async def list_keys(self, prefix: str, most: int) -> list[str] | None:
         if not isinstance(self._source, Store) or not self._source.supports_listing:
             return None
         found = []
@@ -69,23 +77,23 @@ class Remote(StoreIO):
                     return None
         return found
 
-    async def open(self, key: str, length: int, *, at_start: bool) -> tuple[Opened, BytesLike] | None:
+    async def open(self, key: str, length: int, *, at_start: bool) -> tuple[RangeReader, BytesLike] | None:
         if self._has_ranges:
             wanted = RangeByteRequest(0, length) if at_start else SuffixByteRequest(length)
             data = await self._get_part(key, wanted)
             if data is None or len(data) == length:
-                return None if data is None else (Ranged(self, key, None), data)
+                return None if data is None else (RemoteRangeReader(self, key, None), data)
             # The key is cut short, or the server ignores ranges. All of it will tell which.
             self._has_ranges = len(data) < length
         return await self.open_whole(key, length, at_start=at_start)
 
-    def reopen(self, key: str, version: str | None) -> Opened | None:
-        return Ranged(self, key, version) if self._has_ranges else None
+    def reopen(self, key: str, version: str | None) -> RangeReader | None:
+        return RemoteRangeReader(self, key, version) if self._has_ranges else None
 
     async def get_range(self, key: str, start: int, stop: int, version: str | None) -> BytesLike:
         data = await self._get_part(key, RangeByteRequest(start, stop))
         if data is None or len(data) != stop - start:
-            raise Changed(try_ranges=False)
+            raise ObjectChangedError(try_ranges=False)
         return data
 
     async def _get_part(self, key: str, byte_range: ByteRequest) -> BytesLike | None:
@@ -93,27 +101,27 @@ class Remote(StoreIO):
         try:
             return await self._get(key, byte_range)
         except Exception as error:
-            if not is_about_range(error):
+            if not is_range_error(error):
                 raise
             return b""
 
     async def _get(self, key: str, byte_range: ByteRequest | None = None) -> BytesLike | None:
         async with self._requests:
             self._check_running()
-            forget_listings(self._source)
-            buffer = await self._source.get(key, prototype=compat.PROTOTYPE, byte_range=byte_range)
+            clear_listing_cache(self._source)
+            buffer = await self._source.get(key, prototype=compat.CPU_BUFFER_PROTOTYPE, byte_range=byte_range)
         return None if buffer is None else compat.from_buffer(buffer)
 
     async def _put(self, key: str, data: Payload | None) -> None:
         async with self._requests:
             self._check_running()
-            forget_listings(self._source)
+            clear_listing_cache(self._source)
             if data is None:
                 await self._source.delete(key)
             else:
-                await self._source.set(key, compat.to_buffer(own_bytes(data)))
+                await self._source.set(key, compat.to_buffer(payload_to_bytes(data)))
 
-    async def _all(self, requests: list[Work[T]]) -> list[T]:
+    async def _all(self, requests: list[StoreCoroutine[T]]) -> list[T]:
         """Await requests together. All have ended before the first error is raised."""
         if len(requests) == 1:
             return [await requests[0]]
@@ -121,7 +129,7 @@ class Remote(StoreIO):
         _raise_first([result for result in results if isinstance(result, BaseException)])
         return results  # type: ignore[return-value]
 
-    async def each(self, routine: Callable[[T], Work[None]], items: Iterable[T]) -> None:
+    async def for_each(self, routine: Callable[[T], StoreCoroutine[None]], items: Iterable[T]) -> None:
         remaining, errors, is_outermost = iter(items), list[BaseException](), self._depth == 0
 
         async def worker(first: T) -> None:
@@ -148,11 +156,11 @@ class Remote(StoreIO):
             self._check_running()
             return function()
 
-        is_brief = nbytes is not None and nbytes < _INLINE_BYTES
-        return unless_stopped() if is_brief else await offload(unless_stopped)
+        run_inline = nbytes is not None and nbytes < _INLINE_BYTES
+        return unless_stopped() if run_inline else await run_in_thread(unless_stopped)
 
     @asynccontextmanager
-    async def holding(self, nbytes: int) -> AsyncIterator[None]:
+    async def reserve_bytes(self, nbytes: int) -> AsyncIterator[None]:
         # Two may always hold bytes, so that coding and waiting overlap. So may a routine that needs no more.
         while nbytes > max(self._room, 0) and self._holders >= 2:
             self._room_freed.clear()
@@ -164,31 +172,31 @@ class Remote(StoreIO):
             self._room, self._holders = self._room + nbytes, self._holders - 1
             self._room_freed.set()
 
-    def run(self, work: Work[T]) -> T:
+    def run(self, work: StoreCoroutine[T]) -> T:
         async def on_loop() -> T:
             try:
-                with stoppable():
+                with cancel_on_interrupt():
                     return await self.run_async(work)
             finally:
                 work.close()
 
-        result: T = interruptible(compat.sync, on_loop(), timeout=zarr.config.get("async.timeout"))
+        result: T = call_interruptibly(compat.sync, on_loop(), timeout=zarr.config.get("async.timeout"))
         return result
 
-    def run_async(self, work: Work[T], *, is_brief: bool = False) -> Awaitable[T]:
+    def run_async(self, work: StoreCoroutine[T], *, run_inline: bool = False) -> Awaitable[T]:
         def stop() -> None:
             self._is_stopped = True
 
         # A cancelled request may carry on in its store's thread, so let those under way finish.
-        return to_the_end(asyncio.ensure_future(work), stop)
+        return await_shielded(asyncio.ensure_future(work), stop)
 
     def _check_running(self) -> None:
         if self._is_stopped:
-            raise Stopped
+            raise JobStopped
 
 
-class Ranged(Opened):
-    def __init__(self, keys: Remote, key: str, version: str | None, size: int | None = None) -> None:
+class RemoteRangeReader(RangeReader):
+    def __init__(self, keys: RemoteStoreIO, key: str, version: str | None, size: int | None = None) -> None:
         self._keys, self._key, self.version, self.size = keys, key, version, size
 
     async def read(self, ranges: Sequence[tuple[int, int]]) -> list[BytesLike]:
@@ -198,12 +206,12 @@ class Ranged(Opened):
         )
 
 
-def is_about_range(error: Exception) -> bool:
+def is_range_error(error: Exception) -> bool:
     """Clients have no class for these that sets them apart from a failed connection."""
     return _ABOUT_RANGE.search(str(error).partition("\n")[0]) is not None
 
 
 def _raise_first(errors: list[BaseException]) -> None:
     """Raise the first error that is a cause, and not a routine that gave up because of another."""
-    for error in sorted(errors, key=lambda error: isinstance(error, Stopped)):
+    for error in sorted(errors, key=lambda error: isinstance(error, JobStopped)):
         raise error

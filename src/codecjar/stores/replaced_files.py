@@ -7,7 +7,7 @@ happens when its last descriptor is closed. So a batch holds on to its old files
 import os
 from contextlib import suppress
 
-from codecjar._threads import in_parallel, thread_count
+from codecjar._threads import run_in_parallel, thread_count
 
 _MOST_OPEN = 192
 """For the whole process, which may have as few as 1,024 descriptors."""
@@ -15,13 +15,13 @@ _MOST_OPEN = 192
 _open: set[int] = set()
 
 
-class OldFiles:
+class ReplacedFiles:
     """The files that one batch is about to replace. Call `close` at its end, which is safe to do twice."""
 
     def __init__(self) -> None:
         self._descriptors: list[int] = []
 
-    def keep(self, path: str) -> None:
+    def hold_open(self, path: str) -> None:
         """Hold on to the file at a path, if there is one. Only Linux can do that without opening it."""
         if hasattr(os, "O_PATH") and len(_open) < _MOST_OPEN:
             with suppress(OSError):
@@ -32,7 +32,7 @@ class OldFiles:
         _open.difference_update(self._descriptors)
         threads = min(thread_count(), len(self._descriptors))
         try:
-            in_parallel(lambda _: self._close_remaining(), range(threads))
+            run_in_parallel(lambda _: self._close_remaining(), range(threads))
         finally:
             self._close_remaining()
 

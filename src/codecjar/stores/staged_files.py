@@ -10,7 +10,7 @@ from codecjar._backports import batched
 from codecjar.spec import BytesLike
 from codecjar.stores import exit_stack
 from codecjar.stores.durability import sync_descriptor
-from codecjar.stores.store_io import Payload, Stream
+from codecjar.stores.store_io import ByteStream, Payload
 
 _MOST_PARTS = 1024  # for one call of writev
 _ACCESS_DENIED, _SHARING_VIOLATION = 5, 32
@@ -19,7 +19,7 @@ _PAUSES = [0.001 * 2**n for n in range(9)]
 _serial = itertools.count(int.from_bytes(os.urandom(7)))
 
 
-class Staged:
+class StagedFile:
     """Whatever is left over goes when the enclosing scope ends.
 
     On Linux the file has no name at first, which is faster, and leaves nothing behind a killed writer.
@@ -94,7 +94,7 @@ class Staged:
                         descriptor, memoryview(parts[0] if len(parts) == 1 else b"".join(parts))[done:]
                     )
         else:
-            for part in self._data if isinstance(self._data, Stream) else [self._data]:
+            for part in self._data if isinstance(self._data, ByteStream) else [self._data]:
                 _write_all(descriptor, part)
         if self._sync:
             sync_descriptor(descriptor)

@@ -4,33 +4,33 @@ from typing import Any
 
 from zarr.storage import ObjectStore
 
-from codecjar._libraries import library
+from codecjar._libraries import import_library
 from codecjar.spec import BytesLike
-from codecjar.stores.remote import Ranged, Remote, is_about_range
-from codecjar.stores.store_io import Changed, Opened
+from codecjar.stores.remote import RemoteRangeReader, RemoteStoreIO, is_range_error
+from codecjar.stores.store_io import ObjectChangedError, RangeReader
 
 _MISSING = FileNotFoundError, IsADirectoryError, NotADirectoryError
 
 
-class Versioned(Remote):
+class ObjectStoreIO(RemoteStoreIO):
     def __init__(self, store: ObjectStore[Any]) -> None:
         super().__init__(store)
-        self._store, self._obstore = store.store, library("obstore")
-        self._errors = library("obstore.exceptions")
+        self._store, self._obstore = store.store, import_library("obstore")
+        self._errors = import_library("obstore.exceptions")
 
-    async def open(self, key: str, length: int, *, at_start: bool) -> tuple[Opened, BytesLike] | None:
+    async def open(self, key: str, length: int, *, at_start: bool) -> tuple[RangeReader, BytesLike] | None:
         if self._has_ranges:
             try:
                 data, meta = await self._end_of(key, length, at_start=at_start)
             except _MISSING:
                 return None
             except self._errors.BaseError as error:
-                if not is_about_range(error):
+                if not is_range_error(error):
                     raise
                 self._has_ranges = not isinstance(error, self._errors.NotSupportedError)
             else:
                 if len(data) == length:
-                    return Ranged(self, key, meta["e_tag"], meta["size"]), data
+                    return RemoteRangeReader(self, key, meta["e_tag"], meta["size"]), data
         return await self.open_whole(key, length, at_start=at_start)
 
     async def _end_of(self, key: str, length: int, *, at_start: bool) -> tuple[BytesLike, Any]:
@@ -50,15 +50,15 @@ class Versioned(Remote):
         try:
             data, meta = await self._request(key, options)
         except (self._errors.PreconditionError, *_MISSING) as error:
-            raise Changed(try_ranges=True) from error
+            raise ObjectChangedError(try_ranges=True) from error
         except self._errors.BaseError as error:
-            if is_about_range(error) or "412" in str(error):
-                raise Changed(try_ranges=False) from error
+            if is_range_error(error) or "412" in str(error):
+                raise ObjectChangedError(try_ranges=False) from error
             raise
         if version is not None and meta["e_tag"] != version:  # a server may ignore If-Match
-            raise Changed(try_ranges=True)
+            raise ObjectChangedError(try_ranges=True)
         if len(data) != stop - start:
-            raise Changed(try_ranges=False)
+            raise ObjectChangedError(try_ranges=False)
         return data
 
     async def _request(self, key: str, options: dict[str, Any]) -> tuple[BytesLike, Any]:

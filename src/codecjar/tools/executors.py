@@ -1,4 +1,4 @@
-"""`Runner`: a job's tasks, on this process's threads or on the user's executor."""
+"""`TaskRunner`: a job's tasks, on this process's threads or on the user's executor."""
 
 import concurrent.futures as futures
 import hashlib
@@ -15,23 +15,23 @@ from zarr.storage import MemoryStore, StorePath
 
 from codecjar import _zarr_compat as compat
 from codecjar._backports import batched
-from codecjar._libraries import library
-from codecjar._threads import check_running, in_parallel, thread_count
+from codecjar._libraries import import_library
+from codecjar._threads import raise_if_stopped, run_in_parallel, thread_count
 from codecjar.errors import ConfigError
-from codecjar.handles.store_recipes import StorePickleProxy, recipe_for
+from codecjar.handles.store_recipes import StorePickleProxy, make_store_recipe
 from codecjar.stores.location import StoreLocation
-from codecjar.tools.dataset.hierarchy import DOCUMENTS
+from codecjar.tools.dataset.hierarchy import METADATA_KEYS
 
 T = TypeVar("T")
 R = TypeVar("R")
 
-_TASK_BYTES, _MOST_IN_A_TASK = 16 << 20, 16
+_TASK_BYTES, _MAX_ITEMS_PER_TASK = 16 << 20, 16
 """What an executor gets as one task: enough work to repay the sending, in a message that stays small."""
 _LEAST_IN_FLIGHT, _LITHOPS_IN_FLIGHT = 32, 500
 _LARGEST_SOURCE = 1 << 20
 
 
-class Runner:
+class TaskRunner:
     """Runs the tasks of jobs. A job is a function of one item that pickles, and so do its results."""
 
     def __init__(self, executor: Any) -> None:
@@ -52,18 +52,18 @@ class Runner:
         )
         self.is_in_process = executor is None or is_threads
 
-    def check_reach(self, *places: StoreLocation) -> None:
+    def check_workers_can_read(self, *places: StoreLocation) -> None:
         """Raise unless a worker finds the same metadata in each of these sources."""
         for place in () if self.is_in_process else places:
             if (
-                isinstance(compat.unwrapped(place.store), MemoryStore)
+                isinstance(compat.unwrap_store(place.store), MemoryStore)
                 or len(_dumps(place, place)) > _LARGEST_SOURCE
             ):
                 raise _unreachable(place, "it is in this process's memory")
             if self._probe(partial(_fingerprint, place), place) != _fingerprint(place, None):
                 raise _unreachable(place, "they find something else there")
 
-    def check_writing(self, place: StoreLocation, what: str) -> None:
+    def check_workers_can_write(self, place: StoreLocation, what: str) -> None:
         """Raise unless what a worker writes there arrives here."""
         if self.is_in_process:
             return
@@ -92,16 +92,16 @@ class Runner:
         item_bytes: int,
         take: Callable[[R], None],
         *,
-        at_once: int = 1 << 30,
+        max_concurrent: int = 1 << 30,
     ) -> None:
         """Run a job on every item, and pass each result to `take`, in any order and in the calling thread.
 
         `items` is read as needed. However this ends, also by an error in `take`, no task is still running.
-        `at_once` is how many may run side by side in this process's own threads.
+        `max_concurrent` is how many may run side by side in this process's own threads.
         """
-        tasks = batched(items, max(1, min(_MOST_IN_A_TASK, _TASK_BYTES // max(item_bytes, 1))))
+        tasks = batched(items, max(1, min(_MAX_ITEMS_PER_TASK, _TASK_BYTES // max(item_bytes, 1))))
         if self._executor is None:
-            _in_threads(job, items, take, at_once)
+            _in_threads(job, items, take, max_concurrent)
         elif self._is_lithops:
             self._on_lithops(_dumps(job), tasks, take)
         elif self.is_in_process:
@@ -164,17 +164,19 @@ def _start_idle_localhost(executor: Any) -> None:
         environment.start()
 
 
-def _in_threads(job: Callable[[T], R], items: Iterable[T], take: Callable[[R], None], at_once: int) -> None:
+def _in_threads(
+    job: Callable[[T], R], items: Iterable[T], take: Callable[[R], None], max_concurrent: int
+) -> None:
     """Threads that get no task of their own help with the others'."""
     threads, found = thread_count(), list[R]()
 
     def work_through(window: Iterator[T]) -> None:
         for item in window:
-            check_running()
+            raise_if_stopped()
             found.append(job(item))
 
     for window in batched(items, max(8, 4 * threads)):
-        in_parallel(work_through, [iter(window)] * max(1, min(threads, at_once, len(window))))
+        run_in_parallel(work_through, [iter(window)] * max(1, min(threads, max_concurrent, len(window))))
         for result in found:
             take(result)
         found.clear()
@@ -206,12 +208,14 @@ def _dumps(job: Any, place: StoreLocation | None = None) -> bytes:
     """Pickle a job, uniquely, so that no worker takes it for one that it has run before."""
     base: Any = pickle.Pickler
     with suppress(ImportError):
-        base = library("cloudpickle").Pickler
+        base = import_library("cloudpickle").Pickler
 
     class Pickler(base):  # type: ignore[misc]
         def reducer_override(self, thing: Any) -> Any:
             if type(thing) is StoreLocation:
-                store = StorePickleProxy(recipe_for(thing.store, thing.store_path.path, lend=False))
+                store = StorePickleProxy(
+                    make_store_recipe(thing.store, thing.store_path.path, allow_reference=False)
+                )
                 return _restore_place, (store, thing.store_path.path, thing.is_synced)
             return getattr(super(), "reducer_override", lambda _: NotImplemented)(thing)
 
@@ -229,7 +233,7 @@ def _restore_place(store: Any, path: str, is_synced: bool) -> StoreLocation:
 
 
 def _fingerprint(place: StoreLocation, _: None) -> bytes:
-    return hashlib.sha256(b"".join(filter(None, place.get(list(DOCUMENTS))))).digest()
+    return hashlib.sha256(b"".join(filter(None, place.get(list(METADATA_KEYS))))).digest()
 
 
 def _leave(place: StoreLocation, key: str, _: None) -> None:

@@ -7,22 +7,22 @@ from typing import Any
 
 from zarr.codecs import BytesCodec
 
-from codecjar._zarr_compat import enum_text
+from codecjar._zarr_compat import enum_value
 from codecjar.core import registry
 from codecjar.core.codec import Codec
-from codecjar.core.coerce import is_numcodec, portable
+from codecjar.core.coerce import is_numcodec, to_picklable_codec
 from codecjar.core.params import thaw
 from codecjar.core.traits import ANY_ZARR, ZARR_PYTHON
 from codecjar.errors import ConfigError
 from codecjar.pipeline.pipeline import Pipeline
 
 
-def printable(text: str) -> str:
+def escape_unprintable(text: str) -> str:
     """Spell out control characters, line breaks and the like, which a terminal would obey."""
     return "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in text)
 
 
-def size_text(nbytes: float | None) -> str:
+def format_size(nbytes: float | None) -> str:
     """Spell a size in decimal units."""
     if nbytes is None:
         return "-"
@@ -30,12 +30,12 @@ def size_text(nbytes: float | None) -> str:
     return f"{nbytes / 1000**power:.3g} {('B', 'kB', 'MB', 'GB', 'TB', 'PB')[power]}"
 
 
-def spell(pipeline: Pipeline, prefix: str = "") -> str:
+def format_pipeline(pipeline: Pipeline, prefix: str = "") -> str:
     """Return the codecs, separated by commas, with only the arguments that differ from the defaults."""
 
     def one(codec: Any) -> str:
         if not isinstance(codec, Codec):
-            return repr(portable(codec))
+            return repr(to_picklable_codec(codec))
         values = ((field, getattr(codec, field.name)) for field in dataclasses.fields(codec))
         arguments = (f"{field.name}={value!r}" for field, value in values if value != field.default)
         return f"{prefix}{type(codec).__name__}({', '.join(arguments)})"
@@ -43,7 +43,7 @@ def spell(pipeline: Pipeline, prefix: str = "") -> str:
     return ", ".join(map(one, pipeline))
 
 
-def brief(pipeline: Pipeline) -> str:
+def format_pipeline_label(pipeline: Pipeline) -> str:
     """Return the codecs with only their short arguments, for a label."""
 
     def one(codec: Any) -> str:
@@ -56,20 +56,20 @@ def brief(pipeline: Pipeline) -> str:
     return ", ".join(map(one, pipeline))
 
 
-def describe(codecs: Sequence[Any]) -> tuple[str, ...]:
+def describe_codecs(codecs: Sequence[Any]) -> tuple[str, ...]:
     """Spell an array's codecs of any flavour, apart from the plain serializer."""
 
     def one(codec: Any) -> str:
         if isinstance(codec, Codec):
-            return spell(Pipeline(codec))
+            return format_pipeline(Pipeline(codec))
         return repr(codec.get_config() if is_numcodec(codec) else thaw(codec.to_dict()))
 
     return tuple(
-        one(codec) for codec in codecs if type(codec) is not BytesCodec or enum_text(codec.endian) == "big"
+        one(codec) for codec in codecs if type(codec) is not BytesCodec or enum_value(codec.endian) == "big"
     )
 
 
-def parse(text: str) -> Pipeline:
+def parse_pipeline(text: str) -> Pipeline:
     """Read codecs such as `Shuffle(), Zstd(level=5)`, perhaps in a list or a `cj.Pipeline(...)`."""
     try:
         match ast.parse(text.strip()).body:
@@ -119,7 +119,7 @@ _SPELLINGS = {
 }
 
 
-def readers_of(codecs: Sequence[Any], zarr_format: int = 3) -> str:
+def common_readers(codecs: Sequence[Any], zarr_format: int = 3) -> str:
     """Name the readers that these codecs have in common."""
     named = set(map(_readers_of_one, codecs)) - {ANY_ZARR}
     # In format 2, other libraries have one compressor, and no checksum but gzip's own.
@@ -147,7 +147,7 @@ def _is_checksum(codec: Any) -> bool:
     return isinstance(codec, Codec) and bool(codec._traits.overhead)
 
 
-def reach(readers: str) -> int:
+def portability_rank(readers: str) -> int:
     """Return a number that is greater for more readers."""
     return {ANY_ZARR: 0, ZARR_PYTHON: -1}.get(readers, -2 - readers.count(","))
 

@@ -9,16 +9,16 @@ from typing import Any
 import numpy as np
 
 from codecjar._backports import batched
-from codecjar._threads import in_parallel
+from codecjar._threads import run_in_parallel
 from codecjar.errors import CodecError, CorruptDataError
 from codecjar.metadata.documents import codec_names
-from codecjar.sources.open_source import opened, storage_of
+from codecjar.sources.open_source import get_source_storage, open_source
 from codecjar.stores.location import StoreLocation
 from codecjar.tools.dataset.array import StoredArray
-from codecjar.tools.dataset.cf import dimensions_of
-from codecjar.tools.dataset.hierarchy import DOCUMENTS, Node, walk
-from codecjar.tools.dataset.listing import inventory_of
-from codecjar.tools.formatting import describe, readers_of
+from codecjar.tools.dataset.cf import get_dimension_names
+from codecjar.tools.dataset.hierarchy import METADATA_KEYS, Node, walk
+from codecjar.tools.dataset.listing import measure_stored_objects
+from codecjar.tools.formatting import common_readers, describe_codecs
 from codecjar.tools.results import Progress
 
 _ARRAYS_AT_ONCE = 16
@@ -82,11 +82,13 @@ def info(
     Raises:
         ConfigError: There is no array or group there.
     """
-    with opened(source, storage_options=storage_options) as place:
-        nodes = [node for node in walk(place) if node.is_array or (node.problem and not node.is_index)]
+    with open_source(source, storage_options=storage_options) as place:
+        nodes = [
+            node for node in walk(place) if node.is_array or (node.problem and not node.is_consolidated_only)
+        ]
         found: dict[str, ArrayInfo] = {}
         for window in batched(nodes, _ARRAYS_AT_ONCE):
-            in_parallel(lambda node: found.update({node.path: _info_of(place, node)}), window)
+            run_in_parallel(lambda node: found.update({node.path: _info_of(place, node)}), window)
             if progress:
                 progress("", len(found), len(nodes))
     return {node.path: found[node.path] for node in nodes}
@@ -97,27 +99,27 @@ def _info_of(place: StoreLocation, node: Node) -> ArrayInfo:
         return ArrayInfo(problem=node.problem, is_damaged=True)
     try:
         stored = StoredArray(place, node)
-        layout = stored.layout() if stored.count else None
+        layout = stored.layout() if stored.object_count else None
     except CodecError as error:
         return replace(_unreadable(place, node, str(error)), is_damaged=isinstance(error, CorruptDataError))
     array = stored.array
-    stored_chunks, stored_bytes = inventory_of(stored)
+    stored_chunks, stored_bytes = measure_stored_objects(stored)
     found = ArrayInfo(
         shape=array.shape,
         dtype=array.dtype,
-        dimensions=tuple(dimensions_of(node)) or None,
-        chunks=array.chunks if stored.edges is not None else None,
-        shards=array.shards if stored.edges is not None else None,
+        dimensions=tuple(get_dimension_names(node)) or None,
+        chunks=array.chunks if stored.object_shape is not None else None,
+        shards=array.shards if stored.object_shape is not None else None,
         nbytes=math.prod(array.shape) * array.dtype.itemsize,
         stored_bytes=stored_bytes,
         stored_chunks=stored_chunks,
-        expected_chunks=stored.count,
+        expected_chunks=stored.object_count,
     )
-    if (storage := storage_of(place, node.path)) is not None:
+    if (storage := get_source_storage(place, node.path)) is not None:
         return replace(found, codecs=storage.codecs, checksum=storage.checksum, readers=storage.reader)
-    checksum = None if layout is None else layout.key_chain.plan.finds_damage
-    readers = readers_of(stored.codecs, node.document["zarr_format"])
-    return replace(found, codecs=describe(stored.codecs), checksum=checksum, readers=readers)
+    checksum = None if layout is None else layout.object_chain.plan.finds_damage
+    readers = common_readers(stored.codecs, node.document["zarr_format"])
+    return replace(found, codecs=describe_codecs(stored.codecs), checksum=checksum, readers=readers)
 
 
 def _unreadable(place: StoreLocation, node: Node, problem: str) -> ArrayInfo:
@@ -126,7 +128,7 @@ def _unreadable(place: StoreLocation, node: Node, problem: str) -> ArrayInfo:
     with suppress(TypeError, KeyError, AttributeError, ValueError):
         found = replace(found, shape=tuple(map(int, node.document["shape"])))
         found = replace(found, codecs=tuple(map(str, codec_names(node.document))))
-    if place.can_list and storage_of(place, node.path) is None:
-        sizes = (size for name, size in place.sizes(node.path) if name not in DOCUMENTS)
+    if place.can_list and get_source_storage(place, node.path) is None:
+        sizes = (size for name, size in place.list_sizes(node.path) if name not in METADATA_KEYS)
         found = replace(found, stored_bytes=sum(sizes))
     return found

@@ -14,14 +14,14 @@ import numpy as np
 
 from codecjar._backports import ceil_div
 from codecjar.core.buffers import TooLarge
-from codecjar.engine.layout import Layout
+from codecjar.engine.layout import ChunkLayout
 from codecjar.errors import ConfigError, CorruptDataError
 from codecjar.spec import Array, BytesLike
 from codecjar.tools.dataset.array import StoredArray
-from codecjar.tools.dataset.listing import stored_chunks
-from codecjar.tools.formatting import size_text
+from codecjar.tools.dataset.listing import read_encoded_chunks
+from codecjar.tools.formatting import format_size
 
-THREAD_ALLOWANCE = 8 << 20
+THREAD_ALLOWANCE_BYTES = 8 << 20
 """What a thread's codecs may take without being counted. The manual allows a little more, for the rest."""
 
 _DEFAULT = 1 << 30
@@ -32,16 +32,16 @@ _COPIES = 3
 
 
 @dataclass(frozen=True)
-class Budget:
+class MemoryBudget:
     """The bytes for this process, or for each task of an executor.
 
     Attributes:
         total: All of them.
-        is_given: The user chose that. Otherwise it grows to what a job needs, within the machine's means.
+        is_explicit: The user chose that. Otherwise it grows to what a job needs, within the machine's means.
     """
 
     total: int
-    is_given: bool
+    is_explicit: bool
 
     @classmethod
     def parse(cls, given: Any) -> Self:
@@ -59,26 +59,26 @@ class Budget:
             raise ConfigError(f'max_memory must be a number of bytes, or text such as "2GB", not {given!r}')
         return cls(int(nbytes), True)
 
-    def at_least(self, needed: int, reason: str, *, is_chosen: bool = True) -> "Budget":
-        """Return a budget with that much, or raise. `is_chosen` says that the call could ask for less."""
-        most = min(self.total, _physical_memory()) if self.is_given else _physical_memory() * 3 // 4
+    def require_at_least(self, needed: int, reason: str, *, can_use_smaller: bool = True) -> "MemoryBudget":
+        """Return a budget with that much, or raise. `can_use_smaller` says that the call could ask for less."""
+        most = min(self.total, _physical_memory()) if self.is_explicit else _physical_memory() * 3 // 4
         if needed > most:
             limit = "max_memory is" if most == self.total else "this machine can spare"
-            ways = ["choose smaller ones"] * is_chosen + ["raise max_memory"] * (most == self.total)
+            ways = ["choose smaller ones"] * can_use_smaller + ["raise max_memory"] * (most == self.total)
             way_out = ", or ".join(ways) or "use a larger machine"
             raise ConfigError(
-                f"{reason}, which needs {size_text(needed)}, and {limit} {size_text(most)}: {way_out}"
+                f"{reason}, which needs {format_size(needed)}, and {limit} {format_size(most)}: {way_out}"
             )
-        return Budget(max(self.total, needed), self.is_given)
+        return MemoryBudget(max(self.total, needed), self.is_explicit)
 
 
-def block_bytes(total: int, chunk_bytes: int, *, is_remote: bool) -> int:
+def max_block_bytes(total: int, chunk_bytes: int, *, is_remote: bool) -> int:
     """Return how large a block of values may be. A remote store holds its bytes beside it."""
     return max(chunk_bytes, (total - _COPIES * chunk_bytes) * (2 if is_remote else 3) // 5)
 
 
-def task_bytes(block: int, chunk_bytes: int, *, is_remote: bool) -> int:
-    """The reverse of `block_bytes`."""
+def task_memory_bytes(block: int, chunk_bytes: int, *, is_remote: bool) -> int:
+    """The reverse of `max_block_bytes`."""
     return _COPIES * chunk_bytes + max(
         chunk_bytes, block * 5 // (2 if is_remote else 3) if block > chunk_bytes else 0
     )
@@ -111,7 +111,7 @@ _LEAST_SHARE = 8
 """A chunk of text is held about this many times over while it is converted."""
 
 
-def text_weight(array: StoredArray, budget: Budget, least_elements: int = 0) -> int:
+def text_size_factor(array: StoredArray, budget: MemoryBudget, least_elements: int = 0) -> int:
     """Return how many times as large as its layout supposes an array is. Only text can be larger.
 
     Under a limit that the user gave, every chunk is measured, since a few may be far larger than the rest.
@@ -121,13 +121,13 @@ def text_weight(array: StoredArray, budget: Budget, least_elements: int = 0) -> 
         ConfigError: One chunk alone is too large for the limit.
     """
     layout = array.layout()
-    if not layout.dtype.hasobject or array.edges is None:
+    if not layout.dtype.hasobject or array.object_shape is None:
         return 1
-    keys = array.candidates()
-    if not budget.is_given:
-        step = 1 if array.is_large_and_sparse(array.place) else ceil_div(array.count, _SAMPLED_KEYS)
+    keys = array.candidate_positions()
+    if not budget.is_explicit:
+        step = 1 if array.is_large_and_sparse(array.location) else ceil_div(array.object_count, _SAMPLED_KEYS)
         keys = itertools.islice(keys, 0, step * _SAMPLED_KEYS, step)
-    limit = budget.total + THREAD_ALLOWANCE if budget.is_given else None
+    limit = budget.total + THREAD_ALLOWANCE_BYTES if budget.is_explicit else None
     try:
         if array.text_sizes is None:
             largest = total = 0
@@ -136,12 +136,12 @@ def text_weight(array: StoredArray, budget: Budget, least_elements: int = 0) -> 
             array.text_sizes = largest, total
     except TooLarge:
         raise ConfigError(
-            f"{array.path or 'the array'} has a chunk with more than {size_text(limit)} of text, which needs "
-            f"over {size_text(_LEAST_SHARE * (limit or 0))}, and max_memory is "
-            f"{size_text(budget.total)}: raise it"
+            f"{array.path or 'the array'} has a chunk with more than {format_size(limit)} of text, which needs "
+            f"over {format_size(_LEAST_SHARE * (limit or 0))}, and max_memory is "
+            f"{format_size(budget.total)}: raise it"
         ) from None
     largest, total = array.text_sizes
-    if budget.is_given:  # a block of many chunks holds no more than there is in all
+    if budget.is_explicit:  # a block of many chunks holds no more than there is in all
         largest = min(largest, total // max(1, least_elements // math.prod(layout.chunk_shape)))
     return 1 + 2 * largest // layout.chunk_bytes  # it passes through Python's strings too
 
@@ -151,27 +151,27 @@ def _decoded_sizes(array: StoredArray, keys: Iterator[tuple[int, ...]], limit: i
 
     def size(piece: BytesLike) -> int:
         try:
-            return len(chain.serializer_bytes(piece, limit))
+            return len(chain.decode_bytes_codecs(piece, limit))
         except CorruptDataError:  # the job itself will say where
             return 0
 
     for at in keys:
-        for _, pieces in stored_chunks(array, at, THREAD_ALLOWANCE // 2):
+        for _, pieces in read_encoded_chunks(array, at, THREAD_ALLOWANCE_BYTES // 2):
             yield from map(size, pieces)
 
 
-def overhead_weight(*layouts: Layout) -> int:
+def overhead_factor(*layouts: ChunkLayout) -> int:
     """Return how many times as much as their values the smallest chunks of these layouts take."""
     return 1 + _CHUNK_OVERHEAD // max(1, min(layout.chunk_bytes for layout in layouts))
 
 
-def working_memory(layout: Layout, *, encoding: bool) -> int:
+def working_memory(layout: ChunkLayout, *, encoding: bool) -> int:
     """Return what the codecs need to code one chunk, beyond what every thread is allowed anyway."""
-    needed = layout.key_chain.plan.working_memory(encoding=False)
+    needed = layout.object_chain.plan.working_memory(encoding=False)
     if encoding:  # what is encoded is decoded again, to check it
-        needed = max(needed, layout.key_chain.plan.working_memory(encoding=True))
-    return max(0, needed - THREAD_ALLOWANCE)
+        needed = max(needed, layout.object_chain.plan.working_memory(encoding=True))
+    return max(0, needed - THREAD_ALLOWANCE_BYTES)
 
 
-def element_bytes(layout: Layout) -> int:
+def element_bytes(layout: ChunkLayout) -> int:
     return max(1, layout.chunk_bytes // math.prod(layout.chunk_shape))

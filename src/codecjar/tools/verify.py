@@ -13,26 +13,30 @@ import numpy as np
 
 from codecjar import _zarr_compat as compat
 from codecjar._backports import batched
-from codecjar._threads import in_batches
+from codecjar._threads import run_in_batches
 from codecjar.engine.grid import grid_positions
-from codecjar.engine.layout import Layout
+from codecjar.engine.layout import ChunkLayout
 from codecjar.errors import ConfigError, CorruptDataError, MissingDependencyError
-from codecjar.metadata.documents import reading_error
+from codecjar.metadata.documents import find_read_error
 from codecjar.pipeline.chain import Chain
-from codecjar.pipeline.shard import ABSENT, Shard
-from codecjar.pipeline.steps import Transpose
-from codecjar.sources.open_source import opened, storage_of
+from codecjar.pipeline.shard import ABSENT_CHUNK, ShardFormat
+from codecjar.pipeline.steps import TransposeStep
+from codecjar.sources.open_source import get_source_storage, open_source
 from codecjar.spec import BytesLike
 from codecjar.stores.location import StoreLocation
 from codecjar.tools.dataset.array import StoredArray
-from codecjar.tools.dataset.consistency import conflicting_dimensions, stale_consolidated_metadata
+from codecjar.tools.dataset.consistency import find_conflicting_dimensions, find_stale_consolidated_metadata
 from codecjar.tools.dataset.hierarchy import Node, walk
-from codecjar.tools.dataset.listing import MOST_NAMED, stray_in_array, stray_in_group
-from codecjar.tools.executors import Runner
+from codecjar.tools.dataset.listing import MAX_REPORTED_KEYS, find_stray_array_keys, find_stray_group_keys
+from codecjar.tools.executors import TaskRunner
 from codecjar.tools.results import Progress, Report
 from codecjar.validation.plan import Scope
 
-_CANNOT_READ: tuple[type[Exception], ...] = (MissingDependencyError, ConfigError, *compat.PICKLE_REFUSALS)
+_CANNOT_READ: tuple[type[Exception], ...] = (
+    MissingDependencyError,
+    ConfigError,
+    *compat.PICKLE_DISABLED_ERRORS,
+)
 
 Coordinates = tuple[int, ...]
 
@@ -58,32 +62,36 @@ def verify(
     Raises:
         ConfigError: There is no array or group there. A store's own errors pass through.
     """
-    runner, report = Runner(executor), Report(complete=bool(complete))
+    runner, report = TaskRunner(executor), Report(complete=bool(complete))
     with ExitStack() as stack:
         try:
-            place = stack.enter_context(opened(store, storage_options=storage_options))
+            place = stack.enter_context(open_source(store, storage_options=storage_options))
         except CorruptDataError as damage:  # a file of another format
             return replace(report, damaged={"": str(damage)})
         nodes = list(walk(place))
-        runner.check_reach(place)
+        runner.check_workers_can_read(place)
         for node in nodes:
             if node.problem:
                 report.damaged[node.key] = node.problem
             elif node.is_array:
                 report = _with_array(replace(report, arrays=report.arrays + 1), place, node, runner, progress)
-            elif error := reading_error(node.document):
+            elif error := find_read_error(node.document):
                 report.unreadable[node.path] = str(error)
-            elif stray := tuple(itertools.islice(stray_in_group(place, node.path, nodes), MOST_NAMED)):
+            elif stray := tuple(
+                itertools.islice(find_stray_group_keys(place, node.path, nodes), MAX_REPORTED_KEYS)
+            ):
                 report.stray_keys[node.path] = stray
         sound = [node for node in nodes if node.key not in report.damaged]
-        report.damaged.update(stale_consolidated_metadata(place, sound))
+        report.damaged.update(find_stale_consolidated_metadata(place, sound))
     return replace(
-        report, damaged=dict(sorted(report.damaged.items())), warnings=tuple(conflicting_dimensions(sound))
+        report,
+        damaged=dict(sorted(report.damaged.items())),
+        warnings=tuple(find_conflicting_dimensions(sound)),
     )
 
 
 def _with_array(
-    report: Report, place: StoreLocation, node: Node, runner: Runner, progress: Progress | None
+    report: Report, place: StoreLocation, node: Node, runner: TaskRunner, progress: Progress | None
 ) -> Report:
     try:
         array = StoredArray(place, node)
@@ -95,16 +103,16 @@ def _with_array(
     report.damaged.update(found.damaged)
     if found.lacking:
         report.missing_keys[node.path] = tuple(map(array.key, found.lacking))
-    if stray := stray_in_array(array):
+    if stray := find_stray_array_keys(array):
         report.stray_keys[node.path] = tuple(stray)
-    storage = storage_of(place, node.path)
-    is_protected = not array.count or (
-        storage.checksum if storage else array.layout().key_chain.plan.finds_damage
+    storage = get_source_storage(place, node.path)
+    is_protected = not array.object_count or (
+        storage.checksum if storage else array.layout().object_chain.plan.finds_damage
     )
     return replace(
         report,
         chunks=report.chunks + found.stored,
-        missing=report.missing + array.count - found.stored + found.absent_in_shards,
+        missing=report.missing + array.object_count - found.stored + found.absent_in_shards,
         unprotected=report.unprotected + (node.path,) * (not is_protected),
     )
 
@@ -120,43 +128,43 @@ class _Found:
     lacking: list[Coordinates] = field(default_factory=list)
 
 
-def _check_array(array: StoredArray, runner: Runner, progress: Progress | None) -> _Found:
+def _check_array(array: StoredArray, runner: TaskRunner, progress: Progress | None) -> _Found:
     total = _Found()
-    if not array.count:
+    if not array.object_count:
         return total
     if isinstance(
-        refusal := array.layout().key_chain.plan.first_error(Scope.ENCODING), MissingDependencyError
+        refusal := array.layout().object_chain.plan.first_error(Scope.ENCODING), MissingDependencyError
     ):
         raise refusal
-    key_bytes, candidates = array.layout().key_bytes, array.candidates()
-    most_keys, most_bytes = (64, 16 << 20) if array.place.is_remote else (64, 1 << 19)
-    length = max(1, min(most_keys, most_bytes // max(key_bytes, 1)))
+    object_bytes, candidates = array.layout().object_bytes, array.candidate_positions()
+    most_keys, most_bytes = (64, 16 << 20) if array.location.is_remote else (64, 1 << 19)
+    length = max(1, min(most_keys, most_bytes // max(object_bytes, 1)))
 
     def take(found: _Found) -> None:
         total.absent_in_shards += found.absent_in_shards
         total.done, total.stored = total.done + found.done, total.stored + found.stored
         total.damaged.update(found.damaged)
         total.lacking += found.lacking
-        if len(total.lacking) > 2 * MOST_NAMED:
-            total.lacking = sorted(total.lacking)[:MOST_NAMED]
+        if len(total.lacking) > 2 * MAX_REPORTED_KEYS:
+            total.lacking = sorted(total.lacking)[:MAX_REPORTED_KEYS]
         if progress:
-            progress(array.path, total.done, array.count)
+            progress(array.path, total.done, array.object_count)
 
-    runner.run(partial(_check_keys, array), batched(candidates, length), length * key_bytes, take)
-    if total.done < array.count:  # only what was listed has been asked for
+    runner.run(partial(_check_keys, array), batched(candidates, length), length * object_bytes, take)
+    if total.done < array.object_count:  # only what was listed has been asked for
         total.lacking += _first_unlisted(array)
-    total.lacking = sorted(set(total.lacking))[:MOST_NAMED]
+    total.lacking = sorted(set(total.lacking))[:MAX_REPORTED_KEYS]
     return total
 
 
 def _first_unlisted(array: StoredArray) -> Iterator[Coordinates]:
-    present = set(array.candidates())
-    return itertools.islice((at for at in grid_positions(array.grid) if at not in present), MOST_NAMED)
+    present = set(array.candidate_positions())
+    return itertools.islice((at for at in grid_positions(array.grid) if at not in present), MAX_REPORTED_KEYS)
 
 
 def _check_keys(array: StoredArray, batch: list[Coordinates]) -> _Found:
     found, keys = _Found(len(batch)), list(map(array.key, batch))
-    fetched = list(zip(batch, keys, _fetch(array.place, keys, found.damaged), strict=True))
+    fetched = list(zip(batch, keys, _fetch(array.location, keys, found.damaged), strict=True))
     absent: list[int] = []
 
     def check(some: list[tuple[Coordinates, str, BytesLike | None]]) -> None:
@@ -165,16 +173,18 @@ def _check_keys(array: StoredArray, batch: list[Coordinates]) -> _Found:
                 found.lacking.append(at)
             elif key not in found.damaged:
                 layout = array.layout(at)
-                extent = layout.key_shape if array.edges is None else tuple(map(len, array.region(at)))
+                extent = (
+                    layout.object_shape if array.object_shape is None else tuple(map(len, array.region(at)))
+                )
                 try:
                     _decode(layout, data)
-                    if count := _absent_chunks(layout.key_chain, data, extent):
+                    if count := _absent_chunks(layout.object_chain, data, extent):
                         absent.append(count)
                         found.lacking.append(at)
                 except CorruptDataError as error:
                     found.damaged[key] = str(error)
 
-    in_batches(check, fetched, array.layout().key_bytes)
+    run_in_batches(check, fetched, array.layout().object_bytes)
     found.absent_in_shards = sum(absent)
     found.stored = sum(data is not None for _, _, data in fetched)
     return found
@@ -182,20 +192,22 @@ def _check_keys(array: StoredArray, batch: list[Coordinates]) -> _Found:
 
 def _absent_chunks(chain: Chain, data: BytesLike, extent: tuple[int, ...]) -> int:
     """Count the chunks within `extent` that a shard lacks, even if codecs wrap it or it holds shards."""
-    if not isinstance(shard := chain.serializer.step, Shard):
+    if not isinstance(shard := chain.serializer.step, ShardFormat):
         return 0
     for link in chain.filters:
-        if isinstance(link.step, Transpose):
+        if isinstance(link.step, TransposeStep):
             extent = tuple(extent[axis] for axis in link.step.order)
     if len(extent) != len(shard.grid):  # a filter has reshaped it, so any chunk may hold part of the array
         extent = chain.serializer.spec.shape
-    stored = shard.stored(chain.serializer_bytes(data))
+    stored = shard.parse(chain.decode_bytes_codecs(data))
     extents = shard.chunk_extents(extent, np.arange(shard.count))
-    is_inside, is_stored = extents.all(axis=1), stored.places[:, 0] != ABSENT
+    is_inside, is_stored = extents.all(axis=1), stored.byte_ranges[:, 0] != ABSENT_CHUNK
     count = int(np.count_nonzero(is_inside & ~is_stored))
-    if isinstance(shard.inner.serializer.step, Shard):
+    if isinstance(shard.inner.serializer.step, ShardFormat):
         for number in np.flatnonzero(is_inside & is_stored).tolist():
-            count += _absent_chunks(shard.inner, stored.piece(number) or b"", tuple(extents[number].tolist()))
+            count += _absent_chunks(
+                shard.inner, stored.get_chunk(number) or b"", tuple(extents[number].tolist())
+            )
     return count
 
 
@@ -211,7 +223,7 @@ def _fetch(place: StoreLocation, keys: list[str], damaged: dict[str, str]) -> li
         return [b""]
 
 
-def _decode(layout: Layout, data: BytesLike) -> None:
+def _decode(layout: ChunkLayout, data: BytesLike) -> None:
     """Decode all that a key holds. For a shard, the error says how many of its chunks are damaged."""
     if layout.shard is None:
         layout.chain.decode(data)

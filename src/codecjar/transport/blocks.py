@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from codecjar._libraries import library
-from codecjar._threads import in_batches
+from codecjar._libraries import import_library
+from codecjar._threads import run_in_batches
 from codecjar.codecs.checksums.crc32c import CRC32C_LIBRARY
 from codecjar.core.codec import Codec
 from codecjar.errors import CorruptDataError
@@ -18,7 +18,7 @@ from codecjar.spec import Array, ArraySpec, BytesLike, dtype_literal
 _BLOCK_BYTES = 1 << 19
 
 
-def block_shape(shape: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
+def choose_block_shape(shape: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
     """Cut along the leading axes, so that a block is contiguous and codecs still see every dimension."""
     room, edges = max(1, _BLOCK_BYTES // max(itemsize, 1)), []
     for length in reversed(shape):
@@ -35,7 +35,7 @@ def _regions(shape: tuple[int, ...], edges: Sequence[int]) -> list[tuple[Any, ..
     return list(itertools.product(*axes, [Ellipsis]))
 
 
-def describe(spec: ArraySpec, pipeline: Pipeline, extras: dict[str, Any]) -> dict[str, Any]:
+def build_header(spec: ArraySpec, pipeline: Pipeline, extras: dict[str, Any]) -> dict[str, Any]:
     """Return all that decoding depends on as JSON values, for the checksums to cover."""
     codecs = [codec.__getstate__() if isinstance(codec, Codec) else None for codec in pipeline]
     found = {
@@ -48,7 +48,7 @@ def describe(spec: ArraySpec, pipeline: Pipeline, extras: dict[str, Any]) -> dic
     return result
 
 
-def check_description(header: str, expected: dict[str, Any]) -> None:
+def check_header(header: str, expected: dict[str, Any]) -> None:
     try:
         agrees = _is_within(json.loads(header), expected)
     except ValueError:
@@ -79,7 +79,7 @@ def encode(
             blocks[number] = pipeline.encode(array[regions[number]])
             checksums[number] = _checksum(blocks[number], seed, number)
 
-    in_batches(encode_blocks, range(len(regions)), array.nbytes // len(regions))
+    run_in_batches(encode_blocks, range(len(regions)), array.nbytes // len(regions))
     return tuple(blocks), checksums.tobytes()
 
 
@@ -105,12 +105,12 @@ def decode(
             part = out[regions[number]]
             pipeline.decode(blocks[number], ArraySpec(part.shape, part.dtype), out=part)
 
-    in_batches(decode_blocks, range(len(regions)), out.nbytes // len(regions))
+    run_in_batches(decode_blocks, range(len(regions)), out.nbytes // len(regions))
 
 
 def _seed(header: str) -> int:
-    return int(library(CRC32C_LIBRARY).crc32c(header.encode(errors="replace")))
+    return int(import_library(CRC32C_LIBRARY).crc32c(header.encode(errors="replace")))
 
 
 def _checksum(block: BytesLike, seed: int, number: int) -> int:
-    return int(library(CRC32C_LIBRARY).crc32c(block, (seed + number) % 2**32))
+    return int(import_library(CRC32C_LIBRARY).crc32c(block, (seed + number) % 2**32))

@@ -6,9 +6,14 @@ from contextlib import suppress
 from multiprocessing.context import BaseContext
 from typing import Any, ParamSpec, TypeVar
 
-from codecjar.transport.segments import Address, Segment
-from codecjar.transport.shared_memory_pickle import SharedMemoryPickle, Wrapper, is_plainly_small, unwrap
-from codecjar.transport.sharing import SharedArray, reduce_as_result
+from codecjar.transport.segments import Segment, SegmentAddress
+from codecjar.transport.shared_memory_pickle import (
+    SharedMemoryPickle,
+    SharedMemoryPickler,
+    is_small_message,
+    load_message,
+)
+from codecjar.transport.sharing import SharedArray, reduce_worker_result
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -77,8 +82,8 @@ class _Call:
 
     def __reduce__(self) -> tuple[Any, ...]:
         call, parcel = self._call, None
-        if call is not None and not is_plainly_small([call[0], *call[1], *call[2].values()]):
-            call, parcel = None, Wrapper(call).parcel(self._place_for_arguments)
+        if call is not None and not is_small_message([call[0], *call[1], *call[2].values()]):
+            call, parcel = None, SharedMemoryPickler(call).to_message(self._place_for_arguments)
         try:
             segment: Segment | None = self._spares.pop()
         except IndexError:
@@ -90,7 +95,7 @@ class _Call:
             self._for_arguments = self._for_result = None
         return _Task, (call, parcel, *(segment.address if segment else ()))
 
-    def _place_for_arguments(self) -> Address:
+    def _place_for_arguments(self) -> SegmentAddress:
         self._for_arguments = segment = Segment()
         return segment.address
 
@@ -120,7 +125,7 @@ class _Result:
 def _open_result(parcel: SharedMemoryPickle) -> Any:
     if isinstance(parcel, tuple):
         _filled.add(parcel[0].name)
-    return unwrap(parcel)
+    return load_message(parcel)
 
 
 class _Task:
@@ -133,9 +138,11 @@ class _Task:
 
     def __call__(self) -> Any:
         # Arguments mostly end together, with the call. Parts of a result are kept apart, so they are copied.
-        function, args, kwargs = self._call if self._parcel is None else unwrap(self._parcel, most_mapped=32)
+        function, args, kwargs = (
+            self._call if self._parcel is None else load_message(self._parcel, max_mapped_parts=32)
+        )
         result = function(*args, **kwargs)
-        if is_plainly_small([result]):
+        if is_small_message([result]):
             return result
-        wrapper = Wrapper(result, {SharedArray: reduce_as_result})
-        return _Result(wrapper.parcel(lambda: Address(*self._address) if self._address else None))
+        wrapper = SharedMemoryPickler(result, {SharedArray: reduce_worker_result})
+        return _Result(wrapper.to_message(lambda: SegmentAddress(*self._address) if self._address else None))

@@ -17,20 +17,20 @@ _SLAB_BYTES = 1 << 20
 _HAS_POSIX_MMAP = os.name == "posix"
 
 
-def slabs(array: Array) -> Iterator[Array]:
+def iter_byte_slabs(array: Array) -> Iterator[Array]:
     """Yield an array's bytes in C order. If it isn't laid out so, only a little is copied at a time."""
     if array.flags.c_contiguous or array.nbytes <= _SLAB_BYTES or array.size == 1:
         yield np.ascontiguousarray(array).reshape(-1).view(np.uint8)
     elif len(array) == 1:
-        yield from slabs(array[0, ...])
+        yield from iter_byte_slabs(array[0, ...])
     else:
         step = max(1, _SLAB_BYTES * len(array) // array.nbytes)
         for start in range(0, len(array), step):
-            yield from slabs(array[start : start + step])
+            yield from iter_byte_slabs(array[start : start + step])
 
 
 def write(file: FileIO, array: Array) -> None:
-    for slab in slabs(array):
+    for slab in iter_byte_slabs(array):
         _transfer(file.write, slab)
 
 
@@ -47,7 +47,7 @@ def _transfer(call: Callable[[Any], int | None], data: Array) -> None:
         rest = rest[count:]
 
 
-def mapped(file: FileIO, nbytes: int, *, writable: bool) -> Array:
+def map_file(file: FileIO, nbytes: int, *, writable: bool) -> Array:
     """Return a file's first bytes without copying them. No other process ever sees a write to them."""
     if os.fstat(file.fileno()).st_size < nbytes:
         raise OSError("shared memory has been cut short")

@@ -12,18 +12,18 @@ from typing import Any, SupportsIndex
 import numpy as np
 from numpy.typing import DTypeLike
 
-from codecjar._array_likes import as_array, has_own_pickling
+from codecjar._array_likes import as_lossless_array, has_own_pickling
 from codecjar.codecs.compressors.blosc import Blosc
 from codecjar.codecs.compressors.shuffle import Shuffle
 from codecjar.codecs.compressors.zstd import Zstd
-from codecjar.core.buffers import BYTE, flat_bytes
-from codecjar.core.coerce import by_role
+from codecjar.core.buffers import BYTE, as_flat_bytes
+from codecjar.core.coerce import split_by_role
 from codecjar.errors import ConfigError
-from codecjar.pipeline.pipeline import Pipeline, check_out
-from codecjar.spec import Array, ArraySpec, BytesLike, is_extension
+from codecjar.pipeline.pipeline import Pipeline, check_out_array
+from codecjar.spec import Array, ArraySpec, BytesLike, is_extension_dtype
 from codecjar.transport import blocks as blockwise
-from codecjar.transport.sharing import SharedArray, unshared
-from codecjar.validation.applicable import fitting
+from codecjar.transport.sharing import SharedArray, as_plain_view
+from codecjar.validation.applicable import select_applicable_codecs
 from codecjar.validation.plan import Scope
 from codecjar.validation.validate import validate_codecs
 
@@ -71,7 +71,7 @@ class Packed:
         """
         extras = self._extras
         if out is not None:
-            check_out(out, self.spec)
+            check_out_array(out, self.spec)
             if "fill_value" in extras and not isinstance(out, np.ma.MaskedArray):
                 raise ConfigError("this array has a mask, which out cannot hold: pass a masked array")
         if "pickled" in extras:
@@ -96,8 +96,8 @@ class Packed:
         return out
 
     def _decode(self, spec: ArraySpec, out: Array | None) -> Array:
-        blockwise.check_description(
-            self._header, blockwise.describe(spec, self.pipeline, _spelled(self._extras))
+        blockwise.check_header(
+            self._header, blockwise.build_header(spec, self.pipeline, _spelled(self._extras))
         )
         order, edges = self._extras["order"], self._extras["block"]
         out = np.empty(spec.shape, spec.dtype, order) if out is None else out
@@ -127,7 +127,7 @@ class Packed:
         if state["version"] > _VERSION:
             raise ConfigError("this array was packed by a newer codecjar: upgrade codecjar here")
         vars(self).update({item.name: state[item.name.lstrip("_")] for item in fields(self)})
-        vars(self)["blocks"] = tuple(map(flat_bytes, state["blocks"]))
+        vars(self)["blocks"] = tuple(map(as_flat_bytes, state["blocks"]))
 
 
 def pack(array: Any, codecs: Any = None) -> Packed:
@@ -141,9 +141,9 @@ def pack(array: Any, codecs: Any = None) -> Packed:
         ConfigError: The codecs cannot take this array.
         DataLossError: A value would not come back, or would change as a list or a table became one array.
     """
-    array, pipeline = unshared(as_array(array, "pack")), Pipeline(codecs)
+    array, pipeline = as_plain_view(as_lossless_array(array, "pack")), Pipeline(codecs)
     spec, extras = ArraySpec.of(array), dict[str, Any]()
-    filters, serializer, _ = by_role(pipeline.codecs)
+    filters, serializer, _ = split_by_role(pipeline.codecs)
     if _needs_pickle(array) and not (type(array) is np.ndarray and serializer is not None):
         if filters or serializer is not None:
             raise ConfigError(
@@ -155,18 +155,18 @@ def pack(array: Any, codecs: Any = None) -> Packed:
         extras.update(fill_value=_chosen_fill_value(array), hard_mask=array.hardmask)
         if array.mask is not np.ma.nomask:
             extras["mask"] = pack(array.mask)
-        array = unshared(array.data)
+        array = as_plain_view(array.data)
     if type(array) is not np.ndarray:
         extras["type"] = type(array)
     order = "F" if np.isfortran(array) else "C"
     values = np.asarray(array).T if order == "F" else np.asarray(array)
-    edges = blockwise.block_shape(values.shape, values.itemsize)
+    edges = blockwise.choose_block_shape(values.shape, values.itemsize)
     if not _suits_blocks(pipeline, values, edges):
         edges = tuple(max(length, 1) for length in values.shape)
     extras.update(order=order, block=edges)
     pipeline = _default_for(values) if codecs is None else pipeline
     header = json.dumps(
-        blockwise.describe(ArraySpec.of(array), pipeline, _spelled(extras)), separators=(",", ":")
+        blockwise.build_header(ArraySpec.of(array), pipeline, _spelled(extras)), separators=(",", ":")
     )
     blocks, checksums = blockwise.encode(values, pipeline, edges, header)
     packed = Packed()
@@ -197,7 +197,9 @@ def _chosen_fill_value(array: Any) -> Any:
     if array._fill_value is None:  # asking for `fill_value` would set it
         return None
     default = np.ma.zeros(0, array.dtype).fill_value
-    is_comparable = is_extension(array._fill_value.dtype) == is_extension(np.asarray(default).dtype)
+    is_comparable = is_extension_dtype(array._fill_value.dtype) == is_extension_dtype(
+        np.asarray(default).dtype
+    )
     return None if is_comparable and np.array_equal(array.fill_value, default) else array.fill_value
 
 
@@ -232,7 +234,7 @@ def _needs_pickle(array: Array) -> bool:
     """Say whether there is more to the array than its type, its memory and a mask."""
     if type(array) is np.ma.MaskedArray:
         return _needs_pickle(array.data)
-    return array.dtype.hasobject or has_own_pickling(unshared(array))
+    return array.dtype.hasobject or has_own_pickling(as_plain_view(array))
 
 
 def dumps(obj: Any, codecs: Any = None) -> bytes:
@@ -259,7 +261,7 @@ class _PackingPickler(pickle.Pickler):
         if not isinstance(obj, np.ndarray):
             return NotImplemented
         if isinstance(obj, SharedArray):  # a reference would not outlive its owner
-            obj = unshared(obj)
+            obj = as_plain_view(obj)
         # Objects stay in this pickle, so that shared ones stay shared and arrays among them are packed.
         if obj.nbytes < _SMALLEST_PACKED or (obj.dtype.hasobject and obj.dtype.kind != "T"):
             read_only = type(obj) is np.ndarray and not obj.flags.writeable and not obj.dtype.hasobject
@@ -270,5 +272,5 @@ class _PackingPickler(pickle.Pickler):
         if self._pipeline is None:
             return None
         if _needs_pickle(array):
-            return fitting(by_role(self._pipeline.codecs)[2], ArraySpec(1, BYTE))
-        return fitting(self._pipeline.codecs, ArraySpec(array.shape, array.dtype))
+            return select_applicable_codecs(split_by_role(self._pipeline.codecs)[2], ArraySpec(1, BYTE))
+        return select_applicable_codecs(self._pipeline.codecs, ArraySpec(array.shape, array.dtype))

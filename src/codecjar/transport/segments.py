@@ -22,7 +22,7 @@ from typing import NamedTuple
 from codecjar.errors import ConfigError
 
 _FLAGS = sum(getattr(os, name, 0) for name in ("O_BINARY", "O_TEMPORARY", "O_NOCTTY", "O_NONBLOCK"))
-_HOLDS_FILES = hasattr(os, "O_TEMPORARY")
+_HAS_DELETE_ON_CLOSE = hasattr(os, "O_TEMPORARY")
 """Windows deletes such a file when its last handle is closed."""
 _JANITOR = 'exec 3<&0; (trap "" HUP INT TERM; read _ <&3; rm -rf -- "$0") &'
 
@@ -35,7 +35,7 @@ _held: dict[str, int] = {}
 _folders: list[str] = []
 
 
-class Address(NamedTuple):
+class SegmentAddress(NamedTuple):
     """Where a segment is. Its `name` is random, and never recurs."""
 
     path: str
@@ -60,12 +60,12 @@ class Segment:
             if descriptor is not None:
                 _descriptors.add(descriptor)
                 _held[name] = descriptor
-        self.address = Address(path, name, _machine())
+        self.address = SegmentAddress(path, name, _machine_id())
         self.close = weakref.finalize(self, _release, self.owner, self.address)
         self.close.atexit = False  # a pool may still be finishing its work then
 
 
-def _release(owner: int, address: Address) -> None:
+def _release(owner: int, address: SegmentAddress) -> None:
     if owner != os.getpid():
         return
     if (descriptor := _held.pop(address.name, None)) is not None:
@@ -82,9 +82,9 @@ def _close(descriptor: int) -> None:
 
 
 def _temporary_file(name: str) -> tuple[int | None, str]:
-    path = os.path.join(tempfile.gettempdir() if _HOLDS_FILES else _private_folder(), name)
+    path = os.path.join(tempfile.gettempdir() if _HAS_DELETE_ON_CLOSE else _private_folder(), name)
     descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL | _FLAGS, 0o600)
-    if _HOLDS_FILES:
+    if _HAS_DELETE_ON_CLOSE:
         return descriptor, path
     os.close(descriptor)
     return None, path
@@ -129,7 +129,7 @@ def _private_folder() -> str:
 
 
 @contextmanager
-def opened(address: Address, *, writable: bool) -> Iterator[FileIO]:
+def open_segment(address: SegmentAddress, *, writable: bool) -> Iterator[FileIO]:
     """Open a segment of any process on this machine.
 
     Raises:
@@ -157,8 +157,8 @@ def opened(address: Address, *, writable: bool) -> Iterator[FileIO]:
         _close(descriptor)
 
 
-def _out_of_reach(address: Address, error: OSError) -> ConfigError:
-    if address.machine != _machine():
+def _out_of_reach(address: SegmentAddress, error: OSError) -> ConfigError:
+    if address.machine != _machine_id():
         return ConfigError(
             f"this shared memory is on another machine or in another container, {address.machine.split()[0]}"
             ": send the values themselves, with numpy.asarray or codecjar.pack"
@@ -172,7 +172,7 @@ def _out_of_reach(address: Address, error: OSError) -> ConfigError:
 
 
 @cache
-def _machine() -> str:
+def _machine_id() -> str:
     namespace = ""
     with suppress(OSError):
         namespace = os.readlink("/proc/self/ns/pid")
@@ -183,7 +183,7 @@ def _forget_parent() -> None:
     _no_fork.release()
     _folders.clear()
     _held.clear()
-    _machine.cache_clear()
+    _machine_id.cache_clear()
     while _descriptors:
         with suppress(OSError):
             os.close(_descriptors.pop())

@@ -9,7 +9,7 @@ import numpy as np
 from numpy import ndarray
 from numpy.typing import DTypeLike
 
-from codecjar._array_likes import as_array
+from codecjar._array_likes import as_lossless_array
 from codecjar.errors import ConfigError, CorruptDataError, DataLossError
 from codecjar.spec import Array, parse_dtype, parse_shape
 from codecjar.transport.pool import ArrayPool
@@ -145,7 +145,7 @@ class ArraySerde:
         try:
             if self._pool is None:
                 return ndarray(shape, self._dtype, data, start).copy()
-            array = self._pool._take(shape, self._dtype)
+            array = self._pool._allocate(shape, self._dtype)
         except (ValueError, OverflowError) as error:  # no elements, but absurd lengths
             raise CorruptDataError(f"ArraySerde cannot make an array of shape {shape}") from error
         array[...] = ndarray(shape, self._dtype, data, start)
@@ -189,7 +189,7 @@ class ArraySerde:
 
 def _plain_array(given: Any) -> Array:
     try:
-        array = as_array(given, "ArraySerde")
+        array = as_lossless_array(given, "ArraySerde")
     except DataLossError:
         raise
     except ValueError as error:

@@ -10,19 +10,19 @@ from typing import Any, NoReturn, SupportsIndex
 
 import numpy as np
 
-from codecjar._array_likes import as_array, has_own_pickling
+from codecjar._array_likes import as_lossless_array, has_own_pickling
 from codecjar.errors import ConfigError
 from codecjar.spec import Array
 from codecjar.transport import memory_mapping
-from codecjar.transport.segments import Address, Segment, opened
+from codecjar.transport.segments import Segment, SegmentAddress, open_segment
 
 
 class _Memory:
     """A segment as this process sees it. The owner's has the `segment`, which lasts as long as this."""
 
-    def __init__(self, address: Address, nbytes: int, segment: Segment | None = None) -> None:
-        with opened(address, writable=False) as file:
-            self._bytes = memory_mapping.mapped(file, nbytes, writable=False)
+    def __init__(self, address: SegmentAddress, nbytes: int, segment: Segment | None = None) -> None:
+        with open_segment(address, writable=False) as file:
+            self._bytes = memory_mapping.map_file(file, nbytes, writable=False)
         self.address, self.nbytes, self.segment = address, nbytes, segment
         self.__array_interface__ = self._bytes.__array_interface__  # so that every view keeps this alive
         self.start: int = self.__array_interface__["data"][0]
@@ -60,7 +60,7 @@ class SharedArray(np.ndarray[Any, np.dtype[Any]]):
         if type(result) in (tuple, list) and result and isinstance(result[0], np.ndarray):
             return type(result)(map(self._settled, result))
         if type(result) is SharedArray and result._memory is None:
-            return unshared(result)
+            return as_plain_view(result)
         if type(result) is np.ndarray and self._memory and self._memory.offset_of(result) is not None:
             result = result.view(SharedArray)
             result._memory = self._memory
@@ -74,7 +74,7 @@ class SharedArray(np.ndarray[Any, np.dtype[Any]]):
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
         if (memory := self._memory) is None or (offset := memory.offset_of(self)) is None:
-            return unshared(self).__reduce_ex__(protocol)
+            return as_plain_view(self).__reduce_ex__(protocol)
         return _open_shared, (
             tuple(memory.address),
             memory.nbytes,
@@ -91,7 +91,7 @@ class SharedArray(np.ndarray[Any, np.dtype[Any]]):
 def _on_plain_view(name: str) -> Callable[..., Any]:
     @functools.wraps(method := getattr(np.ndarray, name), ("__name__", "__doc__"))
     def call(self: SharedArray, /, *args: Any, **kwargs: Any) -> Any:
-        return self._settled(method(unshared(self), *args, **kwargs))
+        return self._settled(method(as_plain_view(self), *args, **kwargs))
 
     return call
 
@@ -105,7 +105,7 @@ for _name in _COPYING.split():
     setattr(SharedArray, _name, _on_plain_view(_name))
 
 
-def unshared(array: Array) -> Array:
+def as_plain_view(array: Array) -> Array:
     """Return a view that pickles with its values."""
     return array.view(np.ndarray) if isinstance(array, SharedArray) else array
 
@@ -125,7 +125,7 @@ def share(array: Any) -> Array:
     """
     if isinstance(array, SharedArray) and _is_owned(array):
         return array
-    values = unshared(as_array(array, "share"))
+    values = as_plain_view(as_lossless_array(array, "share"))
     if values.dtype.hasobject:
         raise ConfigError(f"share needs elements of a fixed size, not {values.dtype}: use dumps instead")
     if has_own_pickling(values):
@@ -149,7 +149,7 @@ def share(array: Any) -> Array:
 def _copied_into(segment: Segment, values: Array) -> SharedArray:
     order = "F" if values.flags.fnc else "C"
     try:
-        with opened(segment.address, writable=True) as file:
+        with open_segment(segment.address, writable=True) as file:
             memory_mapping.write(file, values.T if order == "F" else values)
         return _Memory(segment.address, values.nbytes, segment).array(
             values.shape, values.dtype, 0, None, order
@@ -165,7 +165,7 @@ def _is_owned(array: SharedArray) -> bool:
 
 
 def _open_shared(place: tuple[str, str, str], nbytes: int, *layout: Any) -> SharedArray:
-    address = Address(*place)
+    address = SegmentAddress(*place)
     return (_known.get(address.name) or _Memory(address, nbytes)).array(*layout)
 
 
@@ -203,9 +203,9 @@ def _reduce_for_multiprocessing(array: SharedArray) -> Any:
     return (_open_or_defer, reduced[1]) if reduced[0] is _open_shared else reduced
 
 
-def reduce_as_result(array: SharedArray) -> Any:
+def reduce_worker_result(array: SharedArray) -> Any:
     """What a worker has shared goes with its call, before the reference could be used: send the values."""
-    return (np.asarray, (unshared(array),)) if _is_owned(array) else _reduce_for_multiprocessing(array)
+    return (np.asarray, (as_plain_view(array),)) if _is_owned(array) else _reduce_for_multiprocessing(array)
 
 
 ForkingPickler.register(SharedArray, _reduce_for_multiprocessing)

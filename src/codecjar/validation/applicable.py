@@ -7,20 +7,20 @@ from typing import Any
 import numpy as np
 
 from codecjar.core.codec import Codec
-from codecjar.core.coerce import by_role
+from codecjar.core.coerce import split_by_role
 from codecjar.core.value_checks import integer_range
 from codecjar.errors import CodecError, ConfigError
 from codecjar.spec import ArraySpec
-from codecjar.validation.plan import NEW_DATA, Effect, Plan, Scope
+from codecjar.validation.plan import NEW_DATA, CodecPlan, Effect, Scope
 from codecjar.validation.validate import validate_codecs
 
 
-def fitting(codecs: Sequence[Any], spec: ArraySpec, *, exact: bool = False) -> list[Any]:
+def select_applicable_codecs(codecs: Sequence[Any], spec: ArraySpec, *, exact: bool = False) -> list[Any]:
     """Return the codecs without the filters and serializers that refuse what would reach them.
 
     With `exact`, also leave out those that may change values, and the filters meant for their output.
     """
-    filters, serializer, on_bytes = by_role(codecs)
+    filters, serializer, on_bytes = split_by_role(codecs)
     kept: list[Any] = []
     for codec in filters:
         if (plan := _plan_with(kept, codec, spec)) is not None:
@@ -39,20 +39,20 @@ def fitting(codecs: Sequence[Any], spec: ArraySpec, *, exact: bool = False) -> l
     return kept
 
 
-def _plan_with(kept: list[Any], codec: Any, spec: ArraySpec) -> Plan | None:
+def _plan_with(kept: list[Any], codec: Any, spec: ArraySpec) -> CodecPlan | None:
     with suppress(ConfigError):
         plan = validate_codecs([*kept, codec], spec).require(NEW_DATA)
         return None if _adapted(codec, plan) is None else plan
     return None
 
 
-def _adapted(codec: Any, plan: Plan) -> Any:
+def _adapted(codec: Any, plan: CodecPlan) -> Any:
     """Ask the last codec of a plan for its form that suits what reaches it."""
-    source = [stage for stage in plan.stages if stage.codec is not None][-1].source
-    return codec.adapted_to(source.stream or source.spec) if isinstance(codec, Codec) else codec
+    source = [stage for stage in plan.stages if stage.codec is not None][-1].input_context
+    return codec.adapted_to(source.bytes_spec or source.spec) if isinstance(codec, Codec) else codec
 
 
-def _may_change_values(plan: Plan) -> bool:
+def _may_change_values(plan: CodecPlan) -> bool:
     """A codec on our bases is exact unless it has a bound. Anyone else's cannot say."""
     return any(
         stage.effect is Effect.BOUNDED
@@ -61,12 +61,12 @@ def _may_change_values(plan: Plan) -> bool:
     )
 
 
-def usable_fill(codecs: Sequence[Any], dtype: np.dtype[Any]) -> Any:
+def choose_storable_fill(codecs: Sequence[Any], dtype: np.dtype[Any]) -> Any:
     """Return a fill value for an array that has no need of one: `None` if any will do.
 
     Filters that pack numbers into integers take few. Of those, this is the nearest to zero.
     """
-    filters, zero = by_role(codecs)[0], ArraySpec(1, dtype, 0 if dtype.kind in "iuf" else None)
+    filters, zero = split_by_role(codecs)[0], ArraySpec(1, dtype, 0 if dtype.kind in "iuf" else None)
     filters = [codec.for_format(3) for codec in filters if isinstance(codec, Codec)]
     try:
         plan = validate_codecs(filters, zero)
@@ -77,9 +77,11 @@ def usable_fill(codecs: Sequence[Any], dtype: np.dtype[Any]) -> Any:
     if packing is None or zero.fill_value is None:
         return None
     candidates = [zero.fill_value, np.nan]
-    if packing.result.spec.dtype.kind in "iu":
-        codes = np.array([*integer_range(packing.result.spec.dtype), 0, 1], packing.result.spec.dtype)
-        values = packing.codec.decode_chunk(codes, ArraySpec(4, packing.source.spec.dtype), limit=64)
+    if packing.output_context.spec.dtype.kind in "iu":
+        codes = np.array(
+            [*integer_range(packing.output_context.spec.dtype), 0, 1], packing.output_context.spec.dtype
+        )
+        values = packing.codec.decode_chunk(codes, ArraySpec(4, packing.input_context.spec.dtype), limit=64)
         candidates[1:1] = sorted(values.tolist(), key=abs)
     for fill in candidates:
         with suppress(CodecError):

@@ -9,13 +9,19 @@ import zarr.abc.codec
 from codecjar.core import buffers, registry
 from codecjar.core.codec import Codec
 from codecjar.core.missing_values import is_nan_or_infinite
-from codecjar.core.value_checks import differs, equals_sentinel, outside_bound, raise_loss, special_fill
+from codecjar.core.value_checks import (
+    difference_mask,
+    equals_sentinel,
+    finite_nonzero_fill,
+    outside_bound_mask,
+    raise_data_loss,
+)
 from codecjar.errors import CodecError, ConfigError, DataLossError
 from codecjar.spec import Array, ArraySpec
-from codecjar.validation.plan import Effect, Stage, changed_fills
+from codecjar.validation.plan import Effect, Stage, find_changed_fills
 
 
-class Step(Protocol):
+class ChunkCodec(Protocol):
     """A codec, or something that runs one."""
 
     def encode_chunk(self, data: Any, spec: ArraySpec) -> Any: ...
@@ -23,10 +29,10 @@ class Step(Protocol):
     def decode_chunk(self, data: Any, spec: ArraySpec, *, limit: int, out: Any = None) -> Any: ...
 
 
-def guarded(stage: Stage) -> Step:
+def wrap_with_guards(stage: Stage) -> ChunkCodec:
     """Return what runs a stage with a codec on our bases. Usually that is the codec itself."""
-    step, source = unguarded(stage), stage.source
-    if stage.effect is Effect.BOUNDED and source.stream is None:
+    step, source = wrap_without_guards(stage), stage.input_context
+    if stage.effect is Effect.BOUNDED and source.bytes_spec is None:
         guard = _Guard(stage, step)
         step = guard if guard.has_work else step
     if source.may_be_integers and isinstance(stage.codec, zarr.abc.codec.ArrayBytesCodec):
@@ -34,8 +40,8 @@ def guarded(stage: Stage) -> Step:
     return step
 
 
-def unguarded(stage: Stage) -> Step:
-    step: Step = stage.codec
+def wrap_without_guards(stage: Stage) -> ChunkCodec:
+    step: ChunkCodec = stage.codec
     return step if registry.is_built_in(type(step)) else UsersCodec(stage)
 
 
@@ -43,25 +49,25 @@ class UsersCodec:
     """A user's subclass of our bases: its input is read-only, and its output is checked."""
 
     def __init__(self, stage: Stage) -> None:
-        self._codec, self._on_bytes = stage.codec, stage.source.stream is not None
-        self._encoded = stage.result.spec if stage.result.stream is None else None
+        self._codec, self._on_bytes = stage.codec, stage.input_context.bytes_spec is not None
+        self._encoded = stage.output_context.spec if stage.output_context.bytes_spec is None else None
 
     def encode_chunk(self, data: Any, spec: ArraySpec) -> Any:
         result = self._codec.encode_chunk(_read_only(data, spec), spec)
         if self._encoded is None:
-            return buffers.flat_bytes(result)
+            return buffers.as_flat_bytes(result)
         try:
-            return buffers.conform(result, self._encoded)
+            return buffers.conform_to_spec(result, self._encoded)
         except ValueError as error:  # it could not be read back
-            title = self._codec._title
+            title = self._codec._display_name
             message = f"{title}.encode_chunk returned the wrong array: {error}. Override encoded_spec"
             raise ConfigError(message, codec=title) from error
 
     def decode_chunk(self, data: Any, spec: ArraySpec, *, limit: int, out: Any = None) -> Any:
         result = self._codec.decode_chunk(_read_only(data, self._encoded or spec), spec, limit=limit, out=out)
         if not self._on_bytes:
-            return buffers.conform(result, spec)
-        if len(result := buffers.flat_bytes(result)) > limit:
+            return buffers.conform_to_spec(result, spec)
+        if len(result := buffers.as_flat_bytes(result)) > limit:
             raise buffers.TooLarge
         return result
 
@@ -75,7 +81,7 @@ def _read_only(data: Any, spec: ArraySpec) -> Any:
 class _OrAsIntegers:
     """A serializer after a filter whose stock version hands on the floats' bits as integers."""
 
-    def __init__(self, step: Step) -> None:
+    def __init__(self, step: ChunkCodec) -> None:
         self._step, self.encode_chunk = step, step.encode_chunk
 
     def decode_chunk(self, data: Any, spec: ArraySpec, *, limit: int, out: Any = None) -> Any:
@@ -95,15 +101,15 @@ class _Guard:
     did, and what the array's attributes say, they don't know.
     """
 
-    def __init__(self, stage: Stage, step: Step) -> None:
+    def __init__(self, stage: Stage, step: ChunkCodec) -> None:
         self._stage, self._step, self.decode_chunk = stage, step, step.decode_chunk
-        source, fill = stage.source, special_fill(stage.source.spec)
+        source, fill = stage.input_context, finite_nonzero_fill(stage.input_context.spec)
         self._is_ours = registry.is_built_in(type(stage.codec))
-        self._checks_bound = source.origin is not None or not self._is_ours
-        kept = [value for value in source.kept if value != fill]
+        self._checks_bound = source.widened_from is not None or not self._is_ours
+        kept = [value for value in source.protected_fills if value != fill]
         self._kept = kept if self._is_ours or fill is None else [fill, *kept]
-        if self._is_ours and stage.codec._traits.elementwise and source.origin is None:
-            self._kept = [value for value, _ in changed_fills(stage.codec, source)]
+        if self._is_ours and stage.codec._traits.elementwise and source.widened_from is None:
+            self._kept = [value for value, _ in find_changed_fills(stage.codec, source)]
         self._sentinels = [sentinel for sentinel in source.sentinels if not is_nan_or_infinite(sentinel)]
         self._valid_range = source.valid_range
         self.has_work = bool(self._checks_bound or self._kept or self._sentinels or self._valid_range)
@@ -123,12 +129,12 @@ class _Guard:
         if wrong.any():
             first = int(np.argmax(wrong.reshape(-1)))
             reason = self._reason(data.reshape(-1)[first], decoded.reshape(-1)[first])
-            raise_loss(self._stage.codec, data, wrong, reason)
+            raise_data_loss(self._stage.codec, data, wrong, reason)
         return encoded
 
     def _decoded(self, encoded: Any, spec: ArraySpec) -> Array:
         decoded: Array = self._step.decode_chunk(encoded, spec, limit=spec.nbytes)
-        if (origin := self._stage.source.origin) is None:
+        if (origin := self._stage.input_context.widened_from) is None:
             return decoded
         with np.errstate(all="ignore"):  # the filter that widened these values will narrow them again
             return decoded.astype(origin).astype(decoded.dtype)
@@ -141,10 +147,10 @@ class _Guard:
         ]
         if self._valid_range is not None:
             found.append(self._valid_range.excludes(data) != self._valid_range.excludes(decoded))
-        if self._stage.source.entangled:  # its bound was zero when it was judged
-            found.append(differs(data, decoded))
+        if self._stage.input_context.entangled:  # its bound was zero when it was judged
+            found.append(difference_mask(data, decoded))
         elif self._checks_bound:
-            found.append(misses_bound(self._stage.codec, data, decoded, spec))
+            found.append(exceeds_bound_mask(self._stage.codec, data, decoded, spec))
         return np.asarray(found[0] if len(found) == 1 else np.logical_or.reduce(found))
 
     def _mended(self, data: Array, encoded: Any, wrong: Array, spec: ArraySpec) -> Any:
@@ -152,7 +158,9 @@ class _Guard:
         stage = self._stage
         if (twin := stage.codec.lossless_twin()) is not None:
             with suppress(DataLossError):
-                return unguarded(Stage(twin, stage.source, stage.result)).encode_chunk(data, spec)
+                return wrap_without_guards(
+                    Stage(twin, stage.input_context, stage.output_context)
+                ).encode_chunk(data, spec)
             return None
         output = stage.codec._traits.output
         if not isinstance(encoded, np.ndarray) or encoded.shape != data.shape:
@@ -176,12 +184,12 @@ class _Guard:
         return bound_reason(decoded)
 
 
-def misses_bound(codec: Codec, data: Array, decoded: Array, spec: ArraySpec) -> Array:
+def exceeds_bound_mask(codec: Codec, data: Array, decoded: Array, spec: ArraySpec) -> Array:
     bound = codec.error_bound(buffers.read_only(data), spec)
     if data.dtype.kind in "fc" and not registry.is_built_in(type(codec)) and np.any(bound):
         # A user's bound rarely allows for the rounding of the arithmetic that decodes.
         bound = bound + 2 * float(np.finfo(data.dtype).eps) * np.abs(data).astype(np.float64)
-    return outside_bound(data, decoded, bound)
+    return outside_bound_mask(data, decoded, bound)
 
 
 def bound_reason(decoded: Any) -> str:

@@ -12,27 +12,27 @@ from zarr.codecs import BytesCodec, ShardingCodec, TransposeCodec, VLenBytesCode
 
 from codecjar import _zarr_compat as compat
 from codecjar.core import registry
-from codecjar.core.buffers import UNSIZED
+from codecjar.core.buffers import VARIABLE_LENGTH_BYTES
 from codecjar.core.codec import Codec
-from codecjar.core.coerce import as_codec, by_role
+from codecjar.core.coerce import as_codec, split_by_role
 from codecjar.core.missing_values import MissingValues
 from codecjar.core.traits import Validation
 from codecjar.core.value_checks import integer_range
 from codecjar.errors import CodecError, ConfigError
-from codecjar.spec import ArraySpec, little_endian
+from codecjar.spec import ArraySpec, to_little_endian
 from codecjar.validation.plan import (
     CodecContext,
+    CodecPlan,
     Effect,
-    Plan,
     Scope,
     Stage,
     ValidationFailure,
-    changed_fills,
-    encoded_fill,
+    encode_fill_value,
+    find_changed_fills,
 )
 
 _STRINGS = {VLenUTF8Codec: ("vlen-utf8", "OTU"), VLenBytesCodec: ("vlen-bytes", "OSV")}
-ANY_BYTES = ArraySpec(0, "u1")
+PLACEHOLDER_BYTES_SPEC = ArraySpec(0, "u1")
 
 
 def validate_codecs(
@@ -42,7 +42,7 @@ def validate_codecs(
     missing: MissingValues | None = None,
     in_format_2: bool = False,
     like: compat.ZarrSpec | None = None,
-) -> Plan:
+) -> CodecPlan:
     """Walk codecs of any flavour with a chunk's spec. The caller asks the plan for the refusals in its scope.
 
     Args:
@@ -55,27 +55,27 @@ def validate_codecs(
     Raises:
         ConfigError: The codecs could not even read such a chunk.
     """
-    if not in_format_2 and little_endian(spec.dtype) != spec.dtype:
-        spec = ArraySpec(spec.shape, little_endian(spec.dtype), spec.fill_value)
+    if not in_format_2 and to_little_endian(spec.dtype) != spec.dtype:
+        spec = ArraySpec(spec.shape, to_little_endian(spec.dtype), spec.fill_value)
     return _Walk(in_format_2, like).over(codecs, CodecContext.start(spec, missing))
 
 
-def validate_one_codec(codec: Codec, source: CodecContext) -> Plan:
+def validate_one_codec(codec: Codec, source: CodecContext) -> CodecPlan:
     """Take one step of the same walk, for zarr's own pipeline, which shows us a codec at a time."""
     walk = _Walk(in_format_2=False, like=None, under_zarr=True)
-    return Plan(source, (walk.step(codec, source),), tuple(walk.failures), None)
+    return CodecPlan(source, (walk.step(codec, source),), tuple(walk.failures), None)
 
 
 def check_without_array(codecs: Sequence[Any], scope: Scope, *, keeps_chunks: bool = False) -> None:
     """Refuse what a format rules out whatever the array. Only bytes codecs can be judged without one."""
-    _, serializer, on_bytes = by_role(codecs)
+    _, serializer, on_bytes = split_by_role(codecs)
     on_bytes = [codec for codec in on_bytes if isinstance(codec, Codec)]
-    validate_codecs(on_bytes, ANY_BYTES).require(scope)
+    validate_codecs(on_bytes, PLACEHOLDER_BYTES_SPEC).require(scope)
     if isinstance(serializer, Codec) and not keeps_chunks:
-        validate_codecs([serializer, *on_bytes], ANY_BYTES).require(Scope.NEW_CHUNKS)
+        validate_codecs([serializer, *on_bytes], PLACEHOLDER_BYTES_SPEC).require(Scope.NEW_CHUNKS)
 
 
-def check_format_2_has(codecs: Iterable[Any]) -> None:
+def check_format_2_supports(codecs: Iterable[Any]) -> None:
     """Refuse the codecs of format 3 that have no counterpart in format 2."""
     for codec in codecs:
         if not isinstance(codec, Codec) or codec._traits.format_2_id is None:
@@ -89,21 +89,21 @@ class _Walk:
         self._array: ArraySpec | None = None
         self.failures: list[ValidationFailure] = []
 
-    def over(self, codecs: Sequence[Any], source: CodecContext) -> Plan:
-        filters, serializer, on_bytes = by_role([as_codec(codec) for codec in codecs])
+    def over(self, codecs: Sequence[Any], source: CodecContext) -> CodecPlan:
+        filters, serializer, on_bytes = split_by_role([as_codec(codec) for codec in codecs])
         stages: list[Stage] = []
         self._array = self._array or source.spec
         self._is_checked_later |= any(isinstance(c, Codec) and c._traits.finds_damage for c in on_bytes)
         if isinstance(serializer, Codec) and serializer._traits.needs_checksum and not self._is_checked_later:
             message = (
-                f"damaged bytes can crash the decoder of {serializer._title}, so a new array needs a "
+                f"damaged bytes can crash the decoder of {serializer._display_name}, so a new array needs a "
                 "checksum after it: give compressors=[cj.CRC32C()]"
             )
             self._refuse(Scope.NEW_CHUNKS, message, serializer)
         for codec in (*filters, serializer, *on_bytes):
-            stages.append(self.step(codec, stages[-1].result if stages else source))
+            stages.append(self.step(codec, stages[-1].output_context if stages else source))
         self._check_zero(stages)
-        return Plan(source, tuple(stages), tuple(self.failures), self._like)
+        return CodecPlan(source, tuple(stages), tuple(self.failures), self._like)
 
     def _check_zero(self, stages: list[Stage]) -> None:
         """Whenever it opens a sharded array, stock zarr passes a fill value of zero through the filters."""
@@ -111,9 +111,9 @@ class _Walk:
         for stage in stages:
             if not (isinstance(stage.codec, Codec) and stage.codec._traits.passes_fill):
                 continue
-            if (fill := encoded_fill(stage.codec, stage.source.spec, fill)) is None:
+            if (fill := encode_fill_value(stage.codec, stage.input_context.spec, fill)) is None:
                 message = (
-                    f"stock zarr opens a sharded array only if {stage.codec._title} can store zero: "
+                    f"stock zarr opens a sharded array only if {stage.codec._display_name} can store zero: "
                     "change the offset, widen the dtype, or use no shards"
                 )
                 return self._refuse(Scope.IN_SHARD, message, stage.codec)
@@ -157,24 +157,24 @@ class _Walk:
             if isinstance(codec, Codec):  # its method may call ours, which would validate it a second time
                 codec = codec._with_validation(Validation())
             codec = codec.evolve_from_array_spec(compat.to_zarr_spec(source.spec, self._like))
-        return codec.resolve(source.stream or source.spec) if isinstance(codec, Codec) else codec
+        return codec.resolve(source.bytes_spec or source.spec) if isinstance(codec, Codec) else codec
 
     def _check(self, codec: object, source: CodecContext) -> tuple[Effect, bool]:
         """Note what a codec refuses. Return its effect on values, and whether it is lossy here."""
-        undeclared = Effect.UNDECLARED if source.stream is None else Effect.EXACT
+        undeclared = Effect.UNDECLARED if source.bytes_spec is None else Effect.EXACT
         if not isinstance(codec, Codec):
             return undeclared, False
-        reaching, refused = source.stream or source.spec, len(self.failures)
+        reaching, refused = source.bytes_spec or source.spec, len(self.failures)
         with self._scoped(Scope.ENCODING):
-            codec._traits.library()
+            codec._traits.import_library()
             codec.check_spec(reaching)
-            if source.size_known and source.stream is None:
+            if source.is_size_known and source.bytes_spec is None:
                 codec.check_shape(reaching.shape)
         usable = len(self.failures) == refused
         lossy = usable and _is_lossy(codec, source.spec)
         if lossy and source.entangled:
             message = (
-                f"{codec._title} is lossy, and after Delta or a change of type its errors would have no "
+                f"{codec._display_name} is lossy, and after Delta or a change of type its errors would have no "
                 "bound: put it first"
             )
             self._refuse(Scope.ENCODING, message, codec)
@@ -206,8 +206,8 @@ class _Walk:
         if self._array is not None and len(order) != len(self._array.shape):
             message = "zarr opens no array whose transpose has other dimensions than itself: reshape after it"
             self._refuse(Scope.FORMAT_3, message, codec)
-        if source.by_memory_order and order != sorted(order):
-            self._refuse(Scope.FORMAT_3, compat.MISREAD_TRANSPOSE)
+        if source.decodes_in_memory_order and order != sorted(order):
+            self._refuse(Scope.FORMAT_3, compat.MISREAD_TRANSPOSE_MESSAGE)
         return Stage(codec, source, source.reshaped(tuple(shape[axis] for axis in order)))
 
     def _as_filter_takes_it(self, codec: object, source: CodecContext) -> CodecContext:
@@ -216,7 +216,7 @@ class _Walk:
         if dtype is None or dtype == spec.dtype or spec.dtype.hasobject or self._under_zarr:
             return source
         assert isinstance(codec, Codec)
-        if little_endian(dtype) == little_endian(spec.dtype):
+        if to_little_endian(dtype) == to_little_endian(spec.dtype):
             if not self._in_format_2:
                 return source
             message = (
@@ -242,10 +242,12 @@ class _Walk:
         takes_bytes = spec.dtype.byteorder == "|" and is_sure
         if takes_bytes and encoded.dtype.byteorder != "|":
             way_out = (
-                "cj.create_array" if compat.evolve_sees_filters() else "a newer zarr with cj.create_array"
+                "cj.create_array"
+                if compat.evolve_gets_filtered_dtype()
+                else "a newer zarr with cj.create_array"
             )
             message = (
-                f"{codec._title} widens {spec.dtype}, for which zarr stores no byte order, so the array "
+                f"{codec._display_name} widens {spec.dtype}, for which zarr stores no byte order, so the array "
                 f"could not be read back: use a wider array, or {way_out}"
             )
             self._refuse(Scope.ZARRS_BYTE_ORDER, message, codec)
@@ -259,12 +261,12 @@ class _Walk:
             name, kinds = _STRINGS.get(type(codec), _STRINGS[VLenUTF8Codec])
             if dtype.kind not in kinds or dtype.names:
                 raise ConfigError(f"{name} needs strings, not {dtype}: leave it out", codec=name)
-            return Stage(codec, source, source.serialised(None))
+            return Stage(codec, source, source.after_serializer(None))
         if dtype.hasobject:
             raise ConfigError(
                 f"{dtype} has no plain bytes: add zarr.codecs.VLenUTF8Codec() or VLenBytesCodec()"
             )
-        return Stage(codec, source, source.serialised(source.spec.nbytes, raw=True))
+        return Stage(codec, source, source.after_serializer(source.spec.nbytes, raw=True))
 
     def _after_serializer(self, codec: Any, source: CodecContext) -> CodecContext:
         spec, bound = source.spec, None
@@ -272,13 +274,13 @@ class _Walk:
             bound = codec.largest_encoded_size(spec)  # type: ignore[attr-defined]
             if not spec.dtype.isnative:
                 message = (
-                    f"stock zarr would misread {spec.dtype.str!r} through {codec._title} in format 2: "
+                    f"stock zarr would misread {spec.dtype.str!r} through {codec._display_name} in format 2: "
                     "use format 3"
                 )
                 self._refuse(Scope.FORMAT_2, message, codec)
         if bound is None and not spec.dtype.hasobject:
             bound = 16 * spec.nbytes + (8 << 20)  # numbers as text still fit
-        return source.serialised(bound)
+        return source.after_serializer(bound)
 
     def _shard(self, codec: ShardingCodec, source: CodecContext) -> Stage:
         spec, edges = source.spec, tuple(codec.chunk_shape)
@@ -291,7 +293,8 @@ class _Walk:
         inner_walk = _Walk(self._in_format_2, self._like)
         inner_walk._is_checked_later = self._is_checked_later
         inner = inner_walk.over(
-            codec.codecs, replace(source, spec=chunk, size_known=True, by_memory_order=False, zarr_fill=fill)
+            codec.codecs,
+            replace(source, spec=chunk, is_size_known=True, decodes_in_memory_order=False, zarr_fill=fill),
         )
         self.failures += [
             ValidationFailure(Scope.FORMAT_3 if scope is Scope.IN_SHARD else scope, error)
@@ -301,25 +304,30 @@ class _Walk:
         index_walk = _Walk(in_format_2=False, like=None)
         index_walk._in_index = True
         index = index_walk.over(codec.index_codecs, CodecContext.start(ArraySpec((*grid, 2), "<u8")))
-        index_bytes, chunk_bound = index.stages[-1].result.stream, inner.stages[-1].result.bound
-        if index_bytes is None or index_bytes is UNSIZED:
+        index_bytes, chunk_bound = (
+            index.stages[-1].output_context.bytes_spec,
+            inner.stages[-1].output_context.max_encoded_bytes,
+        )
+        if index_bytes is None or index_bytes is VARIABLE_LENGTH_BYTES:
             raise ConfigError("a shard's index codecs must have a fixed size: use bytes and a checksum")
         bound = (
             None if chunk_bound is None else math.prod(grid) * chunk_bound + index_bytes.nbytes + (1 << 20)
         )
-        return Stage(codec, source, source.serialised(bound), inner=inner, index=index)
+        return Stage(codec, source, source.after_serializer(bound), inner=inner, index=index)
 
     # Bytes codecs
 
     def _after_bytes_codec(self, codec: Any, source: CodecContext) -> CodecContext:
-        stream, overhead = source.stream, None
+        stream, overhead = source.bytes_spec, None
         assert stream is not None
         if isinstance(codec, Codec):
             overhead = codec._traits.overhead
-            if stream is not UNSIZED and source.size_known:
+            if stream is not VARIABLE_LENGTH_BYTES and source.is_size_known:
                 with self._scoped(Scope.ENCODING):
                     codec.check_size(stream.nbytes)  # type: ignore[attr-defined]
-        if overhead is None and self._in_index and stream is not UNSIZED:  # only here zarr relies on this
+        if (
+            overhead is None and self._in_index and stream is not VARIABLE_LENGTH_BYTES
+        ):  # only here zarr relies on this
             with suppress(NotImplementedError):
                 size = codec.compute_encoded_size(stream.nbytes, compat.to_zarr_spec(source.spec))
                 overhead = size - stream.nbytes
@@ -329,11 +337,11 @@ class _Walk:
 def _check_kept(codec: Codec, source: CodecContext) -> None:
     """Only the walk knows what the array's fill value has become on its way to a filter."""
     is_known = registry.is_built_in(type(codec)) and codec._traits.elementwise
-    for value, back in changed_fills(codec, source) if is_known else ():
+    for value, back in find_changed_fills(codec, source) if is_known else ():
         raise ConfigError(
-            f"the fill value reaches {codec._title} as {value!s}, and would come back as {back!s}: use "
+            f"the fill value reaches {codec._display_name} as {value!s}, and would come back as {back!s}: use "
             "fill_value=nan, or give it a code of its own in a CastValue's scalar_map",
-            codec=codec._title,
+            codec=codec._display_name,
         )
 
 

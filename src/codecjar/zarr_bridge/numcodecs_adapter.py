@@ -28,7 +28,7 @@ class NumcodecsAdapter(numcodecs.abc.Codec):  # type: ignore[misc]
         return f"NumcodecsAdapter({self._config!r})"
 
     def _codec(self) -> Any:
-        return registry.by_id(self.codec_id).from_dict(self._config)
+        return registry.find_by_format_2_id(self.codec_id).from_dict(self._config)
 
     def encode(self, buf: Any) -> Any:
         codec = self._codec()
@@ -40,15 +40,15 @@ class NumcodecsAdapter(numcodecs.abc.Codec):  # type: ignore[misc]
     def decode(self, buf: Any, out: Any = None) -> Any:
         codec = self._codec()
         try:
-            result = codec.decode_unaided(buffers.flat_bytes(buf))
+            result = codec.decode_unaided(buffers.as_flat_bytes(buf))
         except Exception as error:
-            buffers.raise_decoding_error(error, codec._title, None)
+            buffers.raise_decoding_error(error, codec._display_name, None)
         if result is None:
             raise self._cannot()
         return numcodecs.compat.ndarray_copy(result, out)
 
     def _cannot(self) -> MissingDependencyError:
-        readers = registry.by_id(self.codec_id)._traits.readers
+        readers = registry.find_by_format_2_id(self.codec_id)._traits.readers
         return MissingDependencyError(f"{self.codec_id} needs codecjar's engine here, or else {readers}")
 
 

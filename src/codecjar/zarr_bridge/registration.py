@@ -22,13 +22,13 @@ from codecjar.core.traits import ANY_ZARR, Validation
 from codecjar.zarr_bridge.numcodecs_adapter import NumcodecsAdapter
 
 
-def needs_our_class(cls: Any, name: str) -> bool:
+def zarr_needs_codecjar_class(cls: Any, name: str) -> bool:
     """Say whether zarr lacks a class for a name of format 3, or has one that refuses valid arrays."""
     is_too_strict = cls._traits.zarrs_own_class == "checks_array_dtype"
     return registry.is_built_in(cls) and (is_too_strict or not compat.zarr_codec_paths(name))
 
 
-def lacks_numcodec(cls: Any) -> bool:
+def needs_numcodecs_adapter(cls: Any) -> bool:
     """numcodecs also lacks its own optional codecs, but only for want of libraries that we need too."""
     traits = cls._traits
     is_numcodecs = traits.stored_as.startswith("numcodecs.") or traits.readers == ANY_ZARR
@@ -74,7 +74,7 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
 
 
-class Registration:
+class TemporaryRegistration:
     """Lets zarr find some stored names until `end`. A name stays for as long as any registration has it.
 
     Args:
@@ -100,7 +100,7 @@ class Registration:
 
 def all_stored_names() -> list[tuple[int, str]]:
     names = []
-    for cls in registry.built_in().values():
+    for cls in registry.built_in_classes().values():
         names += [(3, name) for name in (cls._traits.stored_as, *cls._traits.also_read_as)]
         if cls._traits.format_2_id is not None:
             names.append((2, cls._traits.format_2_id))
@@ -110,14 +110,16 @@ def all_stored_names() -> list[tuple[int, str]]:
 def _register(zarr_format: int, name: str) -> Callable[[], None] | None:
     """Register a name if zarr needs us to, and return the function that takes it back."""
     if zarr_format == 3:
-        cls = registry.by_format_3_name(name)
+        cls = registry.find_by_format_3_name(name)
         return (
             compat.register_temporarily_in_format_3(name, _ReaderForFormat3(cls))
-            if needs_our_class(cls, name)
+            if zarr_needs_codecjar_class(cls, name)
             else None
         )
-    cls = registry.by_id(name)
-    if (lacks_numcodec(cls) and not compat.numcodecs_knows(name)) or ignored_settings(cls):
+    cls = registry.find_by_format_2_id(name)
+    if (needs_numcodecs_adapter(cls) and not compat.is_registered_in_numcodecs(name)) or ignored_settings(
+        cls
+    ):
         reader = _reader_for_format_2(cls, numcodecs.registry.codec_registry.get(name))
         return compat.register_temporarily_in_format_2(name, reader)
     return None
@@ -142,7 +144,7 @@ class RegisteringMetadata(dict[str, Any]):
 
 def _restore_metadata(metadata: dict[str, Any]) -> RegisteringMetadata:
     restored = RegisteringMetadata(metadata)
-    weakref.finalize(restored, Registration([(3, metadata["name"])]).end)
+    weakref.finalize(restored, TemporaryRegistration([(3, metadata["name"])]).end)
     return restored
 
 

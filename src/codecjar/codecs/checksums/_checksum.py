@@ -11,27 +11,27 @@ from codecjar.spec import ArraySpec, BytesLike
 class Checksum(BytesBytesCodec, overhead=4, finds_damage=True, decodes_as_is=True):
     """The base of the codecs that store a little-endian 32-bit checksum."""
 
-    _leads = False
+    _is_at_start = False
 
     def _checksum(self, data: BytesLike) -> int:
         raise NotImplementedError
 
     def encode_chunk(self, data: BytesLike, spec: ArraySpec) -> BytesLike:
         checksum = self._checksum(data).to_bytes(4, "little")
-        return b"".join((checksum, data) if self._leads else (data, checksum))
+        return b"".join((checksum, data) if self._is_at_start else (data, checksum))
 
     def decode_chunk(
         self, data: BytesLike, spec: ArraySpec, *, limit: int, out: BytesLike | None = None
     ) -> BytesLike:
-        view = checked_frame(data, limit)
-        payload, stored = (view[4:], view[:4]) if self._leads else (view[:-4], view[-4:])
+        view = check_frame_size(data, limit)
+        payload, stored = (view[4:], view[:4]) if self._is_at_start else (view[:-4], view[-4:])
         computed, expected = self._checksum(payload), int.from_bytes(stored, "little")
         if computed != expected:
             raise ValueError(f"the stored checksum {expected:08x} is not the computed one, {computed:08x}")
         return payload
 
 
-def checked_frame(data: BytesLike, limit: int) -> memoryview:
+def check_frame_size(data: BytesLike, limit: int) -> memoryview:
     if len(data) < 4:
         raise ValueError(f"{len(data)} bytes cannot hold a checksum")
     if len(data) - 4 > limit:
@@ -42,10 +42,10 @@ def checked_frame(data: BytesLike, limit: int) -> memoryview:
 class PositionedChecksum(Checksum):
     location: Literal["start", "end"] | None = None
 
-    _usual_location: ClassVar[str] = "start"
+    _default_location: ClassVar[str] = "start"
 
     def __post_init__(self) -> None:
         if self.location is None:
-            params.put(self, location=self._usual_location)
-        params.choice(self, "location", ("start", "end"))
-        params.put(self, _leads=self.location == "start")
+            params.set_fields(self, location=self._default_location)
+        params.check_choice(self, "location", ("start", "end"))
+        params.set_fields(self, _is_at_start=self.location == "start")

@@ -1,8 +1,8 @@
 """`CRC32`: the checksum of zlib and gzip."""
 
-from codecjar._libraries import library
+from codecjar._libraries import import_library
 from codecjar.codecs.checksums._checksum import PositionedChecksum
-from codecjar.codecs.compressors._deflate import DEFLATE
+from codecjar.codecs.compressors._deflate import DEFLATE_LIBRARY
 from codecjar.core.traits import ZARR_PYTHON
 from codecjar.spec import BytesLike
 
@@ -13,7 +13,7 @@ class CRC32(
     stored_as="numcodecs.crc32",
     format_2_id="crc32",
     readers=ZARR_PYTHON,
-    needs=DEFLATE,
+    needs=DEFLATE_LIBRARY,
 ):
     """The CRC-32 of zlib and PNG. Stored as `numcodecs.crc32`.
 
@@ -22,4 +22,4 @@ class CRC32(
     """
 
     def _checksum(self, data: BytesLike) -> int:
-        return int(library(DEFLATE).crc32(data))
+        return int(import_library(DEFLATE_LIBRARY).crc32(data))

@@ -5,7 +5,7 @@ from typing import Any
 import numcodecs
 import numpy as np
 
-from codecjar.codecs.checksums._checksum import Checksum, checked_frame
+from codecjar.codecs.checksums._checksum import Checksum, check_frame_size
 from codecjar.core.buffers import BYTE
 from codecjar.core.traits import ZARR_PYTHON
 from codecjar.spec import ArraySpec, BytesLike
@@ -38,7 +38,7 @@ class Fletcher32(
     def decode_chunk(
         self, data: BytesLike, spec: ArraySpec, *, limit: int, out: BytesLike | None = None
     ) -> BytesLike:
-        view = checked_frame(data, limit)
+        view = check_frame_size(data, limit)
         if len(view) > 4:
             _FLETCHER.decode(np.frombuffer(view, BYTE))
         elif any(view):

@@ -29,11 +29,11 @@ class JenkinsLookup3(
     prefix: bytes | None = None
 
     def __post_init__(self) -> None:
-        params.integer(self, "initval", 0, 2**32 - 1)
+        params.check_integer(self, "initval", 0, 2**32 - 1)
         if self.prefix is not None:
             if not isinstance(self.prefix, bytes | bytearray | memoryview | tuple):
-                params.refuse(self, "prefix", "bytes or None")
-            params.put(self, prefix=bytes(self.prefix) or None)
+                params.raise_invalid(self, "prefix", "bytes or None")
+            params.set_fields(self, prefix=bytes(self.prefix) or None)
 
     @classmethod
     def normalise_stored_config(cls, config: dict[str, Any]) -> None:
@@ -46,7 +46,7 @@ class JenkinsLookup3(
     def check_stored(self, spec: ArraySpec, zarr_format: int) -> None:
         if self.prefix:
             message = "JenkinsLookup3: stock zarr cannot read a prefix back from metadata. Leave it out"
-            raise ConfigError(message, codec=self._title)
+            raise ConfigError(message, codec=self._display_name)
 
     def _checksum(self, data: BytesLike) -> int:
         return int(jenkins_lookup3(self.prefix + data if self.prefix else data, self.initval))

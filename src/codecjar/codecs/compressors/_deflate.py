@@ -3,27 +3,27 @@
 import zlib
 from typing import Any
 
-from codecjar._libraries import library
+from codecjar._libraries import import_library
 from codecjar.codecs.roles import BytesBytesCodec
 from codecjar.core import params
 from codecjar.core.buffers import TooLarge
 from codecjar.spec import ArraySpec, BytesLike
 
-DEFLATE = "deflate>=0.8"
+DEFLATE_LIBRARY = "deflate>=0.8"
 
 _LARGEST = 2**31 - 1  # the binding keeps sizes in 32 bits
 INFLATE_STEP_BYTES = 1 << 16
 
 
-class DeflateCodec(BytesBytesCodec, needs=DEFLATE, encoding_only=("level",), finds_damage=True):
+class DeflateCodec(BytesBytesCodec, needs=DEFLATE_LIBRARY, encoding_only=("level",), finds_damage=True):
     level: int = 1
 
     def __post_init__(self) -> None:
-        params.integer(self, "level", 0, 9)
+        params.check_integer(self, "level", 0, 9)
 
     @classmethod
     def normalise_stored_config(cls, config: dict[str, Any]) -> None:
-        params.clamp(config, "level", 0, 9, below=6)
+        params.clamp_stored(config, "level", 0, 9, below=6)
 
     def hdf5_options(self, spec: ArraySpec) -> dict[str, Any]:
         return {"compression": "gzip", "compression_opts": self.level}
@@ -31,7 +31,7 @@ class DeflateCodec(BytesBytesCodec, needs=DEFLATE, encoding_only=("level",), fin
     def _compress(self, function: str, wbits: int, data: BytesLike) -> BytesLike:
         if len(data) <= _LARGEST:
             try:
-                result: BytesLike = getattr(library(DEFLATE), function)(data, self.level)
+                result: BytesLike = getattr(import_library(DEFLATE_LIBRARY), function)(data, self.level)
                 return result
             except ValueError:
                 if self.level:  # deflate 0.8.0 lacks level 0
@@ -41,7 +41,7 @@ class DeflateCodec(BytesBytesCodec, needs=DEFLATE, encoding_only=("level",), fin
 
 def inflate_at_once(function: str, data: BytesLike, spec: ArraySpec, limit: int) -> bytearray | None:
     """Decode with libdeflate, which needs room up front. `None` means damage or too little room."""
-    deflate = library(DEFLATE)
+    deflate = import_library(DEFLATE_LIBRARY)
     room = min(limit, max(spec.nbytes + 64, 8 * len(data)))
     if not 0 < room <= _LARGEST:
         return None

@@ -11,14 +11,14 @@ from codecjar.spec import BytesLike
 
 
 class SizedBlockCodec(BytesBytesCodec):
-    _largest: ClassVar[int]
+    _max_input_bytes: ClassVar[int]
 
     def check_size(self, nbytes: int) -> None:
-        if nbytes > self._largest:
+        if nbytes > self._max_input_bytes:
             raise ConfigError(
-                f"{self._title} cannot take a chunk of {nbytes} bytes, as its limit is {self._largest} "
+                f"{self._display_name} cannot take a chunk of {nbytes} bytes, as its limit is {self._max_input_bytes} "
                 "(about 2 GiB): use smaller chunks, or Zstd",
-                codec=self._title,
+                codec=self._display_name,
             )
 
 

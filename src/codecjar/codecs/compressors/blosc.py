@@ -8,10 +8,17 @@ from typing import Any, ClassVar, Self, TypeVar
 import numpy as np
 from numcodecs import blosc
 
-from codecjar._libraries import hdf5plugin_with
+from codecjar._libraries import import_hdf5plugin
 from codecjar.codecs.compressors._sized_block import SizedBlockCodec, output_buffer
 from codecjar.core import params
-from codecjar.core.buffers import BYTE, UNSIZED, EncodedChunks, TooLarge, as_list, joined
+from codecjar.core.buffers import (
+    BYTE,
+    VARIABLE_LENGTH_BYTES,
+    EncodedChunks,
+    TooLarge,
+    as_chunk_list,
+    join_chunks,
+)
 from codecjar.core.traits import ANY_ZARR, Goal
 from codecjar.errors import MissingDependencyError
 from codecjar.spec import ArraySpec, BytesLike
@@ -57,24 +64,24 @@ class Blosc(
     SHUFFLE: ClassVar[int] = 1
     BITSHUFFLE: ClassVar[int] = 2
 
-    _largest = 2**31 - 1 - _BLOSC_HEADER.size
+    _max_input_bytes = 2**31 - 1 - _BLOSC_HEADER.size
 
     def __post_init__(self) -> None:
-        params.choice(self, "cname", ("lz4", "lz4hc", "blosclz", "zlib", "zstd", "snappy"))
-        params.integer(self, "clevel", 0, 9)
-        params.choice(self, "shuffle", (-1, 0, 1, 2, *_SHUFFLES))
-        params.integer(self, "blocksize", 0, 2**31 - 1)
-        params.integer(self, "typesize", 1, 255, optional=True)
+        params.check_choice(self, "cname", ("lz4", "lz4hc", "blosclz", "zlib", "zstd", "snappy"))
+        params.check_integer(self, "clevel", 0, 9)
+        params.check_choice(self, "shuffle", (-1, 0, 1, 2, *_SHUFFLES))
+        params.check_integer(self, "blocksize", 0, 2**31 - 1)
+        params.check_integer(self, "typesize", 1, 255, optional=True)
         if isinstance(self.shuffle, str):
-            params.put(self, shuffle=_SHUFFLES.index(self.shuffle))
+            params.set_fields(self, shuffle=_SHUFFLES.index(self.shuffle))
         if self.shuffle == self.AUTOSHUFFLE and self.typesize is not None:
-            params.put(self, shuffle=self.BITSHUFFLE if self.typesize == 1 else self.SHUFFLE)
+            params.set_fields(self, shuffle=self.BITSHUFFLE if self.typesize == 1 else self.SHUFFLE)
 
     @classmethod
     def normalise_stored_config(cls, config: dict[str, Any]) -> None:
-        params.clamp(config, "clevel", 0, 9, below=5)
-        params.clamp(config, "blocksize", 0, 2**31 - 1)
-        params.translate(config, "shuffle", {"none": 0, "byte": 1, "bit": 2})  # GDAL's words
+        params.clamp_stored(config, "clevel", 0, 9, below=5)
+        params.clamp_stored(config, "blocksize", 0, 2**31 - 1)
+        params.translate_stored(config, "shuffle", {"none": 0, "byte": 1, "bit": 2})  # GDAL's words
         params.parse_numbers(config, "typesize")
         if isinstance(typesize := config.get("typesize"), int) and not 1 <= typesize <= 255:
             config["typesize"] = 1
@@ -106,13 +113,13 @@ class Blosc(
     def check_spec(self, spec: ArraySpec) -> None:
         if self.cname not in blosc.list_compressors():
             message = f"Blosc: this numcodecs was built without {self.cname}. Use another build or cname"
-            raise MissingDependencyError(message, codec=self._title)
+            raise MissingDependencyError(message, codec=self._display_name)
 
     def hdf5_options(self, spec: ArraySpec) -> dict[str, Any]:
         if spec.dtype.hasobject:  # the filter would kill the process
             return {}
         options = {"cname": self.cname, "clevel": self.clevel, "shuffle": self.resolve(spec).shuffle}
-        return dict(hdf5plugin_with("blosc").Blosc(**options))
+        return dict(import_hdf5plugin("blosc").Blosc(**options))
 
     @classmethod
     def from_netcdf(cls, name: str, level: int, encoding: Mapping[str, Any]) -> Self | None:
@@ -158,11 +165,11 @@ class Blosc(
             return None
         settings = self.cname.encode(), self.clevel, self.shuffle, self.blocksize, self.typesize
         self.check_size(pieces.shape[1])
-        return _call_blosc(lambda: [blosc.compress(piece, *settings) for piece in as_list(pieces)])
+        return _call_blosc(lambda: [blosc.compress(piece, *settings) for piece in as_chunk_list(pieces)])
 
     def _decode_many(self, pieces: EncodedChunks, size: int | None) -> EncodedChunks | None:
         """Chunks of one block each, all made alike, become the blocks of one frame: one native call."""
-        listed = as_list(pieces)
+        listed = as_chunk_list(pieces)
         lengths = np.fromiter(map(len, listed), np.int64, len(listed))
         if size is None or lengths.min() < _ONE_BLOCK.itemsize:
             return None
@@ -179,13 +186,13 @@ class Blosc(
         starts = table_end + lengths.cumsum() - lengths + _ONE_BLOCK.itemsize
         header = struct.pack("<4I", kind, size * len(alike), size, table_end + int(lengths.sum()))
         blocks = np.empty((len(alike), size), BYTE)
-        _call_blosc(blosc.decompress, joined(alike, header + starts.astype("<u4").tobytes()), blocks)
+        _call_blosc(blosc.decompress, join_chunks(alike, header + starts.astype("<u4").tobytes()), blocks)
         if len(alike) == len(listed):
             return blocks
         out = np.empty((len(listed), size), BYTE)
         out[usual] = blocks
         for slot in np.flatnonzero(~usual).tolist():  # such as those that did not compress
-            decoded = self.decode_chunk(listed[slot], UNSIZED, limit=size)
+            decoded = self.decode_chunk(listed[slot], VARIABLE_LENGTH_BYTES, limit=size)
             out[slot] = np.frombuffer(decoded, BYTE).reshape(size)
         return out
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any, Self
 
-from codecjar._libraries import hdf5plugin_with, library
+from codecjar._libraries import import_hdf5plugin, import_library
 from codecjar.codecs.compressors._streams import decode_streams
 from codecjar.codecs.roles import BytesBytesCodec
 from codecjar.core import params
@@ -32,11 +32,11 @@ class BZ2(
     level: int = 1
 
     def __post_init__(self) -> None:
-        params.integer(self, "level", 1, 9)
+        params.check_integer(self, "level", 1, 9)
 
     @classmethod
     def normalise_stored_config(cls, config: dict[str, Any]) -> None:
-        params.clamp(config, "level", 1, 9)
+        params.clamp_stored(config, "level", 1, 9)
 
     @classmethod
     def propose(cls, goal: Goal) -> Iterator[Self]:
@@ -47,17 +47,17 @@ class BZ2(
         return (self.level << 20) + spec.nbytes
 
     def hdf5_options(self, spec: ArraySpec) -> dict[str, Any]:
-        return dict(hdf5plugin_with("bzip2").BZip2(blocksize=self.level))
+        return dict(import_hdf5plugin("bzip2").BZip2(blocksize=self.level))
 
     @classmethod
     def from_netcdf(cls, name: str, level: int, encoding: Mapping[str, Any]) -> Self | None:
         return cls(level) if name == "bzip2" else None
 
     def encode_chunk(self, data: BytesLike, spec: ArraySpec) -> BytesLike:
-        result: BytesLike = library("bz2").compress(data, self.level)
+        result: BytesLike = import_library("bz2").compress(data, self.level)
         return result
 
     def decode_chunk(
         self, data: BytesLike, spec: ArraySpec, *, limit: int, out: BytesLike | None = None
     ) -> BytesLike:
-        return decode_streams(data, library("bz2").BZ2Decompressor, b"BZh", limit)
+        return decode_streams(data, import_library("bz2").BZ2Decompressor, b"BZh", limit)

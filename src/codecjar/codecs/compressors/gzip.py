@@ -6,15 +6,15 @@ import zlib
 
 import numpy as np
 
-from codecjar._libraries import library
+from codecjar._libraries import import_library
 from codecjar.codecs.compressors._deflate import (
-    DEFLATE,
+    DEFLATE_LIBRARY,
     INFLATE_STEP_BYTES,
     DeflateCodec,
     inflate,
     inflate_at_once,
 )
-from codecjar.core.buffers import EncodedChunks, as_list, joined
+from codecjar.core.buffers import EncodedChunks, as_chunk_list, join_chunks
 from codecjar.core.traits import ANY_ZARR
 from codecjar.spec import ArraySpec, BytesLike
 
@@ -44,7 +44,7 @@ class GZip(
             # libdeflate stops after one member, and doesn't say where. Its trailer shows the place.
             if _occurs_only_at_end(struct.pack("<I", len(result)), stream):
                 return result
-            trailer = _TRAILER.pack(library(DEFLATE).crc32(result), len(result))
+            trailer = _TRAILER.pack(import_library(DEFLATE_LIBRARY).crc32(result), len(result))
             if _occurs_only_at_end(trailer, stream):
                 return result
         result, position = bytearray(), 0
@@ -57,10 +57,10 @@ class GZip(
 
     def _decode_many(self, pieces: EncodedChunks, size: int | None) -> EncodedChunks | None:
         """As in `decode_chunk`, each must have its length only at its end. One search serves them all."""
-        listed = as_list(pieces)
+        listed = as_chunk_list(pieces)
         if not size or min(map(len, listed)) < _SMALLEST_MEMBER:
             return None
-        stream, ends = np.frombuffer(joined(listed), np.uint8), np.cumsum(list(map(len, listed)))
+        stream, ends = np.frombuffer(join_chunks(listed), np.uint8), np.cumsum(list(map(len, listed)))
         pattern = np.array([size], "<u4").view(np.uint8)
         rarest = int(pattern.argmax())
         found = (stream[rarest : len(stream) - 3 + rarest] == pattern[rarest]).nonzero()[0]
@@ -68,7 +68,7 @@ class GZip(
             found = found[stream[found + offset] == byte]
         if not np.array_equal(found + 4, ends):
             return None
-        return list(map(library(DEFLATE).gzip_decompress, listed, itertools.repeat(size)))
+        return list(map(import_library(DEFLATE_LIBRARY).gzip_decompress, listed, itertools.repeat(size)))
 
 
 def _occurs_only_at_end(pattern: bytes, stream: bytes) -> bool:

@@ -5,7 +5,7 @@ from typing import Any, Self
 
 from numcodecs import lz4
 
-from codecjar._libraries import hdf5plugin_with
+from codecjar._libraries import import_hdf5plugin
 from codecjar.codecs.compressors._sized_block import SizedBlockCodec, output_buffer
 from codecjar.core import params
 from codecjar.core.buffers import TooLarge
@@ -30,17 +30,17 @@ class LZ4(
 
     acceleration: int = 1
 
-    _largest = 0x7E000000
+    _max_input_bytes = 0x7E000000
 
     def __post_init__(self) -> None:
-        params.integer(self, "acceleration", 1, 2**31 - 1)
+        params.check_integer(self, "acceleration", 1, 2**31 - 1)
 
     @classmethod
     def normalise_stored_config(cls, config: dict[str, Any]) -> None:
-        params.clamp(config, "acceleration", 1, 2**31 - 1)
+        params.clamp_stored(config, "acceleration", 1, 2**31 - 1)
 
     def hdf5_options(self, spec: ArraySpec) -> dict[str, Any]:
-        return dict(hdf5plugin_with("lz4").LZ4())
+        return dict(import_hdf5plugin("lz4").LZ4())
 
     @classmethod
     def from_netcdf(cls, name: str, level: int, encoding: Mapping[str, Any]) -> Self | None:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Self
 
-from codecjar._libraries import library
+from codecjar._libraries import import_library
 from codecjar.codecs.compressors._streams import decode_streams
 from codecjar.codecs.roles import BytesBytesCodec
 from codecjar.core import params
@@ -43,16 +43,16 @@ class LZMA(
     filters: Sequence[Mapping[str, int]] | None = None
 
     def __post_init__(self) -> None:
-        params.choice(self, "format", (_XZ, _ALONE, _RAW))
-        params.choice(self, "check", (-1, 0, 1, 4, 10) if self.format == _XZ else (-1, 0))
+        params.check_choice(self, "format", (_XZ, _ALONE, _RAW))
+        params.check_choice(self, "check", (-1, 0, 1, 4, 10) if self.format == _XZ else (-1, 0))
         if self.preset not in _PRESETS:
-            params.refuse(self, "preset", "from 0 to 9, perhaps with lzma.PRESET_EXTREME, or None")
-        params.choice(self, "preset", _PRESETS)
+            params.raise_invalid(self, "preset", "from 0 to 9, perhaps with lzma.PRESET_EXTREME, or None")
+        params.check_choice(self, "preset", _PRESETS)
         if self.filters is not None or self.format == _RAW:
             try:
-                library("lzma").LZMACompressor(**self.stored_config(3))
-            except (TypeError, ValueError, OverflowError, library("lzma").LZMAError) as error:
-                raise ConfigError(f"{self!r} is not usable: {error}", codec=self._title) from error
+                import_library("lzma").LZMACompressor(**self.stored_config(3))
+            except (TypeError, ValueError, OverflowError, import_library("lzma").LZMAError) as error:
+                raise ConfigError(f"{self!r} is not usable: {error}", codec=self._display_name) from error
         self.declare(finds_damage=self.format == _XZ and self.check != 0)
 
     @classmethod
@@ -71,7 +71,7 @@ class LZMA(
     def check_stored(self, spec: ArraySpec, zarr_format: int) -> None:
         if self.filters is not None and self.format != _RAW:
             message = "LZMA: stock zarr reads filters only in the raw format. Pass format=lzma.FORMAT_RAW"
-            raise ConfigError(message, codec=self._title)
+            raise ConfigError(message, codec=self._display_name)
 
     def working_memory(self, spec: ArraySpec, *, encoding: bool) -> int:
         sizes = [each["dict_size"] for each in self.filters or () if "dict_size" in each]
@@ -80,13 +80,15 @@ class LZMA(
         return 2 * dictionary + 11 * used if encoding else used + spec.nbytes
 
     def encode_chunk(self, data: BytesLike, spec: ArraySpec) -> BytesLike:
-        result: BytesLike = library("lzma").compress(data, self.format, self.check, self.preset, self.filters)
+        result: BytesLike = import_library("lzma").compress(
+            data, self.format, self.check, self.preset, self.filters
+        )
         return result
 
     def decode_chunk(
         self, data: BytesLike, spec: ArraySpec, *, limit: int, out: BytesLike | None = None
     ) -> BytesLike:
-        decoder = library("lzma").LZMADecompressor
+        decoder = import_library("lzma").LZMADecompressor
         if self.format == _RAW:
             starts = (b"\x01", *(bytes([byte]) for byte in range(0xE0, 0x100)))  # LZMA2's first control byte
             return decode_streams(data, lambda: decoder(_RAW, filters=self.filters), starts, limit)

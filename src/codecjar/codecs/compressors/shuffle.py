@@ -10,7 +10,7 @@ import numcodecs
 import numpy as np
 from numcodecs import blosc
 
-from codecjar._zarr_compat import evolve_sees_filters
+from codecjar._zarr_compat import evolve_gets_filtered_dtype
 from codecjar.codecs.roles import BytesBytesCodec
 from codecjar.core import params
 from codecjar.core.buffers import BYTE, EncodedChunks, TooLarge
@@ -45,15 +45,15 @@ class Shuffle(
     elementsize: int | None = None
 
     def __post_init__(self) -> None:
-        params.integer(self, "elementsize", 1, 2**31 - 1, optional=True)
+        params.check_integer(self, "elementsize", 1, 2**31 - 1, optional=True)
 
     @classmethod
     def normalise_stored_config(cls, config: dict[str, Any]) -> None:
-        params.clamp(config, "elementsize", 1, 2**31 - 1)
+        params.clamp_stored(config, "elementsize", 1, 2**31 - 1)
 
     def stored_config(self, zarr_format: int) -> dict[str, Any]:
         if zarr_format == 2:
-            params.require(self, "elementsize")
+            params.require_inferred(self, "elementsize")
         return super().stored_config(zarr_format)
 
     @classmethod
@@ -71,27 +71,27 @@ class Shuffle(
         return self if self.elementsize else replace(self, elementsize=_item_size(spec))
 
     def validate(self, *, shape: tuple[int, ...], dtype: Any, chunk_grid: Any) -> None:
-        if evolve_sees_filters():  # or else a filter may change the length unseen
+        if evolve_gets_filtered_dtype():  # or else a filter may change the length unseen
             super().validate(shape=shape, dtype=dtype, chunk_grid=chunk_grid)
 
     def check_stored(self, spec: ArraySpec, zarr_format: int) -> None:
         if spec.dtype.hasobject and self.elementsize not in (None, 1):
             message = "Shuffle gets bytes of any length here, so most writes would fail: pass elementsize=1"
-            raise ConfigError(message, codec=self._title)
+            raise ConfigError(message, codec=self._display_name)
 
     def check_size(self, nbytes: int) -> None:
         if self.elementsize and nbytes % self.elementsize:
             raise ConfigError(
                 f"Shuffle cannot split {nbytes} bytes into elements of {self.elementsize}: pass the "
                 "elementsize of the data that reaches it (1 after a compressor), or change the chunk size",
-                codec=self._title,
+                codec=self._display_name,
             )
 
     def hdf5_options(self, spec: ArraySpec) -> dict[str, Any]:
         item_size = spec.dtype.itemsize
         if not spec.dtype.hasobject and self.elementsize not in (None, 1, item_size):
             message = f"HDF5 shuffles by the item size, {item_size}, not {self.elementsize}"
-            raise ConfigError(f"{message}: leave out elementsize", codec=self._title)
+            raise ConfigError(f"{message}: leave out elementsize", codec=self._display_name)
         return {} if self.elementsize == 1 and item_size > 1 else {"shuffle": True}
 
     def encode_chunk(self, data: BytesLike, spec: ArraySpec) -> BytesLike:
@@ -194,7 +194,7 @@ class Provenance:
     settings: Mapping[str, Any]
 
 
-def with_element_size_as_meant(codec: Any, dtype: np.dtype[Any], array: Provenance) -> Any:
+def resolve_shuffle_element_size(codec: Any, dtype: np.dtype[Any], array: Provenance) -> Any:
     """Return a stored codec of format 2, with the size that its writer meant if it is a shuffle by 0."""
     is_ambiguous = type(codec) is numcodecs.Shuffle and codec.elementsize in (0, "0") and dtype.itemsize > 1
     if is_ambiguous and _zero_means_item_size(codec.elementsize, array):

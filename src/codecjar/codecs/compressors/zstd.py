@@ -10,10 +10,10 @@ from typing import Any, Self
 import numpy as np
 from numcodecs import zstd
 
-from codecjar._libraries import hdf5plugin_with, library
+from codecjar._libraries import import_hdf5plugin, import_library
 from codecjar.codecs.roles import BytesBytesCodec
 from codecjar.core import params
-from codecjar.core.buffers import BYTE, EncodedChunks, TooLarge, as_list, joined
+from codecjar.core.buffers import BYTE, EncodedChunks, TooLarge, as_chunk_list, join_chunks
 from codecjar.core.traits import ANY_ZARR, Goal
 from codecjar.errors import ConfigError
 from codecjar.spec import ArraySpec, BytesLike
@@ -57,14 +57,16 @@ class Zstd(
     checksum: bool = False
 
     def __post_init__(self) -> None:
-        params.integer(self, "level", -131072, 22)
-        params.choice(self, "checksum", (False, True))
+        params.check_integer(self, "level", -131072, 22)
+        params.check_choice(self, "checksum", (False, True))
         self.declare(finds_damage=self.checksum)
 
     @classmethod
     def normalise_stored_config(cls, config: dict[str, Any]) -> None:
-        params.clamp(config, "level", -131072, 22)
-        params.translate(config, "checksum", dict.fromkeys(("yes", "true", "on"), True))  # GDAL's words
+        params.clamp_stored(config, "level", -131072, 22)
+        params.translate_stored(
+            config, "checksum", dict.fromkeys(("yes", "true", "on"), True)
+        )  # GDAL's words
 
     @classmethod
     def propose(cls, goal: Goal) -> Iterator[Self]:
@@ -76,7 +78,7 @@ class Zstd(
     def working_memory(self, spec: ArraySpec, *, encoding: bool) -> int:
         if not encoding:
             return 0
-        settings = library(_ZSTANDARD).ZstdCompressionParameters.from_level(
+        settings = import_library(_ZSTANDARD).ZstdCompressionParameters.from_level(
             self.level, source_size=spec.nbytes
         )
         return int(settings.estimated_compression_context_size())
@@ -84,11 +86,11 @@ class Zstd(
     def hdf5_options(self, spec: ArraySpec) -> dict[str, Any]:
         if self.checksum:
             raise ConfigError(
-                "HDF5 lacks Zstd's checksum: put Fletcher32 after it instead", codec=self._title
+                "HDF5 lacks Zstd's checksum: put Fletcher32 after it instead", codec=self._display_name
             )
         # The filter takes its level unsigned. Before hdf5plugin 7, its class refuses a negative one.
         level = (self.level or 3) % 2**32
-        return {"compression": hdf5plugin_with("zstd").ZSTD_ID, "compression_opts": (level,)}
+        return {"compression": import_hdf5plugin("zstd").ZSTD_ID, "compression_opts": (level,)}
 
     @classmethod
     def from_netcdf(cls, name: str, level: int, encoding: Mapping[str, Any]) -> Self | None:
@@ -101,34 +103,34 @@ class Zstd(
         return result
 
     def _encode_many(self, pieces: EncodedChunks) -> EncodedChunks | None:
-        listed = as_list(pieces)
-        has_batches = "multi_compress_to_buffer" in library(_ZSTANDARD).backend_features
+        listed = as_chunk_list(pieces)
+        has_batches = "multi_compress_to_buffer" in import_library(_ZSTANDARD).backend_features
         if not has_batches or not 0 < min(map(len, listed)) <= max(map(len, listed)) <= _LARGEST_BLOCK:
             return None
         frames = self._compressor().multi_compress_to_buffer(listed)
         return [memoryview(frames[i]) for i in range(len(listed))]
 
     def _decode_many(self, pieces: EncodedChunks, size: int | None) -> EncodedChunks | None:
-        listed = as_list(pieces)
-        if size is None or set(map(library(_ZSTANDARD).frame_content_size, listed)) != {size}:
+        listed = as_chunk_list(pieces)
+        if size is None or set(map(import_library(_ZSTANDARD).frame_content_size, listed)) != {size}:
             return None
         # A cut frame could swallow the next. A last frame of our own must land at the very end.
         out = np.empty(size * len(listed) + 1, BYTE)
         out[-1] = 0
-        zstd.decompress(joined(listed, after=_FRAME_OF_ONE), out)
+        zstd.decompress(join_chunks(listed, after=_FRAME_OF_ONE), out)
         return out[:-1].reshape(-1, size) if out[-1] == 1 else None
 
     def _compressor(self) -> Any:
         contexts, settings = _contexts, (self.level, self.checksum)
         if contexts.settings != settings:
-            new = library(_ZSTANDARD).ZstdCompressor(level=self.level, write_checksum=self.checksum)
+            new = import_library(_ZSTANDARD).ZstdCompressor(level=self.level, write_checksum=self.checksum)
             contexts.settings, contexts.compressor = settings, new
         return contexts.compressor
 
     def decode_chunk(
         self, data: BytesLike, spec: ArraySpec, *, limit: int, out: BytesLike | None = None
     ) -> BytesLike:
-        zstandard = library(_ZSTANDARD)
+        zstandard = import_library(_ZSTANDARD)
         decompressor = _contexts.decompressor
         if decompressor is None:
             decompressor = _contexts.decompressor = zstandard.ZstdDecompressor()
@@ -150,7 +152,7 @@ class Zstd(
 
 def _decode_frames(data: memoryview, limit: int) -> BytesLike:
     """Decode any series of frames, with or without stated sizes."""
-    zstandard = library(_ZSTANDARD)
+    zstandard = import_library(_ZSTANDARD)
     decompressor = zstandard.ZstdDecompressor(max_window_size=1 << 31)  # its window must not outlive the call
     result, start = bytearray(), 0
     while start < len(data):
@@ -179,7 +181,7 @@ def _frame_end(data: BytesLike, start: int) -> int:
     if magic >> 4 == _SKIPPABLE_MAGIC:
         end = start + 8 + int.from_bytes(data[start + 4 : start + 8], "little")
     elif data[start : start + 4] == _MAGIC:
-        end = start + library(_ZSTANDARD).frame_header_size(data[start : start + 18])
+        end = start + import_library(_ZSTANDARD).frame_header_size(data[start : start + 18])
         last = 0
         while not last and end <= len(data):
             header = int.from_bytes(data[end : end + 3], "little")

@@ -5,10 +5,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from codecjar.codecs.filters._typed_filter import TypedFilter, stored_fill
+from codecjar.codecs.filters._typed_filter import TypedFilter, encode_fill_or_none
 from codecjar.core import params
 from codecjar.core.traits import ZARR_PYTHON
-from codecjar.core.value_checks import differs, integer_range, outside_range, raise_loss, special_fill
+from codecjar.core.value_checks import (
+    difference_mask,
+    finite_nonzero_fill,
+    integer_range,
+    outside_range_mask,
+    raise_data_loss,
+)
 from codecjar.errors import ConfigError, DataLossError
 from codecjar.spec import Array, ArraySpec
 
@@ -37,13 +43,15 @@ class AsType(
     encode_dtype: DTypeLike
     decode_dtype: DTypeLike | None = None
 
-    _takes = "decode_dtype"
-    _gives = "encode_dtype"
-    _kinds = "biufcmMSU"
-    _kinds_in_words = "a numeric, date or fixed-length string dtype"
+    _input_dtype_field = "decode_dtype"
+    _output_dtype_field = "encode_dtype"
+    _dtype_kinds = "biufcmMSU"
+    _dtype_kinds_description = "a numeric, date or fixed-length string dtype"
 
     def __post_init__(self) -> None:
-        params.dtype(self, "encode_dtype", self._kinds, self._kinds_in_words, optional=False)
+        params.check_dtype(
+            self, "encode_dtype", self._dtype_kinds, self._dtype_kinds_description, optional=False
+        )
         super().__post_init__()
         if self.decode_dtype is not None and np.dtype(self.decode_dtype).kind not in "iufc":
             self.declare(output="entangled")  # no bound on numbers says anything about dates or booleans
@@ -53,7 +61,7 @@ class AsType(
         before, after = self._dtypes(spec)
         if not any(before.kind in kinds and after.kind in kinds for kinds in _CONVERTIBLE):
             message = f"AsType cannot convert {before} to {after} and back: choose a dtype of the same kind"
-            raise ConfigError(message, codec=self._title)
+            raise ConfigError(message, codec=self._display_name)
 
     def error_bound(self, data: Array, spec: ArraySpec) -> float | Array:
         before, after = self._dtypes(spec)
@@ -64,7 +72,7 @@ class AsType(
         return np.maximum(bound, float(limits.smallest_subnormal) / 2) * parts
 
     def check_fill_value(self, spec: ArraySpec) -> None:
-        if spec.fill_value is None or stored_fill(self, spec) is not None:
+        if spec.fill_value is None or encode_fill_or_none(self, spec) is not None:
             return
         before, after = self._dtypes(spec)
         way_out = (
@@ -73,30 +81,30 @@ class AsType(
         if before.kind == "f" and after.kind in "iu":
             way_out = "use CastValue, with a code for it in scalar_map"
         message = f"AsType cannot store fill_value {spec.fill_value!s} exactly as {after}: {way_out}"
-        raise ConfigError(message, codec=self._title)
+        raise ConfigError(message, codec=self._display_name)
 
     def encode_chunk(self, data: Array, spec: ArraySpec) -> Array:
         before, after = self._dtypes(spec)
         if before.kind == after.kind and before.kind in "fc":
             return self._to_float(data, spec, after)
         if after.kind in "iu" and before.kind in "iuf":
-            if (wrong := outside_range(data, after)) is not None:
+            if (wrong := outside_range_mask(data, after)) is not None:
                 low, high = integer_range(after)
-                raise_loss(self, data, wrong, f"as {after} (range {low} to {high}): widen encode_dtype")
+                raise_data_loss(self, data, wrong, f"as {after} (range {low} to {high}): widen encode_dtype")
             if before.kind != "f":
                 return data.astype(after)
         try:
             with np.errstate(all="ignore"):
                 stored = data.astype(after)
-                wrong = differs(data, stored.astype(before))
+                wrong = difference_mask(data, stored.astype(before))
         except (UnicodeError, OverflowError) as error:
             message = f"AsType cannot store these values as {after} ({error}): leave it out"
-            raise DataLossError(message, codec=self._title) from error
+            raise DataLossError(message, codec=self._display_name) from error
         if before.kind in "iu" and after.kind == "f":  # converting back from beyond the range is undefined
-            beyond = outside_range(stored, before)
+            beyond = outside_range_mask(stored, before)
             wrong = wrong if beyond is None else wrong | beyond
         if np.any(wrong):
-            raise_loss(self, data, wrong, f"exactly as {after}: widen encode_dtype, or round first")
+            raise_data_loss(self, data, wrong, f"exactly as {after}: widen encode_dtype, or round first")
         return stored
 
     def _to_float(self, data: Array, spec: ArraySpec, after: np.dtype[Any]) -> Array:
@@ -108,9 +116,11 @@ class AsType(
             wrong = (np.isinf(stored.real) > np.isinf(data.real)) | (
                 np.isinf(stored.imag) > np.isinf(data.imag)
             )
-            raise_loss(self, data, wrong, f"as {after}, where it is infinite: widen encode_dtype")
-        if (fill := special_fill(spec)) is not None and np.any(wrong := (data == fill) & (stored != fill)):
-            raise_loss(self, data, wrong, f"(the fill value) exactly as {after}: widen encode_dtype")
+            raise_data_loss(self, data, wrong, f"as {after}, where it is infinite: widen encode_dtype")
+        if (fill := finite_nonzero_fill(spec)) is not None and np.any(
+            wrong := (data == fill) & (stored != fill)
+        ):
+            raise_data_loss(self, data, wrong, f"(the fill value) exactly as {after}: widen encode_dtype")
         return stored
 
     def decode_chunk(self, data: Array, spec: ArraySpec, *, limit: int, out: Array | None = None) -> Array:

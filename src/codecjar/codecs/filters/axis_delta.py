@@ -10,12 +10,12 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import DTypeLike
 
-from codecjar._libraries import library
+from codecjar._libraries import import_library
 from codecjar.codecs.roles import ArrayArrayCodec
 from codecjar.core import params
 from codecjar.core.traits import IMAGECODECS, IMAGECODECS_LIBRARY, Goal
 from codecjar.errors import ConfigError
-from codecjar.spec import Array, ArraySpec, little_endian, parse_shape
+from codecjar.spec import Array, ArraySpec, parse_shape, to_little_endian
 
 _WORTH_A_CALL = 512
 """Cells in a slice. From there on, adding slice after slice beats NumPy's running sum."""
@@ -46,10 +46,10 @@ class AxisDelta(
     dtype: DTypeLike | None = None
 
     def __post_init__(self) -> None:
-        params.integer(self, "axis", -64, 63)
-        params.dtype(self, "dtype", "iuf", "an integer or float dtype")
+        params.check_integer(self, "axis", -64, 63)
+        params.check_dtype(self, "dtype", "iuf", "an integer or float dtype")
         if self.shape is not None:
-            params.put(self, shape=parse_shape(self.shape))
+            params.set_fields(self, shape=parse_shape(self.shape))
         if self.dtype is not None:
             self.declare(input_dtype=np.dtype(self.dtype))
 
@@ -69,7 +69,7 @@ class AxisDelta(
             raise ConfigError(
                 "format 2 stores the shape and dtype of a chunk with AxisDelta: use cj.create_array, or give "
                 "zarr_kwargs like= and chunks=",
-                codec=self._title,
+                codec=self._display_name,
             )
         return config | {"dist": 1}
 
@@ -91,15 +91,17 @@ class AxisDelta(
     def check_spec(self, spec: ArraySpec) -> None:
         if spec.dtype.kind not in "iuf" or spec.dtype.itemsize > 8:
             message = f"AxisDelta needs integers or floats, not {spec.dtype}: leave it out"
-            raise ConfigError(message, codec=self._title)
-        if self.dtype is not None and little_endian(np.dtype(self.dtype)) != little_endian(spec.dtype):
+            raise ConfigError(message, codec=self._display_name)
+        if self.dtype is not None and to_little_endian(np.dtype(self.dtype)) != to_little_endian(spec.dtype):
             message = f"AxisDelta has dtype={self.dtype!r}, but the data is {spec.dtype}: leave dtype out"
-            raise ConfigError(message, codec=self._title)
+            raise ConfigError(message, codec=self._display_name)
         self._axis_of(self.shape or spec.shape or (1,))
 
     def check_stored(self, spec: ArraySpec, zarr_format: int) -> None:
         if not spec.shape:
-            raise ConfigError("imagecodecs reads no AxisDelta of a scalar: leave it out", codec=self._title)
+            raise ConfigError(
+                "imagecodecs reads no AxisDelta of a scalar: leave it out", codec=self._display_name
+            )
 
     def adapted_to(self, spec: ArraySpec) -> Self | None:
         return self if spec.shape else None
@@ -110,12 +112,12 @@ class AxisDelta(
     def decode_unaided(self, data: Any) -> Any:
         if self.shape is None or self.dtype is None:
             return None
-        return self._decode_as(data, ArraySpec(self.shape, self.dtype))
+        return self._decode_with_spec(data, ArraySpec(self.shape, self.dtype))
 
     def _axis_of(self, shape: tuple[int, ...]) -> int:
         if not -len(shape) <= self.axis < len(shape):
             message = f"AxisDelta axis must be from {-len(shape)} to {len(shape) - 1} here, not {self.axis}"
-            raise ConfigError(message, codec=self._title)
+            raise ConfigError(message, codec=self._display_name)
         return self.axis % len(shape)
 
     def _as_slices(self, data: Array) -> Array:
@@ -125,7 +127,7 @@ class AxisDelta(
             message = (
                 f"AxisDelta has shape={shape}, not {data.shape}: for other chunks, call zarr_kwargs again"
             )
-            raise ConfigError(message, codec=self._title)
+            raise ConfigError(message, codec=self._display_name)
         axis, native = self._axis_of(shape), np.ascontiguousarray(data, data.dtype.newbyteorder("="))
         lengths = math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :])
         return native.view(f"u{data.itemsize}").reshape(lengths)
@@ -159,6 +161,6 @@ class AxisDelta(
 def _native_running_sum() -> Any:
     """imagecodecs' is several times as fast as NumPy's, so it serves if it happens to be installed."""
     with suppress(ImportError):
-        if (imagecodecs := library(IMAGECODECS_LIBRARY)).DELTA.available:
+        if (imagecodecs := import_library(IMAGECODECS_LIBRARY)).DELTA.available:
             return imagecodecs.delta_decode
     return None

@@ -10,7 +10,7 @@ import numpy as np
 from codecjar.codecs.roles import ArrayArrayCodec
 from codecjar.core import params, registry
 from codecjar.core.traits import ZARR_PYTHON, ZARRS, Goal
-from codecjar.core.value_checks import integer_range, special_fill
+from codecjar.core.value_checks import finite_nonzero_fill, integer_range
 from codecjar.errors import ConfigError
 from codecjar.spec import Array, ArraySpec
 
@@ -45,11 +45,11 @@ class BitRound(
     keepbits: int
 
     def __post_init__(self) -> None:
-        params.integer(self, "keepbits", 0, 52)
+        params.check_integer(self, "keepbits", 0, 52)
 
     @classmethod
     def normalise_stored_config(cls, config: dict[str, Any]) -> None:
-        params.clamp(config, "keepbits", 0, 52)
+        params.clamp_stored(config, "keepbits", 0, 52)
         if not isinstance(config.get("keepbits", 0), int):  # decoding has no need of it
             config["keepbits"] = 52
 
@@ -81,10 +81,10 @@ class BitRound(
     def check_spec(self, spec: ArraySpec) -> None:
         if spec.dtype.type not in (np.float16, np.float32, np.float64):
             message = f"BitRound needs float16, float32 or float64, not {spec.dtype}: leave it out"
-            raise ConfigError(message, codec=self._title)
+            raise ConfigError(message, codec=self._display_name)
         if self.keepbits > (bits := _MANTISSA_BITS[spec.dtype.itemsize]):
             message = f"BitRound keepbits must be from 0 to {bits} for {spec.dtype}, not {self.keepbits}"
-            raise ConfigError(message, codec=self._title)
+            raise ConfigError(message, codec=self._display_name)
 
     def error_bound(self, data: Array, spec: ArraySpec) -> float | Array:
         kind = data.dtype.kind
@@ -99,12 +99,12 @@ class BitRound(
             return data.copy()
         values = np.ascontiguousarray(data, data.dtype if data.dtype.isnative else data.dtype.char)
         if values.dtype.kind == "f":
-            return self._round_floats(values, special_fill(spec)).reshape(data.shape)
+            return self._round_floats(values, finite_nonzero_fill(spec)).reshape(data.shape)
         if values.dtype.kind == "c":
             result = self._round_floats(values.view(values.real.dtype), None).view(values.dtype)
         else:
             result = _round_integers(values, self.keepbits)
-        if (fill := special_fill(spec)) is not None:
+        if (fill := finite_nonzero_fill(spec)) is not None:
             np.copyto(result, values, where=values == fill)
         return result.reshape(data.shape)
 
@@ -136,7 +136,7 @@ class _ExtensionBitRound(BitRound, stored_as=_EXTENSION, readers=ZARRS):
     """zarr's extension. It stores other metadata and takes other dtypes, so it equals no plain `BitRound`."""
 
     def __post_init__(self) -> None:
-        params.integer(self, "keepbits", 0, 64)
+        params.check_integer(self, "keepbits", 0, 64)
 
     def resolve(self, spec: ArraySpec) -> Any:
         # For a new array of floats, more libraries read numcodecs' name.
@@ -150,10 +150,12 @@ class _ExtensionBitRound(BitRound, stored_as=_EXTENSION, readers=ZARRS):
 
     def check_stored(self, spec: ArraySpec, zarr_format: int) -> None:
         if zarr_format == 2 and spec.dtype.kind != "f":
-            raise ConfigError(f"format 2 has no BitRound of {spec.dtype}: use format 3", codec=self._title)
+            raise ConfigError(
+                f"format 2 has no BitRound of {spec.dtype}: use format 3", codec=self._display_name
+            )
 
     @property
-    def _title(self) -> str:
+    def _display_name(self) -> str:
         return "BitRound"
 
     def __repr__(self) -> str:

@@ -7,11 +7,17 @@ from typing import Any, Literal, NoReturn, Self
 import numpy as np
 from numpy.typing import DTypeLike
 
-from codecjar.codecs.filters._typed_filter import stored_fill
+from codecjar.codecs.filters._typed_filter import encode_fill_or_none
 from codecjar.codecs.roles import ArrayArrayCodec
 from codecjar.core import json_scalars, number_casts, params
-from codecjar.core.number_casts import OutOfRange, holds_all
-from codecjar.core.value_checks import differs, equals_sentinel, integer_range, outside_range, raise_loss
+from codecjar.core.number_casts import OutOfRange, can_hold_all_values
+from codecjar.core.value_checks import (
+    difference_mask,
+    equals_sentinel,
+    integer_range,
+    outside_range_mask,
+    raise_data_loss,
+)
 from codecjar.errors import ConfigError
 from codecjar.spec import Array, ArraySpec
 
@@ -50,22 +56,22 @@ class CastValue(
     scalar_map: Mapping[str, Any] | None = None
 
     def __post_init__(self) -> None:
-        params.dtype(self, "data_type", "iuf", "an integer or float dtype", optional=False)
+        params.check_dtype(self, "data_type", "iuf", "an integer or float dtype", optional=False)
         stored = np.dtype(self.data_type).newbyteorder("=")
-        params.put(self, data_type=stored.name, _stored=stored)
-        params.choice(self, "rounding", number_casts.ROUNDINGS)
-        params.choice(
+        params.set_fields(self, data_type=stored.name, _stored=stored)
+        params.check_choice(self, "rounding", number_casts.ROUNDING_MODES)
+        params.check_choice(
             self, "out_of_range", (None, "clamp") if stored.kind == "f" else (None, "clamp", "wrap")
         )
         try:
-            params.put(self, scalar_map=_canonical(self.scalar_map))
+            params.set_fields(self, scalar_map=_canonical(self.scalar_map))
         except (TypeError, ValueError):
-            params.refuse(self, "scalar_map", 'like {"encode": [["NaN", 0]], "decode": [[0, "NaN"]]}')
+            params.raise_invalid(self, "scalar_map", 'like {"encode": [["NaN", 0]], "decode": [[0, "NaN"]]}')
         codes = [pair[1] for pair in self._pairs("encode")] + [pair[0] for pair in self._pairs("decode")]
         for code in codes:
-            if json_scalars.held_by(stored, code) is None:
+            if json_scalars.to_numpy_scalar(stored, code) is None:
                 message = f"CastValue scalar_map has the code {code!r}, which {stored} cannot hold"
-                raise ConfigError(message, codec=self._title)
+                raise ConfigError(message, codec=self._display_name)
         if not all(isinstance(code, str) for code in codes):  # an error could turn a value into such a code
             self.declare(output="entangled")
 
@@ -80,7 +86,7 @@ class CastValue(
         return {name: value for name, value in config.items() if value not in (None, "nearest-even")}
 
     def resolve(self, spec: ArraySpec) -> Self:
-        if spec.dtype.kind in "iuf" and holds_all(*self._dtypes(spec)[::-1]):
+        if spec.dtype.kind in "iuf" and can_hold_all_values(*self._dtypes(spec)[::-1]):
             return self.declaring(
                 refuses_some_codes=spec.dtype != self._dtypes(spec)[1] and not self.out_of_range
             )
@@ -89,7 +95,7 @@ class CastValue(
     def check_spec(self, spec: ArraySpec) -> None:
         if spec.dtype.kind not in "iuf" or spec.dtype.itemsize > 8:
             message = f"CastValue needs integers or floats, not {spec.dtype}: leave it out"
-            raise ConfigError(message, codec=self._title)
+            raise ConfigError(message, codec=self._display_name)
         _typed_map(self, spec.dtype)
 
     def check_fill_value(self, spec: ArraySpec) -> None:
@@ -98,12 +104,12 @@ class CastValue(
                 f"CastValue cannot store the fill value (0 unless you give one), which reaches it as "
                 f"{spec.fill_value!s}, in {self.data_type}: widen data_type, or map it in scalar_map, "
                 'as for fill_value=nan: {"encode": [["NaN", code]], "decode": [[code, "NaN"]]}',
-                codec=self._title,
+                codec=self._display_name,
             )
 
     def error_bound(self, data: Array, spec: ArraySpec) -> float | Array:
         before, after = self._dtypes(spec)
-        if holds_all(after, before):
+        if can_hold_all_values(after, before):
             return 0
         steps = 0.5 if self.rounding.startswith("nearest") else 1.0
         bound: float | Array = steps if before.kind == "f" else 0
@@ -113,11 +119,11 @@ class CastValue(
             bound = steps * np.maximum(size * float(limits.eps), float(limits.smallest_subnormal))
             beyond: Array | None = size > float(limits.max)
         else:
-            beyond = outside_range(data, after)
+            beyond = outside_range_mask(data, after)
         return bound if self.out_of_range is None or beyond is None else np.where(beyond, np.inf, bound)
 
     def encoded_spec(self, spec: ArraySpec) -> ArraySpec:
-        return ArraySpec(spec.shape, self.data_type, stored_fill(self, spec))
+        return ArraySpec(spec.shape, self.data_type, encode_fill_or_none(self, spec))
 
     @np.errstate(all="ignore")
     def encode_chunk(self, data: Array, spec: ArraySpec) -> Array:
@@ -127,19 +133,23 @@ class CastValue(
         try:
             stored, mapped = self._convert(values, after, encoding)
         except OutOfRange as error:
-            self._refuse_range(values, error.cells)
+            self._refuse_range(values, error.mask)
         for (value, code), cells in mapped.items():
-            if differs(np.array([value]), self._decoded(np.array([code]), before, values[cells])).any():
+            if difference_mask(
+                np.array([value]), self._decoded(np.array([code]), before, values[cells])
+            ).any():
                 how = f"as {code!s}, which would not come back as it: add that to the decode of scalar_map"
-                raise_loss(self, values, cells, how)
+                raise_data_loss(self, values, cells, how)
         for code, value in decoding:
             wrong = equals_sentinel(stored, code)
             if wrong.any() and (wrong := wrong > equals_sentinel(values, value)).any():
                 how = (
                     f"as {code!s}, which stands for {value!s} in scalar_map: choose a code that no value has"
                 )
-                raise_loss(self, values, wrong, how)
-        if not holds_all(after, before) and (self.out_of_range or (before.kind != "f" and after.kind == "f")):
+                raise_data_loss(self, values, wrong, how)
+        if not can_hold_all_values(after, before) and (
+            self.out_of_range or (before.kind != "f" and after.kind == "f")
+        ):
             self._decoded(stored, before, values)  # a value may have left the range of its own dtype
         return stored.reshape(data.shape)
 
@@ -147,17 +157,17 @@ class CastValue(
         try:
             return self._convert(stored, dtype, _typed_map(self, dtype)[1])[0]
         except OutOfRange as error:
-            raise_loss(self, values, error.cells, f"as {self.data_type} so that it is a {dtype} again")
+            raise_data_loss(self, values, error.mask, f"as {self.data_type} so that it is a {dtype} again")
 
     def _refuse_range(self, values: Array, cells: Array) -> NoReturn:
         stored = np.dtype(self.data_type)
         if not np.isfinite(values[cells][0]):
-            raise_loss(self, values, cells, f"as {stored}: give it a code of its own in scalar_map")
+            raise_data_loss(self, values, cells, f"as {stored}: give it a code of its own in scalar_map")
         span = "" if stored.kind == "f" else " (range {} to {})".format(*integer_range(stored))
         way_out = (
             "widen data_type, or if that is a scaled mark for missing data, give it a code in scalar_map"
         )
-        raise_loss(self, values, cells, f"as {stored}{span}: {way_out}")
+        raise_data_loss(self, values, cells, f"as {stored}{span}: {way_out}")
 
     @np.errstate(all="ignore")
     def decode_chunk(self, data: Array, spec: ArraySpec, *, limit: int, out: Array | None = None) -> Array:
@@ -172,7 +182,7 @@ class CastValue(
         mapped = {pair: cells for pair in pairs if (cells := equals_sentinel(values, pair[0])).any()}
         rounds = values.dtype.kind == "f" and dtype.kind != "f"
         if rounds:
-            values = number_casts.whole(values, self.rounding)
+            values = number_casts.round_to_whole(values, self.rounding)
         elif mapped:
             values = values.copy()
         # Arithmetic on the bits is several times as fast as assigning through a mask.
@@ -201,7 +211,7 @@ def _canonical(scalar_map: Any) -> dict[str, _Pairs] | None:
     for direction, given in scalar_map.items():
         pairs: dict[json_scalars.Scalar, json_scalars.Scalar] = {}
         for key, value in given.items() if isinstance(given, Mapping) else given or ():
-            pairs.setdefault(json_scalars.spelt(key), json_scalars.spelt(value))
+            pairs.setdefault(json_scalars.to_json_scalar(key), json_scalars.to_json_scalar(value))
         if pairs:
             result[direction] = tuple(pairs.items())
     return result or None
@@ -219,7 +229,7 @@ def _typed_pairs(
     encoding: _Pairs, decoding: _Pairs, before: np.dtype[Any], after: np.dtype[Any]
 ) -> tuple[_Pairs, _Pairs]:
     def held(dtype: np.dtype[Any], value: json_scalars.Scalar) -> Any:
-        if (scalar := json_scalars.held_by(dtype, value)) is None:
+        if (scalar := json_scalars.to_numpy_scalar(dtype, value)) is None:
             message = f"CastValue scalar_map has {value!r}, which the data's {dtype} cannot hold: remove it"
             raise ConfigError(message, codec="CastValue")
         return scalar

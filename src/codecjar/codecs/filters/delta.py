@@ -8,7 +8,7 @@ from numpy.typing import DTypeLike
 
 from codecjar.codecs.filters._typed_filter import TypedFilter
 from codecjar.core.traits import ZARR_PYTHON, Goal
-from codecjar.core.value_checks import raise_loss
+from codecjar.core.value_checks import raise_data_loss
 from codecjar.errors import ConfigError
 from codecjar.spec import Array, ArraySpec
 
@@ -35,15 +35,15 @@ class Delta(
     dtype: DTypeLike | None = None
     astype: DTypeLike | None = None
 
-    _kinds = "biufcm"
-    _kinds_in_words = "a numeric dtype"
+    _dtype_kinds = "biufcm"
+    _dtype_kinds_description = "a numeric dtype"
 
     def check_spec(self, spec: ArraySpec) -> None:
         super().check_spec(spec)
         before, after = self._dtypes(spec)
         if before != after and not (before.kind in "iuf" and after.kind in "iuf"):
             message = f"Delta cannot store differences of {before} as {after}: leave out astype"
-            raise ConfigError(message, codec=self._title)
+            raise ConfigError(message, codec=self._display_name)
 
     def encoded_spec(self, spec: ArraySpec) -> ArraySpec:
         return ArraySpec(spec.shape, self._output_dtype(spec))
@@ -74,7 +74,7 @@ class Delta(
             else:
                 wrong = _missed(values, stored)
         if wrong.any():
-            raise_loss(self, values, wrong, self._way_out(before, after))
+            raise_data_loss(self, values, wrong, self._way_out(before, after))
         return stored.reshape(data.shape)
 
     def decode_chunk(self, data: Array, spec: ArraySpec, *, limit: int, out: Array | None = None) -> Array:

@@ -7,10 +7,16 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import DTypeLike
 
-from codecjar.codecs.filters._typed_filter import TypedFilter, stored_fill
+from codecjar.codecs.filters._typed_filter import TypedFilter, encode_fill_or_none
 from codecjar.core import params
 from codecjar.core.traits import ZARR_PYTHON, Goal
-from codecjar.core.value_checks import integer_range, outside_bound, outside_range, raise_loss, special_fill
+from codecjar.core.value_checks import (
+    finite_nonzero_fill,
+    integer_range,
+    outside_bound_mask,
+    outside_range_mask,
+    raise_data_loss,
+)
 from codecjar.errors import ConfigError, DataLossError
 from codecjar.spec import Array, ArraySpec
 
@@ -48,14 +54,14 @@ class FixedScaleOffset(
     dtype: DTypeLike | None = None
     astype: DTypeLike | None = None
 
-    _kinds = "iuf"
-    _kinds_in_words = "an integer or float dtype"
+    _dtype_kinds = "iuf"
+    _dtype_kinds_description = "an integer or float dtype"
 
     def __post_init__(self) -> None:
-        params.number(self, "offset")
-        params.number(self, "scale")
+        params.check_number(self, "offset")
+        params.check_number(self, "scale")
         if self.scale == 0:
-            params.refuse(self, "scale", "a number other than zero")
+            params.raise_invalid(self, "scale", "a number other than zero")
         super().__post_init__()
         if self.dtype is not None and np.dtype(self.dtype).char not in "fd":
             self.declare(output="entangled")  # a changed code could decode past the end of a narrow dtype
@@ -68,7 +74,7 @@ class FixedScaleOffset(
     def propose(cls, goal: Goal) -> Iterator[Self]:
         dtype = goal.spec.dtype
         margin = 2 * float(np.finfo(dtype).eps) * goal.largest if dtype.kind == "f" else 1
-        if not goal.max_error or (scale := scale_for(goal, margin=margin)) is None:
+        if not goal.max_error or (scale := choose_scale(goal, margin=margin)) is None:
             return
         if dtype.kind == "f":  # whole numbers as floats, which can be NaN too
             yield cls(0, scale)
@@ -94,7 +100,7 @@ class FixedScaleOffset(
         return bound
 
     def check_fill_value(self, spec: ArraySpec) -> None:
-        if spec.fill_value is None or stored_fill(self, spec) is not None:
+        if spec.fill_value is None or encode_fill_or_none(self, spec) is not None:
             return
         way_out = "change offset, scale or astype"
         if spec.dtype.kind == "f":
@@ -103,7 +109,7 @@ class FixedScaleOffset(
         raise ConfigError(
             f"FixedScaleOffset cannot store fill_value {spec.fill_value!s} exactly as {self._target(spec)}: "
             + way_out,
-            codec=self._title,
+            codec=self._display_name,
         )
 
     @np.errstate(all="ignore")
@@ -116,14 +122,14 @@ class FixedScaleOffset(
         codes = np.subtract(values, float(self.offset), dtype=np.float32 if narrow else np.float64)
         codes *= float(self.scale)
         np.rint(codes, out=codes)
-        if after.kind != "f" and (wrong := outside_range(codes, after)) is not None:
+        if after.kind != "f" and (wrong := outside_range_mask(codes, after)) is not None:
             is_finite = np.isfinite(values[wrong][0])
             way_out = "widen astype, lower scale or move offset" if is_finite else _FOR_SPECIAL_VALUES
-            raise_loss(self, values, wrong, f"as {self._target(spec)}: {way_out}")
+            raise_data_loss(self, values, wrong, f"as {self._target(spec)}: {way_out}")
         stored: Array = codes.astype(after, copy=False)
         if before.kind != "f" or after.kind == "f" or before.itemsize == 2 or not tame:
             self._check_round_trip(values, stored, spec)
-        if (fill := special_fill(spec)) is not None:
+        if (fill := finite_nonzero_fill(spec)) is not None:
             self._check_fill_cells(values, stored, fill)
         return stored.reshape(data.shape)
 
@@ -131,15 +137,15 @@ class FixedScaleOffset(
         """Decode again, where the range alone doesn't show that the values come back."""
         bound = self.error_bound(values, spec)
         if values.dtype.kind == "f":
-            wrong = outside_bound(values, self._unscale(stored, values.dtype), bound)
+            wrong = outside_bound_mask(values, self._unscale(stored, values.dtype), bound)
         else:
             unscaled = self._unscale(stored, np.dtype(np.float64))
-            beyond = outside_range(np.trunc(unscaled), values.dtype)
-            wrong = outside_bound(values, unscaled.astype(values.dtype), bound)
+            beyond = outside_range_mask(np.trunc(unscaled), values.dtype)
+            wrong = outside_bound_mask(values, unscaled.astype(values.dtype), bound)
             wrong = wrong if beyond is None else wrong | beyond
         if wrong.any():
             how = f"within its bound as {self._target(spec)}: widen astype or change scale"
-            raise_loss(self, values, wrong, how)
+            raise_data_loss(self, values, wrong, how)
 
     def _check_fill_cells(self, values: Array, stored: Array, fill: Any) -> None:
         cells = (values == fill).reshape(-1)
@@ -150,7 +156,7 @@ class FixedScaleOffset(
                 raise DataLossError(
                     f"FixedScaleOffset cannot store the fill value {fill!s}, which would come back as "
                     f"{decoded!s}: write whole chunks without it, or {_FOR_SPECIAL_VALUES}",
-                    codec=self._title,
+                    codec=self._display_name,
                     value=fill.item(),
                 )
 
@@ -172,7 +178,7 @@ class FixedScaleOffset(
         return f"{after} (range {low} to {high})"
 
 
-def scale_for(goal: Goal, *, margin: float) -> float | None:
+def choose_scale(goal: Goal, *, margin: float) -> float | None:
     """Return a scale of a few digits whose half step, with the arithmetic's `margin`, is within the bound."""
     half_step = goal.max_error - margin
     if goal.has_sentinel_in_range:

@@ -30,7 +30,7 @@ class PackBits(
     def check_spec(self, spec: ArraySpec) -> None:
         if spec.dtype.kind != "b":
             message = f"PackBits needs a bool array, not {spec.dtype}: leave it out, or store booleans"
-            raise ConfigError(message, codec=self._title)
+            raise ConfigError(message, codec=self._display_name)
 
     def check_stored(self, spec: ArraySpec, zarr_format: int) -> None:
         if zarr_format == 3:  # stock zarr opens no other array, whatever the filters before this one

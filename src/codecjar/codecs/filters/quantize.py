@@ -8,10 +8,10 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import DTypeLike
 
-from codecjar.codecs.filters._typed_filter import TypedFilter, stored_fill
+from codecjar.codecs.filters._typed_filter import TypedFilter, encode_fill_or_none
 from codecjar.core import params
 from codecjar.core.traits import ZARR_PYTHON, Goal
-from codecjar.core.value_checks import outside_bound, raise_loss, special_fill
+from codecjar.core.value_checks import finite_nonzero_fill, outside_bound_mask, raise_data_loss
 from codecjar.errors import ConfigError
 from codecjar.spec import Array, ArraySpec
 
@@ -40,11 +40,11 @@ class Quantize(
     dtype: DTypeLike | None = None
     astype: DTypeLike | None = None
 
-    _kinds = "f"
-    _kinds_in_words = "a float dtype"
+    _dtype_kinds = "f"
+    _dtype_kinds_description = "a float dtype"
 
     def __post_init__(self) -> None:
-        params.integer(self, "digits", -300, 300)
+        params.check_integer(self, "digits", -300, 300)
         super().__post_init__()
         self.declare(decodes_as_is=self.astype is None)
 
@@ -69,11 +69,11 @@ class Quantize(
         return 0.5 * 10.0**-self.digits
 
     def check_fill_value(self, spec: ArraySpec) -> None:
-        if spec.fill_value is not None and stored_fill(self, spec) is None:
+        if spec.fill_value is not None and encode_fill_or_none(self, spec) is None:
             raise ConfigError(
                 f"Quantize cannot store fill_value {spec.fill_value!s} as {self._output_dtype(spec)}: "
                 "use fill_value=nan, or leave out astype",
-                codec=self._title,
+                codec=self._display_name,
             )
 
     def check_stored(self, spec: ArraySpec, zarr_format: int) -> None:
@@ -83,7 +83,7 @@ class Quantize(
             raise ConfigError(
                 f"Quantize with astype={self.astype!r} writes chunks that stock zarr cannot read in "
                 f"format 3: leave out astype, and put AsType({self.astype!r}) after it",
-                codec=self._title,
+                codec=self._display_name,
             )
 
     def encode_chunk(self, data: Array, spec: ArraySpec) -> Array:
@@ -96,17 +96,17 @@ class Quantize(
             with np.errstate(all="ignore"):
                 result = _round(values, exponent)
             np.copyto(result, values, where=np.isinf(result))
-        if (fill := special_fill(spec)) is not None:
+        if (fill := finite_nonzero_fill(spec)) is not None:
             np.copyto(result, values, where=values == fill)
         if after != before:
             with np.errstate(all="ignore"):
                 result = result.astype(after)
                 decoded = result.astype(before)
-            wrong = outside_bound(values, decoded, self.error_bound(values, spec))
+            wrong = outside_bound_mask(values, decoded, self.error_bound(values, spec))
             if fill is not None:
                 wrong |= (values == fill) & (decoded != fill)
             if wrong.any():
-                raise_loss(self, values, wrong, f"to {self.digits} digits as {after}: widen astype")
+                raise_data_loss(self, values, wrong, f"to {self.digits} digits as {after}: widen astype")
         return result.reshape(data.shape)
 
     def decode_chunk(self, data: Array, spec: ArraySpec, *, limit: int, out: Array | None = None) -> Array:

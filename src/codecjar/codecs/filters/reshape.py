@@ -25,11 +25,15 @@ class Reshape(ArrayArrayCodec, codec_name="reshape", readers=ZARRS, output="valu
         given: Any = self.shape
         entries = (given,) if type(given) is int else given
         if not isinstance(entries, tuple) or not all(map(_is_entry, entries)) or entries.count(-1) > 1:
-            params.refuse(self, "shape", "a list of positive lengths, lists of axes, and at most one -1")
-        params.put(self, shape=entries)
+            params.raise_invalid(
+                self, "shape", "a list of positive lengths, lists of axes, and at most one -1"
+            )
+        params.set_fields(self, shape=entries)
         axes = self._joined_axes()
         if axes != sorted(set(axes)):
-            params.refuse(self, "shape", "such that the axes that it names rise, as it cannot transpose")
+            params.raise_invalid(
+                self, "shape", "such that the axes that it names rise, as it cannot transpose"
+            )
 
     def _joined_axes(self) -> list[int]:
         return [axis for entry in self.shape if not isinstance(entry, int) for axis in entry]
@@ -54,7 +58,7 @@ class Reshape(ArrayArrayCodec, codec_name="reshape", readers=ZARRS, output="valu
             raise ConfigError(
                 f"Reshape cannot give a chunk of shape {shape} the shape {params.thaw(self.shape)}: "
                 "change either, or name axes and use -1 so that it suits any chunk",
-                codec=self._title,
+                codec=self._display_name,
             )
 
     def encoded_spec(self, spec: ArraySpec) -> ArraySpec:

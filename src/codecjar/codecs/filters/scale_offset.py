@@ -7,14 +7,14 @@ from typing import Any, Self
 
 import numpy as np
 
-from codecjar.codecs.filters._typed_filter import stored_fill
+from codecjar.codecs.filters._typed_filter import encode_fill_or_none
 from codecjar.codecs.filters.cast_value import CastValue
-from codecjar.codecs.filters.fixed_scale_offset import FixedScaleOffset, scale_for
+from codecjar.codecs.filters.fixed_scale_offset import FixedScaleOffset, choose_scale
 from codecjar.codecs.roles import ArrayArrayCodec
 from codecjar.core import json_scalars, params
 from codecjar.core.codec import Codec
 from codecjar.core.traits import Goal
-from codecjar.core.value_checks import integer_range, raise_loss
+from codecjar.core.value_checks import integer_range, raise_data_loss
 from codecjar.errors import ConfigError
 from codecjar.spec import Array, ArraySpec
 
@@ -44,15 +44,15 @@ class ScaleOffset(
     def __post_init__(self) -> None:
         for name in "offset", "scale":
             if type(getattr(self, name)) is not int:  # which may have more digits than a float
-                params.number(self, name)
+                params.check_number(self, name)
         if self.scale == 0:
-            params.refuse(self, "scale", "a number other than zero")
+            params.raise_invalid(self, "scale", "a number other than zero")
 
     @classmethod
     def normalise_stored_config(cls, config: dict[str, Any]) -> None:
         for name in config.keys() & {"offset", "scale"}:
             with suppress(ValueError):
-                config[name] = json_scalars.spelt(config[name])
+                config[name] = json_scalars.to_json_scalar(config[name])
 
     @classmethod
     def propose(cls, goal: Goal) -> Iterator[Sequence[Codec]]:
@@ -70,7 +70,7 @@ class ScaleOffset(
     def check_spec(self, spec: ArraySpec) -> None:
         if spec.dtype.kind not in "iuf" or spec.dtype.itemsize > 8:
             message = f"ScaleOffset needs integers or floats, not {spec.dtype}: leave it out"
-            raise ConfigError(message, codec=self._title)
+            raise ConfigError(message, codec=self._display_name)
         _held(self.offset, self.scale, spec.dtype)
 
     def check_fill_value(self, spec: ArraySpec) -> None:
@@ -79,7 +79,7 @@ class ScaleOffset(
                 f"ScaleOffset cannot store fill_value {spec.fill_value!s}, as the result would not fit "
                 f"{spec.dtype}: change offset or scale"
                 + (", or use fill_value=nan" * (spec.dtype.kind == "f")),
-                codec=self._title,
+                codec=self._display_name,
             )
 
     def error_bound(self, data: Array, spec: ArraySpec) -> float | Array:
@@ -92,7 +92,7 @@ class ScaleOffset(
         return bound
 
     def encoded_spec(self, spec: ArraySpec) -> ArraySpec:
-        return ArraySpec(spec.shape, spec.dtype, stored_fill(self, spec))
+        return ArraySpec(spec.shape, spec.dtype, encode_fill_or_none(self, spec))
 
     def encode_chunk(self, data: Array, spec: ArraySpec) -> Array:
         offset, scale, is_tame = _held(self.offset, self.scale, spec.dtype)
@@ -107,7 +107,7 @@ class ScaleOffset(
             codes = _scaled(values, offset, scale)
             wrong = np.isinf(_unscaled(codes, offset, scale)) & np.isfinite(values)
         if wrong.any():
-            raise_loss(self, values, wrong, f"as {spec.dtype}, where it would be infinite: lower scale")
+            raise_data_loss(self, values, wrong, f"as {spec.dtype}, where it would be infinite: lower scale")
         return codes.reshape(data.shape)
 
     def _check_integers(self, values: Array) -> None:
@@ -116,7 +116,7 @@ class ScaleOffset(
             shifted = value - int(self.offset)
             if not (low <= shifted <= high and low <= shifted * int(self.scale) <= high):
                 how = f"as its code is outside the range of dtype {values.dtype} ({low} to {high})"
-                raise_loss(self, values, values == value, f"{how}: change offset or scale")
+                raise_data_loss(self, values, values == value, f"{how}: change offset or scale")
 
     @np.errstate(all="ignore")
     def decode_chunk(self, data: Array, spec: ArraySpec, *, limit: int, out: Array | None = None) -> Array:
@@ -154,7 +154,7 @@ def _unscaled(codes: Array, offset: Any, scale: Any, out: Array | None = None) -
 @lru_cache(64)
 def _held(offset: float, scale: float, dtype: np.dtype[Any]) -> tuple[Any, Any, bool]:
     """Return both as scalars of `dtype`, and whether a finite code is sure to decode to a finite value."""
-    held = json_scalars.held_by(dtype, offset), json_scalars.held_by(dtype, scale)
+    held = json_scalars.to_numpy_scalar(dtype, offset), json_scalars.to_numpy_scalar(dtype, scale)
     if None in held or not held[1]:
         name, value = ("offset", offset) if held[0] is None else ("scale", scale)
         way_out = "widen the data first" if dtype.kind == "f" else "use an integer, or FixedScaleOffset"
@@ -168,7 +168,7 @@ def _held(offset: float, scale: float, dtype: np.dtype[Any]) -> tuple[Any, Any, 
         return *held, bool(np.isfinite(_unscaled(ends, *held)).all())
 
 
-def with_packings_merged(codecs: Sequence[Any]) -> list[Any]:
+def merge_into_fixed_scale_offset(codecs: Sequence[Any]) -> list[Any]:
     """Format 2 has neither ScaleOffset nor CastValue, but FixedScaleOffset equals the pair from `suggest`."""
     result: list[Any] = []
     for codec in codecs:
@@ -193,17 +193,17 @@ def _packings(goal: Goal) -> Iterator[list[Codec]]:
     There is no offset, so that zero, which is zarr's default fill value, comes back as well as NaN.
     """
     dtype = goal.spec.dtype.newbyteorder("=")
-    if (scale := scale_for(goal, margin=1.01 * float(np.finfo(dtype).eps) * goal.largest)) is None:
+    if (scale := choose_scale(goal, margin=1.01 * float(np.finfo(dtype).eps) * goal.largest)) is None:
         return
-    if (held := json_scalars.held_by(dtype, scale)) is None or not held:
+    if (held := json_scalars.to_numpy_scalar(dtype, scale)) is None or not held:
         return
-    specials, stand_ins = {"NaN", *map(json_scalars.spelt, goal.infinities)}, []
+    specials, stand_ins = {"NaN", *map(json_scalars.to_json_scalar, goal.infinities)}, []
     spare = [word for word in ("-Infinity", "Infinity") if word not in specials]
     for sentinel in goal.sentinels:
         with np.errstate(all="ignore"):
             code = sentinel * held
         if code / held == sentinel:
-            specials.add(json_scalars.spelt(code.item()))
+            specials.add(json_scalars.to_json_scalar(code.item()))
         elif spare:  # scaling would change it, so it passes as an infinity
             stand_ins.append((sentinel.item(), spare[0]))
             specials.add(spare.pop(0))

@@ -18,7 +18,7 @@ _PLANES = struct.Struct("<BQ")
 """How many bit planes there are, and how many bits."""
 
 SLICE_HEADER_BYTES = 10
-LONGEST_PART = 0xFFFF
+MAX_PART_LENGTH = 0xFFFF
 
 
 class Header(NamedTuple):
@@ -51,7 +51,7 @@ def read_header(data: BytesLike) -> Header:
     return Header(shape, dtype, part_shape, 2 + 4 * ndim + 6 * bool(has_parts))
 
 
-def slice_header(shape: tuple[int, ...], dtype: np.dtype[np.floating]) -> bytes:
+def build_slice_header(shape: tuple[int, ...], dtype: np.dtype[np.floating]) -> bytes:
     return struct.pack("<BBII", 0, _IS_FLOAT32 if dtype.itemsize == 4 else 0, *shape[::-1])
 
 
@@ -103,18 +103,18 @@ def _check_part(data: memoryview, cells: int, may_be_cut: bool) -> None:
     raise ValueError("it goes on after its end")
 
 
-def set_constant(data: bytearray, start: int, cells: int, value: float) -> None:
+def set_constant_part(data: bytearray, start: int, cells: int, value: float) -> None:
     """Change the value of a part that is constant."""
     _CONSTANT_PART.pack_into(data, start, _CONSTANT, cells, value)
 
 
-def multiplied(data: BytesLike, factor: float) -> bytearray:
+def multiply_stream(data: BytesLike, factor: float) -> bytearray:
     """Return the stream of the same values times a power of two."""
     result = bytearray(data)
     for start, _, cells in parts(data, read_header(data)):
         kind, mean, step = _VARYING_PART.unpack_from(data, start)
         if kind == _CONSTANT:
-            set_constant(result, start, cells, _CONSTANT_PART.unpack_from(data, start)[2] * factor)
+            set_constant_part(result, start, cells, _CONSTANT_PART.unpack_from(data, start)[2] * factor)
         else:
             _VARYING_PART.pack_into(result, start, kind, mean * factor, step * factor)
     return result

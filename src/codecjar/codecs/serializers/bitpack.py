@@ -10,7 +10,7 @@ from codecjar.codecs.roles import ArrayBytesCodec
 from codecjar.core import params
 from codecjar.core.buffers import BYTE
 from codecjar.core.traits import ZARRS
-from codecjar.core.value_checks import raise_loss
+from codecjar.core.value_checks import raise_data_loss
 from codecjar.errors import ConfigError
 from codecjar.spec import Array, ArraySpec, BytesLike
 
@@ -33,14 +33,16 @@ class BitPack(ArrayBytesCodec, codec_name="bitpack", stored_as="packbits", reade
     last_bit: int | None = None
 
     def __post_init__(self) -> None:
-        params.choice(self, "padding_encoding", ("none", "first_byte", "last_byte"))
-        params.integer(self, "first_bit", 0, 63, optional=True)
-        params.integer(self, "last_bit", self.first_bit or 0, 63, optional=True)
+        params.check_choice(self, "padding_encoding", ("none", "first_byte", "last_byte"))
+        params.check_integer(self, "first_bit", 0, 63, optional=True)
+        params.check_integer(self, "last_bit", self.first_bit or 0, 63, optional=True)
 
     @classmethod
     def normalise_stored_config(cls, config: dict[str, Any]) -> None:
         # The specification's schema has other words than its text.
-        params.translate(config, "padding_encoding", {"start_byte": "first_byte", "end_byte": "last_byte"})
+        params.translate_stored(
+            config, "padding_encoding", {"start_byte": "first_byte", "end_byte": "last_byte"}
+        )
         for theirs, ours in ("start_bit", "first_bit"), ("end_bit", "last_bit"):
             if theirs in config:
                 config[ours] = config.pop(theirs)
@@ -56,13 +58,13 @@ class BitPack(ArrayBytesCodec, codec_name="bitpack", stored_as="packbits", reade
         first, last = self.first_bit or 0, width - 1 if self.last_bit is None else self.last_bit
         if not first <= last < width:
             message = f"BitPack has bits 0 to {width - 1} of {dtype} to choose from, not {max(first, last)}"
-            raise ConfigError(message, codec=self._title)
+            raise ConfigError(message, codec=self._display_name)
         return first, last - first + 1, width
 
     def check_spec(self, spec: ArraySpec) -> None:
         if spec.dtype.kind not in "biufc" or spec.dtype.char in "gG":
             message = f"BitPack needs booleans or numbers, not {spec.dtype}: leave it out"
-            raise ConfigError(message, codec=self._title)
+            raise ConfigError(message, codec=self._display_name)
         self._bits(spec.dtype)
 
     def check_fill_value(self, spec: ArraySpec) -> None:
@@ -70,7 +72,7 @@ class BitPack(ArrayBytesCodec, codec_name="bitpack", stored_as="packbits", reade
             raise ConfigError(
                 f"BitPack cannot store the fill value {spec.fill_value!s} in {self._range(spec.dtype)}: "
                 "widen that range",
-                codec=self._title,
+                codec=self._display_name,
             )
 
     def check_stored(self, spec: ArraySpec, zarr_format: int) -> None:
@@ -79,12 +81,12 @@ class BitPack(ArrayBytesCodec, codec_name="bitpack", stored_as="packbits", reade
         first, count, width = self._bits(spec.dtype)
         if count == width > 1 and self.padding_encoding != "none":
             message = f"zarrs expects no padding byte when BitPack keeps all of {spec.dtype}: leave that out"
-            raise ConfigError(message, codec=self._title)
+            raise ConfigError(message, codec=self._display_name)
         if spec.dtype.kind == "i" and first + count <= width - 8:
             raise ConfigError(
                 f"zarrs would misread negative {spec.dtype} in {self._range(spec.dtype)}: give the array a "
                 "narrower or an unsigned dtype",
-                codec=self._title,
+                codec=self._display_name,
             )
 
     def largest_encoded_size(self, spec: ArraySpec) -> int:
@@ -111,7 +113,7 @@ class BitPack(ArrayBytesCodec, codec_name="bitpack", stored_as="packbits", reade
     def encode_chunk(self, data: Array, spec: ArraySpec) -> BytesLike:
         first, count, width = self._bits(data.dtype)
         if (lost := self._lost(data)) is not None:
-            raise_loss(self, data, lost, f"in {self._range(data.dtype)}: widen that range")
+            raise_data_loss(self, data, lost, f"in {self._range(data.dtype)}: widen that range")
         bits = _unsigned(data)
         if count < width and (first or data.dtype.kind == "i"):
             bits = (bits >> first) & ((1 << count) - 1)

@@ -9,9 +9,9 @@ import numpy as np
 
 from codecjar.codecs.roles import ArrayBytesCodec
 from codecjar.core import params
-from codecjar.core.buffers import BYTE, conform
+from codecjar.core.buffers import BYTE, conform_to_spec
 from codecjar.core.traits import IMAGECODECS, IMAGECODECS_LIBRARY, Goal
-from codecjar.core.value_checks import differs, has_same_bits, raise_loss
+from codecjar.core.value_checks import difference_mask, has_same_bits, raise_data_loss
 from codecjar.errors import ConfigError, DataLossError
 from codecjar.spec import Array, ArraySpec, BytesLike
 
@@ -46,21 +46,21 @@ class JpegXL(
     settings: Mapping[str, Any] | None = None
 
     def __post_init__(self) -> None:
-        params.integer(self, "effort", 1, 10)
-        params.settings(self)
+        params.check_integer(self, "effort", 1, 10)
+        params.check_settings(self)
 
     @classmethod
     def normalise_stored_config(cls, config: dict[str, Any]) -> None:
         params.gather_settings(config, own=("effort",), dropped=("numthreads", "squeeze"))
         config.setdefault("effort", _LIBRARYS_EFFORT)
-        params.clamp(config, "effort", 1, 10)
+        params.clamp_stored(config, "effort", 1, 10)
         if not _is_lossy(settings := config["settings"]):
             for name in "lossless", "level", "distance":
                 settings.pop(name, None)
 
     @classmethod
     def load_libraries(cls) -> None:
-        hasattr(cls._traits.library(), "jpegxl_decode")  # it imports each coder on first use
+        hasattr(cls._traits.import_library(), "jpegxl_decode")  # it imports each coder on first use
 
     def stored_config(self, zarr_format: int) -> dict[str, Any]:
         lossless = {} if _is_lossy(self.settings) else {"lossless": True}
@@ -75,10 +75,10 @@ class JpegXL(
     def check_spec(self, spec: ArraySpec) -> None:
         if spec.dtype.char not in "BHef":
             message = f"JpegXL needs uint8, uint16, float16 or float32, not {spec.dtype}: use PCodec or Zstd"
-            raise ConfigError(message, codec=self._title)
+            raise ConfigError(message, codec=self._display_name)
         if "index" in (self.settings or {}):
             message = "JpegXL with an index reads one image of several, so it cannot write: convert the array"
-            raise ConfigError(message, codec=self._title)
+            raise ConfigError(message, codec=self._display_name)
 
     def error_bound(self, data: Array, spec: ArraySpec) -> float:
         return math.inf if _is_lossy(self.settings) else 0
@@ -95,7 +95,7 @@ class JpegXL(
     def encode_chunk(self, data: Array, spec: ArraySpec) -> BytesLike:
         if data.size == 0:  # there is no such image
             return b""
-        imagecodecs, options = self._traits.library(), self.stored_config(3)
+        imagecodecs, options = self._traits.import_library(), self.stored_config(3)
         options.pop("keeporientation", None)
         values = np.require(data, data.dtype.newbyteorder("="), ["C", "A"])
         image = values.reshape(_image_shape(data.shape, planar=bool(options.get("planar"))))
@@ -103,11 +103,11 @@ class JpegXL(
             stream: BytesLike = imagecodecs.jpegxl_encode(image, **options, numthreads=1)
         except (TypeError, NotImplementedError, ValueError) as error:
             raise ConfigError(
-                f"{self!r} cannot take a chunk of {spec}: {error}", codec=self._title
+                f"{self!r} cannot take a chunk of {spec}: {error}", codec=self._display_name
             ) from error
         except imagecodecs.JpegxlError as error:
             message = f"JpegXL cannot store these {data.dtype} ({error}): use PCodec or Zstd"
-            raise DataLossError(message, codec=self._title) from error
+            raise DataLossError(message, codec=self._display_name) from error
         if self.settings or data.dtype.kind == "f":
             return self._checked(stream, values, spec)
         return stream
@@ -118,11 +118,13 @@ class JpegXL(
             special = ~np.isfinite(values) | ~np.isfinite(decoded)
             if spec.fill_value:
                 special |= values == spec.fill_value
-            is_spoilt = (special & differs(values, decoded)).any()
+            is_spoilt = (special & difference_mask(values, decoded)).any()
             return self.lossless_twin().encode_chunk(values, spec) if is_spoilt else stream
         if not has_same_bits(values, decoded):
             bits = f"u{values.itemsize}"
-            raise_loss(self, values, values.view(bits) != decoded.view(bits), "exactly: use PCodec or Zstd")
+            raise_data_loss(
+                self, values, values.view(bits) != decoded.view(bits), "exactly: use PCodec or Zstd"
+            )
         return stream
 
     def decode_chunk(
@@ -135,7 +137,9 @@ class JpegXL(
         # Given plain memory, the library takes the shape from the stream, and refuses one that is too large.
         is_usable = out is not None and out.flags.c_contiguous and out.dtype.isnative
         memory = np.ndarray(spec.nbytes, BYTE, out) if is_usable else np.empty(spec.nbytes, BYTE)
-        result = conform(self._decode(data, memory.data), ArraySpec(spec.shape, spec.dtype.newbyteorder("=")))
+        result = conform_to_spec(
+            self._decode(data, memory.data), ArraySpec(spec.shape, spec.dtype.newbyteorder("="))
+        )
         return out if out is not None and is_usable and np.may_share_memory(out, result) else result
 
     def decode_unaided(self, data: Any) -> Array:
@@ -143,7 +147,7 @@ class JpegXL(
 
     def _decode(self, data: BytesLike, out: memoryview | None) -> Array:
         options = {name: value for name, value in (self.settings or {}).items() if name in _FOR_DECODING}
-        image: Array = self._traits.library().jpegxl_decode(data, **options, numthreads=1, out=out)
+        image: Array = self._traits.import_library().jpegxl_decode(data, **options, numthreads=1, out=out)
         return image
 
 

@@ -5,7 +5,7 @@ from typing import Any, Literal, Self
 
 import numpy as np
 
-from codecjar._libraries import library
+from codecjar._libraries import import_library
 from codecjar.codecs.roles import ArrayBytesCodec
 from codecjar.core import params
 from codecjar.core.traits import Goal
@@ -51,21 +51,23 @@ class PCodec(
     equal_pages_up_to: int = 262144
 
     def __post_init__(self) -> None:
-        params.integer(self, "level", 0, 12)
-        params.choice(self, "mode_spec", ("auto", "classic"))
+        params.check_integer(self, "level", 0, 12)
+        params.check_choice(self, "mode_spec", ("auto", "classic"))
         if self.delta_spec == "none":  # numcodecs' older spelling
-            params.put(self, delta_spec="no_op")
-        params.choice(self, "delta_spec", ("auto", "no_op", "try_consecutive", "try_lookback"))
-        params.choice(self, "paging_spec", ("equal_pages_up_to",))
-        params.integer(self, "delta_encoding_order", 0, 7, optional=self.delta_spec != "try_consecutive")
+            params.set_fields(self, delta_spec="no_op")
+        params.check_choice(self, "delta_spec", ("auto", "no_op", "try_consecutive", "try_lookback"))
+        params.check_choice(self, "paging_spec", ("equal_pages_up_to",))
+        params.check_integer(
+            self, "delta_encoding_order", 0, 7, optional=self.delta_spec != "try_consecutive"
+        )
         if self.delta_encoding_order is not None and self.delta_spec in ("no_op", "try_lookback"):
-            params.refuse(self, "delta_encoding_order", f"None with delta_spec={self.delta_spec!r}")
-        params.integer(self, "equal_pages_up_to", 1, 1 << 24)
+            params.raise_invalid(self, "delta_encoding_order", f"None with delta_spec={self.delta_spec!r}")
+        params.check_integer(self, "equal_pages_up_to", 1, 1 << 24)
 
     @classmethod
     def normalise_stored_config(cls, config: dict[str, Any]) -> None:
-        params.clamp(config, "level", 0, 12)
-        params.clamp(config, "equal_pages_up_to", 1, 1 << 24)
+        params.clamp_stored(config, "level", 0, 12)
+        params.clamp_stored(config, "equal_pages_up_to", 1, 1 << 24)
         params.parse_numbers(config, "delta_encoding_order")
 
     @classmethod
@@ -76,7 +78,7 @@ class PCodec(
     def check_spec(self, spec: ArraySpec) -> None:
         if spec.dtype.kind not in "iufmM" or spec.dtype.itemsize not in (2, 4, 8):
             message = f"PCodec needs numbers or dates of 2, 4 or 8 bytes, not {spec.dtype}: use Zstd instead"
-            raise ConfigError(message, codec=self._title)
+            raise ConfigError(message, codec=self._display_name)
 
     def largest_encoded_size(self, spec: ArraySpec) -> int:
         return 2 * spec.nbytes + 256 * (spec.size // self.equal_pages_up_to) + (1 << 20)
@@ -85,7 +87,7 @@ class PCodec(
         return (6 << 20) + spec.nbytes if encoding else 0
 
     def encode_chunk(self, data: Array, spec: ArraySpec) -> BytesLike:
-        pcodec = self._traits.library()
+        pcodec = self._traits.import_library()
         if self.delta_encoding_order is None:
             delta = getattr(pcodec.DeltaSpec, self.delta_spec)()
         else:
@@ -117,8 +119,8 @@ class PCodec(
         return result.reshape(spec.shape)
 
     def _standalone(self) -> Any:
-        self._traits.library()
-        return library("pcodec.standalone")  # before pcodec 1.1 it is no attribute of the package
+        self._traits.import_library()
+        return import_library("pcodec.standalone")  # before pcodec 1.1 it is no attribute of the package
 
 
 def _as_numbers(values: Array) -> Array:

@@ -14,7 +14,12 @@ from codecjar.core import params
 from codecjar.core.buffers import BYTE
 from codecjar.core.codec import Codec
 from codecjar.core.traits import IMAGECODECS, IMAGECODECS_LIBRARY, Goal
-from codecjar.core.value_checks import distance, equals_sentinel, raise_loss, special_fill
+from codecjar.core.value_checks import (
+    absolute_difference,
+    equals_sentinel,
+    finite_nonzero_fill,
+    raise_data_loss,
+)
 from codecjar.errors import ConfigError
 from codecjar.spec import Array, ArraySpec, BytesLike
 
@@ -23,7 +28,7 @@ _MODES = {1: "bpp", 2: "psnr", 3: "pwe"}
 _OVERREAD = 64
 """The library reads a little past the end of a slice's stream."""
 
-_LONGEST_CUT = streams.LONGEST_PART * 2 // 3
+_LONGEST_CUT = streams.MAX_PART_LENGTH * 2 // 3
 """The last part along an axis also takes a remainder of up to half a part."""
 
 _INSTEAD = (
@@ -60,11 +65,11 @@ class SPERR(
     settings: Mapping[str, Any] | None = None
 
     def __post_init__(self) -> None:
-        params.settings(self)
+        params.check_settings(self)
         if self.max_error is not None or "mode" not in self._settings:
-            params.number(self, "max_error")
+            params.check_number(self, "max_error")
             if self.max_error is None or self.max_error <= 0:
-                params.refuse(self, "max_error", "a number above zero")
+                params.raise_invalid(self, "max_error", "a number above zero")
 
     @property
     def _settings(self) -> Mapping[str, Any]:
@@ -86,7 +91,7 @@ class SPERR(
 
     @classmethod
     def load_libraries(cls) -> None:
-        hasattr(cls._traits.library(), "sperr_decode")  # it imports each coder on first use
+        hasattr(cls._traits.import_library(), "sperr_decode")  # it imports each coder on first use
 
     def stored_config(self, zarr_format: int) -> dict[str, Any]:
         config = {"level": float(self.max_error or 0), "mode": "pwe", "header": True, **self._settings}
@@ -108,14 +113,14 @@ class SPERR(
     def check_spec(self, spec: ArraySpec) -> None:
         if spec.dtype.char not in "fd":
             message = f"SPERR needs float32 or float64, not {spec.dtype}: use PCodec or Zstd"
-            raise ConfigError(message, codec=self._title)
+            raise ConfigError(message, codec=self._display_name)
 
     def check_stored(self, spec: ArraySpec, zarr_format: int) -> None:
         if zarr_format == 2 and not self._settings.get("header", True) and "shape" not in self._settings:
             message = (
                 "in format 2, SPERR without a header needs a shape of its own: keep format 3, or give codecs"
             )
-            raise ConfigError(message, codec=self._title)
+            raise ConfigError(message, codec=self._display_name)
 
     def error_bound(self, data: Array, spec: ArraySpec) -> float:
         return math.inf if self.max_error is None else self.max_error
@@ -136,8 +141,10 @@ class SPERR(
         if data.size == 0:  # SPERR has no header for that
             return b""
         values = _native(data).reshape(_stream_shape(data.shape))
-        if (fill := special_fill(spec)) is not None and (cells := values == fill).any():
-            raise_loss(self, values, cells, f"(the fill value) exactly: write whole chunks, or {_INSTEAD}")
+        if (fill := finite_nonzero_fill(spec)) is not None and (cells := values == fill).any():
+            raise_data_loss(
+                self, values, cells, f"(the fill value) exactly: write whole chunks, or {_INSTEAD}"
+            )
         stream = self._encode(values, _part_shape(values.shape, self._settings.get("chunks")))
         is_bare = values.ndim == 2 and not self._settings.get("header", True)
         return stream[streams.SLICE_HEADER_BYTES :] if is_bare else stream
@@ -161,17 +168,17 @@ class SPERR(
             corners = gaps[np.ix_(*map(streams.part_starts, shape, header.part_shape))].ravel().tolist()
             for (start, _, cells), is_gap in zip(streams.parts(stream, header), corners, strict=True):
                 if is_gap:
-                    streams.set_constant(stream, start, cells, float(fill))
+                    streams.set_constant_part(stream, start, cells, float(fill))
             found.append(stream)
         return min(found, key=len, default=None)
 
     def _encode(self, values: Array, part_shape: Any) -> bytes:
-        imagecodecs, low, high = self._traits.library(), float(values.min()), float(values.max())
+        imagecodecs, low, high = self._traits.import_library(), float(values.min()), float(values.max())
         if not (math.isfinite(low) and math.isfinite(high)):  # the library would crash
             how = f"(if it is the fill value, write whole chunks): {_INSTEAD}"
-            raise_loss(self, values, ~np.isfinite(values), how)
+            raise_data_loss(self, values, ~np.isfinite(values), how)
         if max(-low, high) > 1e150:  # its sums would be infinite
-            raise_loss(
+            raise_data_loss(
                 self, values, np.abs(values) > 1e150, "or any value beyond 1e150: use ZFPY or BitRound"
             )
 
@@ -180,25 +187,25 @@ class SPERR(
             unit = 2.0 ** math.frexp(level)[1] if mode == "pwe" and level > 2.0**48 else 1
             scaled = values if unit == 1 else (values / np.float64(unit)).astype(values.dtype)
             stream = imagecodecs.sperr_encode(scaled, level / unit, mode, chunks=part_shape, numthreads=1)
-            return bytes(stream if unit == 1 else streams.multiplied(stream, unit))
+            return bytes(stream if unit == 1 else streams.multiply_stream(stream, unit))
 
         if self.max_error is None:
             try:
                 return compress(self._settings.get("level", 0), self._settings["mode"])
             except (imagecodecs.SperrError, ValueError) as error:
-                raise ConfigError(f"{self!r} cannot encode: {error}", codec=self._title) from error
+                raise ConfigError(f"{self!r} cannot encode: {error}", codec=self._display_name) from error
         wrong = np.ones(values.shape, bool)
         for tolerance in _tolerances(values, low, high, self.max_error, has_parts=part_shape is not None):
             stream = compress(tolerance, "pwe")
             decoded = self._decode(stream, values.shape, values.dtype)
             if _is_within(values, decoded, self.max_error):
                 return stream
-            wrong = ~(distance(values, decoded) <= self.max_error)
+            wrong = ~(absolute_difference(values, decoded) <= self.max_error)
         if self.max_error == _EXACT:
             how = f"exactly, as a mark or a chunk's old value must be: write whole chunks, or {_INSTEAD}"
         else:
             how = f"within {self.max_error} beside this chunk's other values: raise max_error, or use PCodec"
-        raise_loss(self, values, wrong, how)
+        raise_data_loss(self, values, wrong, how)
 
     # Decoding
 
@@ -208,7 +215,7 @@ class SPERR(
         if spec.size == 0 and len(data) == 0:
             return np.empty(spec.shape, spec.dtype)
         if not self._settings.get("header", True) and len(shape := _stream_shape(spec.shape)) == 2:
-            data = streams.slice_header(shape, spec.dtype) + data
+            data = streams.build_slice_header(shape, spec.dtype) + data
         header = streams.read_header(data)
         if math.prod(header.shape) != spec.size or header.dtype.itemsize != spec.dtype.itemsize:
             raise ValueError(
@@ -219,8 +226,8 @@ class SPERR(
 
     def decode_unaided(self, data: Any) -> Any:
         if "shape" in self._settings:
-            return self._decode_as(data, ArraySpec(self._settings["shape"], self._settings["dtype"]))
-        return self._decode_as(data, ArraySpec(*streams.read_header(data)[:2]))
+            return self._decode_with_spec(data, ArraySpec(self._settings["shape"], self._settings["dtype"]))
+        return self._decode_with_spec(data, ArraySpec(*streams.read_header(data)[:2]))
 
     def _decode(self, data: BytesLike, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
         padded = np.zeros(len(data) + _OVERREAD, BYTE)
@@ -228,7 +235,7 @@ class SPERR(
         # Without a header the library takes the length as it is. With one, it would count that twice.
         stream = padded[streams.SLICE_HEADER_BYTES * (len(shape) == 2) : len(data)]
         options = {"shape": shape, "dtype": dtype, "header": len(shape) == 3, "numthreads": 1}
-        result: Array = self._traits.library().sperr_decode(stream, **options)
+        result: Array = self._traits.import_library().sperr_decode(stream, **options)
         return result
 
 
@@ -248,11 +255,11 @@ def _stream_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
 
 def _part_shape(shape: tuple[int, ...], given: Any) -> tuple[int, ...] | None:
     """Return the parts to cut a volume into, if any. The library keeps positions within one in 16 bits."""
-    if len(shape) == 2 or (given is None and max(shape) <= streams.LONGEST_PART):
+    if len(shape) == 2 or (given is None and max(shape) <= streams.MAX_PART_LENGTH):
         return None
     edges = np.broadcast_to(shape if given is None else given, 3).tolist()
     return tuple(
-        edge if n <= streams.LONGEST_PART else min(edge, _LONGEST_CUT)
+        edge if n <= streams.MAX_PART_LENGTH else min(edge, _LONGEST_CUT)
         for edge, n in zip(edges, shape, strict=True)
     )
 
@@ -278,7 +285,7 @@ def _is_within(values: Array, decoded: Array, bound: float) -> bool:
         gaps = values - decoded
     # The difference is rounded, which matters only at the very limit.
     largest = max(-float(gaps.min()), float(gaps.max()))
-    return largest * (1 + 2.0**-22) <= bound or bool((distance(values, decoded) <= bound).all())
+    return largest * (1 + 2.0**-22) <= bound or bool((absolute_difference(values, decoded) <= bound).all())
 
 
 def _volume_shapes(gaps: Array) -> list[tuple[int, ...]]:
@@ -297,7 +304,7 @@ def _longest_part(gaps: Array, axis: int) -> int:
     slices = np.moveaxis(gaps, axis, 0).reshape(gaps.shape[axis], -1)
     borders = (np.flatnonzero((slices[1:] != slices[:-1]).any(axis=1)) + 1).tolist()
     if not borders:
-        return len(slices) if len(slices) <= streams.LONGEST_PART else _LONGEST_CUT
+        return len(slices) if len(slices) <= streams.MAX_PART_LENGTH else _LONGEST_CUT
     common = math.gcd(*borders)
     edges = (edge for edge in range(min(common, _LONGEST_CUT), 0, -1) if common % edge == 0)
     return next(edge for edge in edges if borders[-1] in streams.part_starts(len(slices), edge))

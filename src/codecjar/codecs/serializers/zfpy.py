@@ -12,7 +12,7 @@ from codecjar.codecs.roles import ArrayBytesCodec
 from codecjar.core import params
 from codecjar.core.buffers import BYTE
 from codecjar.core.traits import Goal
-from codecjar.core.value_checks import distance, special_fill
+from codecjar.core.value_checks import absolute_difference, finite_nonzero_fill
 from codecjar.errors import ConfigError
 from codecjar.spec import Array, ArraySpec, BytesLike
 
@@ -56,18 +56,18 @@ class ZFPY(
     precision: int = -1
 
     def __post_init__(self) -> None:
-        params.choice(self, "mode", tuple(_OPTIONS))
-        params.number(self, "tolerance")
-        params.number(self, "rate")
-        params.integer(self, "precision", -1, 64)
+        params.check_choice(self, "mode", tuple(_OPTIONS))
+        params.check_number(self, "tolerance")
+        params.check_number(self, "rate")
+        params.check_integer(self, "precision", -1, 64)
         if self.tolerance < 0 and self.tolerance != -1:
-            params.refuse(self, "tolerance", "zero or more, or -1 for lossless")
+            params.raise_invalid(self, "tolerance", "zero or more, or -1 for lossless")
         if not 0 < self.rate <= 128 and self.rate != -1:
-            params.refuse(self, "rate", "above 0 and at most 128, or -1 for lossless")
+            params.raise_invalid(self, "rate", "above 0 and at most 128, or -1 for lossless")
         for mode, name in _OPTIONS.items():
             if mode != self.mode and getattr(self, name) != -1:
                 message = f"ZFPY ignores {name} in mode {self.mode}: pass mode={mode} with it"
-                raise ConfigError(message, codec=self._title)
+                raise ConfigError(message, codec=self._display_name)
 
     @classmethod
     def normalise_stored_config(cls, config: dict[str, Any]) -> None:
@@ -78,7 +78,7 @@ class ZFPY(
             value = config.get(name)
             if option != mode or not isinstance(value, int | float) or value < 0:
                 config[name] = -1
-        params.clamp(config, "precision", -1, 64)
+        params.clamp_stored(config, "precision", -1, 64)
 
     @classmethod
     def propose(cls, goal: Goal) -> Iterator[Self]:
@@ -92,7 +92,7 @@ class ZFPY(
     def check_spec(self, spec: ArraySpec) -> None:
         if spec.dtype.kind not in "if" or spec.dtype.itemsize not in (4, 8):
             message = f"ZFPY needs float32, float64, int32 or int64, not {spec.dtype}: use PCodec or Zstd"
-            raise ConfigError(message, codec=self._title)
+            raise ConfigError(message, codec=self._display_name)
 
     def error_bound(self, data: Array, spec: ArraySpec) -> float:
         if not self._is_lossy or self.mode == _ACCURACY:
@@ -108,7 +108,7 @@ class ZFPY(
     def encode_chunk(self, data: Array, spec: ArraySpec) -> BytesLike:
         if data.size == 0:  # zfp has no header for that
             return b""
-        zfpy = self._traits.library()
+        zfpy = self._traits.import_library()
         dtype = np.dtype(f"{data.dtype.kind}{data.itemsize}")
         values = np.require(data, dtype, ["C", "A"]).view(dtype).reshape(_stream_shape(data.shape))
         if self._is_lossy:
@@ -134,7 +134,7 @@ class ZFPY(
         transform = 16 * values.ndim * 3.75**values.ndim * 2.0 ** (2 - 8 * values.itemsize)
         if 2 * largest * (transform + float(np.finfo(values.dtype).eps)) > self.tolerance / 4:
             return False
-        fill = special_fill(spec)
+        fill = finite_nonzero_fill(spec)
         return fill is None or not (values == fill).any()
 
     def _option(self, ndim: int) -> dict[str, Any]:
@@ -154,7 +154,7 @@ class ZFPY(
             raise ValueError("the stream is cut short")
         # zfp reads on without looking for the end, so give it as much as any stream could ask for.
         size = max(len(data), _largest_stream(shape, dtype.itemsize) + _blocks(shape) * block_bits // 8)
-        return _decompress_padded(self._traits.library(), data, size).reshape(spec.shape)
+        return _decompress_padded(self._traits.import_library(), data, size).reshape(spec.shape)
 
 
 class _Padding(threading.local):
@@ -177,10 +177,10 @@ def _decompress_padded(zfpy: Any, data: BytesLike, size: int) -> Array:
 
 
 def _is_within(values: Array, decoded: Array, bound: float, spec: ArraySpec) -> bool:
-    fill = special_fill(spec)
+    fill = finite_nonzero_fill(spec)
     if fill is not None and ((values == fill) & (decoded != fill)).any():
         return False
-    return bool(distance(values, decoded).max().item() <= bound)
+    return bool(absolute_difference(values, decoded).max().item() <= bound)
 
 
 def _stream_shape(shape: tuple[int, ...]) -> tuple[int, ...]:

@@ -8,24 +8,24 @@ from typing import Any
 
 import numpy as np
 
-from codecjar.engine.grid import grid_of
+from codecjar.engine.grid import chunk_grid_shape
 from codecjar.errors import ConfigError
-from codecjar.metadata.documents import reading_error
-from codecjar.sources.open_source import opened
-from codecjar.sources.variables import Note
+from codecjar.metadata.documents import find_read_error
+from codecjar.sources.open_source import open_source
+from codecjar.sources.variables import SourceWarning
 from codecjar.sources.xarray_objects import is_xarray
 from codecjar.spec import Array
 from codecjar.stores.location import StoreLocation
 from codecjar.tools.compare import metadata
-from codecjar.tools.compare.decoded_values import decoded_shape, tally_decoded
-from codecjar.tools.compare.statistics import ErrorStatistics, Tallying
+from codecjar.tools.compare.decoded_values import compare_decoded_values, decoded_shape
+from codecjar.tools.compare.statistics import ErrorStatistics, TileComparer
 from codecjar.tools.dataset import ome
 from codecjar.tools.dataset.array import StoredArray
-from codecjar.tools.dataset.hierarchy import Node, readable_nodes, walk
-from codecjar.tools.dataset.per_array import bounds_by_path, check_bounds
+from codecjar.tools.dataset.hierarchy import Node, require_readable_nodes, walk
+from codecjar.tools.dataset.per_array import check_error_bounds, resolve_error_bounds
 from codecjar.tools.dataset.subset import Patterns, Subset, all_paths
-from codecjar.tools.executors import Runner
-from codecjar.tools.memory_budget import Budget
+from codecjar.tools.executors import TaskRunner
+from codecjar.tools.memory_budget import MemoryBudget
 from codecjar.tools.results import Progress
 
 
@@ -121,12 +121,12 @@ def compare(
         MissingDependencyError: An array needs something that isn't installed.
     """
     subset = Subset.parse(include, exclude)
-    return compare_with_maps(
+    return compare_with_error_maps(
         first, second, subset, max_error, progress, max_memory, executor, storage_options, None
     )
 
 
-def compare_with_maps(
+def compare_with_error_maps(
     first: Any,
     second: Any,
     subset: Subset,
@@ -138,17 +138,19 @@ def compare_with_maps(
     maps: dict[str, tuple[Array, tuple[int, ...]]] | None,
 ) -> Comparison:
     """Also put a small map of each array's largest errors, and its shape, in `maps`, if that is given."""
-    check_bounds("max_error", max_error)
-    runner, budget = Runner(executor), Budget.parse(max_memory)
+    check_error_bounds("max_error", max_error)
+    runner, budget = TaskRunner(executor), MemoryBudget.parse(max_memory)
     with ExitStack() as stack:
         places, walked = _open_both(stack, first, second, storage_options)
         subset.check(all_paths(places[0], walked[0]) | all_paths(places[1], walked[1]))
-        paths = subset.paths_in(walked[0]) | subset.paths_in(walked[1])
-        ours, theirs = _comparable_nodes([subset.nodes_in(nodes, paths) for nodes in walked])
-        runner.check_reach(*places)
-        bounds = bounds_by_path("max_error", max_error, [*walked[1], *walked[0]], cautious=False)
+        paths = subset.select_paths(walked[0]) | subset.select_paths(walked[1])
+        ours, theirs = _comparable_nodes([subset.select_nodes(nodes, paths) for nodes in walked])
+        runner.check_workers_can_read(*places)
+        bounds = resolve_error_bounds(
+            "max_error", max_error, [*walked[1], *walked[0]], skip_categorical=False
+        )
         unreadable = {
-            path: reading_error(node.document)
+            path: find_read_error(node.document)
             for side in (ours, theirs)
             for path, node in side.items()
             if _is_unreadable(node)
@@ -164,15 +166,15 @@ def compare_with_maps(
                 arrays[path] = _compared(
                     *pair, bounds.get(path, 0.0), stored_nodes, runner, budget, progress, maps
                 )
-            elif found := metadata.between_groups(
+            elif found := metadata.diff_groups(
                 ours[path], theirs[path], from_xarray=is_xarray(first) or is_xarray(second)
             ):
                 groups[path] = found
         if is_xarray(first) or is_xarray(second):
-            for path, text in metadata.between_coordinates([*ours.values()], [*theirs.values()]).items():
+            for path, text in metadata.diff_coordinates([*ours.values()], [*theirs.values()]).items():
                 groups[path] = (*groups.get(path, ()), text)
-        notes = [note for place in places for note in subset.notes_in(place, paths)]
-    notes += [Note(path, str(error)) for path, error in unreadable.items()]
+        notes = [note for place in places for note in subset.select_warnings(place, paths)]
+    notes += [SourceWarning(path, str(error)) for path, error in unreadable.items()]
     return Comparison(
         arrays=arrays,
         only_in_first=tuple(sorted(ours.keys() - shared)),
@@ -189,7 +191,7 @@ def _open_both(
     given, places, walked = [first, second], dict[int, StoreLocation](), dict[int, list[Node]]()
     for side in sorted(range(2), key=lambda side: is_xarray(given[side])):
         is_lone = any(nodes[0].is_array for nodes in walked.values())
-        source = opened(given[side], only_values=is_lone, decoded=True, storage_options=storage_options)
+        source = open_source(given[side], drop_coords=is_lone, decoded=True, storage_options=storage_options)
         places[side] = stack.enter_context(source)
         walked[side] = list(walk(places[side]))
     return [places[0], places[1]], [walked[0], walked[1]]
@@ -197,17 +199,19 @@ def _open_both(
 
 def _is_unreadable(node: Node) -> bool:
     """Say whether it belongs to another format and has no counterpart in zarr, whatever is installed."""
-    return isinstance(reading_error(node.document), ConfigError)
+    return isinstance(find_read_error(node.document), ConfigError)
 
 
 def _comparable_nodes(sides: list[list[Node]]) -> list[dict[str, Node]]:
     """Return each side's nodes by path, with OME-Zarr in one version. Raise for any that is damaged."""
     stray = [node for node in sides[0] if node.is_orphan and node in sides[1]]  # as `convert` copies them
-    sides = [[node for node in nodes if node not in stray and not node.is_index] for nodes in sides]
+    sides = [
+        [node for node in nodes if node not in stray and not node.is_consolidated_only] for nodes in sides
+    ]
     for nodes in sides:
-        readable_nodes(node for node in nodes if not _is_unreadable(node))
+        require_readable_nodes(node for node in nodes if not _is_unreadable(node))
     if len({nodes[0].document["zarr_format"] for nodes in sides}) > 1:
-        sides = [ome.translated(nodes, 3) for nodes in sides]
+        sides = [ome.translate_metadata(nodes, 3) for nodes in sides]
     return [{node.path: node for node in nodes} for nodes in sides]
 
 
@@ -216,12 +220,12 @@ def _compared(
     second: StoredArray,
     bound: float,
     stored_nodes: dict[str, Node],
-    runner: Runner,
-    budget: Budget,
+    runner: TaskRunner,
+    budget: MemoryBudget,
     progress: Progress | None,
     maps: dict[str, tuple[Array, tuple[int, ...]]] | None,
 ) -> ArrayComparison:
-    others, shape = metadata.between_arrays(first, second), decoded_shape(first, second)
+    others, shape = metadata.diff_arrays(first, second), decoded_shape(first, second)
     if shape != decoded_shape(second, first):
         return ArrayComparison(math.inf, math.inf, bound=bound, differences=others)
     total, size = ErrorStatistics(), math.prod(shape)
@@ -229,14 +233,14 @@ def _compared(
     def add(tally: ErrorStatistics) -> None:
         total.add(tally)
         if progress:
-            progress(first.path, total.cells, size)
+            progress(first.path, total.element_count, size)
 
     if size and (first.is_decoded_object or second.is_decoded_object):
-        for tally in tally_decoded(first, second, stored_nodes):
+        for tally in compare_decoded_values(first, second, stored_nodes):
             add(tally)
     elif size:
-        job = Tallying(first, second, budget, with_maps=maps is not None)
-        picture = np.full(grid_of(shape[-2:], job.map_steps), np.nan)
+        job = TileComparer(first, second, budget, with_maps=maps is not None)
+        picture = np.full(chunk_grid_shape(shape[-2:], job.map_steps), np.nan)
 
         def draw_and_add(tally: ErrorStatistics) -> None:
             for corner, piece in tally.maps:
@@ -244,12 +248,12 @@ def _compared(
                 np.fmax(part, piece, out=part)
             add(tally)
 
-        runner.run(job, job.tiles(), job.tile_bytes, draw_and_add, at_once=job.at_once)
-        if total.cells < size:
-            add(job.of_absent(size - total.cells))
+        runner.run(job, job.iter_tiles(), job.tile_bytes, draw_and_add, max_concurrent=job.max_concurrent)
+        if total.element_count < size:
+            add(job.compare_fill_values(size - total.element_count))
         if maps is not None and shape:
             maps[first.path] = picture, shape
-    worst = total.worst if total.worst is not None else total.first_mask
+    worst = total.worst if total.worst is not None else total.first_mask_change
     return ArrayComparison(
-        float(total.largest), float(total.rms), total.changed, total.masks_changed, worst, bound, others
+        float(total.max_error), float(total.rms), total.changed, total.masks_changed, worst, bound, others
     )

@@ -10,15 +10,15 @@ from typing import Any
 
 import numpy as np
 
-from codecjar._libraries import library
-from codecjar.core.missing_values import DECLARING_ATTRIBUTES
-from codecjar.engine.grid import grown, tiles
+from codecjar._libraries import import_library
+from codecjar.core.missing_values import MISSING_VALUE_ATTRIBUTES
+from codecjar.engine.grid import grow_block_shape, iter_tiles
 from codecjar.sources.variables import Region
 from codecjar.sources.xarray_objects import ENCODING_ERRORS, decode_values
 from codecjar.spec import Array
-from codecjar.tools.compare.statistics import ErrorStatistics, summarise
+from codecjar.tools.compare.statistics import ErrorStatistics, summarise_errors
 from codecjar.tools.dataset.array import StoredArray
-from codecjar.tools.dataset.cf import attributes_of
+from codecjar.tools.dataset.cf import get_attributes
 from codecjar.tools.dataset.hierarchy import Node
 
 _ELEMENTS_AT_ONCE = 1 << 16
@@ -33,7 +33,7 @@ def decoded_shape(array: StoredArray, other: StoredArray) -> tuple[int, ...]:
     return shape[:-1] if are_characters and other.is_decoded_object else shape
 
 
-def tally_decoded(
+def compare_decoded_values(
     first: StoredArray, second: StoredArray, nodes: Mapping[str, Node]
 ) -> Iterator[ErrorStatistics]:
     """Compare two arrays a region at a time. `nodes` are those of the side that isn't xarray's."""
@@ -42,15 +42,19 @@ def tally_decoded(
     shape, attributes = ours.variable.shape, _decoding_attributes(theirs, nodes)
     unit = str(attributes.get("units")).strip().lower()
     seconds = next((length for start, length in _SECONDS.items() if unit.startswith(start)), 1)
-    for region in tiles(shape, grown(theirs.layout().chunk_shape[: len(shape)], shape, 1, _ELEMENTS_AT_ONCE)):
+    for region in iter_tiles(
+        shape, grow_block_shape(theirs.layout().chunk_shape[: len(shape)], shape, 1, _ELEMENTS_AT_ONCE)
+    ):
         values = ours.variable.read(region)
         other, other_missing = _read_decoded(theirs, region, attributes, values.dtype)
-        missing = np.asarray(library("pandas").isna(values)) | ours.missing_values.explicit_mask(values)
+        missing = np.asarray(import_library("pandas").isna(values)) | ours.missing_values.explicit_mask(
+            values
+        )
         both = ~(missing | other_missing)
         gaps = np.zeros(values.shape)
         gaps[both] = _seconds_apart(values[both], other[both]) / seconds
         masks = ~both.reshape(-1), np.reshape(missing != other_missing, -1)
-        yield summarise(gaps.reshape(-1), *masks, 0, values.shape, tuple(at.start for at in region))
+        yield summarise_errors(gaps.reshape(-1), *masks, 0, values.shape, tuple(at.start for at in region))
 
 
 def _decoding_attributes(array: StoredArray, nodes: Mapping[str, Node]) -> dict[str, Any]:
@@ -58,19 +62,19 @@ def _decoding_attributes(array: StoredArray, nodes: Mapping[str, Node]) -> dict[
     group, name = posixpath.split(array.path)
     attributes = {}
     for node in nodes.values():
-        if posixpath.dirname(node.path) == group and attributes_of(node).get("bounds") == name:
+        if posixpath.dirname(node.path) == group and get_attributes(node).get("bounds") == name:
             attributes = {
-                key: value for key, value in attributes_of(node).items() if key in ("units", "calendar")
+                key: value for key, value in get_attributes(node).items() if key in ("units", "calendar")
             }
-    attributes |= attributes_of(array.node)
-    return {key: value for key, value in attributes.items() if key not in DECLARING_ATTRIBUTES}
+    attributes |= get_attributes(array.node)
+    return {key: value for key, value in attributes.items() if key not in MISSING_VALUE_ATTRIBUTES}
 
 
 def _read_decoded(
     array: StoredArray, region: Region, attributes: dict[str, Any], like: np.dtype[Any]
 ) -> tuple[Array, Array]:
     """Return a region's values, decoded as xarray's dtype `like`, and a mask of the missing ones."""
-    is_null = library("pandas").isna
+    is_null = import_library("pandas").isna
     if array.variable is not None and array.is_decoded:
         values = array.variable.read(region)
         return values, np.asarray(is_null(values)) | array.missing_values.explicit_mask(values)

@@ -10,14 +10,20 @@ import numpy as np
 from codecjar._threads import thread_count
 from codecjar.core.missing_values import MissingValues
 from codecjar.core.value_checks import has_same_bits
-from codecjar.engine.grid import grid_of, grid_positions, grown
+from codecjar.engine.grid import chunk_grid_shape, grid_positions, grow_block_shape
 from codecjar.spec import Array
-from codecjar.tools.convert.temp_store import read_regions, region_of
+from codecjar.tools.convert.temp_store import block_region, read_regions
 from codecjar.tools.dataset.array import StoredArray
-from codecjar.tools.dataset.cf import attributes_of, errors
-from codecjar.tools.dataset.listing import stored_boxes, tuples_of
-from codecjar.tools.formatting import size_text
-from codecjar.tools.memory_budget import Budget, element_bytes, overhead_weight, text_weight, working_memory
+from codecjar.tools.dataset.cf import absolute_errors, get_attributes
+from codecjar.tools.dataset.listing import find_stored_boxes, iter_positions
+from codecjar.tools.formatting import format_size
+from codecjar.tools.memory_budget import (
+    MemoryBudget,
+    element_bytes,
+    overhead_factor,
+    text_size_factor,
+    working_memory,
+)
 
 _TILE_BYTES, _LARGEST_TILE = 2 << 20, 64 << 20
 _SLAB_CELLS = 1 << 16
@@ -30,48 +36,52 @@ class ErrorStatistics:
     """What has been seen so far.
 
     Attributes:
-        cells: All that were looked at.
+        element_count: All that were looked at.
         count: Those that have a value on both sides.
         changed: Of those, the ones that differ.
         masks_changed: The cells that are missing on one side only.
-        largest: The largest error.
+        max_error: The largest error.
         squares: The sum of the squared errors, in units of the largest, so that it cannot overflow.
         worst: The index of the first cell with the largest error.
-        first_mask: The index of the first cell whose mask changed.
+        first_mask_change: The index of the first cell whose mask changed.
         maps: Pieces of a picture: their corners, and the largest errors there. NaN stands for missing cells,
             and infinity for a changed mask.
     """
 
-    cells: int = 0
+    element_count: int = 0
     count: int = 0
     changed: int = 0
     masks_changed: int = 0
-    largest: float = 0
+    max_error: float = 0
     squares: float = 0
     worst: tuple[int, ...] | None = None
-    first_mask: tuple[int, ...] | None = None
+    first_mask_change: tuple[int, ...] | None = None
     maps: list[tuple[tuple[int, ...], Array]] = field(default_factory=list)
 
     def add(self, other: "ErrorStatistics") -> None:
         """Take in all but the maps. The result doesn't depend on the order."""
-        largest = max(self.largest, other.largest)
+        largest = max(self.max_error, other.max_error)
         if 0 < largest < math.inf:
-            self.squares = sum(each.squares * (each.largest / largest) ** 2 for each in (self, other))
-        ties = [each.worst for each in (self, other) if each.largest == largest and each.worst is not None]
-        masks = [each.first_mask for each in (self, other) if each.first_mask is not None]
-        self.largest, self.worst, self.first_mask = largest, min(ties, default=None), min(masks, default=None)
-        self.cells += other.cells
+            self.squares = sum(each.squares * (each.max_error / largest) ** 2 for each in (self, other))
+        ties = [each.worst for each in (self, other) if each.max_error == largest and each.worst is not None]
+        masks = [each.first_mask_change for each in (self, other) if each.first_mask_change is not None]
+        self.max_error, self.worst, self.first_mask_change = (
+            largest,
+            min(ties, default=None),
+            min(masks, default=None),
+        )
+        self.element_count += other.element_count
         self.count += other.count
         self.changed += other.changed
         self.masks_changed += other.masks_changed
 
     @property
     def rms(self) -> float:
-        is_plain = 0 < self.largest < math.inf
-        return self.largest * math.sqrt(self.squares / self.count) if is_plain else self.largest
+        is_plain = 0 < self.max_error < math.inf
+        return self.max_error * math.sqrt(self.squares / self.count) if is_plain else self.max_error
 
 
-def summarise(
+def summarise_errors(
     gaps: Array | None,
     no_value: Array,
     masks_differ: Array,
@@ -94,47 +104,51 @@ def summarise(
         within = np.unravel_index(start + number, shape)
         return tuple(int(at) + base for at, base in zip(within, corner, strict=True))
 
-    tally = ErrorStatistics(cells=no_value.size, count=no_value.size - int(np.count_nonzero(no_value)))
+    tally = ErrorStatistics(
+        element_count=no_value.size, count=no_value.size - int(np.count_nonzero(no_value))
+    )
     if masks_differ.any():
         tally.masks_changed = int(np.count_nonzero(masks_differ))
-        tally.first_mask = index(masks_differ.argmax())
+        tally.first_mask_change = index(masks_differ.argmax())
     if gaps is not None and (largest := float(gaps[worst := gaps.argmax()])):
-        tally.largest, tally.worst, tally.changed = largest, index(worst), int(np.count_nonzero(gaps != 0))
+        tally.max_error, tally.worst, tally.changed = largest, index(worst), int(np.count_nonzero(gaps != 0))
         if largest < math.inf:
             shares = gaps / largest
             tally.squares = float(np.einsum("i,i", shares, shares))
     return tally
 
 
-class Tallying:
+class TileComparer:
     """Compares two arrays of one shape. It pickles, so that workers can take tiles."""
 
-    def __init__(self, first: StoredArray, second: StoredArray, budget: Budget, *, with_maps: bool) -> None:
+    def __init__(
+        self, first: StoredArray, second: StoredArray, budget: MemoryBudget, *, with_maps: bool
+    ) -> None:
         self._sides, self._with_maps = (first, second), with_maps
         self._encodings = first.encoding, second.encoding
         self._missing = _missing_values(first, second)
         self.shape = first.array.shape
-        self.edges, self.tile_bytes, self.at_once = _tiling(first, second, budget)
+        self.edges, self.tile_bytes, self.max_concurrent = _tiling(first, second, budget)
         self.map_steps = tuple(-(-length // _MAP_PIXELS) for length in self.shape[-2:])
 
-    def tiles(self) -> Iterator[tuple[int, ...]]:
+    def iter_tiles(self) -> Iterator[tuple[int, ...]]:
         """Yield the tiles to compare. Those left out hold nothing but fill values that mean the same."""
-        absent = self.of_absent(1)
+        absent = self.compare_fill_values(1)
         if not (absent.changed or absent.masks_changed):
-            first = stored_boxes(self._sides[0])
-            if first is not None and (second := stored_boxes(self._sides[1])) is not None:
-                return tuples_of(first.joined(second).blocks(self.edges))
-        return grid_positions(grid_of(self.shape, self.edges))
+            first = find_stored_boxes(self._sides[0])
+            if first is not None and (second := find_stored_boxes(self._sides[1])) is not None:
+                return iter_positions(first.concatenate(second).overlapping_blocks(self.edges))
+        return grid_positions(chunk_grid_shape(self.shape, self.edges))
 
-    def of_absent(self, cells: int) -> ErrorStatistics:
+    def compare_fill_values(self, cells: int) -> ErrorStatistics:
         """Return the tally of so many cells that neither side stores."""
         first, second = (side.layout().fill.value.reshape(1) for side in self._sides)
         tally = self._of_cells(first, second, 0, (1,), (0,))[0]
-        tally.cells, tally.count = cells, tally.count * cells
+        tally.element_count, tally.count = cells, tally.count * cells
         return tally
 
     def __call__(self, tile: tuple[int, ...]) -> ErrorStatistics:
-        region = region_of(tile, self.edges, self.shape)
+        region = block_region(tile, self.edges, self.shape)
         corner, shape = tuple(axis.start for axis in region), tuple(map(len, region))
         first, second = (read_regions(side.array, [region])[0].reshape(-1) for side in self._sides)
         total, pictures = ErrorStatistics(), []
@@ -169,7 +183,7 @@ class Tallying:
             masks_differ = may_differ & (
                 (ours | our_missing.implicit_mask(first)) != (theirs | their_missing.implicit_mask(second))
             )
-        tally = summarise(gaps, no_value, masks_differ, start, shape, corner)
+        tally = summarise_errors(gaps, no_value, masks_differ, start, shape, corner)
         if not self._with_maps:
             return tally, None
         return tally, np.where(
@@ -177,7 +191,7 @@ class Tallying:
         )
 
     def _errors(self, first: Array, second: Array) -> Array:
-        gaps = errors(first, self._encodings[0], second, self._encodings[1])
+        gaps = absolute_errors(first, self._encodings[0], second, self._encodings[1])
         values = first, second
         for side, other in (0, 1), (1, 0):
             is_unpacked = (
@@ -205,27 +219,31 @@ def _missing_values(first: StoredArray, second: StoredArray) -> list[MissingValu
     is_alike = first.array.dtype == second.array.dtype
     if not first.path and is_alike and first.array.fill_value == second.array.fill_value:
         # A lone array keeps its fill value in any format. That it masks only in format 2 is no difference.
-        in_attributes = [MissingValues.of(attributes_of(side.node), side.array.dtype) for side in sides]
+        in_attributes = [
+            MissingValues.from_attributes(get_attributes(side.node), side.array.dtype) for side in sides
+        ]
         if not any(each.declared for each in in_attributes) and not all(each.declared for each in found):
             found = [replace(each, declared=()) for each in found]
     if any(side.is_decoded for side in sides):  # xarray's values are the truth, and it masks only these
         return [MissingValues(each.declared) for each in found]
     if is_alike:  # perhaps only one side knows that they came from netCDF
-        implied = MissingValues(default_fill=found[0].merged(found[1]).default_fill)
-        return [implied.merged(each) for each in found]
+        implied = MissingValues(default_fill=found[0].merge(found[1]).default_fill)
+        return [implied.merge(each) for each in found]
     return found
 
 
-def _tiling(first: StoredArray, second: StoredArray, budget: Budget) -> tuple[tuple[int, ...], int, int]:
+def _tiling(
+    first: StoredArray, second: StoredArray, budget: MemoryBudget
+) -> tuple[tuple[int, ...], int, int]:
     """Return the shape of a tile, the bytes of one side's, and how many fit the budget at once."""
     layouts = first.layout(), second.layout()
-    weights = [text_weight(side, budget) for side in (first, second)]
+    weights = [text_size_factor(side, budget) for side in (first, second)]
     chunk_bytes = max(layout.chunk_bytes * weight for layout, weight in zip(layouts, weights, strict=True))
-    itemsize = max(map(element_bytes, layouts)) * max(weights) * overhead_weight(*layouts)
+    itemsize = max(map(element_bytes, layouts)) * max(weights) * overhead_factor(*layouts)
     # A chunk's bytes and its values, beside the two tiles.
     decoding = 2 * chunk_bytes + max(working_memory(layout, encoding=False) for layout in layouts)
-    reason = f"{first.path or 'the array'} has chunks of {size_text(chunk_bytes)}"
-    total = budget.at_least(decoding + 2 * chunk_bytes, reason, is_chosen=False).total
+    reason = f"{first.path or 'the array'} has chunks of {format_size(chunk_bytes)}"
+    total = budget.require_at_least(decoding + 2 * chunk_bytes, reason, can_use_smaller=False).total
     # Several threads may decode the chunks of one tile, if it has several.
     most = max(min(chunk_bytes, _LARGEST_TILE), min(_LARGEST_TILE, (total - thread_count() * decoding) // 2))
     edges = _tile_shape(first, second, itemsize, most)
@@ -245,4 +263,4 @@ def _tile_shape(first: StoredArray, second: StoredArray, itemsize: int, most: in
         if edges[axis] <= (least := min(pairs[axis])):
             break
         edges[axis] = least * -(-edges[axis] // (2 * least))
-    return grown(edges, shape, itemsize, min(_TILE_BYTES, most))
+    return grow_block_shape(edges, shape, itemsize, min(_TILE_BYTES, most))

@@ -10,27 +10,27 @@ from typing import Any
 
 from codecjar.core.missing_values import MissingValues
 from codecjar.errors import CodecWarning, ConfigError
-from codecjar.interop.zarr_kwargs import check_format
-from codecjar.sources.variables import Note
+from codecjar.interop.zarr_kwargs import check_zarr_format
+from codecjar.sources.variables import SourceWarning
 from codecjar.stores.location import StoreLocation
-from codecjar.tools.convert.chunking import Lengths, lengths_by_path, merged_chunks
-from codecjar.tools.convert.plan import Constraints, Strategy, run_stages, stages_of
-from codecjar.tools.convert.target import Claim, copy_extras, icechunk_session
-from codecjar.tools.convert.target_metadata import Changes, plan
-from codecjar.tools.convert.temp_store import cleared_afterwards, temporary_place
-from codecjar.tools.convert.writer import Done
+from codecjar.tools.convert.chunking import AxisLengths, lengths_by_path, merge_tiny_chunks
+from codecjar.tools.convert.plan import Constraints, ConversionStrategy, describe_stages, run_stages
+from codecjar.tools.convert.target import TargetClaim, copy_extra_files, icechunk_session
+from codecjar.tools.convert.target_metadata import RequestedChanges, plan_target_metadata
+from codecjar.tools.convert.temp_store import clear_on_exit, temp_store_location
+from codecjar.tools.convert.writer import WriteStatistics
 from codecjar.tools.dataset import ome
 from codecjar.tools.dataset.array import StoredArray
-from codecjar.tools.dataset.cf import must_stay_exact
-from codecjar.tools.dataset.hierarchy import Node, readable_nodes, walk
-from codecjar.tools.dataset.listing import stored_bytes
-from codecjar.tools.dataset.per_array import Setting, bounds_by_path, by_path
-from codecjar.tools.dataset.subset import Patterns, Subset, opened_subset
-from codecjar.tools.executors import Runner
-from codecjar.tools.formatting import describe, readers_of
-from codecjar.tools.memory_budget import Budget
+from codecjar.tools.dataset.cf import find_lossless_paths
+from codecjar.tools.dataset.hierarchy import Node, require_readable_nodes, walk
+from codecjar.tools.dataset.listing import get_stored_bytes
+from codecjar.tools.dataset.per_array import ArraySetting, resolve_error_bounds, resolve_settings
+from codecjar.tools.dataset.subset import Patterns, Subset, open_subset
+from codecjar.tools.executors import TaskRunner
+from codecjar.tools.formatting import common_readers, describe_codecs
+from codecjar.tools.memory_budget import MemoryBudget
 from codecjar.tools.results import ArrayChange, Progress, Report
-from codecjar.tools.suggest.api import Chooser
+from codecjar.tools.suggest.api import CodecChooser
 
 
 def convert(
@@ -93,57 +93,63 @@ def convert(
         DataLossError: A value would not come back from the new codecs.
     """
     if zarr_format is not None:
-        check_format(zarr_format)
-    budget, runner, subset = Budget.parse(max_memory), Runner(executor), Subset.parse(include, exclude)
-    with opened_subset(source, subset, storage_options) as (old, all_nodes, taken, notes):
+        check_zarr_format(zarr_format)
+    budget, runner, subset = (
+        MemoryBudget.parse(max_memory),
+        TaskRunner(executor),
+        Subset.parse(include, exclude),
+    )
+    with open_subset(source, subset, storage_options) as (old, all_nodes, taken, notes):
         new = StoreLocation(target, writable=True, storage_options=storage_options)
         orphans = [node for node in taken if node.is_orphan]
-        nodes = readable_nodes(node for node in taken if not node.is_orphan)
+        nodes = require_readable_nodes(node for node in taken if not node.is_orphan)
         if any(old.overlaps(new, node.path) for node in all_nodes):  # a node may be a link to somewhere else
             raise ConfigError(f"the target {new} overlaps the source: choose one outside it")
         zarr_format = _format_for(new, zarr_format, nodes[0], runner)
-        nodes = ome.translated(nodes, zarr_format)
+        nodes = ome.translate_metadata(nodes, zarr_format)
         arrays = {node.path: StoredArray(old, node) for node in nodes if node.is_array}
-        changes = Changes(
+        changes = RequestedChanges(
             zarr_format,
-            by_path("codecs", codecs, [node.path for node in all_nodes if node.is_array]),
+            resolve_settings("codecs", codecs, [node.path for node in all_nodes if node.is_array]),
             *_new_grids(arrays, chunks, shards, budget),
             may_consolidate=icechunk_session(new) is None,
             needs_default_keys=icechunk_session(new) is not None,
         )
-        runner.check_reach(old)
-        exact, bounds = must_stay_exact(all_nodes), {}
+        runner.check_workers_can_read(old)
+        exact, bounds = find_lossless_paths(all_nodes), {}
         if any(wish is not None for wish in (max_error, relative_error, readers, prefer)):
-            chooser = Chooser(all_nodes, max_error, relative_error, readers, prefer or "size")
-            bounds = bounds_by_path("max_error", max_error, all_nodes, cautious=False)
+            chooser = CodecChooser(all_nodes, max_error, relative_error, readers, prefer or "size")
+            bounds = resolve_error_bounds("max_error", max_error, all_nodes, skip_categorical=False)
             changes = _with_choices(old, nodes, arrays, changes, chooser, budget, progress)
-        memory, changed_form = plan(old, nodes, arrays, changes, exact)
+        memory, changed_form = plan_target_metadata(old, nodes, arrays, changes, exact)
         targets = _planned_arrays(memory, arrays)
-        claim = Claim(old, new, memory, targets)
-        name = hashlib.sha256(f"{claim.job} {new.name}".encode()).hexdigest()[:16] if new.name else None
-        temporary = temporary_place(temp_store, name, storage_options)
+        claim = TargetClaim(old, new, memory, targets)
+        name = hashlib.sha256(f"{claim.job_id} {new.name}".encode()).hexdigest()[:16] if new.name else None
+        temporary = temp_store_location(temp_store, name, storage_options)
         if temporary.overlaps(new, "") or old.overlaps(temporary, ""):
             raise ConfigError("temp_store overlaps the source or the target: choose one outside both")
         copies = {}
         for path, planned in targets.items():
             setting = changes.codecs.get(path)
-            is_exact = path in exact and setting is not None and not setting.is_named
+            is_exact = path in exact and setting is not None and not setting.is_exact_path
             constraints = Constraints(setting is None, is_exact, bounds.get(path, math.inf))
-            copies[path] = Strategy(arrays[path], planned, new, temporary, budget, constraints)
-        results = {path: Done() for path in copies}
+            copies[path] = ConversionStrategy(arrays[path], planned, new, temporary, budget, constraints)
+        results = {path: WriteStatistics() for path in copies}
         if not dry_run:
-            is_staged = any(len(copy.route.blocks) > 1 for copy in copies.values())
-            with cleared_afterwards(temporary) if is_staged else nullcontext():
+            is_staged = any(len(copy.rechunk_plan.blocks) > 1 for copy in copies.values())
+            with clear_on_exit(temporary) if is_staged else nullcontext():
                 if is_staged:
-                    runner.check_writing(temporary, "temp_store")
+                    runner.check_workers_can_write(temporary, "temp_store")
                 results = _run(claim, new, copies, runner, progress)
         is_writing = not dry_run and claim.mode != "compare"
-        known = [node for node in all_nodes if not (node.is_orphan or node.is_index)]
-        files = copy_extras(old, new, known, arrays, budget.total // 4, subset.covers, write=is_writing)
+        known = [node for node in all_nodes if not (node.is_orphan or node.is_consolidated_only)]
+        files = copy_extra_files(old, new, known, arrays, budget.total // 4, subset.covers, write=is_writing)
         if not dry_run:
             claim.finish()
         notes += [
-            Note("", f"{node.path} seems to hold chunks without metadata, and is copied as plain files")
+            SourceWarning(
+                "", f"{node.path} seems to hold chunks without metadata, and is copied as plain files"
+            )
             for node in orphans
         ]
         report = _report(copies, results, changes, [*notes, *changed_form])
@@ -153,20 +159,20 @@ def convert(
 
 
 def _new_grids(
-    arrays: dict[str, StoredArray], chunks: Any, shards: Any, budget: Budget
-) -> tuple[dict[str, Lengths], dict[str, Any]]:
+    arrays: dict[str, StoredArray], chunks: Any, shards: Any, budget: MemoryBudget
+) -> tuple[dict[str, AxisLengths], dict[str, Any]]:
     """Return the chunks and the shards of each array that gets new ones."""
     new_chunks = lengths_by_path("chunks", chunks, arrays)
     new_shards = lengths_by_path("shards", shards, arrays)
     for path, array in arrays.items():
         # Merged chunks might not tile the shards that were asked for, and in shards tiny ones are no files.
         is_free = path not in new_chunks and not isinstance(new_shards.get(path), tuple)
-        if is_free and (merged := merged_chunks(array, budget)) is not None:
+        if is_free and (merged := merge_tiny_chunks(array, budget)) is not None:
             new_chunks[path] = merged
     return new_chunks, new_shards
 
 
-def _format_for(new: StoreLocation, given: int | None, root: Node, runner: Runner) -> int:
+def _format_for(new: StoreLocation, given: int | None, root: Node, runner: TaskRunner) -> int:
     if icechunk_session(new) is None:
         return given or int(root.document["zarr_format"])
     if given == 2:
@@ -193,64 +199,72 @@ def _with_choices(
     old: StoreLocation,
     nodes: list[Node],
     arrays: dict[str, StoredArray],
-    changes: Changes,
-    chooser: Chooser,
-    budget: Budget,
+    changes: RequestedChanges,
+    chooser: CodecChooser,
+    budget: MemoryBudget,
     progress: Progress | None,
-) -> Changes:
+) -> RequestedChanges:
     """Choose the codecs that aren't given, for the target's own chunks, fill values and marks."""
-    bare = replace(changes, codecs=dict.fromkeys(arrays, Setting([], True, True)), may_consolidate=False)
-    models = _planned_arrays(plan(old, nodes, arrays, bare, set())[0], arrays)
+    bare = replace(changes, codecs=dict.fromkeys(arrays, ArraySetting([], True, True)), may_consolidate=False)
+    models = _planned_arrays(plan_target_metadata(old, nodes, arrays, bare, set())[0], arrays)
     pairs = [(arrays[path], model) for path, model in models.items() if path not in changes.codecs]
     chosen = chooser.choose_all(pairs, changes.zarr_format, progress, budget)
     return replace(
-        changes, codecs=changes.codecs | {path: Setting(entry, True, True) for path, entry in chosen.items()}
+        changes,
+        codecs=changes.codecs | {path: ArraySetting(entry, True, True) for path, entry in chosen.items()},
     )
 
 
 def _run(
-    claim: Claim, new: StoreLocation, copies: dict[str, Strategy], runner: Runner, progress: Progress | None
-) -> dict[str, Done]:
+    claim: TargetClaim,
+    new: StoreLocation,
+    copies: dict[str, ConversionStrategy],
+    runner: TaskRunner,
+    progress: Progress | None,
+) -> dict[str, WriteStatistics]:
     if claim.mode != "compare":
-        runner.check_writing(new, "the target")
+        runner.check_workers_can_write(new, "the target")
     claim.begin()
     try:
         return {path: run_stages(copy, claim.mode, runner, progress) for path, copy in copies.items()}
     except BaseException as error:
-        claim.give_up(error)
+        claim.abort(error)
         raise
 
 
 def _report(
-    copies: dict[str, Strategy], results: dict[str, Done], changes: Changes, notes: list[Note]
+    copies: dict[str, ConversionStrategy],
+    results: dict[str, WriteStatistics],
+    changes: RequestedChanges,
+    notes: list[SourceWarning],
 ) -> Report:
     unasked = [
-        f"{path or 'the array'} changed by up to {done.change:.4g}, as its lossy codecs have compressed it a "
+        f"{path or 'the array'} changed by up to {done.max_error:.4g}, as its lossy codecs have compressed it a "
         "second time: keep its chunks, or give it lossless codecs"
         for path, done in results.items()
-        if done.change and path not in changes.codecs
+        if done.max_error and path not in changes.codecs
     ]
     planned = {path: copy.planned for path, copy in copies.items()}
     stored = sum(done.stored for done in results.values())
     return Report(
         arrays=len(copies),
         chunks=stored,
-        missing=sum(array.count for array in planned.values()) - stored,
+        missing=sum(array.object_count for array in planned.values()) - stored,
         unprotected=tuple(
             path
             for path, array in planned.items()
-            if array.count and not array.layout().key_chain.plan.finds_damage
+            if array.object_count and not array.layout().object_chain.plan.finds_damage
         ),
         copied=sum(done.written for path, done in results.items() if copies[path].kind != "encode"),
         resumed=sum(done.stored - done.written for done in results.values()),
         changes={
             path: ArrayChange(
-                stored_bytes(copies[path].source),
+                get_stored_bytes(copies[path].source),
                 results[path].nbytes,
-                results[path].change,
-                describe(array.codecs),
-                readers_of(array.codecs, changes.zarr_format),
-                stages_of(copies[path]),
+                results[path].max_error,
+                describe_codecs(array.codecs),
+                common_readers(array.codecs, changes.zarr_format),
+                describe_stages(copies[path]),
             )
             for path, array in planned.items()
         },

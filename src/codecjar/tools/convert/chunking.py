@@ -8,33 +8,33 @@ from typing import Any
 import numpy as np
 
 from codecjar import _zarr_compat as compat
-from codecjar.engine.grid import grown
+from codecjar.engine.grid import grow_block_shape
 from codecjar.errors import ConfigError
 from codecjar.tools.dataset.array import StoredArray
-from codecjar.tools.dataset.cf import dimensions_of
-from codecjar.tools.dataset.per_array import by_pattern, refuse_name
-from codecjar.tools.memory_budget import Budget, element_bytes, text_weight
+from codecjar.tools.dataset.cf import get_dimension_names
+from codecjar.tools.dataset.per_array import raise_unknown_name, resolve_patterns
+from codecjar.tools.memory_budget import MemoryBudget, element_bytes, text_size_factor
 
 _SHARD_BYTES, _MOST_IN_A_SHARD = 32 << 20, 4096
 _TINY_CHUNK, _MERGED_CHUNK = 16 << 10, 1 << 20
 _WHOLE = -1
 
-Lengths = tuple[int | None, ...]
+AxisLengths = tuple[int | None, ...]
 """For each axis a length, -1 for all of it, or `None` to leave it as it is."""
 
 
 def lengths_by_path(what: str, given: Any, arrays: Mapping[str, StoredArray]) -> dict[str, Any]:
-    """Return the `Lengths` that `chunks` or `shards` asks of each array, or else `False` or `"auto"`."""
+    """Return the `AxisLengths` that `chunks` or `shards` asks of each array, or else `False` or `"auto"`."""
     if given is None:
         return {}
     if not isinstance(given, Mapping):
-        found = {path: _for_array(what, given, array, is_named=False) for path, array in arrays.items()}
+        found = {path: _for_array(what, given, array, is_exact_path=False) for path, array in arrays.items()}
         if arrays and all(lengths is None for lengths in found.values()):
             raise ConfigError(f"{what}={given!r} does not have as many dimensions as any array here")
         return {path: lengths for path, lengths in found.items() if lengths is not None}
     by_dimension = {name: _length(what, value) for name, value in given.items() if _is_integer(value)}
     dimensions = {
-        path: [name and name.rpartition("/")[2] for name in dimensions_of(a.node)]
+        path: [name and name.rpartition("/")[2] for name in get_dimension_names(a.node)]
         for path, a in arrays.items()
     }
     known = {name for names in dimensions.values() for name in names if name}
@@ -43,16 +43,18 @@ def lengths_by_path(what: str, given: Any, arrays: Mapping[str, StoredArray]) ->
             raise ConfigError(
                 f"{what} has one length for {name!r}, which is no dimension: give that array a shape"
             )
-        refuse_name(what, str(name), "dimension", known)
+        raise_unknown_name(what, str(name), "dimension", known)
     found = {
         path: _within(tuple(map(by_dimension.get, names)), arrays[path].array.shape)
         for path, names in dimensions.items()
         if by_dimension.keys() & set(names) and len(names) == arrays[path].array.ndim
     }
     shapes = {name: value for name, value in given.items() if name not in by_dimension}
-    # Not `by_path`: an array called "name" or "id" may be given "auto", and that is no codec's metadata.
-    for path, setting in by_pattern(what, shapes, arrays).items():
-        if (lengths := _for_array(what, setting.value, arrays[path], is_named=setting.is_named)) is not None:
+    # Not `resolve_settings`: an array called "name" or "id" may be given "auto", and that is no codec's metadata.
+    for path, setting in resolve_patterns(what, shapes, arrays).items():
+        if (
+            lengths := _for_array(what, setting.value, arrays[path], is_exact_path=setting.is_exact_path)
+        ) is not None:
             found[path] = lengths
     return found
 
@@ -67,30 +69,34 @@ def _length(what: str, value: Any) -> int:
     return operator.index(value)
 
 
-def _within(lengths: Lengths, shape: Sequence[int]) -> Lengths:
+def _within(lengths: AxisLengths, shape: Sequence[int]) -> AxisLengths:
     """A length that is given for a dimension may be longer than some array's."""
     return tuple(
         _WHOLE if edge is not None and edge >= n else edge for edge, n in zip(lengths, shape, strict=True)
     )
 
 
-def _for_array(what: str, given: Any, stored: StoredArray, *, is_named: bool) -> Any:
+def _for_array(what: str, given: Any, stored: StoredArray, *, is_exact_path: bool) -> Any:
     if what == "shards" and (given is False or (isinstance(given, str) and given == "auto")):
         return given
     is_shape = np.iterable(given) and not isinstance(given, str)
     lengths = tuple(_length(what, each) for each in (given if is_shape else [given]))
     lengths = lengths if is_shape else lengths * stored.array.ndim
-    if len(lengths) != stored.array.ndim and is_named:
+    if len(lengths) != stored.array.ndim and is_exact_path:
         raise ConfigError(f"{what} has {given!r} for {stored.path!r}, whose shape is {stored.array.shape}")
     return lengths if len(lengths) == stored.array.ndim else None
 
 
-def merged_chunks(array: StoredArray, budget: Budget) -> tuple[int, ...] | None:
+def merge_tiny_chunks(array: StoredArray, budget: MemoryBudget) -> tuple[int, ...] | None:
     """Return chunks of about 1 MiB if an array of another format has tiny ones, as each becomes a file."""
-    if array.variable is None or array.count <= 1 or (layout := array.layout()).chunk_bytes >= _TINY_CHUNK:
+    if (
+        array.variable is None
+        or array.object_count <= 1
+        or (layout := array.layout()).chunk_bytes >= _TINY_CHUNK
+    ):
         return None
     old, shape = layout.chunk_shape, array.array.shape
-    itemsize, edges = element_bytes(layout) * text_weight(array, budget), list(old)
+    itemsize, edges = element_bytes(layout) * text_size_factor(array, budget), list(old)
     most = min(_MERGED_CHUNK, budget.total // 8)
     if math.prod(old) * itemsize >= _TINY_CHUNK:
         return None
@@ -99,12 +105,14 @@ def merged_chunks(array: StoredArray, budget: Budget) -> tuple[int, ...] | None:
         if 2 * math.prod(edges) * itemsize > most:
             break
         edges[min(growing, key=edges.__getitem__)] *= 2
-    merged = grown(list(map(min, edges, shape)), shape, itemsize, most)
+    merged = grow_block_shape(list(map(min, edges, shape)), shape, itemsize, most)
     axes = zip(merged, old, shape, strict=True)
     return tuple(min(_evened(size, edge, length), length) for size, edge, length in axes)
 
 
-def new_grid(old: Any, chunks: Lengths | None, shards: Any, zarr_format: int) -> dict[str, Any]:
+def resolve_chunks_and_shards(
+    old: Any, chunks: AxisLengths | None, shards: Any, zarr_format: int
+) -> dict[str, Any]:
     """Return the arguments `chunks` and `shards` of `zarr.create_array`."""
     shape = [max(length, 1) for length in old.shape]
     given = chunks or (None,) * old.ndim
@@ -120,7 +128,9 @@ def new_grid(old: Any, chunks: Lengths | None, shards: Any, zarr_format: int) ->
     old_shards = old.shards if compat.stored_chunk_shape(old.metadata) is not None else None
     if shards == "auto":
         chunk_bytes = math.prod(edges) * old.dtype.itemsize
-        sizes = grown(edges, shape, old.dtype.itemsize, min(_SHARD_BYTES, _MOST_IN_A_SHARD * chunk_bytes))
+        sizes = grow_block_shape(
+            edges, shape, old.dtype.itemsize, min(_SHARD_BYTES, _MOST_IN_A_SHARD * chunk_bytes)
+        )
         sizes = tuple(_evened(size, edge, n) for size, edge, n in zip(sizes, edges, shape, strict=True))
         return {"chunks": edges} if sizes == edges else {"chunks": edges, "shards": sizes}
     if shards is None and not old_shards:
@@ -133,7 +143,7 @@ def new_grid(old: Any, chunks: Lengths | None, shards: Any, zarr_format: int) ->
     )
     if any(size % edge for size, edge in zip(sizes, edges, strict=True)):
         raise ConfigError(f"chunks of {edges} do not tile shards of {sizes}")
-    location = compat.enum_text(old.metadata.codecs[0].index_location) if old_shards else "end"
+    location = compat.enum_value(old.metadata.codecs[0].index_location) if old_shards else "end"
     return {"chunks": edges, "shards": {"shape": sizes, "index_location": location}}
 
 

@@ -12,25 +12,38 @@ import numpy as np
 from codecjar._backports import batched, ceil_div
 from codecjar._threads import thread_count
 from codecjar.core.value_checks import has_same_bits
-from codecjar.engine.grid import grid_of, grid_positions
+from codecjar.engine.grid import chunk_grid_shape, grid_positions
 from codecjar.errors import CorruptDataError
 from codecjar.spec import Array, Shape
 from codecjar.stores.location import StoreLocation
-from codecjar.tools.convert.rechunk import MOST_KEYS, Route, pieces, route
-from codecjar.tools.convert.tasks import Block, CopyKeys, Pass, Reader, Recode, Regroup, Task
-from codecjar.tools.convert.temp_store import Intermediate
-from codecjar.tools.convert.writer import Done, Target
+from codecjar.tools.convert.rechunk import MAX_OBJECTS_PER_TASK, RechunkPlan, mean_overlap_count, plan_rechunk
+from codecjar.tools.convert.tasks import (
+    Block,
+    BlockReader,
+    CopyJob,
+    EncodeJob,
+    IntermediateJob,
+    ReshardJob,
+    Task,
+)
+from codecjar.tools.convert.temp_store import IntermediateArray
+from codecjar.tools.convert.writer import TargetArray, WriteStatistics
 from codecjar.tools.dataset.array import StoredArray
-from codecjar.tools.dataset.listing import Boxes, rows_of, stored_boxes, tuples_of
-from codecjar.tools.executors import Runner
-from codecjar.tools.formatting import size_text
+from codecjar.tools.dataset.listing import (
+    BoundingBoxes,
+    find_stored_boxes,
+    iter_positions,
+    positions_to_array,
+)
+from codecjar.tools.executors import TaskRunner
+from codecjar.tools.formatting import format_size
 from codecjar.tools.memory_budget import (
-    Budget,
-    block_bytes,
+    MemoryBudget,
     element_bytes,
-    overhead_weight,
-    task_bytes,
-    text_weight,
+    max_block_bytes,
+    overhead_factor,
+    task_memory_bytes,
+    text_size_factor,
     working_memory,
 )
 from codecjar.tools.results import Progress, Stage
@@ -54,13 +67,13 @@ class Constraints:
     bound: float
 
 
-class Strategy:
+class ConversionStrategy:
     """Works out, without writing, how to make each key of the target what the source implies.
 
     Attributes:
         kind: `"copy"` for keys as they are, `"regroup"` for encoded chunks, `"encode"`, or `"nothing"`.
         boxes: What the source has stored, if it is sparse.
-        route: The blocks of each stage, if values are encoded.
+        rechunk_plan: The blocks of each stage, if values are encoded.
         unit: The bytes of the larger of the old and the new chunks.
         working: What the codecs need besides, for each chunk that is being coded.
         coders: How many chunks one task may code at once.
@@ -76,70 +89,82 @@ class Strategy:
         planned: StoredArray,
         target: StoreLocation,
         temporary: StoreLocation,
-        budget: Budget,
+        budget: MemoryBudget,
         constraints: Constraints,
     ) -> None:
         self.source, self.planned, self.place, self.temporary = source, planned, target, temporary
         self.constraints, self.budget, self.shape = constraints, budget, planned.array.shape
-        self.kind, self.boxes, self.route = "nothing", None, Route((), ())
-        if not planned.count:
+        self.kind, self.boxes, self.rechunk_plan = "nothing", None, RechunkPlan((), ())
+        if not planned.object_count:
             return
         # Without a fill value, the specification doesn't say what a missing chunk holds. Readers give zeros
         # in practice, which is relied on only where storing them all could take for ever.
         is_undefined = planned.array.fill_value is None and source.array.fill_value is not None
-        if is_undefined and (source.array.fill_value or stored_boxes(source) is None):
+        if is_undefined and (source.array.fill_value or find_stored_boxes(source) is None):
             planned.write_empty_chunks()
         self.old, self.new = old, new = source.layout(), planned.layout()
-        self.is_remote = source.place.is_remote or target.is_remote or temporary.is_remote
-        self.same_fill = new.fill.covers(old.fill.value.reshape(1)) and not new.write_empty
-        self.boxes = stored_boxes(source) if self.same_fill and planned.edges is not None else None
-        text = text_weight(source, budget, math.prod(new.chunk_shape))
-        self.weight = text * overhead_weight(old, new)
+        self.is_remote = source.location.is_remote or target.is_remote or temporary.is_remote
+        self.same_fill = new.fill.matches_all(old.fill.value.reshape(1)) and not new.write_empty
+        self.boxes = (
+            find_stored_boxes(source) if self.same_fill and planned.object_shape is not None else None
+        )
+        text = text_size_factor(source, budget, math.prod(new.chunk_shape))
+        self.weight = text * overhead_factor(old, new)
         self.unit = max(old.chunk_bytes, new.chunk_bytes) * text
         name = source.path or "the array"
-        reason, is_chosen = f"{name} has chunks of {size_text(self.unit)}", new.chunk_bytes > old.chunk_bytes
-        least = task_bytes(0, self.unit, is_remote=self.is_remote)
-        self.budget = budget.at_least(least, reason, is_chosen=is_chosen)
+        reason, can_use_smaller = (
+            f"{name} has chunks of {format_size(self.unit)}",
+            new.chunk_bytes > old.chunk_bytes,
+        )
+        least = task_memory_bytes(0, self.unit, is_remote=self.is_remote)
+        self.budget = budget.require_at_least(least, reason, can_use_smaller=can_use_smaller)
         if new.shard is not None:
-            whole = 0 if target.folder() is not None else 2 * self._largest_shard() * text
-            shards = f"{name} has shards of {size_text(new.key_bytes * text)}"
+            whole = 0 if target.local_path() is not None else 2 * self._largest_shard() * text
+            shards = f"{name} has shards of {format_size(new.object_bytes * text)}"
             if whole:
                 shards += ", and only a folder takes one in parts"
-            self.budget = self.budget.at_least(whole + 4 * new.shard.index_size, shards)
-        self.room = block_bytes(self.budget.total, self.unit, is_remote=self.is_remote)
+            self.budget = self.budget.require_at_least(whole + 4 * new.shard.index_size, shards)
+        self.room = max_block_bytes(self.budget.total, self.unit, is_remote=self.is_remote)
         self.kind, self.working, self.coders = self._cheapest(text), 0, thread_count()
         if self.kind != "encode":
             return
         self.working = max(working_memory(old, encoding=False), working_memory(new, encoding=True))
         if self.working:
-            reason += f" and codecs that take {size_text(self.working)} more to work on one"
-            self.budget = self.budget.at_least(least + self.working, reason)
+            reason += f" and codecs that take {format_size(self.working)} more to work on one"
+            self.budget = self.budget.require_at_least(least + self.working, reason)
             self.coders = max(1, min(self.coders, self.budget.total // 2 // self.working))
             left = self.budget.total - self.coders * self.working
-            self.room = block_bytes(left, self.unit, is_remote=self.is_remote)
-        self.route = self._best_route()
+            self.room = max_block_bytes(left, self.unit, is_remote=self.is_remote)
+        self.rechunk_plan = self._best_route()
 
     def _largest_shard(self) -> int:
         """Return the bytes of values in the fullest one, since nothing tells how well they will compress."""
         new = self.new
-        per_shard = grid_of(new.key_shape, new.chunk_shape)
+        per_shard = chunk_grid_shape(new.object_shape, new.chunk_shape)
         if self.boxes is None:
-            return math.prod(map(min, grid_of(self.shape, new.chunk_shape), per_shard)) * new.chunk_bytes
-        keys = self.boxes.blocks(new.chunk_shape) // per_shard
+            return (
+                math.prod(map(min, chunk_grid_shape(self.shape, new.chunk_shape), per_shard))
+                * new.chunk_bytes
+            )
+        keys = self.boxes.overlapping_blocks(new.chunk_shape) // per_shard
         return int(np.unique(keys, axis=0, return_counts=True)[1].max(initial=0)) * new.chunk_bytes
 
-    def _cheapest(self, text_weight: int) -> str:
+    def _cheapest(self, text_size_factor: int) -> str:
         old, new, source = self.old, self.new, self.source
-        if (source.edges is None) != (self.planned.edges is None):
+        if (source.object_shape is None) != (self.planned.object_shape is None):
             return "encode"
         is_alike = old.chain.signature == new.chain.signature or self._reads_the_same()
-        same_keys = old.key_chain.signature == new.key_chain.signature or (
+        same_keys = old.object_chain.signature == new.object_chain.signature or (
             is_alike and old.shard is new.shard is None
         )
-        is_small = new.shard is None or 2 * (new.key_bytes * text_weight + new.shard.index_size) <= self.room
-        if same_keys and self.same_fill and (is_small or not source.edges):
+        is_small = (
+            new.shard is None or 2 * (new.object_bytes * text_size_factor + new.shard.index_size) <= self.room
+        )
+        if same_keys and self.same_fill and (is_small or not source.object_shape):
             return "copy"
-        is_nested = all(max(pair) % min(pair) == 0 for pair in zip(old.key_shape, new.key_shape, strict=True))
+        is_nested = all(
+            max(pair) % min(pair) == 0 for pair in zip(old.object_shape, new.object_shape, strict=True)
+        )
         return "regroup" if is_alike and is_nested else "encode"
 
     def _reads_the_same(self) -> bool:
@@ -147,8 +172,8 @@ class Strategy:
         old, new, source = self.old, self.new, self.source
         if not self.constraints.keeps_codecs or old.chain.is_native or old.chunk_shape != new.chunk_shape:
             return False
-        for at in source.candidates():
-            if (data := source.place.get([source.key(at)])[0]) is not None:
+        for at in source.candidate_positions():
+            if (data := source.location.get([source.key(at)])[0]) is not None:
                 for piece in [data] if old.shard is None else old.shard.split(data).values():
                     try:
                         return has_same_bits(old.chain.decode(piece), new.chain.decode(piece))
@@ -156,9 +181,12 @@ class Strategy:
                         return False
         return False
 
-    def _best_route(self) -> Route:
-        shapes, itemsize = (self.old.chunk_shape, self.new.chunk_shape, self.new.key_shape), self.itemsize()
-        plan = partial(route, self.shape, *shapes, self.room // itemsize, itemsize)
+    def _best_route(self) -> RechunkPlan:
+        shapes, itemsize = (
+            (self.old.chunk_shape, self.new.chunk_shape, self.new.object_shape),
+            self.itemsize(),
+        )
+        plan = partial(plan_rechunk, self.shape, *shapes, self.room // itemsize, itemsize)
         large = plan(grow=True)
         if self.boxes is None:
             return large
@@ -168,18 +196,18 @@ class Strategy:
     def itemsize(self) -> int:
         return element_bytes(self.new) * self.weight
 
-    def occupied(self, edges: Shape, also: Boxes | None = None) -> Array | None:
-        """Return the blocks of `edges` that hold anything of the source or of `also`. `None` means all."""
-        return None if self.boxes is None else self.boxes.joined(also).blocks(edges)
+    def occupied(self, edges: Shape, also: BoundingBoxes | None = None) -> Array | None:
+        """Return the blocks of `object_shape` that hold anything of the source or of `also`. `None` means all."""
+        return None if self.boxes is None else self.boxes.concatenate(also).overlapping_blocks(edges)
 
-    def occupied_count(self, edges: Shape, also: Boxes | None = None) -> int:
+    def occupied_count(self, edges: Shape, also: BoundingBoxes | None = None) -> int:
         return self.count(self.occupied(edges, also), edges)
 
-    def _cells_moved(self, candidate: Route) -> int:
+    def _cells_moved(self, candidate: RechunkPlan) -> int:
         return sum(self.occupied_count(edges) * math.prod(edges) for edges in candidate.blocks)
 
     def count(self, rows: Array | None, edges: Shape) -> int:
-        return math.prod(grid_of(self.shape, edges)) if rows is None else len(rows)
+        return math.prod(chunk_grid_shape(self.shape, edges)) if rows is None else len(rows)
 
 
 _BATCH_BYTES, _REMOTE_BATCH_BYTES = 2 << 20, 16 << 20
@@ -189,20 +217,22 @@ class _Step(NamedTuple):
     """A stage as it runs: its job, its tasks, and how many of those make a batch."""
 
     stage: Stage
-    job: Callable[[Any], Done]
+    job: Callable[[Any], WriteStatistics]
     tasks: Iterator[Any]
     batch_length: int
 
 
-def stages_of(way: Strategy) -> tuple[Stage, ...]:
+def describe_stages(way: ConversionStrategy) -> tuple[Stage, ...]:
     return tuple(step.stage for step in _steps(way, "new"))
 
 
-def run_stages(way: Strategy, mode: str, runner: Runner, progress: Progress | None) -> Done:
-    """`mode` is as for `Target`."""
-    total, steps, count = Done(), _steps(way, mode), way.planned.count
+def run_stages(
+    way: ConversionStrategy, mode: str, runner: TaskRunner, progress: Progress | None
+) -> WriteStatistics:
+    """`mode` is as for `TargetArray`."""
+    total, steps, count = WriteStatistics(), _steps(way, mode), way.planned.object_count
 
-    def take(number: int, finished: Iterator[int], done: Done) -> None:
+    def take(number: int, finished: Iterator[int], done: WriteStatistics) -> None:
         total.add(done)
         if progress:
             share = (number + min(next(finished) / max(steps[number].stage.tasks, 1), 1)) / len(steps)
@@ -211,24 +241,28 @@ def run_stages(way: Strategy, mode: str, runner: Runner, progress: Progress | No
     for number, (stage, job, tasks, length) in enumerate(steps):
         work = stage.nbytes // max(stage.tasks, 1)
         # Each thread's heap stays as large as it has ever been, holes included, so allow one more chunk.
-        at_once = way.budget.total // (stage.memory + way.unit)
+        max_concurrent = way.budget.total // (stage.memory + way.unit)
         runner.run(
-            job, batched(tasks, length), work, partial(take, number, itertools.count(1)), at_once=at_once
+            job,
+            batched(tasks, length),
+            work,
+            partial(take, number, itertools.count(1)),
+            max_concurrent=max_concurrent,
         )
         if number > 0:
             way.temporary.clear(str(number - 1))
     return total
 
 
-def _steps(way: Strategy, mode: str) -> list[_Step]:
+def _steps(way: ConversionStrategy, mode: str) -> list[_Step]:
     if way.kind == "nothing":
         return []
     # What an earlier run has stored must be looked at too.
     present = None
     if way.boxes is not None and mode != "new":
-        rows = rows_of(way.planned.listed_in(way.place), len(way.shape))
-        present = Boxes.of(rows, way.new.key_shape, way.shape)
-    target = Target(way.place, way.planned, mode, way.room // 4)
+        rows = positions_to_array(way.planned.list_stored_positions(way.place), len(way.shape))
+        present = BoundingBoxes.of(rows, way.new.object_shape, way.shape)
+    target = TargetArray(way.place, way.planned, mode, way.room // 4)
     if way.kind == "copy":
         return [_copying_step(way, target, present)]
     if way.kind == "regroup":
@@ -237,7 +271,7 @@ def _steps(way: Strategy, mode: str) -> list[_Step]:
 
 
 def _step(
-    way: Strategy,
+    way: ConversionStrategy,
     action: str,
     job: Any,
     tasks: Iterator[Any],
@@ -246,64 +280,68 @@ def _step(
     held: int,
     requests: float,
 ) -> _Step:
-    """Describe a stage of `count` tasks, each over `edges`, that hold `held` bytes of values at once."""
+    """Describe a stage of `count` tasks, each over `object_shape`, that hold `held` bytes of values at once."""
     nbytes = math.prod(edges) * way.itemsize()
     most = min(_REMOTE_BATCH_BYTES if way.is_remote else _BATCH_BYTES, way.room // 2)
-    keys = math.prod(grid_of(edges, way.new.key_shape))
-    length = max(1, min(MOST_KEYS // keys, most // max(nbytes, 1)))
-    memory = task_bytes(held * length, way.unit, is_remote=way.is_remote)
+    keys = math.prod(chunk_grid_shape(edges, way.new.object_shape))
+    length = max(1, min(MAX_OBJECTS_PER_TASK // keys, most // max(nbytes, 1)))
+    memory = task_memory_bytes(held * length, way.unit, is_remote=way.is_remote)
     memory = min(memory + way.coders * way.working, way.budget.total)
     moved = math.prod(way.shape) * way.itemsize() if way.boxes is None else count * held
     stage = Stage(action, ceil_div(count, length), max(memory, 1), moved, round(requests))
     return _Step(stage, job, tasks, length)
 
 
-def _copying_step(way: Strategy, target: Target, present: Boxes | None) -> _Step:
-    edges = way.new.key_shape
+def _copying_step(way: ConversionStrategy, target: TargetArray, present: BoundingBoxes | None) -> _Step:
+    edges = way.new.object_shape
     rows = way.occupied(edges, present)
-    count = way.planned.count if rows is None else len(rows)
-    tasks = grid_positions(way.planned.grid) if rows is None else tuples_of(rows)
-    job, held = CopyKeys(way.source, target), math.prod(edges) * way.itemsize()
+    count = way.planned.object_count if rows is None else len(rows)
+    tasks = grid_positions(way.planned.grid) if rows is None else iter_positions(rows)
+    job, held = CopyJob(way.source, target), math.prod(edges) * way.itemsize()
     return _step(way, "copy keys", job, tasks, count, edges, held, 3 * count)
 
 
-def _regrouping_step(way: Strategy, target: Target, present: Boxes | None) -> _Step:
+def _regrouping_step(way: ConversionStrategy, target: TargetArray, present: BoundingBoxes | None) -> _Step:
     old, new = way.old, way.new
-    edges, absent = tuple(map(max, old.key_shape, new.key_shape)), None
+    edges, absent = tuple(map(max, old.object_shape, new.object_shape)), None
     if not way.same_fill:
-        encoded = new.encode(np.array(old.absent(1), new.dtype), [None], lambda _: None, str)[0]
+        encoded = new.encode(np.array(old.fill_value_chunks(1), new.dtype), [None], lambda _: None, str)[0]
         absent = None if encoded is None else bytes(encoded)
-    rows, is_sparse = way.occupied(old.key_shape), way.boxes is not None
-    new_keys = way.occupied_count(new.key_shape)
+    rows, is_sparse = way.occupied(old.object_shape), way.boxes is not None
+    new_keys = way.occupied_count(new.object_shape)
     if present is not None and new.shard is None:
         # A key that an earlier run has stored, and the source lacks, is found only by visiting all.
-        is_sparse = way.occupied_count(new.key_shape, present) == new_keys
-        rows = way.occupied(old.key_shape, present)
+        is_sparse = way.occupied_count(new.object_shape, present) == new_keys
+        rows = way.occupied(old.object_shape, present)
     most = min(way.room // 2, _REMOTE_BATCH_BYTES) // way.weight
-    job = Regroup(way.source, target, edges, absent, most, is_sparse)
-    tasks, count = _last_tasks(way, edges, old.key_shape, rows, None, present)
+    job = ReshardJob(way.source, target, edges, absent, most, is_sparse)
+    tasks, count = _last_tasks(way, edges, old.object_shape, rows, None, present)
     held = min(math.prod(edges) * way.itemsize(), way.room)
-    requests = way.count(rows, old.key_shape) + 2 * new_keys
+    requests = way.count(rows, old.object_shape) + 2 * new_keys
     return _step(way, "regroup chunks", job, tasks, count, edges, held, requests)
 
 
-def _encoding_steps(way: Strategy, target: Target, present: Boxes | None) -> list[_Step]:
-    (blocks, task), shape, itemsize = way.route, way.shape, way.itemsize()
+def _encoding_steps(
+    way: ConversionStrategy, target: TargetArray, present: BoundingBoxes | None
+) -> list[_Step]:
+    (blocks, task), shape, itemsize = way.rechunk_plan, way.shape, way.itemsize()
     occupied = [way.occupied(edges) for edges in blocks[:-1]]
     occupied.append(way.occupied(blocks[-1], present if way.new.shard is None else None))
     steps, previous = [], None
     for number, (edges, rows) in enumerate(zip(blocks, occupied, strict=True)):
-        reader = Reader(way.source, edges, previous, way.coders)
+        reader = BlockReader(way.source, edges, previous, way.coders)
         held, count = math.prod(edges) * itemsize, way.count(rows, edges)
-        sources, before = None, way.old.key_shape if previous is None else previous.written
+        sources, before = None, way.old.object_shape if previous is None else previous.write_block_shape
         if previous is not None and rows is not None and (earlier := occupied[number - 1]) is not None:
-            sources = _sources(Boxes.of(earlier, before, shape), earlier, edges, rows)
+            sources = _sources(BoundingBoxes.of(earlier, before, shape), earlier, edges, rows)
         reads = (
-            count * pieces(edges, before, shape) * (1 if previous is None and way.old.shard is None else 2)
+            count
+            * mean_overlap_count(edges, before, shape)
+            * (1 if previous is None and way.old.shard is None else 2)
         )
         if number < len(blocks) - 1:
-            previous = Intermediate(way.temporary, number, shape, edges, blocks[number + 1])
-            passing, tasks = Pass(reader, previous), _blocks(way, edges, rows, sources)
+            previous = IntermediateArray(way.temporary, number, shape, edges, blocks[number + 1])
+            passing, tasks = IntermediateJob(reader, previous), _blocks(way, edges, rows, sources)
             steps.append(
                 _step(way, "to the intermediate store", passing, tasks, count, edges, held, reads + count)
             )
@@ -312,14 +350,14 @@ def _encoding_steps(way: Strategy, target: Target, present: Boxes | None) -> lis
         waiting = 0
         if way.new.shard is not None:
             waiting = min(math.prod(task) * itemsize, max(way.room - held, held // 4))
-        target = replace(target, held_bytes=max(waiting, min(way.room // 4, _BATCH_BYTES)))
-        spare = task_bytes(held, way.unit, is_remote=way.is_remote) - held
+        target = replace(target, max_buffer_bytes=max(waiting, min(way.room // 4, _BATCH_BYTES)))
+        spare = task_memory_bytes(held, way.unit, is_remote=way.is_remote) - held
         spare = max(spare, min(way.room // 16, _BATCH_BYTES // 8))  # lets tiny chunks go in stacks
-        job = Recode(
+        job = EncodeJob(
             reader, target, task, spare // way.weight, way.constraints.is_exact, way.constraints.bound
         )
         last, tasks_count = _last_tasks(way, task, edges, rows, sources, present)
-        writes = 2 * way.occupied_count(way.new.key_shape)
+        writes = 2 * way.occupied_count(way.new.object_shape)
         step = _step(way, "encode", job, last, tasks_count, task, held + waiting, reads + writes)
         if rows is not None:
             step = step._replace(stage=replace(step.stage, nbytes=count * held))
@@ -328,32 +366,32 @@ def _encoding_steps(way: Strategy, target: Target, present: Boxes | None) -> lis
 
 
 def _blocks(
-    way: Strategy, edges: Shape, rows: Array | None, sources: dict[Shape, list[Shape]] | None
+    way: ConversionStrategy, edges: Shape, rows: Array | None, sources: dict[Shape, list[Shape]] | None
 ) -> Iterator[Block]:
-    found = grid_positions(grid_of(way.shape, edges)) if rows is None else tuples_of(rows)
+    found = grid_positions(chunk_grid_shape(way.shape, edges)) if rows is None else iter_positions(rows)
     return (Block(at, None if sources is None else tuple(sources.get(at, ()))) for at in found)
 
 
 def _last_tasks(
-    way: Strategy,
+    way: ConversionStrategy,
     edges: Shape,
     block: Shape,
     rows: Array | None,
     sources: dict[Shape, list[Shape]] | None,
-    present: Boxes | None,
+    present: BoundingBoxes | None,
 ) -> tuple[Iterator[Task], int]:
-    """Return the tasks over `edges` that hold the blocks in `rows`, or a stored key, and their number."""
+    """Return the tasks over `object_shape` that hold the blocks in `rows`, or a stored key, and their number."""
     if rows is None:
-        return map(Task, grid_positions(grid_of(way.shape, edges))), way.count(None, edges)
+        return map(Task, grid_positions(chunk_grid_shape(way.shape, edges))), way.count(None, edges)
     owners = rows * block // edges
     order = np.lexsort(owners.T[::-1])
-    every = Boxes.of(rows, block, way.shape).joined(present).blocks(edges)
+    every = BoundingBoxes.of(rows, block, way.shape).concatenate(present).overlapping_blocks(edges)
 
     def tasks() -> Iterator[Task]:
-        pairs = zip(tuples_of(owners[order]), _blocks(way, block, rows[order], sources), strict=True)
+        pairs = zip(iter_positions(owners[order]), _blocks(way, block, rows[order], sources), strict=True)
         groups = itertools.groupby(pairs, lambda pair: pair[0])
         group = next(groups, None)
-        for at in tuples_of(every):
+        for at in iter_positions(every):
             if group is None or group[0] != at:
                 yield Task(at, ())
             else:
@@ -363,11 +401,11 @@ def _last_tasks(
     return tasks(), len(every)
 
 
-def _sources(boxes: Boxes, earlier: Array, edges: Shape, wanted: Array) -> dict[Shape, list[Shape]]:
-    """Return, for the `wanted` blocks of `edges`, which of the `earlier` stage's blocks they meet."""
-    found: dict[Shape, list[Shape]] = {at: [] for at in tuples_of(wanted)}
-    for numbers, blocks in boxes.pairs(edges):
-        for source, at in zip(tuples_of(earlier[numbers]), tuples_of(blocks), strict=True):
+def _sources(boxes: BoundingBoxes, earlier: Array, edges: Shape, wanted: Array) -> dict[Shape, list[Shape]]:
+    """Return, for the `wanted` blocks of `object_shape`, which of the `earlier` stage's blocks they meet."""
+    found: dict[Shape, list[Shape]] = {at: [] for at in iter_positions(wanted)}
+    for numbers, blocks in boxes.iter_overlaps(edges):
+        for source, at in zip(iter_positions(earlier[numbers]), iter_positions(blocks), strict=True):
             if at in found:
                 found[at].append(source)
     return found

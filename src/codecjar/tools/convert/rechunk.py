@@ -9,19 +9,19 @@ import itertools
 import math
 from typing import NamedTuple
 
-from codecjar.engine.grid import grown
+from codecjar.engine.grid import grow_block_shape
 from codecjar.spec import Shape
 
-MOST_KEYS = 128
+MAX_OBJECTS_PER_TASK = 128
 """In a task that could be smaller. More would gain nothing, and make progress coarse."""
 _EFFICIENT_BLOCK = 4 << 20
 _USEFUL_BLOCK = 32 << 20
 _LARGE_BLOCK = 256 << 20
-_LEAST_PIECE, _MOST_SMALL_PIECES = 256 << 10, 256
+_LEAST_PIECE, _MAX_SMALL_PARTS = 256 << 10, 256
 """A block is cut into more pieces than that only if they are as large as that. Otherwise a stage is added."""
 
 
-class Route(NamedTuple):
+class RechunkPlan(NamedTuple):
     """The shapes of the blocks.
 
     Attributes:
@@ -33,9 +33,9 @@ class Route(NamedTuple):
     task: Shape
 
 
-def route(
+def plan_rechunk(
     shape: Shape, source: Shape, chunk: Shape, key: Shape, most_cells: int, itemsize: int, *, grow: bool
-) -> Route:
+) -> RechunkPlan:
     """Return the fewest stages from chunks of `source` to keys that hold chunks, in blocks of `most_cells`.
 
     Without `grow` the blocks are as small as can be, which suits an array that is mostly empty.
@@ -46,11 +46,13 @@ def route(
     useful_cells = min(most_cells, max(_USEFUL_BLOCK // itemsize, math.prod(block)))
     is_one_key = math.prod(task) <= 2 * math.prod(key)
     if math.prod(task) <= (useful_cells if is_one_key else most_cells):
-        nbytes = min(_EFFICIENT_BLOCK, min(most_cells, MOST_KEYS * math.prod(key)) * itemsize) * grow
-        task = tuple(map(min, grown(task, shape, itemsize, nbytes), shape))
-        return Route((task if grow else block,), task)
+        nbytes = (
+            min(_EFFICIENT_BLOCK, min(most_cells, MAX_OBJECTS_PER_TASK * math.prod(key)) * itemsize) * grow
+        )
+        task = tuple(map(min, grow_block_shape(task, shape, itemsize, nbytes), shape))
+        return RechunkPlan((task if grow else block,), task)
     if math.prod(block) <= most_cells and is_one_key:
-        return Route((_dividing(block, task, shape, useful_cells * grow),), task)
+        return RechunkPlan((_dividing(block, task, shape, useful_cells * grow),), task)
     # Half the memory lets two tasks overlap, and smaller blocks give a cluster more tasks.
     sizes = min(most_cells // 2, _LARGE_BLOCK // itemsize), most_cells // 2, most_cells
     fitting = [size for size in sizes if size >= max(math.prod(source), math.prod(chunk))]
@@ -60,23 +62,26 @@ def route(
 
 def _staged(
     shape: Shape, source: Shape, chunk: Shape, key: Shape, most: int, itemsize: int, grow: bool
-) -> Route:
+) -> RechunkPlan:
     first = _towards(source, key, shape, most) if grow else source
     if math.prod(key) <= most:
         task = _towards(key, first, shape, most) if grow else key
         last = task if grow else chunk
     else:
         last, task = _dividing(chunk, key, shape, most * grow), key
-    limit = max(_MOST_SMALL_PIECES, most * itemsize // _LEAST_PIECE)
+    limit = max(_MAX_SMALL_PARTS, most * itemsize // _LEAST_PIECE)
     for steps in range(1, 12):
         between = (_between(first, last, step / steps) for step in range(1, steps))
         blocks = (first, *between, last)
-        if all(max(pieces(a, b, shape), pieces(b, a, shape)) <= limit for a, b in itertools.pairwise(blocks)):
+        if all(
+            max(mean_overlap_count(a, b, shape), mean_overlap_count(b, a, shape)) <= limit
+            for a, b in itertools.pairwise(blocks)
+        ):
             break
-    return Route(blocks, task)
+    return RechunkPlan(blocks, task)
 
 
-def pieces(block: Shape, following: Shape, shape: Shape) -> float:
+def mean_overlap_count(block: Shape, following: Shape, shape: Shape) -> float:
     """Return how many blocks of one shape a block of another meets, on average."""
     counts = (
         _segments(a, b, length) / -(-length // a)

@@ -10,17 +10,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from codecjar._backports import batched
-from codecjar._threads import check_running, in_parallel, thread_count
-from codecjar.core.value_checks import differs, raise_loss
+from codecjar._threads import raise_if_stopped, run_in_parallel, thread_count
+from codecjar.core.value_checks import difference_mask, raise_data_loss
 from codecjar.engine.grid import positions_overlapping
-from codecjar.engine.layout import Layout
-from codecjar.errors import CorruptDataError, DataLossError, in_chunk
+from codecjar.engine.layout import ChunkLayout
+from codecjar.errors import CorruptDataError, DataLossError, add_key_to_errors
 from codecjar.spec import Array, BytesLike, Shape
-from codecjar.tools.convert.temp_store import Intermediate, read_regions, region_of, within
-from codecjar.tools.convert.writer import Done, Sink, Target
+from codecjar.tools.convert.temp_store import IntermediateArray, block_region, overlap_slices, read_regions
+from codecjar.tools.convert.writer import ChunkSink, TargetArray, WriteStatistics
 from codecjar.tools.dataset.array import StoredArray
-from codecjar.tools.dataset.cf import errors
-from codecjar.tools.dataset.listing import stored_chunks
+from codecjar.tools.dataset.cf import absolute_errors
+from codecjar.tools.dataset.listing import read_encoded_chunks
 from codecjar.tools.memory_budget import element_bytes, empty_block, working_memory
 
 _STACK_BYTES, _REMOTE_STACK_BYTES, _MOST_IN_A_STACK = 1 << 20, 8 << 20, 256
@@ -43,19 +43,19 @@ class Task(NamedTuple):
 
 
 @dataclass(frozen=True)
-class CopyKeys:
+class CopyJob:
     """Copies keys as they are."""
 
     source: StoredArray
-    target: Target
+    target: TargetArray
 
-    def __call__(self, batch: Sequence[Shape]) -> Done:
-        found = self.source.place.get(list(map(self.source.key, batch)))
-        return self.target.store(dict(zip(batch, found, strict=True)))
+    def __call__(self, batch: Sequence[Shape]) -> WriteStatistics:
+        found = self.source.location.get(list(map(self.source.key, batch)))
+        return self.target.write(dict(zip(batch, found, strict=True)))
 
 
 @dataclass(frozen=True)
-class Regroup:
+class ReshardJob:
     """Moves encoded chunks into or out of shards.
 
     Attributes:
@@ -66,42 +66,42 @@ class Regroup:
     """
 
     source: StoredArray
-    target: Target
+    target: TargetArray
     edges: Shape
     absent: bytes | None
     most_bytes: int
     is_sparse: bool
 
-    def __call__(self, batch: Sequence[Task]) -> Done:
-        done = Done()
+    def __call__(self, batch: Sequence[Task]) -> WriteStatistics:
+        done = WriteStatistics()
         for task in batch:
-            check_running()
+            raise_if_stopped()
             done.add(self._run(task))
         return done
 
-    def _run(self, task: Task) -> Done:
+    def _run(self, task: Task) -> WriteStatistics:
         old, new, shape = self.source.layout(), self.target.planned.layout(), self.source.array.shape
-        region = region_of(task.at, self.edges, shape)
+        region = block_region(task.at, self.edges, shape)
         keys = (
-            positions_overlapping(region, old.key_shape)
+            positions_overlapping(region, old.object_shape)
             if task.blocks is None
             else (at for at, _ in task.blocks)
         )
-        with closing(Sink(self.target)) as sink:
-            for some in batched(keys, max(1, min(256, self.most_bytes // old.key_bytes))):
+        with closing(ChunkSink(self.target)) as sink:
+            for some in batched(keys, max(1, min(256, self.most_bytes // old.object_bytes))):
                 for chunks in self._chunks(old, some):
                     sink.add(chunks)
-            return sink.finish(positions_overlapping(region, new.key_shape))
+            return sink.finish(positions_overlapping(region, new.object_shape))
 
-    def _chunks(self, old: Layout, keys: list[Shape]) -> Iterator[dict[Shape, BytesLike | None]]:
+    def _chunks(self, old: ChunkLayout, keys: list[Shape]) -> Iterator[dict[Shape, BytesLike | None]]:
         source, shard = self.source, old.shard
-        if shard is not None and old.key_bytes > self.most_bytes:
+        if shard is not None and old.object_bytes > self.most_bytes:
             (at,) = keys
-            yield from self._in_key(old, at, stored_chunks(source, at, self.most_bytes))
+            yield from self._in_key(old, at, read_encoded_chunks(source, at, self.most_bytes))
             return
         chunks: dict[Shape, BytesLike | None] = {}
-        for at, data in zip(keys, source.place.get(list(map(source.key, keys))), strict=True):
-            with in_chunk(source.key(at)):
+        for at, data in zip(keys, source.location.get(list(map(source.key, keys))), strict=True):
+            with add_key_to_errors(source.key(at)):
                 # A shard's index could not tell an empty chunk from a missing one.
                 if data is not None and len(data) == 0:
                     raise CorruptDataError("this chunk is empty")
@@ -114,7 +114,7 @@ class Regroup:
         yield chunks
 
     def _in_key(
-        self, old: Layout, at: Shape, stored: Iterable[tuple[Array, list[BytesLike]]]
+        self, old: ChunkLayout, at: Shape, stored: Iterable[tuple[Array, list[BytesLike]]]
     ) -> Iterator[dict[Shape, BytesLike | None]]:
         """Yield a key's stored chunks by their coordinates, some at a time, and then the absent ones."""
         grid = (1,) * len(at) if old.shard is None else old.shard.grid
@@ -142,7 +142,7 @@ class Regroup:
 
 
 @dataclass(frozen=True)
-class Reader:
+class BlockReader:
     """Gives the values of blocks of `edges`, from the source or from the stage before.
 
     `coders` is how many chunks there is memory to code at once.
@@ -150,14 +150,14 @@ class Reader:
 
     source: StoredArray
     edges: Shape
-    previous: Intermediate | None
+    previous: IntermediateArray | None
     coders: int
 
     def region(self, block: Block) -> list[range]:
-        return region_of(block.at, self.edges, self.source.array.shape)
+        return block_region(block.at, self.edges, self.source.array.shape)
 
     def read(self, blocks: Sequence[Block]) -> list[Array]:
-        check_running()
+        raise_if_stopped()
         if self.previous is not None:
             return [self.previous.get(block.at, block.sources, self.source.layout().fill) for block in blocks]
         array, layout = self.source.array, self.source.layout()
@@ -167,27 +167,27 @@ class Reader:
         results = [empty_block(list(map(len, region)), array.dtype) for region in regions]
         for region, result in zip(regions, results, strict=True):
             for some in batched(positions_overlapping(region, layout.chunk_shape), self.coders):
-                chunks = [region_of(at, layout.chunk_shape, array.shape) for at in some]
+                chunks = [block_region(at, layout.chunk_shape, array.shape) for at in some]
                 for chunk, values in zip(chunks, read_regions(array, chunks), strict=True):
-                    result[within(chunk, region)] = values[within(region, chunk)]
+                    result[overlap_slices(chunk, region)] = values[overlap_slices(region, chunk)]
         return results
 
 
 @dataclass(frozen=True)
-class Pass:
+class IntermediateJob:
     """Stores blocks for the next stage."""
 
-    reader: Reader
-    following: Intermediate
+    reader: BlockReader
+    following: IntermediateArray
 
-    def __call__(self, batch: Sequence[Block]) -> Done:
+    def __call__(self, batch: Sequence[Block]) -> WriteStatistics:
         for block, values in zip(batch, self.reader.read(batch), strict=True):
             self.following.put(block.at, values, self.reader.source.layout().fill)
-        return Done()
+        return WriteStatistics()
 
 
 @dataclass(frozen=True)
-class Recode:
+class EncodeJob:
     """Encodes values as the target's chunks, and decodes them again to check.
 
     Attributes:
@@ -197,16 +197,16 @@ class Recode:
         bound: The most that a value may change, in physical units.
     """
 
-    reader: Reader
-    target: Target
+    reader: BlockReader
+    target: TargetArray
     edges: Shape
     spare_bytes: int
     is_exact: bool
     bound: float
 
-    def __call__(self, batch: Sequence[Task]) -> Done:
+    def __call__(self, batch: Sequence[Task]) -> WriteStatistics:
         shape, layout = self.reader.source.array.shape, self.target.planned.layout()
-        regions = [region_of(task.at, self.edges, shape) for task in batch]
+        regions = [block_region(task.at, self.edges, shape) for task in batch]
         blocks = (
             block
             for task, region in zip(batch, regions, strict=True)
@@ -217,17 +217,17 @@ class Recode:
             )
         )
         block_bytes = math.prod(self.reader.edges) * element_bytes(layout)
-        with closing(Sink(self.target)) as sink:
+        with closing(ChunkSink(self.target)) as sink:
             for some in batched(blocks, max(1, min(_STACK_BYTES, self.spare_bytes) // block_bytes)):
                 self._encode(some, sink)
             return sink.finish(
-                at for region in regions for at in positions_overlapping(region, layout.key_shape)
+                at for region in regions for at in positions_overlapping(region, layout.object_shape)
             )
 
-    def _encode(self, blocks: list[Block], sink: Sink) -> None:
+    def _encode(self, blocks: list[Block], sink: ChunkSink) -> None:
         layout, shape = self.target.planned.layout(), self.reader.source.array.shape
         chunks = (
-            (at, values[within(region_of(at, layout.chunk_shape, shape), region)])
+            (at, values[overlap_slices(block_region(at, layout.chunk_shape, shape), region)])
             for region, values in zip(map(self.reader.region, blocks), self.reader.read(blocks), strict=True)
             for at in positions_overlapping(region, layout.chunk_shape)
         )
@@ -235,25 +235,25 @@ class Recode:
         length = max(1, min(_MOST_IN_A_STACK, min(most, self.spare_bytes // 8) // layout.chunk_bytes))
         most_stacks = 4 * thread_count() if self.reader.coders >= thread_count() else self.reader.coders
         at_once = max(1, min(most_stacks, self.spare_bytes // (4 * length * layout.chunk_bytes)))
-        results: list[tuple[dict[Shape, BytesLike | None], Done]] = []
+        results: list[tuple[dict[Shape, BytesLike | None], WriteStatistics]] = []
 
         def encode(stack: list[tuple[Shape, Array]]) -> None:
             encoded, change = self._encode_stack(layout, stack)
-            done = Done(change=change)
+            done = WriteStatistics(max_error=change)
             if layout.shard is None:  # each chunk is a key of its own, so this thread can store it
-                done.add(self.target.store(encoded))
+                done.add(self.target.write(encoded))
                 encoded = {}
             results.append((encoded, done))
 
         for window in batched(batched(chunks, length), at_once):
-            in_parallel(encode, window)
+            run_in_parallel(encode, window)
             while results:
                 encoded, done = results.pop()
                 sink.done.add(done)
                 sink.add(encoded)
 
     def _encode_stack(
-        self, layout: Layout, chunks: list[tuple[Shape, Array]]
+        self, layout: ChunkLayout, chunks: list[tuple[Shape, Array]]
     ) -> tuple[dict[Shape, BytesLike | None], float]:
         grid = (1,) * len(layout.chunk_shape) if layout.shard is None else layout.shard.grid
 
@@ -279,25 +279,25 @@ class Recode:
             )
             if not _is_same(stack if len(slots) == len(stack) else stack[slots], decoded):
                 for slot, found in zip(slots, decoded, strict=True):
-                    with in_chunk(name_of(slot)):
+                    with add_key_to_errors(name_of(slot)):
                         pair = (np.asarray(each, layout.dtype)[cells[slot]] for each in (stack[slot], found))
                         change = max(change, self._change(layout, *pair))
         return {at: piece for (at, _), piece in zip(chunks, pieces, strict=True)}, change
 
-    def _change(self, layout: Layout, values: Array, decoded: Array) -> float:
+    def _change(self, layout: ChunkLayout, values: Array, decoded: Array) -> float:
         """Return the largest change, if any is allowed. A lossy codec keeps its own bound as it encodes."""
-        if not (wrong := np.asarray(differs(values, decoded))).any():
+        if not (wrong := np.asarray(difference_mask(values, decoded))).any():
             return 0
         name = self.reader.source.path
-        if layout.key_chain.plan.is_exact:
+        if layout.object_chain.plan.is_exact:
             raise CorruptDataError("the new codecs do not give back what they were given")
         if self.is_exact:
             why = f"exactly, as {name!r} needs: a lossy codec must declare its error_bound"
-            raise_loss("a codec", values, wrong, why)
+            raise_data_loss("a codec", values, wrong, why)
         encoding, change = self.reader.source.encoding, 0.0
         values, decoded, wrong = values.reshape(-1), decoded.reshape(-1), wrong.reshape(-1)
         for part in (slice(start, start + _SLAB_CELLS) for start in range(0, values.size, _SLAB_CELLS)):
-            gaps = errors(values[part], encoding, decoded[part], encoding)
+            gaps = absolute_errors(values[part], encoding, decoded[part], encoding)
             change = max(change, float(gaps[wrong[part]].max(initial=0)))
         if change > self.bound:
             raise DataLossError(

@@ -11,7 +11,7 @@ from typing import Any, Self
 import numpy as np
 
 from codecjar.core.missing_values import is_unsigned
-from codecjar.core.value_checks import differs, distance
+from codecjar.core.value_checks import absolute_difference, difference_mask
 from codecjar.spec import Array
 from codecjar.tools.dataset.hierarchy import Node
 
@@ -37,10 +37,10 @@ _STANDARD_NAMES = re.compile(
 _UNITS = re.compile(r"degrees?_?(north|east|N|E)|\w+\s+since\s+\S.*")
 
 
-def must_stay_exact(nodes: Sequence[Node]) -> set[str]:
+def find_lossless_paths(nodes: Sequence[Node]) -> set[str]:
     """Return the paths of a group's coordinates, bounds, times, flags and the like."""
     arrays = {node.path: node for node in nodes if node.is_array and node.path}
-    found = {path for path, node in arrays.items() if _describes_itself(attributes_of(node))}
+    found = {path for path, node in arrays.items() if _describes_itself(get_attributes(node))}
     for node in nodes:
         if not node.is_array and _holds_labels(node):
             found.update(path for path in arrays if path.startswith(f"{node.path}/".lstrip("/")))
@@ -61,7 +61,7 @@ def with_coordinates(paths: set[str], nodes: Sequence[Node]) -> set[str]:
 
 def _coordinates_of(node: Node, arrays: Mapping[str, Node]) -> Iterator[str]:
     group = posixpath.dirname(node.path) if node.is_array else node.path
-    for name in (*dimensions_of(node), *_names_in(attributes_of(node))):
+    for name in (*get_dimension_names(node), *_names_in(get_attributes(node))):
         yield from _first(_places(str(name), group), arrays)
 
 
@@ -69,7 +69,7 @@ def is_categorical(array: Node, nodes: Sequence[Node]) -> bool:
     """Say whether its numbers may be classes or counts: integers that are neither packed nor an image's."""
     dtype = array.document.get("data_type", array.document.get("dtype"))
     if not re.fullmatch(r"u?int\d+|[<>|][iu]\d", str(dtype)) or {"scale_factor", "add_offset"} & set(
-        attributes_of(array)
+        get_attributes(array)
     ):
         return False
     parent = posixpath.dirname(array.path)
@@ -77,7 +77,7 @@ def is_categorical(array: Node, nodes: Sequence[Node]) -> bool:
 
 
 def _ome(node: Node) -> dict[str, Any]:
-    attributes = attributes_of(node)
+    attributes = get_attributes(node)
     return attributes["ome"] if isinstance(attributes.get("ome"), dict) else attributes
 
 
@@ -87,14 +87,14 @@ def _holds_labels(group: Node) -> bool:
     )
 
 
-def attributes_of(node: Node) -> dict[str, Any]:
+def get_attributes(node: Node) -> dict[str, Any]:
     attributes = node.document.get("attributes")
     return attributes if isinstance(attributes, dict) else {}
 
 
-def dimensions_of(node: Node) -> list[str | None]:
-    names = node.document.get("dimension_names") or attributes_of(node).get("_ARRAY_DIMENSIONS")
-    netcdf = attributes_of(node).get("_nczarr_array") or node.document.get("_nczarr_array")
+def get_dimension_names(node: Node) -> list[str | None]:
+    names = node.document.get("dimension_names") or get_attributes(node).get("_ARRAY_DIMENSIONS")
+    netcdf = get_attributes(node).get("_nczarr_array") or node.document.get("_nczarr_array")
     if not names and isinstance(netcdf, dict):
         names = netcdf.get("dimension_references") or netcdf.get("dimrefs")
     return names if isinstance(names, list) else []
@@ -169,7 +169,7 @@ class CFEncoding:
             return stored if abs(self.scale) == 1 else stored * (1 - 1e-9)
         return math.floor(stored) - (math.floor(stored) * abs(self.scale) > bound)
 
-    def physical(self, values: Array, precision: type[np.floating[Any]] = np.float64) -> Array:
+    def to_physical(self, values: Array, precision: type[np.floating[Any]] = np.float64) -> Array:
         if self.is_unsigned:
             values = values.view(values.dtype.str.replace("i", "u"))
         if not self.is_packed:
@@ -183,16 +183,16 @@ class CFEncoding:
         xarray unpacks in float32 if `scale_factor` is one, and JSON doesn't record whether it was.
         """
         with np.errstate(all="ignore"):
-            physical = self.physical(values)
+            physical = self.to_physical(values)
             rounding = 4 * np.finfo("f8").eps * (np.abs(physical) + abs(self.offset))
             matches = (np.abs(physical - unpacked) <= rounding) & np.isfinite(physical)
             matches |= physical.astype(unpacked.dtype) == unpacked
             if float(np.float32(self.scale)) == self.scale and float(np.float32(self.offset)) == self.offset:
-                matches |= self.physical(values, np.float32) == unpacked
+                matches |= self.to_physical(values, np.float32) == unpacked
         return np.asarray(matches)
 
 
-def errors(first: Array, ours: CFEncoding, second: Array, theirs: CFEncoding) -> Array:
+def absolute_errors(first: Array, ours: CFEncoding, second: Array, theirs: CFEncoding) -> Array:
     """Return how far apart two arrays are in physical units, as floats. Missing cells give anything."""
     kinds = {first.dtype.kind, second.dtype.kind}
     with np.errstate(all="ignore"):
@@ -202,20 +202,20 @@ def errors(first: Array, ours: CFEncoding, second: Array, theirs: CFEncoding) ->
                 return np.full(first.shape, np.inf)
             if kinds <= set("mM"):
                 common = np.promote_types(first.dtype, second.dtype)
-                return distance(first.astype(common), second.astype(common)).astype(np.float64)
+                return absolute_difference(first.astype(common), second.astype(common)).astype(np.float64)
             first, second = (
                 (first.astype(object), second.astype(object)) if len(kinds) > 1 else (first, second)
             )
-            return np.where(differs(first, second), np.inf, 0)
+            return np.where(difference_mask(first, second), np.inf, 0)
         scale = 1.0
         if ours == theirs:
             scale, plain = abs(ours.scale), CFEncoding(is_unsigned=ours.is_unsigned)
             ours = theirs = plain
-        first, second = ours.physical(first), theirs.physical(second)
+        first, second = ours.to_physical(first), theirs.to_physical(second)
         common = np.promote_types(first.dtype, second.dtype)
         if common.kind == "f" and any(a.dtype.kind in "iu" and a.itemsize == 8 for a in (first, second)):
             return _apart_exactly(first, second) * scale
-        gaps = distance(first.astype(common, copy=False), second.astype(common, copy=False))
+        gaps = absolute_difference(first.astype(common, copy=False), second.astype(common, copy=False))
         gaps = gaps.astype(np.float64, copy=False)
         if common.kind in "fc" and not np.isfinite(gaps).all():  # an infinity equals itself
             gaps = np.where(first == second, 0, np.nan_to_num(gaps, nan=np.inf, posinf=np.inf))

@@ -8,31 +8,31 @@ from dataclasses import replace
 from typing import Any
 
 from codecjar.stores.location import join
-from codecjar.tools.dataset.cf import attributes_of
+from codecjar.tools.dataset.cf import get_attributes
 from codecjar.tools.dataset.hierarchy import Node
 
 _VERSIONED = "multiscales", "image-label", "plate", "well", "omero"
 """In 0.4 each of these has a version. In 0.5 there is one for all."""
 _KEYS = (*_VERSIONED, "labels", "series", "bioformats2raw.layout")
 
-IS_LEVEL = "codecjar_is_ome_level"
+PYRAMID_LEVEL_KEY = "codecjar_is_ome_level"
 """Marks, in a node's document, an array that is one resolution of an image."""
 
 
-def translated(nodes: Sequence[Node], zarr_format: int) -> list[Node]:
+def translate_metadata(nodes: Sequence[Node], zarr_format: int) -> list[Node]:
     """Return the nodes with the attributes that a format wants, and with their images' axes named."""
     groups = [node for node in nodes if not node.is_array]
     old_format = nodes[0].document["zarr_format"]
-    if not any(_is_ome(attributes_of(node), old_format) for node in groups):
+    if not any(_is_ome(get_attributes(node), old_format) for node in groups):
         return list(nodes)
     axes = {path: names for node in groups for path, names in _axes(node).items()}
     found = []
     for node in nodes:
         if node.is_array and len(axes.get(node.path, ())) == len(node.document.get("shape", ())) > 0:
-            changes = {"dimension_names": axes[node.path], IS_LEVEL: {"must_understand": False}}
+            changes = {"dimension_names": axes[node.path], PYRAMID_LEVEL_KEY: {"must_understand": False}}
         elif not node.is_array and zarr_format != old_format:
             changes = {
-                "attributes": (_nested if zarr_format == 3 else _flat)(copy.deepcopy(attributes_of(node)))
+                "attributes": (_nested if zarr_format == 3 else _flat)(copy.deepcopy(get_attributes(node)))
             }
         else:
             changes = {}
@@ -40,11 +40,11 @@ def translated(nodes: Sequence[Node], zarr_format: int) -> list[Node]:
     return found
 
 
-def without_absent_members(nodes: Sequence[Node]) -> list[Node]:
+def drop_absent_members(nodes: Sequence[Node]) -> list[Node]:
     """Return the nodes without mention of the levels and labels that aren't among them, which is invalid."""
     paths, found = {node.path for node in nodes}, []
     for node in nodes:
-        attributes = copy.deepcopy(attributes_of(node))
+        attributes = copy.deepcopy(get_attributes(node))
         ome = attributes.get("ome", attributes)
         with suppress(KeyError, TypeError, AttributeError):
             for image in ome["multiscales"]:
@@ -87,7 +87,7 @@ def _parts(attributes: dict[str, Any]) -> list[dict[str, Any]]:
 
 
 def _axes(group: Node) -> dict[str, list[str]]:
-    attributes, found = attributes_of(group), dict[str, list[str]]()
+    attributes, found = get_attributes(group), dict[str, list[str]]()
     with suppress(KeyError, TypeError):
         for image in attributes.get("ome", attributes)["multiscales"]:
             names = [axis["name"] for axis in image["axes"]]

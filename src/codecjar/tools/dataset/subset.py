@@ -7,14 +7,14 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self, TypeAlias
 
 from codecjar.errors import ConfigError
-from codecjar.sources.open_source import notes_of, opened, with_safe_encodings
-from codecjar.sources.variables import Note
+from codecjar.sources.open_source import drop_lossy_encodings, get_source_warnings, open_source
+from codecjar.sources.variables import SourceWarning
 from codecjar.sources.virtual_store import parent_groups
 from codecjar.stores.location import StoreLocation, join
 from codecjar.tools.dataset import ome
-from codecjar.tools.dataset.cf import attributes_of, with_coordinates
+from codecjar.tools.dataset.cf import get_attributes, with_coordinates
 from codecjar.tools.dataset.hierarchy import Node, walk
-from codecjar.tools.dataset.per_array import refuse_name
+from codecjar.tools.dataset.per_array import raise_unknown_name
 
 Patterns: TypeAlias = str | Iterable[str] | None
 
@@ -43,33 +43,35 @@ class Subset:
         for option, patterns in ("include", self.include or ()), ("exclude", self.exclude):
             for pattern in patterns:
                 if not any(_matches(path, [pattern]) for path in paths):
-                    refuse_name(option, pattern, "array or group", paths)
+                    raise_unknown_name(option, pattern, "array or group", paths)
 
     def covers(self, path: str) -> bool:
         """Say whether the patterns themselves take a path, or a file's key."""
         return (self.include is None or _matches(path, self.include)) and not _matches(path, self.exclude)
 
-    def paths_in(self, nodes: Sequence[Node]) -> set[str]:
+    def select_paths(self, nodes: Sequence[Node]) -> set[str]:
         """Return the paths to take: those covered, their coordinates, and the groups above them."""
         paths = {node.path for node in nodes if self.covers(node.path)}
         if self.include is not None:
             paths = {path for path in with_coordinates(paths, nodes) if not _matches(path, self.exclude)}
         return paths.union([""], *map(parent_groups, paths))
 
-    def nodes_in(self, nodes: Sequence[Node], paths: Collection[str]) -> list[Node]:
+    def select_nodes(self, nodes: Sequence[Node], paths: Collection[str]) -> list[Node]:
         """Return the nodes at these paths. Their attributes no longer list the members that are left out."""
         taken = [node for node in nodes if node.path in paths]
         if len(taken) == len(nodes):
             return taken
-        return [_without_absent_columns(node, paths) for node in ome.without_absent_members(taken)]
+        return [_without_absent_columns(node, paths) for node in ome.drop_absent_members(taken)]
 
-    def notes_in(self, place: StoreLocation, paths: Collection[str]) -> list[Note]:
-        return [note for note in notes_of(place) if note.path in paths or self.covers(note.path)]
+    def select_warnings(self, location: StoreLocation, paths: Collection[str]) -> list[SourceWarning]:
+        return [
+            note for note in get_source_warnings(location) if note.path in paths or self.covers(note.path)
+        ]
 
 
 def _without_absent_columns(node: Node, paths: Collection[str]) -> Node:
     """anndata cannot read a table that lacks one of the columns that it lists."""
-    attributes = attributes_of(node)
+    attributes = get_attributes(node)
     if not isinstance(columns := attributes.get("column-order"), list):
         return node
     present = [name for name in columns if join(node.path, str(name)) in paths]
@@ -90,34 +92,34 @@ def _matches(path: str, patterns: Sequence[str]) -> bool:
     )
 
 
-def all_paths(place: StoreLocation, nodes: Sequence[Node]) -> set[str]:
+def all_paths(location: StoreLocation, nodes: Sequence[Node]) -> set[str]:
     """Return every path that a pattern may name, among them those of links that lead nowhere."""
-    return {node.path for node in nodes} | {note.path for note in notes_of(place)}
+    return {node.path for node in nodes} | {note.path for note in get_source_warnings(location)}
 
 
 class Source(NamedTuple):
     """An opened source.
 
     Attributes:
-        place: Where it is read.
+        location: Where it is read.
         all_nodes: All of its arrays and groups.
         nodes: Those that the job takes.
         notes: What these hold that cannot be carried.
     """
 
-    place: StoreLocation
+    location: StoreLocation
     all_nodes: list[Node]
     nodes: list[Node]
-    notes: list[Note]
+    notes: list[SourceWarning]
 
 
 @contextmanager
-def opened_subset(given: Any, subset: Subset, storage_options: Mapping[str, Any] | None) -> Iterator[Source]:
+def open_subset(given: Any, subset: Subset, storage_options: Mapping[str, Any] | None) -> Iterator[Source]:
     """Open a source whose values are to be stored. An xarray encoding that would change them is dropped."""
-    with opened(given, storage_options=storage_options) as place:
-        nodes = list(walk(place))
-        subset.check(all_paths(place, nodes))
-        paths = subset.paths_in(nodes)
-        if (safe := with_safe_encodings(given, place, paths.__contains__)) is not place:
+    with open_source(given, storage_options=storage_options) as location:
+        nodes = list(walk(location))
+        subset.check(all_paths(location, nodes))
+        paths = subset.select_paths(nodes)
+        if (safe := drop_lossy_encodings(given, location, paths.__contains__)) is not location:
             nodes = list(walk(safe))
-        yield Source(safe, nodes, subset.nodes_in(nodes, paths), subset.notes_in(safe, paths))
+        yield Source(safe, nodes, subset.select_nodes(nodes, paths), subset.select_warnings(safe, paths))

@@ -11,34 +11,40 @@ import zarr
 
 from codecjar.codecs.checksums.crc32c import CRC32C
 from codecjar.codecs.compressors.gzip import GZip
-from codecjar.core.missing_values import DECLARING_ATTRIBUTES, PACKING_ATTRIBUTES, MissingValues
+from codecjar.core.missing_values import MISSING_VALUE_ATTRIBUTES, PACKING_ATTRIBUTES, MissingValues
 from codecjar.core.traits import ANY_ZARR, Goal
-from codecjar.core.value_checks import special_fill
+from codecjar.core.value_checks import finite_nonzero_fill
 from codecjar.errors import ConfigError, CorruptDataError
-from codecjar.interop.zarr_kwargs import check_format
+from codecjar.interop.zarr_kwargs import check_zarr_format
 from codecjar.pipeline.pipeline import Pipeline
-from codecjar.sources.open_source import opened
+from codecjar.sources.open_source import open_source
 from codecjar.sources.xarray_objects import is_xarray
 from codecjar.spec import Array, ArraySpec
 from codecjar.tools.dataset.array import StoredArray
 from codecjar.tools.dataset.cf import CFEncoding
-from codecjar.tools.dataset.hierarchy import Node, readable_nodes, walk
-from codecjar.tools.dataset.listing import stored_boxes
-from codecjar.tools.dataset.per_array import bounds_by_path, check_bound
-from codecjar.tools.dataset.subset import Patterns, Subset, opened_subset
-from codecjar.tools.executors import Runner
-from codecjar.tools.formatting import parse_readers, readers_of
-from codecjar.tools.memory_budget import THREAD_ALLOWANCE, Budget, element_bytes, task_bytes, text_weight
+from codecjar.tools.dataset.hierarchy import Node, require_readable_nodes, walk
+from codecjar.tools.dataset.listing import find_stored_boxes
+from codecjar.tools.dataset.per_array import check_error_bound, resolve_error_bounds
+from codecjar.tools.dataset.subset import Patterns, Subset, open_subset
+from codecjar.tools.executors import TaskRunner
+from codecjar.tools.formatting import common_readers, parse_readers
+from codecjar.tools.memory_budget import (
+    THREAD_ALLOWANCE_BYTES,
+    MemoryBudget,
+    element_bytes,
+    task_memory_bytes,
+    text_size_factor,
+)
 from codecjar.tools.results import Progress
-from codecjar.tools.suggest.sampling import samples_of, survey
-from codecjar.tools.suggest.search import Search, Suggestion
+from codecjar.tools.suggest.sampling import sample_chunks, scan_values
+from codecjar.tools.suggest.search import CodecSearch, Suggestion
 
 _LARGEST_BOUND = 1e300
 _USUAL_MEMORY = 1 << 30
 """Not the default budget, which follows the machine: the same data must give the same choice everywhere."""
 
 
-class NotAnArray(ConfigError):
+class NotAnArrayError(ConfigError):
     """It is a group, which the command line takes to `suggest_all`."""
 
 
@@ -62,7 +68,7 @@ def suggest(
             physical units, after `scale_factor`, as are the errors in the result. NaN, infinities and missing
             values stay as they are. It takes one pass over the array. By default all are lossless.
         relative_error: Likewise, as a share of the range of the values. Given both, the tighter one holds.
-        readers: `"any zarr library"` (or `"any"`) or `"zarr-python"`, for only what that reads with nothing
+        readers: `"any zarr import_library"` (or `"any"`) or `"zarr-python"`, for only what that reads with nothing
             more installed.
         zarr_format: The format that must be able to store the entries. A zarr array's own by default, else 3.
         storage_options: For a URL, as in zarr.
@@ -70,18 +76,18 @@ def suggest(
     Raises:
         ConfigError: The array is empty or holds objects, or the file is no array.
     """
-    check_bound("max_error", max_error)
-    check_bound("relative_error", relative_error)
+    check_error_bound("max_error", max_error)
+    check_error_bound("relative_error", relative_error)
     wanted = parse_readers(readers)
     with _as_array(array, storage_options) as source:
         values = source.array if isinstance(source, StoredArray) else source
         if zarr_format is None:
             zarr_format = values.metadata.zarr_format if isinstance(values, zarr.Array) else 3
-        check_format(zarr_format)
+        check_zarr_format(zarr_format)
         if math.prod(values.shape) == 0:
             raise ConfigError("this array is empty, so there is nothing to try codecs on")
         search = search_for(source, max_error, relative_error)
-    if not (found := replace(search, readers=wanted, zarr_format=zarr_format).all_good()):
+    if not (found := replace(search, readers=wanted, zarr_format=zarr_format).pareto_front()):
         raise ConfigError(f"no codec can store an array of {values.dtype}: convert it to numbers or strings")
     return found
 
@@ -91,8 +97,8 @@ def search_for(
     max_error: float | None,
     relative_error: float | None,
     target: StoredArray | None = None,
-    budget: Budget | None = None,
-) -> Search:
+    budget: MemoryBudget | None = None,
+) -> CodecSearch:
     """Look at an array that isn't empty.
 
     `max_error` is in physical units, `target` is what the array is to become, and `budget` is what the search
@@ -103,16 +109,16 @@ def search_for(
     spec, missing, encoding = ArraySpec.of(array), MissingValues(), CFEncoding()
     if isinstance(model, StoredArray):
         spec, missing, encoding = ArraySpec.of(model.array), model.missing_values, model.encoding
-    budget = budget or Budget.parse(None)
-    memory = budget.total if budget.is_given else _USUAL_MEMORY
+    budget = budget or MemoryBudget.parse(None)
+    memory = budget.total if budget.is_explicit else _USUAL_MEMORY
     stored, itemsize = None, max(array.dtype.itemsize, 1)
     if isinstance(source, StoredArray):
-        stored = stored_boxes(source)
+        stored = find_stored_boxes(source)
         if array.dtype.hasobject:
-            itemsize = element_bytes(source.layout()) * text_weight(source, budget)
-    samples = samples_of(array, _chunks_of(model, as_stored=target is not None), stored, memory, itemsize)
+            itemsize = element_bytes(source.layout()) * text_size_factor(source, budget)
+    samples = sample_chunks(array, _chunks_of(model, as_stored=target is not None), stored, memory, itemsize)
     goal = Goal(ArraySpec(samples[0].shape, array.dtype))
-    rare_values: tuple[Any, ...] = ()
+    special_values: tuple[Any, ...] = ()
 
     bound = _LARGEST_BOUND if max_error is None else float(max_error)
     is_wanted = (max_error, relative_error) != (None, None) and relative_error != 0
@@ -122,20 +128,20 @@ def search_for(
         and spec.dtype.itemsize <= 8
         and encoding.stored_bound(bound, spec.dtype)
     ):
-        fill = special_fill(spec)
-        kept = missing.merged(MissingValues(() if fill is None else (fill,)))
-        found = survey(array, _chunks_of(source, as_stored=True), stored, kept, memory)
+        fill = finite_nonzero_fill(spec)
+        kept = missing.merge(MissingValues(() if fill is None else (fill,)))
+        found = scan_values(array, _chunks_of(source, as_stored=True), stored, kept, memory)
         bound = encoding.stored_bound(bound, spec.dtype)
         if relative_error is not None:  # by halves, as the whole range may overflow
             bound = min(bound, 2 * float(relative_error) * (found.high / 2 - found.low / 2))
-        goal, rare_values = found.goal(goal.spec, bound, kept), found.rare_values
+        goal, special_values = found.goal(goal.spec, bound, kept), found.special_values
     usual = (np.nan, 0) if spec.dtype.kind == "f" else ()
-    return Search(goal, samples, (spec.fill_value, *usual), missing, rare_values, abs(encoding.scale))
+    return CodecSearch(goal, samples, (spec.fill_value, *usual), missing, special_values, abs(encoding.scale))
 
 
 def _chunks_of(array: StoredArray | Array, *, as_stored: bool) -> tuple[int, ...] | None:
     """A NumPy array or a `.npy` file has no chunks, apart from those that it is read in."""
-    if not isinstance(array, StoredArray) or array.edges is None:
+    if not isinstance(array, StoredArray) or array.object_shape is None:
         return None
     is_made_up = array.variable is not None and array.variable.chunks is None
     return None if is_made_up and not as_stored else array.array.chunks
@@ -146,12 +152,14 @@ def _as_array(given: Any, storage_options: Mapping[str, Any] | None) -> Iterator
     if not np.ma.isMaskedArray(given) and isinstance(given, np.ndarray | np.generic | list | tuple):
         yield np.asarray(given)
         return
-    with opened(_unpacked(given), only_values=True, storage_options=storage_options) as place:
+    with open_source(_unpacked(given), drop_coords=True, storage_options=storage_options) as place:
         node = next(walk(place))
         if node.problem:
             raise CorruptDataError(f"{node.key!r}: {node.problem}")
         if not node.is_array:
-            raise NotAnArray(f"{place} is not an array: give one of the arrays in it, or use suggest_all")
+            raise NotAnArrayError(
+                f"{place} is not an array: give one of the arrays in it, or use suggest_all"
+            )
         yield StoredArray(place, node)
 
 
@@ -160,7 +168,7 @@ def _unpacked(given: Any) -> Any:
     if not is_xarray(given) or not hasattr(given, "dtype"):
         return given
     is_packed = bool(given.encoding.keys() & set(PACKING_ATTRIBUTES))
-    kept = "chunks", "chunksizes", *(() if is_packed else DECLARING_ATTRIBUTES)
+    kept = "chunks", "chunksizes", *(() if is_packed else MISSING_VALUE_ATTRIBUTES)
     shown = given.copy(deep=False)
     shown.encoding = {name: value for name, value in given.encoding.items() if name in kept}
     return shown
@@ -205,15 +213,15 @@ def suggest_all(
     Raises:
         ConfigError: A name matches no array.
     """
-    with opened_subset(source, Subset.parse(include, exclude), storage_options) as opened:
-        nodes = readable_nodes(opened.nodes)
-        check_format(zarr_format := zarr_format or nodes[0].document["zarr_format"])
-        chooser = Chooser(opened.all_nodes, max_error, relative_error, readers, prefer)
-        pairs = [(StoredArray(opened.place, node), None) for node in nodes if node.is_array]
-        return chooser.choose_all(pairs, zarr_format, progress, Budget.parse(None))
+    with open_subset(source, Subset.parse(include, exclude), storage_options) as opened:
+        nodes = require_readable_nodes(opened.nodes)
+        check_zarr_format(zarr_format := zarr_format or nodes[0].document["zarr_format"])
+        chooser = CodecChooser(opened.all_nodes, max_error, relative_error, readers, prefer)
+        pairs = [(StoredArray(opened.location, node), None) for node in nodes if node.is_array]
+        return chooser.choose_all(pairs, zarr_format, progress, MemoryBudget.parse(None))
 
 
-class Chooser:
+class CodecChooser:
     """The wishes for one dataset.
 
     Attributes:
@@ -226,15 +234,15 @@ class Chooser:
         if prefer not in ("size", "speed"):
             raise ConfigError(f"prefer must be 'size' or 'speed', not {prefer!r}")
         self._readers, self._only_fast = parse_readers(readers), prefer == "speed"
-        self.bounds = bounds_by_path("max_error", max_error, nodes, cautious=True)
-        self._shares = bounds_by_path("relative_error", relative_error, nodes, cautious=True)
+        self.bounds = resolve_error_bounds("max_error", max_error, nodes, skip_categorical=True)
+        self._shares = resolve_error_bounds("relative_error", relative_error, nodes, skip_categorical=True)
 
     def choose_all(
         self,
         pairs: Sequence[tuple[StoredArray, StoredArray | None]],
         zarr_format: int,
         progress: Progress | None,
-        budget: Budget,
+        budget: MemoryBudget,
     ) -> dict[str, Suggestion]:
         """Each array comes with the array that it is to become, or with `None` if it stays as it is."""
         found: dict[str, Suggestion] = {}
@@ -247,19 +255,22 @@ class Chooser:
             if progress:
                 progress("", len(found), len(pairs))
 
-        Runner(None).run(choose, pairs, 0, take, at_once=budget.total // _SEARCH_BYTES)
+        TaskRunner(None).run(choose, pairs, 0, take, max_concurrent=budget.total // _SEARCH_BYTES)
         return {stored.path: found[stored.path] for stored, _ in pairs}
 
     def _choose(
-        self, stored: StoredArray, target: StoredArray | None, zarr_format: int, budget: Budget
+        self, stored: StoredArray, target: StoredArray | None, zarr_format: int, budget: MemoryBudget
     ) -> Suggestion:
         array, best = stored.array, None
         if math.prod(array.shape):
             bound, share = self.bounds.get(stored.path), self._shares.get(stored.path)
             search = search_for(stored, bound, share, target, budget)
-            if target is not None and budget.is_given:  # choose only what the conversion then has room for
+            if target is not None and budget.is_explicit:  # choose only what the conversion then has room for
                 chunk_bytes = max(stored.layout().chunk_bytes, target.layout().chunk_bytes)
-                room = max(0, budget.total - task_bytes(0, chunk_bytes, is_remote=True)) + THREAD_ALLOWANCE
+                room = (
+                    max(0, budget.total - task_memory_bytes(0, chunk_bytes, is_remote=True))
+                    + THREAD_ALLOWANCE_BYTES
+                )
                 search = replace(search, memory_limit=(target.layout().chunk_shape, room))
             is_small = math.prod(array.shape) * array.dtype.itemsize <= _SMALL_ARRAY
             readers = ANY_ZARR if is_small and not search.goal.max_error else self._readers
@@ -267,5 +278,5 @@ class Chooser:
             best = replace(search, checksum=True, **wishes).smallest()  # type: ignore[arg-type]
         if best is None:  # an empty array, say. Every reader has this, and it finds damage
             codecs = [GZip(5)] if zarr_format == 2 else [GZip(5), CRC32C()]
-            return Suggestion(Pipeline(codecs), 1.0, 0.0, 0.0, 0.0, readers_of(codecs, zarr_format))
+            return Suggestion(Pipeline(codecs), 1.0, 0.0, 0.0, 0.0, common_readers(codecs, zarr_format))
         return best

@@ -11,23 +11,23 @@ import zarr
 from codecjar._threads import thread_count
 from codecjar.core.missing_values import MissingValues, ValidRange
 from codecjar.core.traits import Goal
-from codecjar.engine.grid import grid_of, grown, tiles
+from codecjar.engine.grid import chunk_grid_shape, grow_block_shape, iter_tiles
 from codecjar.handles.read_many import read_many
 from codecjar.spec import Array, ArraySpec
-from codecjar.tools.dataset.listing import Boxes, tuples_of
-from codecjar.tools.executors import Runner
+from codecjar.tools.dataset.listing import BoundingBoxes, iter_positions
+from codecjar.tools.executors import TaskRunner
 
 _LARGEST_WHOLE = 6 << 20
 _SAMPLE_BYTES, _LARGEST_SAMPLE = 4 << 20, 2 << 20
 _PROBE_BYTES, _MOST_PROBES = 512 << 10, 4
-_MOST_SAMPLES = 48
+_MAX_SAMPLES = 48
 _SLAB_BYTES = 8 << 20
 _SEARCH_BYTES_AN_ELEMENT = 128
 """The hungriest codec, with the arrays in which its errors are measured."""
 
 
-def samples_of(
-    array: Any, chunks: Sequence[int] | None, stored: Boxes | None, memory: int, itemsize: int
+def sample_chunks(
+    array: Any, chunks: Sequence[int] | None, stored: BoundingBoxes | None, memory: int, itemsize: int
 ) -> list[Array]:
     """Return chunks from all over the array, cut down if they are large. Without chunks, it counts as one.
 
@@ -43,7 +43,7 @@ def samples_of(
         return [np.array(array[...], array.dtype, order="C")]
     largest = min(_LARGEST_SAMPLE, most_elements * itemsize)
     size = _cut_down(np.minimum(chunks or shape, shape).tolist(), itemsize, largest)
-    count = min(_MOST_SAMPLES, max(2, min(_SAMPLE_BYTES, memory // 8) // (math.prod(size) * itemsize)))
+    count = min(_MAX_SAMPLES, max(2, min(_SAMPLE_BYTES, memory // 8) // (math.prod(size) * itemsize)))
     if stored is None or not len(stored.starts):
         regions = list(_regions(shape, chunks or size, size, count))
     else:
@@ -56,7 +56,7 @@ def samples_of(
     return [np.array(piece, array.dtype, order="C") for piece in found]
 
 
-def probes_of(samples: list[Array]) -> list[Array]:
+def shrink_samples(samples: list[Array]) -> list[Array]:
     """Return less of the samples, for a first round. If they are little already, return the same list."""
     if sum(sample.nbytes for sample in samples) <= 2 * _PROBE_BYTES:
         return samples
@@ -79,7 +79,7 @@ def _cut_down(shape: Sequence[int], itemsize: int, most: int) -> list[int]:
 
 def _regions(shape: Sequence[int], edges: Sequence[int], size: Sequence[int], count: int) -> Iterator[Any]:
     """Yield one from each equal stretch of a grid, at random within it, so as not to follow an axis."""
-    grid = grid_of(shape, edges)
+    grid = chunk_grid_shape(shape, edges)
     rng, total = np.random.default_rng(0), math.prod(grid)
     for number in sorted({min(int((i + rng.random()) * total / count), total - 1) for i in range(count)}):
         region = []
@@ -91,23 +91,23 @@ def _regions(shape: Sequence[int], edges: Sequence[int], size: Sequence[int], co
 
 
 @dataclass(frozen=True)
-class Survey:
+class ValueSummary:
     """What one pass over an array shows.
 
     Attributes:
         low: Its least finite value that isn't missing.
         high: Its greatest.
-        rare_values: The other values that it holds: NaN, infinities and missing ones. Of those outside its
+        special_values: The other values that it holds: NaN, infinities and missing ones. Of those outside its
             valid range, which may be many, these are only the farthest and the nearest on each side.
     """
 
     low: float
     high: float
-    rare_values: tuple[Any, ...]
+    special_values: tuple[Any, ...]
 
     def goal(self, spec: ArraySpec, max_error: float, missing: MissingValues) -> Goal:
         """Return what to ask of the codecs."""
-        finite = [value for value in self.rare_values if np.isfinite(value)]
+        finite = [value for value in self.special_values if np.isfinite(value)]
         sentinels = {value for value in missing.declared if np.isfinite(value)} | set(finite)
         if missing.default_fill is not None and self.low <= float(missing.default_fill) <= self.high:
             sentinels.add(missing.default_fill)
@@ -119,21 +119,25 @@ class Survey:
             low=self.low,
             high=self.high,
             sentinels=tuple(sorted(sentinels)),
-            infinities=tuple(float(value) for value in self.rare_values if np.isinf(value)),
-            has_gaps=bool(self.rare_values),
+            infinities=tuple(float(value) for value in self.special_values if np.isinf(value)),
+            has_gaps=bool(self.special_values),
             borders_missing=bool(may_leave_range)
             or any(reach[0] <= float(value) <= reach[1] for value in missing.sentinels),
         )
 
 
-def survey(
-    array: Any, chunks: Sequence[int] | None, stored: Boxes | None, missing: MissingValues, memory: int
-) -> Survey:
-    """Look at every value. The arguments are those of `samples_of`, but `chunks` are the array's own."""
+def scan_values(
+    array: Any,
+    chunks: Sequence[int] | None,
+    stored: BoundingBoxes | None,
+    missing: MissingValues,
+    memory: int,
+) -> ValueSummary:
+    """Look at every value. The arguments are those of `sample_chunks`, but `chunks` are the array's own."""
     if isinstance(array, np.ndarray) and np.isfortran(array):
         array = array.T
     slab_bytes = 0 if stored is not None else min(_SLAB_BYTES, memory // (4 * thread_count()))
-    edges = grown(list(chunks or (1,) * array.ndim), array.shape, array.dtype.itemsize, slab_bytes)
+    edges = grow_block_shape(list(chunks or (1,) * array.ndim), array.shape, array.dtype.itemsize, slab_bytes)
     ends: set[Any] = set()
     special: dict[str, Any] = {}
     invalid: set[Any] = set()
@@ -157,19 +161,23 @@ def survey(
     def look_at_region(region: tuple[slice, ...]) -> None:
         look_at(np.asarray(array[(*region, ...)]))
 
-    regions = tiles(array.shape, edges)
+    regions = iter_tiles(array.shape, edges)
     if stored is not None:
         look_at(np.full(1, array.fill_value or 0, array.dtype))
-        corners = (np.multiply(at, edges).tolist() for at in tuples_of(stored.blocks(edges)))
+        corners = (np.multiply(at, edges).tolist() for at in iter_positions(stored.overlapping_blocks(edges)))
         regions = (
             tuple(slice(at, at + n) for at, n in zip(corner, edges, strict=True)) for corner in corners
         )
     slab_bytes = math.prod(edges) * array.dtype.itemsize
-    Runner(None).run(look_at_region, regions, slab_bytes, lambda _: None, at_once=memory // (4 * slab_bytes))
-    rare_values = [special[text] for text in sorted(special)]
+    TaskRunner(None).run(
+        look_at_region, regions, slab_bytes, lambda _: None, max_concurrent=memory // (4 * slab_bytes)
+    )
+    special_values = [special[text] for text in sorted(special)]
     if missing.valid_range is not None:
-        rare_values += sorted(_ends_on_each_side(np.array(list(invalid), array.dtype), missing.valid_range))
-    return Survey(min(ends, default=0), max(ends, default=0), tuple(rare_values))
+        special_values += sorted(
+            _ends_on_each_side(np.array(list(invalid), array.dtype), missing.valid_range)
+        )
+    return ValueSummary(min(ends, default=0), max(ends, default=0), tuple(special_values))
 
 
 def _ends_on_each_side(invalid: Array, valid_range: ValidRange) -> set[Any]:

@@ -13,17 +13,17 @@ import zarr.codecs
 from codecjar.codecs.checksums.crc32c import CRC32C
 from codecjar.core import registry
 from codecjar.core.codec import Codec
-from codecjar.core.coerce import by_role
+from codecjar.core.coerce import split_by_role
 from codecjar.core.missing_values import MissingValues
 from codecjar.core.traits import Goal
-from codecjar.core.value_checks import distance
+from codecjar.core.value_checks import absolute_difference
 from codecjar.errors import CodecError, ConfigError
-from codecjar.metadata.formats import for_format_2, for_format_3
-from codecjar.pipeline.binding import bind
+from codecjar.metadata.formats import resolve_for_format_2, resolve_for_format_3
+from codecjar.pipeline.binding import build_chain
 from codecjar.pipeline.pipeline import Pipeline
 from codecjar.spec import Array, ArraySpec
-from codecjar.tools.formatting import reach, readers_of
-from codecjar.tools.suggest.sampling import probes_of
+from codecjar.tools.formatting import common_readers, portability_rank
+from codecjar.tools.suggest.sampling import shrink_samples
 from codecjar.validation.plan import NEW_DATA, Scope
 from codecjar.validation.validate import validate_codecs
 
@@ -57,7 +57,7 @@ class Suggestion:
 
 
 @dataclass(frozen=True)
-class Search:
+class CodecSearch:
     """One array's search.
 
     Attributes:
@@ -65,7 +65,7 @@ class Search:
         samples: Pieces of the array.
         fill_values: Those that every entry must work with. The first is the array's own.
         missing: The values that mean missing data.
-        rare_values: Values of the array that the samples may lack, and that codecs may trip over.
+        special_values: Values of the array that the samples may lack, and that codecs may trip over.
         scale: The size of a stored unit in physical units, in which the results give their errors.
         readers: Who must be able to read the result, if that matters.
         zarr_format: The format that must be able to store it.
@@ -78,7 +78,7 @@ class Search:
     samples: list[Array]
     fill_values: tuple[Any, ...]
     missing: MissingValues
-    rare_values: tuple[Any, ...] = ()
+    special_values: tuple[Any, ...] = ()
     scale: float = 1
     readers: str | None = None
     zarr_format: int = 3
@@ -86,7 +86,7 @@ class Search:
     only_fast: bool = False
     memory_limit: tuple[tuple[int, ...], int] | None = None
 
-    def all_good(self) -> list[Suggestion]:
+    def pareto_front(self) -> list[Suggestion]:
         """Return the entries that no other beats on every count, smallest first."""
         found = self._ranked(lambda entries: [*_smallest_of_each_kind(entries), *_unbeaten(entries)])
         return list(map(self._in_physical_units, _unbeaten(found)))
@@ -101,7 +101,7 @@ class Search:
 
     def _ranked(self, finalists: Callable[[list[Suggestion]], list[Suggestion]]) -> list[Suggestion]:
         """Try all on the probes and then, if the samples are larger, the finalists on those."""
-        probes = probes_of(self.samples)
+        probes = shrink_samples(self.samples)
         found = self._first_round(probes)
         if probes is self.samples:
             return found
@@ -115,7 +115,7 @@ class Search:
         )
         found, kinds = [entry for _, entry in ranked], set()
         for codecs, entry in ranked:
-            filters, serializer, _ = by_role(codecs)
+            filters, serializer, _ = split_by_role(codecs)
             if (kind := (*filters, serializer)) not in kinds:
                 kinds.add(kind)
                 found += self._refined(codecs, entry, probes)
@@ -148,7 +148,11 @@ class Search:
     def _is_wanted(self, codecs: list[Any]) -> bool:
         ours = [codec._traits for codec in codecs if isinstance(codec, Codec)]
         return (
-            (self.readers is None or reach(readers_of(codecs, self.zarr_format)) >= reach(self.readers))
+            (
+                self.readers is None
+                or portability_rank(common_readers(codecs, self.zarr_format))
+                >= portability_rank(self.readers)
+            )
             and (self.zarr_format == 3 or all(traits.format_2_id for traits in ours))
             and not (self.only_fast and any(traits.is_slow for traits in ours))
             and self._fits_memory(codecs)
@@ -162,7 +166,7 @@ class Search:
         return max(plan.working_memory(encoding=True), plan.working_memory(encoding=False)) <= most
 
     def _completed(self, codecs: list[Any]) -> list[Any]:
-        if self.goal.spec.dtype.kind == "O" and by_role(codecs)[1] is None:
+        if self.goal.spec.dtype.kind == "O" and split_by_role(codecs)[1] is None:
             is_text = all(isinstance(item, str) for sample in self.samples for item in sample.flat)
             codecs = [zarr.codecs.VLenUTF8Codec() if is_text else zarr.codecs.VLenBytesCodec(), *codecs]
         plan = validate_codecs(codecs, self.goal.spec)
@@ -174,11 +178,11 @@ class Search:
         for fill in self.fill_values:
             spec = ArraySpec(goal.spec.shape, goal.spec.dtype, fill)
             if self.zarr_format == 2:
-                for_format_2(codecs, spec)
+                resolve_for_format_2(codecs, spec)
             else:
-                for_format_3(codecs, spec, sets_byte_order=False)
+                resolve_for_format_3(codecs, spec, sets_byte_order=False)
         if goal.max_error:  # the samples may hold none of these. This also loads the libraries
-            rare = [*self.rare_values]
+            rare = [*self.special_values]
             if goal.has_gaps:
                 rare += [*goal.sentinels, np.nan] if goal.spec.dtype.kind == "f" else goal.sentinels
             values = np.array([goal.low, goal.high, *rare], goal.spec.dtype)
@@ -193,7 +197,7 @@ class Search:
         for piece in pieces:
             if piece.shape not in chains:
                 spec = ArraySpec(piece.shape, piece.dtype, self.fill_values[0])
-                chains[piece.shape] = bind(
+                chains[piece.shape] = build_chain(
                     validate_codecs(codecs, spec, missing=self.missing).require(NEW_DATA)
                 )
             start = time.perf_counter()
@@ -204,23 +208,23 @@ class Search:
             raw += sum(len(item) + 4 for item in piece.flat) if piece.dtype.hasobject else piece.nbytes
             stored += len(data)
             if self.goal.max_error:
-                gaps = distance(piece, result.astype(piece.dtype, copy=False))
+                gaps = absolute_difference(piece, result.astype(piece.dtype, copy=False))
                 error = max(error, float(np.fmax.reduce(gaps, axis=None, initial=0)))
         speeds = raw / encoding / 1e6, raw / decoding / 1e6
         return Suggestion(
-            Pipeline(codecs), raw / stored, *speeds, error, readers_of(codecs, self.zarr_format)
+            Pipeline(codecs), raw / stored, *speeds, error, common_readers(codecs, self.zarr_format)
         )
 
 
 def _by_size(entries: list[Suggestion]) -> list[Suggestion]:
-    return sorted(entries, key=lambda entry: (-entry.ratio, -reach(entry.readers)))
+    return sorted(entries, key=lambda entry: (-entry.ratio, -portability_rank(entry.readers)))
 
 
 def _smallest_of_each_kind(entries: list[Suggestion]) -> list[Suggestion]:
     """Larger pieces may change the order, so keep the best for each first filter and serializer too."""
     kinds: dict[Any, list[Suggestion]] = {}
     for entry in entries:
-        filters, serializer, _ = by_role(entry.pipeline.codecs)
+        filters, serializer, _ = split_by_role(entry.pipeline.codecs)
         if entry.ratio >= _WITHIN_REACH * entries[0].ratio:
             kinds.setdefault((*map(type, filters[:1]), type(serializer)), []).append(entry)
     return [*entries[:4], *(kind[0] for kind in kinds.values())]
@@ -228,7 +232,13 @@ def _smallest_of_each_kind(entries: list[Suggestion]) -> list[Suggestion]:
 
 def _unbeaten(entries: list[Suggestion]) -> list[Suggestion]:
     def merits(entry: Suggestion) -> tuple[float, ...]:
-        return entry.ratio, entry.encode_speed, entry.decode_speed, -entry.error, reach(entry.readers)
+        return (
+            entry.ratio,
+            entry.encode_speed,
+            entry.decode_speed,
+            -entry.error,
+            portability_rank(entry.readers),
+        )
 
     def beats(one: tuple[float, ...], other: tuple[float, ...]) -> bool:
         return one != other and all(a >= b for a, b in zip(one, other, strict=True))
@@ -247,7 +257,7 @@ def candidates(goal: Goal) -> Iterator[list[Any]]:
 
 def refinements(codecs: list[Any], spec: ArraySpec) -> Iterator[list[Any]]:
     """Yield the list with one more filter after its last."""
-    filters = by_role(codecs)[0]
+    filters = split_by_role(codecs)[0]
     if not spec.dtype.hasobject and (goal := _goal_after(filters, spec)) is not None:
         for cls in registry.all_classes():
             yield from ([*filters, codec, *codecs[len(filters) :]] for codec in cls.refinements(goal))
@@ -276,5 +286,7 @@ def _goal_after(codecs: list[Any], spec: ArraySpec) -> Goal | None:
         return None
     if plan.first_error(Scope.ENCODING) is not None:
         return None
-    end = [plan.source, *(stage.result for stage in plan.stages if stage.codec is not None)][-1]
-    return Goal(end.stream or end.spec, tuple(codecs), any(stage.lossy for stage in plan.stages))
+    end = [plan.input_context, *(stage.output_context for stage in plan.stages if stage.codec is not None)][
+        -1
+    ]
+    return Goal(end.bytes_spec or end.spec, tuple(codecs), any(stage.is_lossy for stage in plan.stages))
