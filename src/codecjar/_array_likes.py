@@ -37,7 +37,7 @@ def compute_if_dask(given: Any) -> Any:
     return given.compute() if hasattr(given, "_meta") and hasattr(given, "compute") else given
 
 
-def as_masked_or_none(given: Any, dtype: np.dtype[Any] | None = None) -> "np.ma.MaskedArray[Any, Any] | None":
+def as_masked_or_none(given: Any, dtype: np.dtype | None = None) -> "np.ma.MaskedArray[Any, Any] | None":
     """Return a masked array if that is what is given, perhaps lazily or in a list, or else `None`.
 
     The items of a list are converted straight to `dtype`, if that is given.

@@ -36,7 +36,7 @@ class ArraySpec:
     __module__ = "codecjar"
 
     shape: tuple[int, ...]
-    dtype: np.dtype[Any]
+    dtype: np.dtype
     fill_value: Any
 
     def __init__(
@@ -108,20 +108,20 @@ class ArraySpec:
         ArraySpec.__init__(self, **state)
 
 
-def to_little_endian(dtype: np.dtype[Any]) -> np.dtype[Any]:
+def to_little_endian(dtype: np.dtype) -> np.dtype:
     if dtype.hasobject or (little := dtype.newbyteorder("<")) == dtype:
         return dtype
     return little
 
 
-def is_extension_dtype(dtype: np.dtype[Any]) -> bool:
+def is_extension_dtype(dtype: np.dtype) -> bool:
     """Say whether another library defines it, as ml_dtypes does. Its `str` and `kind` then mean nothing."""
     return dtype.num >= _FIRST_EXTENSION and dtype.kind != "T"
 
 
-def parse_dtype(dtype: Any) -> np.dtype[Any]:
+def parse_dtype(dtype: Any) -> np.dtype:
     try:
-        parsed: np.dtype[Any] = _dtype_or_extension(dtype)
+        parsed: np.dtype = _dtype_or_extension(dtype)
     except (TypeError, ValueError, SyntaxError) as error:
         raise ConfigError(f"{dtype!r} is not a dtype: use a NumPy dtype such as 'float32'") from error
     if (
@@ -157,7 +157,7 @@ def check_axis_lengths(shape: tuple[int, ...]) -> tuple[int, ...]:
     return shape
 
 
-def dtype_literal(dtype: np.dtype[Any], *, by_name: bool = True) -> Any:
+def dtype_literal(dtype: np.dtype, *, by_name: bool = True) -> Any:
     """Spell a dtype in plain values that `numpy.dtype` reads back. An extension needs `by_name` for that."""
     if dtype.subdtype is not None:
         return dtype_literal(dtype.subdtype[0], by_name=by_name), dtype.subdtype[1]
@@ -175,7 +175,7 @@ def dtype_literal(dtype: np.dtype[Any], *, by_name: bool = True) -> Any:
     return {"names": list(dtype.names), "formats": formats, "offsets": offsets, "itemsize": dtype.itemsize}
 
 
-def _parse_fill(fill: Any, dtype: np.dtype[Any]) -> Any:
+def _parse_fill(fill: Any, dtype: np.dtype) -> Any:
     if fill is None or dtype.kind == "O":
         return fill
     try:

@@ -134,7 +134,7 @@ def test_any_dtype_and_layout(array):
         for place in segment.address, None:
             found = load_message(
                 SharedMemoryPickler(sent).to_message(lambda: place), max_mapped_parts=1 + array.size % 9
-            )  # noqa: B023
+            )
             for old, new in zip(sent, found, strict=True):
                 assert (new.dtype, new.shape, new.tobytes()) == (old.dtype, old.shape, old.tobytes())
 

@@ -3,16 +3,23 @@
 from codecjar._zarr_compat.requirements import check_private_attributes, unsupported_zarr_error
 
 try:
-    from zarr.abc.buffer import Buffer, NDBuffer
+    from zarr.abc.buffer import Buffer, BufferPrototype, NDBuffer
+    from zarr.abc.numcodec import Numcodec
     from zarr.codecs._v2 import V2Codec
     from zarr.core.array import DEFAULT_FILL_VALUE
+    from zarr.core.array_spec import ArrayConfig
     from zarr.core.array_spec import ArraySpec as ZarrSpec
     from zarr.core.codec_pipeline import BatchedCodecPipeline
+    from zarr.core.group import GroupMetadata
     from zarr.core.indexing import check_fields
+    from zarr.core.metadata import ArrayV2Metadata, ArrayV3Metadata
     from zarr.core.sync import sync
     from zarr.storage._common import make_store_path
 
     from codecjar._zarr_compat.arrays import (
+        ZarrArray,
+        ZarrAsyncArray,
+        ZarrMetadata,
         as_shape,
         check_writable,
         chunk_shape_at,

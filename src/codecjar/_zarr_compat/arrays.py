@@ -2,17 +2,22 @@
 
 import copy
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import zarr.storage
 from zarr.codecs._v2 import V2Codec
 from zarr.core.chunk_key_encodings import DefaultChunkKeyEncoding, V2ChunkKeyEncoding
 from zarr.core.common import parse_shapelike
+from zarr.core.metadata import ArrayV2Metadata, ArrayV3Metadata
 from zarr.core.sync import sync
 from zarr.storage import WrapperStore
 from zarr.storage._utils import _normalize_byte_range_index
 
 from codecjar._zarr_compat.requirements import ZARR_REPAIRS_METADATA
+
+ZarrArray: TypeAlias = zarr.Array[Any]
+ZarrAsyncArray: TypeAlias = zarr.AsyncArray[Any]
+ZarrMetadata: TypeAlias = ArrayV2Metadata | ArrayV3Metadata
 
 
 def slice_byte_range(whole: Any, byte_range: Any) -> Any:

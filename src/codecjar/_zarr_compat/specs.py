@@ -100,7 +100,7 @@ def chunk_spec(metadata: Any, config: Any, shape: tuple[int, ...]) -> ZarrSpec:
     return ZarrSpec(shape, metadata.dtype, metadata.fill_value, config, cpu.buffer_prototype)
 
 
-def _zarr_dtype(dtype: np.dtype[Any]) -> Any:
+def _zarr_dtype(dtype: np.dtype) -> Any:
     try:
         return VariableLengthBytes() if dtype.kind == "O" else parse_dtype(dtype, zarr_format=3)
     except ValueError as error:

@@ -104,7 +104,7 @@ def conform_to_spec(array: Any, spec: ArraySpec) -> Array:
     return found.reshape(spec.shape)
 
 
-def from_integer_bits(array: Array, dtype: np.dtype[Any]) -> Array:
+def from_integer_bits(array: Array, dtype: np.dtype) -> Array:
     """View signed integers as the floats or dates whose bits they hold. Return any other array as it is."""
     if array.dtype.kind != "i" or dtype.kind not in "fmM" or array.itemsize != dtype.itemsize:
         return array

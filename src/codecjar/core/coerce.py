@@ -1,7 +1,7 @@
 """`as_codec`: codecs of every flavour, and the metadata that stands for them."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 import zarr.abc.codec
 import zarr.codecs
@@ -17,6 +17,18 @@ from codecjar.errors import CodecError, ConfigError
 AnyCodec: TypeAlias = (
     zarr.abc.codec.ArrayArrayCodec | zarr.abc.codec.ArrayBytesCodec | zarr.abc.codec.BytesBytesCodec
 )
+"""A codec of format 3: one of codecjar's, one of zarr's, or a third party's."""
+
+
+class Configurable(Protocol):
+    """A codec from numcodecs, as far as a type checker can tell: that library has no type hints."""
+
+    def get_config(self) -> dict[str, Any]: ...
+
+
+CodecLike: TypeAlias = zarr.abc.codec.BaseCodec[Any, Any] | Configurable | Mapping[str, Any]
+"""What users may give as a codec: an object from any library, or its stored metadata."""
+CodecsLike: TypeAlias = CodecLike | Iterable[CodecLike]
 
 _ROLES = zarr.abc.codec.ArrayArrayCodec, zarr.abc.codec.ArrayBytesCodec, zarr.abc.codec.BytesBytesCodec
 _ROLE_NAMES = "filter", "serializer", "bytes codec"

@@ -32,7 +32,7 @@ def to_json_scalar(value: Any) -> Scalar:
     return int(value) if value.is_integer() and abs(value) <= 2**53 else value
 
 
-def to_numpy_scalar(dtype: np.dtype[Any], value: Scalar) -> Any:
+def to_numpy_scalar(dtype: np.dtype, value: Scalar) -> Any:
     """Return a spelt number as a scalar of `dtype`, or `None` if that cannot hold it. A float is rounded."""
     number = _WORDS[value] if isinstance(value, str) else value
     if dtype.kind != "f":

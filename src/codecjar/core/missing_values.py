@@ -82,7 +82,7 @@ class MissingValues:
     def from_attributes(
         cls,
         attributes: Mapping[str, Any],
-        dtype: np.dtype[Any],
+        dtype: np.dtype,
         *,
         format_2_fill: Any = None,
         has_dimension_names: bool = False,
@@ -162,7 +162,7 @@ def _distinct(values: Iterable[Any]) -> tuple[Any, ...]:
     return tuple(by_text[text] for text in sorted(by_text))
 
 
-def _default_fill_value(dtype: np.dtype[Any]) -> Any:
+def _default_fill_value(dtype: np.dtype) -> Any:
     number = _NETCDF_DEFAULT_FILL_VALUES.get(f"{dtype.kind}{dtype.itemsize}")
     return None if number is None else dtype.type(number)
 
@@ -170,13 +170,13 @@ def _default_fill_value(dtype: np.dtype[Any]) -> Any:
 # Reading attributes
 
 
-def is_unsigned(attributes: Mapping[str, Any], dtype: np.dtype[Any]) -> bool:
+def is_unsigned(attributes: Mapping[str, Any], dtype: np.dtype) -> bool:
     """Say whether signed integers stand for unsigned ones, as classic NetCDF needs."""
     return dtype.kind == "i" and str(attributes.get("_Unsigned")).lower() == "true"
 
 
 def parse_attribute_values(
-    value: Any, dtype: np.dtype[Any], attributes: Mapping[str, Any] | None = None
+    value: Any, dtype: np.dtype, attributes: Mapping[str, Any] | None = None
 ) -> list[Any]:
     """Return those of an attribute's values that the dtype can hold, as scalars of that dtype."""
     if dtype.kind in _TEXT_KINDS:
@@ -195,7 +195,7 @@ def parse_attribute_values(
     return found
 
 
-def parse_gdal_nodata(text: Any, dtype: np.dtype[Any]) -> list[Any]:
+def parse_gdal_nodata(text: Any, dtype: np.dtype) -> list[Any]:
     """Return the values that the text of a `GDAL_NODATA` tag stands for. The first is the literal one."""
     if isinstance(text, str):
         # Some writers use a decimal comma, or the spellings of Microsoft's C library.
@@ -216,7 +216,7 @@ def _items(value: Any) -> list[Any]:
     return [] if value is None else [value]
 
 
-def _texts(value: Any, dtype: np.dtype[Any]) -> Iterator[str | bytes]:
+def _texts(value: Any, dtype: np.dtype) -> Iterator[str | bytes]:
     """JSON has no bytes, so a value for an array of bytes has one character for each byte."""
     for item in _items(value):
         with suppress(UnicodeError):
@@ -226,7 +226,7 @@ def _texts(value: Any, dtype: np.dtype[Any]) -> Iterator[str | bytes]:
                 yield item.rstrip(b"\0") if dtype.kind == "S" else item.decode()
 
 
-def _numbers(value: Any, dtype: np.dtype[Any]) -> list[Any]:
+def _numbers(value: Any, dtype: np.dtype) -> list[Any]:
     items = _items(value)
     parsed = [_parse_number(item) if isinstance(item, str | bytes) else item for item in items]
     numbers = [number for number in parsed if isinstance(number, int | float | complex)]
@@ -245,7 +245,7 @@ def _parse_number(text: str | bytes) -> float | None:
     return None
 
 
-def _valid_range(attributes: Mapping[str, Any], dtype: np.dtype[Any]) -> ValidRange | None:
+def _valid_range(attributes: Mapping[str, Any], dtype: np.dtype) -> ValidRange | None:
     if dtype.kind not in "iuf":
         return None
 
@@ -265,7 +265,7 @@ def _valid_range(attributes: Mapping[str, Any], dtype: np.dtype[Any]) -> ValidRa
     return ValidRange(low, high, unsigned)
 
 
-def _packed_limits(limits: list[float], scale: float, offset: float, dtype: np.dtype[Any]) -> list[float]:
+def _packed_limits(limits: list[float], scale: float, offset: float, dtype: np.dtype) -> list[float]:
     """Return a range as packed integers. CF wants it so, but many files give it as unpacked floats."""
     finite = [limit for limit in limits if math.isfinite(limit)]
     if all(isinstance(limit, int) for limit in finite):
@@ -275,7 +275,7 @@ def _packed_limits(limits: list[float], scale: float, offset: float, dtype: np.d
     return limits if is_out_of_reach and all(limit == int(limit) for limit in finite) else packed
 
 
-def _range_limit(limit: float, dtype: np.dtype[Any], *, unsigned: bool) -> Any:
+def _range_limit(limit: float, dtype: np.dtype, *, unsigned: bool) -> Any:
     if dtype.kind == "f":
         with np.errstate(over="ignore"):
             held = dtype.type(limit)
@@ -302,7 +302,7 @@ class MissingValueMetadata(NamedTuple):
     warnings: tuple[str, ...] = ()
 
 
-def value_for_masked(attributes: Mapping[str, Any], dtype: np.dtype[Any], format_2_fill: Any = None) -> Any:
+def value_for_masked(attributes: Mapping[str, Any], dtype: np.dtype, format_2_fill: Any = None) -> Any:
     """Return what an array stores for a masked element, or `None` if it has no missing value."""
     values = parse_attribute_values(attributes.get(FILL_VALUE), dtype, attributes)
     values += MissingValues.from_attributes(attributes, dtype, format_2_fill=format_2_fill).declared
@@ -321,7 +321,7 @@ def choose_unused_value(data: Array, preferred: Iterable[Any]) -> Any:
     return next((value for value in candidates if not (data == value).any()), None)
 
 
-def encode_fill_value_attribute(value: Any, dtype: np.dtype[Any]) -> Any:
+def encode_fill_value_attribute(value: Any, dtype: np.dtype) -> Any:
     """Return a `_FillValue` as JSON, in the form that xarray reads from format 3."""
     if dtype.kind == "c":
         return [encode_fill_value_attribute(part, np.dtype(float)) for part in (value.real, value.imag)]
@@ -336,7 +336,7 @@ def _plain(value: Any) -> Any:
 
 
 def declare_from_source(
-    attributes: Mapping[str, Any], dtype: np.dtype[Any], fill_value: Any
+    attributes: Mapping[str, Any], dtype: np.dtype, fill_value: Any
 ) -> MissingValueMetadata:
     """Give the `_FillValue` and `missing_value` of another library's array the forms of format 3."""
     result, warnings = dict(attributes), []
@@ -353,7 +353,7 @@ def declare_from_source(
 
 
 def declare_in_format_3(
-    attributes: Mapping[str, Any], dtype: np.dtype[Any], fill_value: Any, *, fill_is_missing: bool
+    attributes: Mapping[str, Any], dtype: np.dtype, fill_value: Any, *, fill_is_missing: bool
 ) -> MissingValueMetadata:
     """Declare missing values for xarray in format 3, where only attributes can do that.
 
@@ -380,7 +380,7 @@ def declare_in_format_3(
 
 
 def declare_in_format_2(
-    attributes: Mapping[str, Any], dtype: np.dtype[Any], fill_value: Any
+    attributes: Mapping[str, Any], dtype: np.dtype, fill_value: Any
 ) -> MissingValueMetadata:
     """Declare missing values for xarray in format 2, where it masks every element equal to the fill value."""
     result = dict(attributes)

@@ -1,7 +1,5 @@
 """Numbers from one dtype to another by their value, with a choice of rounding."""
 
-from typing import Any
-
 import numpy as np
 
 from codecjar.core.value_checks import integer_range, outside_range_mask
@@ -13,12 +11,12 @@ ROUNDING_MODES = "nearest-even", "towards-zero", "towards-positive", "towards-ne
 class OutOfRange(ValueError):
     """`mask` marks the values that the dtype cannot hold."""
 
-    def __init__(self, dtype: np.dtype[Any], mask: Array) -> None:
+    def __init__(self, dtype: np.dtype, mask: Array) -> None:
         super().__init__(f"it holds a value that {dtype} cannot")
         self.mask = mask
 
 
-def can_hold_all_values(target: np.dtype[Any], source: np.dtype[Any]) -> bool:
+def can_hold_all_values(target: np.dtype, source: np.dtype) -> bool:
     """Say whether every value of `source` is one of `target`."""
     if source.kind in "iu" and target.kind == "f":  # NumPy calls int64 to float64 safe
         return source.itemsize < target.itemsize
@@ -37,7 +35,7 @@ def round_to_whole(values: Array, rounding: str) -> Array:
     return result
 
 
-def to_integers(values: Array, dtype: np.dtype[Any], out_of_range: str | None) -> Array:
+def to_integers(values: Array, dtype: np.dtype, out_of_range: str | None) -> Array:
     """Convert integers, or floats that are whole."""
     if can_hold_all_values(dtype, values.dtype) or (beyond := outside_range_mask(values, dtype)) is None:
         return values.astype(dtype)
@@ -52,7 +50,7 @@ def to_integers(values: Array, dtype: np.dtype[Any], out_of_range: str | None) -
     return result
 
 
-def to_floats(values: Array, dtype: np.dtype[Any], rounding: str, out_of_range: str | None) -> Array:
+def to_floats(values: Array, dtype: np.dtype, rounding: str, out_of_range: str | None) -> Array:
     """Convert any numbers. Clamping gives an infinity."""
     if can_hold_all_values(dtype, values.dtype):
         return values.astype(dtype)
@@ -68,7 +66,7 @@ def to_floats(values: Array, dtype: np.dtype[Any], rounding: str, out_of_range: 
     return result
 
 
-def _rounded(values: Array, dtype: np.dtype[Any], rounding: str) -> Array:
+def _rounded(values: Array, dtype: np.dtype, rounding: str) -> Array:
     """Start from the nearest float, and step to the one on the value's other side where the rounding asks."""
     nearest = values.astype(dtype)
     if rounding == "nearest-even":

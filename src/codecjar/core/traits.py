@@ -64,7 +64,7 @@ class Traits:
     elementwise: bool = False
     passes_fill: bool = False
     refuses_some_codes: bool = False
-    input_dtype: np.dtype[Any] | None = None
+    input_dtype: np.dtype | None = None
     decodes_as_is: bool = False
     zarrs_own_class: Literal["gives_integer_bits", "reads_memory_order", "checks_array_dtype"] | None = None
 

@@ -61,7 +61,7 @@ def outside_bound_mask(data: Array, decoded: Array, bound: Any) -> Array:
     return np.asarray(wrong & difference_mask(data, decoded)) if wrong.any() else wrong
 
 
-def outside_range_mask(values: Array, dtype: np.dtype[Any]) -> Array | None:
+def outside_range_mask(values: Array, dtype: np.dtype) -> Array | None:
     """Mark whole numbers that an integer dtype cannot hold, NaN included. `None` if it holds them all."""
     if values.size == 0:
         return None
@@ -75,7 +75,7 @@ def outside_range_mask(values: Array, dtype: np.dtype[Any]) -> Array | None:
     return (values < low) | (values > high)
 
 
-def integer_range(dtype: np.dtype[Any]) -> tuple[int, int]:
+def integer_range(dtype: np.dtype) -> tuple[int, int]:
     bits = 8 * dtype.itemsize
     return (0, (1 << bits) - 1) if dtype.kind == "u" else (-(1 << bits - 1), (1 << bits - 1) - 1)
 

@@ -86,7 +86,7 @@ class ArrayIO:
 
     def prepare_values(self, selection: Selection, value: Any, field: str | None = None) -> Array:
         """Convert what is assigned. This is for the caller's thread, as it may read another array."""
-        dtype: np.dtype[Any] = self.dtype if field is None else compat.check_fields(field, self.dtype)
+        dtype: np.dtype = self.dtype if field is None else compat.check_fields(field, self.dtype)
         shape = (*selection.shape, *dtype.shape)
         if isinstance(selection, PointSelection) and field is None and self.dtype.names is None:
             value = value if hasattr(value, "shape") else np.asarray(value, dtype)

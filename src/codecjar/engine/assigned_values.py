@@ -13,7 +13,7 @@ from codecjar.spec import Array
 _HAVE_TEXT_OR_TRUTH = str, bytes, numbers.Number, np.generic, np.ndarray
 
 
-def broadcast_values(value: Any, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Array:
+def broadcast_values(value: Any, dtype: np.dtype, shape: tuple[int, ...]) -> Array:
     """Convert and broadcast what is assigned to a selection of `shape`, as NumPy would."""
     values: Array
     if not hasattr(value, "shape") or isinstance(value, np.generic):
@@ -32,7 +32,7 @@ def broadcast_values(value: Any, dtype: np.dtype[Any], shape: tuple[int, ...]) -
         raise ValueError(message) from None
 
 
-def make_storable(value: Any, dtype: np.dtype[Any], missing_value: Callable[[], Any]) -> Any:
+def make_storable(value: Any, dtype: np.dtype, missing_value: Callable[[], Any]) -> Any:
     """Return a value that NumPy converts to `dtype` without changing what it is.
 
     Args:
@@ -58,7 +58,7 @@ def make_storable(value: Any, dtype: np.dtype[Any], missing_value: Callable[[], 
     return value
 
 
-def _filled(masked: np.ma.MaskedArray[Any, Any], dtype: np.dtype[Any], missing_value: Any) -> Array:
+def _filled(masked: np.ma.MaskedArray[Any, Any], dtype: np.dtype, missing_value: Any) -> Array:
     if missing_value is None:
         raise DataLossError(
             f"these values have a mask, and this array of {dtype} has no missing value to store for it: "

@@ -1,19 +1,15 @@
 """The types of the arguments of `create_array`, `open_array` and `open_group`."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeAlias, TypedDict
 
 import zarr.abc.codec
 import zarr.storage
 
+from codecjar.core.coerce import CodecLike
+
 if TYPE_CHECKING:
     from codecjar.pipeline.pipeline import Pipeline
-
-
-class Numcodec(Protocol):
-    """A codec of numcodecs'."""
-
-    def get_config(self) -> dict[str, Any]: ...
 
 
 class HasPipeline(Protocol):
@@ -26,8 +22,6 @@ class HasPipeline(Protocol):
 StoreLike: TypeAlias = zarr.storage.StoreLike
 ShapeLike: TypeAlias = int | Sequence[int]
 Mode: TypeAlias = Literal["r", "r+", "a", "w", "w-"]
-CodecLike: TypeAlias = zarr.abc.codec.BaseCodec[Any, Any] | Numcodec | Mapping[str, Any]
-CodecsLike: TypeAlias = CodecLike | Iterable[CodecLike]
 
 
 class OpenArrayOptions(TypedDict, total=False):

@@ -39,7 +39,7 @@ def as_zarr_result(kind: str, result: Array, fields: Any) -> Any:
     return result[()] if result.ndim == 0 and kind == "basic" else result
 
 
-def parse_single_field(fields: Any, dtype: np.dtype[Any]) -> str | None:
+def parse_single_field(fields: Any, dtype: np.dtype) -> str | None:
     if not fields:
         return None
     compat.check_fields(fields, dtype)

@@ -12,11 +12,10 @@ from zarr.errors import GroupNotFoundError, ZarrRuntimeWarning
 from zarr.storage import FsspecStore, StorePath
 
 from codecjar import _zarr_compat as compat
+from codecjar.core.coerce import CodecLike, CodecsLike
 from codecjar.engine.cache import Cache
 from codecjar.errors import ConfigError
 from codecjar.handles.arguments import (
-    CodecLike,
-    CodecsLike,
     HasPipeline,
     Mode,
     OpenArrayOptions,

@@ -64,7 +64,7 @@ def read_many(
     return results if targets is None else targets
 
 
-def _check(target: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
+def _check(target: Any, shape: tuple[int, ...], dtype: np.dtype) -> None:
     fits = isinstance(target, np.ndarray) and target.shape == shape and target.dtype == dtype
     if not fits or not target.flags.writeable:
         check_out_array(target, ArraySpec(shape, dtype))

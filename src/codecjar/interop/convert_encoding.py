@@ -95,10 +95,10 @@ def _is_automatic(codec: Any) -> bool:
     return isinstance(codec, BytesCodec) or type(codec).__name__ in ("VLenUTF8Codec", "VLenBytesCodec")
 
 
-def _stored_dtype(variable: Any) -> np.dtype[Any]:
+def _stored_dtype(variable: Any) -> np.dtype:
     """Return the dtype that xarray will store, as far as codecs care."""
     native = variable.dtype if isinstance(variable.dtype, np.dtype) else np.dtype(object)
-    dtype: np.dtype[Any] = np.dtype(variable.encoding.get("dtype", native))
+    dtype: np.dtype = np.dtype(variable.encoding.get("dtype", native))
     if dtype.kind in "mM" or (dtype.kind == "O" and "units" in variable.encoding):
         return np.dtype("i8")
     if native.kind in "OT" and dtype.kind in "OTU":
@@ -106,7 +106,7 @@ def _stored_dtype(variable: Any) -> np.dtype[Any]:
     return native if native.kind == dtype.kind == "U" else dtype
 
 
-def _from_netcdf(encoding: dict[str, Any], dtype: np.dtype[Any]) -> list[Any]:
+def _from_netcdf(encoding: dict[str, Any], dtype: np.dtype) -> list[Any]:
     name = next((key for key in _NETCDF[:5] if encoding.get(key)), None) or encoding.get("compression")
     level = encoding.get("complevel") or encoding.get("compression_opts")
     level = int(level) if isinstance(level, int | np.integer) else 4  # netCDF's default

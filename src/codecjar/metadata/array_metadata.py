@@ -33,7 +33,7 @@ class ArrayMetadata:
     zarr_format: int = 3
     attributes: dict[str, Any] = field(default_factory=dict)
     key_depth: int | None = None
-    dtype: np.dtype[Any] = field(default_factory=lambda: np.dtype("V"))
+    dtype: np.dtype = field(default_factory=lambda: np.dtype("V"))
     fill_value: Any = None
     has_dimension_names: bool = False
 
@@ -93,6 +93,6 @@ class ArrayMetadata:
             is_netcdf=is_netcdf,
         )
 
-    def value_for_masked(self, dtype: np.dtype[Any]) -> Any:
+    def value_for_masked(self, dtype: np.dtype) -> Any:
         """Return what to store for a masked element of `dtype`: the array's own, or one field's."""
         return value_for_masked(self.attributes, dtype, self.masking_fill_value)

@@ -28,7 +28,7 @@ class ArrayConventions:
     """
 
     zarr_format: int
-    dtype: np.dtype[Any]
+    dtype: np.dtype
     fill_value: Any
     attributes: dict[str, Any]
     dimension_names: list[str | None] | None = None

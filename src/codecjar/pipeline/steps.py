@@ -52,7 +52,7 @@ class BoundStep:
 class BytesStep:
     """The elements in C order, as `dtype`."""
 
-    def __init__(self, dtype: np.dtype[Any]) -> None:
+    def __init__(self, dtype: np.dtype) -> None:
         self.dtype = dtype
         # A record may have gaps between its fields, which a plain copy leaves as they happen to be.
         self._has_gaps = dtype.names is not None and _packed_size(dtype) != dtype.itemsize
@@ -69,7 +69,7 @@ class BytesStep:
         return np.ndarray(spec.shape, self.dtype, data)
 
 
-def _packed_size(dtype: np.dtype[Any]) -> int:
+def _packed_size(dtype: np.dtype) -> int:
     if dtype.subdtype is not None:
         return _packed_size(dtype.base) * int(np.prod(dtype.shape))
     return sum(_packed_size(dtype[name]) for name in dtype.names) if dtype.names else dtype.itemsize

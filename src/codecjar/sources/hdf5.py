@@ -127,7 +127,7 @@ def _has_comment(dataset: Any) -> bool:
     return isinstance(dataset.name, str) and bool(dataset.file.id.get_comment(dataset.name.encode()))
 
 
-def _has_enum(dtype: np.dtype[Any]) -> bool:
+def _has_enum(dtype: np.dtype) -> bool:
     if dtype.base.names:
         return any(_has_enum(dtype.base[name]) for name in dtype.base.names)
     return import_library(H5PY, "hdf5").check_enum_dtype(dtype.base) is not None
@@ -191,7 +191,7 @@ def _fill_value(dataset: Any) -> Any:
     return dataset.fillvalue if objects.is_prefilled(dataset) else 0
 
 
-def _reader(dataset: Any) -> tuple[np.dtype[Any], Callable[[Region], Array]]:
+def _reader(dataset: Any) -> tuple[np.dtype, Callable[[Region], Array]]:
     """Return the dtype that zarr will store, and a function that reads values of that dtype."""
     element = dataset.dtype.base
     if element.kind == "O":

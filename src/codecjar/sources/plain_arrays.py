@@ -69,9 +69,9 @@ def _mark_for(array: Any) -> Any:
     return fill_value if unused is None else unused
 
 
-def infer_stored_dtype(array: Any) -> np.dtype[Any]:
+def infer_stored_dtype(array: Any) -> np.dtype:
     """Objects are taken for text, unless the first is bytes."""
-    dtype: np.dtype[Any] = array.dtype
+    dtype: np.dtype = array.dtype
     if dtype.kind != "O" or (
         array.size and isinstance(np.asarray(array[(slice(1),) * array.ndim]).item(), bytes)
     ):

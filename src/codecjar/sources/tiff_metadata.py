@@ -84,7 +84,7 @@ def packing_attributes(page: Any) -> tuple[dict[str, float], list[str]]:
     return attributes, []
 
 
-def nodata_attributes(page: Any, dtype: np.dtype[Any]) -> dict[str, Any]:
+def nodata_attributes(page: Any, dtype: np.dtype) -> dict[str, Any]:
     """Return a page's `GDAL_NODATA` tag, also as the `_FillValue` that xarray masks."""
     text = page.tags.valueof(GDAL_NODATA)
     if text is None:

@@ -49,7 +49,7 @@ class SourceVariable:
     """
 
     shape: tuple[int, ...]
-    dtype: np.dtype[Any]
+    dtype: np.dtype
     read: Callable[[Region], Array]
     storage: SourceStorage
     chunks: tuple[int, ...] | None = None
@@ -58,7 +58,7 @@ class SourceVariable:
     fill_value: Any = None
     stored_chunk_offsets: Callable[[], list[tuple[int, ...]]] | None = None
     is_netcdf: bool = False
-    encoded_dtype: np.dtype[Any] | None = None
+    encoded_dtype: np.dtype | None = None
 
 
 @dataclass(frozen=True)

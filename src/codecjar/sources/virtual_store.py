@@ -176,7 +176,7 @@ def _chunks_of(variable: SourceVariable) -> tuple[int, ...]:
     return tuple(max(1, min(pair)) for pair in zip(variable.chunks, variable.shape, strict=True))
 
 
-def _stored_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
+def _stored_dtype(dtype: np.dtype) -> np.dtype:
     """Format 3 is little-endian, and its records have no gaps between their fields."""
     if dtype.names is None:
         return to_little_endian(dtype)
@@ -184,7 +184,7 @@ def _stored_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
 
 
 @lru_cache(64)
-def _dtype_problem(dtype: np.dtype[Any]) -> str | None:
+def _dtype_problem(dtype: np.dtype) -> str | None:
     """Say why zarr cannot store a dtype, or return `None` if it can."""
     for name in dtype.names or ():
         if dtype[name].shape:
@@ -200,7 +200,7 @@ def _dtype_problem(dtype: np.dtype[Any]) -> str | None:
     return None
 
 
-def _array_document(dtype: np.dtype[Any], **options: Any) -> dict[str, Any]:
+def _array_document(dtype: np.dtype, **options: Any) -> dict[str, Any]:
     zarr_dtype = zarr.dtype.VariableLengthBytes() if dtype.kind == "O" else dtype
     with compat.ignore_unstable_dtype_warning():
         model = zarr.create_array({}, dtype=zarr_dtype, compressors=None, **options)

@@ -88,7 +88,7 @@ def _holds(path: str, variable: Any, encoding: Mapping[str, Any]) -> bool:
     return not failed
 
 
-def _may_change_numbers(dtype: np.dtype[Any], encoding: Mapping[str, Any]) -> bool:
+def _may_change_numbers(dtype: np.dtype, encoding: Mapping[str, Any]) -> bool:
     if np.dtype(encoding.get("dtype", dtype)).newbyteorder("=") != dtype.newbyteorder("="):
         return True
     values = (encoding.get(key) for key in _CHANGING_VALUES if key not in ("dtype", "units"))

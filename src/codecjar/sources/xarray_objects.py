@@ -183,7 +183,7 @@ def get_chunk_shape(variable: Any) -> tuple[int, ...] | None:
 
 
 def decode_values(
-    values: Array, attributes: Mapping[str, Any], like: np.dtype[Any], *, join_characters: bool = False
+    values: Array, attributes: Mapping[str, Any], like: np.dtype, *, join_characters: bool = False
 ) -> Array:
     """Decode stored values with xarray, as dates or durations only if `like` is a dtype of those."""
     xarray = import_library(XARRAY, "netcdf")

@@ -48,7 +48,7 @@ class ArrayInfo:
     __module__ = "codecjar"
 
     shape: tuple[int, ...] | None = None
-    dtype: np.dtype[Any] | None = None
+    dtype: np.dtype | None = None
     dimensions: tuple[str | None, ...] | None = None
     chunks: tuple[int, ...] | None = None
     shards: tuple[int, ...] | None = None

@@ -84,7 +84,7 @@ def task_memory_bytes(block: int, chunk_bytes: int, *, is_remote: bool) -> int:
     )
 
 
-def empty_block(shape: Sequence[int], dtype: np.dtype[Any]) -> Array:
+def empty_block(shape: Sequence[int], dtype: np.dtype) -> Array:
     """Like `numpy.empty`, but a large block goes straight back to the system when it is freed.
 
     The C library would keep it for the thread that had it, and over many tasks those add up.

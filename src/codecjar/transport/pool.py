@@ -54,7 +54,7 @@ class ArrayPool:
     def __bool__(self) -> bool:
         return True
 
-    def _allocate(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+    def _allocate(self, shape: tuple[int, ...], dtype: np.dtype) -> Array:
         nbytes = math.prod(shape) * dtype.itemsize
         with self._lock:
             if self._released:

@@ -60,7 +60,7 @@ class ArraySerde:
         self._simple = pool is None and postprocess is None
 
     @property
-    def dtype(self) -> np.dtype[Any]:
+    def dtype(self) -> np.dtype:
         """The dtype of every array."""
         return self._dtype
 

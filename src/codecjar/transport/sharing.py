@@ -33,7 +33,7 @@ class _Memory:
         return offset if 0 <= offset < self.nbytes else None
 
     def array(
-        self, shape: tuple[int, ...], dtype: np.dtype[Any], offset: int, strides: Any, order: Any = "C"
+        self, shape: tuple[int, ...], dtype: np.dtype, offset: int, strides: Any, order: Any = "C"
     ) -> "SharedArray":
         result = SharedArray(shape, dtype, np.asarray(self), offset, strides, order)
         result._memory = self
@@ -43,7 +43,7 @@ class _Memory:
 _known: "weakref.WeakValueDictionary[str, _Memory]" = weakref.WeakValueDictionary()
 
 
-class SharedArray(np.ndarray[Any, np.dtype[Any]]):
+class SharedArray(np.ndarray[Any, np.dtype]):
     """What `share` returns. Its views are of this type too, and whatever is computed from it is not."""
 
     __module__ = "codecjar"

@@ -61,7 +61,7 @@ def _may_change_values(plan: CodecPlan) -> bool:
     )
 
 
-def choose_storable_fill(codecs: Sequence[Any], dtype: np.dtype[Any]) -> Any:
+def choose_storable_fill(codecs: Sequence[Any], dtype: np.dtype) -> Any:
     """Return a fill value for an array that has no need of one: `None` if any will do.
 
     Filters that pack numbers into integers take few. Of those, this is the nearest to zero.

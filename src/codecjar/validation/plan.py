@@ -51,7 +51,7 @@ class CodecContext:
     valid_range: ValidRange | None = None
     has_original_values: bool = True
     entangled: bool = False
-    widened_from: np.dtype[Any] | None = None
+    widened_from: np.dtype | None = None
     may_be_integers: bool = False
     decodes_in_memory_order: bool = False
     zarr_fill: Any = field(default=None, compare=False)
@@ -74,7 +74,7 @@ class CodecContext:
     def reshaped(self, shape: tuple[int, ...]) -> "CodecContext":
         return replace(self, spec=ArraySpec(shape, self.spec.dtype, self.spec.fill_value))
 
-    def viewed_as(self, dtype: np.dtype[Any]) -> "CodecContext":
+    def viewed_as(self, dtype: np.dtype) -> "CodecContext":
         """Return the flow of the same memory as another dtype."""
         same_size = dtype.itemsize == self.spec.dtype.itemsize
         spec = ArraySpec(self.spec.shape if same_size else self.spec.nbytes // dtype.itemsize, dtype)
@@ -122,7 +122,7 @@ class CodecContext:
             else self.zarr_fill,
         )
 
-    def _through(self, codec: Any, values: tuple[Any, ...], dtype: np.dtype[Any]) -> tuple[Any, ...]:
+    def _through(self, codec: Any, values: tuple[Any, ...], dtype: np.dtype) -> tuple[Any, ...]:
         """Return what a filter makes of special values. One that it refuses cannot reach later codecs."""
         results: list[Any] = []
         for value in values if codec._traits.output != "entangled" else ():

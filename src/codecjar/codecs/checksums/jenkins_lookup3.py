@@ -22,7 +22,7 @@ class JenkinsLookup3(
 
     Attributes:
         initval: The seed.
-        prefix: BytesLike that are hashed before the data but not stored. zarr's metadata cannot hold them.
+        prefix: Bytes that are hashed before the data but not stored. zarr's metadata cannot hold them.
     """
 
     initval: int = 0

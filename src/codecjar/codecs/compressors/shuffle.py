@@ -194,7 +194,7 @@ class Provenance:
     settings: Mapping[str, Any]
 
 
-def resolve_shuffle_element_size(codec: Any, dtype: np.dtype[Any], array: Provenance) -> Any:
+def resolve_shuffle_element_size(codec: Any, dtype: np.dtype, array: Provenance) -> Any:
     """Return a stored codec of format 2, with the size that its writer meant if it is a shuffle by 0."""
     is_ambiguous = type(codec) is numcodecs.Shuffle and codec.elementsize in (0, "0") and dtype.itemsize > 1
     if is_ambiguous and _zero_means_item_size(codec.elementsize, array):

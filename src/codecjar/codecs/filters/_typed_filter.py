@@ -20,7 +20,7 @@ class TypedFilter(ArrayArrayCodec):
     _output_dtype_field: ClassVar[str] = "astype"
     _dtype_kinds: ClassVar[str]
     _dtype_kinds_description: ClassVar[str]
-    _known_dtypes: ClassVar[tuple[np.dtype[Any], np.dtype[Any]] | None] = None
+    _known_dtypes: ClassVar[tuple[np.dtype, np.dtype] | None] = None
 
     def __post_init__(self) -> None:
         for name in (self._input_dtype_field, self._output_dtype_field):
@@ -33,7 +33,7 @@ class TypedFilter(ArrayArrayCodec):
             params.set_fields(self, _known_dtypes=self._dtypes(ArraySpec((), name)))
             self.declare(input_dtype=np.dtype(name))
 
-    def _dtypes(self, spec: ArraySpec) -> tuple[np.dtype[Any], np.dtype[Any]]:
+    def _dtypes(self, spec: ArraySpec) -> tuple[np.dtype, np.dtype]:
         """Return the dtypes before and after, in this machine's byte order."""
         if self._known_dtypes is not None:
             return self._known_dtypes
@@ -42,11 +42,11 @@ class TypedFilter(ArrayArrayCodec):
             return before, after
         return before.newbyteorder("="), after.newbyteorder("=")
 
-    def input_dtype(self, spec: ArraySpec) -> np.dtype[Any]:
+    def input_dtype(self, spec: ArraySpec) -> np.dtype:
         name = getattr(self, self._input_dtype_field)
         return spec.dtype if name is None else np.dtype(name)
 
-    def _output_dtype(self, spec: ArraySpec) -> np.dtype[Any]:
+    def _output_dtype(self, spec: ArraySpec) -> np.dtype:
         name = getattr(self, self._output_dtype_field)
         return self.input_dtype(spec) if name is None else np.dtype(name)
 

@@ -1,7 +1,5 @@
 """`AsType`: stores the same values in another dtype."""
 
-from typing import Any
-
 import numpy as np
 from numpy.typing import DTypeLike
 
@@ -107,7 +105,7 @@ class AsType(
             raise_data_loss(self, data, wrong, f"exactly as {after}: widen encode_dtype, or round first")
         return stored
 
-    def _to_float(self, data: Array, spec: ArraySpec, after: np.dtype[Any]) -> Array:
+    def _to_float(self, data: Array, spec: ArraySpec, after: np.dtype) -> Array:
         try:
             stored = _cast_strictly(data, after)
         except FloatingPointError:
@@ -127,7 +125,7 @@ class AsType(
         return _cast(data, self.input_dtype(spec))
 
 
-def _rounds(before: np.dtype[Any], after: np.dtype[Any]) -> bool:
+def _rounds(before: np.dtype, after: np.dtype) -> bool:
     return before.kind == after.kind and before.kind in "fc" and after.itemsize < before.itemsize
 
 

@@ -165,7 +165,7 @@ class _ExtensionBitRound(BitRound, stored_as=_EXTENSION, readers=ZARRS):
         return BitRound.from_dict, (dict(self.to_dict()),)
 
 
-def _significant_bits(dtype: np.dtype[Any]) -> int:
+def _significant_bits(dtype: np.dtype) -> int:
     """Return how many bits there are to round. Dates and durations stay as they are."""
     if dtype.kind in "fc":
         return _MANTISSA_BITS[dtype.itemsize // (2 if dtype.kind == "c" else 1)]

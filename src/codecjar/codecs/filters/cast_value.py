@@ -78,7 +78,7 @@ class CastValue(
     def _pairs(self, direction: str) -> _Pairs:
         return tuple((self.scalar_map or {}).get(direction, ()))
 
-    def _dtypes(self, spec: ArraySpec) -> tuple[np.dtype[Any], np.dtype[Any]]:
+    def _dtypes(self, spec: ArraySpec) -> tuple[np.dtype, np.dtype]:
         return spec.dtype.newbyteorder("="), vars(self)["_stored"]
 
     def stored_config(self, zarr_format: int) -> dict[str, Any]:
@@ -153,7 +153,7 @@ class CastValue(
             self._decoded(stored, before, values)  # a value may have left the range of its own dtype
         return stored.reshape(data.shape)
 
-    def _decoded(self, stored: Array, dtype: np.dtype[Any], values: Array) -> Array:
+    def _decoded(self, stored: Array, dtype: np.dtype, values: Array) -> Array:
         try:
             return self._convert(stored, dtype, _typed_map(self, dtype)[1])[0]
         except OutOfRange as error:
@@ -176,7 +176,7 @@ class CastValue(
         return self._convert(stored, before, _typed_map(self, before)[1])[0].reshape(spec.shape)
 
     def _convert(
-        self, values: Array, dtype: np.dtype[Any], pairs: _Pairs
+        self, values: Array, dtype: np.dtype, pairs: _Pairs
     ) -> tuple[Array, dict[tuple[Any, Any], Array]]:
         """Return the result, and the cells of each of the map's pairs that occurs."""
         mapped = {pair: cells for pair in pairs if (cells := equals_sentinel(values, pair[0])).any()}
@@ -217,7 +217,7 @@ def _canonical(scalar_map: Any) -> dict[str, _Pairs] | None:
     return result or None
 
 
-def _typed_map(codec: CastValue, dtype: np.dtype[Any]) -> tuple[_Pairs, _Pairs]:
+def _typed_map(codec: CastValue, dtype: np.dtype) -> tuple[_Pairs, _Pairs]:
     """Return the pairs of both directions as scalars, for data of `dtype`."""
     if codec.scalar_map is None:
         return (), ()
@@ -226,15 +226,15 @@ def _typed_map(codec: CastValue, dtype: np.dtype[Any]) -> tuple[_Pairs, _Pairs]:
 
 @lru_cache(64)
 def _typed_pairs(
-    encoding: _Pairs, decoding: _Pairs, before: np.dtype[Any], after: np.dtype[Any]
+    encoding: _Pairs, decoding: _Pairs, before: np.dtype, after: np.dtype
 ) -> tuple[_Pairs, _Pairs]:
-    def held(dtype: np.dtype[Any], value: json_scalars.Scalar) -> Any:
+    def held(dtype: np.dtype, value: json_scalars.Scalar) -> Any:
         if (scalar := json_scalars.to_numpy_scalar(dtype, value)) is None:
             message = f"CastValue scalar_map has {value!r}, which the data's {dtype} cannot hold: remove it"
             raise ConfigError(message, codec="CastValue")
         return scalar
 
-    def typed(pairs: _Pairs, source: np.dtype[Any], target: np.dtype[Any]) -> _Pairs:
+    def typed(pairs: _Pairs, source: np.dtype, target: np.dtype) -> _Pairs:
         found: dict[Any, Any] = {}  # two keys may be one in a narrow float
         for key, value in pairs:
             found.setdefault(held(source, key), held(target, value))

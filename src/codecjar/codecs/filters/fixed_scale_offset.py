@@ -164,7 +164,7 @@ class FixedScaleOffset(
     def decode_chunk(self, data: Array, spec: ArraySpec, *, limit: int, out: Array | None = None) -> Array:
         return self._unscale(data.reshape(-1), self._dtypes(spec)[0]).reshape(spec.shape)
 
-    def _unscale(self, codes: Array, dtype: np.dtype[Any]) -> Array:
+    def _unscale(self, codes: Array, dtype: np.dtype) -> Array:
         # The same arithmetic as numcodecs', so that every reader sees the same values.
         values: Array = codes / float(self.scale)
         values += float(self.offset)

@@ -152,7 +152,7 @@ def _unscaled(codes: Array, offset: Any, scale: Any, out: Array | None = None) -
 
 
 @lru_cache(64)
-def _held(offset: float, scale: float, dtype: np.dtype[Any]) -> tuple[Any, Any, bool]:
+def _held(offset: float, scale: float, dtype: np.dtype) -> tuple[Any, Any, bool]:
     """Return both as scalars of `dtype`, and whether a finite code is sure to decode to a finite value."""
     held = json_scalars.to_numpy_scalar(dtype, offset), json_scalars.to_numpy_scalar(dtype, scale)
     if None in held or not held[1]:

@@ -52,7 +52,7 @@ class BitPack(ArrayBytesCodec, codec_name="bitpack", stored_as="packbits", reade
     def stored_config(self, zarr_format: int) -> dict[str, Any]:
         return {name: value for name, value in super().stored_config(3).items() if value is not None}
 
-    def _bits(self, dtype: np.dtype[Any]) -> tuple[int, int, int]:
+    def _bits(self, dtype: np.dtype) -> tuple[int, int, int]:
         """Return the first bit, how many are stored, and how many a component has."""
         width = 1 if dtype.kind == "b" else 8 * _component(dtype).itemsize
         first, last = self.first_bit or 0, width - 1 if self.last_bit is None else self.last_bit
@@ -92,7 +92,7 @@ class BitPack(ArrayBytesCodec, codec_name="bitpack", stored_as="packbits", reade
     def largest_encoded_size(self, spec: ArraySpec) -> int:
         return spec.nbytes + 1
 
-    def _range(self, dtype: np.dtype[Any]) -> str:
+    def _range(self, dtype: np.dtype) -> str:
         first, count, _ = self._bits(dtype)
         return f"bits {first} to {first + count - 1}"
 
@@ -145,7 +145,7 @@ class BitPack(ArrayBytesCodec, codec_name="bitpack", stored_as="packbits", reade
         return bits.view(spec.dtype.newbyteorder("<")).reshape(spec.shape)
 
 
-def _component(dtype: np.dtype[Any]) -> np.dtype[Any]:
+def _component(dtype: np.dtype) -> np.dtype:
     return np.dtype(f"<u{dtype.itemsize // (2 if dtype.kind == 'c' else 1)}")
 
 
@@ -177,7 +177,7 @@ def _packed(bits: Array, count: int) -> Array:
     return packed.reshape(-1)[: -(-bits.size * count // 8)]
 
 
-def _unpacked(packed: Array, count: int, size: int, dtype: np.dtype[Any]) -> Array:
+def _unpacked(packed: Array, count: int, size: int, dtype: np.dtype) -> Array:
     if count == 1:
         return np.unpackbits(packed, count=size, bitorder="little").astype(dtype, copy=False)
     if count == 8 * dtype.itemsize:

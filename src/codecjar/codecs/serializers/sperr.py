@@ -229,7 +229,7 @@ class SPERR(
             return self._decode_with_spec(data, ArraySpec(self._settings["shape"], self._settings["dtype"]))
         return self._decode_with_spec(data, ArraySpec(*streams.read_header(data)[:2]))
 
-    def _decode(self, data: BytesLike, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+    def _decode(self, data: BytesLike, shape: tuple[int, ...], dtype: np.dtype) -> Array:
         padded = np.zeros(len(data) + _OVERREAD, BYTE)
         padded.data[: len(data)] = data
         # Without a header the library takes the length as it is. With one, it would count that twice.

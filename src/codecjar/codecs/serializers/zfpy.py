@@ -202,7 +202,7 @@ def _largest_stream(shape: tuple[int, ...], itemsize: int) -> int:
     return 32 + _blocks(shape) * (_BLOCK_HEADER_BITS + 64 + values * (8 * itemsize + 2)) // 8
 
 
-def _read_header(data: BytesLike) -> tuple[np.dtype[Any], tuple[int, ...], int]:
+def _read_header(data: BytesLike) -> tuple[np.dtype, tuple[int, ...], int]:
     """Return a stream's dtype, its shape, and the fewest bits that each of its blocks takes."""
     if len(data) < 12 or data[:4] != _MAGIC:
         raise ValueError("it has no zfp header")

@@ -71,7 +71,7 @@ def _decoding_attributes(array: StoredArray, nodes: Mapping[str, Node]) -> dict[
 
 
 def _read_decoded(
-    array: StoredArray, region: Region, attributes: dict[str, Any], like: np.dtype[Any]
+    array: StoredArray, region: Region, attributes: dict[str, Any], like: np.dtype
 ) -> tuple[Array, Array]:
     """Return a region's values, decoded as xarray's dtype `like`, and a mask of the missing ones."""
     is_null = import_library("pandas").isna

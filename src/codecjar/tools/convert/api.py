@@ -78,7 +78,7 @@ def convert(
         readers: Likewise.
         prefer: Likewise.
         progress: Called now and then with an array's path, its keys done, and their total.
-        max_memory: BytesLike, or text such as `"2GB"`: for this process, or for each task of an executor. By
+        max_memory: Bytes, or text such as `"2GB"`: for this process, or for each task of an executor. By
             default 1 GiB, or more if a chunk needs it.
         temp_store: Where values wait if one pass cannot rechunk them. A local temporary folder by default.
         executor: A `concurrent.futures.Executor`, a dask `Client` or a lithops `FunctionExecutor`.

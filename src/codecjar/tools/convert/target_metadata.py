@@ -163,7 +163,7 @@ def _fitting(codecs: list[Any], spec: ArraySpec, zarr_format: int, *, exact: boo
     ) or [Zstd()]
 
 
-def _usual_codecs(dtype: np.dtype[Any], storage: SourceStorage | None) -> list[Any]:
+def _usual_codecs(dtype: np.dtype, storage: SourceStorage | None) -> list[Any]:
     """Return lossless codecs that any zarr library reads, for an array of another format."""
     compressor = Blosc("zstd") if dtype.kind in "iufcmM" and dtype.itemsize > 1 else Zstd()
     return [compressor, CRC32C()] if storage and "fletcher32" in storage.codecs else [compressor]

@@ -74,7 +74,7 @@ class IntermediateArray:
     def _key(self, block: Shape) -> str:
         return f"{self.number}/{'.'.join(map(str, block))}"
 
-    def _pipeline(self, dtype: np.dtype[Any]) -> Pipeline:
+    def _pipeline(self, dtype: np.dtype) -> Pipeline:
         """A local disk is faster than any compressor."""
         codecs = [zarr.codecs.VLenBytesCodec()] * (dtype.kind == "O")
         return Pipeline([*codecs, *[Zstd(1)] * self.place.is_remote, CRC32C()])

@@ -150,7 +150,7 @@ class CFEncoding:
     is_unsigned: bool = False
 
     @classmethod
-    def of(cls, attributes: Mapping[str, Any], dtype: np.dtype[Any]) -> Self:
+    def of(cls, attributes: Mapping[str, Any], dtype: np.dtype) -> Self:
         if dtype.kind not in "iuf":
             return cls()
         scale, offset = _number(attributes.get("scale_factor")), _number(attributes.get("add_offset"))
@@ -160,7 +160,7 @@ class CFEncoding:
     def is_packed(self) -> bool:
         return (self.scale, self.offset) != (1, 0)
 
-    def stored_bound(self, bound: float, dtype: np.dtype[Any]) -> float:
+    def stored_bound(self, bound: float, dtype: np.dtype) -> float:
         """Return how far a stored number may move, for a bound in physical units."""
         if self.is_unsigned:  # across the middle of the range, a small step in signed numbers is a leap
             return 0
