@@ -16,7 +16,7 @@ from bench_selections import SHARDED, ZSTD, random_crops, read_crops
 from harness import MIB, enlarged, options, race, row
 
 sys.path.append(str(Path(__file__).parent.parent / "tests"))
-import http_server
+from helpers import http_server
 
 CLIENTS = {"fsspec": http_server.through_fsspec, "obstore": http_server.through_obstore}
 LAYOUTS = {"1 MiB": {"chunks": (512, 1024)}, "128 KiB": {"chunks": (256, 256)}, "shards": SHARDED}

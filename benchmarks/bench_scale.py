@@ -15,7 +15,7 @@ from bench_engine import layouts
 from harness import MIB, enlarged, extra_memory, options, race, row
 
 sys.path.append(str(Path(__file__).parent.parent / "tests"))
-from stores import fsspec_store, s3_server
+from helpers.stores import fsspec_store, s3_server
 
 
 class Distant(WrapperStore):

@@ -1,16 +1,14 @@
 import gc
 import os
-import zlib
-from collections import Counter
 from contextlib import nullcontext
 
 import pytest
 import zarr
-from hypothesis import HealthCheck, settings
+from hypothesis import settings
 
 import codecjar as cj
 
-from stores import s3_server
+from helpers.stores import s3_server
 
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 
@@ -20,26 +18,18 @@ settings.register_profile(
     database=None,
     deadline=None,
     max_examples=int(os.environ.get("CODECJAR_EXAMPLES", 100)),
-    suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--half", type=int, choices=[1, 2], help="of the slow tests' cases, run only this half")
+    parser.addoption("--slow", action="store_true", help="also run the tests that take seconds each")
 
 
 def pytest_collection_modifyitems(config, items):
-    """Deal out each slow test's cases, by a count of bits so that both halves get some of every parameter."""
-    if half := config.getoption("--half"):
-        seen, kept, left = Counter(), [], []
-        for item in items:
-            test = item.nodeid.partition("[")[0]
-            its_half = 1 + (zlib.crc32(test.encode()) + seen[test].bit_count()) % 2
-            seen[test] += 1
-            (left if item.get_closest_marker("slow") and its_half != half else kept).append(item)
-        items[:] = kept
-        config.hook.pytest_deselected(items=left)
+    if not config.getoption("--slow"):
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("slow")])
+        items[:] = [item for item in items if not item.get_closest_marker("slow")]
     gc.freeze()  # or every full collection walks all that was imported
 
 

@@ -14,7 +14,7 @@ from codecjar.cli.main import main
 from codecjar.core.registry import built_in_classes
 from codecjar.core.traits import Traits
 
-from support import ROOT, run_python
+from helpers.support import ROOT, run_python
 
 EXAMPLES = ROOT / "docs" / "examples"
 PAGES = [

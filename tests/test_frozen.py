@@ -6,8 +6,8 @@ import pytest
 
 import codecjar as cj
 
-import samples
-from support import ROOT, run_python
+from helpers import samples
+from helpers.support import ROOT, run_python
 
 FROZEN = sorted(path for path in (ROOT / "tests" / "frozen").iterdir() if path.is_dir())
 

@@ -13,7 +13,7 @@ import pytest
 import codecjar as cj
 from codecjar.core.registry import built_in_classes
 
-from support import ROOT, run_python
+from helpers.support import ROOT, run_python
 
 
 def test_importing_loads_nothing_new_and_changes_nothing():

@@ -18,7 +18,7 @@ from hypothesis.extra import numpy as arrays
 import codecjar as cj
 from codecjar.testing import check_codec
 
-from support import CODECS, NUMCODECS, name_of, round_trip, sample_for
+from helpers.support import CODECS, NUMCODECS, name_of, round_trip, sample_for
 
 VARIANTS = [
     cj.Zstd(-5, True),

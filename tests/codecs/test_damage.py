@@ -17,7 +17,7 @@ import zstandard
 
 import codecjar as cj
 
-from support import CODECS, ROOT, field, name_of, run_python, sample_for, zarr_arguments
+from helpers.support import CODECS, HELPERS, field, name_of, run_python, sample_for, zarr_arguments
 
 needs_linux = pytest.mark.skipif(sys.platform != "linux", reason="reads the process's memory from /proc")
 DATA = field(80_000)
@@ -147,7 +147,7 @@ def test_a_bomb_is_refused_in_little_memory(tmp_path):
     printed = run_python(
         """
         import pathlib, re, sys, zarr.buffer, codecjar as cj
-        from support import zarr_arguments
+        from helpers.support import zarr_arguments
         def peak():
             return int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]) / 1024
         before, refused = peak(), 0
@@ -171,5 +171,5 @@ def test_a_bomb_is_refused_in_little_memory(tmp_path):
 @pytest.mark.slow
 @needs_linux
 def test_a_quick_damage_campaign():
-    counts = ast.literal_eval(run_python(ROOT / "tests" / "damage_campaign.py", 300))
+    counts = ast.literal_eval(run_python(HELPERS / "damage_campaign.py", 300))
     assert counts["raised"] > counts["beyond the format"] > 0

@@ -15,9 +15,9 @@ from hypothesis.extra import numpy as arrays
 import codecjar as cj
 from codecjar.core.number_casts import ROUNDING_MODES
 
-from bounds import assert_within_bound
-from peers import HAS_CAST_VALUE, needs_cast_value, read_with_zarr, read_with_zarrs, write_with_zarrs
-from support import field, round_trip, run_python, zarr_arguments
+from helpers.error_bounds import assert_within_bound
+from helpers.peers import HAS_CAST_VALUE, needs_cast_value, read_with_zarr, read_with_zarrs, write_with_zarrs
+from helpers.support import field, round_trip, run_python, zarr_arguments
 
 NUMBERS = ["i1", "u1", "i2", "u2", "i4", "u4", "i8", "u8", "f2", "f4", "f8"]
 NAN_AS_ZERO = {"encode": [["NaN", 0]], "decode": [[0, "NaN"]]}

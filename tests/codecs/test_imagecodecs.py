@@ -15,8 +15,8 @@ from hypothesis.extra import numpy as arrays
 
 import codecjar as cj
 
-from peers import HAS_IMAGECODECS_ZARR, imagecodecs_registered, read_with_imagecodecs, read_with_zarr
-from support import field, round_trip, run_python, with_checksum_if_needed, zarr_arguments
+from helpers.peers import HAS_IMAGECODECS_ZARR, imagecodecs_registered, read_with_imagecodecs, read_with_zarr
+from helpers.support import field, round_trip, run_python, with_checksum_if_needed, zarr_arguments
 
 FIELD = field((13, 21, 19))
 IMAGE = ((FIELD - 270) * 12).astype("u1")

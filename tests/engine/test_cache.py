@@ -9,8 +9,8 @@ from zarr.storage import MemoryStore
 
 import codecjar as cj
 
-from stores import Watched
-from support import field, needs_posix, run_python
+from helpers.stores import Watched
+from helpers.support import field, needs_posix, run_python
 
 DATA = field((40, 60))
 layouts = pytest.mark.parametrize("shards", [None, (20, 60)])

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 
 import codecjar as cj
 
-from support import bytes_of, contents, field, zarr_arguments
+from helpers.support import bytes_of, contents, field, zarr_arguments
 
 MASK = [False, True, False]
 

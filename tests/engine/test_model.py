@@ -14,8 +14,8 @@ from zarr.storage import LocalStore, MemoryStore, WrapperStore
 
 import codecjar as cj
 
-from support import bytes_of
-from user_codecs import AsyncOnly, Xor
+from helpers.support import bytes_of
+from helpers.user_codecs import AsyncOnly, Xor
 
 FILLS = {
     "i4": [0, 7],

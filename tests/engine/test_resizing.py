@@ -15,8 +15,8 @@ from zarr.storage import LocalStore, MemoryStore, WrapperStore, ZipStore
 
 import codecjar as cj
 
-from support import contents, field
-from tasks import append_runs
+from helpers.support import contents, field
+from helpers.worker_tasks import append_runs
 
 LAYOUTS = {
     "chunk": {"chunks": (10,)},

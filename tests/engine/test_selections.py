@@ -9,7 +9,7 @@ from zarr.storage import LocalStore, MemoryStore, WrapperStore
 
 import codecjar as cj
 
-from support import field
+from helpers.support import field
 
 DATA = np.arange(1, 37 * 23 + 1).reshape(37, 23)
 LAYOUTS = {"files": {"chunks": (4, 5)}, "shards": {"chunks": (4, 5), "shards": (16, 10)}}

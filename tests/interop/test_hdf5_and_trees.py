@@ -5,7 +5,7 @@ import zarr
 
 import codecjar as cj
 
-from support import field, run_python
+from helpers.support import field, run_python
 
 DATA = field((40, 50))
 FILTER_IDS = {

@@ -14,7 +14,7 @@ import zarr
 
 import codecjar as cj
 
-from support import field
+from helpers.support import field
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore:Consolidated metadata"),

@@ -7,7 +7,7 @@ from zarr.codecs import TransposeCodec
 
 import codecjar as cj
 
-from support import CODECS, bytes_of, sample_for, zarr_arguments
+from helpers.support import CODECS, bytes_of, sample_for, zarr_arguments
 
 CHAINS = [
     *([codec] for codec in CODECS),

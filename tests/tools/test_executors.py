@@ -19,9 +19,9 @@ import zarr
 import codecjar as cj
 from codecjar.cli.main import main
 
-from stores import s3_options
-from support import field, needs_posix, run_python
-from user_codecs import DiesOnce
+from helpers.stores import s3_options
+from helpers.support import field, needs_posix, run_python
+from helpers.user_codecs import DiesOnce
 
 MAPS = field((60, 40, 50))
 SERIES = {"chunks": {"time": -1, "y": 10, "x": 10}, "max_memory": "200kB"}

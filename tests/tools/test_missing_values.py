@@ -14,8 +14,8 @@ from hypothesis import strategies as st
 import codecjar as cj
 from codecjar.cli.main import main
 
-from files import convert_reporting, load, netcdf_file, walk_field
-from support import zarr_arguments
+from helpers.source_files import convert_reporting, load, netcdf_file, walk_field
+from helpers.support import zarr_arguments
 
 LAND = np.add.outer(np.arange(60), np.arange(80)) % 50 > 40
 LOWEST = np.finfo("f4").min

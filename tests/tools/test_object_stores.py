@@ -7,8 +7,8 @@ import zarr
 
 import codecjar as cj
 
-from stores import fsspec_store, obstore_store, s3_options, s3_server
-from support import bytes_of
+from helpers.stores import fsspec_store, obstore_store, s3_options, s3_server
+from helpers.support import bytes_of
 
 VALUES = np.arange(1.0, 401).reshape(20, 20)
 

@@ -9,8 +9,8 @@ import zarr.buffer
 import codecjar as cj
 from codecjar.cli.main import main
 
-from stores import fsspec_store
-from support import contents, field
+from helpers.stores import fsspec_store
+from helpers.support import contents, field
 
 DATA = field((8, 6))
 

@@ -4,7 +4,7 @@ import tempfile
 
 import pytest
 
-from pool_tasks import eventually, segments_of
+from helpers.pool_tasks import eventually, segments_of
 
 
 @pytest.fixture(params=["anonymous", "files"])

@@ -25,7 +25,7 @@ import codecjar as cj
 from codecjar.transport.segments import Segment
 from codecjar.transport.shared_memory_pickle import SharedMemoryPickler, load_message
 
-from pool_tasks import (
+from helpers.pool_tasks import (
     Holder,
     add_one_in_place,
     die,
@@ -36,7 +36,7 @@ from pool_tasks import (
     share_here,
     wait_for,
 )
-from support import ROOT, field, needs_posix, run_python
+from helpers.support import ROOT, field, needs_posix, run_python
 
 LARGE = field((700, 1001))
 FROZEN = LARGE.copy()
@@ -132,9 +132,8 @@ def test_any_dtype_and_layout(array):
         patch.setattr("codecjar.transport.memory_mapping._SLAB_BYTES", 7)
         sent, segment = [array, array.T, np.flip(array)[...] if array.ndim else array], Segment()
         for place in segment.address, None:
-            found = load_message(
-                SharedMemoryPickler(sent).to_message(lambda: place), max_mapped_parts=1 + array.size % 9
-            )
+            message = SharedMemoryPickler(sent).to_message(lambda: place)  # noqa: B023
+            found = load_message(message, max_mapped_parts=1 + array.size % 9)
             for old, new in zip(sent, found, strict=True):
                 assert (new.dtype, new.shape, new.tobytes()) == (old.dtype, old.shape, old.tobytes())
 
@@ -193,7 +192,8 @@ def test_a_result_outlives_its_worker(leftovers):
 
 
 OWNER = """
-    import glob, os, sys, time, multiprocessing, numpy as np, codecjar as cj, pool_tasks
+    import glob, os, sys, time, multiprocessing, numpy as np, codecjar as cj
+    from helpers import pool_tasks
     if sys.argv[1] == "files":
         del os.memfd_create
     pool = cj.ProcessPoolExecutor(1, multiprocessing.get_context("fork"))

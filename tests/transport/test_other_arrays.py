@@ -15,7 +15,7 @@ from dask.sizeof import sizeof
 
 import codecjar as cj
 
-from support import field, run_python
+from helpers.support import field, run_python
 
 ODD = 2**53 + 1
 CHANGING = {

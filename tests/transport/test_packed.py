@@ -10,7 +10,7 @@ from hypothesis.extra import numpy as arrays
 import codecjar as cj
 from codecjar.core.value_checks import difference_mask
 
-from support import field, run_python
+from helpers.support import field, run_python
 
 LARGE = field((700, 1001))
 

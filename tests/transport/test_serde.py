@@ -15,7 +15,7 @@ from hypothesis.extra import numpy as arrays
 
 import codecjar as cj
 
-from tasks import append_double
+from helpers.worker_tasks import append_double
 
 DTYPES = [
     "i1",

@@ -19,8 +19,8 @@ from hypothesis.extra import numpy as arrays
 
 import codecjar as cj
 
-from pool_tasks import describe, echo, eventually, segments_of, wait_for
-from support import field, needs_posix, run_python
+from helpers.pool_tasks import describe, echo, eventually, segments_of, wait_for
+from helpers.support import field, needs_posix, run_python
 
 DATA = field((300, 200))
 

@@ -1,0 +1,106 @@
+"""Damages chunks of every codec and decodes them, in a process with capped memory.
+
+    PYTHONPATH=tests python -m helpers.damage_campaign TRIALS [SEED]
+
+It ends with an error, or a crash, if damage that the format can reveal yields data, or if anything but a
+`CorruptDataError` is raised. The tests run a few hundred trials a pipeline; run far more by hand.
+"""
+
+import faulthandler
+import resource
+import sys
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+from zarr.codecs import BytesCodec, ShardingCodec
+
+import codecjar as cj
+
+from helpers.support import CODECS, field, sample_for
+
+SELF_CHECKING = (cj.Zlib, cj.GZip, cj.BZ2, cj.CRC32, cj.CRC32C, cj.Adler32, cj.Fletcher32, cj.JenkinsLookup3)
+EXTRA = [
+    cj.Zstd(checksum=True),
+    cj.Blosc("zstd", shuffle=2),
+    cj.Blosc("blosclz", blocksize=256),
+    cj.Blosc("zlib", clevel=0),
+    cj.LZMA(format=2),
+    cj.PCodec(delta_spec="try_lookback"),
+    cj.ZFPY(tolerance=0.01),
+    cj.ZFPY(2, rate=8),
+    cj.SPERR(0.01),
+    cj.BitPack("last_byte", 0, 11),
+    ShardingCodec(chunk_shape=(8, 8), codecs=[BytesCodec(), cj.Zstd()]),
+]
+
+
+def cap_memory(extra):
+    in_use = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
+    resource.setrlimit(resource.RLIMIT_AS, (in_use + extra, in_use + extra))
+
+
+def damaged(data, rng):
+    """Return a kind of damage, and the bytes after it."""
+    kind, result = rng.choice(["cut", "flip", "header", "header word", "noise"]), bytearray(data)
+    if kind == "cut":
+        return kind, data[: rng.integers(len(data))]
+    if kind == "flip":
+        result[rng.integers(len(data))] ^= 1 << rng.integers(8)
+    elif kind == "header":
+        for _ in range(rng.integers(1, 4)):
+            result[rng.integers(min(40, len(data)))] = rng.integers(256)
+    elif kind == "header word":
+        at = rng.integers(min(36, len(data) - 4))
+        result[at : at + 4] = int(rng.choice([0, 1, 2**31 - 1, 2**31, 2**32 - 1])).to_bytes(4, "little")
+    else:
+        at = rng.integers(len(data))
+        result[at:] = rng.bytes(len(data) - at)
+    return kind, bytes(result)
+
+
+def attack(codecs, array, trials, rng, counts):
+    pipeline, spec = cj.Pipeline(codecs), cj.ArraySpec.of(array)
+    data = bytes(pipeline.encode(array))
+    good = pipeline.decode(data, spec)
+    last = codecs[-1]
+    checks_all = isinstance(last, SELF_CHECKING) or last in (cj.Zstd(checksum=True), cj.LZMA())
+    cases = [damaged(data, rng) for _ in range(trials)]
+    cases += [("swapped", bytes(pipeline.encode(other))) for other in (array[:-8], np.vstack([array, array]))]
+    for kind, bad in cases:
+        try:
+            result = pipeline.decode(bad, spec)
+        except cj.CorruptDataError:
+            counts["raised"] += 1
+            continue
+        assert cj.ArraySpec.of(result) == spec
+        if result.tolist() == good.tolist():
+            counts["harmless"] += 1
+            continue
+        revealed = checks_all or kind == "swapped" or (kind == "cut" and not isinstance(last, cj.ZFPY))
+        assert not revealed, f"{pipeline} yielded wrong data after damage of kind {kind!r}: {bad.hex()}"
+        counts["beyond the format"] += 1
+
+
+def main(trials, seed=0):
+    faulthandler.enable()
+    rng, counts, numbers = np.random.default_rng(seed), Counter(), field((24, 32))
+    for codec in CODECS:  # load the libraries, and their threads, first
+        cj.Pipeline(codec).encode(sample_for(codec))
+    cap_memory(1 << 30)
+    for codec in [*CODECS, *EXTRA]:
+        array = numbers > 281 if isinstance(codec, cj.PackBits) else numbers
+        array = array.astype("i4") if isinstance(codec, cj.Delta) else array
+        array = (array * 9).astype("u2") if isinstance(codec, cj.JpegXL | cj.BitPack) else array
+        if not isinstance(codec, cj.SPERR):  # whose decoder trusts what follows the header
+            attack([codec], array, trials, rng, counts)
+        attack([codec, cj.CRC32C()], array, trials // 4, rng, counts)
+    attack([cj.PCodec()], (numbers * 10).astype("i8") * 1000, trials, rng, counts)
+    attack([cj.PCodec()], np.round(numbers.astype("f8"), 1), trials, rng, counts)
+    for codecs in [cj.Shuffle()], [cj.Zlib()]:
+        attack(codecs, numbers.astype("T"), trials, rng, counts)
+    print(dict(counts))
+
+
+if __name__ == "__main__":
+    main(*map(int, sys.argv[1:]))
