@@ -48,7 +48,23 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: ${{ matrix.python }}
+      # zfpy has no wheels for free-threaded Python, and building it needs the zfp library.
+      - if: matrix.python == '3.14t' && runner.os == 'Linux'
+        run: sudo apt-get update && sudo apt-get install --yes libzfp-dev
+      - if: matrix.python == '3.14t' && runner.os == 'macOS'
+        run: |
+          brew install zfp
+          echo "LIBRARY_PATH=$(brew --prefix)/lib" >> "$GITHUB_ENV"
+      - if: matrix.python == '3.14t' && runner.os == 'Windows'
+        shell: bash
+        run: |
+          vcpkg install zfp:x64-windows-static-md
+          echo "LINK=/LIBPATH:$VCPKG_INSTALLATION_ROOT/installed/x64-windows-static-md/lib" >> "$GITHUB_ENV"
       - run: python -m pip install ".[test]"
+      # Importing zfpy would switch the GIL back on.
+      - if: matrix.python == '3.14t'
+        shell: bash
+        run: echo "PYTHON_GIL=0" >> "$GITHUB_ENV"
       - run: pytest --slow
 
   zarr-pre-release:
