@@ -77,7 +77,8 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.13"
-      - run: python -m pip install ".[test]" pytest-asyncio
+      - run: python -m pip install ".[test]"
       - run: python -m pip install --upgrade --pre zarr
       - run: pytest --slow
+      - run: python -m pip install pytest-asyncio
       - run: .ci/zarr-suite "$(command -v python)"
