@@ -1,4 +1,8 @@
-"""The only importer of zarr's private modules, and the home of every difference between its versions."""
+"""The boundary with zarr: the only importer of its private modules, and every difference between versions.
+
+Other modules import this package as `compat`, and use only the names that it exports here. If the installed
+zarr lacks something that codecjar needs, importing the package raises `MissingDependencyError`.
+"""
 
 from codecjar._zarr_compat.requirements import check_private_attributes, unsupported_zarr_error
 
@@ -19,6 +23,7 @@ try:
     from codecjar._zarr_compat.arrays import (
         ZarrArray,
         ZarrAsyncArray,
+        ZarrFormat,
         ZarrMetadata,
         as_shape,
         check_writable,
@@ -53,6 +58,7 @@ try:
         with_inner_codecs,
     )
     from codecjar._zarr_compat.metadata_json import (
+        NodeMetadata,
         array_metadata_to_json,
         consolidated_members,
         drop_unknown_config,

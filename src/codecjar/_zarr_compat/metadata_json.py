@@ -1,9 +1,14 @@
-"""Metadata as JSON that every supported zarr reads."""
+"""Converts zarr's metadata objects to and from JSON values, so that any supported zarr reads any other's.
+
+A handle may be pickled under one version of zarr and loaded under another. The versions write some metadata
+differently, so parsing first rewrites a document into the form that the installed zarr reads.
+"""
 
 import base64
 import json
+from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 import zarr.dtype
@@ -14,54 +19,72 @@ from zarr.core.dtype import get_data_type_from_json
 from zarr.core.group import ConsolidatedMetadata, GroupMetadata
 from zarr.core.metadata import ArrayV2Metadata, ArrayV3Metadata, v3
 
+from codecjar._types import JSONObject
+from codecjar._zarr_compat.arrays import ZarrFormat, ZarrMetadata
 from codecjar._zarr_compat.warning_filters import ignore_numcodecs_warning, ignore_unstable_dtype_warning
 from codecjar.spec import ArraySpec
 
+T = TypeVar("T")
 
-def array_metadata_to_json(metadata: Any) -> dict[str, Any]:
+NodeMetadata: TypeAlias = ZarrMetadata | GroupMetadata
+"""zarr's metadata object for an array or a group."""
+
+
+def array_metadata_to_json(metadata: ZarrMetadata) -> JSONObject:
     """Return an array's metadata as the JSON values that zarr would store, attributes included."""
     with ignore_unstable_dtype_warning():
-        files = metadata.to_buffer_dict(cpu.buffer_prototype)
-    documents = {name: json.loads(buffer.to_bytes()) for name, buffer in files.items()}
+        buffers = metadata.to_buffer_dict(cpu.buffer_prototype)
+    documents = {key: json.loads(buffer.to_bytes()) for key, buffer in buffers.items()}
     if metadata.zarr_format == 2:
         return {**documents[".zarray"], "attributes": documents[".zattrs"]}
     return dict(documents["zarr.json"])
 
 
-def parse_array_metadata(document: dict[str, Any], *, big_endian: bool = False) -> Any:
-    """Parse what any supported zarr wrote as `array_metadata_to_json`."""
+def parse_array_metadata(document: dict[str, Any], *, big_endian: bool = False) -> ZarrMetadata:
+    """Build zarr's metadata object from the result of `array_metadata_to_json` under any supported zarr.
+
+    Args:
+        document: The metadata. A codec may be given as an object in place of its JSON.
+        big_endian: Give a format 3 array a big-endian dtype in memory, which its JSON cannot express.
+    """
     with ignore_numcodecs_warning(), ignore_unstable_dtype_warning():
         if document["zarr_format"] == 2:
             return ArrayV2Metadata.from_dict(document)
         document = dict(document)
         if not hasattr(zarr.dtype, "Struct"):
-            document["data_type"], document["fill_value"] = _as_structured(
+            document["data_type"], document["fill_value"] = _struct_to_structured(
                 document["data_type"], document["fill_value"]
             )
-        document["codecs"] = _for_this_zarr(document["codecs"])
+        document["codecs"] = _adapt_codecs(document["codecs"])
         if document["chunk_grid"]["name"] == "rectilinear":
-            document["chunk_grid"] = _rectilinear_grid(document["chunk_grid"])
-        metadata: Any = ArrayV3Metadata.from_dict(document)
-        return (
-            replace(metadata, data_type=replace(metadata.dtype, endianness="big")) if big_endian else metadata
-        )
+            document["chunk_grid"] = _parse_rectilinear_grid(document["chunk_grid"])
+        metadata = ArrayV3Metadata.from_dict(document)
+        if big_endian:
+            data_type = replace(metadata.dtype, endianness="big")  # type: ignore[call-arg]
+            return replace(metadata, data_type=data_type)
+        return metadata
 
 
-def _rectilinear_grid(stored: dict[str, Any]) -> Any:
-    """Parse this grid whether or not zarr's configuration enables it, which a worker's usually doesn't."""
+def _parse_rectilinear_grid(stored: JSONObject) -> object:
+    """Parse a rectilinear grid even if zarr's configuration disables such grids, as it does by default.
+
+    A worker process that loads a pickled handle usually has the default configuration.
+    """
     cls = getattr(v3, "RectilinearChunkGridMetadata", None)
     if cls is None:
-        return stored  # zarr will say that it doesn't know the name
+        return stored  # zarr will report that it does not know this grid.
     if hasattr(v3, "RectilinearChunksDisabledError"):
         return cls.from_dict(stored)
-    # In zarr 3.2 and 3.3 the constructor checks the configuration, so collect its arguments and skip it.
+    # In zarr 3.2 and 3.3 the constructor checks the configuration, so it must be bypassed. Calling
+    # `from_dict` with `dict` as its class returns the constructor's arguments, which are the frozen fields.
     grid = object.__new__(cls)
-    vars(grid).update(cls.from_dict.__func__(dict, stored))
+    for name, value in cls.from_dict.__func__(dict, stored).items():
+        object.__setattr__(grid, name, value)
     return grid
 
 
-def parse_array_spec(document: dict[str, Any]) -> ArraySpec | None:
-    """Return the spec of an array from its metadata of format 3, or `None` if this zarr cannot parse that."""
+def parse_array_spec(document: Mapping[str, Any]) -> ArraySpec | None:
+    """Return the spec of a whole array from its format 3 metadata, or `None` if zarr cannot parse that."""
     try:
         dtype = get_data_type_from_json(document["data_type"], zarr_format=3)
         fill_value = dtype.from_json_scalar(document["fill_value"], zarr_format=3)
@@ -70,22 +93,33 @@ def parse_array_spec(document: dict[str, Any]) -> ArraySpec | None:
         return None
 
 
-def _as_structured(data_type: Any, fill: Any) -> tuple[Any, Any]:
-    """Respell newer zarr's `struct` and its fill value in the way that older zarr reads."""
+def _struct_to_structured(data_type: Any, fill_value: Any) -> tuple[Any, Any]:
+    """Rewrite newer zarr's `struct` data type and its fill value as the `structured` type of older zarr.
+
+    The fill value of a `struct` is an object with a value for each field. That of a `structured` type is the
+    record's bytes in base64. Any other data type comes back as it is.
+    """
     if not isinstance(data_type, dict) or data_type["name"] != "struct":
-        return data_type, fill
-    fields, memory = [], b""
+        return data_type, fill_value
+    fields = []
+    fill_bytes = b""
     for field in data_type["configuration"]["fields"]:
-        spelling, value = _as_structured(field["data_type"], fill[field["name"]])
-        parsed = get_data_type_from_json(spelling, zarr_format=3)
-        memory += np.array(parsed.from_json_scalar(value, zarr_format=3), parsed.to_native_dtype()).tobytes()
-        fields.append([field["name"], spelling])
-    return {"name": "structured", "configuration": {"fields": fields}}, base64.b64encode(memory).decode()
+        field_type, field_fill = _struct_to_structured(field["data_type"], fill_value[field["name"]])
+        zarr_dtype = get_data_type_from_json(field_type, zarr_format=3)
+        scalar = zarr_dtype.from_json_scalar(field_fill, zarr_format=3)
+        fill_bytes += np.array(scalar, zarr_dtype.to_native_dtype()).tobytes()
+        fields.append([field["name"], field_type])
+    structured = {"name": "structured", "configuration": {"fields": fields}}
+    return structured, base64.b64encode(fill_bytes).decode()
 
 
-def _for_this_zarr(codecs: list[Any]) -> list[Any]:
-    """Each zarr leaves out a byte order where another wants one, and older ones know no write order."""
-    result = []
+def _adapt_codecs(codecs: list[object]) -> list[object]:
+    """Rewrite a list of format 3 codecs, and those inside shards, so that the installed zarr accepts them.
+
+    Each version of zarr omits the byte order of a `bytes` codec in some case where another version requires
+    it. Older versions also reject a shard's `subchunk_write_order`.
+    """
+    adapted = []
     for codec in codecs:
         if codec == {"name": "bytes"}:
             codec = {"name": "bytes", "configuration": {"endian": "little"}}
@@ -93,22 +127,26 @@ def _for_this_zarr(codecs: list[Any]) -> list[Any]:
             config = dict(codec["configuration"])
             if "subchunk_write_order" not in ShardingCodec.__dataclass_fields__:
                 config.pop("subchunk_write_order", None)
-            codec = {**codec, "configuration": {**config, "codecs": _for_this_zarr(config["codecs"])}}
-        result.append(codec)
-    return result
+            codec = {**codec, "configuration": {**config, "codecs": _adapt_codecs(config["codecs"])}}
+        adapted.append(codec)
+    return adapted
 
 
-def make_group_metadata(zarr_format: Any, attributes: Any, members: dict[str, Any] | None) -> Any:
-    """Return a group's metadata. `members` has that of its children, if it is consolidated."""
+def make_group_metadata(
+    zarr_format: ZarrFormat, attributes: JSONObject, members: dict[str, NodeMetadata] | None
+) -> GroupMetadata:
+    """Build a group's metadata. `members` is the consolidated metadata of its children by name, if any."""
     consolidated = None if members is None else ConsolidatedMetadata(metadata=members)
     return GroupMetadata(attributes=attributes, zarr_format=zarr_format, consolidated_metadata=consolidated)
 
 
-def consolidated_members(metadata: Any) -> dict[str, Any] | None:
-    """Return the metadata of a group's children, if it is consolidated."""
-    return None if metadata.consolidated_metadata is None else dict(metadata.consolidated_metadata.metadata)
+def consolidated_members(metadata: GroupMetadata) -> dict[str, NodeMetadata] | None:
+    """Return the metadata of a group's children by name, or `None` if the group is not consolidated."""
+    if metadata.consolidated_metadata is None:
+        return None
+    return dict(metadata.consolidated_metadata.metadata)
 
 
-def drop_unknown_config(config: dict[str, Any]) -> dict[str, Any]:
-    """Drop the settings of an array that only a newer zarr has."""
+def drop_unknown_config(config: Mapping[str, T]) -> dict[str, T]:
+    """Return an array's run-time configuration without the settings that the installed zarr lacks."""
     return {name: value for name, value in config.items() if name in ArrayConfig.__dataclass_fields__}

@@ -1,7 +1,7 @@
-"""The private attributes of zarr's that we use or override, and the error for a zarr that lacks something.
+"""Checks that the installed zarr has the private attributes that codecjar uses or overrides.
 
-They are checked once, up front. Otherwise a renamed one would fail in the middle of a write or, if we
-override it, would silently never be called.
+The check runs once, on import. Without it, an attribute that zarr has renamed would cause a failure in the
+middle of a write, and a method that codecjar overrides would silently never be called.
 """
 
 import importlib
@@ -15,18 +15,20 @@ from zarr.storage import MemoryStore, WrapperStore, ZipStore
 from codecjar.errors import MissingDependencyError
 
 ZARR_REPAIRS_METADATA = "zarr.core.metadata.repair" in sys.modules
-"""This zarr reads some faulty metadata, and marks what it has corrected."""
+"""True if the installed zarr corrects some faulty metadata as it reads, and records that it has done so."""
 
 
 def unsupported_zarr_error(problem: object) -> MissingDependencyError:
-    ours = importlib.import_module("codecjar").__version__
+    """Return the error for a version of zarr that lacks something. `problem` says what is missing."""
+    codecjar_version = importlib.import_module("codecjar").__version__
     return MissingDependencyError(
-        f"codecjar {ours} cannot work with zarr {zarr.__version__}: {problem}. Upgrade "
+        f"codecjar {codecjar_version} cannot work with zarr {zarr.__version__}: {problem}. Upgrade "
         "codecjar, or install a zarr that it is tested with: pip install 'zarr>=3.1.6,<3.6'"
     )
 
 
 def check_private_attributes() -> None:
+    """Raise `MissingDependencyError` if zarr lacks a private attribute that codecjar relies on."""
     store = MemoryStore()
     required = [
         (store, ["_store_dict", "_is_open", "_ensure_open", "_check_writable"]),

@@ -1,34 +1,68 @@
-"""Base classes that turn the private methods of zarr's that we override into names of our own."""
+"""Subclasses of zarr's classes that override private methods, so that no other module has to name those."""
 
 import threading
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import zarr
+from zarr.abc.buffer import BufferPrototype, NDBuffer
 from zarr.storage import ZipStore
 
-_opening_zip = threading.Lock()
+if TYPE_CHECKING:
+    from numpy.typing import ArrayLike
+    from zarr.core.buffer import NDArrayLikeOrScalar
+    from zarr.core.indexing import Fields, Indexer
+
+_zip_open_lock = threading.Lock()
 
 
 class AsyncArrayBase(zarr.AsyncArray[Any]):
-    """zarr calls `read_indexed` or `write_indexed` once one of its indexers has parsed a selection."""
+    """An `AsyncArray` whose subclasses can intercept reads and writes.
 
-    async def read_indexed(self, indexer: Any, prototype: Any, out: Any = None, fields: Any = None) -> Any:
+    Once one of zarr's indexers has parsed a selection, zarr calls `read_indexed` or `write_indexed`. By
+    default these do what zarr would do.
+    """
+
+    async def read_indexed(
+        self,
+        indexer: "Indexer",
+        prototype: BufferPrototype,
+        out: NDBuffer | None = None,
+        fields: "Fields | None" = None,
+    ) -> "NDArrayLikeOrScalar":
         return await super()._get_selection(indexer, prototype=prototype, out=out, fields=fields)
 
-    async def write_indexed(self, indexer: Any, value: Any, prototype: Any, fields: Any = None) -> None:
+    async def write_indexed(
+        self,
+        indexer: "Indexer",
+        value: "ArrayLike",
+        prototype: BufferPrototype,
+        fields: "Fields | None" = None,
+    ) -> None:
         await super()._set_selection(indexer, value, prototype=prototype, fields=fields)
 
     async def _get_selection(
-        self, indexer: Any, *, prototype: Any, out: Any = None, fields: Any = None
-    ) -> Any:
+        self,
+        indexer: "Indexer",
+        *,
+        prototype: BufferPrototype,
+        out: NDBuffer | None = None,
+        fields: "Fields | None" = None,
+    ) -> "NDArrayLikeOrScalar":
         return await self.read_indexed(indexer, prototype, out, fields)
 
-    async def _set_selection(self, indexer: Any, value: Any, *, prototype: Any, fields: Any = None) -> None:
+    async def _set_selection(
+        self,
+        indexer: "Indexer",
+        value: "ArrayLike",
+        *,
+        prototype: BufferPrototype,
+        fields: "Fields | None" = None,
+    ) -> None:
         await self.write_indexed(indexer, value, prototype, fields)
 
 
 class GroupBase(zarr.Group):
-    """All of zarr's methods ask `current_async_group` for the group that does the work."""
+    """A `Group` whose methods all delegate to the `AsyncGroup` that `current_async_group` returns."""
 
     def current_async_group(self) -> zarr.AsyncGroup:
         raise NotImplementedError
@@ -43,12 +77,13 @@ def get_async_group(group: zarr.Group) -> zarr.AsyncGroup:
 
 
 class LazyZipStore(ZipStore):
-    """Opens on first use, which older zarr's does only when asked."""
+    """A `ZipStore` that opens its file on first use. In older zarr, a `ZipStore` must be opened first."""
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
+        # Opening the store sets `_zf` and `_lock`. An instance without `path` is not initialised yet.
         if name not in ("_zf", "_lock") or "path" not in vars(self):
             raise AttributeError(name)
-        with _opening_zip:
+        with _zip_open_lock:
             if not self._is_open:
                 self._sync_open()
         return vars(self)[name]

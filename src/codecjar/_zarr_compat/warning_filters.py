@@ -1,18 +1,23 @@
-"""zarr's warnings, where they say nothing to our users."""
+"""Silences warnings, mostly zarr's, that concern codecjar's internal calls and not anything the user did."""
 
 import re
 import warnings
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
-from typing import Any, cast
+from typing import cast
 
 import zarr.errors
 
 
 @contextmanager
 def ignore_warnings(category: type[Warning], message: str = "") -> Iterator[None]:
-    """Like `warnings.catch_warnings`, which threads cannot share: they would restore each other's filters."""
-    entry, filters = ("ignore", re.compile(message), category, None, 0), cast(list[Any], warnings.filters)
+    """Ignore the warnings of a category whose text begins with the regular expression `message`.
+
+    `warnings.catch_warnings` is not thread-safe, because it saves and restores the whole list of filters, so
+    that threads undo each other's changes. This adds and removes only its own filter.
+    """
+    entry = ("ignore", re.compile(message), category, None, 0)  # The last two mean any module and any line.
+    filters = cast(list[object], warnings.filters)
     filters.insert(0, entry)
     try:
         yield
@@ -22,10 +27,10 @@ def ignore_warnings(category: type[Warning], message: str = "") -> Iterator[None
 
 
 def ignore_numcodecs_warning() -> AbstractContextManager[None]:
-    """zarr 3.1.6 warns whenever it builds a `numcodecs.*` wrapper, even one that we are about to replace."""
+    """zarr 3.1.6 warns whenever it builds a `numcodecs.*` codec, even if codecjar is about to replace it."""
     return ignore_warnings(UserWarning, "Numcodecs codecs are not in the Zarr version 3")
 
 
 def ignore_unstable_dtype_warning() -> AbstractContextManager[None]:
-    """zarr warns of a data type without a specification whenever it spells one, not just when storing."""
+    """zarr warns whenever it serialises a data type that has no specification, even if nothing is stored."""
     return ignore_warnings(zarr.errors.UnstableSpecificationWarning)

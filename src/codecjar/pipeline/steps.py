@@ -1,7 +1,7 @@
 """The steps of a chain: how one is described, zarr's simple codecs, and an adapter for all others."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import zarr.abc.codec
@@ -154,7 +154,7 @@ class ThirdPartyStep:
         result = result.astype(spec.dtype, copy=False)
         return buffers.conform_to_spec(result, spec)
 
-    def _call(self, verb: str, data: Any) -> Any:
+    def _call(self, verb: Literal["encode", "decode"], data: Any) -> Any:
         chunk = compat.to_nd_buffer(data) if isinstance(data, np.ndarray) else compat.to_buffer(data)
         if compat.has_sync_method(self._codec, verb):
             result = getattr(self._codec, f"_{verb}_sync")(chunk, self._spec)
