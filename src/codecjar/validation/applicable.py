@@ -1,4 +1,4 @@
-"""One list of codecs for many arrays: which of them suit each."""
+"""Adapts one list of codecs to each of many arrays, such as the variables of a dataset."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -6,54 +6,71 @@ from typing import Any
 
 import numpy as np
 
+from codecjar._types import Element
 from codecjar.core.codec import Codec
-from codecjar.core.coerce import split_by_role
+from codecjar.core.coerce import AnyCodec, split_by_role
 from codecjar.core.value_checks import integer_range
 from codecjar.errors import CodecError, ConfigError
 from codecjar.spec import ArraySpec
-from codecjar.validation.plan import NEW_DATA, CodecPlan, Effect, Scope
+from codecjar.validation.plan import NEW_DATA, CodecPlan, Effect, Scope, Stage
 from codecjar.validation.validate import validate_codecs
 
 
-def select_applicable_codecs(codecs: Sequence[Any], spec: ArraySpec, *, exact: bool = False) -> list[Any]:
-    """Return the codecs without the filters and serializers that refuse what would reach them.
+def select_applicable_codecs(codecs: Sequence[object], spec: ArraySpec, *, exact: bool = False) -> list[Any]:
+    """Return the codecs that suit an array, each as its `adapted_to` method gives it.
 
-    With `exact`, also leave out those that may change values, and the filters meant for their output.
+    A filter or a serializer that cannot encode its input is left out, and so is any codec whose `adapted_to`
+    returns `None`.
+
+    Args:
+        codecs: Filters, at most one serializer, and bytes codecs.
+        spec: The array, or one of its chunks.
+        exact: Also leave out the codecs that may change values. The filters after such a filter are left
+            out as well, since they were chosen for its output.
     """
-    filters, serializer, on_bytes = split_by_role(codecs)
-    kept: list[Any] = []
-    for codec in filters:
-        if (plan := _plan_with(kept, codec, spec)) is not None:
+    filters, serializer, bytes_codecs = split_by_role(codecs)
+    selected: list[AnyCodec] = []
+    for array_filter in filters:
+        if (plan := _plan_if_applicable(selected, array_filter, spec)) is not None:
             if exact and _may_change_values(plan):
                 break
-            kept.append(_adapted(codec, plan))
-    if serializer is not None and (plan := _plan_with(kept, serializer, spec)) is not None:
-        kept += [] if exact and _may_change_values(plan) else [_adapted(serializer, plan)]
-    for codec in on_bytes:
-        # Strings get their serializer from the caller. Until then they are judged as any other text.
-        plan = validate_codecs(
-            [*kept, codec], ArraySpec(spec.shape, "T") if spec.dtype.hasobject and not kept else spec
-        )
-        if (adapted := _adapted(codec, plan)) is not None and not (exact and _may_change_values(plan)):
-            kept.append(adapted)
-    return kept
+            selected.append(_adapt_last_codec(array_filter, plan))
+    if serializer is not None:
+        plan = _plan_if_applicable(selected, serializer, spec)
+        if plan is not None and not (exact and _may_change_values(plan)):
+            selected.append(_adapt_last_codec(serializer, plan))
+    for bytes_codec in bytes_codecs:
+        # An object array has no default serializer, and the caller adds one later. Until then, validate
+        # against NumPy's variable-length strings, which have one.
+        lacks_serializer = spec.dtype.hasobject and not selected
+        input_spec = ArraySpec(spec.shape, "T") if lacks_serializer else spec
+        plan = validate_codecs([*selected, bytes_codec], input_spec)
+        adapted = _adapt_last_codec(bytes_codec, plan)
+        if adapted is not None and not (exact and _may_change_values(plan)):
+            selected.append(adapted)
+    return selected
 
 
-def _plan_with(kept: list[Any], codec: Any, spec: ArraySpec) -> CodecPlan | None:
+def _plan_if_applicable(earlier: list[AnyCodec], codec: AnyCodec, spec: ArraySpec) -> CodecPlan | None:
+    """Return the plan for `codec` after the `earlier` codecs, or `None` if it should be left out."""
     with suppress(ConfigError):
-        plan = validate_codecs([*kept, codec], spec).require(NEW_DATA)
-        return None if _adapted(codec, plan) is None else plan
+        plan = validate_codecs([*earlier, codec], spec).require(NEW_DATA)
+        return None if _adapt_last_codec(codec, plan) is None else plan
     return None
 
 
-def _adapted(codec: Any, plan: CodecPlan) -> Any:
-    """Ask the last codec of a plan for its form that suits what reaches it."""
-    source = [stage for stage in plan.stages if stage.codec is not None][-1].input_context
-    return codec.adapted_to(source.bytes_spec or source.spec) if isinstance(codec, Codec) else codec
+def _adapt_last_codec(codec: object, plan: CodecPlan) -> Any:
+    """Return `codec`, the last codec of `plan`, as adapted to its input, or `None` if it opts out."""
+    context = [stage for stage in plan.stages if stage.codec is not None][-1].input_context
+    return codec.adapted_to(context.bytes_spec or context.spec) if isinstance(codec, Codec) else codec
 
 
 def _may_change_values(plan: CodecPlan) -> bool:
-    """A codec on our bases is exact unless it has a bound. Anyone else's cannot say."""
+    """Say whether any codec of a plan may be lossy.
+
+    A subclass of `Codec` counts as exact unless it has an error bound. Other filters and serializers have
+    no way to say, so they count as lossy.
+    """
     return any(
         stage.effect is Effect.BOUNDED
         or (stage.effect is Effect.UNDECLARED and not isinstance(stage.codec, Codec))
@@ -61,33 +78,48 @@ def _may_change_values(plan: CodecPlan) -> bool:
     )
 
 
-def choose_storable_fill(codecs: Sequence[Any], dtype: np.dtype) -> Any:
-    """Return a fill value for an array that has no need of one: `None` if any will do.
+def choose_storable_fill(codecs: Sequence[object], dtype: np.dtype) -> Element | None:
+    """Choose a fill value that the filters can store, for an array whose fill value doesn't matter.
 
-    Filters that pack numbers into integers take few. Of those, this is the nearest to zero.
+    A filter that packs numbers into integers stores only some values exactly, and zero may not be among
+    them. This tries zero, then a few values that the filter decodes to, nearest to zero first, and then NaN.
+
+    Returns:
+        The fill value. `None` if the filters don't restrict it, or if they refuse every candidate.
     """
-    filters, zero = split_by_role(codecs)[0], ArraySpec(1, dtype, 0 if dtype.kind in "iuf" else None)
-    filters = [codec.for_format(3) for codec in filters if isinstance(codec, Codec)]
+    all_filters = split_by_role(codecs).filters
+    zero_spec = ArraySpec(1, dtype, 0 if dtype.kind in "iuf" else None)
+    filters = [codec.for_format(3) for codec in all_filters if isinstance(codec, Codec)]
     try:
-        plan = validate_codecs(filters, zero)
+        plan = validate_codecs(filters, zero_spec)
     except ConfigError:
         return None
-    typed = [stage for stage in plan.stages if stage.codec and stage.codec._traits.input_dtype is not None]
-    packing = next((stage for stage in typed if stage.codec._traits.output in ("codes", "entangled")), None)
-    if packing is None or zero.fill_value is None:
+    packing_stage = next(filter(_is_packing_filter, plan.stages), None)
+    if packing_stage is None or zero_spec.fill_value is None:
         return None
-    candidates = [zero.fill_value, np.nan]
-    if packing.output_context.spec.dtype.kind in "iu":
-        codes = np.array(
-            [*integer_range(packing.output_context.spec.dtype), 0, 1], packing.output_context.spec.dtype
-        )
-        values = packing.codec.decode_chunk(codes, ArraySpec(4, packing.input_context.spec.dtype), limit=64)
-        candidates[1:1] = sorted(values.tolist(), key=abs)
-    for fill in candidates:
+    for fill in [zero_spec.fill_value, *_decode_sample_codes(packing_stage), np.nan]:
         with suppress(CodecError):
-            if (
-                validate_codecs(filters, spec := ArraySpec(1, dtype, fill)).first_error(Scope.NEW_ARRAY)
-                is None
-            ):
-                return spec.fill_value
+            spec = ArraySpec(1, dtype, fill)
+            if validate_codecs(filters, spec).first_error(Scope.NEW_ARRAY) is None:
+                storable_fill: Element = spec.fill_value
+                return storable_fill
     return None
+
+
+def _is_packing_filter(stage: Stage) -> bool:
+    """Say whether a stage is a filter with a stored dtype that replaces the values with other numbers."""
+    if not stage.codec:
+        return False
+    traits = stage.codec._traits
+    return traits.input_dtype is not None and traits.output in ("codes", "entangled")
+
+
+def _decode_sample_codes(stage: Stage) -> list[float]:
+    """Return what a packing filter decodes 0, 1 and its two extreme integer codes to, smallest size first."""
+    code_dtype = stage.output_context.spec.dtype
+    if code_dtype.kind not in "iu":
+        return []
+    codes = np.array([*integer_range(code_dtype), 0, 1], code_dtype)
+    decoded_spec = ArraySpec(len(codes), stage.input_context.spec.dtype)
+    values = stage.codec.decode_chunk(codes, decoded_spec, limit=64)  # Four elements of up to 16 bytes.
+    return sorted(values.tolist(), key=abs)

@@ -331,7 +331,7 @@ class _Walk:
             with suppress(NotImplementedError):
                 size = codec.compute_encoded_size(stream.nbytes, compat.to_zarr_spec(source.spec))
                 overhead = size - stream.nbytes
-        return source.after_bytes_codec(overhead, is_ours=registry.is_built_in(type(codec)))
+        return source.after_bytes_codec(overhead, is_built_in=registry.is_built_in(type(codec)))
 
 
 def _check_kept(codec: Codec, source: CodecContext) -> None:
