@@ -1,7 +1,16 @@
-"""Picklable, guarded and fast array codecs for zarr."""
+"""Fast, picklable array codecs for zarr, which raise an error rather than lose data silently.
 
-# Names load on first use. zarr imports this package for all its users, to list our pipeline, and every
-# serverless call pays for the import.
+Example:
+    >>> import numpy as np
+    >>> import codecjar as cj
+    >>> array = cj.create_array("example.zarr", data=np.arange(6), codecs=[cj.Delta(), cj.Zstd()])
+    >>> cj.open_array("example.zarr")[:3]
+    array([0, 1, 2])
+"""
+
+# Importing this package must be fast, so `__getattr__` below imports each name on first use. zarr imports
+# the package even for users who never use codecjar, to list its codec pipeline, and a serverless worker pays
+# for the import on every cold start.
 
 import importlib
 from types import FunctionType
@@ -153,39 +162,39 @@ __all__ = [
     "zarr_kwargs",
 ]
 
-# The built-in codecs are not here, as their registry finds them.
+# The public names, by the module that defines them. The built-in codecs are found through their registry.
 _MODULES = {
-    "core.codec": "Codec",
-    "core.coerce": "as_codec",
-    "codecs.roles": "ArrayArrayCodec ArrayBytesCodec BytesBytesCodec",
-    "core.traits": "Goal",
-    "handles.read_many": "read_many",
-    "handles.open_and_create": "create_array open_array open_group",
-    "engine.enabling": "enable",
-    "engine.zarr_pipeline": "ZarrPipeline",
-    "errors": "CodecError ConfigError CorruptDataError DataLossError MissingDependencyError",
-    "interop.convert_encoding": "convert_encoding",
-    "interop.hdf5_kwargs": "hdf5_kwargs",
-    "interop.reopen_store": "ReopenStore",
-    "interop.open_tiff": "open_tiff",
-    "interop.tree": "write_tree",
-    "interop.zarr_kwargs": "zarr_kwargs",
-    "pipeline.pipeline": "Pipeline",
-    "spec": "ArraySpec BytesLike",
-    "tools.convert.api": "convert",
-    "tools.compare.api": "ArrayComparison Comparison compare",
-    "tools.info": "ArrayInfo info",
-    "tools.results": "ArrayChange Report Stage",
-    "tools.suggest.search": "Suggestion",
-    "tools.suggest.api": "suggest suggest_all",
-    "tools.verify": "verify",
-    "transport.executor": "ProcessPoolExecutor",
-    "transport.packed": "Packed dumps pack",
-    "transport.pool": "ArrayPool",
-    "transport.serde": "ArraySerde",
-    "transport.sharing": "share",
+    "core.codec": ["Codec"],
+    "core.coerce": ["as_codec"],
+    "codecs.roles": ["ArrayArrayCodec", "ArrayBytesCodec", "BytesBytesCodec"],
+    "core.traits": ["Goal"],
+    "handles.read_many": ["read_many"],
+    "handles.open_and_create": ["create_array", "open_array", "open_group"],
+    "engine.enabling": ["enable"],
+    "engine.zarr_pipeline": ["ZarrPipeline"],
+    "errors": ["CodecError", "ConfigError", "CorruptDataError", "DataLossError", "MissingDependencyError"],
+    "interop.convert_encoding": ["convert_encoding"],
+    "interop.hdf5_kwargs": ["hdf5_kwargs"],
+    "interop.reopen_store": ["ReopenStore"],
+    "interop.open_tiff": ["open_tiff"],
+    "interop.tree": ["write_tree"],
+    "interop.zarr_kwargs": ["zarr_kwargs"],
+    "pipeline.pipeline": ["Pipeline"],
+    "spec": ["ArraySpec", "BytesLike"],
+    "tools.convert.api": ["convert"],
+    "tools.compare.api": ["ArrayComparison", "Comparison", "compare"],
+    "tools.info": ["ArrayInfo", "info"],
+    "tools.results": ["ArrayChange", "Report", "Stage"],
+    "tools.suggest.search": ["Suggestion"],
+    "tools.suggest.api": ["suggest", "suggest_all"],
+    "tools.verify": ["verify"],
+    "transport.executor": ["ProcessPoolExecutor"],
+    "transport.packed": ["Packed", "dumps", "pack"],
+    "transport.pool": ["ArrayPool"],
+    "transport.serde": ["ArraySerde"],
+    "transport.sharing": ["share"],
 }
-# Not public, but named in stored pickles, so here for ever.
+# Private names, with their modules. Stored pickles refer to these as `codecjar.<name>`, so they must stay.
 _IN_PICKLES = {
     "FrozenDict": "core.params",
     "NumcodecsAdapter": "zarr_bridge.numcodecs_adapter",
@@ -202,30 +211,45 @@ _IN_PICKLES = {
     "_restore_async_array": "handles.async_array",
     "_restore_group": "handles.group",
 }
-_HOMES = {name: module for module, names in _MODULES.items() for name in names.split()} | _IN_PICKLES
-# These load together with the codecs, as the `repr` of one may name any other.
-_VALUES = [
+# The module of every name that is not a built-in codec.
+_HOMES = {name: module for module, names in _MODULES.items() for name in names} | _IN_PICKLES
+# The `repr` of a codec or a pipeline may name any of these, and any built-in codec. So they all load at once,
+# and `eval` finds them in the package's namespace.
+_LOADED_WITH_CODECS = [
     name
     for name, module in _HOMES.items()
     if module.startswith(("core", "codecs", "pipeline", "spec", "zarr_bridge"))
 ]
 
-if not TYPE_CHECKING:  # so that type checkers still report a misspelt name
+if not TYPE_CHECKING:  # A type checker that saw `__getattr__` would accept misspelt names.
 
     def __getattr__(name: str) -> object:
         if name == "testing":
             return importlib.import_module("codecjar.testing")
         if name not in _HOMES and name not in __all__:
             raise AttributeError(f"module 'codecjar' has no attribute {name!r}")
-        is_value = name in _VALUES or name not in _HOMES
-        for each in _VALUES if is_value else [name]:
-            globals()[each] = value = getattr(importlib.import_module(f"codecjar.{_HOMES[each]}"), each)
-            if isinstance(value, FunctionType):  # so that pickles name it here, and its module can move
-                value.__module__ = "codecjar"
-        if is_value:
-            codecs = importlib.import_module("codecjar.core.registry").built_in_classes()
-            globals().update({cls.__name__: cls for cls in codecs.values()})
+        if name in _HOMES and name not in _LOADED_WITH_CODECS:
+            _load(name)
+        else:
+            _load_codecs()
         return globals()[name]
+
+
+def _load(name: str) -> None:
+    """Import a name of `_HOMES` into this package's namespace."""
+    value = getattr(importlib.import_module(f"codecjar.{_HOMES[name]}"), name)
+    globals()[name] = value
+    if isinstance(value, FunctionType):
+        # Pickles then refer to the function as `codecjar.<name>`, so the module that defines it may move.
+        value.__module__ = "codecjar"
+
+
+def _load_codecs() -> None:
+    """Import all the built-in codecs, and the names that load with them, into this package's namespace."""
+    for name in _LOADED_WITH_CODECS:
+        _load(name)
+    classes = importlib.import_module("codecjar.core.registry").built_in_classes()
+    globals().update({cls.__name__: cls for cls in classes.values()})
 
 
 def __dir__() -> list[str]:

@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 __all__ = ["batched", "cached_property", "ceil_div"]
 
@@ -12,10 +12,16 @@ if TYPE_CHECKING:
 else:
 
     class cached_property(functools.cached_property):
-        """Python 3.11's own has a lock, which a forked child could inherit in its locked state."""
+        """`functools.cached_property` without a lock, as in Python 3.12 and later.
 
-        def __get__(self, instance: Any, owner: type | None = None) -> Any:
-            return self if instance is None else vars(instance).setdefault(self.attrname, self.func(instance))
+        Python 3.11's version has a lock, which a forked child could inherit in its locked state. Without the
+        lock, two threads may both compute the value, but both get the value that was stored first.
+        """
+
+        def __get__(self, instance: object, owner: type | None = None) -> object:
+            if instance is None:
+                return self
+            return vars(instance).setdefault(self.attrname, self.func(instance))
 
 
 T = TypeVar("T")

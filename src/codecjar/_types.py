@@ -6,6 +6,8 @@ from typing import TypeAlias
 import numpy as np
 
 JSON: TypeAlias = "bool | int | float | str | Sequence[JSON] | Mapping[str, JSON] | None"
+"""Any value that JSON can hold."""
+
 JSONObject: TypeAlias = dict[str, JSON]
 """A metadata document, a codec's configuration, or attributes as they are stored."""
 

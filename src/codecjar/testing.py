@@ -1,15 +1,16 @@
-"""The contract that every codec keeps, as a check for your own."""
+"""`check_codec`: tests that a codec you have written behaves as every codec must."""
 
 import copy
 import dataclasses
 import json
 import pickle
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from functools import partial
 
 import numpy as np
 import zarr
+from numpy.typing import ArrayLike
 
 from codecjar.core import registry
 from codecjar.core.codec import Codec
@@ -25,59 +26,83 @@ from codecjar.validation.validate import validate_codecs
 __all__ = ["check_codec"]
 
 
-def check_codec(codec: Any, *arrays: Any, max_error: float | None = None) -> None:
-    """Raise `AssertionError` unless `codec` keeps the contract.
+def check_codec(codec: Codec, *arrays: ArrayLike, max_error: float | None = None) -> None:
+    """Test a codec against the contract that every codec must keep.
 
-    The codec must survive pickling, copying, JSON and `repr` as an equal value. Each array must come back
-    from every memory layout, with the same bytes each time and the input untouched, both through a
-    `Pipeline` and through a zarr array. A chunk that is cut short must not decode to a wrong shape, or
-    raise anything but `CorruptDataError`.
+    - The codec must come back as an equal value from pickling, copying, JSON and `repr`.
+    - Each array must come back exactly, or within the error bound, from a `Pipeline` and from a zarr array.
+    - Encoding must give the same bytes each time and for every memory layout, and must not modify its input.
+    - A truncated chunk must either raise `CorruptDataError` or decode to the right shape.
 
     Args:
         codec: The codec to check.
-        *arrays: Arrays that it must take. Without any, it is tried on those of a few samples that it takes.
-        max_error: The most that a value may change, for a lossy codec that declares no `error_bound`. One
-            that does is held to that bound, and to this one too if it is given.
+        *arrays: Arrays that the codec must accept. By default, a few small arrays of integers, floats and
+            booleans are tried, and those that the codec refuses are skipped.
+        max_error: The largest absolute change that is allowed in a value, for a lossy codec that does not
+            define `error_bound`. A codec that defines it must keep both that bound and `max_error`.
+
+    Raises:
+        AssertionError: The codec breaks the contract. The message says how.
+        ConfigError: The codec refuses the dtype or the shape of one of `arrays`.
+        DataLossError: The codec refuses a value in one of `arrays`.
+
+    Example:
+        >>> import numpy as np
+        >>> import codecjar as cj
+        >>> cj.testing.check_codec(cj.Zlib(level=5))
+        >>> cj.testing.check_codec(cj.Delta(), np.arange(100).reshape(10, 10))
     """
-    _check_value(codec)
-    before = pickle.dumps(codec)
-    samples = [np.asarray(array) for array in arrays] or list(_samples_taken_by(codec))
-    _require(bool(samples), codec, "takes none of the sample arrays: pass some of your own")
+    _check_value_semantics(codec)
+    pickle_before_use = pickle.dumps(codec)
+    samples = [np.asarray(array) for array in arrays] or list(_accepted_samples(codec))
+    _require(bool(samples), codec, "accepts none of the sample arrays: pass some of your own")
     for array in samples:
         _check_unguarded(codec, array, max_error)
         _check_pipeline(codec, array, max_error)
         if array.size:
             _check_in_zarr(codec, array, max_error)
-    _require(pickle.dumps(codec) == before, codec, "has another pickle after use")
+    _require(pickle.dumps(codec) == pickle_before_use, codec, "pickles differently after it has been used")
 
 
-def _require(condition: bool, codec: Any, problem: str) -> None:
+def _require(condition: bool, codec: object, problem: str) -> None:
     if not condition:
         raise AssertionError(f"{codec!r} {problem}")
 
 
-def _check_value(codec: Any) -> None:
-    _require(isinstance(codec, Codec), codec, "is not a subclass of one of codecjar's three roles")
-    ways: dict[str, Any] = {
-        **{f"pickle protocol {n}": lambda n=n: pickle.loads(pickle.dumps(codec, n)) for n in range(6)},
+def _check_value_semantics(codec: Codec) -> None:
+    """Check that every way of copying or serialising the codec gives an equal codec with the same hash."""
+    _require(
+        isinstance(codec, Codec),
+        codec,
+        "is not a subclass of codecjar's ArrayArrayCodec, ArrayBytesCodec or BytesBytesCodec",
+    )
+
+    def through_pickle(protocol: int) -> object:
+        return pickle.loads(pickle.dumps(codec, protocol))
+
+    rebuilders: dict[str, Callable[[], object]] = {
+        **{f"pickle protocol {protocol}": partial(through_pickle, protocol) for protocol in range(6)},
         "copy": lambda: copy.copy(codec),
         "deepcopy": lambda: copy.deepcopy(codec),
         "dataclasses.replace": lambda: dataclasses.replace(codec),
         "JSON": lambda: type(codec).from_dict(json.loads(json.dumps(codec.to_dict()))),
         "repr": lambda: eval(repr(codec), {type(codec).__name__: type(codec), "nan": np.nan, "inf": np.inf}),
     }
-    for name, rebuild in ways.items():
+    for name, rebuild in rebuilders.items():
         try:
-            twin = rebuild()
-            same = twin == codec and hash(twin) == hash(codec)
+            rebuilt = rebuild()
+            is_equal = rebuilt == codec and hash(rebuilt) == hash(codec)
         except Exception as error:
             raise AssertionError(f"{codec!r} does not survive {name}: {error}") from error
-        _require(same, codec, f"is another value after {name}")
+        _require(is_equal, codec, f"is another value after {name}")
 
 
-def _samples_taken_by(codec: Codec) -> Iterator[Array]:
+def _accepted_samples(codec: Codec) -> Iterator[Array]:
+    """Yield those of the default sample arrays that the codec can encode."""
     ramp = np.arange(96).reshape(8, 12) // 2
-    for array in (*(ramp.astype(dtype) for dtype in ("u1", "i2", "i4", "i8", "f4", "f8")), ramp % 3 == 0):
+    numbers = [ramp.astype(dtype) for dtype in ("u1", "i2", "i4", "i8", "f4", "f8")]
+    booleans = ramp % 3 == 0
+    for array in (*numbers, booleans):
         try:
             _unguarded_round_trip(codec, array)
         except (ConfigError, DataLossError, TypeError):
@@ -86,16 +111,19 @@ def _samples_taken_by(codec: Codec) -> Iterator[Array]:
 
 
 def _unguarded_round_trip(codec: Codec, array: Array) -> Array | None:
-    """Run a lossy codec on arrays alone, as the guards would hide its faults. Otherwise just encode."""
+    """Encode and decode with a lossy codec directly, because a pipeline's guards would hide its faults.
+
+    For a codec that declares no error bound, this only encodes the array, and returns `None`.
+    """
     plan = validate_codecs([codec], ArraySpec.of(array)).require(NEW_DATA)
     stage = plan.stages[0]
     if stage.effect is not Effect.BOUNDED:
         Pipeline(codec).encode(array)
         return None
-    step, spec = wrap_without_guards(stage), stage.input_context.spec
-    decoded: Array = step.decode_chunk(
-        step.encode_chunk(array.astype(spec.dtype), spec), spec, limit=spec.nbytes
-    )
+    step = wrap_without_guards(stage)
+    spec = stage.input_context.spec
+    encoded = step.encode_chunk(array.astype(spec.dtype), spec)
+    decoded: Array = step.decode_chunk(encoded, spec, limit=spec.nbytes)
     return decoded.astype(array.dtype)
 
 
@@ -107,20 +135,26 @@ def _check_unguarded(codec: Codec, array: Array, max_error: float | None) -> Non
 
 @contextmanager
 def _translate_write_errors(codec: Codec) -> Iterator[None]:
+    """Report a codec's attempt to write to its input, which it receives as a read-only array."""
     try:
         yield
     except ValueError as error:
+        # NumPy has no special exception for this, so only the message tells.
         _require("read-only" not in str(error), codec, "modifies its input")
         raise
 
 
 def _check_pipeline(codec: Codec, array: Array, max_error: float | None) -> None:
-    pipeline, spec = Pipeline(codec), ArraySpec.of(array)
+    """Check round trips through a `Pipeline` from several memory layouts, and then truncated chunks."""
+    pipeline = Pipeline(codec)
+    spec = ArraySpec.of(array)
     strided = np.stack([array, array], axis=-1, dtype=array.dtype)[..., 0]
-    encoded = set()
+    encodings = set()
+    # C order comes twice, to show that encoding the same input again gives the same bytes.
     for layout in (array.copy("C"), array.copy("F"), strided, array.copy("C")):
         with _translate_write_errors(codec):
-            encoded.add(data := bytes(pipeline.encode(layout)))
+            data = bytes(pipeline.encode(layout))
+        encodings.add(data)
         _require(not np.any(difference_mask(layout, array)), codec, "modifies its input")
         try:
             results = pipeline.decode(data, spec), pipeline.decode(data, spec, out=np.empty_like(layout))
@@ -128,16 +162,17 @@ def _check_pipeline(codec: Codec, array: Array, max_error: float | None) -> None
             raise AssertionError(f"{codec!r} cannot decode what it encoded: {error}") from error
         for result in results:
             _check_result(codec, array, result, max_error)
-    _require(len(encoded) == 1, codec, "gives different bytes for the same values")
+    _require(len(encodings) == 1, codec, "gives different bytes for the same values")
     for length in (0, len(data) // 2):
         try:
             result = pipeline.decode(data[:length], spec)
         except CorruptDataError:
             continue
-        _require(result.shape == spec.shape, codec, "decodes a cut chunk to another shape")
+        _require(result.shape == spec.shape, codec, "decodes a truncated chunk to the wrong shape")
 
 
 def _check_in_zarr(codec: Codec, array: Array, max_error: float | None) -> None:
+    """Check a round trip through a zarr array that uses zarr's own pipeline, and is pickled in between."""
     filters, serializer, compressors = split_by_role([codec])
     try:
         stored = zarr.create_array(
@@ -145,7 +180,7 @@ def _check_in_zarr(codec: Codec, array: Array, max_error: float | None) -> None:
             shape=array.shape,
             chunks=array.shape,
             dtype=array.dtype,
-            fill_value=None if np.any(_bound(codec, array, max_error)) else array.flat[0],
+            fill_value=None if np.any(_allowed_error(codec, array, max_error)) else array.flat[0],
             filters=filters,
             serializer=serializer or "auto",
             compressors=compressors,
@@ -155,15 +190,16 @@ def _check_in_zarr(codec: Codec, array: Array, max_error: float | None) -> None:
     except ConfigError:
         if not registry.is_built_in(type(codec)):
             raise
-        return  # some of our parameters suit a pipeline but not a store, which is their right
+        return  # Some settings of the built-in codecs are allowed in a pipeline, but not in a stored array.
     result = np.asarray(pickle.loads(pickle.dumps(stored))[...], array.dtype)
     _check_result(codec, array, result, max_error)
 
 
 def _check_result(codec: Codec, array: Array, result: Array, max_error: float | None) -> None:
+    """Check that a decoded array equals the original array, or is within the error bound."""
     _require((result.shape, result.dtype) == (array.shape, array.dtype), codec, "changes the shape or dtype")
     changed = np.asarray(difference_mask(array, result))
-    bound = np.broadcast_to(_bound(codec, array, max_error), array.shape)[changed]
+    bound = np.broadcast_to(_allowed_error(codec, array, max_error), array.shape)[changed]
     if not bound.any():
         _require(not changed.any(), codec, "changes values. If it is lossy, define error_bound")
         return
@@ -174,7 +210,8 @@ def _check_result(codec: Codec, array: Array, result: Array, max_error: float | 
     _require(bool((errors <= bound).all()), codec, problem)
 
 
-def _bound(codec: Codec, array: Array, max_error: float | None) -> float | Array:
+def _allowed_error(codec: Codec, array: Array, max_error: float | None) -> float | Array:
+    """Return the change that is allowed in the array's values: one number, or an array that broadcasts."""
     spec = ArraySpec.of(array)
     if type(codec).error_bound is Codec.error_bound:
         return max_error or 0

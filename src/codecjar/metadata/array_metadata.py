@@ -1,4 +1,4 @@
-"""`ArrayMetadata`: one array's metadata in our own terms, which are the same for both formats."""
+"""`ArrayMetadata`: a view of one array's metadata that is the same for zarr's formats 2 and 3."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -7,39 +7,46 @@ from typing import Any, Self
 import numpy as np
 
 from codecjar import _zarr_compat as compat
+from codecjar._types import Element, JSONObject
+from codecjar.core.coerce import AnyCodec
 from codecjar.core.missing_values import MissingValues, value_for_masked
 
 ARRAY_METADATA_KEYS = {2: (".zarray", ".zattrs"), 3: ("zarr.json",)}
-"""By format, the keys under an array's path. The first holds its shape, and the last its attributes."""
+"""For each zarr format, the store keys of an array's metadata, relative to the array's path.
+
+The first key holds the array's shape, and the last key holds its attributes.
+"""
 
 
 @dataclass(frozen=True)
 class ArrayMetadata:
-    """What stays the same when an array is resized. The engine and the tools ask this, and not the format.
+    """The parts of an array's metadata that stay the same when the array is resized.
 
-    The defaults stand for an array of which zarr has shown only the codecs, as inside its code for shards.
+    The engine and the tools use this class so that they need not distinguish the formats. The defaults are
+    for cases in which zarr gives a pipeline nothing but the codecs, as its `ShardingCodec` does.
 
     Attributes:
         codecs: The stored codecs, as zarr hands them to a pipeline.
         zarr_format: 2 or 3.
-        attributes: The dict in zarr's own metadata, which zarr updates in place.
-        key_depth: How many parts of a chunk's key follow the array's path.
+        attributes: The same dict as in zarr's metadata object, which zarr updates in place.
+        key_depth: The number of slash-separated parts in a chunk's key after the array's path, such as 3
+            for `c/0/1`. It is `None` if unknown.
         dtype: The dtype of the elements.
-        fill_value: What the chunks that were never written hold.
-        has_dimension_names: The array names its dimensions, other than in its attributes.
+        fill_value: The value of elements that were never written.
+        has_dimension_names: True if the array has format 3's `dimension_names` field.
     """
 
-    codecs: tuple[Any, ...]
+    codecs: tuple[AnyCodec, ...]
     zarr_format: int = 3
-    attributes: dict[str, Any] = field(default_factory=dict)
+    attributes: JSONObject = field(default_factory=dict)
     key_depth: int | None = None
     dtype: np.dtype = field(default_factory=lambda: np.dtype("V"))
-    fill_value: Any = None
+    fill_value: Element | None = None
     has_dimension_names: bool = False
 
     @classmethod
-    def of(cls, metadata: Any) -> Self:
-        """Read one of zarr's metadata objects."""
+    def of(cls, metadata: compat.ZarrMetadata) -> Self:
+        """Build an instance from zarr's metadata object of either format."""
         return cls(
             codecs=compat.stored_codecs(metadata),
             zarr_format=metadata.zarr_format,
@@ -56,10 +63,12 @@ class ArrayMetadata:
 
     @property
     def shape_key(self) -> str:
+        """The key of the document that holds the shape, relative to the array's path."""
         return ARRAY_METADATA_KEYS[self.zarr_format][0]
 
     @property
     def attributes_key(self) -> str:
+        """The key of the document that holds the attributes, relative to the array's path."""
         return ARRAY_METADATA_KEYS[self.zarr_format][-1]
 
     def with_stored_attributes(self, document: Mapping[str, Any]) -> Self:
@@ -69,22 +78,23 @@ class ArrayMetadata:
         has_names = bool(document.get("dimension_names"))
         return replace(self, attributes=document.get("attributes") or {}, has_dimension_names=has_names)
 
-    def attributes_document(self, array: dict[str, Any], attributes: dict[str, Any]) -> dict[str, Any]:
-        """Return what to store at `attributes_key`. `array` is the document at `shape_key`."""
-        return attributes if self.zarr_format == 2 else array | {"attributes": attributes}
+    def attributes_document(self, array_document: JSONObject, attributes: JSONObject) -> JSONObject:
+        """Return the document to store at `attributes_key`, given the current document at `shape_key`."""
+        return attributes if self.zarr_format == 2 else array_document | {"attributes": attributes}
 
     def array_prefix(self, key: str) -> str | None:
-        """Return what all keys of the array begin with, given one chunk's key."""
+        """Return the prefix of all the array's keys, given one chunk's key, or `None` if it is unknown."""
         if self.key_depth is None:
             return None
         return "".join(f"{part}/" for part in key.split("/")[: -self.key_depth])
 
     @property
-    def masking_fill_value(self) -> Any:
-        """The fill value in format 2, where xarray masks by it. `None` in format 3, where it doesn't."""
+    def masking_fill_value(self) -> Element | None:
+        """The fill value if xarray treats it as missing data, which it does only in format 2, or `None`."""
         return self.fill_value if self.zarr_format == 2 else None
 
     def missing_values(self, *, is_netcdf: bool = False) -> MissingValues:
+        """Return the values that stand for missing data, according to the attributes and the fill value."""
         return MissingValues.from_attributes(
             self.attributes,
             self.dtype,
@@ -93,6 +103,10 @@ class ArrayMetadata:
             is_netcdf=is_netcdf,
         )
 
-    def value_for_masked(self, dtype: np.dtype) -> Any:
-        """Return what to store for a masked element of `dtype`: the array's own, or one field's."""
-        return value_for_masked(self.attributes, dtype, self.masking_fill_value)
+    def value_for_masked(self, dtype: np.dtype) -> Element | None:
+        """Return the value to store for a masked element, or `None` if the array has no missing value.
+
+        `dtype` is the array's dtype, or the dtype of one field if only that field of a record is written.
+        """
+        value: Element | None = value_for_masked(self.attributes, dtype, self.masking_fill_value)
+        return value

@@ -1,138 +1,178 @@
-"""What an array's or a group's metadata asks of a reader, judged before zarr parses it."""
+"""Examines the stored metadata of an array or a group before zarr parses it.
+
+These functions tell metadata that is malformed from metadata that needs something which is not installed, and
+rewrite valid metadata that zarr's parser would refuse. The documents come straight from a store, so their
+fields may hold anything.
+
+Format 3 calls a data type, a chunk grid, a codec and the like an *extension*. An extension is an object with
+a `name`, or just that name as a shorthand. A reader may ignore it if it says `"must_understand": false`.
+"""
 
 import importlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeGuard
 
 from codecjar import _zarr_compat as compat
+from codecjar._types import JSON, JSONObject
 from codecjar.core import registry
 from codecjar.errors import CodecError, ConfigError, MissingDependencyError
 
 UNREADABLE_FIELD = "codecjar_cannot_read"
-"""The field of a node's metadata that says why it cannot be read: the fields of an `UnreadableVariable`."""
+"""A field that codecjar puts in the metadata of a source file's variable that zarr cannot represent.
 
-_COMMON = {"zarr_format", "node_type", "attributes"}
-_OF_ARRAYS = {"shape", "data_type", "chunk_grid", "chunk_key_encoding", "fill_value", "codecs"}
-_KNOWN = {
-    "group": {*_COMMON, "consolidated_metadata"},
-    "array": {*_COMMON, *_OF_ARRAYS, "dimension_names", "storage_transformers"},
+It holds the fields of an `UnreadableVariable`, which say why the variable cannot be read.
+"""
+
+# The fields that format 3 defines.
+_COMMON_FIELDS = {"zarr_format", "node_type", "attributes"}
+_REQUIRED_ARRAY_FIELDS = {"shape", "data_type", "chunk_grid", "chunk_key_encoding", "fill_value", "codecs"}
+_KNOWN_FIELDS = {
+    "group": {*_COMMON_FIELDS, "consolidated_metadata"},
+    "array": {*_COMMON_FIELDS, *_REQUIRED_ARRAY_FIELDS, "dimension_names", "storage_transformers"},
 }
 
 
-def find_read_error(document: dict[str, Any]) -> CodecError | None:
-    """Return the error for a node that cannot be read rightly, or `None` if it can be."""
-    if isinstance(
-        problem := document.get(UNREADABLE_FIELD), dict
-    ):  # from another format, with no counterpart in zarr
-        return (MissingDependencyError if problem["needs_library"] else ConfigError)(problem["reason"])
-    reason = _not_understood(document)
+def find_read_error(document: JSONObject) -> CodecError | None:
+    """Return the error for an array or group that needs a feature which codecjar lacks, or `None`."""
+    problem = document.get(UNREADABLE_FIELD)
+    if isinstance(problem, dict):
+        error_class = MissingDependencyError if problem["needs_library"] else ConfigError
+        return error_class(problem["reason"])
+    reason = _describe_unknown_extension(document)
     return None if reason is None else MissingDependencyError(reason)
 
 
-def _not_understood(document: dict[str, Any]) -> str | None:
-    """Say what a reader must understand, and we don't, in order to read this node rightly."""
-    if document.get("zarr_format") != 3 or (
-        document["node_type"] == "array" and not is_well_formed(document)
-    ):
+def _describe_unknown_extension(document: dict[str, Any]) -> str | None:
+    """Describe the first unknown field or storage transformer that a reader must not ignore, if any."""
+    if document.get("zarr_format") != 3:
         return None
-    for name in sorted(document.keys() - _KNOWN[document["node_type"]]):
+    if document["node_type"] == "array" and not is_well_formed(document):
+        return None  # This is damage, which parsing reports.
+    for name in sorted(document.keys() - _KNOWN_FIELDS[document["node_type"]]):
         if not _is_optional(document[name]):
             return f"its metadata has the unknown field {name!r}, which a reader must understand"
     transformers = document.get("storage_transformers")
-    for transformer in transformers if isinstance(transformers, list) else ():
-        if not _is_optional(transformer):
-            return f"it has the unknown storage transformer {_spelt_out(transformer).get('name')!r}"
+    if isinstance(transformers, list):
+        for transformer in transformers:
+            if not _is_optional(transformer):
+                return f"it has the unknown storage transformer {_expand(transformer).get('name')!r}"
     return None
 
 
-def _is_optional(extension: Any) -> bool:
+def _is_optional(extension: object) -> bool:
     return isinstance(extension, dict) and extension.get("must_understand") is False
 
 
-def is_well_formed(document: dict[str, Any]) -> bool:
-    """Say whether an array's metadata has all its parts, each of the right kind, whatever they name."""
+def is_well_formed(document: JSONObject) -> bool:
+    """Say whether an array's metadata has all its fields, each with the right JSON type.
+
+    This does not check whether the codecs, the data type and other extensions that it names are known.
+    """
     shape = document.get("shape")
-    if not _are_lengths(shape, 0):
+    if not _is_shape(shape, min_length=0):
         return False
     if document["zarr_format"] == 2:
-        chunks, codecs = document.get("chunks"), _format_2_codecs(document)
-        is_sound = isinstance(document.get("dtype"), str | list) and document.get("order") in ("C", "F")
-        is_sound &= all(codec is None or (isinstance(codec, dict) and "id" in codec) for codec in codecs)
-        return is_sound and _are_lengths(chunks, 1) and len(chunks) == len(shape)  # type: ignore[arg-type]
+        return _is_well_formed_in_format_2(document, ndim=len(shape))
+    return _is_well_formed_in_format_3(document, ndim=len(shape))
+
+
+def _is_well_formed_in_format_2(document: JSONObject, ndim: int) -> bool:
+    codecs = _format_2_codecs(document)
+    chunk_shape = document.get("chunks")
+    return (
+        isinstance(document.get("dtype"), str | list)
+        and document.get("order") in ("C", "F")
+        and all(codec is None or (isinstance(codec, dict) and "id" in codec) for codec in codecs)
+        and _is_shape(chunk_shape, min_length=1)
+        and len(chunk_shape) == ndim
+    )
+
+
+def _is_well_formed_in_format_3(document: JSONObject, ndim: int) -> bool:
     codecs = document.get("codecs", [])
-    if not (document.keys() >= _OF_ARRAYS and isinstance(codecs, list) and codecs):
+    if not (document.keys() >= _REQUIRED_ARRAY_FIELDS and isinstance(codecs, list) and codecs):
         return False
-    parts = [document["data_type"], document["chunk_grid"], document["chunk_key_encoding"], *codecs]
-    if not all(isinstance(_spelt_out(part).get("name"), str) for part in parts):
+    extensions = [document["data_type"], document["chunk_grid"], document["chunk_key_encoding"], *codecs]
+    if not all(isinstance(_expand(extension).get("name"), str) for extension in extensions):
         return False
-    grid = _spelt_out(document["chunk_grid"])
-    chunks = (grid.get("configuration") or {}).get("chunk_shape")
-    return grid["name"] != "regular" or (_are_lengths(chunks, 1) and len(chunks) == len(shape))  # type: ignore[arg-type]
+    grid = _expand(document["chunk_grid"])
+    chunk_shape = (grid.get("configuration") or {}).get("chunk_shape")
+    return grid["name"] != "regular" or (_is_shape(chunk_shape, min_length=1) and len(chunk_shape) == ndim)
 
 
-def _format_2_codecs(document: dict[str, Any]) -> list[Any]:
+def _format_2_codecs(document: Mapping[str, Any]) -> list[Any]:
+    """Return the filters and then the compressor, which is `None` if the array has no compressor."""
     return [*(document.get("filters") or ()), document.get("compressor")]
 
 
-def _are_lengths(lengths: Any, least: int) -> bool:
-    return isinstance(lengths, list) and all(type(length) is int and length >= least for length in lengths)
+def _is_shape(value: object, *, min_length: int) -> TypeGuard[list[int]]:
+    """Say whether a JSON value is a list of integers that are all at least `min_length`."""
+    return isinstance(value, list) and all(type(length) is int and length >= min_length for length in value)
 
 
-def normalise_for_zarr(document: dict[str, Any]) -> dict[str, Any]:
-    """Return an array's metadata with the specification's short forms spelt out, as zarr needs them."""
+def normalise_for_zarr(document: JSONObject) -> JSONObject:
+    """Return an array's metadata in the form that zarr's parser needs.
+
+    Shorthands are expanded, and the fields that a reader may ignore are dropped. Call `find_read_error`
+    first, as in format 3 this also drops unknown fields that a reader must understand.
+    """
     if document.get("zarr_format") != 3:
         return {
             name: value
             for name, value in document.items()
             if name != "dimension_names" and not _is_optional(value)
         }
-    result = {name: value for name, value in document.items() if name in _KNOWN["array"]}
-    result.pop("storage_transformers", None)  # any that are left may be ignored
+    result = {name: value for name, value in document.items() if name in _KNOWN_FIELDS["array"]}
+    result.pop("storage_transformers", None)
     for name in result.keys() & {"chunk_grid", "chunk_key_encoding"}:
-        result[name] = _spelt_out(result[name])
-    if isinstance(data_type := result.get("data_type"), dict) and not data_type.get("configuration"):
-        result["data_type"] = data_type.get("name")
-    return _with_codecs_spelt_out(result)
+        result[name] = _expand(result[name])
+    data_type = result.get("data_type")
+    if isinstance(data_type, dict) and not data_type.get("configuration"):
+        result["data_type"] = data_type.get("name")  # For such a data type, zarr reads only the shorthand.
+    return _expand_codecs(result)
 
 
-def _with_codecs_spelt_out(holder: dict[str, Any]) -> dict[str, Any]:
-    result = dict(holder)
-    for name in holder.keys() & {"codecs", "index_codecs"}:
-        result[name] = list(map(_spelt_out, holder[name]))
+def _expand_codecs(parent: Mapping[str, Any]) -> JSONObject:
+    """Expand the codecs in an array's metadata or a shard's configuration, and in any shards inside."""
+    result = dict(parent)
+    for name in parent.keys() & {"codecs", "index_codecs"}:
+        result[name] = list(map(_expand, parent[name]))
         for codec in result[name]:
             if codec.get("name") == "sharding_indexed":
-                codec["configuration"] = _with_codecs_spelt_out(codec["configuration"])
+                codec["configuration"] = _expand_codecs(codec["configuration"])
     return result
 
 
-def _spelt_out(extension: Any) -> dict[str, Any]:
+def _expand(extension: JSON) -> dict[str, Any]:
+    """Return an extension as a new object, even if it was only a name, and without `must_understand`."""
     if not isinstance(extension, dict):
         return {"name": extension}
     return {name: value for name, value in extension.items() if name != "must_understand"}
 
 
-def codec_names(document: dict[str, Any]) -> Iterator[str]:
+def codec_names(document: Mapping[str, Any]) -> Iterator[str]:
+    """Yield the name or id of every codec in an array's metadata, including the codecs inside shards."""
     if document.get("zarr_format") == 2:
         yield from (codec["id"] for codec in _format_2_codecs(document) if codec)
         return
-    for codec in map(_spelt_out, [*document.get("codecs", ()), *document.get("index_codecs", ())]):
+    for codec in map(_expand, [*document.get("codecs", ()), *document.get("index_codecs", ())]):
         yield codec["name"]
         if codec["name"] == "sharding_indexed":
             yield from codec_names(codec["configuration"])
 
 
 def require_codec(name: str, zarr_format: int) -> None:
-    """imagecodecs registers nothing by itself, so one of its codecs is registered when a store needs it."""
+    """Raise `MissingDependencyError` unless a codec of this name is available in this format.
+
+    imagecodecs does not register its codecs by itself, so this registers one of them when it is needed.
+    """
     if not _is_installed(name, zarr_format) and name.startswith("imagecodecs_"):
+        module_name = "imagecodecs.numcodecs" if zarr_format == 2 else "imagecodecs.zarr"
         with suppress(ImportError, ValueError):
-            module = importlib.import_module(
-                "imagecodecs.numcodecs" if zarr_format == 2 else "imagecodecs.zarr"
-            )
-            module.register_codecs(codecs=[name])
+            importlib.import_module(module_name).register_codecs(codecs=[name])
     if not _is_installed(name, zarr_format):
-        message = f"the codec {name!r} is not installed"
-        raise MissingDependencyError(message, codec=name)
+        raise MissingDependencyError(f"the codec {name!r} is not installed", codec=name)
 
 
 def _is_installed(name: str, zarr_format: int) -> bool:
