@@ -1,1 +1,1 @@
-"""Codecs that add a few bytes which reveal damage to a chunk."""
+"""Codecs that add a checksum to each chunk, so that decoding detects damage."""

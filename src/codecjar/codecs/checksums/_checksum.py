@@ -1,4 +1,4 @@
-"""What all checksums share: four bytes beside the data that reveal damage to it."""
+"""The base classes of the checksums, which all store four bytes before or after the data."""
 
 from typing import ClassVar, Literal
 
@@ -14,6 +14,7 @@ class Checksum(BytesBytesCodec, overhead=4, finds_damage=True, decodes_as_is=Tru
     _is_at_start = False
 
     def _checksum(self, data: BytesLike) -> int:
+        """Return the checksum of `data` as an unsigned 32-bit integer."""
         raise NotImplementedError
 
     def encode_chunk(self, data: BytesLike, spec: ArraySpec) -> BytesLike:
@@ -27,11 +28,12 @@ class Checksum(BytesBytesCodec, overhead=4, finds_damage=True, decodes_as_is=Tru
         payload, stored = (view[4:], view[:4]) if self._is_at_start else (view[:-4], view[-4:])
         computed, expected = self._checksum(payload), int.from_bytes(stored, "little")
         if computed != expected:
-            raise ValueError(f"the stored checksum {expected:08x} is not the computed one, {computed:08x}")
+            raise ValueError(f"the stored checksum is {expected:08x}, but the data's is {computed:08x}")
         return payload
 
 
 def check_frame_size(data: BytesLike, limit: int) -> memoryview:
+    """Return a view of a payload with its checksum, after checking that the payload fits in `limit` bytes."""
     if len(data) < 4:
         raise ValueError(f"{len(data)} bytes cannot hold a checksum")
     if len(data) - 4 > limit:
@@ -40,6 +42,8 @@ def check_frame_size(data: BytesLike, limit: int) -> memoryview:
 
 
 class PositionedChecksum(Checksum):
+    """The base of the checksums whose `location` parameter puts them before or after the data."""
+
     location: Literal["start", "end"] | None = None
 
     _default_location: ClassVar[str] = "start"

@@ -1,4 +1,4 @@
-"""`Adler32`: zlib's quicker and weaker checksum."""
+"""`Adler32`: the checksum of the zlib format."""
 
 from codecjar._libraries import import_library
 from codecjar.codecs.checksums._checksum import PositionedChecksum
@@ -15,10 +15,18 @@ class Adler32(
     readers=ZARR_PYTHON,
     needs=DEFLATE_LIBRARY,
 ):
-    """Adler-32, which is weaker than a CRC on short chunks. Stored as `numcodecs.adler32`.
+    """Adds an Adler-32 checksum to each chunk. The data is unchanged.
 
-    Attributes:
-        location: `"start"` (the default) or `"end"`.
+    Adler-32 is weaker than a CRC on short chunks, so prefer `CRC32C` for a new array.
+
+    It is stored as `numcodecs.adler32`, which zarr-python reads without codecjar.
+
+    Args:
+        location: Where the four bytes go: `"start"` (the default) or `"end"`.
+
+    Raises:
+        ConfigError: `location` is invalid.
+        CorruptDataError: On reading, the checksum does not match.
     """
 
     def _checksum(self, data: BytesLike) -> int:

@@ -1,4 +1,4 @@
-"""`CRC32`: the checksum of zlib and gzip."""
+"""`CRC32`: the checksum of gzip and PNG."""
 
 from codecjar._libraries import import_library
 from codecjar.codecs.checksums._checksum import PositionedChecksum
@@ -15,10 +15,17 @@ class CRC32(
     readers=ZARR_PYTHON,
     needs=DEFLATE_LIBRARY,
 ):
-    """The CRC-32 of zlib and PNG. Stored as `numcodecs.crc32`.
+    """Adds the CRC-32 checksum of gzip and PNG to each chunk. The data is unchanged.
 
-    Attributes:
-        location: `"start"` (the default) or `"end"`.
+    It is stored as `numcodecs.crc32`, which zarr-python reads without codecjar. For a new array, prefer
+    `CRC32C`, which every zarr library reads.
+
+    Args:
+        location: Where the four bytes go: `"start"` (the default) or `"end"`.
+
+    Raises:
+        ConfigError: `location` is invalid.
+        CorruptDataError: On reading, the checksum does not match.
     """
 
     def _checksum(self, data: BytesLike) -> int:

@@ -1,7 +1,5 @@
 """`Fletcher32`: the checksum of HDF5 and NetCDF-4."""
 
-from typing import Any
-
 import numcodecs
 import numpy as np
 
@@ -9,6 +7,9 @@ from codecjar.codecs.checksums._checksum import Checksum, check_frame_size
 from codecjar.core.buffers import BYTE
 from codecjar.core.traits import ZARR_PYTHON
 from codecjar.spec import ArraySpec, BytesLike
+
+# numcodecs offers this checksum only as a whole codec, and that codec cannot take empty data.
+_NUMCODECS_FLETCHER32 = numcodecs.Fletcher32()
 
 
 class Fletcher32(
@@ -19,31 +20,33 @@ class Fletcher32(
     readers=ZARR_PYTHON,
     hdf5_argument="fletcher32",
 ):
-    """HDF5's Fletcher-32, at the end. Stored as `numcodecs.fletcher32`.
+    """Appends HDF5's Fletcher-32 checksum to each chunk. The data is unchanged.
 
-    It cannot tell a 16-bit word of zeros from one of ones, and passes a chunk that is all zeros.
+    Use it for chunks that HDF5 or NetCDF-4 must read too. Otherwise prefer `CRC32C`: Fletcher-32 cannot tell
+    the 16-bit word 0x0000 from 0xFFFF, and it accepts a chunk that has been overwritten with zeros.
+
+    It is stored as `numcodecs.fletcher32`, which zarr-python reads without codecjar.
+
+    Raises:
+        CorruptDataError: On reading, the checksum does not match.
     """
 
-    # numcodecs offers this sum only as a codec, which cannot take empty data.
-
-    def hdf5_options(self, spec: ArraySpec) -> dict[str, Any]:
+    def hdf5_options(self, spec: ArraySpec) -> dict[str, object]:
         return {} if spec.dtype.hasobject else {"fletcher32": True}  # HDF5 refuses it on variable-length data
 
     def encode_chunk(self, data: BytesLike, spec: ArraySpec) -> BytesLike:
-        whole = getattr(data, "obj", None)  # usually the array behind the view, which saves making another
-        if type(whole) is not np.ndarray or whole.strides != (1,) or len(whole) != len(data):
-            whole = np.frombuffer(data, BYTE)
-        return _FLETCHER.encode(whole) if len(data) else bytes(4)
+        # `data` is usually a memoryview of a whole array of bytes. Reusing that array saves making another.
+        array = getattr(data, "obj", None)
+        if type(array) is not np.ndarray or array.strides != (1,) or len(array) != len(data):
+            array = np.frombuffer(data, BYTE)
+        return _NUMCODECS_FLETCHER32.encode(array) if len(data) else bytes(4)
 
     def decode_chunk(
         self, data: BytesLike, spec: ArraySpec, *, limit: int, out: BytesLike | None = None
     ) -> BytesLike:
         view = check_frame_size(data, limit)
         if len(view) > 4:
-            _FLETCHER.decode(np.frombuffer(view, BYTE))
+            _NUMCODECS_FLETCHER32.decode(np.frombuffer(view, BYTE))
         elif any(view):
-            raise ValueError("the checksum of no data must be zero")
+            raise ValueError("the data is empty, but its checksum is not zero")
         return view[:-4]
-
-
-_FLETCHER = numcodecs.Fletcher32()

@@ -1,9 +1,8 @@
 """`JenkinsLookup3`: the checksum of HDF5's metadata."""
 
-from typing import Any
-
 from numcodecs.jenkins import jenkins_lookup3
 
+from codecjar._types import JSONObject
 from codecjar.codecs.checksums._checksum import Checksum
 from codecjar.core import params
 from codecjar.core.traits import ZARR_PYTHON
@@ -18,11 +17,19 @@ class JenkinsLookup3(
     format_2_id="jenkins_lookup3",
     readers=ZARR_PYTHON,
 ):
-    """The hash of HDF5's metadata, at the end. Stored as `numcodecs.jenkins_lookup3`.
+    """Appends Bob Jenkins' lookup3 hash to each chunk, as HDF5 does for its metadata. The data is unchanged.
 
-    Attributes:
-        initval: The seed.
-        prefix: Bytes that are hashed before the data but not stored. zarr's metadata cannot hold them.
+    It is stored as `numcodecs.jenkins_lookup3`, which zarr-python reads without codecjar. For a new array,
+    prefer `CRC32C`, which every zarr library reads.
+
+    Args:
+        initval: The seed of the hash, from 0 to `2**32 - 1`.
+        prefix: Bytes that are hashed before the data, but are not stored in the chunk. A prefix works in a
+            `Pipeline`, but not in a new zarr array, because zarr cannot read it back from the metadata.
+
+    Raises:
+        ConfigError: An argument is invalid, or a new array is given a `prefix`.
+        CorruptDataError: On reading, the hash does not match.
     """
 
     initval: int = 0
@@ -36,16 +43,20 @@ class JenkinsLookup3(
             params.set_fields(self, prefix=bytes(self.prefix) or None)
 
     @classmethod
-    def normalise_stored_config(cls, config: dict[str, Any]) -> None:
+    def normalise_stored_config(cls, config: JSONObject) -> None:
         params.parse_numbers(config, "initval")
 
-    def stored_config(self, zarr_format: int) -> dict[str, Any]:
-        prefix = self.prefix if zarr_format == 2 else self.prefix and list(self.prefix)
-        return {"initval": self.initval, "prefix": prefix}
+    def stored_config(self, zarr_format: int) -> JSONObject:
+        if zarr_format != 2 and self.prefix:  # JSON has no bytes
+            return {"initval": self.initval, "prefix": list(self.prefix)}
+        return {"initval": self.initval, "prefix": self.prefix}
 
     def check_stored(self, spec: ArraySpec, zarr_format: int) -> None:
         if self.prefix:
-            message = "JenkinsLookup3: stock zarr cannot read a prefix back from metadata. Leave it out"
+            message = (
+                "JenkinsLookup3 has a prefix, which zarr without codecjar cannot read back from the "
+                "metadata: leave out prefix"
+            )
             raise ConfigError(message, codec=self._display_name)
 
     def _checksum(self, data: BytesLike) -> int:

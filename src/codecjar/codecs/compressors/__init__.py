@@ -1,1 +1,1 @@
-"""Codecs that turn bytes into fewer bytes, and the shuffle that prepares for them."""
+"""The compressors, and `Shuffle`, which rearranges bytes so that they compress better."""

@@ -1,4 +1,8 @@
-"""`Blosc`: shuffles and compresses a chunk in blocks."""
+"""`Blosc`: shuffles and compresses a chunk in blocks.
+
+A Blosc *frame* is a 16-byte header, a table with the 4-byte offset of each block, and then the blocks. If the
+data did not compress, the header is flagged as uncompressed and is followed directly by the data.
+"""
 
 import struct
 from collections.abc import Callable, Iterator, Mapping
@@ -8,7 +12,9 @@ from typing import Any, ClassVar, Self, TypeVar
 import numpy as np
 from numcodecs import blosc
 
+from codecjar._backports import ceil_div
 from codecjar._libraries import import_hdf5plugin
+from codecjar._types import JSONObject
 from codecjar.codecs.compressors._sized_block import SizedBlockCodec, output_buffer
 from codecjar.core import params
 from codecjar.core.buffers import (
@@ -26,12 +32,20 @@ from codecjar.spec import ArraySpec, BytesLike
 T = TypeVar("T")
 
 _BLOSC_HEADER = struct.Struct("<BBBBIII")
-_ONE_BLOCK = np.dtype(
-    [("format", "<u4"), ("size", "<u4"), ("block", "<u4"), ("stored", "<u4"), ("at", "<u4")]
+"""Blosc's version, the compressor's version, flags, typesize, decoded size, block size and stored size."""
+_SINGLE_BLOCK_PREFIX = np.dtype(
+    [
+        ("format", "<u4"),
+        ("size", "<u4"),
+        ("block_size", "<u4"),
+        ("stored_size", "<u4"),
+        ("block_offset", "<u4"),
+    ]
 )
-_BLOSC_UNCOMPRESSED = 0x02
-_BLOSC_SNAPPY = 2
-_SHUFFLES = ("noshuffle", "shuffle", "bitshuffle")
+"""The header and the table of a frame with one block. `format` is the header's first four bytes."""
+_BLOSC_UNCOMPRESSED = 0x02  # a bit of the flags
+_BLOSC_SNAPPY = 2  # the compressor's code, in the top three bits of the flags
+_SHUFFLES = ("noshuffle", "shuffle", "bitshuffle")  # format 3's names for the modes 0, 1 and 2
 
 
 class Blosc(
@@ -42,15 +56,34 @@ class Blosc(
     encoding_only=("cname", "clevel", "shuffle", "blocksize", "typesize"),
     hdf5_argument="compression",
 ):
-    """Blosc: a shuffle and a compressor in one. Stored as `blosc`, which every zarr library reads.
+    """Lossless compression with a built-in byte or bit shuffle, which suits numbers.
 
-    Attributes:
-        cname: `"lz4"`, `"lz4hc"`, `"blosclz"`, `"zlib"` or `"zstd"`; `"snappy"` if numcodecs has it.
+    The defaults are very fast, and `cname="zstd"` compresses more. The format has no checksum, so add
+    `CRC32C` to detect all damage.
+
+    It is stored as `blosc`, which every zarr library reads.
+
+    Args:
+        cname: The compressor: `"lz4"`, `"lz4hc"`, `"blosclz"`, `"zlib"` or `"zstd"`. `"snappy"` works only if
+            numcodecs was built with it.
         clevel: From 0 (no compression) to 9.
-        shuffle: 0 or `"noshuffle"`, 1 or `"shuffle"`, 2 or `"bitshuffle"`. -1 shuffles the bits of single
-            bytes, and the bytes of anything wider.
-        blocksize: The size of Blosc's inner blocks in bytes. 0 lets it choose.
-        typesize: The item size to shuffle by, up to 255. Inferred by default.
+        shuffle: 0 or `"noshuffle"`, 1 or `"shuffle"`, 2 or `"bitshuffle"`. -1 chooses a bit shuffle for
+            elements of one byte, and a byte shuffle for wider elements.
+        blocksize: The size of Blosc's inner blocks in bytes. With 0, Blosc chooses.
+        typesize: The item size to shuffle by, from 1 to 255. By default it is inferred from the data.
+
+    Raises:
+        ConfigError: An argument is invalid, or a chunk is larger than about 2 GiB.
+        MissingDependencyError: numcodecs was built without the compressor `cname`.
+        CorruptDataError: On reading, a chunk cannot be decompressed.
+
+    Example:
+        >>> import numpy as np
+        >>> import codecjar as cj
+        >>> codec = cj.Blosc("zstd", clevel=3, shuffle="bitshuffle")
+        >>> array = cj.create_array({}, data=np.arange(1000, dtype="int32"), compressors=[codec])
+        >>> array.compressors[0].typesize
+        4
     """
 
     cname: str = "lz4"
@@ -78,15 +111,15 @@ class Blosc(
             params.set_fields(self, shuffle=self.BITSHUFFLE if self.typesize == 1 else self.SHUFFLE)
 
     @classmethod
-    def normalise_stored_config(cls, config: dict[str, Any]) -> None:
+    def normalise_stored_config(cls, config: JSONObject) -> None:
         params.clamp_stored(config, "clevel", 0, 9, below=5)
         params.clamp_stored(config, "blocksize", 0, 2**31 - 1)
-        params.translate_stored(config, "shuffle", {"none": 0, "byte": 1, "bit": 2})  # GDAL's words
+        params.translate_stored(config, "shuffle", {"none": 0, "byte": 1, "bit": 2})  # as GDAL stores it
         params.parse_numbers(config, "typesize")
         if isinstance(typesize := config.get("typesize"), int) and not 1 <= typesize <= 255:
             config["typesize"] = 1
 
-    def stored_config(self, zarr_format: int) -> dict[str, Any]:
+    def stored_config(self, zarr_format: int) -> JSONObject:
         config = super().stored_config(zarr_format)
         if zarr_format == 3 and self.shuffle != self.AUTOSHUFFLE:
             config["shuffle"] = _SHUFFLES[int(self.shuffle)]
@@ -98,7 +131,8 @@ class Blosc(
             yield cls("lz4")
             if not goal.spec.dtype.hasobject:
                 yield cls("zstd", shuffle="bitshuffle")
-                yield from [cls("zstd")] if goal.spec.dtype.itemsize > 1 else []
+                if goal.spec.dtype.itemsize > 1:
+                    yield cls("zstd")
 
     def resolve(self, spec: ArraySpec) -> Self:
         if self.typesize is not None:
@@ -107,16 +141,16 @@ class Blosc(
         return replace(self, typesize=spec.dtype.itemsize if fits else 1)
 
     def working_memory(self, spec: ArraySpec, *, encoding: bool) -> int:
-        is_thorough = encoding and self.cname == "zstd" and self.clevel >= 7
-        return 18 * min(spec.nbytes, max(self.blocksize, 1 << 20)) if is_thorough else 0
+        is_high_zstd_level = encoding and self.cname == "zstd" and self.clevel >= 7
+        return 18 * min(spec.nbytes, max(self.blocksize, 1 << 20)) if is_high_zstd_level else 0
 
     def check_spec(self, spec: ArraySpec) -> None:
         if self.cname not in blosc.list_compressors():
             message = f"Blosc: this numcodecs was built without {self.cname}. Use another build or cname"
             raise MissingDependencyError(message, codec=self._display_name)
 
-    def hdf5_options(self, spec: ArraySpec) -> dict[str, Any]:
-        if spec.dtype.hasobject:  # the filter would kill the process
+    def hdf5_options(self, spec: ArraySpec) -> dict[str, object]:
+        if spec.dtype.hasobject:  # HDF5's Blosc filter crashes the process on variable-length data
             return {}
         options = {"cname": self.cname, "clevel": self.clevel, "shuffle": self.resolve(spec).shuffle}
         return dict(import_hdf5plugin("blosc").Blosc(**options))
@@ -125,8 +159,10 @@ class Blosc(
     def from_netcdf(cls, name: str, level: int, encoding: Mapping[str, Any]) -> Self | None:
         if not name.startswith("blosc_"):
             return None
-        read = encoding.get("blosc")  # as xarray reports it. It writes `blosc_shuffle`
-        shuffle = read["shuffle"] if isinstance(read, dict) else encoding.get("blosc_shuffle", 1)
+        # xarray reports the shuffle of a file that it has read under `blosc`, but takes it as
+        # `blosc_shuffle` for writing.
+        reported = encoding.get("blosc")
+        shuffle = reported["shuffle"] if isinstance(reported, dict) else encoding.get("blosc_shuffle", 1)
         return cls("blosclz" if name == "blosc_lz" else name.removeprefix("blosc_"), level, shuffle)
 
     def encode_chunk(self, data: BytesLike, spec: ArraySpec) -> BytesLike:
@@ -141,15 +177,17 @@ class Blosc(
     ) -> BytesLike:
         if len(data) < _BLOSC_HEADER.size:
             raise ValueError("the header is cut short")
-        version, _, flags, _, size, blocksize, stored = _BLOSC_HEADER.unpack_from(data)
+        version, _, flags, _, size, blocksize, stored_size = _BLOSC_HEADER.unpack_from(data)
         if version not in (1, 2):
             raise ValueError("it has no Blosc header")
-        if not _BLOSC_HEADER.size <= stored <= len(data):
-            raise ValueError(f"its header claims {stored} bytes, and it has {len(data)}")
-        # A compressed chunk has a table of four bytes a block after the header.
-        least = size if flags & _BLOSC_UNCOMPRESSED else 4 * -(-size // max(blocksize, 1))
-        if _BLOSC_HEADER.size + least > stored or (size == 0 and stored != _BLOSC_HEADER.size):
-            raise ValueError(f"{stored} bytes cannot hold the {size} that its header claims")
+        if not _BLOSC_HEADER.size <= stored_size <= len(data):
+            raise ValueError(f"its header claims {stored_size} bytes, and it has {len(data)}")
+        # The header must be followed by the uncompressed data, or at least by the table of block offsets.
+        min_body_size = size if flags & _BLOSC_UNCOMPRESSED else 4 * ceil_div(size, blocksize or 1)
+        if _BLOSC_HEADER.size + min_body_size > stored_size or (
+            size == 0 and stored_size != _BLOSC_HEADER.size
+        ):
+            raise ValueError(f"{stored_size} bytes cannot hold the {size} that its header claims")
         if size > limit:
             raise TooLarge
         if size == 0:
@@ -160,45 +198,61 @@ class Blosc(
         _call_blosc(blosc.decompress, data, target)
         return out if out is not None and len(out) == size else target.data
 
-    def _encode_many(self, pieces: EncodedChunks) -> EncodedChunks | None:
-        if not isinstance(pieces, np.ndarray) or self.typesize is None:
+    def _encode_many(self, chunks: EncodedChunks) -> EncodedChunks | None:
+        if not isinstance(chunks, np.ndarray) or self.typesize is None:
             return None
         settings = self.cname.encode(), self.clevel, self.shuffle, self.blocksize, self.typesize
-        self.check_size(pieces.shape[1])
-        return _call_blosc(lambda: [blosc.compress(piece, *settings) for piece in as_chunk_list(pieces)])
+        self.check_size(chunks.shape[1])
+        return _call_blosc(lambda: [blosc.compress(chunk, *settings) for chunk in as_chunk_list(chunks)])
 
-    def _decode_many(self, pieces: EncodedChunks, size: int | None) -> EncodedChunks | None:
-        """Chunks of one block each, all made alike, become the blocks of one frame: one native call."""
-        listed = as_chunk_list(pieces)
-        lengths = np.fromiter(map(len, listed), np.int64, len(listed))
-        if size is None or lengths.min() < _ONE_BLOCK.itemsize:
+    def _decode_many(self, chunks: EncodedChunks, size: int | None) -> EncodedChunks | None:
+        """Merge the chunks into one frame with a block for each, so that one native call decodes them.
+
+        Only compressed chunks of a single block, all with the same format, can be merged. The others are
+        decoded one by one.
+        """
+        chunk_list = as_chunk_list(chunks)
+        lengths = np.fromiter(map(len, chunk_list), np.int64, len(chunk_list))
+        prefix_size = _SINGLE_BLOCK_PREFIX.itemsize
+        if size is None or lengths.min() < prefix_size:
             return None
-        heads = np.frombuffer(b"".join([piece[: _ONE_BLOCK.itemsize] for piece in listed]), _ONE_BLOCK)
-        usual = (heads["size"] == size) & (heads["block"] == size) & (heads["stored"] == lengths)
-        usual &= (heads["at"] == _ONE_BLOCK.itemsize) & (heads["format"] >> 16 & _BLOSC_UNCOMPRESSED == 0)
-        if not usual.any():
+        headers = np.frombuffer(b"".join([chunk[:prefix_size] for chunk in chunk_list]), _SINGLE_BLOCK_PREFIX)
+        can_merge = (headers["size"] == size) & (headers["block_size"] == size)
+        can_merge &= (headers["stored_size"] == lengths) & (headers["block_offset"] == prefix_size)
+        can_merge &= ((headers["format"] >> 16) & _BLOSC_UNCOMPRESSED) == 0  # the flags are the third byte
+        if not can_merge.any():
             return None
-        kind = int(heads["format"][usual.argmax()])
-        usual &= heads["format"] == kind
-        lengths = lengths[usual]
-        alike = listed if usual.all() else [listed[slot] for slot in np.flatnonzero(usual).tolist()]
-        table_end = _BLOSC_HEADER.size + 4 * len(alike)
-        starts = table_end + lengths.cumsum() - lengths + _ONE_BLOCK.itemsize
-        header = struct.pack("<4I", kind, size * len(alike), size, table_end + int(lengths.sum()))
-        blocks = np.empty((len(alike), size), BYTE)
-        _call_blosc(blosc.decompress, join_chunks(alike, header + starts.astype("<u4").tobytes()), blocks)
-        if len(alike) == len(listed):
+        common_format = int(headers["format"][can_merge.argmax()])
+        can_merge &= headers["format"] == common_format
+        lengths = lengths[can_merge]
+        merged = (
+            chunk_list if can_merge.all() else [chunk_list[i] for i in np.flatnonzero(can_merge).tolist()]
+        )
+
+        # The chunks are copied whole. The new table of offsets skips each chunk's own header.
+        table_end = _BLOSC_HEADER.size + 4 * len(merged)
+        block_offsets = table_end + lengths.cumsum() - lengths + prefix_size
+        header = struct.pack("<4I", common_format, size * len(merged), size, table_end + int(lengths.sum()))
+        blocks = np.empty((len(merged), size), BYTE)
+        _call_blosc(
+            blosc.decompress, join_chunks(merged, header + block_offsets.astype("<u4").tobytes()), blocks
+        )
+        if len(merged) == len(chunk_list):
             return blocks
-        out = np.empty((len(listed), size), BYTE)
-        out[usual] = blocks
-        for slot in np.flatnonzero(~usual).tolist():  # such as those that did not compress
-            decoded = self.decode_chunk(listed[slot], VARIABLE_LENGTH_BYTES, limit=size)
-            out[slot] = np.frombuffer(decoded, BYTE).reshape(size)
+
+        out = np.empty((len(chunk_list), size), BYTE)
+        out[can_merge] = blocks
+        for i in np.flatnonzero(~can_merge).tolist():  # for example, the chunks that did not compress
+            decoded = self.decode_chunk(chunk_list[i], VARIABLE_LENGTH_BYTES, limit=size)
+            out[i] = np.frombuffer(decoded, BYTE).reshape(size)
         return out
 
 
-def _call_blosc(function: Callable[..., T], *args: Any) -> T:
-    """On the main thread numcodecs takes a lock, and Ctrl-C during its work would leave that held."""
+def _call_blosc(function: Callable[..., T], *args: object) -> T:
+    """Call a function that uses numcodecs' Blosc, and release numcodecs' lock if the call leaves it held.
+
+    On the main thread numcodecs takes a global lock, which a KeyboardInterrupt can leave held for ever.
+    """
     try:
         return function(*args)
     except BaseException:

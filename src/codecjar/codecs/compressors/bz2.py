@@ -1,9 +1,10 @@
 """`BZ2`: the compressor of bzip2."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any, Self
+from typing import Self
 
 from codecjar._libraries import import_hdf5plugin, import_library
+from codecjar._types import JSONObject
 from codecjar.codecs.compressors._streams import decode_streams
 from codecjar.codecs.roles import BytesBytesCodec
 from codecjar.core import params
@@ -23,10 +24,18 @@ class BZ2(
     finds_damage=True,
     hdf5_argument="compression",
 ):
-    """bzip2, which carries a CRC-32. Stored as `numcodecs.bz2`.
+    """Lossless bzip2 compression, which includes a CRC-32 of the data.
 
-    Attributes:
-        level: From 1 to 9.
+    It is slow both to write and to read, so use it only where it proves smaller than `Zstd`.
+
+    It is stored as `numcodecs.bz2`, which zarr-python reads without codecjar.
+
+    Args:
+        level: The block size in units of 100 kB, from 1 to 9. Larger blocks usually compress better.
+
+    Raises:
+        ConfigError: `level` is out of range.
+        CorruptDataError: On reading, a chunk is damaged.
     """
 
     level: int = 1
@@ -35,7 +44,7 @@ class BZ2(
         params.check_integer(self, "level", 1, 9)
 
     @classmethod
-    def normalise_stored_config(cls, config: dict[str, Any]) -> None:
+    def normalise_stored_config(cls, config: JSONObject) -> None:
         params.clamp_stored(config, "level", 1, 9)
 
     @classmethod
@@ -46,11 +55,11 @@ class BZ2(
     def working_memory(self, spec: ArraySpec, *, encoding: bool) -> int:
         return (self.level << 20) + spec.nbytes
 
-    def hdf5_options(self, spec: ArraySpec) -> dict[str, Any]:
+    def hdf5_options(self, spec: ArraySpec) -> dict[str, object]:
         return dict(import_hdf5plugin("bzip2").BZip2(blocksize=self.level))
 
     @classmethod
-    def from_netcdf(cls, name: str, level: int, encoding: Mapping[str, Any]) -> Self | None:
+    def from_netcdf(cls, name: str, level: int, encoding: Mapping[str, object]) -> Self | None:
         return cls(level) if name == "bzip2" else None
 
     def encode_chunk(self, data: BytesLike, spec: ArraySpec) -> BytesLike:

@@ -1,8 +1,8 @@
-"""`Zlib`: deflate in zlib's framing."""
+"""`Zlib`: deflate compression in the zlib format."""
 
 import zlib
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Self
 
 from codecjar.codecs.compressors._deflate import DeflateCodec, inflate, inflate_at_once
 from codecjar.core.traits import ZARR_PYTHON
@@ -17,14 +17,29 @@ class Zlib(
     readers=ZARR_PYTHON,
     hdf5_argument="compression",
 ):
-    """Deflate in a zlib frame, which carries an Adler-32 checksum. Stored as `numcodecs.zlib`.
+    """Lossless deflate compression in the zlib format, which includes an Adler-32 checksum of the data.
 
-    Attributes:
-        level: From 0 (no compression) to 9.
+    This is the compression that HDF5 and NetCDF-4 files usually have. It is stored as `numcodecs.zlib`, which
+    zarr-python reads without codecjar. `GZip` compresses in the same way, and every zarr library reads that.
+
+    Args:
+        level: From 0 (no compression) to 9 (smallest and slowest).
+
+    Raises:
+        ConfigError: `level` is out of range.
+        CorruptDataError: On reading, a chunk is damaged.
+
+    Example:
+        >>> import numpy as np
+        >>> import codecjar as cj
+        >>> values = np.arange(1000)
+        >>> pipeline = cj.Pipeline([cj.Shuffle(), cj.Zlib(level=4)])
+        >>> len(pipeline.encode(values)) < values.nbytes / 10
+        True
     """
 
     @classmethod
-    def from_netcdf(cls, name: str, level: int, encoding: Mapping[str, Any]) -> Self | None:
+    def from_netcdf(cls, name: str, level: int, encoding: Mapping[str, object]) -> Self | None:
         return cls(level) if name in ("zlib", "gzip") else None
 
     def encode_chunk(self, data: BytesLike, spec: ArraySpec) -> BytesLike:

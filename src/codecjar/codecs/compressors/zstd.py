@@ -1,16 +1,21 @@
-"""`Zstd`. Small chunks go to the zstandard library, which can reuse a context.
+"""`Zstd`: Zstandard compression.
 
-Larger ones go to numcodecs, whose build measures faster on them and decodes straight into an array.
+Chunks of up to one block (128 KiB) go to the zstandard library, which can reuse a context between calls.
+Larger chunks go to numcodecs, whose build measures faster on them and decodes straight into an array.
+
+A zstd stream is a series of *frames*, and each frame is a header followed by *blocks* (RFC 8878). This codec
+writes one frame whose header declares the decompressed size, but it reads any valid stream.
 """
 
 import threading
 from collections.abc import Iterator, Mapping
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 from numcodecs import zstd
 
 from codecjar._libraries import import_hdf5plugin, import_library
+from codecjar._types import JSONObject
 from codecjar.codecs.roles import BytesBytesCodec
 from codecjar.core import params
 from codecjar.core.buffers import BYTE, EncodedChunks, TooLarge, as_chunk_list, join_chunks
@@ -18,20 +23,28 @@ from codecjar.core.traits import ANY_ZARR, Goal
 from codecjar.errors import ConfigError
 from codecjar.spec import ArraySpec, BytesLike
 
+if TYPE_CHECKING:
+    from zstandard import ZstdCompressor, ZstdDecompressor
+
 _ZSTANDARD = "zstandard>=0.23"
 _MAGIC = b"\x28\xb5\x2f\xfd"
-_FRAME_OF_ONE = _MAGIC + b"\x20\x01\x09\0\0\x01"  # holds the single byte 1
-_SKIPPABLE_MAGIC = 0x184D2A5  # the low four bits are free
-_LARGEST_BLOCK = 1 << 17
-_PIECE = 1 << 20
+_END_MARKER_FRAME = _MAGIC + b"\x20\x01\x09\0\0\x01"  # a frame that decodes to the single byte 1
+_SKIPPABLE_MAGIC = 0x184D2A5  # the upper 28 bits of a skippable frame's magic number
+_MAX_HEADER_BYTES = 18
+_MAX_BLOCK_BYTES = 1 << 17
+_READ_STEP_BYTES = 1 << 20
 
 
 class _Contexts(threading.local):
-    """Making a context costs as much as coding a small chunk, so each thread keeps its last ones."""
+    """The zstandard contexts that this thread used last.
+
+    Creating a context costs as much as compressing a small chunk, and threads cannot share a context.
+    """
 
     settings: tuple[int, bool] | None = None
-    compressor: Any = None
-    decompressor: Any = None
+    """The level and the checksum flag of `compressor`."""
+    compressor: "ZstdCompressor"
+    decompressor: "ZstdDecompressor | None" = None
 
 
 _contexts = _Contexts()
@@ -46,11 +59,26 @@ class Zstd(
     encoding_only=("level", "checksum"),
     hdf5_argument="compression",
 ):
-    """Zstandard. Stored as `zstd`, which every zarr library reads.
+    """Lossless Zstandard compression, a good first choice for most data.
 
-    Attributes:
-        level: From -131072 (fastest) to 22 (smallest). 0 is the library's default, 3.
-        checksum: Store a checksum of the content, so that any damage is found.
+    Numbers usually compress better with `Shuffle` before it.
+
+    It is stored as `zstd`, which every zarr library reads.
+
+    Args:
+        level: From -131072 (fastest) to 22 (smallest). 0 means the library's default, which is 3.
+        checksum: Whether to store a checksum of the content, so that reading detects damage to it.
+
+    Raises:
+        ConfigError: An argument is invalid.
+        CorruptDataError: On reading, a chunk cannot be decompressed or fails its checksum.
+
+    Example:
+        >>> import numpy as np
+        >>> import codecjar as cj
+        >>> array = cj.create_array({}, data=np.arange(1000), compressors=[cj.Zstd(level=5, checksum=True)])
+        >>> array[:3]
+        array([0, 1, 2])
     """
 
     level: int = 0
@@ -62,18 +90,20 @@ class Zstd(
         self.declare(finds_damage=self.checksum)
 
     @classmethod
-    def normalise_stored_config(cls, config: dict[str, Any]) -> None:
+    def normalise_stored_config(cls, config: JSONObject) -> None:
         params.clamp_stored(config, "level", -131072, 22)
-        params.translate_stored(
-            config, "checksum", dict.fromkeys(("yes", "true", "on"), True)
-        )  # GDAL's words
+        # GDAL stores the flag as a word.
+        params.translate_stored(config, "checksum", {"yes": True, "true": True, "on": True})
 
     @classmethod
     def propose(cls, goal: Goal) -> Iterator[Self]:
         if not goal.before:
             yield from (cls(3), cls(15))
-        elif goal.spec.dtype.itemsize == 1:  # anything wider is better shuffled first
-            yield from [cls(5)] if goal.has_lossy_before else [cls(1), cls(9)]
+        elif goal.spec.dtype.itemsize == 1:  # wider elements compress better if Shuffle comes first
+            if goal.has_lossy_before:
+                yield cls(5)
+            else:
+                yield from (cls(1), cls(9))
 
     def working_memory(self, spec: ArraySpec, *, encoding: bool) -> int:
         if not encoding:
@@ -83,49 +113,58 @@ class Zstd(
         )
         return int(settings.estimated_compression_context_size())
 
-    def hdf5_options(self, spec: ArraySpec) -> dict[str, Any]:
+    def hdf5_options(self, spec: ArraySpec) -> dict[str, object]:
         if self.checksum:
             raise ConfigError(
                 "HDF5 lacks Zstd's checksum: put Fletcher32 after it instead", codec=self._display_name
             )
-        # The filter takes its level unsigned. Before hdf5plugin 7, its class refuses a negative one.
+        # The HDF5 filter takes the level as an unsigned integer. The options are built by hand because
+        # hdf5plugin's `Zstd` class refuses a negative level before version 7.
         level = (self.level or 3) % 2**32
         return {"compression": import_hdf5plugin("zstd").ZSTD_ID, "compression_opts": (level,)}
 
     @classmethod
-    def from_netcdf(cls, name: str, level: int, encoding: Mapping[str, Any]) -> Self | None:
+    def from_netcdf(cls, name: str, level: int, encoding: Mapping[str, object]) -> Self | None:
         return cls(level) if name == "zstd" else None
 
     def encode_chunk(self, data: BytesLike, spec: ArraySpec) -> BytesLike:
-        if len(data) > _LARGEST_BLOCK:
+        if len(data) > _MAX_BLOCK_BYTES:
             return bytes(zstd.compress(data, self.level, self.checksum))
         result: BytesLike = self._compressor().compress(data)
         return result
 
-    def _encode_many(self, pieces: EncodedChunks) -> EncodedChunks | None:
-        listed = as_chunk_list(pieces)
+    def _encode_many(self, chunks: EncodedChunks) -> EncodedChunks | None:
+        chunk_list = as_chunk_list(chunks)
         has_batches = "multi_compress_to_buffer" in import_library(_ZSTANDARD).backend_features
-        if not has_batches or not 0 < min(map(len, listed)) <= max(map(len, listed)) <= _LARGEST_BLOCK:
+        if (
+            not has_batches
+            or not 0 < min(map(len, chunk_list)) <= max(map(len, chunk_list)) <= _MAX_BLOCK_BYTES
+        ):
             return None
-        frames = self._compressor().multi_compress_to_buffer(listed)
-        return [memoryview(frames[i]) for i in range(len(listed))]
+        # zstandard's stubs don't say that this returns buffers, and they ask for a `list`.
+        frames: Any = self._compressor().multi_compress_to_buffer(chunk_list)  # type: ignore[arg-type]
+        return [memoryview(frames[i]) for i in range(len(chunk_list))]
 
-    def _decode_many(self, pieces: EncodedChunks, size: int | None) -> EncodedChunks | None:
-        listed = as_chunk_list(pieces)
-        if size is None or set(map(import_library(_ZSTANDARD).frame_content_size, listed)) != {size}:
+    def _decode_many(self, chunks: EncodedChunks, size: int | None) -> EncodedChunks | None:
+        chunk_list = as_chunk_list(chunks)
+        if size is None or set(map(import_library(_ZSTANDARD).frame_content_size, chunk_list)) != {size}:
             return None
-        # A cut frame could swallow the next. A last frame of our own must land at the very end.
-        out = np.empty(size * len(listed) + 1, BYTE)
+        # Decode all the frames in one call. A truncated frame could swallow the next frame and leave the
+        # output short. To detect that, append a marker frame, whose byte must land at the very end.
+        out = np.empty(size * len(chunk_list) + 1, BYTE)
         out[-1] = 0
-        zstd.decompress(join_chunks(listed, after=_FRAME_OF_ONE), out)
+        zstd.decompress(join_chunks(chunk_list, after=_END_MARKER_FRAME), out)
         return out[:-1].reshape(-1, size) if out[-1] == 1 else None
 
-    def _compressor(self) -> Any:
-        contexts, settings = _contexts, (self.level, self.checksum)
-        if contexts.settings != settings:
-            new = import_library(_ZSTANDARD).ZstdCompressor(level=self.level, write_checksum=self.checksum)
-            contexts.settings, contexts.compressor = settings, new
-        return contexts.compressor
+    def _compressor(self) -> "ZstdCompressor":
+        """Return this thread's compression context, replacing it if it has other settings."""
+        settings = (self.level, self.checksum)
+        if _contexts.settings != settings:
+            compressor = import_library(_ZSTANDARD).ZstdCompressor(
+                level=self.level, write_checksum=self.checksum
+            )
+            _contexts.settings, _contexts.compressor = settings, compressor
+        return _contexts.compressor
 
     def decode_chunk(
         self, data: BytesLike, spec: ArraySpec, *, limit: int, out: BytesLike | None = None
@@ -136,12 +175,12 @@ class Zstd(
             decompressor = _contexts.decompressor = zstandard.ZstdDecompressor()
         size = zstandard.frame_content_size(data)
         if 0 < size <= limit and data[:4] == _MAGIC:
-            if size <= _LARGEST_BLOCK:
+            if size <= _MAX_BLOCK_BYTES:
                 try:
                     result: BytesLike = decompressor.decompress(data, allow_extra_data=False)
                     return result
                 except zstandard.ZstdError:
-                    pass  # more frames, or damage: the general path tells which
+                    pass  # there are more frames, or the chunk is damaged: `_decode_frames` finds out
             elif _frame_end(data, 0) == len(data):
                 if out is None or len(out) != size:
                     out = np.empty(size, BYTE).data
@@ -151,43 +190,56 @@ class Zstd(
 
 
 def _decode_frames(data: memoryview, limit: int) -> BytesLike:
-    """Decode any series of frames, with or without stated sizes."""
+    """Decode any series of frames, whether or not their headers declare a size."""
     zstandard = import_library(_ZSTANDARD)
-    decompressor = zstandard.ZstdDecompressor(max_window_size=1 << 31)  # its window must not outlive the call
-    result, start = bytearray(), 0
+    # Streaming may allocate a large window. Use a new context, so that the thread doesn't keep that memory.
+    decompressor = zstandard.ZstdDecompressor(max_window_size=1 << 31)
+    result = bytearray()
+    start = 0
     while start < len(data):
         end = _frame_end(data, start)
-        frame, start, before = data[start:end], end, len(result)
-        if frame[:4] != _MAGIC:
+        frame = data[start:end]
+        start = end
+        if frame[:4] != _MAGIC:  # a skippable frame
             continue
-        stated = zstandard.frame_content_size(frame)
-        if stated > len(frame) // 3 * _LARGEST_BLOCK:
-            raise ValueError(f"a frame of {len(frame)} bytes cannot hold the {stated} that it claims")
-        if before + stated > limit:
+        previous_size = len(result)
+        declared_size = zstandard.frame_content_size(frame)  # -1 if the header declares none
+        # Each block takes at least the three bytes of its header.
+        if declared_size > len(frame) // 3 * _MAX_BLOCK_BYTES:
+            raise ValueError(f"a frame of {len(frame)} bytes cannot hold the {declared_size} that it claims")
+        if previous_size + declared_size > limit:
             raise TooLarge
         reader = decompressor.stream_reader(frame)
-        while piece := reader.read(min(_PIECE, limit + 1 - len(result))):
-            result += piece
+        while part := reader.read(min(_READ_STEP_BYTES, limit + 1 - len(result))):
+            result += part
             if len(result) > limit:
                 raise TooLarge
-        if stated >= 0 and len(result) - before != stated:
+        if declared_size >= 0 and len(result) - previous_size != declared_size:
             raise ValueError("a frame's size differs from what its header says")
     return result
 
 
 def _frame_end(data: BytesLike, start: int) -> int:
-    """Walk one frame's blocks (RFC 8878). The streaming decoder takes a cut frame for an unfinished one."""
+    """Return the offset just after the frame that begins at `start`, by walking the frame's blocks.
+
+    This also detects a truncated frame, which the streaming decoder would take for one that is still
+    arriving.
+    """
     magic = int.from_bytes(data[start : start + 4], "little")
     if magic >> 4 == _SKIPPABLE_MAGIC:
         end = start + 8 + int.from_bytes(data[start + 4 : start + 8], "little")
     elif data[start : start + 4] == _MAGIC:
-        end = start + import_library(_ZSTANDARD).frame_header_size(data[start : start + 18])
-        last = 0
-        while not last and end <= len(data):
+        end = start + import_library(_ZSTANDARD).frame_header_size(data[start : start + _MAX_HEADER_BYTES])
+        is_last_block = False
+        while not is_last_block and end <= len(data):
+            # In a block's header, bit 0 flags the last block, bits 1 and 2 are the type, and the rest is
+            # the size. A run-length block stores only the one byte that it repeats.
             header = int.from_bytes(data[end : end + 3], "little")
-            last, is_run = header & 1, header & 6 == 2
-            end += 3 + (1 if is_run else header >> 3)
-        end += data[start + 4] & 4  # the flag for a checksum equals its length
+            is_last_block = header & 0b001 != 0
+            is_run_length = header & 0b110 == 0b010
+            end += 3 + (1 if is_run_length else header >> 3)
+        if data[start + 4] & 0b100:  # the frame's header says that a checksum follows the blocks
+            end += 4
     else:
         raise ValueError(f"no zstd frame begins at byte {start}")
     if end > len(data):

@@ -1,20 +1,31 @@
-"""The base of numcodecs' filters that store the dtype they take and the dtype they give."""
+"""The base of the filters from numcodecs whose configuration names an input dtype and an output dtype."""
 
-from contextlib import suppress
 from dataclasses import replace
-from typing import Any, ClassVar, Self
+from typing import ClassVar, Self
 
 import numpy as np
 
+from codecjar._types import JSONObject
 from codecjar._zarr_compat import evolve_gets_filtered_dtype
+from codecjar.codecs.filters._fill_value import encode_fill_or_none
 from codecjar.codecs.roles import ArrayArrayCodec
 from codecjar.core import params
-from codecjar.errors import ConfigError, DataLossError
+from codecjar.errors import ConfigError
 from codecjar.spec import ArraySpec, to_little_endian
 
 
 class TypedFilter(ArrayArrayCodec):
-    """A subclass names its two fields and the kinds of dtype it takes."""
+    """A filter with a field for the dtype of its input, and another field for the dtype of its output.
+
+    An input dtype of `None` is inferred from the data. An output dtype of `None` means the input dtype.
+
+    Attributes:
+        _input_dtype_field: The name of the field that holds the input dtype.
+        _output_dtype_field: The name of the field that holds the output dtype.
+        _dtype_kinds: The values of `dtype.kind` that the filter accepts.
+        _dtype_kinds_description: Those kinds in words, for error messages.
+        _known_dtypes: The result of `_dtypes`, which an instance caches if its input dtype is known.
+    """
 
     _input_dtype_field: ClassVar[str] = "dtype"
     _output_dtype_field: ClassVar[str] = "astype"
@@ -25,24 +36,25 @@ class TypedFilter(ArrayArrayCodec):
     def __post_init__(self) -> None:
         for name in (self._input_dtype_field, self._output_dtype_field):
             params.check_dtype(self, name, self._dtype_kinds, self._dtype_kinds_description)
-        if self._output_dtype_field == "astype" and getattr(self, "astype", None) == getattr(
-            self, self._input_dtype_field
-        ):
+        input_dtype = getattr(self, self._input_dtype_field)
+        # An `astype` that repeats the input dtype means the default, so the two codecs should be equal.
+        if self._output_dtype_field == "astype" and getattr(self, "astype", None) == input_dtype:
             params.set_fields(self, astype=None)
-        if (name := getattr(self, self._input_dtype_field)) is not None:
-            params.set_fields(self, _known_dtypes=self._dtypes(ArraySpec((), name)))
-            self.declare(input_dtype=np.dtype(name))
+        if input_dtype is not None:
+            params.set_fields(self, _known_dtypes=self._dtypes(ArraySpec((), input_dtype)))
+            self.declare(input_dtype=np.dtype(input_dtype))
 
     def _dtypes(self, spec: ArraySpec) -> tuple[np.dtype, np.dtype]:
-        """Return the dtypes before and after, in this machine's byte order."""
+        """Return the input dtype and the output dtype, both in this machine's byte order."""
         if self._known_dtypes is not None:
             return self._known_dtypes
-        before, after = self.input_dtype(spec), self._output_dtype(spec)
-        if before.isnative and after.isnative:
-            return before, after
-        return before.newbyteorder("="), after.newbyteorder("=")
+        data_dtype, stored_dtype = self.input_dtype(spec), self._output_dtype(spec)
+        if data_dtype.isnative and stored_dtype.isnative:
+            return data_dtype, stored_dtype
+        return data_dtype.newbyteorder("="), stored_dtype.newbyteorder("=")
 
     def input_dtype(self, spec: ArraySpec) -> np.dtype:
+        """Return the input dtype that the filter was given, or else the dtype of `spec`."""
         name = getattr(self, self._input_dtype_field)
         return spec.dtype if name is None else np.dtype(name)
 
@@ -50,7 +62,7 @@ class TypedFilter(ArrayArrayCodec):
         name = getattr(self, self._output_dtype_field)
         return self.input_dtype(spec) if name is None else np.dtype(name)
 
-    def stored_config(self, zarr_format: int) -> dict[str, Any]:
+    def stored_config(self, zarr_format: int) -> JSONObject:
         if zarr_format == 2:
             params.require_inferred(self, self._input_dtype_field)
         config = super().stored_config(zarr_format)
@@ -58,49 +70,35 @@ class TypedFilter(ArrayArrayCodec):
         return config
 
     def resolve(self, spec: ArraySpec) -> Self:
-        dtype = spec.dtype
-        if (
-            getattr(self, self._input_dtype_field) is None
-            and dtype.kind in self._dtype_kinds
-            and dtype.char not in "gG"
-        ):
-            return replace(self, **{self._input_dtype_field: dtype})
+        if getattr(self, self._input_dtype_field) is None and self._accepts(spec.dtype):
+            return replace(self, **{self._input_dtype_field: spec.dtype})
         return self
 
+    def _accepts(self, dtype: np.dtype) -> bool:
+        return dtype.kind in self._dtype_kinds and dtype.char not in "gG"
+
     def for_format(self, zarr_format: int, spec: ArraySpec | None = None) -> Self:
-        """In format 3, only the serializer has a byte order."""
+        """Make both dtypes little-endian for format 3, where only the serializer has a byte order."""
         dtypes = {name: getattr(self, name) for name in (self._input_dtype_field, self._output_dtype_field)}
-        big = {name: "<" + text[1:] for name, text in dtypes.items() if text and text[0] == ">"}
-        return replace(self, **big) if big and zarr_format == 3 else self
+        swapped = {name: "<" + text[1:] for name, text in dtypes.items() if text and text[0] == ">"}
+        return replace(self, **swapped) if swapped and zarr_format == 3 else self
 
     def check_spec(self, spec: ArraySpec) -> None:
-        hint = (
-            ""
-            if evolve_gets_filtered_dtype()
-            else f" (after another filter, this zarr needs {self._input_dtype_field}=)"
-        )
-        if spec.dtype.kind not in self._dtype_kinds or spec.dtype.char in "gG":
-            message = f"{self._display_name} needs {self._dtype_kinds_description}, not {spec.dtype}: leave it out{hint}"
-            raise ConfigError(message, codec=self._display_name)
+        name, field = self._display_name, self._input_dtype_field
+        hint = "" if evolve_gets_filtered_dtype() else f" (after another filter, this zarr needs {field}=)"
+        if not self._accepts(spec.dtype):
+            message = f"{name} needs {self._dtype_kinds_description}, not {spec.dtype}: leave it out{hint}"
+            raise ConfigError(message, codec=name)
         if to_little_endian(self.input_dtype(spec)) != to_little_endian(spec.dtype):
             raise ConfigError(
-                f"{self._display_name} has {self._input_dtype_field}={getattr(self, self._input_dtype_field)!r}, but the data that "
-                f"reaches it is {spec.dtype}: pass {self._input_dtype_field}={to_little_endian(spec.dtype).str!r}{hint}",
-                codec=self._display_name,
+                f"{name} has {field}={getattr(self, field)!r}, but the data that reaches it is "
+                f"{spec.dtype}: pass {field}={to_little_endian(spec.dtype).str!r}{hint}",
+                codec=name,
             )
 
     def check_stored(self, spec: ArraySpec, zarr_format: int) -> None:
-        if self._traits.input_dtype is None:  # it could not be inferred, so ask for it
+        if self._traits.input_dtype is None:  # the dtype could not be inferred, and this reports why
             self.check_spec(spec)
 
     def encoded_spec(self, spec: ArraySpec) -> ArraySpec:
         return ArraySpec(spec.shape, self._output_dtype(spec), encode_fill_or_none(self, spec))
-
-
-def encode_fill_or_none(codec: ArrayArrayCodec, spec: ArraySpec) -> Any:
-    """Return what a filter stores the fill value as, or `None` if there is none or it would not come back."""
-    if spec.fill_value is not None:
-        with suppress(ConfigError, DataLossError):  # existing arrays are spared refusals
-            codec.check_spec(spec)
-            return codec.encode_chunk(np.full(1, spec.fill_value, spec.dtype), spec)[0]
-    return None

@@ -1,13 +1,14 @@
-"""`CastValue`: the same numbers in another dtype, by zarr's extension `cast_value`."""
+"""`CastValue`: converts numbers to another dtype, as the zarr extension `cast_value` specifies."""
 
 from collections.abc import Mapping
 from functools import lru_cache
-from typing import Any, Literal, NoReturn, Self
+from typing import Any, Literal, NoReturn, Self, TypeAlias
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from codecjar.codecs.filters._typed_filter import encode_fill_or_none
+from codecjar._types import JSONObject
+from codecjar.codecs.filters._fill_value import encode_fill_or_none
 from codecjar.codecs.roles import ArrayArrayCodec
 from codecjar.core import json_scalars, number_casts, params
 from codecjar.core.number_casts import OutOfRange, can_hold_all_values
@@ -22,7 +23,12 @@ from codecjar.errors import ConfigError
 from codecjar.spec import Array, ArraySpec
 
 _DIRECTIONS = "encode", "decode"
-_Pairs = tuple[tuple[Any, Any], ...]
+
+_JSONPairs: TypeAlias = tuple[tuple[json_scalars.Scalar, json_scalars.Scalar], ...]
+"""One direction of a `scalar_map`, as it is stored: pairs of a source and a target."""
+_Pair: TypeAlias = tuple[np.generic, np.generic]
+_Pairs: TypeAlias = tuple[_Pair, ...]
+"""One direction of a `scalar_map`, with each source and target converted to its dtype."""
 
 
 class CastValue(
@@ -34,20 +40,38 @@ class CastValue(
     passes_fill=True,
     zarrs_own_class="checks_array_dtype",
 ):
-    """Converts integers or floats to another such dtype, by their value. Stored as `cast_value`.
+    """Converts integers or floats to another integer or float dtype, with a choice of rounding.
 
-    The error is the rounding's: half a step of `data_type`, or a whole one if it has a direction. A value
-    that doesn't fit raises, unless `out_of_range` says otherwise. So does one that `scalar_map` would not
-    bring back, or that would be stored as a number that the map reserves.
+    Use it after `ScaleOffset` to pack floats into integers. `scalar_map` can reserve a code for NaN, or for
+    any other value that must come back exactly.
 
-    Attributes:
+    The error is at most half a step of `data_type` when rounding to the nearest value, and a whole step when
+    rounding in a direction. Values that `out_of_range` clamps or wraps have no bound.
+
+    It is stored as the format 3 extension `cast_value`, which zarr-python 3.4 reads with cast-value-rs.
+
+    Args:
         data_type: The dtype to store.
         rounding: `"nearest-even"`, `"nearest-away"`, `"towards-zero"`, `"towards-positive"` or
             `"towards-negative"`.
-        out_of_range: `"clamp"` stores the nearest end of the range (for floats an infinity), and `"wrap"` the
-            low bits of an integer. Such values have no bound.
-        scalar_map: Values with a code of their own, as pairs or as mappings:
+        out_of_range: What to do with a value that `data_type` cannot hold. `None` raises. `"clamp"` stores
+            the nearest end of the range, which for a float dtype is an infinity. `"wrap"` stores the low
+            bits, and needs an integer dtype.
+        scalar_map: Reserved codes for particular values. Give each direction as pairs or as a mapping:
             `{"encode": [["NaN", 0]], "decode": [[0, "NaN"]]}`.
+
+    Raises:
+        ConfigError: An argument is invalid, the data is neither integer nor float, or the fill value cannot
+            be stored.
+        DataLossError: On writing, a value is out of range, `scalar_map` would not decode it back, or it would
+            be stored as a code that is reserved for another value.
+
+    Example:
+        >>> import numpy as np
+        >>> import codecjar as cj
+        >>> codec = cj.CastValue("uint8", scalar_map={"encode": [["NaN", 255]], "decode": [[255, "NaN"]]})
+        >>> cj.create_array({}, data=np.array([1.4, np.nan]), filters=[codec])[:].tolist()
+        [1.0, nan]
     """
 
     data_type: DTypeLike
@@ -64,39 +88,43 @@ class CastValue(
             self, "out_of_range", (None, "clamp") if stored.kind == "f" else (None, "clamp", "wrap")
         )
         try:
-            params.set_fields(self, scalar_map=_canonical(self.scalar_map))
+            params.set_fields(self, scalar_map=_normalise_scalar_map(self.scalar_map))
         except (TypeError, ValueError):
             params.raise_invalid(self, "scalar_map", 'like {"encode": [["NaN", 0]], "decode": [[0, "NaN"]]}')
-        codes = [pair[1] for pair in self._pairs("encode")] + [pair[0] for pair in self._pairs("decode")]
+        codes = [code for _, code in self._pairs("encode")] + [code for code, _ in self._pairs("decode")]
         for code in codes:
             if json_scalars.to_numpy_scalar(stored, code) is None:
                 message = f"CastValue scalar_map has the code {code!r}, which {stored} cannot hold"
                 raise ConfigError(message, codec=self._display_name)
-        if not all(isinstance(code, str) for code in codes):  # an error could turn a value into such a code
+        # A later lossy codec could turn a value into a finite reserved code. (The others are strings.)
+        if not all(isinstance(code, str) for code in codes):
             self.declare(output="entangled")
 
-    def _pairs(self, direction: str) -> _Pairs:
+    def _pairs(self, direction: str) -> _JSONPairs:
         return tuple((self.scalar_map or {}).get(direction, ()))
 
     def _dtypes(self, spec: ArraySpec) -> tuple[np.dtype, np.dtype]:
+        """Return the dtype of the data and the stored dtype, both in this machine's byte order."""
         return spec.dtype.newbyteorder("="), vars(self)["_stored"]
 
-    def stored_config(self, zarr_format: int) -> dict[str, Any]:
+    def stored_config(self, zarr_format: int) -> JSONObject:
         config = super().stored_config(zarr_format)
         return {name: value for name, value in config.items() if value not in (None, "nearest-even")}
 
     def resolve(self, spec: ArraySpec) -> Self:
-        if spec.dtype.kind in "iuf" and can_hold_all_values(*self._dtypes(spec)[::-1]):
-            return self.declaring(
-                refuses_some_codes=spec.dtype != self._dtypes(spec)[1] and not self.out_of_range
-            )
-        return self
+        if spec.dtype.kind not in "iuf":
+            return self
+        data_dtype, stored_dtype = self._dtypes(spec)
+        if not can_hold_all_values(stored_dtype, data_dtype):
+            return self
+        # A wider stored dtype has codes that are out of range for the data's dtype.
+        return self.declaring(refuses_some_codes=spec.dtype != stored_dtype and not self.out_of_range)
 
     def check_spec(self, spec: ArraySpec) -> None:
         if spec.dtype.kind not in "iuf" or spec.dtype.itemsize > 8:
             message = f"CastValue needs integers or floats, not {spec.dtype}: leave it out"
             raise ConfigError(message, codec=self._display_name)
-        _typed_map(self, spec.dtype)
+        _typed_map(self, spec.dtype)  # raises if the dtype cannot hold a value of the map
 
     def check_fill_value(self, spec: ArraySpec) -> None:
         if spec.fill_value is not None and self.encoded_spec(spec).fill_value is None:
@@ -108,92 +136,110 @@ class CastValue(
             )
 
     def error_bound(self, data: Array, spec: ArraySpec) -> float | Array:
-        before, after = self._dtypes(spec)
-        if can_hold_all_values(after, before):
+        data_dtype, stored_dtype = self._dtypes(spec)
+        if can_hold_all_values(stored_dtype, data_dtype):
             return 0
         steps = 0.5 if self.rounding.startswith("nearest") else 1.0
-        bound: float | Array = steps if before.kind == "f" else 0
-        if after.kind == "f":
-            limits = np.finfo(after)
-            size = np.abs(data.astype(np.float64))
-            bound = steps * np.maximum(size * float(limits.eps), float(limits.smallest_subnormal))
-            beyond: Array | None = size > float(limits.max)
+        bound: float | Array = steps if data_dtype.kind == "f" else 0
+        if stored_dtype.kind == "f":
+            limits = np.finfo(stored_dtype)
+            magnitude = np.abs(data.astype(np.float64))
+            bound = steps * np.maximum(magnitude * float(limits.eps), float(limits.smallest_subnormal))
+            is_out_of_range: Array | None = magnitude > float(limits.max)
         else:
-            beyond = outside_range_mask(data, after)
-        return bound if self.out_of_range is None or beyond is None else np.where(beyond, np.inf, bound)
+            is_out_of_range = outside_range_mask(data, stored_dtype)
+        return (
+            bound
+            if self.out_of_range is None or is_out_of_range is None
+            else np.where(is_out_of_range, np.inf, bound)
+        )
 
     def encoded_spec(self, spec: ArraySpec) -> ArraySpec:
         return ArraySpec(spec.shape, self.data_type, encode_fill_or_none(self, spec))
 
     @np.errstate(all="ignore")
     def encode_chunk(self, data: Array, spec: ArraySpec) -> Array:
-        before, after = self._dtypes(spec)
-        values = np.ascontiguousarray(data, before).reshape(-1)
-        encoding, decoding = _typed_map(self, before)
+        data_dtype, stored_dtype = self._dtypes(spec)
+        values = np.ascontiguousarray(data, data_dtype).reshape(-1)
+        encoding, decoding = _typed_map(self, data_dtype)
         try:
-            stored, mapped = self._convert(values, after, encoding)
+            stored, mapped = self._convert(values, stored_dtype, encoding)
         except OutOfRange as error:
-            self._refuse_range(values, error.mask)
-        for (value, code), cells in mapped.items():
-            if difference_mask(
-                np.array([value]), self._decoded(np.array([code]), before, values[cells])
-            ).any():
-                how = f"as {code!s}, which would not come back as it: add that to the decode of scalar_map"
-                raise_data_loss(self, values, cells, how)
+            self._raise_out_of_range(values, error.mask)
+
+        # Each mapped value must decode back to itself.
+        for (value, code), mask in mapped.items():
+            decoded = self._decode_or_raise(np.array([code]), data_dtype, values[mask])
+            if difference_mask(np.array([value]), decoded).any():
+                reason = f"as {code!s}, which would decode to another value: add it to scalar_map's 'decode'"
+                raise_data_loss(self, values, mask, reason)
+
+        # No other value may be stored as a reserved code.
         for code, value in decoding:
-            wrong = equals_sentinel(stored, code)
-            if wrong.any() and (wrong := wrong > equals_sentinel(values, value)).any():
-                how = (
-                    f"as {code!s}, which stands for {value!s} in scalar_map: choose a code that no value has"
-                )
-                raise_data_loss(self, values, wrong, how)
-        if not can_hold_all_values(after, before) and (
-            self.out_of_range or (before.kind != "f" and after.kind == "f")
-        ):
-            self._decoded(stored, before, values)  # a value may have left the range of its own dtype
+            has_code = equals_sentinel(stored, code)
+            if has_code.any():
+                collides = has_code > equals_sentinel(values, value)  # `a & ~b`, in one pass
+                if collides.any():
+                    advice = "choose a code that no value has"
+                    reason = f"as {code!s}, which stands for {value!s} in scalar_map: {advice}"
+                    raise_data_loss(self, values, collides, reason)
+
+        # Clamping, wrapping, or rounding an integer to a float can leave the range of the data's own dtype.
+        may_leave_range = self.out_of_range or (data_dtype.kind != "f" and stored_dtype.kind == "f")
+        if may_leave_range and not can_hold_all_values(stored_dtype, data_dtype):
+            self._decode_or_raise(stored, data_dtype, values)
         return stored.reshape(data.shape)
 
-    def _decoded(self, stored: Array, dtype: np.dtype, values: Array) -> Array:
+    def _decode_or_raise(self, stored: Array, dtype: np.dtype, values: Array) -> Array:
+        """Decode `stored` to `dtype`. If a code is out of range, raise for its original in `values`."""
         try:
             return self._convert(stored, dtype, _typed_map(self, dtype)[1])[0]
         except OutOfRange as error:
-            raise_data_loss(self, values, error.mask, f"as {self.data_type} so that it is a {dtype} again")
+            reason = f"as {self.data_type}, because it would no longer fit {dtype} on decoding"
+            raise_data_loss(self, values, error.mask, reason)
 
-    def _refuse_range(self, values: Array, cells: Array) -> NoReturn:
+    def _raise_out_of_range(self, values: Array, mask: Array) -> NoReturn:
         stored = np.dtype(self.data_type)
-        if not np.isfinite(values[cells][0]):
-            raise_data_loss(self, values, cells, f"as {stored}: give it a code of its own in scalar_map")
+        if not np.isfinite(values[mask][0]):
+            raise_data_loss(self, values, mask, f"as {stored}: give it a code of its own in scalar_map")
         span = "" if stored.kind == "f" else " (range {} to {})".format(*integer_range(stored))
-        way_out = (
-            "widen data_type, or if that is a scaled mark for missing data, give it a code in scalar_map"
-        )
-        raise_data_loss(self, values, cells, f"as {stored}{span}: {way_out}")
+        advice = "widen data_type, or if that is a scaled missing value, give it a code in scalar_map"
+        raise_data_loss(self, values, mask, f"as {stored}{span}: {advice}")
 
     @np.errstate(all="ignore")
     def decode_chunk(self, data: Array, spec: ArraySpec, *, limit: int, out: Array | None = None) -> Array:
-        before, after = self._dtypes(spec)
-        stored = np.asarray(data, after).reshape(-1)
-        return self._convert(stored, before, _typed_map(self, before)[1])[0].reshape(spec.shape)
+        data_dtype, stored_dtype = self._dtypes(spec)
+        stored = np.asarray(data, stored_dtype).reshape(-1)
+        return self._convert(stored, data_dtype, _typed_map(self, data_dtype)[1])[0].reshape(spec.shape)
 
-    def _convert(
-        self, values: Array, dtype: np.dtype, pairs: _Pairs
-    ) -> tuple[Array, dict[tuple[Any, Any], Array]]:
-        """Return the result, and the cells of each of the map's pairs that occurs."""
-        mapped = {pair: cells for pair in pairs if (cells := equals_sentinel(values, pair[0])).any()}
-        rounds = values.dtype.kind == "f" and dtype.kind != "f"
-        if rounds:
+    def _convert(self, values: Array, dtype: np.dtype, pairs: _Pairs) -> tuple[Array, dict[_Pair, Array]]:
+        """Convert flat `values` to `dtype`, in either direction, applying that direction's `pairs`.
+
+        Returns:
+            The converted array, and for each pair whose source occurs in `values`, a mask of where it occurs.
+
+        Raises:
+            OutOfRange: `dtype` cannot hold a value that is not mapped.
+        """
+        mapped = {}
+        for source, target in pairs:
+            mask = equals_sentinel(values, source)
+            if mask.any():
+                mapped[source, target] = mask
+        if values.dtype.kind == "f" and dtype.kind != "f":
             values = number_casts.round_to_whole(values, self.rounding)
         elif mapped:
             values = values.copy()
+        # Zero the mapped elements so that they convert safely, and add their targets afterwards.
         # Arithmetic on the bits is several times as fast as assigning through a mask.
-        for cells in mapped.values():
-            np.multiply(_bits(values), ~cells, out=_bits(values))
+        for mask in mapped.values():
+            np.multiply(_bits(values), ~mask, out=_bits(values))
         if dtype.kind == "f":
             result = number_casts.to_floats(values, dtype, self.rounding, self.out_of_range)
         else:
             result = number_casts.to_integers(values, dtype, self.out_of_range)
-        for (_, target), cells in mapped.items():
-            np.add(_bits(result), cells * _bits(np.array([target]))[0], out=_bits(result))
+        for (_, target), mask in mapped.items():
+            np.add(_bits(result), mask * _bits(np.array([target]))[0], out=_bits(result))
         return result, mapped
 
 
@@ -201,24 +247,29 @@ def _bits(values: Array) -> Array:
     return values.view(f"u{values.itemsize}")
 
 
-def _canonical(scalar_map: Any) -> dict[str, _Pairs] | None:
-    """Spell a map as pairs. Of those with one key, the first counts."""
+def _normalise_scalar_map(scalar_map: object) -> dict[str, _JSONPairs] | None:
+    """Return a map with each direction as pairs of JSON scalars, or `None` if it is empty.
+
+    If a source is repeated, its first pair counts. A malformed map raises `TypeError` or `ValueError`.
+    """
     if scalar_map is None:
         return None
     if not isinstance(scalar_map, Mapping) or not set(scalar_map) <= set(_DIRECTIONS):
         raise TypeError
     result = {}
-    for direction, given in scalar_map.items():
+    for direction, entries in scalar_map.items():
+        if isinstance(entries, Mapping):
+            entries = entries.items()
         pairs: dict[json_scalars.Scalar, json_scalars.Scalar] = {}
-        for key, value in given.items() if isinstance(given, Mapping) else given or ():
-            pairs.setdefault(json_scalars.to_json_scalar(key), json_scalars.to_json_scalar(value))
+        for source, target in entries or ():
+            pairs.setdefault(json_scalars.to_json_scalar(source), json_scalars.to_json_scalar(target))
         if pairs:
             result[direction] = tuple(pairs.items())
     return result or None
 
 
 def _typed_map(codec: CastValue, dtype: np.dtype) -> tuple[_Pairs, _Pairs]:
-    """Return the pairs of both directions as scalars, for data of `dtype`."""
+    """Return the codec's encoding pairs and decoding pairs as NumPy scalars, for data of `dtype`."""
     if codec.scalar_map is None:
         return (), ()
     return _typed_pairs(codec._pairs("encode"), codec._pairs("decode"), dtype, vars(codec)["_stored"])
@@ -226,18 +277,19 @@ def _typed_map(codec: CastValue, dtype: np.dtype) -> tuple[_Pairs, _Pairs]:
 
 @lru_cache(64)
 def _typed_pairs(
-    encoding: _Pairs, decoding: _Pairs, before: np.dtype, after: np.dtype
+    encoding: _JSONPairs, decoding: _JSONPairs, data_dtype: np.dtype, stored_dtype: np.dtype
 ) -> tuple[_Pairs, _Pairs]:
-    def held(dtype: np.dtype, value: json_scalars.Scalar) -> Any:
-        if (scalar := json_scalars.to_numpy_scalar(dtype, value)) is None:
+    def to_scalar(dtype: np.dtype, value: json_scalars.Scalar) -> np.generic:
+        scalar: np.generic | None = json_scalars.to_numpy_scalar(dtype, value)
+        if scalar is None:
             message = f"CastValue scalar_map has {value!r}, which the data's {dtype} cannot hold: remove it"
             raise ConfigError(message, codec="CastValue")
         return scalar
 
-    def typed(pairs: _Pairs, source: np.dtype, target: np.dtype) -> _Pairs:
-        found: dict[Any, Any] = {}  # two keys may be one in a narrow float
-        for key, value in pairs:
-            found.setdefault(held(source, key), held(target, value))
-        return tuple(found.items())
+    def convert(pairs: _JSONPairs, source_dtype: np.dtype, target_dtype: np.dtype) -> _Pairs:
+        targets: dict[np.generic, np.generic] = {}  # two sources may become equal in a narrow float
+        for source, target in pairs:
+            targets.setdefault(to_scalar(source_dtype, source), to_scalar(target_dtype, target))
+        return tuple(targets.items())
 
-    return typed(encoding, before, after), typed(decoding, after, before)
+    return convert(encoding, data_dtype, stored_dtype), convert(decoding, stored_dtype, data_dtype)

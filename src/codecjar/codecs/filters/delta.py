@@ -22,14 +22,27 @@ class Delta(
     output="entangled",
     zarrs_own_class="reads_memory_order",
 ):
-    """Stores the first value and then the differences, in C order. Stored as `numcodecs.delta`.
+    """Stores the first value of a chunk, and then each value's difference from the one before, in C order.
 
-    Exact, or the write raises. Integers always fit unless `astype` is narrower. Differences of floats are
-    often inexact by nature: use `Shuffle` or `PCodec` for those.
+    Use it before a compressor for integers that change slowly, such as timestamps or sorted indices. It is
+    lossless, or else the write raises. Integers always come back unless `astype` is narrower than `dtype`.
+    Differences of floats are often inexact, so use `Shuffle`, `AxisDelta` or `PCodec` for floats.
 
-    Attributes:
-        dtype: The dtype of the data. Inferred by default.
-        astype: The dtype of the stored differences. `dtype` by default.
+    It is stored as `numcodecs.delta`, which zarr-python reads without codecjar.
+
+    Args:
+        dtype: The dtype of the data. By default it is inferred.
+        astype: The dtype of the stored differences. By default it is `dtype`.
+
+    Raises:
+        ConfigError: The data is not numeric, or does not match `dtype` or `astype`.
+        DataLossError: On writing, summing the stored differences would not give a value back exactly.
+
+    Example:
+        >>> import numpy as np
+        >>> import codecjar as cj
+        >>> list(cj.Pipeline([cj.Delta()]).encode(np.array([100, 101, 103], "uint8")))
+        [100, 1, 2]
     """
 
     dtype: DTypeLike | None = None
@@ -40,41 +53,46 @@ class Delta(
 
     def check_spec(self, spec: ArraySpec) -> None:
         super().check_spec(spec)
-        before, after = self._dtypes(spec)
-        if before != after and not (before.kind in "iuf" and after.kind in "iuf"):
-            message = f"Delta cannot store differences of {before} as {after}: leave out astype"
+        data_dtype, stored_dtype = self._dtypes(spec)
+        if data_dtype != stored_dtype and not (data_dtype.kind in "iuf" and stored_dtype.kind in "iuf"):
+            message = f"Delta cannot store differences of {data_dtype} as {stored_dtype}: leave out astype"
             raise ConfigError(message, codec=self._display_name)
 
     def encoded_spec(self, spec: ArraySpec) -> ArraySpec:
         return ArraySpec(spec.shape, self._output_dtype(spec))
 
     def adapted_to(self, spec: ArraySpec) -> Self | None:
-        return None if spec.dtype.kind == "b" else self  # it takes booleans only until a False follows a True
+        # The running sum of booleans cannot go back to False, so most boolean data would raise.
+        return None if spec.dtype.kind == "b" else self
 
     @classmethod
     def propose(cls, goal: Goal) -> Iterator[Self]:
-        if goal.spec.dtype.kind in "iu" and len(goal.before) == goal.has_lossy_before:
+        # Delta is tried as the first codec, or directly after a single lossy filter.
+        position = 1 if goal.has_lossy_before else 0
+        if goal.spec.dtype.kind in "iu" and len(goal.before) == position:
             yield cls(goal.spec.dtype if goal.before else None)
 
     def encode_chunk(self, data: Array, spec: ArraySpec) -> Array:
-        before, after = self._dtypes(spec)
-        values = np.ascontiguousarray(data, before).reshape(-1)
-        steps = np.empty_like(values)
-        steps[:1] = values[:1]
-        if before.kind in "iu":
-            np.subtract(values[1:], values[:-1], out=steps[1:])
-            if before == after:
-                return steps.reshape(data.shape)
+        data_dtype, stored_dtype = self._dtypes(spec)
+        values = np.ascontiguousarray(data, data_dtype).reshape(-1)
+        deltas = np.empty_like(values)
+        deltas[:1] = values[:1]
+        if data_dtype.kind in "iu":
+            np.subtract(values[1:], values[:-1], out=deltas[1:])
+            if data_dtype == stored_dtype:  # an overflow wraps around, and wraps back on decoding
+                return deltas.reshape(data.shape)
         with np.errstate(all="ignore"):
-            if before.kind not in "iu":
-                (np.not_equal if before.kind == "b" else np.subtract)(values[1:], values[:-1], out=steps[1:])
-            stored = steps.astype(after, copy=False)
-            if before.kind in "iu" and after.kind in "iu":
-                wrong = stored.astype(before) != steps
+            if data_dtype.kind == "b":
+                np.not_equal(values[1:], values[:-1], out=deltas[1:])
+            elif data_dtype.kind not in "iu":
+                np.subtract(values[1:], values[:-1], out=deltas[1:])
+            stored = deltas.astype(stored_dtype, copy=False)
+            if data_dtype.kind in "iu" and stored_dtype.kind in "iu":
+                is_lost = stored.astype(data_dtype) != deltas
             else:
-                wrong = _missed(values, stored)
-        if wrong.any():
-            raise_data_loss(self, values, wrong, self._way_out(before, after))
+                is_lost = _inexact_mask(values, stored)
+        if is_lost.any():
+            raise_data_loss(self, values, is_lost, self._explain_loss(data_dtype, stored_dtype))
         return stored.reshape(data.shape)
 
     def decode_chunk(self, data: Array, spec: ArraySpec, *, limit: int, out: Array | None = None) -> Array:
@@ -89,27 +107,35 @@ class Delta(
         return out
 
     @staticmethod
-    def _way_out(before: np.dtype[np.generic], after: np.dtype[np.generic]) -> str:
-        if before.kind in "iu":
-            return f"because the step to it does not fit {after}: widen astype, or leave it out"
-        if before.kind == "b":
-            return "because numcodecs cannot sum booleans back up: use PackBits instead"
+    def _explain_loss(data_dtype: np.dtype, stored_dtype: np.dtype) -> str:
+        """Return the end of the message "Delta cannot store <value> ...": the reason, and what to do."""
+        if data_dtype.kind in "iu":
+            return (
+                f"because its difference from the previous value does not fit {stored_dtype}: "
+                "widen astype, or leave it out"
+            )
+        if data_dtype.kind == "b":
+            return "because numcodecs cannot restore booleans from their differences: use PackBits instead"
         return (
-            f"exactly, because the step to it is not exact in {after}: use Shuffle or PCodec instead, "
-            "or put FixedScaleOffset with an integer astype before Delta"
+            f"exactly, because its difference from the previous value is not exact in {stored_dtype}: use "
+            "Shuffle or PCodec instead, or put FixedScaleOffset with an integer astype before Delta"
         )
 
 
-def _missed(values: Array, steps: Array) -> Array:
-    """Mark the values that summing the steps doesn't reproduce bit for bit."""
+def _inexact_mask(values: Array, deltas: Array) -> Array:
+    """Return a mask of the values that summing `deltas` does not reproduce bit for bit, and of any NaN.
+
+    The mask is reliable up to its first true element, which is the one that the caller reports.
+    """
     sums = np.empty_like(values)
-    if steps.dtype == values.dtype:  # the first miss shows without the slow running sum
-        sums[:1] = steps[:1]
-        np.add(values[:-1], steps[1:], out=sums[1:])
+    if deltas.dtype == values.dtype:
+        # Up to the first mismatch, the running sum equals the previous value. That avoids a slow `cumsum`.
+        sums[:1] = deltas[:1]
+        np.add(values[:-1], deltas[1:], out=sums[1:])
     else:
-        np.cumsum(steps, out=sums)
+        np.cumsum(deltas, out=sums)
     bits = f"u{min(values.itemsize, 8)}"
-    wrong: Array = sums.view(bits) != values.view(bits)
-    if values.itemsize > 8:
-        wrong = wrong[::2] | wrong[1::2]
-    return wrong | np.isnan(values) if values.dtype.kind in "fc" else wrong
+    is_lost: Array = sums.view(bits) != values.view(bits)
+    if values.itemsize > 8:  # a complex128 was compared as two halves
+        is_lost = is_lost[::2] | is_lost[1::2]
+    return is_lost | np.isnan(values) if values.dtype.kind in "fc" else is_lost

@@ -1,13 +1,15 @@
 """`FixedScaleOffset`: packs values into small integers."""
 
-import math
 from collections.abc import Iterator
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from codecjar.codecs.filters._typed_filter import TypedFilter, encode_fill_or_none
+from codecjar._types import JSONObject
+from codecjar.codecs.filters._fill_value import encode_fill_or_none
+from codecjar.codecs.filters._scale import choose_scale
+from codecjar.codecs.filters._typed_filter import TypedFilter
 from codecjar.core import params
 from codecjar.core.traits import ZARR_PYTHON, Goal
 from codecjar.core.value_checks import (
@@ -20,7 +22,7 @@ from codecjar.core.value_checks import (
 from codecjar.errors import ConfigError, DataLossError
 from codecjar.spec import Array, ArraySpec
 
-_FOR_SPECIAL_VALUES = (
+_SPECIAL_VALUE_ADVICE = (
     "use ScaleOffset and CastValue, with a code for it in scalar_map, or Quantize or BitRound"
 )
 
@@ -35,18 +37,33 @@ class FixedScaleOffset(
     elementwise=True,
     zarrs_own_class="reads_memory_order",
 ):
-    """Stores `round((x - offset) * scale)`. Stored as `numcodecs.fixedscaleoffset`.
+    """Stores `round((x - offset) * scale)`, usually as small integers.
 
-    For floats the error is at most `0.5 / abs(scale) + 2 * eps * (abs(x) + abs(offset))`, where `eps` is
-    that of `dtype`; with a narrower float as `astype`, 0.55 replaces the 0.5. Integers are exact if
-    `abs(scale) >= 1`, and otherwise within `0.5 / abs(scale) + 1`.
-    A value that `astype` cannot hold raises, as does a fill value that would not come back.
+    Use it to pack data of a known range, such as temperatures in steps of 0.01 into int16. An integer
+    `astype` cannot hold NaN or infinities. For such data, use `ScaleOffset` and `CastValue`.
 
-    Attributes:
+    For floats, the error is at most `0.5 / abs(scale) + 2 * eps * (abs(x) + abs(offset))`, where `eps` is
+    that of `dtype`. If `astype` is a narrower float, 0.55 replaces the 0.5. Integers are exact if
+    `abs(scale) >= 1`, and are otherwise within `0.5 / abs(scale) + 1`.
+
+    It is stored as `numcodecs.fixedscaleoffset`, which zarr-python reads without codecjar.
+
+    Args:
         offset: The value that is stored as zero.
-        scale: The stored steps in one unit of the data.
-        dtype: The dtype of the data. Inferred by default.
-        astype: The dtype to store, usually an integer. `dtype` by default.
+        scale: The number of stored steps in one unit of the data. It must not be zero.
+        dtype: The dtype of the data. By default it is inferred.
+        astype: The dtype to store, usually an integer. By default it is `dtype`.
+
+    Raises:
+        ConfigError: The data is neither integer nor float, or the fill value would not come back exactly.
+        DataLossError: On writing, `astype` cannot hold a value within the bound.
+
+    Example:
+        >>> import numpy as np
+        >>> import codecjar as cj
+        >>> codec = cj.FixedScaleOffset(offset=0, scale=10, astype="int16")
+        >>> cj.create_array({}, data=np.array([21.34, -5.07]), filters=[codec])[:].tolist()
+        [21.3, -5.1]
     """
 
     offset: float
@@ -64,10 +81,11 @@ class FixedScaleOffset(
             params.raise_invalid(self, "scale", "a number other than zero")
         super().__post_init__()
         if self.dtype is not None and np.dtype(self.dtype).char not in "fd":
-            self.declare(output="entangled")  # a changed code could decode past the end of a narrow dtype
+            # If a later lossy codec changed a code, that could decode to a value outside the dtype's range.
+            self.declare(output="entangled")
 
     @classmethod
-    def normalise_stored_config(cls, config: dict[str, Any]) -> None:
+    def normalise_stored_config(cls, config: JSONObject) -> None:
         params.parse_numbers(config, "offset", "scale")
 
     @classmethod
@@ -76,86 +94,94 @@ class FixedScaleOffset(
         margin = 2 * float(np.finfo(dtype).eps) * goal.largest if dtype.kind == "f" else 1
         if not goal.max_error or (scale := choose_scale(goal, margin=margin)) is None:
             return
-        if dtype.kind == "f":  # whole numbers as floats, which can be NaN too
+        if dtype.kind == "f":  # store the whole numbers as floats, so that NaN can be stored too
             yield cls(0, scale)
         elif scale <= 0.5:
-            offset = int(goal.sentinels[0]) if len(goal.sentinels) == 1 else 0  # which is sure to come back
-            ends = [(value - offset) * scale for value in (0, goal.low, goal.high)]
+            # The offset always comes back exactly, so a single missing value makes a good offset.
+            offset = int(goal.sentinels[0]) if len(goal.sentinels) == 1 else 0
+            extreme_codes = [(value - offset) * scale for value in (0, goal.low, goal.high)]
             for astype in "u2", "i2", "i4", "i8":
                 low, high = integer_range(np.dtype(astype))
-                if low <= min(ends) and max(ends) < high:
+                if low <= min(extreme_codes) and max(extreme_codes) < high:
                     yield cls(offset, scale, astype=astype)
                     return
 
     def error_bound(self, data: Array, spec: ArraySpec) -> float | Array:
-        before, after = self._dtypes(spec)
+        data_dtype, stored_dtype = self._dtypes(spec)
         half_step = 0.5 / abs(self.scale)
-        if before.kind != "f":
+        if data_dtype.kind != "f":
             return 0 if abs(self.scale) >= 1 else half_step + 1
-        if after.kind == "f" and after.itemsize < before.itemsize:
+        if stored_dtype.kind == "f" and stored_dtype.itemsize < data_dtype.itemsize:
             half_step *= 1.1  # numcodecs decodes in the narrower type
-        eps = 2 * float(np.finfo(before).eps)
-        size = np.abs(np.where(np.isfinite(data), data, 0), dtype=np.float64)
-        bound: Array = eps * size + (half_step + eps * abs(self.offset))
+        eps = 2 * float(np.finfo(data_dtype).eps)
+        magnitude = np.abs(np.where(np.isfinite(data), data, 0), dtype=np.float64)
+        bound: Array = eps * magnitude + (half_step + eps * abs(self.offset))
         return bound
 
     def check_fill_value(self, spec: ArraySpec) -> None:
         if spec.fill_value is None or encode_fill_or_none(self, spec) is not None:
             return
-        way_out = "change offset, scale or astype"
+        advice = "change offset, scale or astype"
         if spec.dtype.kind == "f":
             is_float = self._dtypes(spec)[1].kind == "f"
-            way_out = "use fill_value=nan" if is_float else _FOR_SPECIAL_VALUES
+            advice = "use fill_value=nan" if is_float else _SPECIAL_VALUE_ADVICE
         raise ConfigError(
-            f"FixedScaleOffset cannot store fill_value {spec.fill_value!s} exactly as {self._target(spec)}: "
-            + way_out,
+            f"FixedScaleOffset cannot store fill_value {spec.fill_value!s} exactly as "
+            f"{self._describe_stored_dtype(spec)}: {advice}",
             codec=self._display_name,
         )
 
     @np.errstate(all="ignore")
     def encode_chunk(self, data: Array, spec: ArraySpec) -> Array:
-        before, after = self._dtypes(spec)
-        values = np.ascontiguousarray(data, before)
+        data_dtype, stored_dtype = self._dtypes(spec)
+        values = np.ascontiguousarray(data, data_dtype)
         # float32 has bits to spare for 16-bit codes, as long as the parameters are far from its limits.
-        tame = 1e-30 < abs(self.scale) < 1e30 and abs(self.offset) < 1e30
-        narrow = before == np.float32 and after.itemsize <= 2 and tame
-        codes = np.subtract(values, float(self.offset), dtype=np.float32 if narrow else np.float64)
+        is_safe_from_overflow = 1e-30 < abs(self.scale) < 1e30 and abs(self.offset) < 1e30
+        use_float32 = data_dtype == np.float32 and stored_dtype.itemsize <= 2 and is_safe_from_overflow
+        codes = np.subtract(values, float(self.offset), dtype=np.float32 if use_float32 else np.float64)
         codes *= float(self.scale)
         np.rint(codes, out=codes)
-        if after.kind != "f" and (wrong := outside_range_mask(codes, after)) is not None:
-            is_finite = np.isfinite(values[wrong][0])
-            way_out = "widen astype, lower scale or move offset" if is_finite else _FOR_SPECIAL_VALUES
-            raise_data_loss(self, values, wrong, f"as {self._target(spec)}: {way_out}")
-        stored: Array = codes.astype(after, copy=False)
-        if before.kind != "f" or after.kind == "f" or before.itemsize == 2 or not tame:
+        if stored_dtype.kind != "f" and (is_lost := outside_range_mask(codes, stored_dtype)) is not None:
+            is_finite = np.isfinite(values[is_lost][0])
+            advice = "widen astype, lower scale or move offset" if is_finite else _SPECIAL_VALUE_ADVICE
+            raise_data_loss(self, values, is_lost, f"as {self._describe_stored_dtype(spec)}: {advice}")
+        stored: Array = codes.astype(stored_dtype, copy=False)
+        if (
+            data_dtype.kind != "f"
+            or stored_dtype.kind == "f"
+            or data_dtype.itemsize == 2
+            or not is_safe_from_overflow
+        ):
             self._check_round_trip(values, stored, spec)
         if (fill := finite_nonzero_fill(spec)) is not None:
-            self._check_fill_cells(values, stored, fill)
+            self._check_fill_elements(values, stored, fill)
         return stored.reshape(data.shape)
 
     def _check_round_trip(self, values: Array, stored: Array, spec: ArraySpec) -> None:
-        """Decode again, where the range alone doesn't show that the values come back."""
+        """Decode the codes and check the bound, for dtypes where a check of the range is not enough."""
         bound = self.error_bound(values, spec)
         if values.dtype.kind == "f":
-            wrong = outside_bound_mask(values, self._unscale(stored, values.dtype), bound)
+            is_lost = outside_bound_mask(values, self._unscale(stored, values.dtype), bound)
         else:
             unscaled = self._unscale(stored, np.dtype(np.float64))
-            beyond = outside_range_mask(np.trunc(unscaled), values.dtype)
-            wrong = outside_bound_mask(values, unscaled.astype(values.dtype), bound)
-            wrong = wrong if beyond is None else wrong | beyond
-        if wrong.any():
-            how = f"within its bound as {self._target(spec)}: widen astype or change scale"
-            raise_data_loss(self, values, wrong, how)
+            out_of_range = outside_range_mask(np.trunc(unscaled), values.dtype)
+            is_lost = outside_bound_mask(values, unscaled.astype(values.dtype), bound)
+            if out_of_range is not None:
+                is_lost = is_lost | out_of_range
+        if is_lost.any():
+            reason = f"within its bound as {self._describe_stored_dtype(spec)}: widen astype or change scale"
+            raise_data_loss(self, values, is_lost, reason)
 
-    def _check_fill_cells(self, values: Array, stored: Array, fill: Any) -> None:
-        cells = (values == fill).reshape(-1)
-        first = int(np.argmax(cells)) if cells.size else 0
-        if cells[first : first + 1].any():
+    def _check_fill_elements(self, values: Array, stored: Array, fill: np.generic) -> None:
+        """Raise if the chunk holds the fill value, and its code does not decode to exactly that value."""
+        is_fill = (values == fill).reshape(-1)
+        first = int(np.argmax(is_fill)) if is_fill.size else 0
+        if is_fill[first : first + 1].any():
             decoded = self._unscale(stored.reshape(-1)[first : first + 1], values.dtype)[0]
             if decoded != fill:
                 raise DataLossError(
                     f"FixedScaleOffset cannot store the fill value {fill!s}, which would come back as "
-                    f"{decoded!s}: write whole chunks without it, or {_FOR_SPECIAL_VALUES}",
+                    f"{decoded!s}: write whole chunks without it, or {_SPECIAL_VALUE_ADVICE}",
                     codec=self._display_name,
                     value=fill.item(),
                 )
@@ -170,20 +196,10 @@ class FixedScaleOffset(
         values += float(self.offset)
         return values.astype(dtype, copy=False)
 
-    def _target(self, spec: ArraySpec) -> str:
-        after = self._dtypes(spec)[1]
-        if after.kind == "f":
-            return str(after)
-        low, high = sorted(code / self.scale + self.offset for code in integer_range(after))
-        return f"{after} (range {low} to {high})"
-
-
-def choose_scale(goal: Goal, *, margin: float) -> float | None:
-    """Return a scale of a few digits whose half step, with the arithmetic's `margin`, is within the bound."""
-    half_step = goal.max_error - margin
-    if goal.has_sentinel_in_range:
-        return None
-    if not max(goal.max_error / 2, 1e-300) <= half_step < 1e300:
-        return None
-    unit = 10.0 ** (math.floor(math.log10(0.5 / half_step)) - 3)
-    return float(f"{math.ceil(0.5 / half_step / unit) * unit:.5g}")
+    def _describe_stored_dtype(self, spec: ArraySpec) -> str:
+        """Name the stored dtype for a message. For integers, add the range of values that fit."""
+        stored_dtype = self._dtypes(spec)[1]
+        if stored_dtype.kind == "f":
+            return str(stored_dtype)
+        low, high = sorted(code / self.scale + self.offset for code in integer_range(stored_dtype))
+        return f"{stored_dtype} (range {low} to {high})"

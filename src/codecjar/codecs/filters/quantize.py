@@ -1,19 +1,22 @@
-"""`Quantize`: rounds floats to a number of decimal digits, which compress better."""
+"""`Quantize`: rounds floats to a number of decimal places, so that they compress better."""
 
-import itertools
 import math
 from collections.abc import Iterator
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from codecjar.codecs.filters._typed_filter import TypedFilter, encode_fill_or_none
+from codecjar._types import JSONObject
+from codecjar.codecs.filters._fill_value import encode_fill_or_none
+from codecjar.codecs.filters._typed_filter import TypedFilter
 from codecjar.core import params
 from codecjar.core.traits import ZARR_PYTHON, Goal
 from codecjar.core.value_checks import finite_nonzero_fill, outside_bound_mask, raise_data_loss
 from codecjar.errors import ConfigError
 from codecjar.spec import Array, ArraySpec
+
+_MAX_DIGITS = 300  # keeps `10 ** digits` within the range of float64
 
 
 class Quantize(
@@ -25,15 +28,31 @@ class Quantize(
     output="values",
     elementwise=True,
 ):
-    """Rounds floats to a binary grid at least as fine as `digits` decimals. Stored as `numcodecs.quantize`.
+    """Rounds floats to multiples of a power of two, keeping at least `digits` decimal places.
 
+    Use it before a compressor when you can accept an absolute error. For a relative error, use `BitRound`.
     The error is at most `0.5 * 10 ** -digits`. NaN, infinities and the fill value stay exact.
 
-    Attributes:
-        digits: The decimal places to keep. Negative values round to tens, hundreds and so on.
-        dtype: The dtype of the data. Inferred by default.
-        astype: The float dtype to store. Stock zarr reads another than `dtype` in format 2 only: in
-            format 3, put `AsType` after this filter.
+    It is stored as `numcodecs.quantize`, which zarr-python reads without codecjar.
+
+    Args:
+        digits: The decimal places to keep, from -300 to 300. A negative number keeps only the tens, the
+            hundreds, and so on.
+        dtype: The dtype of the data. By default it is inferred.
+        astype: The float dtype to store. By default it is `dtype`. zarr without codecjar can read a different
+            dtype only in format 2, so in format 3 put `AsType` after this filter instead.
+
+    Raises:
+        ConfigError: The data is not float, `astype` cannot hold the fill value, or a new array of format 3
+            has an `astype` other than `dtype`.
+        DataLossError: On writing, `astype` cannot hold a value within the bound.
+
+    Example:
+        >>> import numpy as np
+        >>> import codecjar as cj
+        >>> array = cj.create_array({}, data=np.array([3.14159, 2.71828]), filters=[cj.Quantize(digits=1)])
+        >>> array[:].tolist()
+        [3.125, 2.6875]
     """
 
     digits: int
@@ -44,26 +63,29 @@ class Quantize(
     _dtype_kinds_description = "a float dtype"
 
     def __post_init__(self) -> None:
-        params.check_integer(self, "digits", -300, 300)
+        params.check_integer(self, "digits", -_MAX_DIGITS, _MAX_DIGITS)
         super().__post_init__()
         self.declare(decodes_as_is=self.astype is None)
 
     @classmethod
-    def normalise_stored_config(cls, config: dict[str, Any]) -> None:
+    def normalise_stored_config(cls, config: JSONObject) -> None:
         params.parse_numbers(config, "digits")
-        digits = config.get("digits", 0)  # decoding has no need of it
-        usable = isinstance(digits, int | float) and abs(digits) <= 300
-        if "digits" in config:
-            config["digits"] = math.ceil(digits) if usable else 300
+        if "digits" not in config:
+            return
+        digits = config["digits"]
+        if isinstance(digits, int | float) and abs(digits) <= _MAX_DIGITS:
+            config["digits"] = math.ceil(digits)
+        else:  # decoding ignores `digits`, so the array can still be read
+            config["digits"] = _MAX_DIGITS
 
     @classmethod
     def propose(cls, goal: Goal) -> Iterator[Self]:
         if goal.max_error and goal.spec.dtype.kind == "f":
-            # The grid is the first power of two that is finer than the digits.
-            fine = (
-                d for d in range(-300, 301) if 0.5 ** (math.ceil(d * math.log2(10)) + 1) <= goal.max_error
-            )
-            yield from map(cls, itertools.islice(fine, 1))
+            # Propose the fewest digits whose actual error, half of the binary step, is within the goal.
+            for digits in range(-_MAX_DIGITS, _MAX_DIGITS + 1):
+                if 0.5 ** (math.ceil(digits * math.log2(10)) + 1) <= goal.max_error:
+                    yield cls(digits)
+                    return
 
     def error_bound(self, data: Array, spec: ArraySpec) -> float:
         return 0.5 * 10.0**-self.digits
@@ -78,35 +100,37 @@ class Quantize(
 
     def check_stored(self, spec: ArraySpec, zarr_format: int) -> None:
         super().check_stored(spec, zarr_format)
-        before, after = self._dtypes(spec)
-        if zarr_format == 3 and before != after and before.kind == "f":
+        data_dtype, stored_dtype = self._dtypes(spec)
+        if zarr_format == 3 and data_dtype != stored_dtype and data_dtype.kind == "f":
             raise ConfigError(
-                f"Quantize with astype={self.astype!r} writes chunks that stock zarr cannot read in "
-                f"format 3: leave out astype, and put AsType({self.astype!r}) after it",
+                f"Quantize with astype={self.astype!r} writes chunks that zarr without codecjar cannot "
+                f"read in format 3: leave out astype, and put AsType({self.astype!r}) after it",
                 codec=self._display_name,
             )
 
     def encode_chunk(self, data: Array, spec: ArraySpec) -> Array:
-        before, after = self._dtypes(spec)
-        values = np.ascontiguousarray(data, before)
+        data_dtype, stored_dtype = self._dtypes(spec)
+        values = np.ascontiguousarray(data, data_dtype)
         exponent = math.ceil(self.digits * math.log2(10))
         try:
-            result = _round_strictly(values, exponent)
-        except FloatingPointError:
+            result = _round_or_raise_on_overflow(values, exponent)
+        except FloatingPointError:  # values that overflow in the rounding are kept as they are
             with np.errstate(all="ignore"):
                 result = _round(values, exponent)
             np.copyto(result, values, where=np.isinf(result))
         if (fill := finite_nonzero_fill(spec)) is not None:
             np.copyto(result, values, where=values == fill)
-        if after != before:
+        if stored_dtype != data_dtype:
             with np.errstate(all="ignore"):
-                result = result.astype(after)
-                decoded = result.astype(before)
-            wrong = outside_bound_mask(values, decoded, self.error_bound(values, spec))
+                result = result.astype(stored_dtype)
+                decoded = result.astype(data_dtype)
+            is_lost = outside_bound_mask(values, decoded, self.error_bound(values, spec))
             if fill is not None:
-                wrong |= (values == fill) & (decoded != fill)
-            if wrong.any():
-                raise_data_loss(self, values, wrong, f"to {self.digits} digits as {after}: widen astype")
+                is_lost |= (values == fill) & (decoded != fill)
+            if is_lost.any():
+                raise_data_loss(
+                    self, values, is_lost, f"to {self.digits} digits as {stored_dtype}: widen astype"
+                )
         return result.reshape(data.shape)
 
     def decode_chunk(self, data: Array, spec: ArraySpec, *, limit: int, out: Array | None = None) -> Array:
@@ -115,12 +139,12 @@ class Quantize(
 
 
 def _round(values: Array, exponent: int) -> Array:
-    """Round to multiples of `2 ** -exponent`, in a type that can hold that number."""
-    work = np.float64 if values.itemsize == 8 or abs(exponent) > 100 else np.float32
-    result: Array = np.multiply(values, 2.0**exponent, dtype=work)
+    """Round to multiples of `2 ** -exponent`, computing in a dtype that can hold that step."""
+    work_dtype = np.float64 if values.itemsize == 8 or abs(exponent) > 100 else np.float32
+    result: Array = np.multiply(values, 2.0**exponent, dtype=work_dtype)
     np.rint(result, out=result)
     result *= 2.0**-exponent
     return result.astype(values.dtype, copy=False)
 
 
-_round_strictly = np.errstate(all="ignore", over="raise")(_round)
+_round_or_raise_on_overflow = np.errstate(all="ignore", over="raise")(_round)

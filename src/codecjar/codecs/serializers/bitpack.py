@@ -1,11 +1,17 @@
-"""`BitPack`: a range of each value's bits, end to end, by zarr's extension `packbits`."""
+"""`BitPack`: stores only some bits of each value, as the zarr extension `packbits` specifies.
+
+The bits of consecutive values are stored end to end, least significant bit first. A *component* is a real
+value, or one half of a complex value. In this module, `count` is the number of bits that are stored for each
+component, and `width` is the number that it has in memory.
+"""
 
 import math
 from collections.abc import Iterator
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 
+from codecjar._types import JSONObject
 from codecjar.codecs.roles import ArrayBytesCodec
 from codecjar.core import params
 from codecjar.core.buffers import BYTE
@@ -16,16 +22,31 @@ from codecjar.spec import Array, ArraySpec, BytesLike
 
 
 class BitPack(ArrayBytesCodec, codec_name="bitpack", stored_as="packbits", readers=ZARRS):
-    """Stores only some bits of each value, such as a camera's 12. Stored as `packbits`.
+    """Stores only a range of each value's bits, such as the 12 bits that a camera writes into uint16.
 
-    Exact: a value that needs other bits raises. For signed integers the last bit is the sign. Complex numbers
-    count as two floats.
+    It is lossless: a value that needs any other bit raises. For signed integers, `last_bit` is the sign. A
+    complex number counts as two floats, and a boolean takes one bit.
 
-    Attributes:
-        padding_encoding: Where to store how many bits fill up the last byte: `"none"`, `"first_byte"` or
-            `"last_byte"`.
-        first_bit: The lowest bit to store. 0 by default.
-        last_bit: The highest. The dtype's own by default.
+    It is stored as the format 3 extension `packbits`, which zarrs reads. numcodecs' filter of that name is a
+    different codec, `PackBits`.
+
+    Args:
+        padding_encoding: Where to store the number of padding bits that fill the last byte: `"none"`,
+            `"first_byte"` or `"last_byte"`.
+        first_bit: The lowest bit to store. By default it is 0.
+        last_bit: The highest bit to store. By default it is the highest bit of the dtype.
+
+    Raises:
+        ConfigError: The dtype is not supported or lacks these bits, the fill value needs other bits, or zarrs
+            would misread the array.
+        DataLossError: On writing, a value needs bits outside the range.
+        CorruptDataError: On reading, a chunk has the wrong length or the wrong padding byte.
+
+    Example:
+        >>> import numpy as np
+        >>> import codecjar as cj
+        >>> len(cj.Pipeline([cj.BitPack(last_bit=11)]).encode(np.arange(100, dtype="uint16")))
+        150
     """
 
     padding_encoding: Literal["none", "first_byte", "last_byte"] = "none"
@@ -38,24 +59,25 @@ class BitPack(ArrayBytesCodec, codec_name="bitpack", stored_as="packbits", reade
         params.check_integer(self, "last_bit", self.first_bit or 0, 63, optional=True)
 
     @classmethod
-    def normalise_stored_config(cls, config: dict[str, Any]) -> None:
-        # The specification's schema has other words than its text.
+    def normalise_stored_config(cls, config: JSONObject) -> None:
+        # The specification's schema uses different names from its text, so accept both.
         params.translate_stored(
             config, "padding_encoding", {"start_byte": "first_byte", "end_byte": "last_byte"}
         )
-        for theirs, ours in ("start_bit", "first_bit"), ("end_bit", "last_bit"):
-            if theirs in config:
-                config[ours] = config.pop(theirs)
+        for alias, name in ("start_bit", "first_bit"), ("end_bit", "last_bit"):
+            if alias in config:
+                config[name] = config.pop(alias)
         if config.get("padding_encoding", "none") is None:
             del config["padding_encoding"]
 
-    def stored_config(self, zarr_format: int) -> dict[str, Any]:
+    def stored_config(self, zarr_format: int) -> JSONObject:
         return {name: value for name, value in super().stored_config(3).items() if value is not None}
 
-    def _bits(self, dtype: np.dtype) -> tuple[int, int, int]:
-        """Return the first bit, how many are stored, and how many a component has."""
-        width = 1 if dtype.kind == "b" else 8 * _component(dtype).itemsize
-        first, last = self.first_bit or 0, width - 1 if self.last_bit is None else self.last_bit
+    def _bit_range(self, dtype: np.dtype) -> tuple[int, int, int]:
+        """Return the lowest stored bit, the number of stored bits, and the width of a component in bits."""
+        width = 1 if dtype.kind == "b" else 8 * _component_dtype(dtype).itemsize
+        first = self.first_bit or 0
+        last = width - 1 if self.last_bit is None else self.last_bit
         if not first <= last < width:
             message = f"BitPack has bits 0 to {width - 1} of {dtype} to choose from, not {max(first, last)}"
             raise ConfigError(message, codec=self._display_name)
@@ -65,68 +87,80 @@ class BitPack(ArrayBytesCodec, codec_name="bitpack", stored_as="packbits", reade
         if spec.dtype.kind not in "biufc" or spec.dtype.char in "gG":
             message = f"BitPack needs booleans or numbers, not {spec.dtype}: leave it out"
             raise ConfigError(message, codec=self._display_name)
-        self._bits(spec.dtype)
+        self._bit_range(spec.dtype)
 
     def check_fill_value(self, spec: ArraySpec) -> None:
-        if spec.fill_value is not None and self._lost(np.full(1, spec.fill_value, spec.dtype)) is not None:
+        if (
+            spec.fill_value is not None
+            and self._lost_mask(np.full(1, spec.fill_value, spec.dtype)) is not None
+        ):
             raise ConfigError(
-                f"BitPack cannot store the fill value {spec.fill_value!s} in {self._range(spec.dtype)}: "
-                "widen that range",
+                f"BitPack cannot store the fill value {spec.fill_value!s} in "
+                f"{self._describe_range(spec.dtype)}: widen that range",
                 codec=self._display_name,
             )
 
     def check_stored(self, spec: ArraySpec, zarr_format: int) -> None:
         if spec.dtype.kind not in "biufc":
             return
-        first, count, width = self._bits(spec.dtype)
+        first, count, width = self._bit_range(spec.dtype)
         if count == width > 1 and self.padding_encoding != "none":
-            message = f"zarrs expects no padding byte when BitPack keeps all of {spec.dtype}: leave that out"
+            message = (
+                f"zarrs expects no padding byte when BitPack keeps all of {spec.dtype}: "
+                "leave out padding_encoding"
+            )
             raise ConfigError(message, codec=self._display_name)
         if spec.dtype.kind == "i" and first + count <= width - 8:
             raise ConfigError(
-                f"zarrs would misread negative {spec.dtype} in {self._range(spec.dtype)}: give the array a "
-                "narrower or an unsigned dtype",
+                f"zarrs would misread negative {spec.dtype} in {self._describe_range(spec.dtype)}: "
+                "give the array a narrower or an unsigned dtype",
                 codec=self._display_name,
             )
 
     def largest_encoded_size(self, spec: ArraySpec) -> int:
         return spec.nbytes + 1
 
-    def _range(self, dtype: np.dtype) -> str:
-        first, count, _ = self._bits(dtype)
+    def _describe_range(self, dtype: np.dtype) -> str:
+        first, count, _ = self._bit_range(dtype)
         return f"bits {first} to {first + count - 1}"
 
-    def _lost(self, data: Array) -> Array | None:
-        """Mark the values that need other bits, if any does."""
-        first, count, width = self._bits(data.dtype)
+    def _lost_mask(self, data: Array) -> Array | None:
+        """Return a flat mask of the values that need bits outside the range, or `None` if no value does."""
+        first, count, width = self._bit_range(data.dtype)
         if count == width or not data.size:
             return None
-        bits = _unsigned(data)
-        unused = bits.dtype.type((1 << width) - (1 << first + count) + (1 << first) - 1)
+        bits = _as_unsigned(data)
+        bits_above = (1 << width) - (1 << (first + count))
+        bits_below = (1 << first) - 1
+        unused = bits.dtype.type(bits_above | bits_below)
         if data.dtype.kind == "i":  # this moves the signed range onto the unsigned one
-            bits = bits + bits.dtype.type(1 << first + count - 1)
+            bits = bits + bits.dtype.type(1 << (first + count - 1))
         if not np.bitwise_or.reduce(bits) & unused:
             return None
         lost: Array = (bits & unused).reshape(data.size, -1).any(axis=1)
         return lost
 
     def encode_chunk(self, data: Array, spec: ArraySpec) -> BytesLike:
-        first, count, width = self._bits(data.dtype)
-        if (lost := self._lost(data)) is not None:
-            raise_data_loss(self, data, lost, f"in {self._range(data.dtype)}: widen that range")
-        bits = _unsigned(data)
+        first, count, width = self._bit_range(data.dtype)
+        if (lost := self._lost_mask(data)) is not None:
+            raise_data_loss(self, data, lost, f"in {self._describe_range(data.dtype)}: widen that range")
+        bits = _as_unsigned(data)
         if count < width and (first or data.dtype.kind == "i"):
             bits = (bits >> first) & ((1 << count) - 1)
-        packed, padding = _packed(bits, count).data, bytes([-bits.size * count % 8])
-        where = self.padding_encoding
-        return b"".join((padding * (where == "first_byte"), packed, padding * (where == "last_byte")))
+        packed = _pack(bits, count).data
+        if self.padding_encoding == "none":
+            return bytes(packed)
+        padding = bytes([-bits.size * count % 8])
+        return b"".join((padding, packed) if self.padding_encoding == "first_byte" else (packed, padding))
 
     def decode_chunk(
         self, data: BytesLike, spec: ArraySpec, *, limit: int, out: Array | None = None
     ) -> Array:
-        (first, count, width), component = self._bits(spec.dtype), _component(spec.dtype)
-        size, packed = spec.nbytes // component.itemsize, np.frombuffer(data, BYTE)
-        length = -(-size * count // 8)
+        first, count, width = self._bit_range(spec.dtype)
+        component = _component_dtype(spec.dtype)
+        size = spec.nbytes // component.itemsize
+        packed = np.frombuffer(data, BYTE)
+        length = (size * count + 7) // 8
         # zarrs leaves the padding byte out if all bits are kept.
         if self.padding_encoding != "none" and not (count == width > 1 and len(data) == length):
             at_start = self.padding_encoding == "first_byte"
@@ -134,9 +168,10 @@ class BitPack(ArrayBytesCodec, codec_name="bitpack", stored_as="packbits", reade
                 raise ValueError("its padding byte is wrong")
             packed = packed[1:] if at_start else packed[:-1]
         if len(packed) != length:
-            raise ValueError(f"it holds {len(packed)} bytes where {length} belong")
-        bits = _unpacked(packed, count, size, component)
+            raise ValueError(f"it holds {len(packed)} bytes instead of {length}")
+        bits = _unpack(packed, count, size, component)
         if spec.dtype.kind == "i" and count < width:
+            # Move the sign to the top bit, so that the arithmetic shift back extends it.
             bits <<= width - count
             signed = bits.view(f"<i{component.itemsize}")
             signed >>= width - count - first
@@ -145,47 +180,63 @@ class BitPack(ArrayBytesCodec, codec_name="bitpack", stored_as="packbits", reade
         return bits.view(spec.dtype.newbyteorder("<")).reshape(spec.shape)
 
 
-def _component(dtype: np.dtype) -> np.dtype:
+def _component_dtype(dtype: np.dtype) -> np.dtype:
+    """Return the little-endian unsigned dtype that is as wide as one component of `dtype`."""
     return np.dtype(f"<u{dtype.itemsize // (2 if dtype.kind == 'c' else 1)}")
 
 
-def _unsigned(data: Array) -> Array:
-    return np.ascontiguousarray(data, data.dtype.newbyteorder("<")).reshape(-1).view(_component(data.dtype))
+def _as_unsigned(data: Array) -> Array:
+    """Return the bits of each component, as a flat array of unsigned integers."""
+    return (
+        np.ascontiguousarray(data, data.dtype.newbyteorder("<"))
+        .reshape(-1)
+        .view(_component_dtype(data.dtype))
+    )
 
 
 def _overlaps(count: int) -> Iterator[tuple[int, int, int]]:
-    """For the shortest run of values that fills whole bytes, yield each value and byte that share bits.
+    """Describe how one group of values maps onto bytes.
 
-    The third number says how far into the value that byte begins. It is negative if it begins before it.
+    A group is the fewest values of `count` bits that fill a whole number of bytes.
+
+    Yields:
+        For each value and byte that share bits: the value's index in the group, the byte's index in the
+        group, and the bit of the value at which the byte begins. That is negative if the byte begins before
+        the value.
     """
     for value in range(8 // math.gcd(count, 8)):
         for byte in range(value * count // 8, ((value + 1) * count + 7) // 8):
             yield value, byte, 8 * byte - value * count
 
 
-def _packed(bits: Array, count: int) -> Array:
+def _pack(bits: Array, count: int) -> Array:
+    """Return the low `count` bits of each value, packed into bytes. All higher bits must be zero."""
     if count == 1:
         return np.packbits(bits, bitorder="little")
     if count == 8 * bits.itemsize:
         return bits.view(BYTE)
-    run = 8 // math.gcd(count, 8)
-    values = (np.pad(bits, (0, -bits.size % run)) if bits.size % run else bits).reshape(-1, run)
-    packed = np.zeros((len(values), run * count // 8), BYTE)
+    group_size = 8 // math.gcd(count, 8)
+    padded = np.pad(bits, (0, -bits.size % group_size)) if bits.size % group_size else bits
+    values = padded.reshape(-1, group_size)
+    packed = np.zeros((len(values), group_size * count // 8), BYTE)
     for value, byte, shift in _overlaps(count):
         column = values[:, value]
         packed[:, byte] |= (column >> shift if shift >= 0 else column << -shift).astype(BYTE)
-    return packed.reshape(-1)[: -(-bits.size * count // 8)]
+    return packed.reshape(-1)[: (bits.size * count + 7) // 8]
 
 
-def _unpacked(packed: Array, count: int, size: int, dtype: np.dtype) -> Array:
+def _unpack(packed: Array, count: int, size: int, dtype: np.dtype) -> Array:
+    """Undo `_pack`, and return a new array of `size` values of the unsigned `dtype`."""
     if count == 1:
         return np.unpackbits(packed, count=size, bitorder="little").astype(dtype, copy=False)
     if count == 8 * dtype.itemsize:
         return packed.view(dtype).copy()
-    run = 8 // math.gcd(count, 8)
-    width = run * count // 8
-    rows = (np.pad(packed, (0, -packed.size % width)) if packed.size % width else packed).reshape(-1, width)
-    values = np.zeros((len(rows), run), dtype)
+    group_size = 8 // math.gcd(count, 8)
+    group_bytes = group_size * count // 8
+    if packed.size % group_bytes:
+        packed = np.pad(packed, (0, -packed.size % group_bytes))
+    rows = packed.reshape(-1, group_bytes)
+    values = np.zeros((len(rows), group_size), dtype)
     for value, byte, shift in _overlaps(count):
         column = rows[:, byte].astype(dtype)
         values[:, value] |= column << shift if shift >= 0 else column >> -shift

@@ -7,6 +7,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from codecjar._types import JSONObject
 from codecjar.codecs.roles import ArrayBytesCodec
 from codecjar.core import params
 from codecjar.core.buffers import BYTE, conform_to_spec
@@ -15,9 +16,9 @@ from codecjar.core.value_checks import difference_mask, has_same_bits, raise_dat
 from codecjar.errors import ConfigError, DataLossError
 from codecjar.spec import Array, ArraySpec, BytesLike
 
-_FOR_DECODING = "index", "keeporientation"
-_LIBRARYS_EFFORT = 5
-_MOST_CHANNELS = 4
+_DECODING_SETTINGS = "index", "keeporientation"
+_IMAGECODECS_DEFAULT_EFFORT = 5
+_MAX_CHANNELS = 4
 
 
 class JpegXL(
@@ -30,15 +31,25 @@ class JpegXL(
     extra="imagecodecs",
     is_slow=True,
 ):
-    """Lossless JPEG XL, usually the smallest choice for images. Stored as `imagecodecs_jpegxl`.
+    """Lossless JPEG XL compression, which is usually the smallest choice for images.
 
-    Takes uint8 and uint16, and float16 and float32 where the library keeps every bit. A last axis of up to
-    four is taken for colours, the two before it for the image, and any others for a stack of images.
-    Needs the extra `imagecodecs`.
+    It takes uint8 and uint16. It also takes float16 and float32, as long as the library keeps every bit. Axes
+    of length 1 are ignored. A last axis of up to four elements is taken as the colour channels, the two axes
+    before that as the image, and any others as a stack of images.
 
-    Attributes:
-        effort: From 1 to 10. Beyond 3, encoding is far slower, and decoding several times.
-        settings: What else another writer gave imagecodecs' own codec. If that is lossy, there is no bound.
+    It is stored as `imagecodecs_jpegxl`, which zarr-python reads with imagecodecs. codecjar needs that
+    library too: install `codecjar[imagecodecs]`.
+
+    Args:
+        effort: From 1 to 10. Above 3, encoding is far slower, and decoding is several times slower.
+        settings: Further options of imagecodecs' own codec, as found in an array from another writer. If
+            these select lossy compression, there is no error bound.
+
+    Raises:
+        ConfigError: `effort` is out of range, or the dtype or the `settings` are not supported.
+        DataLossError: On writing, the library would not keep a value exactly.
+        MissingDependencyError: imagecodecs is not installed.
+        CorruptDataError: On reading, a chunk cannot be decoded.
     """
 
     effort: int = 3
@@ -52,17 +63,19 @@ class JpegXL(
     @classmethod
     def normalise_stored_config(cls, config: dict[str, Any]) -> None:
         params.gather_settings(config, own=("effort",), dropped=("numthreads", "squeeze"))
-        config.setdefault("effort", _LIBRARYS_EFFORT)
+        config.setdefault("effort", _IMAGECODECS_DEFAULT_EFFORT)
         params.clamp_stored(config, "effort", 1, 10)
-        if not _is_lossy(settings := config["settings"]):
+        settings = config["settings"]
+        if not _is_lossy(settings):
             for name in "lossless", "level", "distance":
                 settings.pop(name, None)
 
     @classmethod
     def load_libraries(cls) -> None:
-        hasattr(cls._traits.import_library(), "jpegxl_decode")  # it imports each coder on first use
+        # imagecodecs imports each of its codecs when that is first looked up.
+        hasattr(cls._traits.import_library(), "jpegxl_decode")
 
-    def stored_config(self, zarr_format: int) -> dict[str, Any]:
+    def stored_config(self, zarr_format: int) -> JSONObject:
         lossless = {} if _is_lossy(self.settings) else {"lossless": True}
         return {"effort": self.effort, **params.thaw(self.settings or {}), **lossless}
 
@@ -93,9 +106,10 @@ class JpegXL(
         return (42 if encoding else 10) * spec.size
 
     def encode_chunk(self, data: Array, spec: ArraySpec) -> BytesLike:
-        if data.size == 0:  # there is no such image
+        if data.size == 0:  # JPEG XL has no empty image
             return b""
-        imagecodecs, options = self._traits.import_library(), self.stored_config(3)
+        imagecodecs = self._traits.import_library()
+        options = self.stored_config(3)
         options.pop("keeporientation", None)
         values = np.require(data, data.dtype.newbyteorder("="), ["C", "A"])
         image = values.reshape(_image_shape(data.shape, planar=bool(options.get("planar"))))
@@ -109,17 +123,22 @@ class JpegXL(
             message = f"JpegXL cannot store these {data.dtype} ({error}): use PCodec or Zstd"
             raise DataLossError(message, codec=self._display_name) from error
         if self.settings or data.dtype.kind == "f":
-            return self._checked(stream, values, spec)
+            return self._verify(stream, values, spec)
         return stream
 
-    def _checked(self, stream: BytesLike, values: Array, spec: ArraySpec) -> BytesLike:
+    def _verify(self, stream: BytesLike, values: Array, spec: ArraySpec) -> BytesLike:
+        """Decode `stream` to check it, and return the stream to store.
+
+        A lossless stream must give every bit back, or this raises. A lossy stream is replaced by a lossless
+        one if it would change NaN, an infinity or the fill value.
+        """
         decoded = self.decode_chunk(stream, spec, limit=spec.nbytes)
         if _is_lossy(self.settings):
-            special = ~np.isfinite(values) | ~np.isfinite(decoded)
+            is_special = ~np.isfinite(values) | ~np.isfinite(decoded)
             if spec.fill_value:
-                special |= values == spec.fill_value
-            is_spoilt = (special & difference_mask(values, decoded)).any()
-            return self.lossless_twin().encode_chunk(values, spec) if is_spoilt else stream
+                is_special |= values == spec.fill_value
+            changes_special_value = (is_special & difference_mask(values, decoded)).any()
+            return self.lossless_twin().encode_chunk(values, spec) if changes_special_value else stream
         if not has_same_bits(values, decoded):
             bits = f"u{values.itemsize}"
             raise_data_loss(
@@ -134,34 +153,47 @@ class JpegXL(
             return np.empty(spec.shape, spec.dtype)
         if len(data) == 0:
             raise ValueError("it is empty")
-        # Given plain memory, the library takes the shape from the stream, and refuses one that is too large.
-        is_usable = out is not None and out.flags.c_contiguous and out.dtype.isnative
-        memory = np.ndarray(spec.nbytes, BYTE, out) if is_usable else np.empty(spec.nbytes, BYTE)
+        # Given a flat buffer, imagecodecs takes the shape from the stream, and refuses an image that does not
+        # fit. So a damaged header cannot make it allocate a huge output.
+        can_use_out = out is not None and out.flags.c_contiguous and out.dtype.isnative
+        memory = np.ndarray(spec.nbytes, BYTE, out) if can_use_out else np.empty(spec.nbytes, BYTE)
         result = conform_to_spec(
             self._decode(data, memory.data), ArraySpec(spec.shape, spec.dtype.newbyteorder("="))
         )
-        return out if out is not None and is_usable and np.may_share_memory(out, result) else result
+        return out if out is not None and can_use_out and np.may_share_memory(out, result) else result
 
-    def decode_unaided(self, data: Any) -> Array:
+    def decode_unaided(self, data: BytesLike) -> Array:
         return self._decode(data, None)
 
     def _decode(self, data: BytesLike, out: memoryview | None) -> Array:
-        options = {name: value for name, value in (self.settings or {}).items() if name in _FOR_DECODING}
+        options = {name: value for name, value in (self.settings or {}).items() if name in _DECODING_SETTINGS}
         image: Array = self._traits.import_library().jpegxl_decode(data, **options, numthreads=1, out=out)
         return image
 
 
 def _is_lossy(settings: Mapping[str, Any] | None) -> bool:
-    """Say what imagecodecs makes of its three ways to ask for a quality."""
-    given = settings or {}
-    if "lossless" in given:
-        return not given["lossless"]
-    return bool(given["level"] <= 100 if "level" in given else "distance" in given)
+    """Return whether imagecodecs compresses lossily with these settings.
+
+    Three settings can decide that. `lossless` overrides `level`, which in turn overrides `distance`.
+    """
+    if not settings:
+        return False
+    if "lossless" in settings:
+        return not settings["lossless"]
+    if "level" in settings:
+        return bool(settings["level"] <= 100)
+    return "distance" in settings
 
 
 def _image_shape(shape: tuple[int, ...], *, planar: bool) -> tuple[int, ...]:
-    """Return a shape that the library takes. Readers reshape what they decode."""
+    """Return the shape of an image, or of a stack of images, that has the chunk's elements.
+
+    `planar` says that the channels come before the rows. Readers reshape what they decode.
+    """
     lengths = tuple(length for length in shape if length != 1)
-    lengths = (1,) * (2 + planar - len(lengths)) + lengths
-    kept = 3 if planar or lengths[-1] <= _MOST_CHANNELS else 2
-    return lengths if len(lengths) <= kept else (math.prod(lengths[:-kept]), *lengths[-kept:])
+    min_ndim = 3 if planar else 2
+    lengths = (1,) * (min_ndim - len(lengths)) + lengths
+    image_ndim = 3 if planar or lengths[-1] <= _MAX_CHANNELS else 2
+    if len(lengths) <= image_ndim:
+        return lengths
+    return (math.prod(lengths[:-image_ndim]), *lengths[-image_ndim:])

@@ -1,11 +1,13 @@
-"""`PCodec`: lossless compression made for numbers."""
+"""`PCodec`: lossless compression that is designed for numbers."""
 
 from collections.abc import Iterator
-from typing import Any, Literal, Self
+from types import ModuleType
+from typing import Literal, Self
 
 import numpy as np
 
 from codecjar._libraries import import_library
+from codecjar._types import JSONObject
 from codecjar.codecs.roles import ArrayBytesCodec
 from codecjar.core import params
 from codecjar.core.traits import Goal
@@ -30,17 +32,33 @@ class PCodec(
         "equal_pages_up_to",
     ),
 ):
-    """Pcodec, often the smallest lossless choice for numbers. Stored as `numcodecs.pcodec`.
+    """Lossless compression with Pcodec, which is often the smallest lossless choice for numbers.
 
-    Takes integers, floats and dates of 2, 4 or 8 bytes. Needs the extra `pcodec`, in every reader too.
+    It takes integers, floats, dates and durations of 2, 4 or 8 bytes, and needs no compressor after it.
 
-    Attributes:
-        level: From 0 to 12.
-        mode_spec: `"auto"` looks for structure such as a common multiple; `"classic"` doesn't.
-        delta_spec: `"auto"`, `"no_op"`, `"try_consecutive"` or `"try_lookback"`.
-        paging_spec: Always `"equal_pages_up_to"`.
-        delta_encoding_order: From 0 to 7. `"try_consecutive"` needs it.
-        equal_pages_up_to: The most elements in a page.
+    It is stored as `numcodecs.pcodec`, which zarr-python reads if pcodec is installed. codecjar needs that
+    library too: install `codecjar[pcodec]`.
+
+    Args:
+        level: From 0 (fastest) to 12 (smallest).
+        mode_spec: `"auto"` looks for structure in the values, such as a common factor. `"classic"` does not.
+        delta_spec: The delta encoding: `"auto"`, `"no_op"`, `"try_consecutive"` or `"try_lookback"`.
+        paging_spec: How to split a chunk into pages. The only choice is `"equal_pages_up_to"`.
+        delta_encoding_order: How many times to take consecutive differences, from 0 to 7. It is required with
+            `"try_consecutive"`, and not allowed with `"no_op"` or `"try_lookback"`.
+        equal_pages_up_to: The maximum number of elements in a page.
+
+    Raises:
+        ConfigError: An argument is invalid, or the dtype is not supported.
+        MissingDependencyError: pcodec is not installed.
+        CorruptDataError: On reading, a chunk cannot be decompressed.
+
+    Example:
+        >>> import numpy as np
+        >>> import codecjar as cj
+        >>> array = cj.create_array({}, data=np.arange(1000), serializer=cj.PCodec(), compressors=None)
+        >>> array[:3]
+        array([0, 1, 2])
     """
 
     level: int = 8
@@ -53,7 +71,7 @@ class PCodec(
     def __post_init__(self) -> None:
         params.check_integer(self, "level", 0, 12)
         params.check_choice(self, "mode_spec", ("auto", "classic"))
-        if self.delta_spec == "none":  # numcodecs' older spelling
+        if self.delta_spec == "none":  # the name in older versions of numcodecs
             params.set_fields(self, delta_spec="no_op")
         params.check_choice(self, "delta_spec", ("auto", "no_op", "try_consecutive", "try_lookback"))
         params.check_choice(self, "paging_spec", ("equal_pages_up_to",))
@@ -65,7 +83,7 @@ class PCodec(
         params.check_integer(self, "equal_pages_up_to", 1, 1 << 24)
 
     @classmethod
-    def normalise_stored_config(cls, config: dict[str, Any]) -> None:
+    def normalise_stored_config(cls, config: JSONObject) -> None:
         params.clamp_stored(config, "level", 0, 12)
         params.clamp_stored(config, "equal_pages_up_to", 1, 1 << 24)
         params.parse_numbers(config, "delta_encoding_order")
@@ -105,23 +123,29 @@ class PCodec(
     def decode_chunk(
         self, data: BytesLike, spec: ArraySpec, *, limit: int, out: Array | None = None
     ) -> Array:
-        standalone, result = self._standalone(), np.empty(spec.size, spec.dtype.newbyteorder("="))
+        standalone = self._standalone()
+        result = np.empty(spec.size, spec.dtype.newbyteorder("="))
         try:
             progress = standalone.simple_decompress_into(bytes(data), _as_numbers(result))
         except BaseException as error:
-            if type(error).__name__ != "PanicException":  # Rust's panic is no `Exception`, and has no module
+            # Damaged data can make the Rust code panic. That exception is not an `Exception`, and its class
+            # cannot be imported, so only its name identifies it.
+            if type(error).__name__ != "PanicException":
                 raise
             raise ValueError(str(error)) from error
         if not progress.finished:
-            raise ValueError(f"it holds more than the {result.size} elements that belong")
+            raise ValueError(f"it holds more than the expected {result.size} elements")
         if progress.n_processed != result.size:
-            raise ValueError(f"it holds {progress.n_processed} elements where {result.size} belong")
+            raise ValueError(f"it holds {progress.n_processed} elements instead of {result.size}")
         return result.reshape(spec.shape)
 
-    def _standalone(self) -> Any:
-        self._traits.import_library()
-        return import_library("pcodec.standalone")  # before pcodec 1.1 it is no attribute of the package
+    def _standalone(self) -> ModuleType:
+        """Import `pcodec.standalone`, which is not an attribute of the package before pcodec 1.1."""
+        self._traits.import_library()  # checks the version, and names the extra to install
+        standalone: ModuleType = import_library("pcodec.standalone")
+        return standalone
 
 
 def _as_numbers(values: Array) -> Array:
+    """View an array with a dtype that pcodec accepts. Dates and durations become int64."""
     return values.view(np.int64) if values.dtype.kind in "mM" else values.view(values.dtype.str)
