@@ -1,10 +1,10 @@
-"""`compare`: whether two arrays or datasets hold the same, or the same within a bound."""
+"""`compare`: whether two arrays or datasets hold the same data, exactly or within an error bound."""
 
 import math
 from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from typing import Any
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from codecjar.metadata.documents import find_read_error
 from codecjar.sources.open_source import open_source
 from codecjar.sources.variables import SourceWarning
 from codecjar.sources.xarray_objects import is_xarray
-from codecjar.spec import Array
+from codecjar.spec import Array, Shape
 from codecjar.stores.location import StoreLocation
 from codecjar.tools.compare import metadata
 from codecjar.tools.compare.decoded_values import compare_decoded_values, decoded_shape
@@ -28,19 +28,26 @@ from codecjar.tools.executors import TaskRunner
 from codecjar.tools.memory_budget import MemoryBudget
 from codecjar.tools.results import Progress
 
+ErrorMaps: TypeAlias = dict[str, tuple[Array, Shape]]
+"""For each array's path, its error map (see `statistics`) and the array's shape."""
+
 
 @dataclass(frozen=True)
 class ArrayComparison:
-    """How one array differs. Errors are in physical units, over the cells that have a value on both sides.
+    """How one array differs between the two sides of a comparison.
+
+    Errors are in physical units, and are measured over the elements that have a value on both sides.
 
     Attributes:
-        max_error: The largest error. Infinite if the shapes differ, or text or records do.
-        rms_error: The root of the mean of the squared errors.
+        max_error: The largest absolute error. It is infinite if the shapes differ, or if any text or records
+            differ.
+        rms_error: The root mean square of the errors.
         changed: How many values differ.
-        masks_changed: How many cells are missing on one side only.
-        worst: The index of the largest error, or else of the first changed mask, or `None`.
+        masks_changed: How many elements are missing on one side only.
+        worst: The index of the largest error. If no value differs, it is the index of the first element that
+            is missing on one side only, and if there is none, it is `None`.
         bound: The error that is allowed.
-        differences: What else differs: the shape, the dtype, the dimensions, or attributes.
+        differences: Descriptions of what else differs: the shape, the dtype, the dimensions or attributes.
     """
 
     __module__ = "codecjar"
@@ -55,20 +62,21 @@ class ArrayComparison:
 
     @property
     def ok(self) -> bool:
+        """Whether every error is within the bound, and nothing else differs."""
         return self.max_error <= self.bound and not self.masks_changed and not self.differences
 
 
 @dataclass(frozen=True)
 class Comparison:
-    """The result of `compare`. A lone array has the path `""`.
+    """The result of `compare`. An array that is in no group has the path `""`.
 
     Attributes:
-        arrays: The arrays that both have, by path.
-        only_in_first: The paths of the arrays and groups that the second lacks.
-        only_in_second: Those that the first lacks.
-        groups: How the attributes of groups differ, by path.
-        not_compared: Whatever a side holds that could not be compared, by name and with the reason. An array
-            among these also counts as a difference. An attribute or a link does not.
+        arrays: How each array that both sides have differs, by path.
+        only_in_first: The paths of the arrays and groups that the second side lacks.
+        only_in_second: The paths of the arrays and groups that the first side lacks.
+        groups: Descriptions of how the attributes of groups differ, by path.
+        not_compared: The name of everything that could not be compared, with the reason. An array that is
+            listed here also counts as a difference. An attribute or a link does not.
     """
 
     __module__ = "codecjar"
@@ -81,179 +89,254 @@ class Comparison:
 
     @property
     def ok(self) -> bool:
-        """Whether nothing differs but values, each within its bound."""
-        is_alike = not (self.only_in_first or self.only_in_second or self.groups)
-        return is_alike and all(array.ok for array in self.arrays.values())
+        """Whether nothing differs except values, and each value is within its array's bound."""
+        has_same_structure = not (self.only_in_first or self.only_in_second or self.groups)
+        return has_same_structure and all(array.ok for array in self.arrays.values())
 
 
 def compare(
-    first: Any,
-    second: Any,
+    first: object,
+    second: object,
     *,
     include: Patterns = None,
     exclude: Patterns = None,
     max_error: float | Mapping[str, float] | None = None,
     progress: Progress | None = None,
     max_memory: int | str | None = None,
-    executor: Any = None,
-    storage_options: Mapping[str, Any] | None = None,
+    executor: object = None,
+    storage_options: Mapping[str, object] | None = None,
 ) -> Comparison:
     """Compare two arrays or datasets, whatever their formats, chunks and codecs, in bounded memory.
 
     An xarray object is compared by the values that it shows, whatever its encodings say.
 
     Args:
-        first: Anything that `info` takes.
-        second: Likewise.
-        include: Paths or glob patterns of the arrays and groups to compare. Each brings its coordinates.
-        exclude: Paths or glob patterns of those to leave out.
-        max_error: The error allowed in physical units: one for all arrays, or a mapping from paths or glob
-            patterns. Coordinates, bounds, flags and labels must be equal unless they are named. By default
-            all must be.
-        progress: Called now and then with an array's path, its cells done, and their total.
-        max_memory: As for `convert`.
-        executor: Where to do the work, as for `convert`.
-        storage_options: For URLs, as in zarr.
+        first: A zarr array, group or store, a path or URL of one, an xarray object, an array of another
+            library, or a NetCDF, HDF5, TIFF or `.npy` file.
+        second: The other side, in any of the same forms.
+        include: Paths or glob patterns of the arrays and groups to compare. Their coordinates are included.
+        exclude: Paths or glob patterns of the arrays and groups to leave out.
+        max_error: The absolute error allowed, in physical units: one bound for all arrays, or a mapping from
+            paths or glob patterns to bounds. Coordinates, bounds, flags and labels must be equal unless they
+            are named. By default all values must be equal.
+        progress: Called periodically with an array's path, the number of its elements that are done, and
+            their total.
+        max_memory: A number of bytes, or text such as `"2GB"`, as for `convert`.
+        executor: A `concurrent.futures.Executor`, a dask `Client` or a lithops `FunctionExecutor`. By default
+            the work is done by threads of this process.
+        storage_options: Options for URLs, as in zarr.
+
+    Returns:
+        A `Comparison`, whose `ok` gives the verdict. A difference never raises an exception.
 
     Raises:
-        ConfigError: A name matches no array, or the chunks need more than `max_memory`.
-        CorruptDataError: A chunk or metadata is damaged.
-        MissingDependencyError: An array needs something that isn't installed.
+        ConfigError: A path or pattern matches no array, or the chunks need more than `max_memory`.
+        CorruptDataError: A chunk or a metadata document is damaged.
+        MissingDependencyError: An array needs a codec or a library that is not installed.
+
+    Example:
+        >>> import numpy as np
+        >>> import codecjar as cj
+        >>> original = np.array([1.0, 2.0, 3.0])
+        >>> rounded = np.array([1.0, 2.25, 3.0])
+        >>> comparison = cj.compare(original, rounded)
+        >>> comparison.ok, comparison.arrays[""].max_error, comparison.arrays[""].worst
+        (False, 0.25, (1,))
+        >>> cj.compare(original, rounded, max_error=0.5).ok
+        True
     """
     subset = Subset.parse(include, exclude)
     return compare_with_error_maps(
-        first, second, subset, max_error, progress, max_memory, executor, storage_options, None
+        first, second, subset, max_error, progress, max_memory, executor, storage_options, maps=None
     )
 
 
 def compare_with_error_maps(
-    first: Any,
-    second: Any,
+    first: object,
+    second: object,
     subset: Subset,
-    max_error: Any,
+    max_error: float | Mapping[str, float] | None,
     progress: Progress | None,
     max_memory: int | str | None,
-    executor: Any,
-    storage_options: Mapping[str, Any] | None,
-    maps: dict[str, tuple[Array, tuple[int, ...]]] | None,
+    executor: object,
+    storage_options: Mapping[str, object] | None,
+    maps: ErrorMaps | None,
 ) -> Comparison:
-    """Also put a small map of each array's largest errors, and its shape, in `maps`, if that is given."""
+    """Do the work of `compare`. If `maps` is given, also fill it with error maps, for plotting."""
     check_error_bounds("max_error", max_error)
-    runner, budget = TaskRunner(executor), MemoryBudget.parse(max_memory)
+    runner = TaskRunner(executor)
+    budget = MemoryBudget.parse(max_memory)
+    comparer = _ArrayComparer(runner, budget, progress, maps)
+    has_xarray = is_xarray(first) or is_xarray(second)
     with ExitStack() as stack:
-        places, walked = _open_both(stack, first, second, storage_options)
-        subset.check(all_paths(places[0], walked[0]) | all_paths(places[1], walked[1]))
-        paths = subset.select_paths(walked[0]) | subset.select_paths(walked[1])
-        ours, theirs = _comparable_nodes([subset.select_nodes(nodes, paths) for nodes in walked])
-        runner.check_workers_can_read(*places)
-        bounds = resolve_error_bounds(
-            "max_error", max_error, [*walked[1], *walked[0]], skip_categorical=False
+        first_side, second_side = sides = _open_sides(stack, first, second, storage_options)
+        subset.check(
+            all_paths(first_side.location, first_side.nodes)
+            | all_paths(second_side.location, second_side.nodes)
         )
-        unreadable = {
-            path: find_read_error(node.document)
-            for side in (ours, theirs)
-            for path, node in side.items()
-            if _is_unreadable(node)
+        paths = subset.select_paths(first_side.nodes) | subset.select_paths(second_side.nodes)
+        first_nodes, second_nodes = _comparable_nodes(
+            subset.select_nodes(first_side.nodes, paths), subset.select_nodes(second_side.nodes, paths)
+        )
+        runner.check_workers_can_read(first_side.location, second_side.location)
+        bounds = resolve_error_bounds(
+            "max_error", max_error, [*second_side.nodes, *first_side.nodes], skip_categorical=False
+        )
+        unsupported = {
+            node.path: find_read_error(node.document)
+            for node in (*first_nodes.values(), *second_nodes.values())
+            if _is_unsupported(node)
         }
-        shared = [path for path in ours if path in theirs and ours[path].is_array == theirs[path].is_array]
-        arrays, groups = {}, {}
-        for path in shared:
-            if path in unreadable:
-                arrays[path] = ArrayComparison(math.inf, math.inf, differences=("it could not be compared",))
-            elif ours[path].is_array:
-                pair = StoredArray(places[0], ours[path]), StoredArray(places[1], theirs[path])
-                stored_nodes = theirs if is_xarray(first) else ours
-                arrays[path] = _compared(
-                    *pair, bounds.get(path, 0.0), stored_nodes, runner, budget, progress, maps
+        # An array and a group with the same path do not match, so each counts as being on one side only.
+        shared_paths = [
+            path
+            for path, node in first_nodes.items()
+            if path in second_nodes and node.is_array == second_nodes[path].is_array
+        ]
+        stored_nodes = second_nodes if is_xarray(first) else first_nodes
+        arrays: dict[str, ArrayComparison] = {}
+        groups: dict[str, tuple[str, ...]] = {}
+        for path in shared_paths:
+            first_node, second_node = first_nodes[path], second_nodes[path]
+            if path in unsupported:
+                arrays[path] = ArrayComparison(
+                    max_error=math.inf, rms_error=math.inf, differences=("it could not be compared",)
                 )
-            elif found := metadata.diff_groups(
-                ours[path], theirs[path], from_xarray=is_xarray(first) or is_xarray(second)
-            ):
-                groups[path] = found
-        if is_xarray(first) or is_xarray(second):
-            for path, text in metadata.diff_coordinates([*ours.values()], [*theirs.values()]).items():
-                groups[path] = (*groups.get(path, ()), text)
-        notes = [note for place in places for note in subset.select_warnings(place, paths)]
-    notes += [SourceWarning(path, str(error)) for path, error in unreadable.items()]
+            elif first_node.is_array:
+                arrays[path] = comparer.compare(
+                    StoredArray(first_side.location, first_node),
+                    StoredArray(second_side.location, second_node),
+                    bounds.get(path, 0.0),
+                    stored_nodes,
+                )
+            elif differences := metadata.diff_groups(first_node, second_node, from_xarray=has_xarray):
+                groups[path] = differences
+        if has_xarray:
+            by_group = metadata.diff_coordinates(list(first_nodes.values()), list(second_nodes.values()))
+            for path, difference in by_group.items():
+                groups[path] = (*groups.get(path, ()), difference)
+        notes = [note for side in sides for note in subset.select_warnings(side.location, paths)]
+    notes += [SourceWarning(path, str(error)) for path, error in unsupported.items()]
     return Comparison(
         arrays=arrays,
-        only_in_first=tuple(sorted(ours.keys() - shared)),
-        only_in_second=tuple(sorted(theirs.keys() - shared)),
+        only_in_first=tuple(sorted(first_nodes.keys() - shared_paths)),
+        only_in_second=tuple(sorted(second_nodes.keys() - shared_paths)),
         groups=groups,
         not_compared=tuple(dict.fromkeys(map(str, notes))),
     )
 
 
-def _open_both(
-    stack: ExitStack, first: Any, second: Any, storage_options: Mapping[str, Any] | None
-) -> tuple[list[StoreLocation], list[list[Node]]]:
-    """An xarray object is opened last, since a `DataArray` beside a lone array is taken as one too."""
-    given, places, walked = [first, second], dict[int, StoreLocation](), dict[int, list[Node]]()
-    for side in sorted(range(2), key=lambda side: is_xarray(given[side])):
-        is_lone = any(nodes[0].is_array for nodes in walked.values())
-        source = open_source(given[side], drop_coords=is_lone, decoded=True, storage_options=storage_options)
-        places[side] = stack.enter_context(source)
-        walked[side] = list(walk(places[side]))
-    return [places[0], places[1]], [walked[0], walked[1]]
+class _Side(NamedTuple):
+    """One opened side of a comparison, with all of its arrays and groups. The root is the first node."""
+
+    location: StoreLocation
+    nodes: list[Node]
 
 
-def _is_unreadable(node: Node) -> bool:
-    """Say whether it belongs to another format and has no counterpart in zarr, whatever is installed."""
+def _open_sides(
+    stack: ExitStack, first: object, second: object, storage_options: Mapping[str, object] | None
+) -> tuple[_Side, _Side]:
+    """Open both sides, which stay open until `stack` is closed.
+
+    A `DataArray` normally opens as a group with its coordinates, but it opens as a single array if the other
+    side is one. So an xarray object is opened after the other side.
+    """
+
+    def open_side(source: object, *, drop_coords: bool) -> _Side:
+        opened = open_source(source, drop_coords=drop_coords, decoded=True, storage_options=storage_options)
+        location = stack.enter_context(opened)
+        return _Side(location, list(walk(location)))
+
+    if is_xarray(first) and not is_xarray(second):
+        second_side = open_side(second, drop_coords=False)
+        first_side = open_side(first, drop_coords=second_side.nodes[0].is_array)
+    else:
+        first_side = open_side(first, drop_coords=False)
+        second_side = open_side(second, drop_coords=first_side.nodes[0].is_array)
+    return first_side, second_side
+
+
+def _is_unsupported(node: Node) -> bool:
+    """Return whether the node comes from another format and zarr cannot hold it, whatever is installed."""
     return isinstance(find_read_error(node.document), ConfigError)
 
 
-def _comparable_nodes(sides: list[list[Node]]) -> list[dict[str, Node]]:
-    """Return each side's nodes by path, with OME-Zarr in one version. Raise for any that is damaged."""
-    stray = [node for node in sides[0] if node.is_orphan and node in sides[1]]  # as `convert` copies them
+def _comparable_nodes(first: list[Node], second: list[Node]) -> list[dict[str, Node]]:
+    """Return each side's nodes by path, with OME-Zarr metadata in one version. Raise if a node is damaged."""
+    # `convert` copies a folder of chunks without metadata as plain files, so both sides may have it.
+    shared_orphans = [node for node in first if node.is_orphan and node in second]
     sides = [
-        [node for node in nodes if node not in stray and not node.is_consolidated_only] for nodes in sides
+        [node for node in nodes if node not in shared_orphans and not node.is_consolidated_only]
+        for nodes in (first, second)
     ]
     for nodes in sides:
-        require_readable_nodes(node for node in nodes if not _is_unreadable(node))
+        require_readable_nodes(node for node in nodes if not _is_unsupported(node))
     if len({nodes[0].document["zarr_format"] for nodes in sides}) > 1:
         sides = [ome.translate_metadata(nodes, 3) for nodes in sides]
     return [{node.path: node for node in nodes} for nodes in sides]
 
 
-def _compared(
-    first: StoredArray,
-    second: StoredArray,
-    bound: float,
-    stored_nodes: dict[str, Node],
-    runner: TaskRunner,
-    budget: MemoryBudget,
-    progress: Progress | None,
-    maps: dict[str, tuple[Array, tuple[int, ...]]] | None,
-) -> ArrayComparison:
-    others, shape = metadata.diff_arrays(first, second), decoded_shape(first, second)
-    if shape != decoded_shape(second, first):
-        return ArrayComparison(math.inf, math.inf, bound=bound, differences=others)
-    total, size = ErrorStatistics(), math.prod(shape)
+@dataclass(frozen=True)
+class _ArrayComparer:
+    """Compares pairs of arrays, with the settings that all pairs of one call share."""
 
-    def add(tally: ErrorStatistics) -> None:
-        total.add(tally)
-        if progress:
-            progress(first.path, total.element_count, size)
+    runner: TaskRunner
+    budget: MemoryBudget
+    progress: Progress | None
+    maps: ErrorMaps | None
 
-    if size and (first.is_decoded_object or second.is_decoded_object):
-        for tally in compare_decoded_values(first, second, stored_nodes):
-            add(tally)
-    elif size:
-        job = TileComparer(first, second, budget, with_maps=maps is not None)
-        picture = np.full(chunk_grid_shape(shape[-2:], job.map_steps), np.nan)
+    def compare(
+        self, first: StoredArray, second: StoredArray, bound: float, stored_nodes: dict[str, Node]
+    ) -> ArrayComparison:
+        """Compare metadata and values. `stored_nodes` are the nodes of the side that is not from xarray."""
+        differences = metadata.diff_arrays(first, second)
+        shape = decoded_shape(first, second)
+        if shape != decoded_shape(second, first):
+            return ArrayComparison(
+                max_error=math.inf, rms_error=math.inf, bound=bound, differences=differences
+            )
+        total = self._measure_errors(first, second, shape, stored_nodes)
+        return ArrayComparison(
+            max_error=float(total.max_error),
+            rms_error=float(total.rms),
+            changed=total.changed,
+            masks_changed=total.masks_changed,
+            worst=total.worst if total.worst is not None else total.first_mask_change,
+            bound=bound,
+            differences=differences,
+        )
 
-        def draw_and_add(tally: ErrorStatistics) -> None:
-            for corner, piece in tally.maps:
-                part = picture[tuple(slice(at, at + n) for at, n in zip(corner, piece.shape, strict=True))]
-                np.fmax(part, piece, out=part)
-            add(tally)
+    def _measure_errors(
+        self, first: StoredArray, second: StoredArray, shape: Shape, stored_nodes: dict[str, Node]
+    ) -> ErrorStatistics:
+        total = ErrorStatistics()
+        size = math.prod(shape)
+        if not size:
+            return total
 
-        runner.run(job, job.iter_tiles(), job.tile_bytes, draw_and_add, max_concurrent=job.max_concurrent)
-        if total.element_count < size:
-            add(job.compare_fill_values(size - total.element_count))
-        if maps is not None and shape:
-            maps[first.path] = picture, shape
-    worst = total.worst if total.worst is not None else total.first_mask_change
-    return ArrayComparison(
-        float(total.max_error), float(total.rms), total.changed, total.masks_changed, worst, bound, others
-    )
+        def record(statistics: ErrorStatistics) -> None:
+            total.add(statistics)
+            if self.progress:
+                self.progress(first.path, total.element_count, size)
+
+        if first.is_decoded_object or second.is_decoded_object:
+            for statistics in compare_decoded_values(first, second, stored_nodes):
+                record(statistics)
+            return total
+
+        job = TileComparer(first, second, self.budget, with_maps=self.maps is not None)
+        error_map = np.full(chunk_grid_shape(shape[-2:], job.pixel_shape), np.nan)
+
+        def record_tile(statistics: ErrorStatistics) -> None:
+            for corner, pixels in statistics.map_patches:
+                axes = zip(corner, pixels.shape, strict=True)
+                covered = error_map[tuple(slice(start, start + length) for start, length in axes)]
+                np.fmax(covered, pixels, out=covered)
+            record(statistics)
+
+        self.runner.run(job, job.iter_tiles(), job.tile_bytes, record_tile, max_concurrent=job.max_concurrent)
+        if total.element_count < size:  # The tiles that neither side stores were skipped.
+            record(job.compare_fill_values(size - total.element_count))
+        if self.maps is not None and shape:
+            self.maps[first.path] = error_map, shape
+        return total

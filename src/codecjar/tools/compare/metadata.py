@@ -1,10 +1,14 @@
-"""How two nodes differ in all but their values, apart from what a change of format implies."""
+"""Describes how two arrays or groups differ in everything except their values.
+
+A difference does not count if it only reflects how each format, or xarray, represents the same thing. For
+example, format 2 keeps the dimension names in an attribute, and xarray removes `scale_factor` from the
+attributes when it unpacks the values.
+"""
 
 import json
 import posixpath
 import re
-from collections.abc import Collection, Iterator, Sequence
-from typing import Any
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from codecjar.core.missing_values import (
     FILL_VALUE,
@@ -21,9 +25,10 @@ from codecjar.tools.dataset.array import StoredArray
 from codecjar.tools.dataset.cf import get_attributes, get_dimension_names
 from codecjar.tools.dataset.hierarchy import Node
 
-_MIDNIGHT = re.compile(r"(?<=\d)[ T]00:00(:00(\.0*)?)?(?=$| *(Z|UTC|\+00:?00)$).*")
-_LONGEST = 60
-_USED_UP_BY_XARRAY = {
+_MIDNIGHT_UTC = re.compile(r"(?<=\d)[ T]00:00(:00(\.0*)?)?(?=$| *(Z|UTC|\+00:?00)$).*")
+"""The time of day in units such as "days since 2000-01-01 00:00:00 UTC", which mean the same without it."""
+_MAX_SHOWN_CHARACTERS = 60
+_CONSUMED_BY_XARRAY = {
     *PACKING_ATTRIBUTES,
     *MISSING_VALUE_ATTRIBUTES,
     "_Unsigned",
@@ -35,135 +40,174 @@ _USED_UP_BY_XARRAY = {
 
 
 def diff_groups(first: Node, second: Node, *, from_xarray: bool) -> tuple[str, ...]:
-    ignored = ["coordinates"] if from_xarray else []  # xarray writes that afresh
-    return tuple(_attributes(get_attributes(first), get_attributes(second), ignored))
+    """Describe how the attributes of two groups differ. With `from_xarray`, a side comes from xarray."""
+    ignored = ["coordinates"] if from_xarray else []  # `diff_coordinates` covers this attribute.
+    return tuple(_diff_attributes(get_attributes(first), get_attributes(second), ignored))
 
 
 def diff_coordinates(first: Sequence[Node], second: Sequence[Node]) -> dict[str, str]:
-    """Say, by group, which arrays xarray takes for coordinates on one side and for data on the other.
+    """Describe, by group, which arrays xarray takes for coordinates on one side and for data on the other.
 
-    xarray writes the attribute `coordinates` afresh, so only what all of them add up to can be compared.
+    xarray regenerates the `coordinates` attributes whenever it writes a dataset. So they cannot be compared
+    one by one, but only as the set of all arrays that any of them names.
     """
-    sides = [_auxiliary_coordinates(nodes) for nodes in (first, second)]
-    shared = {node.path for node in first} & {node.path for node in second}
-    found: dict[str, list[str]] = {}
-    for path in sorted((sides[0] ^ sides[1]) & shared):
-        found.setdefault(posixpath.dirname(path), []).append(posixpath.basename(path))
-    return {group: f"a coordinate on one side only: {', '.join(names)}" for group, names in found.items()}
-
-
-def _auxiliary_coordinates(nodes: Sequence[Node]) -> set[str]:
-    listed, dimensions = set[str](), set[str]()
-    for node in nodes:
-        group = posixpath.dirname(node.path) if node.is_array else node.path
-        listed.update(join(group, name) for name in str(get_attributes(node).get("coordinates", "")).split())
-        dimensions.update(join(group, name or "") for name in get_dimension_names(node))
-    return listed - dimensions
+    on_one_side = _find_auxiliary_coordinates(first) ^ _find_auxiliary_coordinates(second)
+    shared_paths = {node.path for node in first} & {node.path for node in second}
+    by_group: dict[str, list[str]] = {}
+    for path in sorted(on_one_side & shared_paths):
+        group, name = posixpath.split(path)
+        by_group.setdefault(group, []).append(name)
+    return {group: f"a coordinate on one side only: {', '.join(names)}" for group, names in by_group.items()}
 
 
 def diff_arrays(first: StoredArray, second: StoredArray) -> tuple[str, ...]:
-    found = []
-    shapes = decoded_shape(first, second), decoded_shape(second, first)
-    if shapes[0] != shapes[1]:
-        found.append(f"shape {shapes[0]} and {shapes[1]}")
-    if not _have_same_dtype(first, second):
-        found.append(f"dtype {first.array.dtype} and {second.array.dtype}")
+    """Describe how two arrays differ in their shapes, dtypes, dimension names and attributes."""
+    differences = []
+    first_shape, second_shape = decoded_shape(first, second), decoded_shape(second, first)
+    if first_shape != second_shape:
+        differences.append(f"shape {first_shape} and {second_shape}")
+    if not _have_equivalent_dtypes(first, second):
+        differences.append(f"dtype {first.array.dtype} and {second.array.dtype}")
+    # A source such as a NumPy array cannot have names or attributes, so their absence is no difference.
     if any(side.variable and not side.variable.storage.has_attributes for side in (first, second)):
-        return tuple(found)
+        return tuple(differences)
 
-    names = [_dimensions(side, len(shape)) for side, shape in zip((first, second), shapes, strict=True)]
-    if names[0] != names[1] and any(map(any, names)):
-        found.append(f"dimensions {names[0]} and {names[1]}")
-    ignored = {"_ARRAY_DIMENSIONS"}
-    if _declare_the_same(first, second):
-        ignored.update(MISSING_VALUE_ATTRIBUTES)
-    for side, other in (first, second), (second, first):
-        if side.is_decoded:
-            ignored.add("coordinates")
-        if side.is_decoded and not other.is_decoded:
-            used_up = _USED_UP_BY_XARRAY | ({"units", "calendar"} if side.is_decoded_object else set())
-            ignored |= used_up - get_attributes(side.node).keys()
-    return (*found, *_attributes(_shown_attributes(first), _shown_attributes(second), ignored))
+    first_names = _dimension_names(first, len(first_shape))
+    second_names = _dimension_names(second, len(second_shape))
+    if first_names != second_names and (any(first_names) or any(second_names)):
+        differences.append(f"dimensions {first_names} and {second_names}")
+    ignored = _ignored_attributes(first, second)
+    differences += _diff_attributes(_normalise_attributes(first), _normalise_attributes(second), ignored)
+    return tuple(differences)
 
 
-def _dimensions(array: StoredArray, ndim: int) -> tuple[str | None, ...]:
-    return tuple(name and name.rpartition("/")[2] for name in get_dimension_names(array.node)[:ndim])
+def _find_auxiliary_coordinates(nodes: Sequence[Node]) -> set[str]:
+    """Return the paths that any `coordinates` attribute names, except those of dimension coordinates."""
+    named: set[str] = set()
+    dimensions: set[str] = set()
+    for node in nodes:
+        group = posixpath.dirname(node.path) if node.is_array else node.path
+        named.update(join(group, name) for name in str(get_attributes(node).get("coordinates", "")).split())
+        dimensions.update(join(group, name or "") for name in get_dimension_names(node))
+    return named - dimensions
 
 
-def _have_same_dtype(first: StoredArray, second: StoredArray) -> bool:
-    a, b = first.array.dtype, second.array.dtype
-    if to_little_endian(a) == to_little_endian(b) or {a.kind, b.kind} in ({"T"}, {"T", "U"}, {"T", "O"}):
+def _dimension_names(array: StoredArray, ndim: int) -> tuple[str | None, ...]:
+    """Return the names of the first `ndim` dimensions, without the paths of their groups."""
+    return tuple(name.rpartition("/")[2] if name else name for name in get_dimension_names(array.node)[:ndim])
+
+
+def _have_equivalent_dtypes(first: StoredArray, second: StoredArray) -> bool:
+    """Return whether the dtypes differ at most by byte order, kind of string, or xarray's decoding."""
+    first_dtype, second_dtype = first.array.dtype, second.array.dtype
+    if to_little_endian(first_dtype) == to_little_endian(second_dtype):
+        return True
+    if {first_dtype.kind, second_dtype.kind} in ({"T"}, {"T", "U"}, {"T", "O"}):
         return True
     return _may_be_stored_as(first, second) or _may_be_stored_as(second, first)
 
 
 def _may_be_stored_as(decoded: StoredArray, stored: StoredArray) -> bool:
-    """Say whether one side is an xarray variable whose encoding explains the other side's dtype."""
-    if decoded.is_decoded_object:  # then the values show any difference
+    """Return whether `decoded` is an xarray variable whose encoding explains the dtype of `stored`."""
+    if decoded.is_decoded_object:  # For dates and text, comparing the values reveals any real difference.
         return True
     if decoded.variable is None or decoded.variable.encoded_dtype is None or stored.is_decoded:
         return False
     if to_little_endian(decoded.variable.encoded_dtype) == to_little_endian(stored.array.dtype):
         return True
     attributes = get_attributes(stored.node)
-    if decoded.array.dtype.kind == "f":  # xarray makes floats of packed or masked integers
+    if decoded.array.dtype.kind == "f":  # xarray decodes packed or masked integers to floats.
         return stored.encoding.is_packed or (
             stored.array.dtype.kind in "iu" and bool(stored.missing_values.declared)
         )
     return "_Unsigned" in attributes or attributes.get("dtype") == "bool"
 
 
-def _declare_the_same(first: StoredArray, second: StoredArray) -> bool:
-    """Say whether the same values are declared missing, by whichever attribute or fill value."""
+def _ignored_attributes(first: StoredArray, second: StoredArray) -> set[str]:
+    """Return the names of the attributes in which these two arrays may differ."""
+    ignored = {"_ARRAY_DIMENSIONS"}
+    if _declare_same_missing_values(first, second):
+        ignored.update(MISSING_VALUE_ATTRIBUTES)
+    for side, other in (first, second), (second, first):
+        if side.is_decoded:
+            ignored.add("coordinates")
+        if side.is_decoded and not other.is_decoded:
+            consumed = _CONSUMED_BY_XARRAY | ({"units", "calendar"} if side.is_decoded_object else set())
+            ignored |= consumed - get_attributes(side.node).keys()
+    return ignored
 
-    def values(missing: MissingValues) -> set[str]:
-        return {str(value) for value in missing.declared if value == value}
 
-    if values(first.missing_values) == values(second.missing_values):
+def _declare_same_missing_values(first: StoredArray, second: StoredArray) -> bool:
+    """Return whether the same values are declared missing, by whichever attribute or fill value."""
+
+    def declared_as_text(missing: MissingValues) -> set[str]:
+        return {str(value) for value in missing.declared if not _is_nan(value)}
+
+    if declared_as_text(first.missing_values) == declared_as_text(second.missing_values):
         return True
-    # Format 2 must have some fill value. If that is the only difference, the masks show whether it matters.
-    in_attributes = (
-        MissingValues.from_attributes(get_attributes(side.node), side.array.dtype) for side in (first, second)
+    # In format 2 the fill value itself declares a missing value. If that is the only difference between the
+    # sides, then comparing their masks shows whether it matters.
+    if first.metadata.zarr_format == second.metadata.zarr_format:
+        return False
+    return not any(
+        declared_as_text(MissingValues.from_attributes(get_attributes(side.node), side.array.dtype))
+        for side in (first, second)
     )
-    formats = {side.metadata.zarr_format for side in (first, second)}
-    return len(formats) == 2 and not any(map(values, in_attributes))
 
 
-def _shown_attributes(array: StoredArray) -> dict[str, Any]:
-    """Return the attributes with `_FillValue` as a plain value, wherever and however the format keeps it."""
-    attributes = dict(get_attributes(array.node))
-    given = attributes.get(FILL_VALUE)
-    if given is None and array.metadata.has_dimension_names:
-        given = array.metadata.masking_fill_value
-    attributes.pop(FILL_VALUE, None)
-    for value in parse_attribute_values(given, array.array.dtype)[:1]:
-        if value == value:
-            attributes[FILL_VALUE] = value.item() if hasattr(value, "item") else value
+def _is_nan(value: object) -> bool:
+    """Return whether a value of any type is NaN or NaT, which are the only values unequal to themselves."""
+    return value != value
+
+
+def _normalise_attributes(array: StoredArray) -> dict[str, object]:
+    """Return the attributes with `_FillValue` as a plain value, wherever and however the format keeps it.
+
+    A `_FillValue` of NaN is left out, since NaN is missing whether or not it is declared.
+    """
+    attributes: dict[str, object] = dict(get_attributes(array.node))
+    fill_value = attributes.pop(FILL_VALUE, None)
+    if fill_value is None and array.metadata.has_dimension_names:
+        fill_value = array.metadata.masking_fill_value
+    parsed = parse_attribute_values(fill_value, array.array.dtype)
+    if parsed and not _is_nan(value := parsed[0]):
+        attributes[FILL_VALUE] = value.item() if hasattr(value, "item") else value
     return attributes
 
 
-def _attributes(first: dict[str, Any], second: dict[str, Any], ignored: Collection[str]) -> Iterator[str]:
-    first, second = attributes_to_strict_json(first)[0], attributes_to_strict_json(second)[0]
-    for name in sorted(first.keys() | second.keys()):
+def _diff_attributes(
+    first: Mapping[str, object], second: Mapping[str, object], ignored: Collection[str]
+) -> Iterator[str]:
+    """Yield a description of each attribute that differs. NCZarr's own bookkeeping is skipped."""
+    first_json, _ = attributes_to_strict_json(first)
+    second_json, _ = attributes_to_strict_json(second)
+    for name in sorted(first_json.keys() | second_json.keys()):
         if name.startswith("_nczarr") or name in ignored:
             continue
-        a, b = (_comparable(name, side[name]) if name in side else None for side in (first, second))
-        if a != b:
-            yield f"attribute {name!r}: {_shown(first, name)} and {_shown(second, name)}"
+        if _canonical_text(first_json, name) != _canonical_text(second_json, name):
+            yield f"attribute {name!r}: {_describe(first_json, name)} and {_describe(second_json, name)}"
 
 
-def _comparable(name: str, value: Any) -> str:
+def _canonical_text(attributes: Mapping[str, object], name: str) -> str | None:
+    """Return an attribute as text that is equal for equivalent values, or `None` if it is absent."""
+    if name not in attributes:
+        return None
+    value = attributes[name]
     if name == "units" and isinstance(value, str) and " since " in value:
-        value = _MIDNIGHT.sub("", value).replace("T", " ")
+        value = _MIDNIGHT_UTC.sub("", value).replace("T", " ")
     elif name == "coordinates" and isinstance(value, str):
         value = sorted(value.split())
-    return json.dumps(json.loads(json.dumps(value, default=str), parse_float=_plain), sort_keys=True)
+    # The round trip through JSON turns 1.0 into 1, however deeply it is nested.
+    value = json.loads(json.dumps(value, default=str), parse_float=_parse_number)
+    return json.dumps(value, sort_keys=True)
 
 
-def _plain(text: str) -> float:
-    return int(number) if (number := float(text)).is_integer() else number
+def _parse_number(text: str) -> float:
+    number = float(text)
+    return int(number) if number.is_integer() else number
 
 
-def _shown(attributes: dict[str, Any], name: str) -> str:
+def _describe(attributes: Mapping[str, object], name: str) -> str:
+    """Return an attribute's value for a message, shortened if it is long."""
     text = repr(attributes[name]) if name in attributes else "none"
-    return text if len(text) <= _LONGEST else text[: _LONGEST - 3] + "..."
+    return text if len(text) <= _MAX_SHOWN_CHARACTERS else text[: _MAX_SHOWN_CHARACTERS - 3] + "..."

@@ -1,17 +1,26 @@
-"""The errors between two arrays, summed up a tile at a time."""
+"""Measures the errors between two arrays of the same shape, in bounded memory.
+
+A *tile* is a box of the arrays that one task reads from both sides. A task compares its tile one *slab* at a
+time, which is a run of elements of the flattened tile. Each slab gives an `ErrorStatistics`, and these add up
+to the result for the whole array.
+
+An *error map* is a small picture of an array's last two axes. Each pixel holds the largest error among the
+elements that it covers, NaN if all of them are missing, or infinity if one is missing on one side only.
+"""
 
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
+from codecjar._backports import ceil_div
 from codecjar._threads import thread_count
 from codecjar.core.missing_values import MissingValues
 from codecjar.core.value_checks import has_same_bits
 from codecjar.engine.grid import chunk_grid_shape, grid_positions, grow_block_shape
-from codecjar.spec import Array
+from codecjar.spec import Array, Shape
 from codecjar.tools.convert.temp_store import block_region, read_regions
 from codecjar.tools.dataset.array import StoredArray
 from codecjar.tools.dataset.cf import absolute_errors, get_attributes
@@ -25,242 +34,296 @@ from codecjar.tools.memory_budget import (
     working_memory,
 )
 
-_TILE_BYTES, _LARGEST_TILE = 2 << 20, 64 << 20
-_SLAB_CELLS = 1 << 16
-"""Few enough for the arithmetic to stay in the processor's cache."""
-_MAP_PIXELS = 512
+_PREFERRED_TILE_BYTES = 2 << 20
+_MAX_TILE_BYTES = 64 << 20
+_SLAB_ELEMENTS = 1 << 16
+"""A slab is small enough for the arithmetic on it to stay in the processor's cache."""
+_MAX_MAP_PIXELS = 512
+"""The most pixels that an error map has along each axis."""
+
+
+class MapPatch(NamedTuple):
+    """The part of an error map that one tile touches: the index of its first pixel, and its pixels."""
+
+    corner: Shape
+    pixels: Array
 
 
 @dataclass
 class ErrorStatistics:
-    """What has been seen so far.
+    """A summary of the errors in some part of an array.
 
     Attributes:
-        element_count: All that were looked at.
-        count: Those that have a value on both sides.
-        changed: Of those, the ones that differ.
-        masks_changed: The cells that are missing on one side only.
+        element_count: The number of elements that were compared.
+        value_count: How many of these have a value on both sides.
+        changed: How many of those values differ.
+        masks_changed: How many elements are missing on one side only.
         max_error: The largest error.
-        squares: The sum of the squared errors, in units of the largest, so that it cannot overflow.
-        worst: The index of the first cell with the largest error.
-        first_mask_change: The index of the first cell whose mask changed.
-        maps: Pieces of a picture: their corners, and the largest errors there. NaN stands for missing cells,
-            and infinity for a changed mask.
+        scaled_squares: The sum of the squares of `error / max_error`. The scaling prevents overflow.
+        worst: The index of the first element with the largest error.
+        first_mask_change: The index of the first element that is missing on one side only.
+        map_patches: The parts of the error map that these elements touch, if a map is wanted.
     """
 
     element_count: int = 0
-    count: int = 0
+    value_count: int = 0
     changed: int = 0
     masks_changed: int = 0
     max_error: float = 0
-    squares: float = 0
-    worst: tuple[int, ...] | None = None
-    first_mask_change: tuple[int, ...] | None = None
-    maps: list[tuple[tuple[int, ...], Array]] = field(default_factory=list)
+    scaled_squares: float = 0
+    worst: Shape | None = None
+    first_mask_change: Shape | None = None
+    map_patches: list[MapPatch] = field(default_factory=list)
 
     def add(self, other: "ErrorStatistics") -> None:
-        """Take in all but the maps. The result doesn't depend on the order."""
+        """Merge in another part's statistics, except its map patches. Parts may be added in any order."""
+        parts = self, other
         largest = max(self.max_error, other.max_error)
         if 0 < largest < math.inf:
-            self.squares = sum(each.squares * (each.max_error / largest) ** 2 for each in (self, other))
-        ties = [each.worst for each in (self, other) if each.max_error == largest and each.worst is not None]
-        masks = [each.first_mask_change for each in (self, other) if each.first_mask_change is not None]
-        self.max_error, self.worst, self.first_mask_change = (
-            largest,
-            min(ties, default=None),
-            min(masks, default=None),
-        )
+            self.scaled_squares = sum(part.scaled_squares * (part.max_error / largest) ** 2 for part in parts)
+        worst_indices = [part.worst for part in parts if part.max_error == largest and part.worst is not None]
+        mask_indices = [part.first_mask_change for part in parts if part.first_mask_change is not None]
+        self.max_error = largest
+        self.worst = min(worst_indices, default=None)
+        self.first_mask_change = min(mask_indices, default=None)
         self.element_count += other.element_count
-        self.count += other.count
+        self.value_count += other.value_count
         self.changed += other.changed
         self.masks_changed += other.masks_changed
 
     @property
     def rms(self) -> float:
-        is_plain = 0 < self.max_error < math.inf
-        return self.max_error * math.sqrt(self.squares / self.count) if is_plain else self.max_error
+        """The root mean square of the errors."""
+        if 0 < self.max_error < math.inf:
+            return self.max_error * math.sqrt(self.scaled_squares / self.value_count)
+        return self.max_error
 
 
 def summarise_errors(
-    gaps: Array | None,
-    no_value: Array,
+    errors: Array | None,
+    is_missing: Array,
     masks_differ: Array,
     start: int,
-    shape: tuple[int, ...],
-    corner: tuple[int, ...],
+    tile_shape: Shape,
+    tile_corner: Shape,
 ) -> ErrorStatistics:
-    """Sum up a flat run of a tile's elements.
+    """Return the statistics of one slab. The three arrays are 1-d, with an entry for each of its elements.
 
     Args:
-        gaps: Their errors, or `None` if all are zero.
-        no_value: A mask of those that lack a value on either side.
-        masks_differ: A mask of those that are missing on one side only.
-        start: Where the run begins in the flattened tile.
-        shape: The tile's shape.
-        corner: Where the tile begins in the array.
+        errors: The absolute errors, with zero where a value is missing, or `None` if all are zero.
+        is_missing: True for the elements that are missing on at least one side.
+        masks_differ: True for the elements that are missing on exactly one side.
+        start: Where the slab begins in the flattened tile.
+        tile_shape: The shape of the tile.
+        tile_corner: The index of the tile's first element in the array.
     """
 
-    def index(number: np.intp) -> tuple[int, ...]:
-        within = np.unravel_index(start + number, shape)
-        return tuple(int(at) + base for at, base in zip(within, corner, strict=True))
+    def index_in_array(index_in_slab: np.intp) -> Shape:
+        index_in_tile = np.unravel_index(start + index_in_slab, tile_shape)
+        return tuple(int(index) + offset for index, offset in zip(index_in_tile, tile_corner, strict=True))
 
-    tally = ErrorStatistics(
-        element_count=no_value.size, count=no_value.size - int(np.count_nonzero(no_value))
+    statistics = ErrorStatistics(
+        element_count=is_missing.size, value_count=is_missing.size - int(np.count_nonzero(is_missing))
     )
     if masks_differ.any():
-        tally.masks_changed = int(np.count_nonzero(masks_differ))
-        tally.first_mask_change = index(masks_differ.argmax())
-    if gaps is not None and (largest := float(gaps[worst := gaps.argmax()])):
-        tally.max_error, tally.worst, tally.changed = largest, index(worst), int(np.count_nonzero(gaps != 0))
+        statistics.masks_changed = int(np.count_nonzero(masks_differ))
+        statistics.first_mask_change = index_in_array(masks_differ.argmax())
+    if errors is None:
+        return statistics
+    worst = errors.argmax()
+    largest = float(errors[worst])
+    if largest:
+        statistics.max_error = largest
+        statistics.worst = index_in_array(worst)
+        statistics.changed = int(np.count_nonzero(errors != 0))
         if largest < math.inf:
-            shares = gaps / largest
-            tally.squares = float(np.einsum("i,i", shares, shares))
-    return tally
+            scaled = errors / largest
+            statistics.scaled_squares = float(np.einsum("i,i", scaled, scaled))
+    return statistics
 
 
 class TileComparer:
-    """Compares two arrays of one shape. It pickles, so that workers can take tiles."""
+    """The job that compares two arrays of one shape, a tile in each call. It is picklable, for workers.
+
+    Attributes:
+        shape: The shape of the arrays.
+        tile_shape: The shape of a tile.
+        tile_bytes: The memory that one side's tile takes.
+        max_concurrent: How many tiles can be compared at once within the memory budget.
+        pixel_shape: How many elements one pixel of the error map covers along each of the last two axes.
+    """
 
     def __init__(
         self, first: StoredArray, second: StoredArray, budget: MemoryBudget, *, with_maps: bool
     ) -> None:
-        self._sides, self._with_maps = (first, second), with_maps
+        self._sides = first, second
+        self._with_maps = with_maps
         self._encodings = first.encoding, second.encoding
-        self._missing = _missing_values(first, second)
+        self._missing = _comparable_missing_values(first, second)
         self.shape = first.array.shape
-        self.edges, self.tile_bytes, self.max_concurrent = _tiling(first, second, budget)
-        self.map_steps = tuple(-(-length // _MAP_PIXELS) for length in self.shape[-2:])
+        self.tile_shape, self.tile_bytes, self.max_concurrent = _plan_tiles(first, second, budget)
+        self.pixel_shape = tuple(ceil_div(length, _MAX_MAP_PIXELS) for length in self.shape[-2:])
 
-    def iter_tiles(self) -> Iterator[tuple[int, ...]]:
-        """Yield the tiles to compare. Those left out hold nothing but fill values that mean the same."""
-        absent = self.compare_fill_values(1)
-        if not (absent.changed or absent.masks_changed):
-            first = find_stored_boxes(self._sides[0])
-            if first is not None and (second := find_stored_boxes(self._sides[1])) is not None:
-                return iter_positions(first.concatenate(second).overlapping_blocks(self.edges))
-        return grid_positions(chunk_grid_shape(self.shape, self.edges))
+    def iter_tiles(self) -> Iterator[Shape]:
+        """Yield the positions of the tiles to compare.
 
-    def compare_fill_values(self, cells: int) -> ErrorStatistics:
-        """Return the tally of so many cells that neither side stores."""
+        If both arrays are sparse and their fill values agree, tiles that neither side stores are left out.
+        """
+        first, second = self._sides
+        fill_statistics = self.compare_fill_values(1)
+        if not (fill_statistics.changed or fill_statistics.masks_changed):
+            first_boxes = find_stored_boxes(first)
+            if first_boxes is not None and (second_boxes := find_stored_boxes(second)) is not None:
+                boxes = first_boxes.concatenate(second_boxes)
+                return iter_positions(boxes.overlapping_blocks(self.tile_shape))
+        return grid_positions(chunk_grid_shape(self.shape, self.tile_shape))
+
+    def compare_fill_values(self, element_count: int) -> ErrorStatistics:
+        """Compare the two fill values, and count the result as `element_count` elements that were compared.
+
+        Only the two totals are multiplied, because elements are skipped only if the fill values agree.
+        """
         first, second = (side.layout().fill.value.reshape(1) for side in self._sides)
-        tally = self._of_cells(first, second, 0, (1,), (0,))[0]
-        tally.element_count, tally.count = cells, tally.count * cells
-        return tally
+        statistics, _ = self._compare_slab(first, second, start=0, tile_shape=(1,), tile_corner=(0,))
+        statistics.element_count = element_count
+        statistics.value_count *= element_count
+        return statistics
 
-    def __call__(self, tile: tuple[int, ...]) -> ErrorStatistics:
-        region = block_region(tile, self.edges, self.shape)
-        corner, shape = tuple(axis.start for axis in region), tuple(map(len, region))
+    def __call__(self, position: Shape) -> ErrorStatistics:
+        region = block_region(position, self.tile_shape, self.shape)
+        corner = tuple(axis.start for axis in region)
+        shape = tuple(map(len, region))
         first, second = (read_regions(side.array, [region])[0].reshape(-1) for side in self._sides)
-        total, pictures = ErrorStatistics(), []
-        for start in range(0, first.size, _SLAB_CELLS):
-            part = slice(start, start + _SLAB_CELLS)
-            tally, picture = self._of_cells(first[part], second[part], start, shape, corner)
-            total.add(tally)
-            pictures.append(picture)
+        total = ErrorStatistics()
+        map_values = []
+        for start in range(0, first.size, _SLAB_ELEMENTS):
+            slab = slice(start, start + _SLAB_ELEMENTS)
+            statistics, slab_map_values = self._compare_slab(first[slab], second[slab], start, shape, corner)
+            total.add(statistics)
+            if slab_map_values is not None:
+                map_values.append(slab_map_values)
         if self._with_maps and shape:
-            total.maps.append(self._map(np.concatenate(pictures).reshape(shape), corner))
+            total.map_patches.append(self._reduce_to_patch(np.concatenate(map_values).reshape(shape), corner))
         return total
 
-    def _of_cells(
-        self, first: Array, second: Array, start: int, shape: tuple[int, ...], corner: tuple[int, ...]
-    ) -> tuple[ErrorStatistics, Any]:
-        """Compare flat runs of a tile's elements. Also return their errors, if maps are wanted."""
-        our_missing, their_missing = self._missing
-        ours, theirs = our_missing.explicit_mask(first), their_missing.explicit_mask(second)
-        no_value, masks_differ = ours | theirs, ours != theirs
-        is_same = (
+    def _compare_slab(
+        self, first: Array, second: Array, start: int, tile_shape: Shape, tile_corner: Shape
+    ) -> tuple[ErrorStatistics, Array | None]:
+        """Return a slab's statistics and, if a map is wanted, what the map shows for each of its elements."""
+        first_missing, second_missing = self._missing
+        first_mask = first_missing.explicit_mask(first)
+        second_mask = second_missing.explicit_mask(second)
+        is_missing = first_mask | second_mask
+        masks_differ = first_mask != second_mask
+        is_identical = (
             self._encodings[0] == self._encodings[1]
             and first.dtype == second.dtype
             and has_same_bits(first, second)
         )
-        gaps = None if is_same else self._errors(first, second)
-        if gaps is not None:
-            np.copyto(gaps, 0, where=no_value)
-        if (gaps is not None or masks_differ.any()) and any(each.has_implicit for each in self._missing):
-            # Not every reader hides invalid values, so they are compared as numbers too. One that is the
-            # same number on both sides has not changed, whatever each side's attributes make of it.
-            may_differ = no_value if gaps is None else no_value | (gaps != 0)
-            masks_differ = may_differ & (
-                (ours | our_missing.implicit_mask(first)) != (theirs | their_missing.implicit_mask(second))
-            )
-        tally = summarise_errors(gaps, no_value, masks_differ, start, shape, corner)
+        errors = None
+        if not is_identical:
+            errors = self._absolute_errors(first, second)
+            np.copyto(errors, 0, where=is_missing)
+        has_implicit = first_missing.has_implicit or second_missing.has_implicit
+        if has_implicit and (errors is not None or masks_differ.any()):
+            # Not every reader masks values outside the valid range or netCDF's default fill value, so these
+            # were compared as numbers above. An element that is the same number on both sides has not
+            # changed, even if only one side's attributes make it missing.
+            may_differ = is_missing if errors is None else is_missing | (errors != 0)
+            first_mask = first_mask | first_missing.implicit_mask(first)
+            second_mask = second_mask | second_missing.implicit_mask(second)
+            masks_differ = may_differ & (first_mask != second_mask)
+        statistics = summarise_errors(errors, is_missing, masks_differ, start, tile_shape, tile_corner)
         if not self._with_maps:
-            return tally, None
-        return tally, np.where(
-            masks_differ, np.inf, np.where(no_value, np.nan, 0.0 if gaps is None else gaps)
-        )
+            return statistics, None
+        map_values = np.where(is_missing, np.nan, 0.0 if errors is None else errors)
+        return statistics, np.where(masks_differ, np.inf, map_values)
 
-    def _errors(self, first: Array, second: Array) -> Array:
-        gaps = absolute_errors(first, self._encodings[0], second, self._encodings[1])
+    def _absolute_errors(self, first: Array, second: Array) -> Array:
+        """Return the errors in physical units, without the rounding that xarray's unpacking causes."""
+        errors = absolute_errors(first, self._encodings[0], second, self._encodings[1])
         values = first, second
         for side, other in (0, 1), (1, 0):
-            is_unpacked = (
+            is_unpacked_by_xarray = (
                 self._sides[side].is_decoded
                 and values[side].dtype.kind == "f"
                 and not self._encodings[side].is_packed
             )
-            if is_unpacked and self._encodings[other].is_packed:
-                np.copyto(gaps, 0, where=self._encodings[other].unpacks_to(values[other], values[side]))
-        return gaps
+            if is_unpacked_by_xarray and self._encodings[other].is_packed:
+                np.copyto(errors, 0, where=self._encodings[other].unpacks_to(values[other], values[side]))
+        return errors
 
-    def _map(self, gaps: Array, corner: tuple[int, ...]) -> tuple[tuple[int, ...], Array]:
-        """Reduce a tile to the pixels that it touches, along the last two axes."""
-        picture = np.fmax.reduce(gaps.reshape(-1, *gaps.shape[-2:]), axis=0)
-        for axis, (start, step) in enumerate(zip(corner[-2:], self.map_steps, strict=True)):
-            pixels = (start + np.arange(picture.shape[axis])) // step
-            picture = np.fmax.reduceat(picture, np.flatnonzero(np.diff(pixels, prepend=-1)), axis)
-        return tuple(start // step for start, step in zip(corner[-2:], self.map_steps, strict=True)), picture
+    def _reduce_to_patch(self, map_values: Array, tile_corner: Shape) -> MapPatch:
+        """Reduce the values for all of a tile's elements to their maximum in each pixel that they touch."""
+        pixels = np.fmax.reduce(map_values.reshape(-1, *map_values.shape[-2:]), axis=0)
+        corner = []
+        for axis, (start, pixel_length) in enumerate(zip(tile_corner[-2:], self.pixel_shape, strict=True)):
+            pixel_of_each_element = (start + np.arange(pixels.shape[axis])) // pixel_length
+            pixel_starts = np.flatnonzero(np.diff(pixel_of_each_element, prepend=-1))
+            pixels = np.fmax.reduceat(pixels, pixel_starts, axis)
+            corner.append(start // pixel_length)
+        return MapPatch(tuple(corner), pixels)
 
 
-def _missing_values(first: StoredArray, second: StoredArray) -> list[MissingValues]:
-    """Return what counts as missing on each side."""
+def _comparable_missing_values(first: StoredArray, second: StoredArray) -> list[MissingValues]:
+    """Return what counts as missing on each side, adjusted so that a change of format is no difference."""
     sides = first, second
-    found = [side.missing_values for side in sides]
-    is_alike = first.array.dtype == second.array.dtype
-    if not first.path and is_alike and first.array.fill_value == second.array.fill_value:
-        # A lone array keeps its fill value in any format. That it masks only in format 2 is no difference.
+    missing = [side.missing_values for side in sides]
+    has_same_dtype = first.array.dtype == second.array.dtype
+    if not first.path and has_same_dtype and first.array.fill_value == second.array.fill_value:
+        # An array that is in no group keeps its fill value in either format, but only in format 2 does that
+        # value mean missing data. If nothing else declares missing values, neither side is masked.
         in_attributes = [
             MissingValues.from_attributes(get_attributes(side.node), side.array.dtype) for side in sides
         ]
-        if not any(each.declared for each in in_attributes) and not all(each.declared for each in found):
-            found = [replace(each, declared=()) for each in found]
-    if any(side.is_decoded for side in sides):  # xarray's values are the truth, and it masks only these
-        return [MissingValues(each.declared) for each in found]
-    if is_alike:  # perhaps only one side knows that they came from netCDF
-        implied = MissingValues(default_fill=found[0].merge(found[1]).default_fill)
-        return [implied.merge(each) for each in found]
-    return found
+        if not any(each.declared for each in in_attributes) and not all(each.declared for each in missing):
+            missing = [replace(each, declared=()) for each in missing]
+    if any(side.is_decoded for side in sides):
+        # The values that xarray shows are the reference, and xarray masks only the declared values.
+        return [MissingValues(each.declared) for each in missing]
+    if has_same_dtype:
+        # If one side came from netCDF, then netCDF's default fill value applies to its copy as well.
+        implied = MissingValues(default_fill=missing[0].merge(missing[1]).default_fill)
+        return [implied.merge(each) for each in missing]
+    return missing
 
 
-def _tiling(
-    first: StoredArray, second: StoredArray, budget: MemoryBudget
-) -> tuple[tuple[int, ...], int, int]:
-    """Return the shape of a tile, the bytes of one side's, and how many fit the budget at once."""
+def _plan_tiles(first: StoredArray, second: StoredArray, budget: MemoryBudget) -> tuple[Shape, int, int]:
+    """Return the shape of a tile, the bytes of one side's tile, and how many tasks fit the budget at once."""
     layouts = first.layout(), second.layout()
-    weights = [text_size_factor(side, budget) for side in (first, second)]
-    chunk_bytes = max(layout.chunk_bytes * weight for layout, weight in zip(layouts, weights, strict=True))
-    itemsize = max(map(element_bytes, layouts)) * max(weights) * overhead_factor(*layouts)
-    # A chunk's bytes and its values, beside the two tiles.
-    decoding = 2 * chunk_bytes + max(working_memory(layout, encoding=False) for layout in layouts)
+    text_factors = [text_size_factor(side, budget) for side in (first, second)]
+    chunk_bytes = max(
+        layout.chunk_bytes * factor for layout, factor in zip(layouts, text_factors, strict=True)
+    )
+    itemsize = max(map(element_bytes, layouts)) * max(text_factors) * overhead_factor(*layouts)
+    # Besides the two tiles, decoding a chunk holds its encoded bytes, its values and the codecs' own memory.
+    decoding_bytes = 2 * chunk_bytes + max(working_memory(layout, encoding=False) for layout in layouts)
     reason = f"{first.path or 'the array'} has chunks of {format_size(chunk_bytes)}"
-    total = budget.require_at_least(decoding + 2 * chunk_bytes, reason, can_use_smaller=False).total
-    # Several threads may decode the chunks of one tile, if it has several.
-    most = max(min(chunk_bytes, _LARGEST_TILE), min(_LARGEST_TILE, (total - thread_count() * decoding) // 2))
-    edges = _tile_shape(first, second, itemsize, most)
-    tile_bytes = math.prod(edges) * itemsize
-    return edges, tile_bytes, max(1, total // (2 * tile_bytes + decoding))
+    budget = budget.require_at_least(decoding_bytes + 2 * chunk_bytes, reason, can_use_smaller=False)
+    # If a tile has several chunks, every thread may be decoding one of them.
+    available_bytes = (budget.total - thread_count() * decoding_bytes) // 2
+    max_bytes = min(_MAX_TILE_BYTES, max(chunk_bytes, available_bytes))
+    tile_shape = _choose_tile_shape(first, second, itemsize, max_bytes)
+    tile_bytes = math.prod(tile_shape) * itemsize
+    return tile_shape, tile_bytes, max(1, budget.total // (2 * tile_bytes + decoding_bytes))
 
 
-def _tile_shape(first: StoredArray, second: StoredArray, itemsize: int, most: int) -> tuple[int, ...]:
-    """Return a tile that holds whole chunks of both, or as nearly as `most` bytes allow."""
+def _choose_tile_shape(first: StoredArray, second: StoredArray, itemsize: int, max_bytes: int) -> Shape:
+    """Return a tile shape that holds whole chunks of both sides, or comes as close as `max_bytes` allows.
+
+    A chunk that lies in several tiles is decoded once for each of them.
+    """
     shape = first.array.shape
-    pairs = list(zip(first.layout().chunk_shape, second.layout().chunk_shape, strict=True))
-    edges = [min(math.lcm(*pair), length) for pair, length in zip(pairs, shape, strict=True)]
-    if math.prod(edges) * itemsize > min(4 * _TILE_BYTES, most):
-        edges = [min(max(pair), length) for pair, length in zip(pairs, shape, strict=True)]
-    while math.prod(edges) * itemsize > most:
-        axis = max(range(len(edges)), key=lambda axis: edges[axis] / min(*pairs[axis], shape[axis]))
-        if edges[axis] <= (least := min(pairs[axis])):
+    chunk_lengths = list(zip(first.layout().chunk_shape, second.layout().chunk_shape, strict=True))
+    tile = [min(math.lcm(*pair), length) for pair, length in zip(chunk_lengths, shape, strict=True)]
+    if math.prod(tile) * itemsize > min(4 * _PREFERRED_TILE_BYTES, max_bytes):
+        # A common multiple is too large, so take the longer of the two chunks along each axis.
+        tile = [min(max(pair), length) for pair, length in zip(chunk_lengths, shape, strict=True)]
+    while math.prod(tile) * itemsize > max_bytes:
+        # Halve the axis that spans the most of the shorter chunks, and keep a whole number of those chunks.
+        axis = max(range(len(tile)), key=lambda axis: tile[axis] / min(*chunk_lengths[axis], shape[axis]))
+        shorter_length = min(chunk_lengths[axis])
+        if tile[axis] <= shorter_length:
             break
-        edges[axis] = least * -(-edges[axis] // (2 * least))
-    return grow_block_shape(edges, shape, itemsize, min(_TILE_BYTES, most))
+        tile[axis] = shorter_length * ceil_div(tile[axis], 2 * shorter_length)
+    return grow_block_shape(tile, shape, itemsize, min(_PREFERRED_TILE_BYTES, max_bytes))

@@ -1,22 +1,36 @@
-"""`convert`: copy an array or a dataset, perhaps into another format, other codecs or other chunks."""
+"""`convert`: copy an array or a dataset, optionally into another format, other codecs or other chunks.
+
+The docstring of this package describes the steps of a conversion and defines the terms.
+"""
 
 import hashlib
 import math
+import os
 import warnings
 from collections.abc import Mapping
 from contextlib import nullcontext
 from dataclasses import replace
-from typing import Any
 
+import zarr
+
+from codecjar.core.coerce import CodecsLike
 from codecjar.core.missing_values import MissingValues
 from codecjar.errors import CodecWarning, ConfigError
+from codecjar.handles.arguments import HasPipeline, StoreLike
 from codecjar.interop.zarr_kwargs import check_zarr_format
 from codecjar.sources.variables import SourceWarning
 from codecjar.stores.location import StoreLocation
-from codecjar.tools.convert.chunking import AxisLengths, lengths_by_path, merge_tiny_chunks
+from codecjar.tools.convert.chunking import (
+    AxisLengths,
+    ChunksArgument,
+    ShardsArgument,
+    ShardsRequest,
+    lengths_by_path,
+    merge_tiny_chunks,
+)
 from codecjar.tools.convert.plan import Constraints, ConversionStrategy, describe_stages, run_stages
-from codecjar.tools.convert.target import TargetClaim, copy_extra_files, icechunk_session
-from codecjar.tools.convert.target_metadata import RequestedChanges, plan_target_metadata
+from codecjar.tools.convert.target import TargetClaim, copy_extra_files, is_icechunk
+from codecjar.tools.convert.target_metadata import MetadataFiles, RequestedChanges, plan_target_metadata
 from codecjar.tools.convert.temp_store import clear_on_exit, temp_store_location
 from codecjar.tools.convert.writer import WriteStatistics
 from codecjar.tools.dataset import ome
@@ -34,148 +48,175 @@ from codecjar.tools.suggest.api import CodecChooser
 
 
 def convert(
-    source: Any,
-    target: Any,
+    source: object,
+    target: StoreLike | os.PathLike[str] | zarr.Group,
     *,
     include: Patterns = None,
     exclude: Patterns = None,
-    codecs: Any = None,
+    codecs: CodecsLike | HasPipeline | Mapping[str, CodecsLike | HasPipeline | None] | None = None,
     zarr_format: int | None = None,
-    chunks: Any = None,
-    shards: Any = None,
+    chunks: ChunksArgument | None = None,
+    shards: ShardsArgument | None = None,
     max_error: float | Mapping[str, float] | None = None,
     relative_error: float | Mapping[str, float] | None = None,
     readers: str | None = None,
     prefer: str | None = None,
     progress: Progress | None = None,
     max_memory: int | str | None = None,
-    temp_store: Any = None,
-    executor: Any = None,
-    storage_options: Mapping[str, Any] | None = None,
+    temp_store: StoreLike | os.PathLike[str] | None = None,
+    executor: object = None,
+    storage_options: Mapping[str, object] | None = None,
     dry_run: bool = False,
 ) -> Report:
-    """Copy an array or a whole group, keeping whatever isn't given anew. The source is only read.
+    """Copy an array or a whole group into zarr, keeping whatever the arguments do not change.
 
-    It reads each chunk once, and reads back what it wrote. Chunks whose bytes need no change are copied as
-    they are. The metadata is written last, so an unfinished target doesn't open: run the same call again.
+    The source is only read. The conversion reads each chunk once, and reads back everything that it writes.
+    Chunks whose bytes need no change are copied without being decoded. The metadata is written last, so an
+    unfinished target cannot be opened. To finish an interrupted conversion, run the same call again.
+
+    If any of `max_error`, `relative_error`, `readers` and `prefer` is given, the arrays that `codecs` does
+    not cover get the codecs that `suggest_all` would choose for their new chunks.
 
     Args:
-        source: Anything that `info` takes.
-        target: A path, a URL or a store, with nothing in it.
-        include: Paths or glob patterns of the arrays and groups to take. Each brings its coordinates.
-        exclude: Paths or glob patterns of those to leave out.
-        codecs: The new codecs, or a mapping to them from paths or glob patterns, such as `suggest_all` gives.
-            For an array that isn't named by its path, a filter or serializer is skipped if it refuses the
-            array, and a lossy one for coordinates, bounds and whatever else describes the grid.
-        zarr_format: 2 or 3.
-        chunks: One length for every axis, or a shape, for the arrays with that many dimensions. Or a mapping,
-            with lengths by dimension and shapes by path or pattern. -1 is a whole axis. By default they
-            are kept, except that chunks under 16 KiB of a source that isn't zarr are merged to about 1 MiB.
-        shards: The same, or `"auto"`, or `False` for none.
-        max_error: With this or one of the next three, the codecs that aren't given are chosen as by
-            `suggest_all`, for the new chunks. No array may change by more, whatever its codecs.
-        relative_error: As for `suggest_all`.
-        readers: Likewise.
-        prefer: Likewise.
-        progress: Called now and then with an array's path, its keys done, and their total.
-        max_memory: Bytes, or text such as `"2GB"`: for this process, or for each task of an executor. By
-            default 1 GiB, or more if a chunk needs it.
-        temp_store: Where values wait if one pass cannot rechunk them. A local temporary folder by default.
-        executor: A `concurrent.futures.Executor`, a dask `Client` or a lithops `FunctionExecutor`.
-        storage_options: For URLs, as in zarr. To give each protocol its own, nest them: `{"s3": {...}}`.
-        dry_run: Write nothing, and only report the `stages` and the codecs.
+        source: A zarr array, group or store, a path or URL of one, an xarray object, an array of another
+            library, or a NetCDF, HDF5, TIFF or `.npy` file.
+        target: A path, a URL or a store. It must be empty, or hold an earlier run of the same conversion.
+        include: Paths or glob patterns of the arrays and groups to convert. Their coordinates are included.
+        exclude: Paths or glob patterns of the arrays and groups to leave out.
+        codecs: The new codecs, or a mapping from paths or glob patterns to codecs, such as the result of
+            `suggest_all`. For an array that is not named by its exact path, a filter or serializer that
+            cannot encode the array is skipped. So is a lossy codec, if the array holds coordinates, bounds,
+            flags or labels.
+        zarr_format: The target's format, 2 or 3. By default it is the source's.
+        chunks: One length for every axis; or a shape, which applies to the arrays with that many dimensions;
+            or a mapping, from dimension names to lengths and from paths or glob patterns to shapes. A length
+            of -1 means the whole axis. By default the chunks are kept, except that chunks under 16 KiB in a
+            source that is not zarr are merged to about 1 MiB.
+        shards: The shards, in the same forms as `chunks`; or `"auto"`; or `False` for no shards.
+        max_error: The absolute error allowed, in physical units: one bound for all arrays, or a mapping from
+            paths or glob patterns to bounds. No value may change by more, whichever codecs its array has.
+        relative_error: The error allowed, as a fraction of the range of each array's values.
+        readers: Who must be able to read the chosen codecs, as for `suggest`.
+        prefer: `"size"` for the smallest result, or `"speed"` for the smallest among the fast codecs.
+        progress: Called periodically with an array's path, the number of its chunks or shards that are done,
+            and their total.
+        max_memory: A number of bytes, or text such as `"2GB"`. The limit applies to this process, or to each
+            task of an executor. The default is 1 GiB, or more if a chunk needs more.
+        temp_store: Where to keep intermediate values if one pass cannot rechunk an array. The default is a
+            local temporary folder.
+        executor: A `concurrent.futures.Executor`, a dask `Client` or a lithops `FunctionExecutor`. By default
+            the work is done by threads of this process.
+        storage_options: Options for URLs, as in zarr. To give each protocol its own options, nest them:
+            `{"s3": {...}}`.
+        dry_run: Write nothing, and only report the stages and the codecs of each array.
+
+    Returns:
+        A `Report`. Its `changes` give each array's size before and after, its codecs and its largest error.
 
     Raises:
         ConfigError: The target holds other data or overlaps the source, zarr cannot hold one of the arrays,
             the changes are impossible or need more memory, or workers cannot reach a store. Nothing has been
             written.
         CorruptDataError: A chunk that had to be decoded is damaged.
-        DataLossError: A value would not come back from the new codecs.
+        DataLossError: The new codecs would lose a value, or change it by more than is allowed.
+
+    Example:
+        >>> import numpy as np
+        >>> import codecjar as cj
+        >>> values = np.arange(10_000).reshape(100, 100)
+        >>> rows = cj.create_array("rows.zarr", data=values, chunks=(10, 100))
+        >>> report = cj.convert("rows.zarr", "columns.zarr", chunks=(100, 20), codecs=cj.Zstd())
+        >>> report.chunks
+        5
+        >>> cj.open_array("columns.zarr").chunks
+        (100, 20)
     """
     if zarr_format is not None:
         check_zarr_format(zarr_format)
-    budget, runner, subset = (
-        MemoryBudget.parse(max_memory),
-        TaskRunner(executor),
-        Subset.parse(include, exclude),
-    )
-    with open_subset(source, subset, storage_options) as (old, all_nodes, taken, notes):
-        new = StoreLocation(target, writable=True, storage_options=storage_options)
-        orphans = [node for node in taken if node.is_orphan]
-        nodes = require_readable_nodes(node for node in taken if not node.is_orphan)
-        if any(old.overlaps(new, node.path) for node in all_nodes):  # a node may be a link to somewhere else
-            raise ConfigError(f"the target {new} overlaps the source: choose one outside it")
-        zarr_format = _format_for(new, zarr_format, nodes[0], runner)
+    budget = MemoryBudget.parse(max_memory)
+    runner = TaskRunner(executor)
+    subset = Subset.parse(include, exclude)
+    with open_subset(source, subset, storage_options) as (source_location, all_nodes, selected_nodes, notes):
+        target_location = StoreLocation(target, writable=True, storage_options=storage_options)
+        orphans = [node for node in selected_nodes if node.is_orphan]
+        nodes = require_readable_nodes(node for node in selected_nodes if not node.is_orphan)
+        # Every node is checked, because a node may be a symbolic link to somewhere outside the source.
+        if any(source_location.overlaps(target_location, node.path) for node in all_nodes):
+            raise ConfigError(f"the target {target_location} overlaps the source: choose one outside it")
+
+        # Work out the target's metadata.
+        zarr_format = _choose_target_format(target_location, zarr_format, nodes[0], runner)
         nodes = ome.translate_metadata(nodes, zarr_format)
-        arrays = {node.path: StoredArray(old, node) for node in nodes if node.is_array}
+        arrays = {node.path: StoredArray(source_location, node) for node in nodes if node.is_array}
+        new_codecs = resolve_settings("codecs", codecs, [node.path for node in all_nodes if node.is_array])
+        new_chunks, new_shards = _request_chunks_and_shards(arrays, chunks, shards, budget)
         changes = RequestedChanges(
             zarr_format,
-            resolve_settings("codecs", codecs, [node.path for node in all_nodes if node.is_array]),
-            *_new_grids(arrays, chunks, shards, budget),
-            may_consolidate=icechunk_session(new) is None,
-            needs_default_keys=icechunk_session(new) is not None,
+            new_codecs,
+            new_chunks,
+            new_shards,
+            may_consolidate=not is_icechunk(target_location),
+            needs_default_keys=is_icechunk(target_location),
         )
-        runner.check_workers_can_read(old)
-        exact, bounds = find_lossless_paths(all_nodes), {}
-        if any(wish is not None for wish in (max_error, relative_error, readers, prefer)):
+        runner.check_workers_can_read(source_location)
+        lossless_paths = find_lossless_paths(all_nodes)
+        bounds: dict[str, float] = {}
+        if any(option is not None for option in (max_error, relative_error, readers, prefer)):
             chooser = CodecChooser(all_nodes, max_error, relative_error, readers, prefer or "size")
             bounds = resolve_error_bounds("max_error", max_error, all_nodes, skip_categorical=False)
-            changes = _with_choices(old, nodes, arrays, changes, chooser, budget, progress)
-        memory, changed_form = plan_target_metadata(old, nodes, arrays, changes, exact)
-        targets = _planned_arrays(memory, arrays)
-        claim = TargetClaim(old, new, memory, targets)
-        name = hashlib.sha256(f"{claim.job_id} {new.name}".encode()).hexdigest()[:16] if new.name else None
-        temporary = temp_store_location(temp_store, name, storage_options)
-        if temporary.overlaps(new, "") or old.overlaps(temporary, ""):
+            changes = _add_chosen_codecs(source_location, nodes, arrays, changes, chooser, budget, progress)
+        metadata, form_changes = plan_target_metadata(source_location, nodes, arrays, changes, lossless_paths)
+        planned_arrays = _open_planned_arrays(metadata, arrays)
+
+        # Check the target, and decide how to convert each array.
+        claim = TargetClaim(source_location, target_location, metadata, planned_arrays)
+        temp_location = temp_store_location(temp_store, _temp_name(claim, target_location), storage_options)
+        if temp_location.overlaps(target_location, "") or source_location.overlaps(temp_location, ""):
             raise ConfigError("temp_store overlaps the source or the target: choose one outside both")
-        copies = {}
-        for path, planned in targets.items():
+        strategies = {}
+        for path, planned in planned_arrays.items():
             setting = changes.codecs.get(path)
-            is_exact = path in exact and setting is not None and not setting.is_exact_path
-            constraints = Constraints(setting is None, is_exact, bounds.get(path, math.inf))
-            copies[path] = ConversionStrategy(arrays[path], planned, new, temporary, budget, constraints)
-        results = {path: WriteStatistics() for path in copies}
-        if not dry_run:
-            is_staged = any(len(copy.rechunk_plan.blocks) > 1 for copy in copies.values())
-            with clear_on_exit(temporary) if is_staged else nullcontext():
-                if is_staged:
-                    runner.check_workers_can_write(temporary, "temp_store")
-                results = _run(claim, new, copies, runner, progress)
-        is_writing = not dry_run and claim.mode != "compare"
-        known = [node for node in all_nodes if not (node.is_orphan or node.is_consolidated_only)]
-        files = copy_extra_files(old, new, known, arrays, budget.total // 4, subset.covers, write=is_writing)
+            constraints = Constraints(
+                keeps_codecs=setting is None,
+                must_be_exact=path in lossless_paths and setting is not None and not setting.is_exact_path,
+                max_error=bounds.get(path, math.inf),
+            )
+            strategies[path] = ConversionStrategy(
+                arrays[path], planned, target_location, temp_location, budget, constraints
+            )
+
+        # Write the chunks, then the files that are not part of zarr, and the metadata last.
+        if dry_run:
+            statistics = {path: WriteStatistics() for path in strategies}
+        else:
+            statistics = _write_arrays(claim, target_location, temp_location, strategies, runner, progress)
+        copied_files, skipped_files = copy_extra_files(
+            source_location,
+            target_location,
+            [node for node in all_nodes if not (node.is_orphan or node.is_consolidated_only)],
+            arrays,
+            max_bytes=budget.total // 4,
+            is_selected=subset.covers,
+            write=not dry_run and claim.mode != "compare",
+        )
         if not dry_run:
             claim.finish()
-        notes += [
-            SourceWarning(
-                "", f"{node.path} seems to hold chunks without metadata, and is copied as plain files"
-            )
-            for node in orphans
-        ]
-        report = _report(copies, results, changes, [*notes, *changed_form])
+        for node in orphans:
+            message = f"{node.path} seems to hold chunks without metadata, and is copied as plain files"
+            notes.append(SourceWarning("", message))
+        report = _build_report(strategies, statistics, changes, [*notes, *form_changes])
     for warning in report.warnings:
         warnings.warn(warning, CodecWarning, stacklevel=2)
-    return replace(report, copied_files=files[0], skipped_files=files[1])
+    return replace(report, copied_files=copied_files, skipped_files=skipped_files)
 
 
-def _new_grids(
-    arrays: dict[str, StoredArray], chunks: Any, shards: Any, budget: MemoryBudget
-) -> tuple[dict[str, AxisLengths], dict[str, Any]]:
-    """Return the chunks and the shards of each array that gets new ones."""
-    new_chunks = lengths_by_path("chunks", chunks, arrays)
-    new_shards = lengths_by_path("shards", shards, arrays)
-    for path, array in arrays.items():
-        # Merged chunks might not tile the shards that were asked for, and in shards tiny ones are no files.
-        is_free = path not in new_chunks and not isinstance(new_shards.get(path), tuple)
-        if is_free and (merged := merge_tiny_chunks(array, budget)) is not None:
-            new_chunks[path] = merged
-    return new_chunks, new_shards
-
-
-def _format_for(new: StoreLocation, given: int | None, root: Node, runner: TaskRunner) -> int:
-    if icechunk_session(new) is None:
-        return given or int(root.document["zarr_format"])
-    if given == 2:
+def _choose_target_format(
+    target: StoreLocation, requested_format: int | None, root: Node, runner: TaskRunner
+) -> int:
+    """Return the target's zarr format. For an Icechunk target, also check that the call can be served."""
+    if not is_icechunk(target):
+        return requested_format or int(root.document["zarr_format"])
+    if requested_format == 2:
         raise ConfigError("Icechunk holds format 3 only: leave out zarr_format")
     if not runner.is_in_process:
         raise ConfigError(
@@ -185,18 +226,26 @@ def _format_for(new: StoreLocation, given: int | None, root: Node, runner: TaskR
     return 3
 
 
-def _planned_arrays(memory: dict[str, Any], sources: dict[str, StoredArray]) -> dict[str, StoredArray]:
-    """No attribute declares netCDF's default fill value, so each array takes that over from its source."""
-    planned, arrays = StoreLocation(memory, writable=False), {}
-    for node in walk(planned):
-        if node.is_array:
-            implied = MissingValues(default_fill=sources[node.path].missing_values.default_fill)
-            arrays[node.path] = StoredArray(planned, node, writing=True, also_missing=implied)
-    return arrays
+def _request_chunks_and_shards(
+    arrays: dict[str, StoredArray],
+    chunks: ChunksArgument | None,
+    shards: ShardsArgument | None,
+    budget: MemoryBudget,
+) -> tuple[dict[str, AxisLengths], dict[str, ShardsRequest]]:
+    """Return the new chunks and the new shards, each by the paths of the arrays that get them."""
+    new_chunks = lengths_by_path("chunks", chunks, arrays)
+    new_shards = lengths_by_path("shards", shards, arrays)
+    for path, array in arrays.items():
+        # Tiny chunks are not merged if the caller gave a shard shape. Merged chunks might not tile those
+        # shards, and chunks inside shards do not become separate files anyway.
+        may_merge = path not in new_chunks and not isinstance(new_shards.get(path), tuple)
+        if may_merge and (merged := merge_tiny_chunks(array, budget)) is not None:
+            new_chunks[path] = merged
+    return new_chunks, new_shards
 
 
-def _with_choices(
-    old: StoreLocation,
+def _add_chosen_codecs(
+    source: StoreLocation,
     nodes: list[Node],
     arrays: dict[str, StoredArray],
     changes: RequestedChanges,
@@ -204,69 +253,105 @@ def _with_choices(
     budget: MemoryBudget,
     progress: Progress | None,
 ) -> RequestedChanges:
-    """Choose the codecs that aren't given, for the target's own chunks, fill values and marks."""
-    bare = replace(changes, codecs=dict.fromkeys(arrays, ArraySetting([], True, True)), may_consolidate=False)
-    models = _planned_arrays(plan_target_metadata(old, nodes, arrays, bare, set())[0], arrays)
-    pairs = [(arrays[path], model) for path, model in models.items() if path not in changes.codecs]
-    chosen = chooser.choose_all(pairs, changes.zarr_format, progress, budget)
-    return replace(
-        changes,
-        codecs=changes.codecs | {path: ArraySetting(entry, True, True) for path, entry in chosen.items()},
-    )
+    """Return `changes` with codecs chosen for every array that the caller gave no codecs for.
+
+    The choice must suit the chunks, fill values and missing values that the arrays will have in the target.
+    So this first plans a draft of the target in which no array has any codecs.
+    """
+    no_codecs = ArraySetting([], is_exact_path=True, is_picked=True)
+    draft_changes = replace(changes, codecs=dict.fromkeys(arrays, no_codecs), may_consolidate=False)
+    draft_metadata, _ = plan_target_metadata(source, nodes, arrays, draft_changes, lossless_paths=set())
+    drafts = _open_planned_arrays(draft_metadata, arrays)
+    pairs = [(arrays[path], draft) for path, draft in drafts.items() if path not in changes.codecs]
+    chosen = {
+        path: ArraySetting(suggestion, is_exact_path=True, is_picked=True)
+        for path, suggestion in chooser.choose_all(pairs, changes.zarr_format, progress, budget).items()
+    }
+    return replace(changes, codecs=changes.codecs | chosen)
 
 
-def _run(
+def _open_planned_arrays(metadata: MetadataFiles, sources: dict[str, StoredArray]) -> dict[str, StoredArray]:
+    """Return the arrays that the planned metadata describes, by path."""
+    location = StoreLocation(metadata, writable=False)
+    arrays = {}
+    for node in walk(location):
+        if node.is_array:
+            # No attribute declares netCDF's default fill value, so the array inherits it from its source.
+            implied = MissingValues(default_fill=sources[node.path].missing_values.default_fill)
+            arrays[node.path] = StoredArray(location, node, writing=True, also_missing=implied)
+    return arrays
+
+
+def _temp_name(claim: TargetClaim, target: StoreLocation) -> str | None:
+    """Return a name that every run of this conversion shares, or `None` if the target has no lasting name."""
+    if not target.name:
+        return None
+    return hashlib.sha256(f"{claim.job_id} {target.name}".encode()).hexdigest()[:16]
+
+
+def _write_arrays(
     claim: TargetClaim,
-    new: StoreLocation,
-    copies: dict[str, ConversionStrategy],
+    target: StoreLocation,
+    temp_location: StoreLocation,
+    strategies: dict[str, ConversionStrategy],
     runner: TaskRunner,
     progress: Progress | None,
 ) -> dict[str, WriteStatistics]:
-    if claim.mode != "compare":
-        runner.check_workers_can_write(new, "the target")
-    claim.begin()
-    try:
-        return {path: run_stages(copy, claim.mode, runner, progress) for path, copy in copies.items()}
-    except BaseException as error:
-        claim.abort(error)
-        raise
+    """Write the chunks of every array, and return what was written, by path."""
+    needs_temp_store = any(len(strategy.rechunk_plan.blocks) > 1 for strategy in strategies.values())
+    with clear_on_exit(temp_location) if needs_temp_store else nullcontext():
+        if needs_temp_store:
+            runner.check_workers_can_write(temp_location, "temp_store")
+        if claim.mode != "compare":
+            runner.check_workers_can_write(target, "the target")
+        claim.begin()
+        try:
+            return {
+                path: run_stages(strategy, claim.mode, runner, progress)
+                for path, strategy in strategies.items()
+            }
+        except BaseException as error:
+            claim.abort(error)
+            raise
 
 
-def _report(
-    copies: dict[str, ConversionStrategy],
-    results: dict[str, WriteStatistics],
+def _build_report(
+    strategies: dict[str, ConversionStrategy],
+    statistics: dict[str, WriteStatistics],
     changes: RequestedChanges,
     notes: list[SourceWarning],
 ) -> Report:
-    unasked = [
-        f"{path or 'the array'} changed by up to {done.max_error:.4g}, as its lossy codecs have compressed it a "
-        "second time: keep its chunks, or give it lossless codecs"
-        for path, done in results.items()
-        if done.max_error and path not in changes.codecs
+    recompression_warnings = [
+        f"{path or 'the array'} changed by up to {result.max_error:.4g}, as its lossy codecs have compressed "
+        "it a second time: keep its chunks, or give it lossless codecs"
+        for path, result in statistics.items()
+        if result.max_error and path not in changes.codecs
     ]
-    planned = {path: copy.planned for path, copy in copies.items()}
-    stored = sum(done.stored for done in results.values())
+    planned = {path: strategy.planned for path, strategy in strategies.items()}
+    stored_count = sum(result.stored for result in statistics.values())
     return Report(
-        arrays=len(copies),
-        chunks=stored,
-        missing=sum(array.object_count for array in planned.values()) - stored,
+        arrays=len(strategies),
+        chunks=stored_count,
+        missing=sum(array.object_count for array in planned.values()) - stored_count,
         unprotected=tuple(
             path
             for path, array in planned.items()
             if array.object_count and not array.layout().object_chain.plan.finds_damage
         ),
-        copied=sum(done.written for path, done in results.items() if copies[path].kind != "encode"),
-        resumed=sum(done.stored - done.written for done in results.values()),
+        copied=sum(
+            result.written for path, result in statistics.items() if strategies[path].method != "encode"
+        ),
+        resumed=sum(result.stored - result.written for result in statistics.values()),
         changes={
             path: ArrayChange(
-                get_stored_bytes(copies[path].source),
-                results[path].nbytes,
-                results[path].max_error,
-                describe_codecs(array.codecs),
-                common_readers(array.codecs, changes.zarr_format),
-                describe_stages(copies[path]),
+                bytes_before=get_stored_bytes(strategies[path].source),
+                bytes_after=statistics[path].nbytes,
+                max_error=statistics[path].max_error,
+                codecs=describe_codecs(array.codecs),
+                readers=common_readers(array.codecs, changes.zarr_format),
+                stages=describe_stages(strategies[path]),
             )
             for path, array in planned.items()
         },
-        warnings=(*map(str, notes), *unasked),
+        warnings=(*map(str, notes), *recompression_warnings),
     )

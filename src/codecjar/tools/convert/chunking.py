@@ -1,152 +1,271 @@
-"""The chunks and shards that `convert` gives each array."""
+"""Works out the chunks and shards that `convert` gives each array.
+
+`lengths_by_path` turns the caller's `chunks` or `shards` argument into a request for each array, and
+`merge_tiny_chunks` makes a request for an array that the caller said nothing about.
+`resolve_chunks_and_shards` then turns one array's requests into actual shapes.
+"""
 
 import math
 import operator
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Literal, NotRequired, SupportsIndex, TypeAlias, TypedDict, TypeGuard, cast, overload
 
 import numpy as np
+from zarr.codecs import ShardingCodec
 
 from codecjar import _zarr_compat as compat
+from codecjar._backports import ceil_div
 from codecjar.engine.grid import grow_block_shape
 from codecjar.errors import ConfigError
+from codecjar.spec import Shape
 from codecjar.tools.dataset.array import StoredArray
 from codecjar.tools.dataset.cf import get_dimension_names
 from codecjar.tools.dataset.per_array import raise_unknown_name, resolve_patterns
 from codecjar.tools.memory_budget import MemoryBudget, element_bytes, text_size_factor
 
-_SHARD_BYTES, _MOST_IN_A_SHARD = 32 << 20, 4096
-_TINY_CHUNK, _MERGED_CHUNK = 16 << 10, 1 << 20
-_WHOLE = -1
+# `shards="auto"` makes the largest shards that stay within both of these limits, before compression.
+_AUTO_SHARD_BYTES = 32 << 20
+_MAX_CHUNKS_PER_AUTO_SHARD = 4096
+# In a source that is not zarr, chunks under the first size are merged to about the second.
+_TINY_CHUNK_BYTES = 16 << 10
+_MERGED_CHUNK_BYTES = 1 << 20
+_WHOLE_AXIS = -1
 
-AxisLengths = tuple[int | None, ...]
-"""For each axis a length, -1 for all of it, or `None` to leave it as it is."""
+# The keys of a mapping are left open because xarray types its dimension names as `Hashable`.
+ChunksArgument: TypeAlias = SupportsIndex | Iterable[SupportsIndex] | Mapping[Any, object]
+ShardsArgument: TypeAlias = ChunksArgument | Literal["auto", False]
+
+AxisLengths: TypeAlias = tuple[int | None, ...]
+"""For each axis: a length, -1 for the whole axis, or `None` to keep the present length."""
+ShardsRequest: TypeAlias = AxisLengths | Literal["auto", False]
+"""The shards that are requested for one array. `False` means no shards."""
 
 
-def lengths_by_path(what: str, given: Any, arrays: Mapping[str, StoredArray]) -> dict[str, Any]:
-    """Return the `AxisLengths` that `chunks` or `shards` asks of each array, or else `False` or `"auto"`."""
-    if given is None:
+class ChunkingOptions(TypedDict):
+    """The arguments `chunks` and `shards` of `zarr.create_array`."""
+
+    chunks: Shape
+    shards: NotRequired[Shape | dict[str, object]]
+
+
+@overload
+def lengths_by_path(
+    argument: Literal["chunks"], value: object, arrays: Mapping[str, StoredArray]
+) -> dict[str, AxisLengths]: ...
+@overload
+def lengths_by_path(
+    argument: Literal["shards"], value: object, arrays: Mapping[str, StoredArray]
+) -> dict[str, ShardsRequest]: ...
+def lengths_by_path(
+    argument: str, value: object, arrays: Mapping[str, StoredArray]
+) -> Mapping[str, ShardsRequest]:
+    """Return what the caller requests for each array, by path. Arrays with no request are left out.
+
+    Args:
+        argument: The name of the argument of `convert`.
+        value: What the caller passed for that argument.
+        arrays: The arrays that are converted, by path.
+    """
+    if value is None:
         return {}
-    if not isinstance(given, Mapping):
-        found = {path: _for_array(what, given, array, is_exact_path=False) for path, array in arrays.items()}
-        if arrays and all(lengths is None for lengths in found.values()):
-            raise ConfigError(f"{what}={given!r} does not have as many dimensions as any array here")
-        return {path: lengths for path, lengths in found.items() if lengths is not None}
-    by_dimension = {name: _length(what, value) for name, value in given.items() if _is_integer(value)}
-    dimensions = {
-        path: [name and name.rpartition("/")[2] for name in get_dimension_names(a.node)]
-        for path, a in arrays.items()
-    }
-    known = {name for names in dimensions.values() for name in names if name}
-    for name in by_dimension.keys() - known:
+    if not isinstance(value, Mapping):
+        parsed = {
+            path: _parse_request(argument, value, array, is_exact_path=False)
+            for path, array in arrays.items()
+        }
+        if arrays and all(request is None for request in parsed.values()):
+            raise ConfigError(f"{argument}={value!r} does not have as many dimensions as any array here")
+        return {path: request for path, request in parsed.items() if request is not None}
+
+    # An integer is the length for a dimension. Other entries are for paths or patterns, and take precedence.
+    by_dimension = {name: _parse_length(argument, each) for name, each in value.items() if _is_integer(each)}
+    requests = _requests_from_dimensions(argument, by_dimension, arrays)
+    by_pattern = {name: each for name, each in value.items() if name not in by_dimension}
+    # `resolve_settings` would mistake `{"name": "auto"}`, for an array called "name", for a codec's metadata.
+    for path, setting in resolve_patterns(argument, by_pattern, arrays).items():
+        request = _parse_request(argument, setting.value, arrays[path], is_exact_path=setting.is_exact_path)
+        if request is not None:
+            requests[path] = request
+    return requests
+
+
+def _requests_from_dimensions(
+    argument: str, by_dimension: Mapping[str | None, int], arrays: Mapping[str, StoredArray]
+) -> dict[str, ShardsRequest]:
+    """Return the lengths for each array that has any of the dimensions in `by_dimension`."""
+    dimensions = {path: short_dimension_names(array) for path, array in arrays.items()}
+    known_names = {name for names in dimensions.values() for name in names if name}
+    for name in by_dimension.keys() - known_names:
         if name in arrays:
             raise ConfigError(
-                f"{what} has one length for {name!r}, which is no dimension: give that array a shape"
+                f"{argument} has a single length for {name!r}, which is an array and not a dimension: "
+                "give that array a shape"
             )
-        raise_unknown_name(what, str(name), "dimension", known)
-    found = {
-        path: _within(tuple(map(by_dimension.get, names)), arrays[path].array.shape)
+        raise_unknown_name(argument, str(name), "dimension", known_names)
+    return {
+        path: _limit_to_shape(tuple(map(by_dimension.get, names)), arrays[path].array.shape)
         for path, names in dimensions.items()
         if by_dimension.keys() & set(names) and len(names) == arrays[path].array.ndim
     }
-    shapes = {name: value for name, value in given.items() if name not in by_dimension}
-    # Not `resolve_settings`: an array called "name" or "id" may be given "auto", and that is no codec's metadata.
-    for path, setting in resolve_patterns(what, shapes, arrays).items():
-        if (
-            lengths := _for_array(what, setting.value, arrays[path], is_exact_path=setting.is_exact_path)
-        ) is not None:
-            found[path] = lengths
-    return found
 
 
-def _is_integer(value: Any) -> bool:
-    return isinstance(value, int | np.integer) and not isinstance(value, bool)
+def short_dimension_names(array: StoredArray) -> list[str | None]:
+    """Return an array's dimension names without the paths of their groups: `/grid/x` becomes `x`."""
+    return [name.rpartition("/")[2] if name else name for name in get_dimension_names(array.node)]
 
 
-def _length(what: str, value: Any) -> int:
-    if not _is_integer(value) or (value < 1 and value != _WHOLE):
-        raise ConfigError(f"{what} needs lengths of 1 or more, or -1 for a whole axis, not {value!r}")
+def _parse_request(
+    argument: str, value: object, stored: StoredArray, *, is_exact_path: bool
+) -> ShardsRequest | None:
+    """Return what `value` requests for one array, or `None` if it has another number of dimensions.
+
+    With `is_exact_path`, the caller named this very array, so the wrong number of dimensions is an error.
+    """
+    if argument == "shards":
+        if value is False:
+            return False
+        if isinstance(value, str) and value == "auto":
+            return "auto"
+    if np.iterable(value) and not isinstance(value, str):
+        lengths = tuple(_parse_length(argument, each) for each in value)
+    else:
+        lengths = (_parse_length(argument, value),) * stored.array.ndim
+    if len(lengths) == stored.array.ndim:
+        return lengths
+    if is_exact_path:
+        raise ConfigError(
+            f"{argument} has {value!r} for {stored.path!r}, whose shape is {stored.array.shape}: "
+            "give one length for each axis"
+        )
+    return None
+
+
+def _parse_length(argument: str, value: object) -> int:
+    if not _is_integer(value) or (value < 1 and value != _WHOLE_AXIS):
+        raise ConfigError(f"{argument} needs lengths of 1 or more, or -1 for a whole axis, not {value!r}")
     return operator.index(value)
 
 
-def _within(lengths: AxisLengths, shape: Sequence[int]) -> AxisLengths:
-    """A length that is given for a dimension may be longer than some array's."""
+def _is_integer(value: object) -> TypeGuard[int | np.integer]:
+    return isinstance(value, int | np.integer) and not isinstance(value, bool)
+
+
+def _limit_to_shape(lengths: AxisLengths, shape: Sequence[int]) -> AxisLengths:
+    """Replace each length that covers its whole axis by -1. A dimension may be shorter in some arrays."""
     return tuple(
-        _WHOLE if edge is not None and edge >= n else edge for edge, n in zip(lengths, shape, strict=True)
+        _WHOLE_AXIS if length is not None and length >= axis_length else length
+        for length, axis_length in zip(lengths, shape, strict=True)
     )
 
 
-def _for_array(what: str, given: Any, stored: StoredArray, *, is_exact_path: bool) -> Any:
-    if what == "shards" and (given is False or (isinstance(given, str) and given == "auto")):
-        return given
-    is_shape = np.iterable(given) and not isinstance(given, str)
-    lengths = tuple(_length(what, each) for each in (given if is_shape else [given]))
-    lengths = lengths if is_shape else lengths * stored.array.ndim
-    if len(lengths) != stored.array.ndim and is_exact_path:
-        raise ConfigError(f"{what} has {given!r} for {stored.path!r}, whose shape is {stored.array.shape}")
-    return lengths if len(lengths) == stored.array.ndim else None
+def merge_tiny_chunks(array: StoredArray, budget: MemoryBudget) -> Shape | None:
+    """Return a chunk shape of about 1 MiB if the array is not zarr and has tiny chunks, or else `None`.
 
-
-def merge_tiny_chunks(array: StoredArray, budget: MemoryBudget) -> tuple[int, ...] | None:
-    """Return chunks of about 1 MiB if an array of another format has tiny ones, as each becomes a file."""
-    if (
-        array.variable is None
-        or array.object_count <= 1
-        or (layout := array.layout()).chunk_bytes >= _TINY_CHUNK
-    ):
+    Tiny chunks cost little inside one HDF5 or TIFF file, but in zarr each of them would become a file.
+    """
+    if array.variable is None or array.object_count <= 1:
         return None
-    old, shape = layout.chunk_shape, array.array.shape
-    itemsize, edges = element_bytes(layout) * text_size_factor(array, budget), list(old)
-    most = min(_MERGED_CHUNK, budget.total // 8)
-    if math.prod(old) * itemsize >= _TINY_CHUNK:
+    layout = array.layout()
+    if layout.chunk_bytes >= _TINY_CHUNK_BYTES:
         return None
-    # Tiles grow on all their sides, so that they stay about square. Strips and records then grow in C order.
-    while growing := [axis for axis, edge in enumerate(edges) if 1 < edge < shape[axis]]:
-        if 2 * math.prod(edges) * itemsize > most:
+    old_chunk_shape, shape = layout.chunk_shape, array.array.shape
+    itemsize = element_bytes(layout) * text_size_factor(array, budget)
+    if math.prod(old_chunk_shape) * itemsize >= _TINY_CHUNK_BYTES:  # Long strings make it large enough.
+        return None
+    max_bytes = min(_MERGED_CHUNK_BYTES, budget.total // 8)
+    # Double the shortest side again and again, so that tiles stay about square. Axes on which a chunk has
+    # length 1, as in strips and records, grow only afterwards, starting with the last axis.
+    lengths = list(old_chunk_shape)
+    while growing_axes := [axis for axis, length in enumerate(lengths) if 1 < length < shape[axis]]:
+        if 2 * math.prod(lengths) * itemsize > max_bytes:
             break
-        edges[min(growing, key=edges.__getitem__)] *= 2
-    merged = grow_block_shape(list(map(min, edges, shape)), shape, itemsize, most)
-    axes = zip(merged, old, shape, strict=True)
-    return tuple(min(_evened(size, edge, length), length) for size, edge, length in axes)
+        lengths[min(growing_axes, key=lengths.__getitem__)] *= 2
+    merged = grow_block_shape(list(map(min, lengths, shape)), shape, itemsize, max_bytes)
+    return tuple(
+        min(_even_out(length, chunk_length, axis_length), axis_length)
+        for length, chunk_length, axis_length in zip(merged, old_chunk_shape, shape, strict=True)
+    )
 
 
 def resolve_chunks_and_shards(
-    old: Any, chunks: AxisLengths | None, shards: Any, zarr_format: int
-) -> dict[str, Any]:
-    """Return the arguments `chunks` and `shards` of `zarr.create_array`."""
-    shape = [max(length, 1) for length in old.shape]
-    given = chunks or (None,) * old.ndim
-    kept: Any = old.chunks if None in given or not given else given
-    edges: tuple[int, ...] = tuple(
-        max(own, 1) if edge is None else n if edge == _WHOLE else edge
-        for edge, own, n in zip(given, kept, shape, strict=True)
-    )
+    source: compat.ZarrArray, chunks: AxisLengths | None, shards: ShardsRequest | None, zarr_format: int
+) -> ChunkingOptions:
+    """Return the chunks and shards for a copy of `source`. A request of `None` keeps what the source has."""
+    shape = tuple(max(length, 1) for length in source.shape)
+    chunk_shape = _resolve_chunk_shape(source, chunks or (None,) * source.ndim, shape)
     if zarr_format == 2 and shards not in (None, False):
-        raise ConfigError("format 2 has no shards")
-    if zarr_format == 2 or shards is False or not old.ndim:
-        return {"chunks": edges}
-    old_shards = old.shards if compat.stored_chunk_shape(old.metadata) is not None else None
+        raise ConfigError("format 2 has no shards: leave out shards, or pass zarr_format=3")
+    if zarr_format == 2 or shards is False or not source.ndim:
+        return {"chunks": chunk_shape}
+    is_regular = compat.stored_chunk_shape(source.metadata) is not None
+    old_shard_shape = source.shards if is_regular else None
     if shards == "auto":
-        chunk_bytes = math.prod(edges) * old.dtype.itemsize
-        sizes = grow_block_shape(
-            edges, shape, old.dtype.itemsize, min(_SHARD_BYTES, _MOST_IN_A_SHARD * chunk_bytes)
-        )
-        sizes = tuple(_evened(size, edge, n) for size, edge, n in zip(sizes, edges, shape, strict=True))
-        return {"chunks": edges} if sizes == edges else {"chunks": edges, "shards": sizes}
-    if shards is None and not old_shards:
-        return {"chunks": edges}
-    axes = zip(shards or (None,) * old.ndim, old_shards or edges, edges, shape, strict=True)
-    # What is kept, or whole, becomes the nearest that the new chunks tile.
-    sizes = tuple(
-        size if size not in (None, _WHOLE) else -(-(own if size is None else n) // edge) * edge
-        for size, own, edge, n in axes
+        shard_shape = _auto_shard_shape(chunk_shape, shape, source.dtype.itemsize)
+        if shard_shape == chunk_shape:
+            return {"chunks": chunk_shape}
+        return {"chunks": chunk_shape, "shards": shard_shape}
+    if shards is None and not old_shard_shape:
+        return {"chunks": chunk_shape}
+    shard_shape = _resolve_shard_shape(
+        shards or (None,) * source.ndim, old_shard_shape or chunk_shape, chunk_shape, shape
     )
-    if any(size % edge for size, edge in zip(sizes, edges, strict=True)):
-        raise ConfigError(f"chunks of {edges} do not tile shards of {sizes}")
-    location = compat.enum_value(old.metadata.codecs[0].index_location) if old_shards else "end"
-    return {"chunks": edges, "shards": {"shape": sizes, "index_location": location}}
+    index_location = _get_index_location(source) if old_shard_shape else "end"
+    return {"chunks": chunk_shape, "shards": {"shape": shard_shape, "index_location": index_location}}
 
 
-def _evened(size: int, edge: int, length: int) -> int:
-    """Return the least multiple of `edge` that needs no more shards along an axis than `size` does."""
-    return edge * -(-length // (edge * -(-length // size)))
+def _get_index_location(sharded: compat.ZarrArray) -> str | None:
+    """Return whether a sharded array has the index at the `"start"` or at the `"end"` of each shard."""
+    metadata = cast("compat.ArrayV3Metadata", sharded.metadata)
+    return compat.enum_value(cast("ShardingCodec", metadata.codecs[0]).index_location)
+
+
+def _resolve_chunk_shape(source: compat.ZarrArray, requested: AxisLengths, shape: Shape) -> Shape:
+    # zarr has no chunk shape to give for an irregular grid, so it is asked only if a length is to be kept.
+    old_chunk_shape = source.chunks if None in requested or not requested else shape
+    lengths = []
+    for length, old_length, axis_length in zip(requested, old_chunk_shape, shape, strict=True):
+        if length is None:
+            lengths.append(max(old_length, 1))
+        elif length == _WHOLE_AXIS:
+            lengths.append(axis_length)
+        else:
+            lengths.append(length)
+    return tuple(lengths)
+
+
+def _resolve_shard_shape(requested: AxisLengths, old_shape: Shape, chunk_shape: Shape, shape: Shape) -> Shape:
+    """Return the shard shape. Lengths that are kept, or span an axis, are rounded up to whole chunks."""
+    lengths = []
+    axes = zip(requested, old_shape, chunk_shape, shape, strict=True)
+    for length, old_length, chunk_length, axis_length in axes:
+        if length is None:
+            lengths.append(ceil_div(old_length, chunk_length) * chunk_length)
+        elif length == _WHOLE_AXIS:
+            lengths.append(ceil_div(axis_length, chunk_length) * chunk_length)
+        else:
+            lengths.append(length)
+    shard_shape = tuple(lengths)
+    if any(length % chunk_length for length, chunk_length in zip(shard_shape, chunk_shape, strict=True)):
+        raise ConfigError(
+            f"chunks of {chunk_shape} do not tile shards of {shard_shape}: make each length of the shards a "
+            "multiple of the chunks' length"
+        )
+    return shard_shape
+
+
+def _auto_shard_shape(chunk_shape: Shape, shape: Shape, itemsize: int) -> Shape:
+    max_bytes = min(_AUTO_SHARD_BYTES, _MAX_CHUNKS_PER_AUTO_SHARD * math.prod(chunk_shape) * itemsize)
+    largest = grow_block_shape(chunk_shape, shape, itemsize, max_bytes)
+    return tuple(
+        _even_out(length, chunk_length, axis_length)
+        for length, chunk_length, axis_length in zip(largest, chunk_shape, shape, strict=True)
+    )
+
+
+def _even_out(length: int, chunk_length: int, axis_length: int) -> int:
+    """Return the smallest multiple of `chunk_length` that cuts an axis into no more parts than `length` does.
+
+    This avoids a last part that is nearly empty: on an axis of 100 with chunks of 10, 90 becomes 50.
+    """
+    part_count = ceil_div(axis_length, length)
+    return chunk_length * ceil_div(axis_length, chunk_length * part_count)

@@ -1,11 +1,19 @@
-"""How one array is converted: the cheapest strategy that fits the memory, and its stages."""
+"""Decides how one array is converted, and runs the stages of that conversion.
+
+`ConversionStrategy` chooses the cheapest method that fits in memory. From a strategy, the functions in the
+second half of this module build the stages, each with its job and its tasks. `describe_stages` reports these
+stages, and `run_stages` runs them.
+
+For a sparse array, the blocks to visit are given as an integer array of the shape `(count, ndim)`, with the
+position of one block in each row. `None` in place of such an array means every block of the grid.
+"""
 
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -27,7 +35,7 @@ from codecjar.tools.convert.tasks import (
     Task,
 )
 from codecjar.tools.convert.temp_store import IntermediateArray
-from codecjar.tools.convert.writer import TargetArray, WriteStatistics
+from codecjar.tools.convert.writer import TargetArray, WriteMode, WriteStatistics
 from codecjar.tools.dataset.array import StoredArray
 from codecjar.tools.dataset.listing import (
     BoundingBoxes,
@@ -48,364 +56,625 @@ from codecjar.tools.memory_budget import (
 )
 from codecjar.tools.results import Progress, Stage
 
-_WORTH_GROWING = 4
-"""Larger blocks are faster, but in a sparse array only if they aren't many times as empty."""
+_MAX_SPARSE_OVERHEAD = 4
+"""Larger blocks are faster. A sparse array uses them unless they move over this many times the elements."""
+
+# Small tasks are batched up to about this many bytes of values. A remote store gets larger batches, so that
+# more requests are in flight at once.
+_BATCH_BYTES = 2 << 20
+_REMOTE_BATCH_BYTES = 16 << 20
+
+_TaskT = TypeVar("_TaskT")
+_Method: TypeAlias = Literal["nothing", "copy", "regroup", "encode"]
+_SourceBlocks: TypeAlias = dict[Shape, list[Shape]]
+"""For the position of each block of a stage, the positions of the previous stage's blocks that overlap it."""
 
 
 @dataclass(frozen=True)
 class Constraints:
-    """What is asked of one array.
+    """What the conversion of one array must respect.
 
     Attributes:
-        keeps_codecs: Its codecs are the source's, perhaps in another format's spelling.
-        is_exact: No value may change, whatever the codecs say of themselves.
-        bound: The most that a value may change, in physical units.
+        keeps_codecs: The target has the source's codecs, although perhaps translated to the other format.
+        must_be_exact: No value may change, whatever error the codecs declare.
+        max_error: The most that a value may change, in physical units.
     """
 
     keeps_codecs: bool
-    is_exact: bool
-    bound: float
+    must_be_exact: bool
+    max_error: float
 
 
 class ConversionStrategy:
-    """Works out, without writing, how to make each key of the target what the source implies.
+    """How one array is converted. Creating a strategy may read the source, but writes nothing.
+
+    Args:
+        source: The array to convert.
+        planned: The array in the target, as its planned metadata describes it.
+        target_location: The root of the target.
+        temp_location: The conversion's folder in the temporary store.
+        budget: The memory that may be used. Unless the user set it, it is raised to what the chunks need.
+        constraints: What the conversion must respect.
 
     Attributes:
-        kind: `"copy"` for keys as they are, `"regroup"` for encoded chunks, `"encode"`, or `"nothing"`.
-        boxes: What the source has stored, if it is sparse.
-        rechunk_plan: The blocks of each stage, if values are encoded.
-        unit: The bytes of the larger of the old and the new chunks.
-        working: What the codecs need besides, for each chunk that is being coded.
-        coders: How many chunks one task may code at once.
-        room: The most bytes of values to hold at once.
+        method: `"copy"` copies stored objects unchanged, `"regroup"` moves encoded chunks into other stored
+            objects, and `"encode"` decodes and encodes the values. `"nothing"` is for an array with no
+            chunks, and then only the next two attributes are set.
+        stored_boxes: The parts of the source that are stored, if only those need to be visited.
+        rechunk_plan: The blocks of each stage. It has none unless the method is `"encode"`.
+        source_layout: How the source's chunks are encoded and stored.
+        target_layout: How the target's chunks are encoded and stored.
+        is_remote: Whether the source, the target or the temporary store is remote.
+        has_same_fill: A chunk that the source lacks can be left out of the target too.
+        memory_factor: How many times more memory the values take than the layout says, because of long
+            strings or the bookkeeping for tiny chunks.
+        chunk_bytes: The memory that a chunk of the source or of the target takes, whichever is larger.
+        max_block_bytes: The most bytes of values that a task may hold at once.
+        codec_memory: The working memory that the codecs need for each chunk that they are working on.
+        max_parallel_chunks: How many chunks one task may encode or decode at once.
 
     Raises:
-        ConfigError: That cannot be done within the memory.
+        ConfigError: The array cannot be converted within the memory budget.
     """
 
     def __init__(
         self,
         source: StoredArray,
         planned: StoredArray,
-        target: StoreLocation,
-        temporary: StoreLocation,
+        target_location: StoreLocation,
+        temp_location: StoreLocation,
         budget: MemoryBudget,
         constraints: Constraints,
     ) -> None:
-        self.source, self.planned, self.place, self.temporary = source, planned, target, temporary
-        self.constraints, self.budget, self.shape = constraints, budget, planned.array.shape
-        self.kind, self.boxes, self.rechunk_plan = "nothing", None, RechunkPlan((), ())
+        self.source = source
+        self.planned = planned
+        self.target_location = target_location
+        self.temp_location = temp_location
+        self.budget = budget
+        self.constraints = constraints
+        self.shape = planned.array.shape
+        self.method: _Method = "nothing"
+        self.stored_boxes: BoundingBoxes | None = None
+        self.rechunk_plan = RechunkPlan(blocks=(), task_shape=())
         if not planned.object_count:
             return
-        # Without a fill value, the specification doesn't say what a missing chunk holds. Readers give zeros
-        # in practice, which is relied on only where storing them all could take for ever.
-        is_undefined = planned.array.fill_value is None and source.array.fill_value is not None
-        if is_undefined and (source.array.fill_value or find_stored_boxes(source) is None):
+
+        # If an array has no fill value, the specification does not say what a missing chunk holds, so every
+        # chunk is stored. In practice readers give zeros. That is relied on only for a sparse source whose
+        # fill value is zero, where storing every chunk could take for ever.
+        loses_fill_value = planned.array.fill_value is None and source.array.fill_value is not None
+        if loses_fill_value and (source.array.fill_value or find_stored_boxes(source) is None):
             planned.write_empty_chunks()
-        self.old, self.new = old, new = source.layout(), planned.layout()
-        self.is_remote = source.location.is_remote or target.is_remote or temporary.is_remote
-        self.same_fill = new.fill.matches_all(old.fill.value.reshape(1)) and not new.write_empty
-        self.boxes = (
-            find_stored_boxes(source) if self.same_fill and planned.object_shape is not None else None
-        )
-        text = text_size_factor(source, budget, math.prod(new.chunk_shape))
-        self.weight = text * overhead_factor(old, new)
-        self.unit = max(old.chunk_bytes, new.chunk_bytes) * text
-        name = source.path or "the array"
-        reason, can_use_smaller = (
-            f"{name} has chunks of {format_size(self.unit)}",
-            new.chunk_bytes > old.chunk_bytes,
-        )
-        least = task_memory_bytes(0, self.unit, is_remote=self.is_remote)
-        self.budget = budget.require_at_least(least, reason, can_use_smaller=can_use_smaller)
-        if new.shard is not None:
-            whole = 0 if target.local_path() is not None else 2 * self._largest_shard() * text
-            shards = f"{name} has shards of {format_size(new.object_bytes * text)}"
-            if whole:
-                shards += ", and only a folder takes one in parts"
-            self.budget = self.budget.require_at_least(whole + 4 * new.shard.index_size, shards)
-        self.room = max_block_bytes(self.budget.total, self.unit, is_remote=self.is_remote)
-        self.kind, self.working, self.coders = self._cheapest(text), 0, thread_count()
-        if self.kind != "encode":
-            return
-        self.working = max(working_memory(old, encoding=False), working_memory(new, encoding=True))
-        if self.working:
-            reason += f" and codecs that take {format_size(self.working)} more to work on one"
-            self.budget = self.budget.require_at_least(least + self.working, reason)
-            self.coders = max(1, min(self.coders, self.budget.total // 2 // self.working))
-            left = self.budget.total - self.coders * self.working
-            self.room = max_block_bytes(left, self.unit, is_remote=self.is_remote)
-        self.rechunk_plan = self._best_route()
+        self.source_layout = old = source.layout()
+        self.target_layout = new = planned.layout()
+        self.is_remote = source.location.is_remote or target_location.is_remote or temp_location.is_remote
+        self.has_same_fill = new.fill.matches_all(old.fill.value.reshape(1)) and not new.write_empty
+        if self.has_same_fill and planned.object_shape is not None:
+            self.stored_boxes = find_stored_boxes(source)
 
-    def _largest_shard(self) -> int:
-        """Return the bytes of values in the fullest one, since nothing tells how well they will compress."""
-        new = self.new
-        per_shard = chunk_grid_shape(new.object_shape, new.chunk_shape)
-        if self.boxes is None:
-            return (
-                math.prod(map(min, chunk_grid_shape(self.shape, new.chunk_shape), per_shard))
-                * new.chunk_bytes
-            )
-        keys = self.boxes.overlapping_blocks(new.chunk_shape) // per_shard
-        return int(np.unique(keys, axis=0, return_counts=True)[1].max(initial=0)) * new.chunk_bytes
-
-    def _cheapest(self, text_size_factor: int) -> str:
-        old, new, source = self.old, self.new, self.source
-        if (source.object_shape is None) != (self.planned.object_shape is None):
-            return "encode"
-        is_alike = old.chain.signature == new.chain.signature or self._reads_the_same()
-        same_keys = old.object_chain.signature == new.object_chain.signature or (
-            is_alike and old.shard is new.shard is None
-        )
-        is_small = (
-            new.shard is None or 2 * (new.object_bytes * text_size_factor + new.shard.index_size) <= self.room
-        )
-        if same_keys and self.same_fill and (is_small or not source.object_shape):
-            return "copy"
-        is_nested = all(
-            max(pair) % min(pair) == 0 for pair in zip(old.object_shape, new.object_shape, strict=True)
-        )
-        return "regroup" if is_alike and is_nested else "encode"
-
-    def _reads_the_same(self) -> bool:
-        """Say whether another library's codecs, spelt for the other format, read a chunk the same."""
-        old, new, source = self.old, self.new, self.source
-        if not self.constraints.keeps_codecs or old.chain.is_native or old.chunk_shape != new.chunk_shape:
-            return False
-        for at in source.candidate_positions():
-            if (data := source.location.get([source.key(at)])[0]) is not None:
-                for piece in [data] if old.shard is None else old.shard.split(data).values():
-                    try:
-                        return has_same_bits(old.chain.decode(piece), new.chain.decode(piece))
-                    except CorruptDataError:
-                        return False
-        return False
-
-    def _best_route(self) -> RechunkPlan:
-        shapes, itemsize = (
-            (self.old.chunk_shape, self.new.chunk_shape, self.new.object_shape),
-            self.itemsize(),
-        )
-        plan = partial(plan_rechunk, self.shape, *shapes, self.room // itemsize, itemsize)
-        large = plan(grow=True)
-        if self.boxes is None:
-            return large
-        small = plan(grow=False)
-        return large if self._cells_moved(large) <= _WORTH_GROWING * self._cells_moved(small) else small
+        text_factor = text_size_factor(source, budget, math.prod(new.chunk_shape))
+        self.memory_factor = text_factor * overhead_factor(old, new)
+        self.chunk_bytes = max(old.chunk_bytes, new.chunk_bytes) * text_factor
+        self._require_memory_for_chunks()
+        self._require_memory_for_shards(text_factor)
+        self.max_block_bytes = max_block_bytes(self.budget.total, self.chunk_bytes, is_remote=self.is_remote)
+        self.codec_memory = 0
+        self.max_parallel_chunks = thread_count()
+        self.method = self._choose_method(text_factor)
+        if self.method == "encode":
+            self._reserve_memory_for_codecs()
+            self.rechunk_plan = self._choose_rechunk_plan()
 
     def itemsize(self) -> int:
-        return element_bytes(self.new) * self.weight
+        """Return the bytes of memory to allow for each element."""
+        return element_bytes(self.target_layout) * self.memory_factor
 
-    def occupied(self, edges: Shape, also: BoundingBoxes | None = None) -> Array | None:
-        """Return the blocks of `object_shape` that hold anything of the source or of `also`. `None` means all."""
-        return None if self.boxes is None else self.boxes.concatenate(also).overlapping_blocks(edges)
+    def occupied_blocks(self, block_shape: Shape, more_boxes: BoundingBoxes | None = None) -> Array | None:
+        """Return the positions of the blocks that overlap stored data or `more_boxes`, or `None` for all."""
+        if self.stored_boxes is None:
+            return None
+        return self.stored_boxes.concatenate(more_boxes).overlapping_blocks(block_shape)
 
-    def occupied_count(self, edges: Shape, also: BoundingBoxes | None = None) -> int:
-        return self.count(self.occupied(edges, also), edges)
+    def count_occupied_blocks(self, block_shape: Shape, more_boxes: BoundingBoxes | None = None) -> int:
+        return self.count_blocks(self.occupied_blocks(block_shape, more_boxes), block_shape)
 
-    def _cells_moved(self, candidate: RechunkPlan) -> int:
-        return sum(self.occupied_count(edges) * math.prod(edges) for edges in candidate.blocks)
+    def count_blocks(self, positions: Array | None, block_shape: Shape) -> int:
+        """Return the number of `positions`, or of all the blocks in the array if that is `None`."""
+        return math.prod(chunk_grid_shape(self.shape, block_shape)) if positions is None else len(positions)
 
-    def count(self, rows: Array | None, edges: Shape) -> int:
-        return math.prod(chunk_grid_shape(self.shape, edges)) if rows is None else len(rows)
+    def _describe_chunks(self) -> str:
+        return f"{self.source.path or 'the array'} has chunks of {format_size(self.chunk_bytes)}"
+
+    def _min_task_bytes(self) -> int:
+        return task_memory_bytes(0, self.chunk_bytes, is_remote=self.is_remote)
+
+    def _require_memory_for_chunks(self) -> None:
+        # Asking for smaller chunks helps only if the target's chunks are the larger ones.
+        can_use_smaller = self.target_layout.chunk_bytes > self.source_layout.chunk_bytes
+        self.budget = self.budget.require_at_least(
+            self._min_task_bytes(), self._describe_chunks(), can_use_smaller=can_use_smaller
+        )
+
+    def _require_memory_for_shards(self, text_factor: int) -> None:
+        """Require memory for a shard's index and, unless the target is a local folder, for a whole shard."""
+        layout = self.target_layout
+        if layout.shard is None:
+            return
+        shard_bytes = 0
+        if self.target_location.local_path() is None:
+            shard_bytes = 2 * self._largest_shard_bytes() * text_factor
+        name = self.source.path or "the array"
+        reason = f"{name} has shards of {format_size(layout.object_bytes * text_factor)}"
+        if shard_bytes:
+            reason += " that must be held whole (only a folder can be written to in parts)"
+        self.budget = self.budget.require_at_least(shard_bytes + 4 * layout.shard.index_size, reason)
+
+    def _largest_shard_bytes(self) -> int:
+        """Return the uncompressed size of the target's fullest shard. Its compressed size is not known."""
+        layout = self.target_layout
+        chunks_per_shard = chunk_grid_shape(layout.object_shape, layout.chunk_shape)
+        if self.stored_boxes is None:
+            chunks_in_array = chunk_grid_shape(self.shape, layout.chunk_shape)
+            return math.prod(map(min, chunks_in_array, chunks_per_shard)) * layout.chunk_bytes
+        shard_of_each_chunk = self.stored_boxes.overlapping_blocks(layout.chunk_shape) // chunks_per_shard
+        _, chunk_counts = np.unique(shard_of_each_chunk, axis=0, return_counts=True)
+        return int(chunk_counts.max(initial=0)) * layout.chunk_bytes
+
+    def _reserve_memory_for_codecs(self) -> None:
+        """If the codecs need much working memory, take it from the blocks and limit the parallel chunks."""
+        self.codec_memory = max(
+            working_memory(self.source_layout, encoding=False),
+            working_memory(self.target_layout, encoding=True),
+        )
+        if not self.codec_memory:
+            return
+        codec_size = format_size(self.codec_memory)
+        reason = f"{self._describe_chunks()} and codecs that take {codec_size} of working memory for each"
+        self.budget = self.budget.require_at_least(self._min_task_bytes() + self.codec_memory, reason)
+        chunks_in_half_the_budget = self.budget.total // 2 // self.codec_memory
+        self.max_parallel_chunks = max(1, min(self.max_parallel_chunks, chunks_in_half_the_budget))
+        remaining_bytes = self.budget.total - self.max_parallel_chunks * self.codec_memory
+        self.max_block_bytes = max_block_bytes(remaining_bytes, self.chunk_bytes, is_remote=self.is_remote)
+
+    def _choose_method(self, text_factor: int) -> _Method:
+        """Return the cheapest method that gives the right bytes."""
+        old, new = self.source_layout, self.target_layout
+        # An array has no `object_shape` if its grid of chunks is irregular.
+        if (self.source.object_shape is None) != (self.planned.object_shape is None):
+            return "encode"
+        has_same_chunks = old.chain.signature == new.chain.signature or self._translated_codecs_agree()
+        has_same_objects = old.object_chain.signature == new.object_chain.signature or (
+            has_same_chunks and old.shard is None and new.shard is None
+        )
+        # Copying holds a whole stored object and what is read back. Regrouping can work on parts of a shard.
+        fits_in_memory = (
+            new.shard is None
+            or 2 * (new.object_bytes * text_factor + new.shard.index_size) <= self.max_block_bytes
+        )
+        if has_same_objects and self.has_same_fill and (fits_in_memory or not self.source.object_shape):
+            return "copy"
+        objects_nest = all(
+            max(lengths) % min(lengths) == 0
+            for lengths in zip(old.object_shape, new.object_shape, strict=True)
+        )
+        return "regroup" if has_same_chunks and objects_nest else "encode"
+
+    def _translated_codecs_agree(self) -> bool:
+        """Return whether third-party codecs, translated to the other format, decode a chunk the same way.
+
+        The two lists of codecs cannot be compared directly, so this tries both on the first stored chunk.
+        """
+        old, new, source = self.source_layout, self.target_layout, self.source
+        if not self.constraints.keeps_codecs or old.chain.is_native or old.chunk_shape != new.chunk_shape:
+            return False
+        for position in source.candidate_positions():
+            data = source.location.get([source.key(position)])[0]
+            if data is None:
+                continue
+            encoded_chunks = [data] if old.shard is None else list(old.shard.split(data).values())
+            if encoded_chunks:
+                chunk = encoded_chunks[0]
+                try:
+                    return has_same_bits(old.chain.decode(chunk), new.chain.decode(chunk))
+                except CorruptDataError:
+                    return False
+        return False
+
+    def _choose_rechunk_plan(self) -> RechunkPlan:
+        itemsize = self.itemsize()
+        make_plan = partial(
+            plan_rechunk,
+            self.shape,
+            source_chunk=self.source_layout.chunk_shape,
+            target_chunk=self.target_layout.chunk_shape,
+            target_object=self.target_layout.object_shape,
+            max_elements=self.max_block_bytes // itemsize,
+            itemsize=itemsize,
+        )
+        large_blocks = make_plan(grow=True)
+        if self.stored_boxes is None:
+            return large_blocks
+        small_blocks = make_plan(grow=False)
+        if self._elements_moved(large_blocks) <= _MAX_SPARSE_OVERHEAD * self._elements_moved(small_blocks):
+            return large_blocks
+        return small_blocks
+
+    def _elements_moved(self, plan: RechunkPlan) -> int:
+        return sum(self.count_occupied_blocks(block) * math.prod(block) for block in plan.blocks)
 
 
-_BATCH_BYTES, _REMOTE_BATCH_BYTES = 2 << 20, 16 << 20
+class _RunnableStage(NamedTuple):
+    """A stage with all that is needed to run it. The type of its tasks depends on its job.
 
+    Attributes:
+        description: The stage as the report shows it.
+        job: Performs one batch of tasks.
+        tasks: Yields the tasks lazily, since there may be millions.
+        batch_length: How many tasks make a batch.
+    """
 
-class _Step(NamedTuple):
-    """A stage as it runs: its job, its tasks, and how many of those make a batch."""
-
-    stage: Stage
-    job: Callable[[Any], WriteStatistics]
-    tasks: Iterator[Any]
+    description: Stage
+    job: Callable[[Sequence[Any]], WriteStatistics]
+    tasks: Iterator[object]
     batch_length: int
 
 
-def describe_stages(way: ConversionStrategy) -> tuple[Stage, ...]:
-    return tuple(step.stage for step in _steps(way, "new"))
+def describe_stages(strategy: ConversionStrategy) -> tuple[Stage, ...]:
+    """Return the stages that it takes to convert the array into an empty target."""
+    return tuple(stage.description for stage in _build_stages(strategy, "new"))
 
 
 def run_stages(
-    way: ConversionStrategy, mode: str, runner: TaskRunner, progress: Progress | None
+    strategy: ConversionStrategy, mode: WriteMode, runner: TaskRunner, progress: Progress | None
 ) -> WriteStatistics:
-    """`mode` is as for `TargetArray`."""
-    total, steps, count = WriteStatistics(), _steps(way, mode), way.planned.object_count
+    """Convert one array, and return what was written."""
+    total = WriteStatistics()
+    stages = _build_stages(strategy, mode)
+    object_count = strategy.planned.object_count
 
-    def take(number: int, finished: Iterator[int], done: WriteStatistics) -> None:
-        total.add(done)
+    def record_batch(stage_number: int, batch_counter: Iterator[int], statistics: WriteStatistics) -> None:
+        total.add(statistics)
         if progress:
-            share = (number + min(next(finished) / max(steps[number].stage.tasks, 1), 1)) / len(steps)
-            progress(way.source.path, round(share * count), count)
+            # Progress is reported in stored objects, and every stage counts for an equal share of them.
+            fraction_of_stage = min(next(batch_counter) / max(stages[stage_number].description.tasks, 1), 1)
+            fraction = (stage_number + fraction_of_stage) / len(stages)
+            progress(strategy.source.path, round(fraction * object_count), object_count)
 
-    for number, (stage, job, tasks, length) in enumerate(steps):
-        work = stage.nbytes // max(stage.tasks, 1)
-        # Each thread's heap stays as large as it has ever been, holes included, so allow one more chunk.
-        max_concurrent = way.budget.total // (stage.memory + way.unit)
+    for stage_number, (description, job, tasks, batch_length) in enumerate(stages):
+        batch_bytes = description.nbytes // max(description.tasks, 1)
+        # A thread's heap stays as large as it has ever been, holes included, so allow each one more chunk.
+        max_concurrent = strategy.budget.total // (description.memory + strategy.chunk_bytes)
         runner.run(
             job,
-            batched(tasks, length),
-            work,
-            partial(take, number, itertools.count(1)),
+            batched(tasks, batch_length),
+            batch_bytes,
+            partial(record_batch, stage_number, itertools.count(1)),
             max_concurrent=max_concurrent,
         )
-        if number > 0:
-            way.temporary.clear(str(number - 1))
+        if stage_number > 0:  # What the previous stage stored has now been read.
+            strategy.temp_location.clear(str(stage_number - 1))
     return total
 
 
-def _steps(way: ConversionStrategy, mode: str) -> list[_Step]:
-    if way.kind == "nothing":
+def _build_stages(strategy: ConversionStrategy, mode: WriteMode) -> list[_RunnableStage]:
+    if strategy.method == "nothing":
         return []
-    # What an earlier run has stored must be looked at too.
-    present = None
-    if way.boxes is not None and mode != "new":
-        rows = positions_to_array(way.planned.list_stored_positions(way.place), len(way.shape))
-        present = BoundingBoxes.of(rows, way.new.object_shape, way.shape)
-    target = TargetArray(way.place, way.planned, mode, way.room // 4)
-    if way.kind == "copy":
-        return [_copying_step(way, target, present)]
-    if way.kind == "regroup":
-        return [_regrouping_step(way, target, present)]
-    return _encoding_steps(way, target, present)
+    # Where only the stored parts of the source are visited, the parts that the target already holds must be
+    # visited too, because an earlier run may have stored something there. These are the `existing` boxes.
+    existing = None
+    if strategy.stored_boxes is not None and mode != "new":
+        stored_positions = strategy.planned.list_stored_positions(strategy.target_location)
+        positions = positions_to_array(stored_positions, len(strategy.shape))
+        existing = BoundingBoxes.of(positions, strategy.target_layout.object_shape, strategy.shape)
+    target = TargetArray(
+        strategy.target_location, strategy.planned, mode, max_buffer_bytes=strategy.max_block_bytes // 4
+    )
+    if strategy.method == "copy":
+        return [_build_copy_stage(strategy, target, existing)]
+    if strategy.method == "regroup":
+        return [_build_regroup_stage(strategy, target, existing)]
+    return _build_encode_stages(strategy, target, existing)
 
 
-def _step(
-    way: ConversionStrategy,
+def _build_copy_stage(
+    strategy: ConversionStrategy, target: TargetArray, existing: BoundingBoxes | None
+) -> _RunnableStage:
+    object_shape = strategy.target_layout.object_shape
+    positions = strategy.occupied_blocks(object_shape, existing)
+    if positions is None:
+        tasks = grid_positions(strategy.planned.grid)
+        task_count = strategy.planned.object_count
+    else:
+        tasks = iter_positions(positions)
+        task_count = len(positions)
+    return _make_stage(
+        strategy,
+        "copy keys",
+        CopyJob(strategy.source, target),
+        tasks,
+        task_count=task_count,
+        task_shape=object_shape,
+        held_bytes=math.prod(object_shape) * strategy.itemsize(),
+        requests=3 * task_count,  # Each object is read, written and read back.
+    )
+
+
+def _build_regroup_stage(
+    strategy: ConversionStrategy, target: TargetArray, existing: BoundingBoxes | None
+) -> _RunnableStage:
+    old, new = strategy.source_layout, strategy.target_layout
+    task_shape = tuple(map(max, old.object_shape, new.object_shape))
+    absent_chunk = None
+    if not strategy.has_same_fill:
+        fill_chunk = np.array(old.fill_value_chunks(1), new.dtype)
+        (encoded,) = new.encode(fill_chunk, [None], lambda _: None, str)
+        absent_chunk = None if encoded is None else bytes(encoded)
+    source_positions = strategy.occupied_blocks(old.object_shape)
+    is_sparse = strategy.stored_boxes is not None
+    target_object_count = strategy.count_occupied_blocks(new.object_shape)
+    if existing is not None and new.shard is None:
+        # If the target holds a chunk that the source lacks, the job has to visit the absent chunks too.
+        is_sparse = strategy.count_occupied_blocks(new.object_shape, existing) == target_object_count
+        source_positions = strategy.occupied_blocks(old.object_shape, existing)
+    max_fetch_bytes = min(strategy.max_block_bytes // 2, _REMOTE_BATCH_BYTES) // strategy.memory_factor
+    tasks, task_count = _group_into_tasks(
+        strategy, task_shape, old.object_shape, source_positions, sources=None, existing=existing
+    )
+    return _make_stage(
+        strategy,
+        "regroup chunks",
+        ReshardJob(strategy.source, target, task_shape, absent_chunk, max_fetch_bytes, is_sparse),
+        tasks,
+        task_count=task_count,
+        task_shape=task_shape,
+        held_bytes=min(math.prod(task_shape) * strategy.itemsize(), strategy.max_block_bytes),
+        requests=strategy.count_blocks(source_positions, old.object_shape) + 2 * target_object_count,
+    )
+
+
+class _StageInput(NamedTuple):
+    """What a stage of the method `"encode"` reads.
+
+    Attributes:
+        reader: Reads the stage's blocks.
+        positions: The positions of the blocks to visit, or `None` for all.
+        sources: Which of the previous stage's blocks each block needs, if the array is sparse.
+        block_count: The number of blocks to visit.
+        block_bytes: The memory that one block takes.
+        requests: About how many requests it takes to read all the blocks.
+    """
+
+    reader: BlockReader
+    positions: Array | None
+    sources: _SourceBlocks | None
+    block_count: int
+    block_bytes: int
+    requests: float
+
+
+def _build_encode_stages(
+    strategy: ConversionStrategy, target: TargetArray, existing: BoundingBoxes | None
+) -> list[_RunnableStage]:
+    """Return the stages that write to the temporary store, if any, and then the stage that encodes."""
+    block_shapes = strategy.rechunk_plan.blocks
+    stages = []
+    previous: IntermediateArray | None = None
+    previous_positions = None
+    for stage_number, (block_shape, next_block_shape) in enumerate(itertools.pairwise(block_shapes)):
+        positions = strategy.occupied_blocks(block_shape)
+        stage_input = _plan_input(strategy, block_shape, positions, previous, previous_positions)
+        output = IntermediateArray(
+            strategy.temp_location, stage_number, strategy.shape, block_shape, next_block_shape
+        )
+        stages.append(_build_intermediate_stage(strategy, stage_input, output))
+        previous, previous_positions = output, positions
+    # An existing shard is rewritten or deleted as a whole by its task. An existing chunk is only replaced if
+    # its block is visited.
+    existing_chunks = existing if strategy.target_layout.shard is None else None
+    positions = strategy.occupied_blocks(block_shapes[-1], existing_chunks)
+    stage_input = _plan_input(strategy, block_shapes[-1], positions, previous, previous_positions)
+    return [*stages, _build_final_stage(strategy, stage_input, target, existing)]
+
+
+def _plan_input(
+    strategy: ConversionStrategy,
+    block_shape: Shape,
+    positions: Array | None,
+    previous: IntermediateArray | None,
+    previous_positions: Array | None,
+) -> _StageInput:
+    """Describe reading the blocks at `positions` from `previous`, or from the source if that is `None`."""
+    stored_shape = strategy.source_layout.object_shape if previous is None else previous.write_block_shape
+    sources = None
+    if positions is not None and previous_positions is not None:
+        sources = _find_source_blocks(
+            positions, block_shape, previous_positions, stored_shape, strategy.shape
+        )
+    block_count = strategy.count_blocks(positions, block_shape)
+    # A shard or an intermediate block takes one request for its index and another for its data.
+    requests_per_object = 1 if previous is None and strategy.source_layout.shard is None else 2
+    objects_per_block = mean_overlap_count(block_shape, stored_shape, strategy.shape)
+    return _StageInput(
+        reader=BlockReader(strategy.source, block_shape, previous, strategy.max_parallel_chunks),
+        positions=positions,
+        sources=sources,
+        block_count=block_count,
+        block_bytes=math.prod(block_shape) * strategy.itemsize(),
+        requests=block_count * objects_per_block * requests_per_object,
+    )
+
+
+def _build_intermediate_stage(
+    strategy: ConversionStrategy, stage_input: _StageInput, output: IntermediateArray
+) -> _RunnableStage:
+    block_shape = stage_input.reader.block_shape
+    return _make_stage(
+        strategy,
+        "to the intermediate store",
+        IntermediateJob(stage_input.reader, output),
+        _iter_blocks(strategy, block_shape, stage_input.positions, stage_input.sources),
+        task_count=stage_input.block_count,
+        task_shape=block_shape,
+        held_bytes=stage_input.block_bytes,
+        requests=stage_input.requests + stage_input.block_count,
+    )
+
+
+def _build_final_stage(
+    strategy: ConversionStrategy,
+    stage_input: _StageInput,
+    target: TargetArray,
+    existing: BoundingBoxes | None,
+) -> _RunnableStage:
+    """Return the stage that encodes values and writes them to the target."""
+    task_shape = strategy.rechunk_plan.task_shape
+    block_bytes, max_bytes = stage_input.block_bytes, strategy.max_block_bytes
+    # The chunks of an unfinished shard wait in the memory that the block leaves free, or else in a file.
+    buffer_bytes = 0
+    if strategy.target_layout.shard is not None:
+        task_bytes = math.prod(task_shape) * strategy.itemsize()
+        buffer_bytes = min(task_bytes, max(max_bytes - block_bytes, block_bytes // 4))
+    task_memory = task_memory_bytes(block_bytes, strategy.chunk_bytes, is_remote=strategy.is_remote)
+    # The lower limit leaves room to encode tiny chunks many at a time.
+    spare_bytes = max(task_memory - block_bytes, min(max_bytes // 16, _BATCH_BYTES // 8))
+    job = EncodeJob(
+        stage_input.reader,
+        replace(target, max_buffer_bytes=max(buffer_bytes, min(max_bytes // 4, _BATCH_BYTES))),
+        task_shape,
+        spare_bytes=spare_bytes // strategy.memory_factor,
+        must_be_exact=strategy.constraints.must_be_exact,
+        max_error=strategy.constraints.max_error,
+    )
+    tasks, task_count = _group_into_tasks(
+        strategy,
+        task_shape,
+        stage_input.reader.block_shape,
+        stage_input.positions,
+        sources=stage_input.sources,
+        existing=existing,
+    )
+    # Each stored object is written and read back.
+    write_requests = 2 * strategy.count_occupied_blocks(strategy.target_layout.object_shape)
+    stage = _make_stage(
+        strategy,
+        "encode",
+        job,
+        tasks,
+        task_count=task_count,
+        task_shape=task_shape,
+        held_bytes=block_bytes + buffer_bytes,
+        requests=stage_input.requests + write_requests,
+    )
+    if stage_input.positions is None:
+        return stage
+    # In a sparse array, the values that move are those of the occupied blocks, and not of whole tasks.
+    moved_bytes = stage_input.block_count * block_bytes
+    return stage._replace(description=replace(stage.description, nbytes=moved_bytes))
+
+
+def _make_stage(
+    strategy: ConversionStrategy,
     action: str,
-    job: Any,
-    tasks: Iterator[Any],
-    count: int,
-    edges: Shape,
-    held: int,
+    job: Callable[[Sequence[_TaskT]], WriteStatistics],
+    tasks: Iterator[_TaskT],
+    *,
+    task_count: int,
+    task_shape: Shape,
+    held_bytes: int,
     requests: float,
-) -> _Step:
-    """Describe a stage of `count` tasks, each over `object_shape`, that hold `held` bytes of values at once."""
-    nbytes = math.prod(edges) * way.itemsize()
-    most = min(_REMOTE_BATCH_BYTES if way.is_remote else _BATCH_BYTES, way.room // 2)
-    keys = math.prod(chunk_grid_shape(edges, way.new.object_shape))
-    length = max(1, min(MAX_OBJECTS_PER_TASK // keys, most // max(nbytes, 1)))
-    memory = task_memory_bytes(held * length, way.unit, is_remote=way.is_remote)
-    memory = min(memory + way.coders * way.working, way.budget.total)
-    moved = math.prod(way.shape) * way.itemsize() if way.boxes is None else count * held
-    stage = Stage(action, ceil_div(count, length), max(memory, 1), moved, round(requests))
-    return _Step(stage, job, tasks, length)
+) -> _RunnableStage:
+    """Choose how many tasks go in a batch, and estimate what the stage costs.
+
+    Args:
+        strategy: How the array is converted.
+        action: The stage's name in the report.
+        job: Performs one batch of tasks.
+        tasks: The tasks.
+        task_count: The number of tasks.
+        task_shape: The shape of the region that one task covers.
+        held_bytes: The bytes of values that one task holds at once.
+        requests: About how many requests the whole stage makes of its stores.
+    """
+    task_bytes = math.prod(task_shape) * strategy.itemsize()
+    batch_bytes = _REMOTE_BATCH_BYTES if strategy.is_remote else _BATCH_BYTES
+    batch_bytes = min(batch_bytes, strategy.max_block_bytes // 2)
+    objects_per_task = math.prod(chunk_grid_shape(task_shape, strategy.target_layout.object_shape))
+    batch_length = max(1, min(MAX_OBJECTS_PER_TASK // objects_per_task, batch_bytes // max(task_bytes, 1)))
+    memory = task_memory_bytes(held_bytes * batch_length, strategy.chunk_bytes, is_remote=strategy.is_remote)
+    memory = min(memory + strategy.max_parallel_chunks * strategy.codec_memory, strategy.budget.total)
+    if strategy.stored_boxes is None:
+        moved_bytes = math.prod(strategy.shape) * strategy.itemsize()
+    else:
+        moved_bytes = task_count * held_bytes
+    description = Stage(
+        action,
+        tasks=ceil_div(task_count, batch_length),
+        memory=max(memory, 1),
+        nbytes=moved_bytes,
+        requests=round(requests),
+    )
+    return _RunnableStage(description, job, tasks, batch_length)
 
 
-def _copying_step(way: ConversionStrategy, target: TargetArray, present: BoundingBoxes | None) -> _Step:
-    edges = way.new.object_shape
-    rows = way.occupied(edges, present)
-    count = way.planned.object_count if rows is None else len(rows)
-    tasks = grid_positions(way.planned.grid) if rows is None else iter_positions(rows)
-    job, held = CopyJob(way.source, target), math.prod(edges) * way.itemsize()
-    return _step(way, "copy keys", job, tasks, count, edges, held, 3 * count)
-
-
-def _regrouping_step(way: ConversionStrategy, target: TargetArray, present: BoundingBoxes | None) -> _Step:
-    old, new = way.old, way.new
-    edges, absent = tuple(map(max, old.object_shape, new.object_shape)), None
-    if not way.same_fill:
-        encoded = new.encode(np.array(old.fill_value_chunks(1), new.dtype), [None], lambda _: None, str)[0]
-        absent = None if encoded is None else bytes(encoded)
-    rows, is_sparse = way.occupied(old.object_shape), way.boxes is not None
-    new_keys = way.occupied_count(new.object_shape)
-    if present is not None and new.shard is None:
-        # A key that an earlier run has stored, and the source lacks, is found only by visiting all.
-        is_sparse = way.occupied_count(new.object_shape, present) == new_keys
-        rows = way.occupied(old.object_shape, present)
-    most = min(way.room // 2, _REMOTE_BATCH_BYTES) // way.weight
-    job = ReshardJob(way.source, target, edges, absent, most, is_sparse)
-    tasks, count = _last_tasks(way, edges, old.object_shape, rows, None, present)
-    held = min(math.prod(edges) * way.itemsize(), way.room)
-    requests = way.count(rows, old.object_shape) + 2 * new_keys
-    return _step(way, "regroup chunks", job, tasks, count, edges, held, requests)
-
-
-def _encoding_steps(
-    way: ConversionStrategy, target: TargetArray, present: BoundingBoxes | None
-) -> list[_Step]:
-    (blocks, task), shape, itemsize = way.rechunk_plan, way.shape, way.itemsize()
-    occupied = [way.occupied(edges) for edges in blocks[:-1]]
-    occupied.append(way.occupied(blocks[-1], present if way.new.shard is None else None))
-    steps, previous = [], None
-    for number, (edges, rows) in enumerate(zip(blocks, occupied, strict=True)):
-        reader = BlockReader(way.source, edges, previous, way.coders)
-        held, count = math.prod(edges) * itemsize, way.count(rows, edges)
-        sources, before = None, way.old.object_shape if previous is None else previous.write_block_shape
-        if previous is not None and rows is not None and (earlier := occupied[number - 1]) is not None:
-            sources = _sources(BoundingBoxes.of(earlier, before, shape), earlier, edges, rows)
-        reads = (
-            count
-            * mean_overlap_count(edges, before, shape)
-            * (1 if previous is None and way.old.shard is None else 2)
-        )
-        if number < len(blocks) - 1:
-            previous = IntermediateArray(way.temporary, number, shape, edges, blocks[number + 1])
-            passing, tasks = IntermediateJob(reader, previous), _blocks(way, edges, rows, sources)
-            steps.append(
-                _step(way, "to the intermediate store", passing, tasks, count, edges, held, reads + count)
-            )
-            continue
-        # A shard that is larger than its block waits in what memory that leaves, or else in a file.
-        waiting = 0
-        if way.new.shard is not None:
-            waiting = min(math.prod(task) * itemsize, max(way.room - held, held // 4))
-        target = replace(target, max_buffer_bytes=max(waiting, min(way.room // 4, _BATCH_BYTES)))
-        spare = task_memory_bytes(held, way.unit, is_remote=way.is_remote) - held
-        spare = max(spare, min(way.room // 16, _BATCH_BYTES // 8))  # lets tiny chunks go in stacks
-        job = EncodeJob(
-            reader, target, task, spare // way.weight, way.constraints.is_exact, way.constraints.bound
-        )
-        last, tasks_count = _last_tasks(way, task, edges, rows, sources, present)
-        writes = 2 * way.occupied_count(way.new.object_shape)
-        step = _step(way, "encode", job, last, tasks_count, task, held + waiting, reads + writes)
-        if rows is not None:
-            step = step._replace(stage=replace(step.stage, nbytes=count * held))
-        steps.append(step)
-    return steps
-
-
-def _blocks(
-    way: ConversionStrategy, edges: Shape, rows: Array | None, sources: dict[Shape, list[Shape]] | None
-) -> Iterator[Block]:
-    found = grid_positions(chunk_grid_shape(way.shape, edges)) if rows is None else iter_positions(rows)
-    return (Block(at, None if sources is None else tuple(sources.get(at, ()))) for at in found)
-
-
-def _last_tasks(
-    way: ConversionStrategy,
-    edges: Shape,
-    block: Shape,
-    rows: Array | None,
-    sources: dict[Shape, list[Shape]] | None,
-    present: BoundingBoxes | None,
+def _group_into_tasks(
+    strategy: ConversionStrategy,
+    task_shape: Shape,
+    block_shape: Shape,
+    block_positions: Array | None,
+    *,
+    sources: _SourceBlocks | None,
+    existing: BoundingBoxes | None,
 ) -> tuple[Iterator[Task], int]:
-    """Return the tasks over `object_shape` that hold the blocks in `rows`, or a stored key, and their number."""
-    if rows is None:
-        return map(Task, grid_positions(chunk_grid_shape(way.shape, edges))), way.count(None, edges)
-    owners = rows * block // edges
-    order = np.lexsort(owners.T[::-1])
-    every = BoundingBoxes.of(rows, block, way.shape).concatenate(present).overlapping_blocks(edges)
+    """Return the tasks of the last stage, and their number.
 
-    def tasks() -> Iterator[Task]:
-        pairs = zip(iter_positions(owners[order]), _blocks(way, block, rows[order], sources), strict=True)
+    In a sparse array, there is a task wherever there is a block in `block_positions`. There is also a task
+    wherever the target already holds something (`existing`), even if that task has no blocks.
+    """
+    if block_positions is None:
+        grid = chunk_grid_shape(strategy.shape, task_shape)
+        return map(Task, grid_positions(grid)), math.prod(grid)
+    task_of_each_block = block_positions * block_shape // task_shape
+    order = np.lexsort(task_of_each_block.T[::-1])
+    boxes = BoundingBoxes.of(block_positions, block_shape, strategy.shape).concatenate(existing)
+    task_positions = boxes.overlapping_blocks(task_shape)
+
+    def iter_tasks() -> Iterator[Task]:
+        # The tasks and the groups of blocks are both in C order, so one pass can match them up.
+        blocks = _iter_blocks(strategy, block_shape, block_positions[order], sources)
+        pairs = zip(iter_positions(task_of_each_block[order]), blocks, strict=True)
         groups = itertools.groupby(pairs, lambda pair: pair[0])
-        group = next(groups, None)
-        for at in iter_positions(every):
-            if group is None or group[0] != at:
-                yield Task(at, ())
+        group_position, group = next(groups, (None, ()))
+        for position in iter_positions(task_positions):
+            if position == group_position:
+                yield Task(position, tuple(block for _, block in group))
+                group_position, group = next(groups, (None, ()))
             else:
-                yield Task(at, tuple(pair[1] for pair in group[1]))
-                group = next(groups, None)
+                yield Task(position, blocks=())
 
-    return tasks(), len(every)
+    return iter_tasks(), len(task_positions)
 
 
-def _sources(boxes: BoundingBoxes, earlier: Array, edges: Shape, wanted: Array) -> dict[Shape, list[Shape]]:
-    """Return, for the `wanted` blocks of `object_shape`, which of the `earlier` stage's blocks they meet."""
-    found: dict[Shape, list[Shape]] = {at: [] for at in iter_positions(wanted)}
-    for numbers, blocks in boxes.iter_overlaps(edges):
-        for source, at in zip(iter_positions(earlier[numbers]), iter_positions(blocks), strict=True):
-            if at in found:
-                found[at].append(source)
-    return found
+def _iter_blocks(
+    strategy: ConversionStrategy, block_shape: Shape, positions: Array | None, sources: _SourceBlocks | None
+) -> Iterator[Block]:
+    if positions is None:
+        each_position = grid_positions(chunk_grid_shape(strategy.shape, block_shape))
+    else:
+        each_position = iter_positions(positions)
+    if sources is None:
+        return map(Block, each_position)
+    return (Block(position, tuple(sources.get(position, ()))) for position in each_position)
+
+
+def _find_source_blocks(
+    positions: Array, block_shape: Shape, previous_positions: Array, previous_shape: Shape, shape: Shape
+) -> _SourceBlocks:
+    """Return, for each block at `positions`, the blocks at `previous_positions` that overlap it."""
+    previous_boxes = BoundingBoxes.of(previous_positions, previous_shape, shape)
+    sources: _SourceBlocks = {position: [] for position in iter_positions(positions)}
+    for box_numbers, overlapped in previous_boxes.iter_overlaps(block_shape):
+        pairs = zip(iter_positions(previous_positions[box_numbers]), iter_positions(overlapped), strict=True)
+        for source, position in pairs:
+            if position in sources:
+                sources[position].append(source)
+    return sources

@@ -1,13 +1,16 @@
-"""The target of a conversion as a whole: claiming it, copying other files, and finishing it."""
+"""The target of a conversion as a whole: claiming it, finishing it, and copying files that are not zarr's.
+
+While a conversion runs, the target holds a *marker* with the conversion's job id. A later call uses the
+marker to tell its own unfinished work from someone else's data. The marker is normally a file. Icechunk
+accepts only the keys of zarr format 3, so there the marker is an attribute of the root.
+"""
 
 import hashlib
-import itertools
 import json
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import Any
 
 import numpy as np
 
@@ -15,147 +18,189 @@ from codecjar import _zarr_compat as compat
 from codecjar.engine.shard_reading import read_ranges
 from codecjar.errors import ConfigError, DataLossError
 from codecjar.sources.virtual_store import parent_groups
+from codecjar.spec import BytesLike
 from codecjar.stores.computed import ComputedStore
 from codecjar.stores.location import StoreLocation
 from codecjar.stores.store_io import ByteStream
+from codecjar.tools.convert.target_metadata import MetadataFiles
+from codecjar.tools.convert.writer import WriteMode
 from codecjar.tools.dataset.array import StoredArray
 from codecjar.tools.dataset.hierarchy import METADATA_KEYS, Node
 from codecjar.tools.dataset.listing import MAX_REPORTED_KEYS, find_stray_array_keys, find_stray_group_keys
 
 _MARKER = ".codecjar-convert"
-_ROOT = "zarr.json"
-_PARTIAL = re.compile(r"(.*)\.[0-9a-f-]+\.partial", re.DOTALL)
-_CHUNK_NAME = re.compile(r"(.*/)?(c|(c\.)?[0-9.]+)", re.DOTALL)
+_ROOT_DOCUMENT = "zarr.json"
+
+_PARTIAL_FILE = re.compile(r"(.*)\.[0-9a-f-]+\.partial", re.DOTALL)
+"""A file that was being written and was never renamed. The group captures the key that it was meant for."""
+_CHUNK_KEY = re.compile(r"(.*/)?(c|(c\.)?[0-9.]+)", re.DOTALL)
+"""A key whose last part is that of a chunk, in either zarr format and with either separator."""
+_WRITER_LEFTOVER = re.compile(r".*(\.partial|\.codecjar-[\w-]+)", re.DOTALL)
+"""A temporary file that some writer left in the source."""
+_CHUNK_LIKE_NAME = re.compile(r"c([./].*)?|\d+([./].*)?", re.DOTALL)
+"""A name within an array's folder that could collide with a chunk of the converted array."""
 
 
-def icechunk_session(place: StoreLocation) -> Any:
-    """Return the session, if it is Icechunk's store. That holds nothing but the keys of format 3."""
-    store: Any = compat.unwrap_store(place.store)
-    return store.session if type(store).__module__.startswith("icechunk.") else None
+def is_icechunk(location: StoreLocation) -> bool:
+    """Return whether the store belongs to an Icechunk session, without importing icechunk."""
+    return type(compat.unwrap_store(location.store)).__module__.startswith("icechunk.")
 
 
 class TargetClaim:
-    """One job's hold on a target.
+    """One conversion's claim on its target. Creating the claim only reads the target.
+
+    Call `begin` before writing any chunks, and afterwards `finish`, or `abort` if the writing failed.
 
     Args:
-        source: What is converted.
-        target: Where to.
-        memory: The target's metadata, by key.
-        arrays: The arrays that it describes, by path.
+        source: The source of the conversion.
+        target: The target of the conversion.
+        metadata: The planned metadata of the target, by key.
+        arrays: The arrays that this metadata describes, by path.
 
     Attributes:
-        job_id: The same for the same source and the same metadata.
-        mode: What suits what the target holds, as for `TargetArray`.
+        job_id: A hash of the source's name and the planned metadata, which identifies the conversion.
+        mode: The write mode that suits what the target holds now.
 
     Raises:
-        ConfigError: It holds something else.
+        ConfigError: The target is read-only, or holds other data.
     """
 
     def __init__(
         self,
         source: StoreLocation,
         target: StoreLocation,
-        memory: Mapping[str, Any],
+        metadata: MetadataFiles,
         arrays: Mapping[str, StoredArray],
     ) -> None:
         self._arrays = arrays
-        self._target, self._session = target, icechunk_session(target)
-        # Deepest first, and attributes before the document that they belong to: the root opens last of all.
-        order = sorted(memory, key=lambda key: (-key.count("/"), key.endswith((".zarray", ".zgroup")), key))
-        self._documents = {key: memory[key].to_bytes() for key in order}
+        self._target = target
+        self._is_icechunk = is_icechunk(target)
+        # The deepest documents are written first, and `.zattrs` before its `.zarray` or `.zgroup`. So the
+        # root cannot be opened until everything under it is complete.
+        order = sorted(metadata, key=lambda key: (-key.count("/"), key.endswith((".zarray", ".zgroup")), key))
+        self._documents = {key: metadata[key].to_bytes() for key in order}
         self.job_id = hashlib.sha256(repr((source.name, self._documents)).encode()).hexdigest()
-        self._has_marker = target.store.supports_deletes and self._session is None
+        self._uses_marker_file = target.store.supports_deletes and not self._is_icechunk
         if target.store.read_only:
             raise ConfigError(f"the target {target} is read-only")
-        self.mode = self._mode()
+        self.mode = self._choose_mode()
 
-    def _mode(self) -> str:
+    def begin(self) -> None:
+        """Put the marker in a new target."""
+        if self.mode != "new":
+            return
+        if self._uses_marker_file:
+            self._target.put({_MARKER: self.job_id.encode()})
+        elif self._is_icechunk:
+            # Icechunk accepts no chunk before its array exists, so the metadata is written first here. That
+            # is safe because nobody else sees the session's changes until they are committed.
+            root = json.loads(self._documents[_ROOT_DOCUMENT])
+            root["attributes"] = root.get("attributes", {}) | {_MARKER: self.job_id}
+            for key in reversed(self._documents):
+                data = json.dumps(root).encode() if key == _ROOT_DOCUMENT else self._documents[key]
+                self._target.put({key: data})
+
+    def finish(self) -> None:
+        """Write the metadata, and remove the marker and whatever an interrupted run left behind."""
+        if self.mode == "compare":
+            return
+        # In Icechunk, `begin` has written every document, and rewriting the root's removes the marker.
+        document_keys = [_ROOT_DOCUMENT] if self._is_icechunk else list(self._documents)
+        for key in document_keys:
+            self._target.put({key: self._documents[key]})
+        if self._uses_marker_file:
+            leftovers = []
+            if self.mode == "resume":
+                leftovers = [key for key in self._target.list_keys() if self._is_leftover(key)]
+            self._target.put(dict.fromkeys([*leftovers, _MARKER]))
+
+    def abort(self, error: BaseException) -> None:
+        """Clear the target if the conversion can never finish or has written nothing.
+
+        The marker would otherwise keep every other conversion out of the target. In all other cases the
+        target is left as it is, so that the same call can resume.
+        """
+        if self.mode == "compare" or not self._target.store.supports_deletes:
+            return
+        if isinstance(error, DataLossError) or (isinstance(error, ConfigError) and self.mode == "new"):
+            if self._is_icechunk:
+                for key in self._documents:  # Deleting an array's metadata deletes its chunks too.
+                    self._target.put({key: None})
+            else:
+                self._delete_own_keys()
+        elif self._uses_marker_file:
+            with suppress(Exception):  # The store itself may be what failed.
+                if self._is_empty():
+                    self._delete_own_keys()
+
+    def _choose_mode(self) -> WriteMode:
         target = self._target
-        if (marker := self._marker()) == self.job_id:
+        marker = self._read_marker()
+        if marker == self.job_id:
             return "resume"
         if marker is not None:
             raise ConfigError(f"{target} holds part of another conversion: finish that, or delete it")
         if self._is_empty():
             return "new"
-        present = [data and _parsed(data) for data in target.get(list(self._documents))]
-        if present != list(map(_parsed, self._documents.values())):
+        existing = [_normalise_json(data) if data else data for data in target.get(list(self._documents))]
+        if existing != list(map(_normalise_json, self._documents.values())):
             raise ConfigError(f"the target {target} holds other data: choose an empty one")
-        return "compare"  # perhaps it is this very job, finished
+        # The metadata matches, so the target may be the finished result of this very conversion.
+        return "compare"
 
-    def _marker(self) -> Any:
-        """Icechunk takes no other file, so there it is an attribute of the root."""
-        data = self._target.get([_MARKER if self._session is None else _ROOT])[0]
-        if data is None or self._session is None:
-            return None if data is None else bytes(data).decode(errors="replace")
-        return json.loads(bytes(data)).get("attributes", {}).get(_MARKER)
+    def _read_marker(self) -> object:
+        """Return the job id in the target's marker, or `None` if there is no marker."""
+        data = self._target.get([_ROOT_DOCUMENT if self._is_icechunk else _MARKER])[0]
+        if data is None:
+            return None
+        if self._is_icechunk:
+            return json.loads(bytes(data)).get("attributes", {}).get(_MARKER)
+        return bytes(data).decode(errors="replace")
 
     def _is_empty(self) -> bool:
+        """Return whether the target holds nothing, apart from a marker and the test files of workers."""
         target = self._target
-        if self._session is not None and target.store_path.path:  # it lists no path that isn't a node
+        if self._is_icechunk and target.store_path.path:
+            # Icechunk cannot list a path at which there is no array or group.
             return not any(target.get(list(self._documents)))
         return all(key.startswith(_MARKER) for key in target.list_keys())
 
-    def begin(self) -> None:
-        if self.mode == "new" and self._has_marker:
-            self._target.put({_MARKER: self.job_id.encode()})
-        elif self.mode == "new" and self._session is not None:
-            # Icechunk takes no chunk before its array. Nobody else sees any of it until the commit.
-            root = json.loads(self._documents[_ROOT])
-            root["attributes"] = root.get("attributes", {}) | {_MARKER: self.job_id}
-            for key in reversed(self._documents):
-                self._target.put({key: json.dumps(root).encode() if key == _ROOT else self._documents[key]})
+    def _delete_own_keys(self) -> None:
+        """Delete the keys that this conversion writes. Someone else may have added other files meanwhile."""
+        self._target.delete(
+            [
+                key
+                for key in self._target.list_keys()
+                if key == _MARKER or self._is_leftover(key) or self._is_chunk_key(key)
+            ]
+        )
 
-    def abort(self, error: BaseException) -> None:
-        """See to it that a job that can never finish, or has written nothing, blocks no other."""
-        if self.mode == "compare" or not self._target.store.supports_deletes:
-            return
-        if isinstance(error, DataLossError) or (isinstance(error, ConfigError) and self.mode == "new"):
-            if self._session is None:
-                self._target.delete(list(filter(self._is_ours, self._target.list_keys())))
-            for key in () if self._session is None else self._documents:  # an array takes its chunks along
-                self._target.put({key: None})
-        elif self._has_marker:
-            with suppress(Exception):  # the store may be what has failed
-                if self._is_empty():
-                    self._target.delete(list(filter(self._is_ours, self._target.list_keys())))
-
-    def _is_ours(self, key: str) -> bool:
-        """Say whether this job writes that key. Someone else may have put files in the target meanwhile."""
-        return key == _MARKER or self._is_leftover(key) or self._is_chunk(key)
-
-    def _is_chunk(self, key: str) -> bool:
-        folders = (path for path in parent_groups(key) if path in self._arrays)
+    def _is_chunk_key(self, key: str) -> bool:
         return any(
-            self._arrays[path].parse_chunk_key(key.removeprefix(f"{path}/")) is not None for path in folders
+            self._arrays[path].parse_chunk_key(key.removeprefix(f"{path}/")) is not None
+            for path in parent_groups(key)
+            if path in self._arrays
         )
 
     def _is_leftover(self, key: str) -> bool:
-        """Say whether a killed run left it: a worker's probe, or a file that had not yet got its name."""
-        if (partial := _PARTIAL.fullmatch(key)) is None:
+        """Return whether a killed run left this key behind.
+
+        A leftover is a partly written file, or the file that a worker writes to show that it can reach the
+        target (see `TaskRunner.check_workers_can_write`).
+        """
+        match = _PARTIAL_FILE.fullmatch(key)
+        if match is None:
             return key.startswith(f"{_MARKER}-")
-        return (
-            partial[1] == _MARKER or partial[1] in self._documents or bool(_CHUNK_NAME.fullmatch(partial[1]))
-        )
-
-    def finish(self) -> None:
-        if self.mode == "compare":
-            return
-        for key in self._documents if self._session is None else [_ROOT]:
-            self._target.put({key: self._documents[key]})
-        if self._has_marker:
-            listing = self._target.list_keys() if self.mode == "resume" else ()
-            self._target.put(dict.fromkeys([*filter(self._is_leftover, listing), _MARKER]))
+        final_key = match[1]
+        return final_key == _MARKER or final_key in self._documents or bool(_CHUNK_KEY.fullmatch(final_key))
 
 
-def _parsed(data: Any) -> str | None:
+def _normalise_json(data: BytesLike) -> str | None:
+    """Return JSON text in a form that ignores spacing and the order of keys, or `None` if it is invalid."""
     try:
         return json.dumps(json.loads(bytes(data)), sort_keys=True)
     except ValueError:
         return None
-
-
-_LEFTOVER = re.compile(r".*(\.partial|\.codecjar-[\w-]+)", re.DOTALL)
-_LIKE_A_CHUNK = re.compile(r"c([./].*)?|\d+([./].*)?", re.DOTALL)
 
 
 def copy_extra_files(
@@ -163,30 +208,41 @@ def copy_extra_files(
     target: StoreLocation,
     nodes: Sequence[Node],
     arrays: Mapping[str, StoredArray],
-    most_bytes: int,
-    is_wanted: Callable[[str], bool],
     *,
+    max_bytes: int,
+    is_selected: Callable[[str], bool],
     write: bool,
 ) -> tuple[tuple[str, ...], dict[str, str]]:
-    """Return the first of the keys that were copied, and why each of the first of the others was not.
+    """Copy the source's files that are neither metadata nor chunks, such as a README.
 
-    `nodes` are all of the source's, and `arrays` those that are converted, whose folders are searched too.
+    Args:
+        source: The source of the conversion.
+        target: The target of the conversion.
+        nodes: All of the source's arrays and groups.
+        arrays: The arrays that are converted, by path. Their folders are searched as well as the groups'.
+        max_bytes: The most bytes of a file to hold in memory at once.
+        is_selected: Tells whether `include` and `exclude` select a key.
+        write: If false, only report what would be copied.
+
+    Returns:
+        The keys that were copied, and a mapping from the keys that were skipped to the reasons. Each has at
+        most `MAX_REPORTED_KEYS` entries.
     """
     copied: list[str] = []
     skipped: dict[str, str] = {}
-    for key, in_array in _extras(source, nodes, arrays):
-        if not is_wanted(key):
+    for key, name_in_array in _find_extra_files(source, nodes, arrays):
+        if not is_selected(key):
             continue
-        if _LEFTOVER.fullmatch(key):
-            reason = "a writer left it behind"
-        elif key.rpartition("/")[2] in METADATA_KEYS or (
-            in_array is not None and _LIKE_A_CHUNK.fullmatch(in_array)
-        ):
-            reason = "it could pass for part of an array or a group"
-        elif icechunk_session(target) is not None:
-            reason = "Icechunk holds no other files"
-        else:
-            reason = _copy(source, target, key, most_bytes) if write else ""
+        is_chunk_like = name_in_array is not None and _CHUNK_LIKE_NAME.fullmatch(name_in_array)
+        reason = None
+        if _WRITER_LEFTOVER.fullmatch(key):
+            reason = "it is a temporary file that a writer left behind"
+        elif key.rpartition("/")[2] in METADATA_KEYS or is_chunk_like:
+            reason = "it could be mistaken for a chunk or for metadata"
+        elif is_icechunk(target):
+            reason = "Icechunk holds only chunks and metadata"
+        elif write:
+            reason = _copy_file(source, target, key, max_bytes)
         if reason and len(skipped) < MAX_REPORTED_KEYS:
             skipped[key] = reason
         elif not reason and len(copied) < MAX_REPORTED_KEYS:
@@ -194,34 +250,38 @@ def copy_extra_files(
     return tuple(sorted(copied)), dict(sorted(skipped.items()))
 
 
-def _extras(
+def _find_extra_files(
     source: StoreLocation, nodes: Sequence[Node], arrays: Mapping[str, StoredArray]
 ) -> Iterator[tuple[str, str | None]]:
-    """Yield each key, with its name within its array if it lies in one."""
-    for node in () if isinstance(source.store, ComputedStore) else nodes:
+    """Yield the key of each extra file, with its name relative to the array that it lies in, or `None`."""
+    if isinstance(source.store, ComputedStore):
+        return
+    for node in nodes:
         if node.path in arrays:
-            yield from (
-                (key, key.removeprefix(f"{node.path}/"))
-                for key in find_stray_array_keys(arrays[node.path], None)
-            )
+            for key in find_stray_array_keys(arrays[node.path], None):
+                yield key, key.removeprefix(f"{node.path}/")
         elif not node.is_array and not node.problem:
-            yield from zip(find_stray_group_keys(source, node.path, nodes), itertools.repeat(None))
+            for key in find_stray_group_keys(source, node.path, nodes):
+                yield key, None
 
 
-def _copy(source: StoreLocation, target: StoreLocation, key: str, most_bytes: int) -> str:
-    """Return why it could not be copied, or nothing. No such file stops a conversion."""
+def _copy_file(source: StoreLocation, target: StoreLocation, key: str, max_bytes: int) -> str | None:
+    """Copy one file and return `None`, or return why that failed. An extra file never stops a conversion."""
     try:
         folder = source.local_path()
         if folder is not None and not (folder / key).is_file():
-            return "it is no ordinary file"
-        if (size := source.size(key)) <= most_bytes:
+            return "it is not a regular file"
+        size = source.size(key)
+        if size <= max_bytes:
             target.put({key: source.get([key])[0]})
-        elif target.local_path() is None:
+        elif target.local_path() is None:  # Only a local folder can be written to a part at a time.
             return "it is larger than max_memory allows"
         else:
-            cuts = [[start, min(most_bytes, size - start)] for start in range(0, size, most_bytes)]
-            readers = [partial(read_ranges, byte_ranges=np.array([cut])) for cut in cuts]
+            readers = [
+                partial(read_ranges, byte_ranges=np.array([[offset, min(max_bytes, size - offset)]]))
+                for offset in range(0, size, max_bytes)
+            ]
             target.put({key: ByteStream(lambda: (source.run_reader(read, key)[0] for read in readers))})
-    except Exception as error:  # a store's library may raise anything
+    except Exception as error:  # The library behind a store may raise any kind of exception.
         return str(error) or type(error).__name__
-    return ""
+    return None

@@ -1,11 +1,21 @@
-"""The tasks of `convert`. A job pickles, and each of its tasks owns whole keys and may run twice."""
+"""The jobs of `convert`, each of which performs the tasks of one kind of stage.
+
+- `CopyJob` copies stored objects unchanged.
+- `ReshardJob` moves encoded chunks into or out of shards.
+- `IntermediateJob` stores blocks of values for the next stage of a rechunking.
+- `EncodeJob` encodes blocks of values as the target's chunks.
+
+A job is picklable, so that an executor can send it to workers. Each task writes whole stored objects that no
+other task touches, and it does no harm if an executor runs a task twice.
+"""
 
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from types import EllipsisType
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -17,298 +27,387 @@ from codecjar.engine.layout import ChunkLayout
 from codecjar.errors import CorruptDataError, DataLossError, add_key_to_errors
 from codecjar.spec import Array, BytesLike, Shape
 from codecjar.tools.convert.temp_store import IntermediateArray, block_region, overlap_slices, read_regions
-from codecjar.tools.convert.writer import ChunkSink, TargetArray, WriteStatistics
+from codecjar.tools.convert.writer import BytesByPosition, ChunkSink, TargetArray, WriteStatistics
 from codecjar.tools.dataset.array import StoredArray
 from codecjar.tools.dataset.cf import absolute_errors
 from codecjar.tools.dataset.listing import read_encoded_chunks
 from codecjar.tools.memory_budget import element_bytes, empty_block, working_memory
 
-_STACK_BYTES, _REMOTE_STACK_BYTES, _MOST_IN_A_STACK = 1 << 20, 8 << 20, 256
-_MOST_MOVED_AT_ONCE = 4096
-_SLAB_CELLS = 1 << 16
+# Small chunks are encoded several at a time, as a *stack*: an array of the shape `(count, *chunk_shape)`.
+_MAX_STACK_BYTES = 1 << 20
+_MAX_REMOTE_STACK_BYTES = 8 << 20
+_MAX_CHUNKS_PER_STACK = 256
+
+# These limit what `ReshardJob` holds at once, since every chunk costs some Python objects, however small.
+_MAX_OBJECTS_PER_FETCH = 256
+_MAX_CHUNKS_AT_ONCE = 4096
+
+_SLAB_ELEMENTS = 1 << 16
+"""Errors are measured on this many elements at a time, which keeps the temporary arrays small."""
+
+_ChunkValues: TypeAlias = tuple[Shape, Array]
+"""A chunk's position and its values. At the array's boundary, the values are smaller than a whole chunk."""
 
 
 class Block(NamedTuple):
-    """A block's coordinates, and those of the previous stage's that hold anything of it. `None` means all."""
+    """One block of a stage.
 
-    at: Shape
+    Attributes:
+        position: The block's position in the grid of this stage's blocks.
+        sources: In a sparse array, the positions of the previous stage's stored blocks that overlap this
+            block. `None` means all the blocks that overlap it.
+    """
+
+    position: Shape
     sources: tuple[Shape, ...] | None = None
 
 
 class Task(NamedTuple):
-    """A task of the last stage, and those of its blocks that hold anything. `None` means all."""
+    """One task of the last stage.
 
-    at: Shape
+    Attributes:
+        position: The task's position in the grid of tasks.
+        blocks: In a sparse array, the task's blocks that hold any data. `None` means all of its blocks. For
+            a `ReshardJob`, the blocks are the source's stored objects.
+    """
+
+    position: Shape
     blocks: tuple[Block, ...] | None = None
 
 
 @dataclass(frozen=True)
 class CopyJob:
-    """Copies keys as they are."""
+    """Copies chunks or shards byte for byte. A task is the position of one stored object."""
 
     source: StoredArray
     target: TargetArray
 
     def __call__(self, batch: Sequence[Shape]) -> WriteStatistics:
-        found = self.source.location.get(list(map(self.source.key, batch)))
-        return self.target.write(dict(zip(batch, found, strict=True)))
+        objects = self.source.location.get(list(map(self.source.key, batch)))
+        return self.target.write(dict(zip(batch, objects, strict=True)))
 
 
 @dataclass(frozen=True)
 class ReshardJob:
-    """Moves encoded chunks into or out of shards.
+    """Moves encoded chunks into shards, out of shards or between shards, without decoding them.
 
     Attributes:
-        edges: What one task covers: whole keys of both.
-        absent: What stands for a chunk that the source lacks.
-        most_bytes: How much to fetch at once.
-        is_sparse: Only the keys that are stored matter.
+        source: The array to read.
+        target: The array to write.
+        task_shape: What one task covers, which is whole stored objects of both arrays.
+        absent_chunk: What to store for a chunk that the source lacks: the source's fill value, encoded, or
+            `None` if the target can leave the chunk out too.
+        max_fetch_bytes: About how many bytes to fetch at once.
+        is_sparse: The chunks that a shard of the source lacks need not be passed on to the target.
     """
 
     source: StoredArray
     target: TargetArray
-    edges: Shape
-    absent: bytes | None
-    most_bytes: int
+    task_shape: Shape
+    absent_chunk: bytes | None
+    max_fetch_bytes: int
     is_sparse: bool
 
     def __call__(self, batch: Sequence[Task]) -> WriteStatistics:
-        done = WriteStatistics()
+        statistics = WriteStatistics()
         for task in batch:
             raise_if_stopped()
-            done.add(self._run(task))
-        return done
+            statistics.add(self._run_task(task))
+        return statistics
 
-    def _run(self, task: Task) -> WriteStatistics:
-        old, new, shape = self.source.layout(), self.target.planned.layout(), self.source.array.shape
-        region = block_region(task.at, self.edges, shape)
-        keys = (
-            positions_overlapping(region, old.object_shape)
-            if task.blocks is None
-            else (at for at, _ in task.blocks)
-        )
+    def _run_task(self, task: Task) -> WriteStatistics:
+        source_layout = self.source.layout()
+        target_layout = self.target.planned.layout()
+        region = block_region(task.position, self.task_shape, self.source.array.shape)
+        if task.blocks is None:
+            object_positions = positions_overlapping(region, source_layout.object_shape)
+        else:
+            object_positions = (block.position for block in task.blocks)
+        fetch_count = max(1, min(_MAX_OBJECTS_PER_FETCH, self.max_fetch_bytes // source_layout.object_bytes))
         with closing(ChunkSink(self.target)) as sink:
-            for some in batched(keys, max(1, min(256, self.most_bytes // old.object_bytes))):
-                for chunks in self._chunks(old, some):
+            for positions in batched(object_positions, fetch_count):
+                for chunks in self._read_chunks(source_layout, positions):
                     sink.add(chunks)
-            return sink.finish(positions_overlapping(region, new.object_shape))
+            return sink.finish(positions_overlapping(region, target_layout.object_shape))
 
-    def _chunks(self, old: ChunkLayout, keys: list[Shape]) -> Iterator[dict[Shape, BytesLike | None]]:
-        source, shard = self.source, old.shard
-        if shard is not None and old.object_bytes > self.most_bytes:
-            (at,) = keys
-            yield from self._in_key(old, at, read_encoded_chunks(source, at, self.most_bytes))
+    def _read_chunks(self, layout: ChunkLayout, object_positions: list[Shape]) -> Iterator[BytesByPosition]:
+        """Yield the encoded chunks in some stored objects of the source, a limited number at a time."""
+        source, shard_format = self.source, layout.shard
+        if shard_format is not None and layout.object_bytes > self.max_fetch_bytes:
+            # Such a large shard comes in a batch of its own, and is read in parts.
+            (position,) = object_positions
+            parts = read_encoded_chunks(source, position, self.max_fetch_bytes)
+            yield from self._chunks_of_object(layout, position, parts)
             return
-        chunks: dict[Shape, BytesLike | None] = {}
-        for at, data in zip(keys, source.location.get(list(map(source.key, keys))), strict=True):
-            with add_key_to_errors(source.key(at)):
-                # A shard's index could not tell an empty chunk from a missing one.
-                if data is not None and len(data) == 0:
+        chunks: BytesByPosition = {}
+        objects = source.location.get(list(map(source.key, object_positions)))
+        for position, data in zip(object_positions, objects, strict=True):
+            with add_key_to_errors(source.key(position)):
+                if data is None:
+                    by_flat_index: dict[int, BytesLike] = {}
+                elif len(data) == 0:
+                    # In a shard's index, a chunk of no bytes could not be told from a missing chunk.
                     raise CorruptDataError("this chunk is empty")
-                pieces = {} if data is None else {0: data} if shard is None else shard.split(data)
-            for some in self._in_key(old, at, [(np.array(list(pieces), np.intp), list(pieces.values()))]):
-                chunks |= some
-            if len(chunks) >= _MOST_MOVED_AT_ONCE:
+                elif shard_format is None:
+                    by_flat_index = {0: data}
+                else:
+                    by_flat_index = shard_format.split(data)
+            stored = np.array(list(by_flat_index), np.intp), list(by_flat_index.values())
+            for more_chunks in self._chunks_of_object(layout, position, [stored]):
+                chunks |= more_chunks
+            if len(chunks) >= _MAX_CHUNKS_AT_ONCE:
                 yield chunks
                 chunks = {}
         yield chunks
 
-    def _in_key(
-        self, old: ChunkLayout, at: Shape, stored: Iterable[tuple[Array, list[BytesLike]]]
-    ) -> Iterator[dict[Shape, BytesLike | None]]:
-        """Yield a key's stored chunks by their coordinates, some at a time, and then the absent ones."""
-        grid = (1,) * len(at) if old.shard is None else old.shard.grid
+    def _chunks_of_object(
+        self, layout: ChunkLayout, object_position: Shape, stored: Iterable[tuple[Array, list[BytesLike]]]
+    ) -> Iterator[BytesByPosition]:
+        """Yield the chunks of one stored object by their positions: first the stored ones, then the absent.
 
-        def by_coordinates(
-            numbers: Array, pieces: Iterable[BytesLike | None]
-        ) -> dict[Shape, BytesLike | None]:
-            if old.shard is None:
-                return dict.fromkeys([at] * len(numbers), next(iter(pieces), None))
-            chunks = np.stack(np.unravel_index(numbers, grid), axis=1) + np.multiply(at, grid)
-            is_inside = (chunks * old.chunk_shape < self.source.array.shape).all(axis=1)
-            pairs = zip(map(tuple, chunks.tolist()), pieces, strict=False)
+        Each item of `stored` has some chunks' flat indices within the object, as a 1-d array, and their
+        bytes. Chunks that lie outside the array are dropped.
+        """
+        grid = (1,) * len(object_position) if layout.shard is None else layout.shard.grid
+
+        def by_position(flat_indices: Array, encoded_chunks: Iterable[BytesLike | None]) -> BytesByPosition:
+            if layout.shard is None:  # The object is a single chunk, so there is one index or none.
+                return {object_position: next(iter(encoded_chunks), None)} if len(flat_indices) else {}
+            within_shard = np.stack(np.unravel_index(flat_indices, grid), axis=1)
+            positions = within_shard + np.multiply(object_position, grid)
+            is_inside = (positions * layout.chunk_shape < self.source.array.shape).all(axis=1)
+            pairs = zip(map(tuple, positions.tolist()), encoded_chunks, strict=False)
             return dict(itertools.compress(pairs, is_inside))
 
         is_absent = np.ones(math.prod(grid), bool)
-        for numbers, pieces in stored:
-            is_absent[numbers] = False
-            yield by_coordinates(numbers, pieces)
-        if old.shard is None or not self.is_sparse:
-            absent = np.flatnonzero(is_absent)
-            for start in range(0, len(absent), _MOST_MOVED_AT_ONCE):
-                yield by_coordinates(
-                    absent[start : start + _MOST_MOVED_AT_ONCE], itertools.repeat(self.absent)
-                )
+        for flat_indices, encoded_chunks in stored:
+            is_absent[flat_indices] = False
+            yield by_position(flat_indices, encoded_chunks)
+        if layout.shard is None or not self.is_sparse:
+            absent_indices = np.flatnonzero(is_absent)
+            for start in range(0, len(absent_indices), _MAX_CHUNKS_AT_ONCE):
+                flat_indices = absent_indices[start : start + _MAX_CHUNKS_AT_ONCE]
+                yield by_position(flat_indices, itertools.repeat(self.absent_chunk))
 
 
 @dataclass(frozen=True)
 class BlockReader:
-    """Gives the values of blocks of `edges`, from the source or from the stage before.
+    """Reads the values of one stage's blocks, from the source or from what the previous stage stored.
 
-    `coders` is how many chunks there is memory to code at once.
+    Attributes:
+        source: The array that is converted.
+        block_shape: The shape of this stage's blocks.
+        previous: What the previous stage stored, or `None` in the first stage.
+        max_parallel_chunks: How many chunks there is enough memory to encode or decode at once.
     """
 
     source: StoredArray
-    edges: Shape
+    block_shape: Shape
     previous: IntermediateArray | None
-    coders: int
+    max_parallel_chunks: int
 
     def region(self, block: Block) -> list[range]:
-        return block_region(block.at, self.edges, self.source.array.shape)
+        return block_region(block.position, self.block_shape, self.source.array.shape)
 
     def read(self, blocks: Sequence[Block]) -> list[Array]:
         raise_if_stopped()
-        if self.previous is not None:
-            return [self.previous.get(block.at, block.sources, self.source.layout().fill) for block in blocks]
         array, layout = self.source.array, self.source.layout()
+        if self.previous is not None:
+            return [self.previous.get(block.position, block.sources, layout.fill) for block in blocks]
         regions = list(map(self.region, blocks))
-        if self.coders >= thread_count() or not working_memory(layout, encoding=False):
+        if self.max_parallel_chunks >= thread_count() or not working_memory(layout, encoding=False):
             return read_regions(array, regions)
+        # The codecs need too much memory for every thread to decode at once, so read a few chunks at a time.
         results = [empty_block(list(map(len, region)), array.dtype) for region in regions]
         for region, result in zip(regions, results, strict=True):
-            for some in batched(positions_overlapping(region, layout.chunk_shape), self.coders):
-                chunks = [block_region(at, layout.chunk_shape, array.shape) for at in some]
-                for chunk, values in zip(chunks, read_regions(array, chunks), strict=True):
+            for batch in batched(positions_overlapping(region, layout.chunk_shape), self.max_parallel_chunks):
+                chunk_regions = [block_region(each, layout.chunk_shape, array.shape) for each in batch]
+                for chunk, values in zip(chunk_regions, read_regions(array, chunk_regions), strict=True):
                     result[overlap_slices(chunk, region)] = values[overlap_slices(region, chunk)]
         return results
 
 
 @dataclass(frozen=True)
 class IntermediateJob:
-    """Stores blocks for the next stage."""
+    """Reads blocks and stores them in the temporary store for the next stage. A task is one block."""
 
     reader: BlockReader
-    following: IntermediateArray
+    output: IntermediateArray
 
     def __call__(self, batch: Sequence[Block]) -> WriteStatistics:
         for block, values in zip(batch, self.reader.read(batch), strict=True):
-            self.following.put(block.at, values, self.reader.source.layout().fill)
+            self.output.put(block.position, values, self.reader.source.layout().fill)
         return WriteStatistics()
 
 
 @dataclass(frozen=True)
 class EncodeJob:
-    """Encodes values as the target's chunks, and decodes them again to check.
+    """Encodes values as the target's chunks, and decodes every chunk again to check it.
 
     Attributes:
-        edges: What one task covers.
-        spare_bytes: How much memory there is beside a block.
-        is_exact: No value may change, whatever the codecs say of themselves.
-        bound: The most that a value may change, in physical units.
+        reader: Gives the values.
+        target: The array to write.
+        task_shape: What one task covers, which is whole stored objects of the target.
+        spare_bytes: How much memory a task may use besides its block.
+        must_be_exact: No value may change, whatever error the codecs declare.
+        max_error: The most that a value may change, in physical units.
     """
 
     reader: BlockReader
     target: TargetArray
-    edges: Shape
+    task_shape: Shape
     spare_bytes: int
-    is_exact: bool
-    bound: float
+    must_be_exact: bool
+    max_error: float
 
     def __call__(self, batch: Sequence[Task]) -> WriteStatistics:
-        shape, layout = self.reader.source.array.shape, self.target.planned.layout()
-        regions = [block_region(task.at, self.edges, shape) for task in batch]
-        blocks = (
-            block
-            for task, region in zip(batch, regions, strict=True)
-            for block in (
-                map(Block, positions_overlapping(region, self.reader.edges))
-                if task.blocks is None
-                else task.blocks
-            )
-        )
-        block_bytes = math.prod(self.reader.edges) * element_bytes(layout)
+        shape = self.reader.source.array.shape
+        layout = self.target.planned.layout()
+        regions = [block_region(task.position, self.task_shape, shape) for task in batch]
+        all_blocks = itertools.chain.from_iterable(map(self._blocks_of_task, batch, regions))
+        block_bytes = math.prod(self.reader.block_shape) * element_bytes(layout)
+        blocks_at_once = max(1, min(_MAX_STACK_BYTES, self.spare_bytes) // block_bytes)
         with closing(ChunkSink(self.target)) as sink:
-            for some in batched(blocks, max(1, min(_STACK_BYTES, self.spare_bytes) // block_bytes)):
-                self._encode(some, sink)
+            for blocks in batched(all_blocks, blocks_at_once):
+                self._encode_blocks(blocks, sink)
             return sink.finish(
-                at for region in regions for at in positions_overlapping(region, layout.object_shape)
+                position
+                for region in regions
+                for position in positions_overlapping(region, layout.object_shape)
             )
 
-    def _encode(self, blocks: list[Block], sink: ChunkSink) -> None:
-        layout, shape = self.target.planned.layout(), self.reader.source.array.shape
+    def _blocks_of_task(self, task: Task, region: list[range]) -> Iterable[Block]:
+        if task.blocks is not None:
+            return task.blocks
+        return map(Block, positions_overlapping(region, self.reader.block_shape))
+
+    def _encode_blocks(self, blocks: list[Block], sink: ChunkSink) -> None:
+        """Read blocks, cut them into chunks, encode stacks of those in parallel, and give them to `sink`."""
+        shape = self.reader.source.array.shape
+        layout = self.target.planned.layout()
         chunks = (
-            (at, values[overlap_slices(block_region(at, layout.chunk_shape, shape), region)])
+            (position, values[overlap_slices(block_region(position, layout.chunk_shape, shape), region)])
             for region, values in zip(map(self.reader.region, blocks), self.reader.read(blocks), strict=True)
-            for at in positions_overlapping(region, layout.chunk_shape)
+            for position in positions_overlapping(region, layout.chunk_shape)
         )
-        most = _REMOTE_STACK_BYTES if self.target.place.is_remote else _STACK_BYTES
-        length = max(1, min(_MOST_IN_A_STACK, min(most, self.spare_bytes // 8) // layout.chunk_bytes))
-        most_stacks = 4 * thread_count() if self.reader.coders >= thread_count() else self.reader.coders
-        at_once = max(1, min(most_stacks, self.spare_bytes // (4 * length * layout.chunk_bytes)))
-        results: list[tuple[dict[Shape, BytesLike | None], WriteStatistics]] = []
+        stack_length, stacks_at_once = self._stack_limits(layout)
+        results: list[tuple[BytesByPosition, WriteStatistics]] = []
 
-        def encode(stack: list[tuple[Shape, Array]]) -> None:
-            encoded, change = self._encode_stack(layout, stack)
-            done = WriteStatistics(max_error=change)
-            if layout.shard is None:  # each chunk is a key of its own, so this thread can store it
-                done.add(self.target.write(encoded))
-                encoded = {}
-            results.append((encoded, done))
+        def encode(stack: list[_ChunkValues]) -> None:
+            encoded_chunks, largest_error = self._encode_stack(layout, stack)
+            statistics = WriteStatistics(max_error=largest_error)
+            if layout.shard is None:  # Each chunk is a stored object, so this thread can write it at once.
+                statistics.add(self.target.write(encoded_chunks))
+                encoded_chunks = {}
+            results.append((encoded_chunks, statistics))
 
-        for window in batched(batched(chunks, length), at_once):
-            run_in_parallel(encode, window)
-            while results:
-                encoded, done = results.pop()
-                sink.done.add(done)
-                sink.add(encoded)
+        for stacks in batched(batched(chunks, stack_length), stacks_at_once):
+            run_in_parallel(encode, stacks)
+            while results:  # The sink is not thread-safe, so only this thread feeds it.
+                encoded_chunks, statistics = results.pop()
+                sink.statistics.add(statistics)
+                sink.add(encoded_chunks)
 
-    def _encode_stack(
-        self, layout: ChunkLayout, chunks: list[tuple[Shape, Array]]
-    ) -> tuple[dict[Shape, BytesLike | None], float]:
-        grid = (1,) * len(layout.chunk_shape) if layout.shard is None else layout.shard.grid
+    def _stack_limits(self, layout: ChunkLayout) -> tuple[int, int]:
+        """Return how many chunks go in a stack, and how many stacks to encode at once."""
+        stack_bytes = _MAX_REMOTE_STACK_BYTES if self.target.location.is_remote else _MAX_STACK_BYTES
+        stack_bytes = min(stack_bytes, self.spare_bytes // 8)
+        stack_length = max(1, min(_MAX_CHUNKS_PER_STACK, stack_bytes // layout.chunk_bytes))
+        max_stacks = self.reader.max_parallel_chunks
+        if max_stacks >= thread_count():  # Memory does not limit the threads, so give each several stacks.
+            max_stacks = 4 * thread_count()
+        # Allow four times a stack's size, since its encoded and decoded copies are held beside it.
+        stacks_in_memory = self.spare_bytes // (4 * stack_length * layout.chunk_bytes)
+        return stack_length, max(1, min(max_stacks, stacks_in_memory))
 
-        def name_of(slot: int) -> str:
-            return self.target.planned.key(
-                tuple(at // n for at, n in zip(chunks[slot][0], grid, strict=True))
-            )
+    def _encode_stack(self, layout: ChunkLayout, chunks: list[_ChunkValues]) -> tuple[BytesByPosition, float]:
+        """Encode chunks and check them. Return their bytes, and the largest change to a value.
 
-        cells: list[Any] = [(*map(slice, values.shape), ...) for _, values in chunks]
-        if len(chunks) == 1 and chunks[0][1].shape == layout.chunk_shape:  # a large chunk is worth no copy
-            stack = np.asarray(chunks[0][1], layout.dtype, order="C")[None]
-        else:
-            stack = np.empty((len(chunks), *layout.chunk_shape), layout.dtype)
-            for slot, (_, values) in enumerate(chunks):
-                if values.shape != layout.chunk_shape:
-                    stack[slot, ...] = layout.fill.value
-                stack[slot, ...][cells[slot]] = values
-        pieces = layout.encode(stack, [None] * len(chunks), lambda slot: chunks[slot][1].shape, name_of)
-        slots, change = [slot for slot, piece in enumerate(pieces) if piece is not None], 0.0
-        if slots:
+        A *slot* is the index of a chunk in `chunks`, and so in the stack.
+        """
+        chunks_per_object = (1,) * len(layout.chunk_shape) if layout.shard is None else layout.shard.grid
+
+        def key_of(slot: int) -> str:
+            position, _ = chunks[slot]
+            axes = zip(position, chunks_per_object, strict=True)
+            return self.target.planned.key(tuple(index // count for index, count in axes))
+
+        def extent_of(slot: int) -> Shape:
+            _, values = chunks[slot]
+            return values.shape
+
+        stack = _stack_chunks(layout, chunks)
+        encoded = layout.encode(stack, [None] * len(chunks), extent_of, key_of)
+        stored_slots = [slot for slot, data in enumerate(encoded) if data is not None]
+        largest_error = 0.0
+        if stored_slots:
             decoded = layout.decode(
-                [piece for piece in pieces if piece is not None], lambda at: name_of(slots[at])
+                [data for data in encoded if data is not None], lambda index: key_of(stored_slots[index])
             )
-            if not _is_same(stack if len(slots) == len(stack) else stack[slots], decoded):
-                for slot, found in zip(slots, decoded, strict=True):
-                    with add_key_to_errors(name_of(slot)):
-                        pair = (np.asarray(each, layout.dtype)[cells[slot]] for each in (stack[slot], found))
-                        change = max(change, self._change(layout, *pair))
-        return {at: piece for (at, _), piece in zip(chunks, pieces, strict=True)}, change
+            all_stored = len(stored_slots) == len(stack)
+            if not _is_certainly_identical(stack if all_stored else stack[stored_slots], decoded):
+                for slot, decoded_chunk in zip(stored_slots, decoded, strict=True):
+                    without_padding = _leading_slices(extent_of(slot))
+                    with add_key_to_errors(key_of(slot)):
+                        before = np.asarray(stack[slot], layout.dtype)[without_padding]
+                        after = np.asarray(decoded_chunk, layout.dtype)[without_padding]
+                        largest_error = max(largest_error, self._check_change(layout, before, after))
+        return {position: data for (position, _), data in zip(chunks, encoded, strict=True)}, largest_error
 
-    def _change(self, layout: ChunkLayout, values: Array, decoded: Array) -> float:
-        """Return the largest change, if any is allowed. A lossy codec keeps its own bound as it encodes."""
-        if not (wrong := np.asarray(difference_mask(values, decoded))).any():
+    def _check_change(self, layout: ChunkLayout, values: Array, decoded: Array) -> float:
+        """Return the largest change to a value in physical units, or raise if the change is not allowed.
+
+        This does not check a lossy codec's own error bound, which the codec enforces as it encodes.
+        """
+        is_changed = np.asarray(difference_mask(values, decoded))
+        if not is_changed.any():
             return 0
-        name = self.reader.source.path
+        path = self.reader.source.path
         if layout.object_chain.plan.is_exact:
-            raise CorruptDataError("the new codecs do not give back what they were given")
-        if self.is_exact:
-            why = f"exactly, as {name!r} needs: a lossy codec must declare its error_bound"
-            raise_data_loss("a codec", values, wrong, why)
-        encoding, change = self.reader.source.encoding, 0.0
-        values, decoded, wrong = values.reshape(-1), decoded.reshape(-1), wrong.reshape(-1)
-        for part in (slice(start, start + _SLAB_CELLS) for start in range(0, values.size, _SLAB_CELLS)):
-            gaps = absolute_errors(values[part], encoding, decoded[part], encoding)
-            change = max(change, float(gaps[wrong[part]].max(initial=0)))
-        if change > self.bound:
-            raise DataLossError(
-                f"the codecs change {name or 'the array'} by {change:.4g}, more than max_error"
+            raise CorruptDataError(
+                "the new codecs should be lossless, but decoding gives other values than were encoded"
             )
-        return change
+        if self.must_be_exact:
+            explanation = f"exactly, as {path!r} needs: a lossy codec must declare its error_bound"
+            raise_data_loss("a codec", values, is_changed, explanation)
+        encoding = self.reader.source.encoding
+        values, decoded, is_changed = values.reshape(-1), decoded.reshape(-1), is_changed.reshape(-1)
+        largest_error = 0.0
+        for start in range(0, values.size, _SLAB_ELEMENTS):
+            slab = slice(start, start + _SLAB_ELEMENTS)
+            errors = absolute_errors(values[slab], encoding, decoded[slab], encoding)
+            largest_error = max(largest_error, float(errors[is_changed[slab]].max(initial=0)))
+        if largest_error > self.max_error:
+            raise DataLossError(
+                f"the codecs change {path or 'the array'} by {largest_error:.4g}, more than max_error: "
+                "raise max_error, or give more accurate codecs"
+            )
+        return largest_error
 
 
-def _is_same(stack: Array, decoded: Array) -> bool:
-    """Say quickly whether all bits came back."""
+def _stack_chunks(layout: ChunkLayout, chunks: list[_ChunkValues]) -> Array:
+    """Return the chunks' values as a stack. Chunks at the array's boundary are padded with the fill value."""
+    _, first_values = chunks[0]
+    if len(chunks) == 1 and first_values.shape == layout.chunk_shape:  # Avoid copying a large chunk.
+        return np.asarray(first_values, layout.dtype, order="C")[None]
+    stack = np.empty((len(chunks), *layout.chunk_shape), layout.dtype)
+    for slot, (_, values) in enumerate(chunks):
+        if values.shape == layout.chunk_shape:
+            stack[slot, ...] = values
+        else:
+            stack[slot, ...] = layout.fill.value
+            stack[slot, ...][_leading_slices(values.shape)] = values
+    return stack
+
+
+def _leading_slices(extent: Shape) -> tuple[slice | EllipsisType, ...]:
+    """Return the index of the first `extent` elements along each axis. It always gives an array."""
+    return (*map(slice, extent), ...)
+
+
+def _is_certainly_identical(stack: Array, decoded: Array) -> bool:
+    """Return whether all bits are equal. For dtypes that cannot be compared quickly, this returns false."""
     if stack.dtype != decoded.dtype or stack.dtype.kind not in "biufmM" or stack.itemsize > 8:
         return False
-    bits = f"u{stack.itemsize}"
-    return bool(np.array_equal(stack.view(bits), decoded.view(bits)))
+    unsigned = f"u{stack.itemsize}"
+    return bool(np.array_equal(stack.view(unsigned), decoded.view(unsigned)))

@@ -1,7 +1,10 @@
-"""The store between two stages of a rechunking.
+"""The temporary store that carries values from one stage of a rechunking to the next.
 
-Each block is one object: its pieces, one for each block of the next stage that it meets, in C order, and then
-where each of them ends. A piece that holds only the fill value is empty.
+A stage writes each of its blocks as one object. The block is cut into *parts*, one for each block of the next
+stage that it overlaps. The object holds the encoded parts in C order, followed by an index: a zero and then
+the offset at which each part ends. A part that holds only the fill value has no bytes.
+
+The module also has the helpers for regions that the tasks and `compare` share.
 """
 
 import os
@@ -10,170 +13,207 @@ import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from typing import Any
+from types import EllipsisType
 
 import numpy as np
 import zarr.codecs
 
-from codecjar._backports import batched
+from codecjar import _zarr_compat as compat
+from codecjar._backports import batched, ceil_div
 from codecjar._threads import run_in_parallel
 from codecjar.codecs.checksums.crc32c import CRC32C
 from codecjar.codecs.compressors.zstd import Zstd
+from codecjar.core.coerce import AnyCodec
 from codecjar.engine.grid import positions_overlapping
 from codecjar.errors import ConfigError, add_key_to_errors
+from codecjar.handles.arguments import StoreLike
 from codecjar.handles.read_many import read_many
 from codecjar.pipeline.empty_chunks import FillValue
 from codecjar.pipeline.pipeline import Pipeline
 from codecjar.spec import Array, ArraySpec, BytesLike, Shape
-from codecjar.stores.location import StoreLocation
+from codecjar.stores.location import Locate, StoreLocation
 from codecjar.stores.store_io import ByteStream
 from codecjar.tools.memory_budget import empty_block
 
-_OFFSET = np.dtype("<u8")
-_FETCHED_BYTES, _FETCHED_PIECES = 16 << 20, 32
+_OFFSET_DTYPE = np.dtype("<u8")
+# These limit how much one thread fetches at once from a remote store.
+_MAX_FETCH_BYTES = 16 << 20
+_MAX_FETCH_PARTS = 32
 
 
-def block_region(block: Sequence[int], edges: Sequence[int], shape: Sequence[int]) -> list[range]:
+def block_region(position: Sequence[int], block_shape: Sequence[int], shape: Sequence[int]) -> list[range]:
+    """Return the elements that the block at `position` covers in an array of `shape`, as a range per axis."""
     return [
-        range(at * edge, min((at + 1) * edge, n)) for at, edge, n in zip(block, edges, shape, strict=True)
+        range(index * length, min((index + 1) * length, axis_length))
+        for index, length, axis_length in zip(position, block_shape, shape, strict=True)
     ]
 
 
-def overlap_slices(region: Sequence[range], outer: Sequence[range]) -> tuple[Any, ...]:
-    """Return the index, in the values of `outer`, of the part that it shares with `region`."""
+def overlap_slices(region: Sequence[range], outer: Sequence[range]) -> tuple[slice | EllipsisType, ...]:
+    """Return the index that selects, from the values of the region `outer`, its overlap with `region`.
+
+    The index ends in an ellipsis so that it gives an array, and not a scalar, when there are no dimensions.
+    """
     axes = zip(region, outer, strict=True)
     return (*(slice(max(a.start - b.start, 0), min(a.stop, b.stop) - b.start) for a, b in axes), ...)
 
 
-def read_regions(array: Any, regions: Sequence[Sequence[range]]) -> list[Array]:
-    """Read parts of a zarr array, into memory that goes back to the system when it is freed."""
+def read_regions(array: compat.ZarrArray, regions: Sequence[Sequence[range]]) -> list[Array]:
+    """Read regions of a zarr array, into memory that goes back to the system when it is freed."""
     selections = (tuple(slice(axis.start, axis.stop) for axis in region) for region in regions)
-    return read_many(
-        array, selections, out=[empty_block(list(map(len, region)), array.dtype) for region in regions]
-    )
-
-
-@dataclass(frozen=True)
-class IntermediateArray:
-    """What one stage leaves for the next.
-
-    Attributes:
-        place: Where.
-        number: The stage that writes it.
-        shape: The array's shape.
-        write_block_shape: The shape of that stage's blocks.
-        read_block_shape: The shape of the next stage's.
-    """
-
-    place: StoreLocation
-    number: int
-    shape: Shape
-    write_block_shape: Shape
-    read_block_shape: Shape
-
-    def _key(self, block: Shape) -> str:
-        return f"{self.number}/{'.'.join(map(str, block))}"
-
-    def _pipeline(self, dtype: np.dtype) -> Pipeline:
-        """A local disk is faster than any compressor."""
-        codecs = [zarr.codecs.VLenBytesCodec()] * (dtype.kind == "O")
-        return Pipeline([*codecs, *[Zstd(1)] * self.place.is_remote, CRC32C()])
-
-    def put(self, block: Shape, values: Array, fill: FillValue) -> None:
-        region, pipeline = (
-            block_region(block, self.write_block_shape, self.shape),
-            self._pipeline(values.dtype),
-        )
-
-        def parts() -> Iterator[BytesLike]:
-            ends = [0]
-            for following in positions_overlapping(region, self.read_block_shape):
-                piece = values[
-                    overlap_slices(block_region(following, self.read_block_shape, self.shape), region)
-                ]
-                yield (data := b"" if fill.matches_all(piece) else pipeline.encode(piece))
-                ends.append(ends[-1] + len(data))
-            yield np.array(ends, _OFFSET).tobytes()
-
-        self.place.put({self._key(block): ByteStream(parts)})
-
-    def get(self, block: Shape, stored: Iterable[Shape] | None, fill: FillValue) -> Array:
-        """Put a block of the next stage together, from those `stored` or else from all that it meets."""
-        region, dtype = block_region(block, self.read_block_shape, self.shape), fill.value.dtype
-        values, pipeline = empty_block(list(map(len, region)), dtype), self._pipeline(dtype)
-        if stored is not None:
-            values[...] = fill.value
-
-        def place_some(sources: list[Shape]) -> None:
-            for source, data in zip(sources, self._fetch(block, sources), strict=True):
-                part = values[
-                    overlap_slices(block_region(source, self.write_block_shape, self.shape), region)
-                ]
-                with add_key_to_errors(f"{self.place}/{self._key(source)}"):
-                    part[...] = (
-                        pipeline.decode(data, ArraySpec(part.shape, dtype)) if len(data) else fill.value
-                    )
-
-        sources = list(positions_overlapping(region, self.write_block_shape) if stored is None else stored)
-        each = values.nbytes // max(len(sources), 1) + 1
-        count = max(1, min(_FETCHED_PIECES, min(_FETCHED_BYTES, values.nbytes // 8) // each))
-        run_in_parallel(place_some, batched(sources, count if self.place.is_remote else 1))
-        return values
-
-    def _fetch(self, block: Shape, sources: list[Shape]) -> list[BytesLike]:
-        def wanted(source: Shape) -> tuple[str, int, Any]:
-            axes = list(
-                zip(
-                    block_region(source, self.write_block_shape, self.shape),
-                    self.read_block_shape,
-                    block,
-                    strict=True,
-                )
-            )
-            counts = [-(-axis.stop // edge) - axis.start // edge for axis, edge, _ in axes]
-            number = int(np.ravel_multi_index([at - axis.start // edge for axis, edge, at in axes], counts))
-
-            def locate(index: BytesLike) -> list[tuple[int, int]]:
-                start, stop = np.frombuffer(index, _OFFSET)[number : number + 2].tolist()
-                return [(start, stop)] * (stop > start)
-
-            return self._key(source), (int(np.prod(counts)) + 1) * _OFFSET.itemsize, locate
-
-        found = self.place.read_indexed_ranges(list(map(wanted, sources)))
-        if None in found:  # taking it for empty would lose its values
-            raise FileNotFoundError(f"a block has gone from {self.place}: run the conversion again")
-        return [pieces[0] if pieces else b"" for pieces in found]
+    results = [empty_block(list(map(len, region)), array.dtype) for region in regions]
+    return read_many(array, selections, out=results)
 
 
 def temp_store_location(
-    given: Any, job: str | None, storage_options: Mapping[str, Any] | None
+    temp_store: StoreLike | os.PathLike[str] | None,
+    job_name: str | None,
+    storage_options: Mapping[str, object] | None,
 ) -> StoreLocation:
-    """Return a job's own part of `temp_store`. Its name recurs, so a rerun clears up after a kill."""
-    name = f"codecjar-{job or os.urandom(8).hex()}"
-    if given is None:
+    """Return one conversion's own folder within `temp_store`, or within the system's temporary folder.
+
+    Every run of a conversion has the same `job_name`, so a rerun clears up what a killed run left behind.
+    Without a `job_name`, the folder gets a random name.
+    """
+    name = f"codecjar-{job_name or os.urandom(8).hex()}"
+    if temp_store is None:
         return StoreLocation(os.path.join(tempfile.gettempdir(), name), writable=True)
-    place = StoreLocation(given, writable=True, storage_options=storage_options)
-    if place.store.read_only or not place.store.supports_deletes:
-        raise ConfigError(f"temp_store must be able to write and delete, and {place} cannot")
-    return StoreLocation(place.store_path / name, writable=True)
+    location = StoreLocation(temp_store, writable=True, storage_options=storage_options)
+    if location.store.read_only or not location.store.supports_deletes:
+        raise ConfigError(f"temp_store must be able to write and delete, and {location} cannot")
+    return StoreLocation(location.store_path / name, writable=True)
 
 
 @contextmanager
-def clear_on_exit(place: StoreLocation) -> Iterator[None]:
-    if (folder := place.local_path()) is None:
+def clear_on_exit(location: StoreLocation) -> Iterator[None]:
+    """Delete everything under `location` on exit. A local folder is first created, for this user only."""
+    folder = location.local_path()
+    if folder is None:
         try:
             yield
         finally:
-            place.clear()
+            location.clear()
         return
     new_parents = [parent for parent in folder.parents if not parent.exists()]
     folder.mkdir(0o700, parents=True, exist_ok=True)
+    # The name is predictable, so another user of a shared temporary folder could have created it beforehand.
     if folder.is_symlink() or (hasattr(os, "getuid") and folder.stat().st_uid != os.getuid()):
-        raise ConfigError(f"{folder} is someone else's: give another temp_store")
+        raise ConfigError(f"{folder} is a symbolic link or belongs to another user: give another temp_store")
     try:
         yield
     finally:
         shutil.rmtree(folder, ignore_errors=True)
         for parent in new_parents:
-            with suppress(OSError):  # another job may be using it
+            with suppress(OSError):  # Another conversion may be using this folder.
                 parent.rmdir()
+
+
+@dataclass(frozen=True)
+class IntermediateArray:
+    """The values that one stage leaves for the next, written in blocks of one shape and read in another.
+
+    Attributes:
+        location: The conversion's folder in the temporary store.
+        stage_number: The number of the stage that writes the values, which also names their subfolder.
+        shape: The shape of the array.
+        write_block_shape: The shape of the writing stage's blocks.
+        read_block_shape: The shape of the next stage's blocks.
+    """
+
+    location: StoreLocation
+    stage_number: int
+    shape: Shape
+    write_block_shape: Shape
+    read_block_shape: Shape
+
+    def put(self, position: Shape, values: Array, fill: FillValue) -> None:
+        """Store the values of the writing stage's block at `position`."""
+        region = block_region(position, self.write_block_shape, self.shape)
+        pipeline = self._pipeline(values.dtype)
+
+        def iter_bytes() -> Iterator[BytesLike]:
+            offsets = [0]
+            for read_position in positions_overlapping(region, self.read_block_shape):
+                read_region = block_region(read_position, self.read_block_shape, self.shape)
+                part = values[overlap_slices(read_region, region)]
+                data = b"" if fill.matches_all(part) else pipeline.encode(part)
+                yield data
+                offsets.append(offsets[-1] + len(data))
+            yield np.array(offsets, _OFFSET_DTYPE).tobytes()
+
+        self.location.put({self._key(position): ByteStream(iter_bytes)})
+
+    def get(self, position: Shape, stored_sources: Iterable[Shape] | None, fill: FillValue) -> Array:
+        """Assemble the values of the next stage's block at `position`.
+
+        Args:
+            position: The position of the block to read.
+            stored_sources: The positions of the written blocks that overlap it, if the array is sparse.
+                `None` means that all the blocks that overlap it were written.
+            fill: The fill value, for the elements that no part covers.
+        """
+        region = block_region(position, self.read_block_shape, self.shape)
+        dtype = fill.value.dtype
+        values = empty_block(list(map(len, region)), dtype)
+        pipeline = self._pipeline(dtype)
+        if stored_sources is None:
+            sources = list(positions_overlapping(region, self.write_block_shape))
+        else:
+            sources = list(stored_sources)
+            values[...] = fill.value
+
+        def copy_parts(batch: list[Shape]) -> None:
+            for source, data in zip(batch, self._fetch_parts(position, batch), strict=True):
+                source_region = block_region(source, self.write_block_shape, self.shape)
+                part = values[overlap_slices(source_region, region)]
+                with add_key_to_errors(f"{self.location}/{self._key(source)}"):
+                    if len(data):
+                        part[...] = pipeline.decode(data, ArraySpec(part.shape, dtype))
+                    else:
+                        part[...] = fill.value
+
+        batch_length = 1
+        if self.location.is_remote:  # Several requests at once hide the latency.
+            part_bytes = values.nbytes // max(len(sources), 1) + 1
+            fetch_bytes = min(_MAX_FETCH_BYTES, values.nbytes // 8)
+            batch_length = max(1, min(_MAX_FETCH_PARTS, fetch_bytes // part_bytes))
+        run_in_parallel(copy_parts, batched(sources, batch_length))
+        return values
+
+    def _key(self, position: Shape) -> str:
+        return f"{self.stage_number}/{'.'.join(map(str, position))}"
+
+    def _pipeline(self, dtype: np.dtype) -> Pipeline:
+        codecs: list[AnyCodec] = []
+        if dtype.kind == "O":
+            codecs.append(zarr.codecs.VLenBytesCodec())
+        if self.location.is_remote:  # A local disk is faster than any compressor.
+            codecs.append(Zstd(1))
+        return Pipeline([*codecs, CRC32C()])
+
+    def _fetch_parts(self, position: Shape, sources: list[Shape]) -> list[BytesLike]:
+        """From each written block in `sources`, fetch the encoded part for the read block at `position`."""
+        results = self.location.read_indexed_ranges([self._part_request(position, each) for each in sources])
+        if None in results:  # Treating a missing block as empty would silently lose its values.
+            raise FileNotFoundError(
+                f"an intermediate block has disappeared from {self.location}: run the conversion again"
+            )
+        return [parts[0] if parts else b"" for parts in results]
+
+    def _part_request(self, position: Shape, source: Shape) -> tuple[str, int, Locate]:
+        """Return a written block's key, the size of its index, and a function that finds the part in it."""
+        source_region = block_region(source, self.write_block_shape, self.shape)
+        part_counts = []
+        part_position = []
+        for axis, length, index in zip(source_region, self.read_block_shape, position, strict=True):
+            first_index = axis.start // length
+            part_counts.append(ceil_div(axis.stop, length) - first_index)
+            part_position.append(index - first_index)
+        part_number = int(np.ravel_multi_index(part_position, part_counts))
+
+        def locate(index: BytesLike) -> list[tuple[int, int]]:
+            start, stop = np.frombuffer(index, _OFFSET_DTYPE)[part_number : part_number + 2].tolist()
+            return [(start, stop)] if stop > start else []
+
+        index_bytes = (int(np.prod(part_counts)) + 1) * _OFFSET_DTYPE.itemsize
+        return self._key(source), index_bytes, locate

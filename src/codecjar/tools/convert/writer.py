@@ -1,9 +1,14 @@
-"""Where a task of `convert` puts encoded chunks: into keys of the target, each of which is read back."""
+"""Writes the encoded chunks of a conversion to the target, and reads each stored object back to check it.
+
+`TargetArray` writes whole stored objects. `ChunkSink` takes single chunks, and assembles them into shards if
+the target is sharded.
+"""
 
 import tempfile
 from array import array
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from typing import Literal, TypeAlias
 
 import numpy as np
 
@@ -14,18 +19,30 @@ from codecjar.stores.location import StoreLocation
 from codecjar.stores.store_io import ByteStream
 from codecjar.tools.dataset.array import StoredArray
 
-_RUN_BYTES = 2 << 20
-_ENTRIES_AT_ONCE = 4096
+_WRITE_BYTES = 2 << 20
+"""A larger shard is streamed in parts of about this size. Smaller shards are gathered up to this size."""
+_MAX_ENTRIES_AT_ONCE = 4096
+"""How many of a shard's chunk entries are turned into Python objects at a time, to bound their memory."""
+
+WriteMode: TypeAlias = Literal["new", "resume", "compare"]
+"""How to treat what the target already holds.
+
+`"new"` assumes that the target is empty. `"resume"` keeps the stored objects that are already right.
+`"compare"` writes nothing, and raises `ConfigError` unless every stored object is already right.
+"""
+
+BytesByPosition: TypeAlias = dict[Shape, BytesLike | None]
+"""Encoded chunks or shards by their positions in the array. `None` stands for one that is not stored."""
 
 
 @dataclass
 class WriteStatistics:
-    """What tasks did.
+    """What one or more tasks did.
 
     Attributes:
-        stored: The target's keys that hold anything.
-        written: Of those, the ones that weren't there already.
-        nbytes: The size of the stored ones.
+        stored: The number of their chunks or shards that are now stored in the target.
+        written: How many of these had to be written, because an earlier run had not stored them.
+        nbytes: The total size of the stored chunks or shards.
         max_error: The largest change to a value, in physical units.
     """
 
@@ -43,128 +60,147 @@ class WriteStatistics:
 
 @dataclass(frozen=True)
 class TargetArray:
-    """One array of the target.
+    """One array of the target, as tasks write to it.
 
     Attributes:
-        place: Its store.
-        planned: Its metadata.
-        mode: `"new"` for an empty target; `"resume"` to keep the keys that are right; `"compare"` to write
-            nothing, and raise unless all are.
-        max_buffer_bytes: The most bytes of unfinished shards to keep in memory. More go to a temporary file.
+        location: The root of the target.
+        planned: The array as its planned metadata describes it.
+        mode: How to treat what the target already holds.
+        max_buffer_bytes: The most bytes of unfinished shards to keep in memory. Beyond that, they are kept in
+            a temporary file.
     """
 
-    place: StoreLocation
+    location: StoreLocation
     planned: StoredArray
-    mode: str
+    mode: WriteMode
     max_buffer_bytes: int
 
-    def write(self, by_coordinates: Mapping[Shape, BytesLike | None]) -> WriteStatistics:
-        """Store whole keys. Threads may call this side by side."""
-        wanted = {self.planned.key(at): data for at, data in by_coordinates.items()}
-        present = [None] * len(wanted) if self.mode == "new" else self.place.get(list(wanted))
+    def write(self, objects: Mapping[Shape, BytesLike | None]) -> WriteStatistics:
+        """Store whole chunks or shards by position, and delete those given as `None`. This is thread-safe."""
+        by_key = {self.planned.key(position): data for position, data in objects.items()}
+        existing = [None] * len(by_key) if self.mode == "new" else self.location.get(list(by_key))
         changed = {
             key: data
-            for (key, data), old in zip(wanted.items(), present, strict=True)
-            if not _same(data, old)
+            for (key, data), old_data in zip(by_key.items(), existing, strict=True)
+            if not _have_same_bytes(data, old_data)
         }
-        del present
+        del existing  # Free these bytes before the new ones are read back.
         if changed:
             self._check_writable(next(iter(changed)))
-            self.place.put(changed)
-            for (key, data), found in zip(changed.items(), self.place.get(list(changed)), strict=True):
-                if not _same(data, found):
-                    raise _not_as_written(key)
-        stored = [data for data in wanted.values() if data is not None]
+            self.location.put(changed)
+            for (key, data), read_back in zip(changed.items(), self.location.get(list(changed)), strict=True):
+                if not _have_same_bytes(data, read_back):
+                    raise _read_back_error(key)
+        stored = [data for data in by_key.values() if data is not None]
         written = sum(data is not None for data in changed.values())
-        return WriteStatistics(len(stored), written, sum(map(len, stored)))
+        return WriteStatistics(stored=len(stored), written=written, nbytes=sum(map(len, stored)))
 
     def write_large(self, key: str, data: ByteStream, nbytes: int) -> WriteStatistics:
-        """Like `write`, without ever holding all of it if the target is a folder."""
-        is_there = self.mode != "new" and self.place.has_content(key, data, nbytes)
-        if not is_there:
-            self._check_writable(key)
-            self.place.put({key: data})
-            if not self.place.has_content(key, data, nbytes):
-                raise _not_as_written(key)
-        return WriteStatistics(1, int(not is_there), nbytes)
+        """Store one shard of `nbytes`. If the target is a local folder, it is never in memory as a whole."""
+        if self.mode != "new" and self.location.has_content(key, data, nbytes):
+            return WriteStatistics(stored=1, written=0, nbytes=nbytes)
+        self._check_writable(key)
+        self.location.put({key: data})
+        if not self.location.has_content(key, data, nbytes):
+            raise _read_back_error(key)
+        return WriteStatistics(stored=1, written=1, nbytes=nbytes)
 
     def _check_writable(self, key: str) -> None:
         if self.mode == "compare":
             raise ConfigError(f"the target holds other data, in {key!r}: choose an empty one")
 
 
-def _not_as_written(key: str) -> CorruptDataError:
+def _read_back_error(key: str) -> CorruptDataError:
     return CorruptDataError("the target does not hold what was written to it", key=key)
 
 
-def _same(first: BytesLike | None, second: BytesLike | None) -> bool:
+def _have_same_bytes(first: BytesLike | None, second: BytesLike | None) -> bool:
     return first is second or (first is not None and second is not None and bytes(first) == bytes(second))
 
 
 class ChunkSink:
-    """Takes one task's chunks, by their coordinates among all the array's. Shards are written at its end."""
+    """Receives the encoded chunks of one or more tasks, in any order.
+
+    If the target has no shards, chunks are written at once. Otherwise they wait in a spool, which is in
+    memory or in a temporary file, until `finish` assembles and writes the shards.
+
+    Attributes:
+        statistics: What has been written so far.
+    """
 
     def __init__(self, target: TargetArray) -> None:
-        self._target, self._shard, self.done = target, target.planned.layout().shard, WriteStatistics()
-        # A shard may have very many chunks, so each has just its number, offset and length in a flat array.
-        self._shards: dict[Shape, array[int]] = {}
+        self._target = target
+        self._shard_format = target.planned.layout().shard
+        self.statistics = WriteStatistics()
+        # For the position of each shard, three integers for each of its chunks: the chunk's flat index within
+        # the shard, its offset in the spool, and its length. A flat array keeps this small for many chunks.
+        self._entries: dict[Shape, array[int]] = {}
+        # A limit of 0 would mean no limit.
         self._spool = tempfile.SpooledTemporaryFile(max(target.max_buffer_bytes, 1))  # noqa: SIM115
 
     def close(self) -> None:
         self._spool.close()
 
     def add(self, chunks: Mapping[Shape, BytesLike | None]) -> None:
-        if self._shard is None:
-            self.done.add(self._target.write(chunks))
+        """Take encoded chunks, by their positions among all of the array's chunks."""
+        if self._shard_format is None:
+            self.statistics.add(self._target.write(chunks))
             return
-        for at, data in chunks.items():
-            key, number = [], 0
-            for index, count in zip(at, self._shard.grid, strict=True):
-                key.append(index // count)
-                number = number * count + index % count
+        for position, data in chunks.items():
+            shard_position = []
+            flat_index = 0
+            for index, chunks_per_shard in zip(position, self._shard_format.grid, strict=True):
+                shard_position.append(index // chunks_per_shard)
+                flat_index = flat_index * chunks_per_shard + index % chunks_per_shard
             if data is not None:
-                entry = number, self._spool.tell(), self._spool.write(data)
-                self._shards.setdefault(tuple(key), array("q")).extend(entry)
+                offset = self._spool.tell()
+                length = self._spool.write(data)
+                entries = self._entries.setdefault(tuple(shard_position), array("q"))
+                entries.extend((flat_index, offset, length))
 
-    def finish(self, keys: Iterable[Shape]) -> WriteStatistics:
-        """Write the task's shards, and see to it that those without a chunk aren't stored."""
-        if self._shard is None:
-            return self.done
-        small: dict[Shape, BytesLike | None] = {}
-        for at in keys:
-            if not (chunks := self._shards.pop(at, None)):
-                small[at] = None
+    def finish(self, shard_positions: Iterable[Shape]) -> WriteStatistics:
+        """Write the shards at these positions, and make sure that a shard with no chunks is not stored."""
+        if self._shard_format is None:
+            return self.statistics
+        small_shards: BytesByPosition = {}
+        for position in shard_positions:
+            entries = self._entries.pop(position, None)
+            if not entries:
+                small_shards[position] = None
                 continue
-            stream, nbytes = self._joined(self._shard, chunks)
-            if nbytes > _RUN_BYTES:
-                self.done.add(self._target.write_large(self._target.planned.key(at), stream, nbytes))
+            stream, nbytes = self._assemble_shard(self._shard_format, entries)
+            if nbytes > _WRITE_BYTES:
+                key = self._target.planned.key(position)
+                self.statistics.add(self._target.write_large(key, stream, nbytes))
                 continue
-            small[at] = b"".join(stream)
-            if sum(len(data or b"") for data in small.values()) > _RUN_BYTES:
-                self.done.add(self._target.write(small))
-                small = {}
-        self.done.add(self._target.write(small))
-        return self.done
+            small_shards[position] = b"".join(stream)
+            if sum(len(data or b"") for data in small_shards.values()) > _WRITE_BYTES:
+                self.statistics.add(self._target.write(small_shards))
+                small_shards = {}
+        self.statistics.add(self._target.write(small_shards))
+        return self.statistics
 
-    def _joined(self, shard: ShardFormat, entries: "array[int]") -> tuple[ByteStream, int]:
+    def _assemble_shard(self, shard_format: ShardFormat, entries: "array[int]") -> tuple[ByteStream, int]:
+        """Return a stream of a shard's bytes, which reads its chunks from the spool, and the shard's size."""
         table = np.frombuffer(entries, np.int64).reshape(-1, 3)
         table[:] = table[table[:, 0].argsort()]
-        order, index = shard.lay_out_chunks(table[:, 0], table[:, 2].astype(np.uint64))
+        flat_indices, lengths = table[:, 0], table[:, 2]
+        write_order, shard_index = shard_format.lay_out_chunks(flat_indices, lengths.astype(np.uint64))
 
-        def parts() -> Iterator[BytesLike]:
-            if shard.index_at_start:
-                yield index
-            run = bytearray()
-            for first in range(0, len(order), _ENTRIES_AT_ONCE):
-                rows = table[table[:, 0].searchsorted(order[first : first + _ENTRIES_AT_ONCE])]
+        def iter_parts() -> Iterator[BytesLike]:
+            if shard_format.index_at_start:
+                yield shard_index
+            part = bytearray()
+            for start in range(0, len(write_order), _MAX_ENTRIES_AT_ONCE):
+                rows = table[flat_indices.searchsorted(write_order[start : start + _MAX_ENTRIES_AT_ONCE])]
                 for _, offset, length in rows.tolist():
                     self._spool.seek(offset)
-                    run += self._spool.read(length)
-                    if len(run) >= _RUN_BYTES:
-                        yield run
-                        run = bytearray()
-            yield run
-            if not shard.index_at_start:
-                yield index
+                    part += self._spool.read(length)
+                    if len(part) >= _WRITE_BYTES:
+                        yield part
+                        part = bytearray()
+            yield part
+            if not shard_format.index_at_start:
+                yield shard_index
 
-        return ByteStream(parts), int(table[:, 2].sum()) + len(index)
+        return ByteStream(iter_parts), int(lengths.sum()) + len(shard_index)

@@ -4,11 +4,12 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, TypeAlias, cast
 
 import numpy as np
 import zarr
 
+from codecjar._types import Element
 from codecjar.codecs.checksums.crc32c import CRC32C
 from codecjar.codecs.compressors.gzip import GZip
 from codecjar.core.missing_values import MISSING_VALUE_ATTRIBUTES, PACKING_ATTRIBUTES, MissingValues
@@ -19,7 +20,7 @@ from codecjar.interop.zarr_kwargs import check_zarr_format
 from codecjar.pipeline.pipeline import Pipeline
 from codecjar.sources.open_source import open_source
 from codecjar.sources.xarray_objects import is_xarray
-from codecjar.spec import Array, ArraySpec
+from codecjar.spec import Array, ArraySpec, Shape
 from codecjar.tools.dataset.array import StoredArray
 from codecjar.tools.dataset.cf import CFEncoding
 from codecjar.tools.dataset.hierarchy import Node, require_readable_nodes, walk
@@ -37,150 +38,92 @@ from codecjar.tools.memory_budget import (
 )
 from codecjar.tools.results import Progress
 from codecjar.tools.suggest.sampling import sample_chunks, scan_values
-from codecjar.tools.suggest.search import CodecSearch, Suggestion
+from codecjar.tools.suggest.search import CodecSearch, MemoryLimit, Suggestion
 
-_LARGEST_BOUND = 1e300
-_USUAL_MEMORY = 1 << 30
-"""Not the default budget, which follows the machine: the same data must give the same choice everywhere."""
+if TYPE_CHECKING:
+    import xarray
+
+_UNLIMITED_ERROR = 1e300
+"""Stands in for `max_error` if only `relative_error` is given. It is finite, so that arithmetic works."""
+_DEFAULT_SEARCH_MEMORY_BYTES = 1 << 30
+"""The default budget depends on the machine, so it is not used: the same data must give the same choice."""
+_MEMORY_PER_SEARCH_BYTES = 96 << 20
+"""What one array's search is assumed to take, in deciding how many arrays to search at once."""
+_SMALL_ARRAY_BYTES = 16 << 10
+"""Up to this size, the few bytes that a rarer codec saves are not worth making every reader install it."""
+
+_SourceAndTarget: TypeAlias = tuple[StoredArray, StoredArray | None]
 
 
 class NotAnArrayError(ConfigError):
-    """It is a group, which the command line takes to `suggest_all`."""
+    """`suggest` was given a group. The command line catches this error and calls `suggest_all` instead."""
 
 
 def suggest(
-    array: Any,
+    array: object,
     *,
     max_error: float | None = None,
     relative_error: float | None = None,
     readers: str | None = None,
     zarr_format: int | None = None,
-    storage_options: Mapping[str, Any] | None = None,
+    storage_options: Mapping[str, object] | None = None,
 ) -> list[Suggestion]:
-    """Try pipelines that suit the dtype on a spread of chunks, and return the good ones, smallest first.
+    """Try the pipelines that suit an array's dtype on chunks from all over it, and return the good ones.
 
-    One that another beats on size, both speeds, error and readers is left out. For floats, every entry works
-    with a fill value of NaN or zero.
+    A pipeline is left out if another is at least as good in every respect: size, encoding speed, decoding
+    speed, error and readers. For floats, every suggestion works with a fill value of NaN or zero.
 
     Args:
-        array: Any one array that `info` takes.
-        max_error: Allow lossy codecs, with this absolute bound on every value of the whole array. It is in
-            physical units, after `scale_factor`, as are the errors in the result. NaN, infinities and missing
-            values stay as they are. It takes one pass over the array. By default all are lossless.
-        relative_error: Likewise, as a share of the range of the values. Given both, the tighter one holds.
-        readers: `"any zarr import_library"` (or `"any"`) or `"zarr-python"`, for only what that reads with nothing
-            more installed.
-        zarr_format: The format that must be able to store the entries. A zarr array's own by default, else 3.
-        storage_options: For a URL, as in zarr.
+        array: One array: a NumPy, zarr or xarray array, an array of another library, or the path or URL of a
+            zarr array or of a file that holds a single array.
+        max_error: Allow lossy codecs, with this absolute bound on the error of every value in the whole
+            array. The bound is in physical units, after `scale_factor`, as are the errors in the result. NaN,
+            infinities and missing values stay as they are. A bound costs one pass over the whole array. By
+            default all suggestions are lossless.
+        relative_error: The same kind of bound, as a fraction of the range of the values. If both bounds are
+            given, the tighter one applies.
+        readers: `"any zarr library"` (or `"any"`) or `"zarr-python"`, to get only pipelines that these can
+            read with nothing else installed.
+        zarr_format: The format that must be able to store the pipelines. By default it is a zarr array's own
+            format, and otherwise 3.
+        storage_options: Options for a URL, as in zarr.
+
+    Returns:
+        At least one suggestion. The suggestion with the smallest stored size comes first.
 
     Raises:
-        ConfigError: The array is empty or holds objects, or the file is no array.
+        ConfigError: An argument is invalid, the array is empty, no codec can store its dtype, or `array` is
+            a group.
+        CorruptDataError: The array's metadata or one of the chunks that were read is damaged.
+
+    Example:
+        >>> import numpy as np
+        >>> import codecjar as cj
+        >>> values = np.linspace(0, 1, 1000, dtype="float32")
+        >>> best = cj.suggest(values, max_error=0.01)[0]
+        >>> best.ratio > 1 and best.error <= 0.01
+        True
+        >>> array = cj.create_array("values.zarr", data=values, codecs=best)
     """
     check_error_bound("max_error", max_error)
     check_error_bound("relative_error", relative_error)
-    wanted = parse_readers(readers)
-    with _as_array(array, storage_options) as source:
+    required_readers = parse_readers(readers)
+    with _open_single_array(array, storage_options) as source:
         values = source.array if isinstance(source, StoredArray) else source
         if zarr_format is None:
             zarr_format = values.metadata.zarr_format if isinstance(values, zarr.Array) else 3
         check_zarr_format(zarr_format)
         if math.prod(values.shape) == 0:
             raise ConfigError("this array is empty, so there is nothing to try codecs on")
-        search = search_for(source, max_error, relative_error)
-    if not (found := replace(search, readers=wanted, zarr_format=zarr_format).pareto_front()):
+        search = _prepare_search(source, max_error, relative_error)
+    suggestions = replace(search, readers=required_readers, zarr_format=zarr_format).pareto_front()
+    if not suggestions:
         raise ConfigError(f"no codec can store an array of {values.dtype}: convert it to numbers or strings")
-    return found
-
-
-def search_for(
-    source: StoredArray | Array,
-    max_error: float | None,
-    relative_error: float | None,
-    target: StoredArray | None = None,
-    budget: MemoryBudget | None = None,
-) -> CodecSearch:
-    """Look at an array that isn't empty.
-
-    `max_error` is in physical units, `target` is what the array is to become, and `budget` is what the search
-    may take.
-    """
-    model = source if target is None else target
-    array = source.array if isinstance(source, StoredArray) else source
-    spec, missing, encoding = ArraySpec.of(array), MissingValues(), CFEncoding()
-    if isinstance(model, StoredArray):
-        spec, missing, encoding = ArraySpec.of(model.array), model.missing_values, model.encoding
-    budget = budget or MemoryBudget.parse(None)
-    memory = budget.total if budget.is_explicit else _USUAL_MEMORY
-    stored, itemsize = None, max(array.dtype.itemsize, 1)
-    if isinstance(source, StoredArray):
-        stored = find_stored_boxes(source)
-        if array.dtype.hasobject:
-            itemsize = element_bytes(source.layout()) * text_size_factor(source, budget)
-    samples = sample_chunks(array, _chunks_of(model, as_stored=target is not None), stored, memory, itemsize)
-    goal = Goal(ArraySpec(samples[0].shape, array.dtype))
-    special_values: tuple[Any, ...] = ()
-
-    bound = _LARGEST_BOUND if max_error is None else float(max_error)
-    is_wanted = (max_error, relative_error) != (None, None) and relative_error != 0
-    if (
-        is_wanted
-        and spec.dtype.kind in "iuf"
-        and spec.dtype.itemsize <= 8
-        and encoding.stored_bound(bound, spec.dtype)
-    ):
-        fill = finite_nonzero_fill(spec)
-        kept = missing.merge(MissingValues(() if fill is None else (fill,)))
-        found = scan_values(array, _chunks_of(source, as_stored=True), stored, kept, memory)
-        bound = encoding.stored_bound(bound, spec.dtype)
-        if relative_error is not None:  # by halves, as the whole range may overflow
-            bound = min(bound, 2 * float(relative_error) * (found.high / 2 - found.low / 2))
-        goal, special_values = found.goal(goal.spec, bound, kept), found.special_values
-    usual = (np.nan, 0) if spec.dtype.kind == "f" else ()
-    return CodecSearch(goal, samples, (spec.fill_value, *usual), missing, special_values, abs(encoding.scale))
-
-
-def _chunks_of(array: StoredArray | Array, *, as_stored: bool) -> tuple[int, ...] | None:
-    """A NumPy array or a `.npy` file has no chunks, apart from those that it is read in."""
-    if not isinstance(array, StoredArray) or array.object_shape is None:
-        return None
-    is_made_up = array.variable is not None and array.variable.chunks is None
-    return None if is_made_up and not as_stored else array.array.chunks
-
-
-@contextmanager
-def _as_array(given: Any, storage_options: Mapping[str, Any] | None) -> Iterator[StoredArray | Array]:
-    if not np.ma.isMaskedArray(given) and isinstance(given, np.ndarray | np.generic | list | tuple):
-        yield np.asarray(given)
-        return
-    with open_source(_unpacked(given), drop_coords=True, storage_options=storage_options) as place:
-        node = next(walk(place))
-        if node.problem:
-            raise CorruptDataError(f"{node.key!r}: {node.problem}")
-        if not node.is_array:
-            raise NotAnArrayError(
-                f"{place} is not an array: give one of the arrays in it, or use suggest_all"
-            )
-        yield StoredArray(place, node)
-
-
-def _unpacked(given: Any) -> Any:
-    """The bound is for the values that an xarray variable shows. Of its encoding, only the marks count."""
-    if not is_xarray(given) or not hasattr(given, "dtype"):
-        return given
-    is_packed = bool(given.encoding.keys() & set(PACKING_ATTRIBUTES))
-    kept = "chunks", "chunksizes", *(() if is_packed else MISSING_VALUE_ATTRIBUTES)
-    shown = given.copy(deep=False)
-    shown.encoding = {name: value for name, value in given.encoding.items() if name in kept}
-    return shown
-
-
-_SEARCH_BYTES = 96 << 20
-_SMALL_ARRAY = 16 << 10
-"""Up to this size, the few bytes saved are not worth a library that every reader must have."""
+    return suggestions
 
 
 def suggest_all(
-    source: Any,
+    source: object,
     *,
     include: Patterns = None,
     exclude: Patterns = None,
@@ -190,93 +133,251 @@ def suggest_all(
     prefer: str = "size",
     zarr_format: int | None = None,
     progress: Progress | None = None,
-    storage_options: Mapping[str, Any] | None = None,
+    storage_options: Mapping[str, object] | None = None,
 ) -> dict[str, Suggestion]:
-    """Choose codecs for every array, by its path, each ending in a checksum. `convert` takes the result.
+    """Choose codecs for every array of a dataset. Every choice can detect damage, by a checksum.
 
-    The same data gives the same choice every time: only the speeds in the result come from the clock.
+    The same data gives the same choices every time. Only the speeds in the result depend on timing.
 
     Args:
-        source: Anything that `info` takes.
-        include: As for `convert`.
-        exclude: Likewise.
-        max_error: The error allowed in physical units, after `scale_factor`, as are those in the result: one
-            for all arrays, or a mapping from paths or glob patterns. Coordinates, bounds, flags and labels
-            stay exact unless they are named.
-        relative_error: Likewise, as a share of each array's range.
-        readers: As for `suggest`.
-        prefer: `"size"`, or `"speed"` for the smallest of the codecs that are fast.
-        zarr_format: The format that must be able to store the choices. The source's by default.
-        progress: Called now and then with `""`, the arrays done, and their total.
-        storage_options: For a URL, as in zarr.
+        source: A zarr array, group or store, a path or URL of one, an xarray object, an array of another
+            library, or a NetCDF, HDF5, TIFF or `.npy` file.
+        include: Paths or glob patterns of the arrays and groups to take. Their coordinates are included.
+        exclude: Paths or glob patterns of the arrays and groups to leave out.
+        max_error: The absolute error allowed: one bound for all arrays, or a mapping from paths or glob
+            patterns to bounds. It is in physical units, after `scale_factor`, as are the errors in the
+            result. Coordinates, bounds, flags and labels stay exact unless they are named.
+        relative_error: The same kind of bound, as a fraction of the range of each array's values.
+        readers: Who must be able to read the chosen codecs, as for `suggest`.
+        prefer: `"size"` for the smallest result, or `"speed"` for the smallest among the fast codecs.
+        zarr_format: The format that must be able to store the choices. By default it is the source's.
+        progress: Called periodically with `""`, the number of arrays that are done, and their total.
+        storage_options: Options for a URL, as in zarr.
+
+    Returns:
+        One suggestion for each array, by path. `convert` accepts this mapping as its `codecs`.
 
     Raises:
-        ConfigError: A name matches no array.
+        ConfigError: An argument is invalid, or a path or pattern matches no array.
+        CorruptDataError: Metadata or one of the chunks that were read is damaged.
+
+    Example:
+        >>> import numpy as np
+        >>> import codecjar as cj
+        >>> group = cj.open_group("data.zarr", mode="w")
+        >>> counts = group.create_array("counts", data=np.arange(1000))
+        >>> choices = cj.suggest_all("data.zarr")
+        >>> list(choices)
+        ['counts']
+        >>> report = cj.convert("data.zarr", "smaller.zarr", codecs=choices)
     """
     with open_subset(source, Subset.parse(include, exclude), storage_options) as opened:
         nodes = require_readable_nodes(opened.nodes)
-        check_zarr_format(zarr_format := zarr_format or nodes[0].document["zarr_format"])
+        zarr_format = zarr_format or nodes[0].document["zarr_format"]
+        check_zarr_format(zarr_format)
         chooser = CodecChooser(opened.all_nodes, max_error, relative_error, readers, prefer)
         pairs = [(StoredArray(opened.location, node), None) for node in nodes if node.is_array]
         return chooser.choose_all(pairs, zarr_format, progress, MemoryBudget.parse(None))
 
 
 class CodecChooser:
-    """The wishes for one dataset.
+    """Chooses one pipeline for each array of a dataset, for `suggest_all` and `convert`.
 
-    Attributes:
-        bounds: The error allowed to each array that may change, in physical units.
+    `nodes` are all of the dataset's arrays and groups. The other arguments are those of `suggest_all`.
     """
 
     def __init__(
-        self, nodes: Sequence[Node], max_error: Any, relative_error: Any, readers: Any, prefer: str
+        self,
+        nodes: Sequence[Node],
+        max_error: float | Mapping[str, float] | None,
+        relative_error: float | Mapping[str, float] | None,
+        readers: str | None,
+        prefer: str,
     ) -> None:
         if prefer not in ("size", "speed"):
             raise ConfigError(f"prefer must be 'size' or 'speed', not {prefer!r}")
-        self._readers, self._only_fast = parse_readers(readers), prefer == "speed"
-        self.bounds = resolve_error_bounds("max_error", max_error, nodes, skip_categorical=True)
-        self._shares = resolve_error_bounds("relative_error", relative_error, nodes, skip_categorical=True)
+        self._readers = parse_readers(readers)
+        self._only_fast = prefer == "speed"
+        self._max_errors = resolve_error_bounds("max_error", max_error, nodes, skip_categorical=True)
+        self._relative_errors = resolve_error_bounds(
+            "relative_error", relative_error, nodes, skip_categorical=True
+        )
 
     def choose_all(
         self,
-        pairs: Sequence[tuple[StoredArray, StoredArray | None]],
+        pairs: Sequence[_SourceAndTarget],
         zarr_format: int,
         progress: Progress | None,
         budget: MemoryBudget,
     ) -> dict[str, Suggestion]:
-        """Each array comes with the array that it is to become, or with `None` if it stays as it is."""
-        found: dict[str, Suggestion] = {}
+        """Return the choice for each array, by path and in the order of `pairs`.
 
-        def choose(pair: tuple[StoredArray, StoredArray | None]) -> tuple[str, Suggestion]:
-            return pair[0].path, self._choose(*pair, zarr_format, budget)
+        Each pair has an array, and the planned array that `convert` will make of it. If the second is `None`,
+        the codecs are chosen for the array's present chunks.
+        """
+        choices: dict[str, Suggestion] = {}
 
-        def take(choice: tuple[str, Suggestion]) -> None:
-            found.update([choice])
+        def choose(pair: _SourceAndTarget) -> tuple[str, Suggestion]:
+            source, target = pair
+            return source.path, self._choose(source, target, zarr_format, budget)
+
+        def record(result: tuple[str, Suggestion]) -> None:
+            path, suggestion = result
+            choices[path] = suggestion
             if progress:
-                progress("", len(found), len(pairs))
+                progress("", len(choices), len(pairs))
 
-        TaskRunner(None).run(choose, pairs, 0, take, max_concurrent=budget.total // _SEARCH_BYTES)
-        return {stored.path: found[stored.path] for stored, _ in pairs}
+        max_concurrent = budget.total // _MEMORY_PER_SEARCH_BYTES
+        TaskRunner(None).run(choose, pairs, 0, record, max_concurrent=max_concurrent)
+        return {source.path: choices[source.path] for source, _ in pairs}
 
     def _choose(
-        self, stored: StoredArray, target: StoredArray | None, zarr_format: int, budget: MemoryBudget
+        self, source: StoredArray, target: StoredArray | None, zarr_format: int, budget: MemoryBudget
     ) -> Suggestion:
-        array, best = stored.array, None
-        if math.prod(array.shape):
-            bound, share = self.bounds.get(stored.path), self._shares.get(stored.path)
-            search = search_for(stored, bound, share, target, budget)
-            if target is not None and budget.is_explicit:  # choose only what the conversion then has room for
-                chunk_bytes = max(stored.layout().chunk_bytes, target.layout().chunk_bytes)
-                room = (
-                    max(0, budget.total - task_memory_bytes(0, chunk_bytes, is_remote=True))
-                    + THREAD_ALLOWANCE_BYTES
-                )
-                search = replace(search, memory_limit=(target.layout().chunk_shape, room))
-            is_small = math.prod(array.shape) * array.dtype.itemsize <= _SMALL_ARRAY
-            readers = ANY_ZARR if is_small and not search.goal.max_error else self._readers
-            wishes = {"readers": readers, "zarr_format": zarr_format, "only_fast": self._only_fast}
-            best = replace(search, checksum=True, **wishes).smallest()  # type: ignore[arg-type]
-        if best is None:  # an empty array, say. Every reader has this, and it finds damage
-            codecs = [GZip(5)] if zarr_format == 2 else [GZip(5), CRC32C()]
-            return Suggestion(Pipeline(codecs), 1.0, 0.0, 0.0, 0.0, common_readers(codecs, zarr_format))
-        return best
+        element_count = math.prod(source.array.shape)
+        if not element_count:
+            return _fallback_suggestion(zarr_format)
+        max_error = self._max_errors.get(source.path)
+        relative_error = self._relative_errors.get(source.path)
+        search = _prepare_search(source, max_error, relative_error, target, budget)
+        if target is not None and budget.is_explicit:
+            search = replace(search, memory_limit=_codec_memory_limit(source, target, budget))
+        is_small = element_count * source.array.dtype.itemsize <= _SMALL_ARRAY_BYTES
+        readers = ANY_ZARR if is_small and not search.goal.max_error else self._readers
+        search = replace(
+            search, checksum=True, readers=readers, zarr_format=zarr_format, only_fast=self._only_fast
+        )
+        return search.smallest() or _fallback_suggestion(zarr_format)
+
+
+def _codec_memory_limit(source: StoredArray, target: StoredArray, budget: MemoryBudget) -> MemoryLimit:
+    """Return how much working memory the conversion will have left for the codecs that are chosen."""
+    chunk_bytes = max(source.layout().chunk_bytes, target.layout().chunk_bytes)
+    free_bytes = max(0, budget.total - task_memory_bytes(0, chunk_bytes, is_remote=True))
+    return MemoryLimit(target.layout().chunk_shape, free_bytes + THREAD_ALLOWANCE_BYTES)
+
+
+def _fallback_suggestion(zarr_format: int) -> Suggestion:
+    """Return gzip, which every reader has and which detects damage, for an array with no measured result."""
+    codecs = [GZip(5)] if zarr_format == 2 else [GZip(5), CRC32C()]
+    return Suggestion(
+        Pipeline(codecs),
+        ratio=1.0,
+        encode_speed=0.0,
+        decode_speed=0.0,
+        error=0.0,
+        readers=common_readers(codecs, zarr_format),
+    )
+
+
+def _prepare_search(
+    source: StoredArray | Array,
+    max_error: float | None,
+    relative_error: float | None,
+    target: StoredArray | None = None,
+    budget: MemoryBudget | None = None,
+) -> CodecSearch:
+    """Read all that a search needs from an array, so that the search can run after the source is closed.
+
+    Args:
+        source: An array that is not empty.
+        max_error: The absolute error allowed, in physical units.
+        relative_error: The error allowed, as a fraction of the range of the values.
+        target: The planned array that `convert` will make of `source`. If it is given, the codecs must suit
+            its chunks, fill value and missing values instead of the source's.
+        budget: The memory that the search may take.
+    """
+    array = source.array if isinstance(source, StoredArray) else source
+    destination = source if target is None else target
+    spec = ArraySpec.of(array)
+    missing = MissingValues()
+    encoding = CFEncoding()
+    if isinstance(destination, StoredArray):
+        spec = ArraySpec.of(destination.array)
+        missing = destination.missing_values
+        encoding = destination.encoding
+
+    budget = budget or MemoryBudget.parse(None)
+    memory = budget.total if budget.is_explicit else _DEFAULT_SEARCH_MEMORY_BYTES
+    stored_boxes = None
+    itemsize = max(array.dtype.itemsize, 1)
+    if isinstance(source, StoredArray):
+        stored_boxes = find_stored_boxes(source)
+        if array.dtype.hasobject:
+            itemsize = element_bytes(source.layout()) * text_size_factor(source, budget)
+    chunk_shape = _get_chunk_shape(destination, allow_synthetic=target is not None)
+    samples = sample_chunks(array, chunk_shape, stored_boxes, memory, itemsize)
+
+    goal = Goal(ArraySpec(samples[0].shape, array.dtype))
+    special_values: tuple[Element, ...] = ()
+    physical_bound = _UNLIMITED_ERROR if max_error is None else float(max_error)
+    allows_error = (max_error is not None or relative_error is not None) and relative_error != 0
+    is_real_number = spec.dtype.kind in "iuf" and spec.dtype.itemsize <= 8
+    if allows_error and is_real_number and (bound := encoding.stored_bound(physical_bound, spec.dtype)):
+        # Lossy codecs must keep the fill value exact, just as they keep the missing values.
+        fill_value = finite_nonzero_fill(spec)
+        exact_values = missing.merge(MissingValues(() if fill_value is None else (fill_value,)))
+        source_chunk_shape = _get_chunk_shape(source, allow_synthetic=True)
+        summary = scan_values(array, source_chunk_shape, stored_boxes, exact_values, memory)
+        if relative_error is not None:
+            half_range = summary.high / 2 - summary.low / 2  # The whole range might overflow.
+            bound = min(bound, 2 * float(relative_error) * half_range)
+        goal = summary.goal(goal.spec, bound, exact_values)
+        special_values = summary.special_values
+
+    common_fill_values = (np.nan, 0) if spec.dtype.kind == "f" else ()
+    return CodecSearch(
+        goal,
+        samples,
+        fill_values=(spec.fill_value, *common_fill_values),
+        missing=missing,
+        special_values=special_values,
+        scale=abs(encoding.scale),
+    )
+
+
+def _get_chunk_shape(array: StoredArray | Array, *, allow_synthetic: bool) -> Shape | None:
+    """Return an array's chunk shape, or `None` if it has no regular chunks.
+
+    A source without chunks, such as a `.npy` file, is presented as a zarr array with synthetic chunks in
+    which it is read. These count only with `allow_synthetic`.
+    """
+    if not isinstance(array, StoredArray) or array.object_shape is None:
+        return None
+    is_synthetic = array.variable is not None and array.variable.chunks is None
+    return None if is_synthetic and not allow_synthetic else array.array.chunks
+
+
+@contextmanager
+def _open_single_array(
+    source: object, storage_options: Mapping[str, object] | None
+) -> Iterator[StoredArray | Array]:
+    """Open the argument of `suggest`. A masked array is opened like a file, so that its mask counts."""
+    if not np.ma.isMaskedArray(source) and isinstance(source, np.ndarray | np.generic | list | tuple):
+        yield np.asarray(source)
+        return
+    if is_xarray(source) and hasattr(source, "dtype"):
+        source = _without_value_encoding(cast("xarray.DataArray", source))
+    with open_source(source, drop_coords=True, storage_options=storage_options) as location:
+        node = next(walk(location))
+        if node.problem:
+            raise CorruptDataError(f"{node.key!r}: {node.problem}")
+        if not node.is_array:
+            raise NotAnArrayError(
+                f"{location} is not an array: give one of the arrays in it, or use suggest_all"
+            )
+        yield StoredArray(location, node)
+
+
+def _without_value_encoding(variable: "xarray.DataArray") -> "xarray.DataArray":
+    """Return a shallow copy that would be stored with the values that it shows, since the bound is for those.
+
+    The copy's encoding keeps the chunks. It also keeps the missing values, unless they are in packed units.
+    """
+    kept_names = ["chunks", "chunksizes"]
+    is_packed = any(name in variable.encoding for name in PACKING_ATTRIBUTES)
+    if not is_packed:
+        kept_names += MISSING_VALUE_ATTRIBUTES
+    copy = variable.copy(deep=False)
+    copy.encoding = {name: value for name, value in variable.encoding.items() if name in kept_names}
+    return copy

@@ -1,13 +1,20 @@
-"""What `suggest` learns of an array: pieces from all over it, and the range of its values."""
+"""Reads what `suggest` needs to know about an array: samples from all over it, and the range of its values.
+
+A *sample* is a chunk of the array, or a part of a chunk if chunks are large. A *probe* is a smaller part of a
+sample. The search tries every candidate on the probes, and only the best candidates on the samples.
+"""
 
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from types import EllipsisType
+from typing import TypeAlias
 
 import numpy as np
 import zarr
 
+from codecjar import _zarr_compat as compat
+from codecjar._backports import ceil_div
 from codecjar._threads import thread_count
 from codecjar.core.missing_values import MissingValues, ValidRange
 from codecjar.core.traits import Goal
@@ -17,102 +24,138 @@ from codecjar.spec import Array, ArraySpec
 from codecjar.tools.dataset.listing import BoundingBoxes, iter_positions
 from codecjar.tools.executors import TaskRunner
 
-_LARGEST_WHOLE = 6 << 20
-_SAMPLE_BYTES, _LARGEST_SAMPLE = 4 << 20, 2 << 20
-_PROBE_BYTES, _MOST_PROBES = 512 << 10, 4
+_MAX_WHOLE_ARRAY_BYTES = 6 << 20
+"""An array without chunks is used whole, as the only sample, up to this size."""
+_TOTAL_SAMPLE_BYTES = 4 << 20
+_MAX_SAMPLE_BYTES = 2 << 20
 _MAX_SAMPLES = 48
-_SLAB_BYTES = 8 << 20
-_SEARCH_BYTES_AN_ELEMENT = 128
-"""The hungriest codec, with the arrays in which its errors are measured."""
+_TOTAL_PROBE_BYTES = 512 << 10
+_PROBE_COUNT = 4
+_MAX_SCAN_BLOCK_BYTES = 8 << 20
+_SEARCH_BYTES_PER_ELEMENT = 128
+"""The working memory of the most demanding codec, together with the arrays in which errors are measured."""
+
+_Selection: TypeAlias = tuple[slice | EllipsisType, ...]
 
 
 def sample_chunks(
-    array: Any, chunks: Sequence[int] | None, stored: BoundingBoxes | None, memory: int, itemsize: int
+    array: Array | compat.ZarrArray,
+    chunk_shape: Sequence[int] | None,
+    stored_boxes: BoundingBoxes | None,
+    memory: int,
+    itemsize: int,
 ) -> list[Array]:
-    """Return chunks from all over the array, cut down if they are large. Without chunks, it counts as one.
+    """Return samples from all over the array, as C-ordered copies. The same array gives the same samples.
 
     Args:
-        array: A NumPy or zarr array.
-        chunks: The chunks that the codecs will get.
-        stored: Where it has anything stored, if it is sparse.
-        memory: What trying codecs on the samples may take.
-        itemsize: What an element takes, with its text if it is a string.
+        array: The array to sample.
+        chunk_shape: The shape of the chunks that the codecs will get. `None` treats the array as one chunk.
+        stored_boxes: The parts of the array that are stored, if it is sparse. Samples are taken from these.
+        memory: How many bytes the search may take when it tries codecs on the samples.
+        itemsize: The bytes that one element takes, including its text if it is a string.
     """
-    shape, most_elements = array.shape, max(memory // (_SEARCH_BYTES_AN_ELEMENT + 4 * itemsize), 1)
-    if chunks is None and math.prod(shape) <= min(_LARGEST_WHOLE // itemsize, most_elements):
+    shape = array.shape
+    max_elements = max(memory // (_SEARCH_BYTES_PER_ELEMENT + 4 * itemsize), 1)
+    if chunk_shape is None and math.prod(shape) <= min(_MAX_WHOLE_ARRAY_BYTES // itemsize, max_elements):
         return [np.array(array[...], array.dtype, order="C")]
-    largest = min(_LARGEST_SAMPLE, most_elements * itemsize)
-    size = _cut_down(np.minimum(chunks or shape, shape).tolist(), itemsize, largest)
-    count = min(_MAX_SAMPLES, max(2, min(_SAMPLE_BYTES, memory // 8) // (math.prod(size) * itemsize)))
-    if stored is None or not len(stored.starts):
-        regions = list(_regions(shape, chunks or size, size, count))
+    max_bytes = min(_MAX_SAMPLE_BYTES, max_elements * itemsize)
+    sample_shape = _shrink_shape(np.minimum(chunk_shape or shape, shape).tolist(), itemsize, max_bytes)
+    total_bytes = min(_TOTAL_SAMPLE_BYTES, memory // 8)
+    count = min(_MAX_SAMPLES, max(2, total_bytes // (math.prod(sample_shape) * itemsize)))
+    if stored_boxes is None or not len(stored_boxes.starts):
+        selections = list(_spread_selections(shape, chunk_shape or sample_shape, sample_shape, count))
     else:
-        corners = stored.starts[np.unique(np.linspace(0, len(stored.starts) - 1, count).astype(int))]
-        starts = np.minimum(corners, np.subtract(shape, size)).tolist()
-        regions = [tuple(slice(at, at + n) for at, n in zip(start, size, strict=True)) for start in starts]
-    found = (
-        read_many(array, regions) if isinstance(array, zarr.Array) else [array[region] for region in regions]
-    )
-    return [np.array(piece, array.dtype, order="C") for piece in found]
+        box_numbers = np.unique(np.linspace(0, len(stored_boxes.starts) - 1, count).astype(int))
+        # A sample is moved back where it would otherwise reach beyond the array.
+        corners = np.minimum(stored_boxes.starts[box_numbers], np.subtract(shape, sample_shape)).tolist()
+        selections = [_box_slices(corner, sample_shape) for corner in corners]
+    if isinstance(array, zarr.Array):
+        samples = read_many(array, selections)
+    else:
+        samples = [array[selection] for selection in selections]
+    return [np.array(sample, array.dtype, order="C") for sample in samples]
 
 
 def shrink_samples(samples: list[Array]) -> list[Array]:
-    """Return less of the samples, for a first round. If they are little already, return the same list."""
-    if sum(sample.nbytes for sample in samples) <= 2 * _PROBE_BYTES:
+    """Return probes for the first round of a search. If the samples are small, return the very same list."""
+    if sum(sample.nbytes for sample in samples) <= 2 * _TOTAL_PROBE_BYTES:
         return samples
-    probes, step = [], max(1, len(samples) * samples[0].nbytes // _PROBE_BYTES)
-    chosen = samples[:: min(step, max(1, len(samples) // _MOST_PROBES))]
-    count = max(1, _MOST_PROBES // len(chosen))
+    # Take every n-th sample: few enough to fit in the total size, but at least as many as there are probes.
+    step_for_size = len(samples) * samples[0].nbytes // _TOTAL_PROBE_BYTES
+    step_for_count = len(samples) // _PROBE_COUNT
+    chosen = samples[:: max(1, min(step_for_size, step_for_count))]
+    probes_per_sample = max(1, _PROBE_COUNT // len(chosen))
+    probes = []
     for sample in chosen:
-        size = _cut_down(sample.shape, sample.itemsize, _PROBE_BYTES // _MOST_PROBES)
-        probes += [sample[region].copy() for region in _regions(sample.shape, size, size, count)]
+        probe_shape = _shrink_shape(sample.shape, sample.itemsize, _TOTAL_PROBE_BYTES // _PROBE_COUNT)
+        for selection in _spread_selections(sample.shape, probe_shape, probe_shape, probes_per_sample):
+            probes.append(sample[selection].copy())
     return probes
 
 
-def _cut_down(shape: Sequence[int], itemsize: int, most: int) -> list[int]:
-    """Halve the longest axis, since some codecs gain from every axis."""
-    size = list(shape)
-    while math.prod(size) * itemsize > most and max(size, default=1) > 1:
-        size[size.index(max(size))] = (max(size) + 1) // 2
-    return size
+def _shrink_shape(shape: Sequence[int], itemsize: int, max_bytes: int) -> list[int]:
+    """Halve the longest axis until the shape fits. That keeps all axes, which some codecs make use of."""
+    lengths = list(shape)
+    while math.prod(lengths) * itemsize > max_bytes and max(lengths, default=1) > 1:
+        longest = max(lengths)
+        lengths[lengths.index(longest)] = ceil_div(longest, 2)
+    return lengths
 
 
-def _regions(shape: Sequence[int], edges: Sequence[int], size: Sequence[int], count: int) -> Iterator[Any]:
-    """Yield one from each equal stretch of a grid, at random within it, so as not to follow an axis."""
-    grid = chunk_grid_shape(shape, edges)
-    rng, total = np.random.default_rng(0), math.prod(grid)
-    for number in sorted({min(int((i + rng.random()) * total / count), total - 1) for i in range(count)}):
-        region = []
-        for cells, edge, length, limit in reversed(list(zip(grid, edges, size, shape, strict=True))):
-            number, index = divmod(number, cells)
-            start = index * edge + int(rng.integers(max(min(edge, limit - index * edge) - length, 0) + 1))
-            region.append(slice(start, start + length))
-        yield (*region[::-1], ...)
+def _spread_selections(
+    shape: Sequence[int], chunk_shape: Sequence[int], sample_shape: Sequence[int], count: int
+) -> Iterator[_Selection]:
+    """Yield up to `count` selections of `sample_shape`, each within another chunk.
+
+    The chunks, in C order, are divided into `count` equal runs, and one is picked at random from each run.
+    Evenly spaced picks could all lie at the same index of some axis. The seed is fixed.
+    """
+    grid = chunk_grid_shape(shape, chunk_shape)
+    chunk_count = math.prod(grid)
+    rng = np.random.default_rng(0)
+    picks = {min(int((run + rng.random()) * chunk_count / count), chunk_count - 1) for run in range(count)}
+    axes = list(zip(grid, chunk_shape, sample_shape, shape, strict=True))
+    for flat_index in sorted(picks):
+        slices = []
+        for grid_length, chunk_length, sample_length, axis_length in reversed(axes):
+            flat_index, index = divmod(flat_index, grid_length)
+            chunk_start = index * chunk_length
+            max_offset = max(min(chunk_length, axis_length - chunk_start) - sample_length, 0)
+            start = chunk_start + int(rng.integers(max_offset + 1))
+            slices.append(slice(start, start + sample_length))
+        yield (*reversed(slices), ...)
+
+
+def _box_slices(corner: Sequence[int], box_shape: Sequence[int]) -> tuple[slice, ...]:
+    return tuple(slice(start, start + length) for start, length in zip(corner, box_shape, strict=True))
 
 
 @dataclass(frozen=True)
 class ValueSummary:
-    """What one pass over an array shows.
+    """What one pass over a numeric array shows.
 
     Attributes:
-        low: Its least finite value that isn't missing.
-        high: Its greatest.
-        special_values: The other values that it holds: NaN, infinities and missing ones. Of those outside its
-            valid range, which may be many, these are only the farthest and the nearest on each side.
+        low: The smallest finite value that is not missing.
+        high: The largest finite value that is not missing.
+        special_values: The other values that the array holds: NaN, infinities and missing values. There may
+            be many values outside the valid range, so only the extremes on each side of it are listed.
     """
 
     low: float
     high: float
-    special_values: tuple[Any, ...]
+    special_values: tuple[np.number, ...]
 
     def goal(self, spec: ArraySpec, max_error: float, missing: MissingValues) -> Goal:
-        """Return what to ask of the codecs."""
-        finite = [value for value in self.special_values if np.isfinite(value)]
-        sentinels = {value for value in missing.declared if np.isfinite(value)} | set(finite)
+        """Return what to ask of lossy codecs for this array. `max_error` is in stored units."""
+        sentinels = {value for value in missing.declared if np.isfinite(value)}
+        sentinels |= {value for value in self.special_values if np.isfinite(value)}
         if missing.default_fill is not None and self.low <= float(missing.default_fill) <= self.high:
             sentinels.add(missing.default_fill)
-        reach = np.array([self.low - max_error, self.high + max_error])
-        may_leave_range = missing.valid_range is not None and missing.valid_range.excludes(reach).any()
+        # After decoding, a value may lie anywhere between these limits.
+        limits = np.array([self.low - max_error, self.high + max_error])
+        lowest, highest = limits
+        may_become_invalid = missing.valid_range is not None and missing.valid_range.excludes(limits).any()
+        may_become_sentinel = any(lowest <= float(value) <= highest for value in missing.sentinels)
         return Goal(
             spec,
             max_error=max_error,
@@ -121,66 +164,92 @@ class ValueSummary:
             sentinels=tuple(sorted(sentinels)),
             infinities=tuple(float(value) for value in self.special_values if np.isinf(value)),
             has_gaps=bool(self.special_values),
-            borders_missing=bool(may_leave_range)
-            or any(reach[0] <= float(value) <= reach[1] for value in missing.sentinels),
+            borders_missing=bool(may_become_invalid) or may_become_sentinel,
         )
 
 
 def scan_values(
-    array: Any,
-    chunks: Sequence[int] | None,
-    stored: BoundingBoxes | None,
+    array: Array | compat.ZarrArray,
+    chunk_shape: Sequence[int] | None,
+    stored_boxes: BoundingBoxes | None,
     missing: MissingValues,
     memory: int,
 ) -> ValueSummary:
-    """Look at every value. The arguments are those of `sample_chunks`, but `chunks` are the array's own."""
-    if isinstance(array, np.ndarray) and np.isfortran(array):
-        array = array.T
-    slab_bytes = 0 if stored is not None else min(_SLAB_BYTES, memory // (4 * thread_count()))
-    edges = grow_block_shape(list(chunks or (1,) * array.ndim), array.shape, array.dtype.itemsize, slab_bytes)
-    ends: set[Any] = set()
-    special: dict[str, Any] = {}
-    invalid: set[Any] = set()
+    """Read every value of a numeric array, a block at a time and in parallel.
 
-    def look_at(values: Array) -> None:
+    Args:
+        array: The array to scan.
+        chunk_shape: The array's own chunks, if it has any. A block consists of whole chunks.
+        stored_boxes: The parts of the array that are stored, if it is sparse. Only these are read.
+        missing: The values that do not count towards the range.
+        memory: How many bytes the scan may take.
+    """
+    if isinstance(array, np.ndarray) and np.isfortran(array):
+        array = array.T  # This makes the blocks contiguous in memory.
+    # In a sparse array a block is a single chunk, since a larger block might be mostly empty.
+    max_bytes = 0 if stored_boxes is not None else min(_MAX_SCAN_BLOCK_BYTES, memory // (4 * thread_count()))
+    itemsize = array.dtype.itemsize
+    block_shape = grow_block_shape(list(chunk_shape or (1,) * array.ndim), array.shape, itemsize, max_bytes)
+    scanner = _ValueScanner(missing)
+
+    def scan_block(slices: tuple[slice, ...]) -> None:
+        selection: _Selection = (*slices, ...)
+        scanner.add(np.asarray(array[selection]))
+
+    if stored_boxes is None:
+        blocks = iter_tiles(array.shape, block_shape)
+    else:
+        assert isinstance(array, zarr.Array)
+        scanner.add(np.full(1, array.fill_value or 0, array.dtype))  # This stands for all that is not stored.
+        positions = iter_positions(stored_boxes.overlapping_blocks(block_shape))
+        blocks = (_box_slices(np.multiply(each, block_shape).tolist(), block_shape) for each in positions)
+    block_bytes = math.prod(block_shape) * itemsize
+    max_concurrent = memory // (4 * block_bytes)
+    TaskRunner(None).run(scan_block, blocks, block_bytes, lambda _: None, max_concurrent=max_concurrent)
+    return scanner.summarise(array.dtype)
+
+
+class _ValueScanner:
+    """Collects the extremes and the special values of blocks. Several threads may call `add` at once."""
+
+    def __init__(self, missing: MissingValues) -> None:
+        self._missing = missing
+        self._valid_extremes: set[float] = set()
+        self._invalid_extremes: set[np.number] = set()
+        # The keys are the values as text, because a set would keep every NaN as a separate member.
+        self._special_values: dict[str, np.number] = {}
+
+    def add(self, values: Array) -> None:
+        missing = self._missing
         extremes = np.array([values.min(), values.max()])
-        has_sentinel = any(extremes[0] <= value <= extremes[1] for value in missing.sentinels)
-        if has_sentinel or missing.valid_range or not np.isfinite(extremes).all():
+        may_hold_sentinel = any(extremes[0] <= value <= extremes[1] for value in missing.sentinels)
+        if may_hold_sentinel or missing.valid_range or not np.isfinite(extremes).all():
             is_special = ~np.isfinite(values) | np.isin(values, missing.sentinels)
-            special.update({str(value): value for value in np.unique(values[is_special])})
+            self._special_values.update({str(value): value for value in np.unique(values[is_special])})
             values = values[~is_special]
             if missing.valid_range is not None:
                 is_invalid = missing.valid_range.excludes(values)
-                invalid.update(_ends_on_each_side(values[is_invalid], missing.valid_range))
+                self._invalid_extremes.update(_extremes_on_each_side(values[is_invalid], missing.valid_range))
                 values = values[~is_invalid]
             if not values.size:
                 return
             extremes = np.array([values.min(), values.max()])
-        ends.update(extremes.tolist())
+        self._valid_extremes.update(extremes.tolist())
 
-    def look_at_region(region: tuple[slice, ...]) -> None:
-        look_at(np.asarray(array[(*region, ...)]))
-
-    regions = iter_tiles(array.shape, edges)
-    if stored is not None:
-        look_at(np.full(1, array.fill_value or 0, array.dtype))
-        corners = (np.multiply(at, edges).tolist() for at in iter_positions(stored.overlapping_blocks(edges)))
-        regions = (
-            tuple(slice(at, at + n) for at, n in zip(corner, edges, strict=True)) for corner in corners
+    def summarise(self, dtype: np.dtype) -> ValueSummary:
+        special_values = [self._special_values[text] for text in sorted(self._special_values)]
+        if self._missing.valid_range is not None:
+            invalid = np.array(list(self._invalid_extremes), dtype)
+            special_values += sorted(_extremes_on_each_side(invalid, self._missing.valid_range))
+        return ValueSummary(
+            low=min(self._valid_extremes, default=0),
+            high=max(self._valid_extremes, default=0),
+            special_values=tuple(special_values),
         )
-    slab_bytes = math.prod(edges) * array.dtype.itemsize
-    TaskRunner(None).run(
-        look_at_region, regions, slab_bytes, lambda _: None, max_concurrent=memory // (4 * slab_bytes)
-    )
-    special_values = [special[text] for text in sorted(special)]
-    if missing.valid_range is not None:
-        special_values += sorted(
-            _ends_on_each_side(np.array(list(invalid), array.dtype), missing.valid_range)
-        )
-    return ValueSummary(min(ends, default=0), max(ends, default=0), tuple(special_values))
 
 
-def _ends_on_each_side(invalid: Array, valid_range: ValidRange) -> set[Any]:
+def _extremes_on_each_side(invalid: Array, valid_range: ValidRange) -> set[np.number]:
+    """Return the minimum and maximum of the invalid values below the valid range, and of those above it."""
     is_below = replace(valid_range, high=None).excludes(invalid)
     sides = invalid[is_below], invalid[~is_below]
-    return {end for side in sides if side.size for end in (side.min(), side.max())}
+    return {extreme for side in sides if side.size for extreme in (side.min(), side.max())}
