@@ -1,11 +1,14 @@
-"""What the setting `codecjar.sync` does: it gets files, and the folders that lead to them, onto the disk."""
+"""The setting `codecjar.sync`, which makes writes to a local store survive a power failure.
+
+Syncing a file's contents is not enough. Its name is an entry in a folder, which must be synced too, and so
+must each folder above that one.
+"""
 
 import errno
 import os
 import sys
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from typing import Any
 
 import zarr
 
@@ -15,11 +18,15 @@ from codecjar.stores import exit_stack
 if sys.platform == "darwin":
     import fcntl
 
-_DOCUMENTS = "zarr.json", ".zarray", ".zgroup", ".zattrs"
+_METADATA_FILE_NAMES = "zarr.json", ".zarray", ".zgroup", ".zattrs"
 
 
-def is_sync_enabled(settings: Mapping[str, Any] | None = None) -> bool:
-    """Say whether it is on now, or was in the `settings` with which an array was opened."""
+def is_sync_enabled(settings: Mapping[str, object] | None = None) -> bool:
+    """Return whether `codecjar.sync` is on now, or was on in the `settings` with which an array was opened.
+
+    Raises:
+        ConfigError: The setting is not a boolean.
+    """
     values = zarr.config.get("codecjar.sync", False), (settings or {}).get("sync", False)
     for value in values:
         if value not in (True, False, None):
@@ -28,7 +35,9 @@ def is_sync_enabled(settings: Mapping[str, Any] | None = None) -> bool:
 
 
 def sync_descriptor(descriptor: int) -> None:
-    if sys.platform == "darwin":  # whose fsync stops at the drive's cache
+    """Wait until an open file or folder is on the disk."""
+    if sys.platform == "darwin":
+        # On macOS, fsync goes only as far as the drive's cache. It is the fallback if F_FULLFSYNC fails.
         with suppress(OSError):
             fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
             return
@@ -36,29 +45,39 @@ def sync_descriptor(descriptor: int) -> None:
 
 
 class DirectorySyncer:
-    """The folders that one call writes to, in the store at `root`."""
+    """Syncs the folders that one call writes to, in the store at `root`, and the folders above them."""
 
     def __init__(self, root: str) -> None:
-        self._root, self._reachable = root, set[str]()
+        self._root = root
+        # The folders whose metadata files, and whose own entries in their parents, have been synced.
+        self._durable_folders: set[str] = set()
 
     def sync(self, paths: Iterable[str]) -> None:
-        """Make the names of these files durable, with the metadata without which they mean nothing."""
+        """Make the names of these files durable, along with the metadata that is needed to read them."""
         for folder in {os.path.dirname(path) for path in paths}:
             sync_path(folder)
-            while folder not in self._reachable and not os.path.ismount(folder):
-                for name in _DOCUMENTS if os.path.join(folder, "").startswith(self._root) else ():
+            self._sync_ancestors(folder)
+
+    def _sync_ancestors(self, folder: str) -> None:
+        """Walk up to the mount point, syncing each folder's parent and, within the store, its metadata."""
+        while folder not in self._durable_folders and not os.path.ismount(folder):
+            if os.path.join(folder, "").startswith(self._root):
+                for name in _METADATA_FILE_NAMES:
                     sync_path(os.path.join(folder, name))
-                sync_path(parent := os.path.dirname(folder))
-                self._reachable.add(folder)
-                folder = parent
+            parent = os.path.dirname(folder)
+            sync_path(parent)
+            self._durable_folders.add(folder)
+            folder = parent
 
 
 def sync_path(path: str) -> None:
+    """Sync a file or a folder. Do nothing if it does not exist, or if the system cannot sync it."""
+    # Windows syncs only a file that is open for writing.
     flags = os.O_RDWR if os.name == "nt" else os.O_RDONLY
     try:
         exit_stack.run_in_scope(lambda: sync_descriptor(exit_stack.open_descriptor(path, flags)))
-    except (FileNotFoundError, NotADirectoryError, PermissionError):  # Windows cannot open a folder
+    except (FileNotFoundError, NotADirectoryError, PermissionError):  # Windows cannot open a folder.
         pass
     except OSError as error:
-        if error.errno not in (errno.EINVAL, errno.EBADF):  # nor can every file system sync one
+        if error.errno not in (errno.EINVAL, errno.EBADF):  # Some file systems cannot sync a folder.
             raise

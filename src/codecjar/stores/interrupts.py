@@ -1,56 +1,70 @@
-"""Ctrl-C for work on zarr's event loop. zarr itself only stops waiting, and the work carries on."""
+"""Makes Ctrl-C stop the work that runs on zarr's event loop.
+
+A blocking method of zarr's hands a coroutine to an event loop in another thread, and waits for it. On Ctrl-C
+zarr only stops waiting, and the coroutine carries on. To prevent that, the blocking side goes through
+`call_interruptibly`, and the coroutine does its work inside `cancel_on_interrupt`.
+"""
 
 import asyncio
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any, TypeVar
+from typing import TypeVar
 
 T = TypeVar("T")
 
 
-class _Call:
+class _BlockingCall:
+    """What a blocking caller shares with the tasks that work for it on the event loop.
+
+    Attributes:
+        condition: Guards the other attributes, and is notified whenever a task leaves `tasks`.
+        is_abandoned: The caller has stopped waiting, so no further task may start its work.
+        tasks: The tasks that are inside `cancel_on_interrupt`.
+    """
+
     def __init__(self) -> None:
-        self.changed = threading.Condition()
-        self.abandoned = False
-        self.tasks: list[asyncio.Task[Any]] = []
+        self.condition = threading.Condition()
+        self.is_abandoned = False
+        self.tasks: list[asyncio.Task[object]] = []
 
 
-_call: ContextVar[_Call | None] = ContextVar("call", default=None)
+_current_call: ContextVar[_BlockingCall | None] = ContextVar("call", default=None)
 
 
-def call_interruptibly(function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
-    """Call a blocking method of zarr's. If the wait ends early, stop the work and wait until it has."""
-    call = _Call()
-    token = _call.set(call)  # the loop's task inherits it
+def call_interruptibly(function: Callable[..., T], /, *args: object, **kwargs: object) -> T:
+    """Call a blocking function of zarr's. If it raises, cancel its tasks and wait for them to stop."""
+    call = _BlockingCall()
+    token = _current_call.set(call)  # The task on the event loop inherits this thread's context.
     try:
         return function(*args, **kwargs)
     except BaseException:
-        with call.changed:
-            call.abandoned = True
+        with call.condition:
+            call.is_abandoned = True
             for task in call.tasks:
                 task.get_loop().call_soon_threadsafe(task.cancel)
-            call.changed.wait_for(lambda: not call.tasks)
+            call.condition.wait_for(lambda: not call.tasks)
         raise
     finally:
-        _call.reset(token)
+        _current_call.reset(token)
 
 
 @contextmanager
 def cancel_on_interrupt() -> Iterator[None]:
-    """Mark the part of a coroutine that `call_interruptibly` stops."""
-    call, task = _call.get(), asyncio.current_task()
+    """Enclose the part of a coroutine that `call_interruptibly` cancels and waits for."""
+    call = _current_call.get()
+    task = asyncio.current_task()
     if call is None or task is None:
         yield
         return
-    with call.changed:
-        if call.abandoned:
+    with call.condition:
+        if call.is_abandoned:  # The interrupt came before the event loop got to this task.
             raise asyncio.CancelledError
         call.tasks.append(task)
     try:
         yield
     finally:
-        with call.changed:
+        with call.condition:
             call.tasks.remove(task)
-            call.changed.notify()
+            call.condition.notify()

@@ -1,4 +1,4 @@
-"""Which kind of `StoreIO` serves a zarr store."""
+"""Chooses the implementation of `StoreIO` for a zarr store."""
 
 from zarr.abc.store import Store
 from zarr.storage import LocalStore, MemoryStore, ObjectStore
@@ -13,16 +13,23 @@ from codecjar.stores.versioned import ObjectStoreIO
 
 
 def make_direct_io(store: Store | None, *, sync: bool = False) -> DirectStoreIO | None:
-    """Return a way past the store's own methods. A subclass or a wrapper gets none: it has its own."""
+    """Return a `StoreIO` that bypasses the store's async methods, or `None` if the store has no such I/O.
+
+    A subclass or a wrapper of `LocalStore` or `MemoryStore` gets `None`, because its methods may do something
+    else. `sync` makes writes to a local store durable.
+    """
     if type(store) is LocalStore:
         return LocalStoreIO(store.root, sync=sync)
     if type(store) is MemoryStore and isinstance(compat.get_store_dict(store), dict):
         return MemoryStoreIO(compat.get_store_dict(store))
-    return ComputedStoreIO(store) if isinstance(store, ComputedStore) else None
+    if isinstance(store, ComputedStore):
+        return ComputedStoreIO(store)
+    return None
 
 
 def make_store_io(store: Store, *, sync: bool = False) -> StoreIO:
-    """Return a store's keys, for one call."""
-    return make_direct_io(store, sync=sync) or (
-        ObjectStoreIO(store) if type(store) is ObjectStore else RemoteStoreIO(store)
-    )
+    """Return a new `StoreIO` for any store, to use for one call. `sync` is as for `make_direct_io`."""
+    direct_io = make_direct_io(store, sync=sync)
+    if direct_io is not None:
+        return direct_io
+    return ObjectStoreIO(store) if type(store) is ObjectStore else RemoteStoreIO(store)

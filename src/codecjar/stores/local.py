@@ -1,6 +1,11 @@
-"""Chunk files in a local folder: replaced whole, under a lock that readers don't take.
+"""Reads and writes the files of a `LocalStore` directly, safely among threads and processes.
 
-A missing chunk has nothing to lock: it is created by a hard link, which fails if another writer was first.
+A file is never changed in place. Its new contents go into a *staged* file (see `staged_files`), which then
+takes the file's name in one atomic step. So readers need no lock, and never see half a write.
+
+A writer locks the file that it is going to replace (see `locking`). A file that does not exist yet cannot be
+locked, so it is created as a hard link to the staged file. That fails if another writer came first, and the
+writer then starts again with the file that now exists.
 """
 
 import errno
@@ -32,28 +37,34 @@ from codecjar.stores.store_io import (
 
 LOCK_SUFFIX = ".codecjar-lock"
 
-_MISSING = FileNotFoundError, NotADirectoryError, IsADirectoryError
-_MOST_TRIES = 100
+_MISSING_FILE_ERRORS = FileNotFoundError, NotADirectoryError, IsADirectoryError
+_MAX_RETRIES = 100
+"""How often a read or a write starts again because another writer has changed the file meanwhile."""
 
 
 class LocalStoreIO(DirectStoreIO):
-    """The keys of a local store. With `sync`, a change is on the disk when its method returns."""
+    """Direct I/O on the files of a `LocalStore`.
+
+    Args:
+        root: The store's folder.
+        sync: Whether each change must be on the disk by the time its method returns.
+    """
 
     def __init__(self, root: os.PathLike[str], *, sync: bool = False) -> None:
         self._root = os.path.join(root, "")
-        self._folders = DirectorySyncer(self._real_root) if sync else None
+        self._directory_syncer = DirectorySyncer(self._real_root) if sync else None
 
     @cached_property
     def _real_root(self) -> str:
-        """Threads that write one file must claim it by one name."""
+        """The root with its links resolved. Writers use this, as threads lock a file by its path."""
         return os.path.join(os.path.realpath(self._root), "")
 
     # Reading
 
     async def get(self, keys: Sequence[str]) -> list[BytesLike | None]:
-        return (
-            [self.read(keys[0])] if len(keys) == 1 else run_with_io_lock(lambda: list(map(self.read, keys)))
-        )
+        if len(keys) == 1:
+            return [self.read(keys[0])]
+        return run_with_io_lock(lambda: list(map(self.read, keys)))
 
     async def open(self, key: str, length: int, *, at_start: bool) -> tuple[RangeReader, BytesLike] | None:
         try:
@@ -64,8 +75,8 @@ class LocalStoreIO(DirectStoreIO):
                 return None
             raise
 
-    def read(self, key: str, tries: int = _MOST_TRIES) -> BytesLike | None:
-        sentinel = exit_stack.depth()
+    def read(self, key: str, retries_left: int = _MAX_RETRIES) -> BytesLike | None:
+        start_depth = exit_stack.depth()
         try:
             file = FileRangeReader(exit_stack.open_descriptor(self._root + key, os.O_RDONLY))
             return file.read_range(0, file.size)
@@ -73,20 +84,24 @@ class LocalStoreIO(DirectStoreIO):
             if self._is_missing(key, error):
                 return None
             raise
-        except ObjectChangedError as change:
-            if not tries:
-                raise change.__cause__ or change from None
+        except ObjectChangedError as error:  # On a network file system, the open file has been replaced.
+            if not retries_left:
+                raise error.__cause__ or error from None
         finally:
-            exit_stack.release(sentinel)
-        return self.read(key, tries - 1)
+            exit_stack.release(start_depth)
+        return self.read(key, retries_left - 1)
 
     def _is_missing(self, key: str, error: OSError) -> bool:
-        """As for zarr, a folder is no chunk. What reading one raises depends on the file system."""
-        return isinstance(error, _MISSING) or os.path.isdir(self._root + key)
+        """Return whether an error from reading a key means that the store has no such object.
 
-    async def list_keys(self, prefix: str, most: int) -> list[str] | None:
-        found = [prefix + name for name, _ in itertools.islice(walk_files(self._root + prefix), most + 1)]
-        return None if len(found) > most else found
+        As in zarr, a folder counts as missing. The error from reading a folder depends on the file system.
+        """
+        return isinstance(error, _MISSING_FILE_ERRORS) or os.path.isdir(self._root + key)
+
+    async def list_keys(self, prefix: str, max_keys: int) -> list[str] | None:
+        files = itertools.islice(walk_files(self._root + prefix), max_keys + 1)
+        keys = [prefix + name for name, _ in files]
+        return None if len(keys) > max_keys else keys
 
     # Writing
 
@@ -96,20 +111,21 @@ class LocalStoreIO(DirectStoreIO):
     def put_unless_kept(
         self, items: Sequence[tuple[str, Payload | None]], keep: Callable[[str], bool] | None
     ) -> list[str]:
-        kept: list[str] = []
+        kept_keys: list[str] = []
         old_files = ReplacedFiles()
 
         def put_all() -> None:
-            sentinel, existed = exit_stack.depth(), False
+            start_depth = exit_stack.depth()
+            # Guess that a file exists if the previous one did. A wrong guess only costs a system call.
+            likely_exists = False
             for key, data in items:
-                # A key is most likely as its neighbour was, and a wrong guess costs a call.
-                if existed:
+                if likely_exists:
                     old_files.hold_open(self._real_root + key)
-                found = self._put(key, data, keep, likely_exists=existed)
-                exit_stack.release(sentinel)
-                existed = found != "nothing"
-                if found == "kept":
-                    kept.append(key)
+                outcome = self._put(key, data, keep, likely_exists=likely_exists)
+                exit_stack.release(start_depth)  # Holding one lock at a time, writers cannot deadlock.
+                likely_exists = outcome != "absent"
+                if outcome == "kept":
+                    kept_keys.append(key)
 
         if len(items) == 1:
             exit_stack.run_in_scope(put_all)
@@ -117,19 +133,30 @@ class LocalStoreIO(DirectStoreIO):
             run_with_cleanup(
                 lambda: run_with_io_lock(partial(exit_stack.run_in_scope, put_all)), old_files.close
             )
-        self._sync([key for key, _ in items])
-        return kept
+        self._sync_folders([key for key, _ in items])
+        return kept_keys
 
     def _put(
         self, key: str, data: Payload | None, keep: Callable[[str], bool] | None, *, likely_exists: bool
-    ) -> Literal["nothing", "replaced", "kept"]:
-        """Store or delete a key, and say what became of its old file."""
+    ) -> Literal["absent", "replaced", "kept"]:
+        """Write one file, or delete it if `data` is `None`. The caller releases the lock.
+
+        Returns:
+            What became of the old file: there was none, it was replaced or deleted, or `keep` kept it.
+        """
         path = self._real_root + key
-        staged = None if data is None else self._staged(path, data, replaces=likely_exists)
-        for tries_left in range(_MOST_TRIES, -1, -1):
-            if not likely_exists and staged is not None and self._create(staged, path, insist=not tries_left):
+        # Stage the data before locking, so that the lock is held only briefly.
+        staged = None if data is None else self._stage(path, data, likely_replaces=likely_exists)
+        # Other writers may create and delete the file meanwhile, so alternate between creating and locking.
+        for retries_left in range(_MAX_RETRIES, -1, -1):
+            if (
+                not likely_exists
+                and staged is not None
+                and self._create(staged, path, force=not retries_left)
+            ):
                 break
-            sentinel, likely_exists = exit_stack.depth(), False
+            likely_exists = False
+            start_depth = exit_stack.depth()
             if lock_file(path, self._real_root).exists:
                 if keep is not None and keep(key):
                     return "kept"
@@ -140,81 +167,95 @@ class LocalStoreIO(DirectStoreIO):
                 return "replaced"
             if staged is None:
                 break
-            _refuse_folder(path)
-            exit_stack.release(sentinel)
-        return "nothing"
+            _raise_if_folder(path)
+            exit_stack.release(start_depth)
+        return "absent"
 
     async def put_metadata(self, key: str, data: BytesLike) -> None:
-        """The file itself is not locked: on SMB that would keep zarr from opening the array meanwhile."""
-        exit_stack.run_in_scope(lambda: self._staged(self._real_root + key, data).replace())
-        self._sync([key])
+        # The caller holds the metadata lock. The document itself is not locked, because on SMB that would
+        # keep zarr from opening the array meanwhile.
+        exit_stack.run_in_scope(lambda: self._stage(self._real_root + key, data).replace())
+        self._sync_folders([key])
 
     async def update(self, key: str, change: UpdateFunction, nbytes: int | None) -> None:
-        for tries_left in range(_MOST_TRIES, -1, -1):
-            if exit_stack.run_in_scope(partial(self._update, key, change, insist=not tries_left)):
-                return self._sync([key])
+        for retries_left in range(_MAX_RETRIES, -1, -1):
+            if exit_stack.run_in_scope(partial(self._try_update, key, change, is_last_try=not retries_left)):
+                self._sync_folders([key])
+                return
 
-    def _update(self, key: str, change: UpdateFunction, *, insist: bool) -> bool:
+    def _try_update(self, key: str, change: UpdateFunction, *, is_last_try: bool) -> bool:
+        """Lock, read, change and replace a file. Return `False` if another writer got in between."""
         path = self._real_root + key
-        found = lock_file(path, self._real_root)
+        lock = lock_file(path, self._real_root)
         try:
-            old = self._read_locked(key, found)
+            old_data = self._read_locked(key, lock)
         except ObjectChangedError as error:
-            if insist:
+            if is_last_try:
                 raise error.__cause__ or error from None
             return False
-        if (data := change(old)) is None:
-            if found.exists:
+        new_data = change(old_data)
+        if new_data is None:
+            if lock.exists:
                 _delete(path)
-        elif found.exists:
-            self._staged(path, data).replace()
+        elif lock.exists:
+            self._stage(path, new_data).replace()
         else:
-            _refuse_folder(path)
-            return self._create(self._staged(path, data), path, insist=insist)
+            _raise_if_folder(path)
+            return self._create(self._stage(path, new_data), path, force=is_last_try)
         return True
 
-    def _read_locked(self, key: str, found: LockResult) -> BytesLike | None:
-        if found.descriptor is None:
-            return self.read(key) if found.exists else None
-        file = FileRangeReader(found.descriptor)
+    def _read_locked(self, key: str, lock: LockResult) -> BytesLike | None:
+        """Read a locked file through the descriptor that holds the lock, as SMB allows no other to read."""
+        if lock.descriptor is None:
+            return self.read(key) if lock.exists else None
+        file = FileRangeReader(lock.descriptor)
         return file.read_range(0, file.size)
 
-    def _staged(self, path: str, data: Payload, *, replaces: bool = False) -> StagedFile:
-        return StagedFile(path, data, sync=self._folders is not None, named=replaces)
+    def _stage(self, path: str, data: Payload, *, likely_replaces: bool = False) -> StagedFile:
+        return StagedFile(path, data, sync=self._directory_syncer is not None, named=likely_replaces)
 
-    def _create(self, staged: StagedFile, path: str, *, insist: bool) -> bool:
-        """Give the staged file its name, if that is free. Or `insist`, on a name that only seems taken."""
+    def _create(self, staged: StagedFile, path: str, *, force: bool) -> bool:
+        """Put a staged file at `path` unless a file is there already, and return whether that was done.
 
-        def without_links() -> bool:
+        `force` puts it there in any case. That is the last resort for a name that keeps being reported as
+        taken although there is no file to lock.
+        """
+
+        def create_by_renaming() -> bool:
+            # A rename overwrites silently, so a lock file makes checking and renaming a single step.
             acquire_lock_file(path + LOCK_SUFFIX, self._real_root)
-            if is_free := insist or not os.path.lexists(path):
+            if force or not os.path.lexists(path):
                 staged.replace()
-            return is_free
+                return True
+            return False
 
         try:
             staged.link()
             return True
         except OSError as error:
-            return (insist or error.errno != errno.EEXIST) and exit_stack.run_in_scope(without_links)
+            if error.errno == errno.EEXIST and not force:
+                return False
+            # Any other error is taken to mean that the file system has no hard links.
+            return exit_stack.run_in_scope(create_by_renaming)
 
-    def _sync(self, keys: list[str]) -> None:
-        if self._folders is not None:
-            self._folders.sync(self._real_root + key for key in keys)
+    def _sync_folders(self, keys: list[str]) -> None:
+        if self._directory_syncer is not None:
+            self._directory_syncer.sync(self._real_root + key for key in keys)
 
     def make_durable(self, prefix: str, *, with_contents: bool = False) -> None:
-        if self._folders is None:
+        if self._directory_syncer is None:
             return
         keys = [prefix + name for name, _ in walk_files(self._root + prefix)] if with_contents else []
         for key in keys:
             sync_path(self._root + key)
-        self._sync([prefix, *keys])
+        self._sync_folders([prefix, *keys])
 
 
-def _refuse_folder(path: str) -> None:
+def _raise_if_folder(path: str) -> None:
     if os.path.isdir(path):
-        raise IsADirectoryError(errno.EISDIR, "a folder stands where this file belongs", path)
+        raise IsADirectoryError(errno.EISDIR, "cannot write this file, as a folder has the same name", path)
 
 
 def _delete(path: str) -> None:
-    with suppress(FileNotFoundError):  # by a writer that takes no lock
+    with suppress(FileNotFoundError):  # A writer that takes no lock, such as zarr, has deleted it already.
         with_retries(partial(os.unlink, path))

@@ -1,6 +1,13 @@
-"""The lock on a file that is about to be replaced: a claim among threads, then `flock` among processes.
+"""The locks that keep writers of a local file from losing each other's changes.
 
-A replaced file is another inode, so a writer that has waited checks that it holds the current one.
+A writer first takes a lock among the threads of its process, and then `flock` among processes. Where `flock`
+is unavailable, as on Windows and some network file systems, only threads are protected from each other.
+
+`flock` locks an inode, and replacing a file puts another inode at its path. So a writer that has waited for
+the lock checks that the file it holds is still the one at the path, and starts again if not.
+
+Every lock lasts until the enclosing scope of `exit_stack` ends. Each cleanup is registered before the step
+that it undoes, so that Ctrl-C between the two cannot leave a lock held.
 """
 
 import errno
@@ -19,16 +26,20 @@ if sys.platform == "win32":
 else:
     import fcntl
 
-_MOST_DOUBTS = 20
-_warned: dict[str, object] = {}
+_MAX_INCONCLUSIVE_TRIES = 20
+"""How often to try for a lock when a failure may be a quirk of the file system, and not another writer."""
+
+_warned_roots: dict[str, object] = {}
+"""The keys are the roots of the stores about which `_warn_once` has warned."""
 
 
 class LockResult(NamedTuple):
-    """What was found.
+    """The outcome of locking a file.
 
     Attributes:
-        exists: There is a file.
-        descriptor: The one that holds `flock`, if any does. On SMB no other can read the file.
+        exists: Whether there is a file at the path.
+        descriptor: The descriptor that holds `flock`, or `None` if that lock could not be taken. On SMB, no
+            other descriptor can read the file while it is locked.
     """
 
     exists: bool
@@ -36,76 +47,99 @@ class LockResult(NamedTuple):
 
 
 def lock_file(path: str, root: str) -> LockResult:
-    """Lock a file in the store at `root`, until the enclosing scope ends."""
+    """Lock the file at `path`, if there is one. `root` is the store's folder, for the sake of warnings."""
     exit_stack.acquire_thread_lock(path)
-    return _among_processes(path, root, 0)
+    return _lock_among_processes(path, root, create=False)
 
 
 def acquire_lock_file(path: str, root: str) -> None:
-    """Lock by way of an empty file, which is there only for as long as the lock is held."""
+    """Create and lock an empty file at `path`, which is removed when the lock is released."""
     exit_stack.acquire_thread_lock(path)
-    if fcntl is not None:
-        # Its name must go while it is locked, or else a third writer could lock a new one beside a second.
-        exit_stack.on_release(partial(_remove_if_free, path))
-        if (descriptor := _among_processes(path, root, os.O_CREAT).descriptor) is not None:
-            exit_stack.on_release(partial(_remove_if_current, descriptor, path))
+    if fcntl is None:
+        return
+    # The file must be removed only while it is locked. Otherwise a second writer could lock it just before
+    # its removal, and a third would then create and lock a new file at the same time. Cleanups run in
+    # reverse order, so `_remove_if_current` runs before the unlocking, and `_remove_if_unlocked` after it.
+    exit_stack.on_release(partial(_remove_if_unlocked, path))
+    descriptor = _lock_among_processes(path, root, create=True).descriptor
+    if descriptor is not None:
+        exit_stack.on_release(partial(_remove_if_current, descriptor, path))
 
 
-def _among_processes(path: str, root: str, flags: int) -> LockResult:
-    sentinel, doubts = exit_stack.depth(), 0
-    while fcntl is not None:
-        exit_stack.release(sentinel)
+def _lock_among_processes(path: str, root: str, *, create: bool) -> LockResult:
+    """Take `flock` on the file that is now at `path`, creating it if `create` is true."""
+    start_depth = exit_stack.depth()
+    inconclusive_tries = 0
+    while fcntl is not None:  # Without `fcntl` the loop is skipped. With it, each pass is one try.
+        exit_stack.release(start_depth)  # Unlock and close the file of the previous try.
         descriptor = None
         try:
-            descriptor = _open(path, flags)
+            descriptor = _open_for_locking(path, create=create)
+            # Unlock explicitly, because closing would not unlock while a forked child has a copy open.
             exit_stack.on_release(partial(fcntl.flock, descriptor, fcntl.LOCK_UN))
             fcntl.flock(descriptor, fcntl.LOCK_EX)
-            held, named = os.fstat(descriptor), os.stat(path)
+            locked_stat = os.fstat(descriptor)
+            current_stat = os.stat(path)
         except (FileNotFoundError, NotADirectoryError):
-            doubts += descriptor is None
-            # SMB cannot create a file while one of that name is still being deleted.
-            if descriptor is None and not (flags and doubts < _MOST_DOUBTS):
-                return LockResult(os.path.islink(path))  # a broken link has no file to lock
-            continue
+            if descriptor is not None:  # The file was deleted while this writer waited for the lock.
+                continue
+            inconclusive_tries += 1
+            # SMB cannot create a file while another of the same name is still being deleted.
+            if create and inconclusive_tries < _MAX_INCONCLUSIVE_TRIES:
+                continue
+            return LockResult(exists=os.path.islink(path))  # A broken link exists, but has no file to lock.
         except IsADirectoryError:
             break
         except OSError as error:
-            doubts += 1
-            if error.errno == errno.ESTALE and doubts < _MOST_DOUBTS:  # replaced from another NFS client
+            inconclusive_tries += 1
+            # ESTALE means that another NFS client has replaced the file.
+            if error.errno == errno.ESTALE and inconclusive_tries < _MAX_INCONCLUSIVE_TRIES:
                 continue
-            exit_stack.release(sentinel)
-            if error.errno != errno.ELOOP and not (flags and descriptor is None and _is_unwritable(path)):
-                _warn(root, error)
+            exit_stack.release(start_depth)
+            # A circular link has no file to lock. In a read-only folder, the write is about to fail with an
+            # error of its own. Neither says that the file system lacks locks.
+            if error.errno != errno.ELOOP and not (create and descriptor is None and _is_unwritable(path)):
+                _warn_once(root, error)
             break
-        # Some mounts make inode numbers up. There a file looks like itself every time, but for its number.
-        is_alike = held.st_nlink and (held.st_size, held.st_mtime_ns) == (named.st_size, named.st_mtime_ns)
-        doubts = doubts + 1 if is_alike else 0
-        if os.path.samestat(held, named) or doubts >= _MOST_DOUBTS:
-            return LockResult(True, descriptor)
-    return LockResult(os.path.islink(path) or (os.path.exists(path) and not os.path.isdir(path)))
+        # Some mounts invent inode numbers, so `samestat` never holds. There the locked file is accepted once
+        # it has matched the current one in size and modification time on many tries in a row.
+        if (
+            locked_stat.st_nlink
+            and locked_stat.st_size == current_stat.st_size
+            and locked_stat.st_mtime_ns == current_stat.st_mtime_ns
+        ):
+            inconclusive_tries += 1
+        else:
+            inconclusive_tries = 0
+        if os.path.samestat(locked_stat, current_stat) or inconclusive_tries >= _MAX_INCONCLUSIVE_TRIES:
+            return LockResult(exists=True, descriptor=descriptor)
+    return LockResult(exists=os.path.islink(path) or (os.path.exists(path) and not os.path.isdir(path)))
 
 
-def _open(path: str, flags: int) -> int:
+def _open_for_locking(path: str, *, create: bool) -> int:
+    """Open a file for writing, as NFS locks no other. Settle for reading if the file is read-only."""
+    flags = os.O_CREAT if create else 0
     try:
-        return exit_stack.open_fork_safe(path, os.O_RDWR | flags)  # NFS locks only what is open for writing
+        return exit_stack.open_fork_safe(path, os.O_RDWR | flags)
     except PermissionError:
-        if flags and _is_unwritable(path):
+        if create and _is_unwritable(path):
             raise
         return exit_stack.open_fork_safe(path, os.O_RDONLY | flags)
 
 
 def _is_unwritable(path: str) -> bool:
-    """Then the write is about to fail, and says why itself."""
+    """Return whether this user is denied writing to the folder that holds `path`."""
     return not os.access(os.path.dirname(path), os.W_OK)
 
 
 def _remove_if_current(descriptor: int, path: str) -> None:
+    """Remove the file at `path` if it is the one that `descriptor` has open, and not another writer's."""
     if os.path.samestat(os.fstat(descriptor), os.stat(path)):
         os.unlink(path)
 
 
-def _remove_if_free(path: str) -> None:
-    """Remove a lock file that was made but never locked, because of Ctrl-C or a refusal."""
+def _remove_if_unlocked(path: str) -> None:
+    """Remove a lock file that was created but never locked, because of Ctrl-C or because `flock` failed."""
 
     def remove() -> None:
         descriptor = exit_stack.open_fork_safe(path, os.O_RDWR)
@@ -116,7 +150,11 @@ def _remove_if_free(path: str) -> None:
 
 
 def is_locked(descriptor: int, *, exclusively: bool = False) -> bool:
-    """Say whether another descriptor holds the file's lock. If none does, this one may now."""
+    """Return whether another descriptor holds the lock on a file.
+
+    The test is an attempt to take the lock, as a shared lock or `exclusively`. If that succeeds,
+    `descriptor` holds the lock until the enclosing scope ends.
+    """
     if fcntl is None:
         return False
     with suppress(OSError):
@@ -128,8 +166,11 @@ def is_locked(descriptor: int, *, exclusively: bool = False) -> bool:
     return False
 
 
-def _warn(root: str, error: OSError) -> None:
-    if _warned.setdefault(root, token := object()) is token:
+def _warn_once(root: str, error: OSError) -> None:
+    """Warn, once for each store, that its files cannot be locked."""
+    # `setdefault` is atomic, so only the first of several threads finds its own token there.
+    token = object()
+    if _warned_roots.setdefault(root, token) is token:
         warnings.warn(
             f"cannot lock files in {root} ({error.strerror or error}): processes are no longer protected "
             "from each other, though threads are. Give each process whole chunks or shards, and let only "

@@ -1,4 +1,4 @@
-"""The keys of zarr's `MemoryStore`."""
+"""Reads and writes the dict behind zarr's `MemoryStore` directly. Writers lock each key."""
 
 from collections.abc import Callable, MutableMapping, Sequence
 from functools import partial
@@ -10,6 +10,8 @@ from codecjar.stores.store_io import DirectStoreIO, Payload, UpdateFunction, pay
 
 
 class MemoryStoreIO(DirectStoreIO):
+    """Direct I/O on a `MemoryStore`. Locks are named after the dict, as several stores may share one."""
+
     def __init__(self, mapping: MutableMapping[str, compat.Buffer]) -> None:
         self._mapping = mapping
 
@@ -17,7 +19,8 @@ class MemoryStoreIO(DirectStoreIO):
         buffer = self._mapping.get(key)
         return None if buffer is None else compat.from_buffer(buffer)
 
-    async def list_keys(self, prefix: str, most: int) -> list[str] | None:
+    async def list_keys(self, prefix: str, max_keys: int) -> list[str] | None:
+        # Copy the keys first, as another thread may add one meanwhile.
         return [key for key in list(self._mapping) if key.startswith(prefix)]
 
     def lock_metadata(self, prefix: str) -> None:
@@ -26,23 +29,27 @@ class MemoryStoreIO(DirectStoreIO):
     def put_unless_kept(
         self, items: Sequence[tuple[str, Payload | None]], keep: Callable[[str], bool] | None
     ) -> list[str]:
-        def is_kept(key: str, data: Payload | None) -> bool:
+        kept_keys: list[str] = []
+
+        def put_one(key: str, data: Payload | None) -> None:
             exit_stack.acquire_thread_lock((id(self._mapping), key))
             if keep is not None and key in self._mapping and keep(key):
-                return True
-            self._set(key, data)
-            return False
+                kept_keys.append(key)
+            else:
+                self._set_or_delete(key, data)
 
-        return [key for key, data in items if exit_stack.run_in_scope(partial(is_kept, key, data))]
+        for key, data in items:
+            exit_stack.run_in_scope(partial(put_one, key, data))
+        return kept_keys
 
     async def update(self, key: str, change: UpdateFunction, nbytes: int | None) -> None:
-        def update() -> None:
+        def update_under_lock() -> None:
             exit_stack.acquire_thread_lock((id(self._mapping), key))
-            self._set(key, change(self.read(key)))
+            self._set_or_delete(key, change(self.read(key)))
 
-        exit_stack.run_in_scope(update)
+        exit_stack.run_in_scope(update_under_lock)
 
-    def _set(self, key: str, data: Payload | None) -> None:
+    def _set_or_delete(self, key: str, data: Payload | None) -> None:
         if data is not None:
             self._mapping[key] = compat.to_buffer(payload_to_bytes(data))
         elif key in self._mapping:

@@ -1,11 +1,15 @@
-"""Any store, through its own async methods. Requests overlap each other and the coding."""
+"""I/O on any zarr store through the store's own async methods, for stores whose requests may be slow.
+
+The coroutines run on an event loop. Many requests are in flight at once, while threads encode and decode.
+There are no locks: of two writers of the same object, the later one wins.
+"""
 
 import asyncio
 import itertools
 import re
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
 from contextlib import asynccontextmanager
-from typing import Any, Protocol, TypeVar
+from typing import Protocol, TypeVar
 
 import zarr
 from zarr.abc.store import ByteRequest, RangeByteRequest, Store, SuffixByteRequest
@@ -27,17 +31,25 @@ from codecjar.stores.store_io import (
 
 T = TypeVar("T")
 
-_REQUESTS = 64
-_ZARRS_DEFAULT_REQUESTS = 10
-_BYTES_IN_FLIGHT = 128 << 20
-_ABOUT_RANGE = re.compile(r"\b(range|InvalidRange|416|non-partial|requested \d+\.\.\d+)\b", re.IGNORECASE)
-_INLINE_BYTES = 1 << 16  # less than this is coded sooner than it is handed to a thread
+_ZARR_DEFAULT_CONCURRENCY = 10
+_DEFAULT_CONCURRENCY = 64
+"""The limit on concurrent requests while zarr's setting `async.concurrency` is at its default."""
+_UNLIMITED_CONCURRENCY = 1000
+"""The limit on concurrent requests when `async.concurrency` asks for no limit."""
+_MAX_BYTES_IN_FLIGHT = 128 << 20
+_MAX_INLINE_BYTES = 1 << 16
+"""Less than this is encoded or decoded on the event loop, which is quicker than handing it to a thread."""
+_RANGE_ERROR_PATTERN = re.compile(
+    r"\b(range|InvalidRange|416|non-partial|requested \d+\.\.\d+)\b", re.IGNORECASE
+)
 
 
-class Source(Protocol):
-    """The part of a zarr store that reads and writes use."""
+class AsyncStore(Protocol):
+    """The methods of a zarr store that reading and writing need."""
 
-    async def get(self, key: str, prototype: Any, byte_range: ByteRequest | None = None) -> Any: ...
+    async def get(
+        self, key: str, prototype: compat.BufferPrototype, byte_range: ByteRequest | None = None
+    ) -> compat.Buffer | None: ...
 
     async def set(self, key: str, value: compat.Buffer) -> None: ...
 
@@ -45,45 +57,61 @@ class Source(Protocol):
 
 
 class RemoteStoreIO(StoreIO):
+    """I/O through a store's async methods, with limits on the requests and on the bytes in flight.
+
+    Args:
+        store: A zarr store, or another object with its `get`, `set` and `delete`.
+        has_ranges: Whether to request byte ranges. It is switched off if the store ignores them.
+    """
+
     is_direct = False
 
-    def __init__(self, source: Source, *, has_ranges: bool = True) -> None:
-        self._source, self._has_ranges = source, has_ranges
-        configured = zarr.config.get("async.concurrency")
-        self._most = _REQUESTS if configured == _ZARRS_DEFAULT_REQUESTS else configured or 1000
-        self._requests = asyncio.Semaphore(self._most)
-        self._room, self._room_freed = _BYTES_IN_FLIGHT, asyncio.Event()
-        self._holders = self._depth = 0
+    def __init__(self, store: AsyncStore, *, has_ranges: bool = True) -> None:
+        self._store = store
+        self._has_ranges = has_ranges
+        concurrency = zarr.config.get("async.concurrency")
+        if concurrency == _ZARR_DEFAULT_CONCURRENCY:
+            concurrency = _DEFAULT_CONCURRENCY
+        self._max_requests = concurrency or _UNLIMITED_CONCURRENCY
+        self._request_slots = asyncio.Semaphore(self._max_requests)
+        # These three attributes are the state of `reserve_bytes`.
+        self._available_bytes = _MAX_BYTES_IN_FLIGHT
+        self._bytes_released = asyncio.Event()
+        self._reservation_count = 0
+        self._for_each_depth = 0
         self._is_stopped = False
 
     async def get(self, keys: Sequence[str]) -> list[BytesLike | None]:
-        return await self._all([self._get(key) for key in keys])
+        return await _gather([self._get(key) for key in keys])
 
     async def put(self, items: Sequence[tuple[str, Payload | None]]) -> None:
-        await self._all([self._put(key, data) for key, data in items])
+        await _gather([self._put(key, data) for key, data in items])
 
     async def update(self, key: str, change: UpdateFunction, nbytes: int | None) -> None:
-        old = await self._get(key)
-        await self._put(key, await self.compute(lambda: change(old), nbytes))
+        old_data = await self._get(key)
+        await self._put(key, await self.compute(lambda: change(old_data), nbytes))
 
-    async def list_keys(self, prefix: str, most: int) -> list[str] | None:
-        if not isinstance(self._source, Store) or not self._source.supports_listing:
+    async def list_keys(self, prefix: str, max_keys: int) -> list[str] | None:
+        if not isinstance(self._store, Store) or not self._store.supports_listing:
             return None
-        found = []
-        with without_cached_listings(self._source):
-            async for key in self._source.list_prefix(prefix):
-                found.append(key)
-                if len(found) > most:
+        keys = []
+        with without_cached_listings(self._store):
+            async for key in self._store.list_prefix(prefix):
+                keys.append(key)
+                if len(keys) > max_keys:
                     return None
-        return found
+        return keys
 
     async def open(self, key: str, length: int, *, at_start: bool) -> tuple[RangeReader, BytesLike] | None:
         if self._has_ranges:
-            wanted = RangeByteRequest(0, length) if at_start else SuffixByteRequest(length)
-            data = await self._get_part(key, wanted)
-            if data is None or len(data) == length:
-                return None if data is None else (RemoteRangeReader(self, key, None), data)
-            # The key is cut short, or the server ignores ranges. All of it will tell which.
+            byte_range = RangeByteRequest(0, length) if at_start else SuffixByteRequest(length)
+            data = await self._get_range_or_empty(key, byte_range)
+            if data is None:
+                return None
+            if len(data) == length:
+                return RemoteRangeReader(self, key, version=None), data
+            # Too many bytes mean that the server ignores ranges. With too few, the object may be truncated.
+            # In either case, read the whole object.
             self._has_ranges = len(data) < length
         return await self.open_whole(key, length, at_start=at_start)
 
@@ -91,13 +119,18 @@ class RemoteStoreIO(StoreIO):
         return RemoteRangeReader(self, key, version) if self._has_ranges else None
 
     async def get_range(self, key: str, start: int, stop: int, version: str | None) -> BytesLike:
-        data = await self._get_part(key, RangeByteRequest(start, stop))
+        """Return the bytes of an object from `start` to `stop`. Only a subclass can check the `version`.
+
+        Raises:
+            ObjectChangedError: The object has gone, or the store did not return exactly that many bytes.
+        """
+        data = await self._get_range_or_empty(key, RangeByteRequest(start, stop))
         if data is None or len(data) != stop - start:
             raise ObjectChangedError(try_ranges=False)
         return data
 
-    async def _get_part(self, key: str, byte_range: ByteRequest) -> BytesLike | None:
-        """A range that the server refuses is an empty one."""
+    async def _get_range_or_empty(self, key: str, byte_range: ByteRequest) -> BytesLike | None:
+        """Like `_get`, but return no bytes if the server refuses the range."""
         try:
             return await self._get(key, byte_range)
         except Exception as error:
@@ -106,112 +139,136 @@ class RemoteStoreIO(StoreIO):
             return b""
 
     async def _get(self, key: str, byte_range: ByteRequest | None = None) -> BytesLike | None:
-        async with self._requests:
-            self._check_running()
-            clear_listing_cache(self._source)
-            buffer = await self._source.get(key, prototype=compat.CPU_BUFFER_PROTOTYPE, byte_range=byte_range)
+        async with self._request_slots:
+            self._raise_if_stopped()
+            clear_listing_cache(self._store)
+            buffer = await self._store.get(key, prototype=compat.CPU_BUFFER_PROTOTYPE, byte_range=byte_range)
         return None if buffer is None else compat.from_buffer(buffer)
 
     async def _put(self, key: str, data: Payload | None) -> None:
-        async with self._requests:
-            self._check_running()
-            clear_listing_cache(self._source)
+        async with self._request_slots:
+            self._raise_if_stopped()
+            clear_listing_cache(self._store)
             if data is None:
-                await self._source.delete(key)
+                await self._store.delete(key)
             else:
-                await self._source.set(key, compat.to_buffer(payload_to_bytes(data)))
-
-    async def _all(self, requests: list[StoreCoroutine[T]]) -> list[T]:
-        """Await requests together. All have ended before the first error is raised."""
-        if len(requests) == 1:
-            return [await requests[0]]
-        results = await asyncio.gather(*requests, return_exceptions=True)
-        _raise_first([result for result in results if isinstance(result, BaseException)])
-        return results  # type: ignore[return-value]
+                await self._store.set(key, compat.to_buffer(payload_to_bytes(data)))
 
     async def for_each(self, routine: Callable[[T], StoreCoroutine[None]], items: Iterable[T]) -> None:
-        remaining, errors, is_outermost = iter(items), list[BaseException](), self._depth == 0
+        remaining = iter(items)
+        errors: list[BaseException] = []
+        is_outermost = self._for_each_depth == 0
 
-        async def worker(first: T) -> None:
+        async def worker(first_item: T) -> None:
             try:
-                for item in itertools.chain([first], remaining):
+                for item in itertools.chain([first_item], remaining):
                     if errors:
                         return
-                    self._check_running()
+                    self._raise_if_stopped()
                     await routine(item)
             except BaseException as error:
                 errors.append(error)
-                self._is_stopped |= is_outermost  # an inner routine's error may yet be mended
+                # The caller of a nested `for_each` may recover, for example by reading a shard again.
+                if is_outermost:
+                    self._is_stopped = True
 
-        self._depth += 1
+        self._for_each_depth += 1
         try:
-            width = self._most + max(self._most // 2, 1)  # some are coding while the others wait
-            await self._all([worker(item) for item in itertools.islice(remaining, width)])
+            # There are more workers than requests, as some are encoding or decoding while the others wait.
+            worker_count = self._max_requests + max(self._max_requests // 2, 1)
+            await _gather([worker(item) for item in itertools.islice(remaining, worker_count)])
         finally:
-            self._depth -= 1
-        _raise_first(errors)
+            self._for_each_depth -= 1
+        _raise_root_cause(errors)
 
     async def compute(self, function: Callable[[], T], nbytes: int | None) -> T:
-        def unless_stopped() -> T:
-            self._check_running()
+        def call_unless_stopped() -> T:
+            self._raise_if_stopped()
             return function()
 
-        run_inline = nbytes is not None and nbytes < _INLINE_BYTES
-        return unless_stopped() if run_inline else await run_in_thread(unless_stopped)
+        if nbytes is not None and nbytes < _MAX_INLINE_BYTES:
+            return call_unless_stopped()
+        return await run_in_thread(call_unless_stopped)
 
     @asynccontextmanager
     async def reserve_bytes(self, nbytes: int) -> AsyncIterator[None]:
-        # Two may always hold bytes, so that coding and waiting overlap. So may a routine that needs no more.
-        while nbytes > max(self._room, 0) and self._holders >= 2:
-            self._room_freed.clear()
-            await self._room_freed.wait()
-        self._room, self._holders = self._room - nbytes, self._holders + 1
+        # Two reservations are always granted, however large, so that computing overlaps with waiting for the
+        # store. That can make the available bytes negative, and a reservation of 0 bytes must still not wait.
+        while nbytes > max(self._available_bytes, 0) and self._reservation_count >= 2:
+            self._bytes_released.clear()
+            await self._bytes_released.wait()
+        self._available_bytes -= nbytes
+        self._reservation_count += 1
         try:
             yield
         finally:
-            self._room, self._holders = self._room + nbytes, self._holders - 1
-            self._room_freed.set()
+            self._available_bytes += nbytes
+            self._reservation_count -= 1
+            self._bytes_released.set()
 
     def run(self, work: StoreCoroutine[T]) -> T:
-        async def on_loop() -> T:
+        async def run_on_loop() -> T:
             try:
                 with cancel_on_interrupt():
                     return await self.run_async(work)
             finally:
-                work.close()
+                work.close()  # If the work never started, Python would warn that it was never awaited.
 
-        result: T = call_interruptibly(compat.sync, on_loop(), timeout=zarr.config.get("async.timeout"))
+        result: T = call_interruptibly(compat.sync, run_on_loop(), timeout=zarr.config.get("async.timeout"))
         return result
 
     def run_async(self, work: StoreCoroutine[T], *, run_inline: bool = False) -> Awaitable[T]:
         def stop() -> None:
             self._is_stopped = True
 
-        # A cancelled request may carry on in its store's thread, so let those under way finish.
+        # A cancelled request may carry on in a thread of the store's. So cancellation only prevents new
+        # requests, and waits for those that are under way.
         return await_shielded(asyncio.ensure_future(work), stop)
 
-    def _check_running(self) -> None:
+    def _raise_if_stopped(self) -> None:
         if self._is_stopped:
             raise JobStopped
 
 
 class RemoteRangeReader(RangeReader):
-    def __init__(self, keys: RemoteStoreIO, key: str, version: str | None, size: int | None = None) -> None:
-        self._keys, self._key, self.version, self.size = keys, key, version, size
+    """Reads ranges of a remote object, with one request for each range."""
+
+    def __init__(
+        self, store_io: RemoteStoreIO, key: str, version: str | None, size: int | None = None
+    ) -> None:
+        self._store_io = store_io
+        self._key = key
+        self.version = version
+        self.size = size
 
     async def read(self, ranges: Sequence[tuple[int, int]]) -> list[BytesLike]:
-        keys = self._keys
-        return await keys._all(
-            [keys.get_range(self._key, start, stop, self.version) for start, stop in ranges]
+        return await _gather(
+            [self._store_io.get_range(self._key, start, stop, self.version) for start, stop in ranges]
         )
 
 
 def is_range_error(error: Exception) -> bool:
-    """Clients have no class for these that sets them apart from a failed connection."""
-    return _ABOUT_RANGE.search(str(error).partition("\n")[0]) is not None
+    """Return whether an error means that the server refused or ignored a request for a byte range.
+
+    This goes by the error's text, as client libraries raise the same class for a failed connection.
+    """
+    first_line = str(error).partition("\n")[0]
+    return _RANGE_ERROR_PATTERN.search(first_line) is not None
 
 
-def _raise_first(errors: list[BaseException]) -> None:
-    """Raise the first error that is a cause, and not a routine that gave up because of another."""
-    for error in sorted(errors, key=lambda error: isinstance(error, JobStopped)):
-        raise error
+async def _gather(coroutines: list[StoreCoroutine[T]]) -> list[T]:
+    """Like `asyncio.gather`, but wait until every coroutine has ended before raising an error."""
+    if len(coroutines) == 1:
+        return [await coroutines[0]]
+    results = await asyncio.gather(*coroutines, return_exceptions=True)
+    _raise_root_cause([result for result in results if isinstance(result, BaseException)])
+    return results  # type: ignore[return-value]
+
+
+def _raise_root_cause(errors: list[BaseException]) -> None:
+    """Raise the first error, if any. `JobStopped` comes last, as it only follows from another error."""
+    for error in errors:
+        if not isinstance(error, JobStopped):
+            raise error
+    if errors:
+        raise errors[0]

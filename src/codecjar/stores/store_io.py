@@ -1,7 +1,15 @@
-"""`StoreIO`: what the engine and the tools ask of a store.
+"""`StoreIO`, the interface through which the engine and the tools read and write a store.
 
-Its methods are coroutines, so that one routine serves every store. Those of a folder and of memory never
-suspend: they run to their end on whichever thread calls them, with no event loop.
+Its methods are coroutines, so that the code that reads or writes chunks is written once for every store.
+There are two families of implementation:
+
+- A `DirectStoreIO` bypasses the store's async methods, and uses its files or its dict directly. Its
+  coroutines never suspend: they run to their end on whichever thread calls them, with no event loop.
+  Concurrency comes from threads.
+- A `RemoteStoreIO` awaits the store's own methods on an event loop.
+
+A caller builds a coroutine out of the methods of one `StoreIO`, and passes it to `run` or `run_async` of the
+same `StoreIO`, which know how to drive it.
 """
 
 from abc import ABC, abstractmethod
@@ -16,30 +24,44 @@ from codecjar.stores import exit_stack
 
 T = TypeVar("T")
 StoreCoroutine: TypeAlias = Coroutine[Any, Any, T]
+"""A coroutine that awaits only the methods of a `StoreIO` and of its readers, and returns a `T`."""
 
 
 class ByteStream:
-    """Bytes that are made a part at a time, afresh for each pass, so that a file never needs all at once."""
+    """Bytes that are produced a part at a time, so that a large file need not be in memory all at once.
 
-    def __init__(self, parts: Callable[[], Iterable[BytesLike]]) -> None:
-        self._parts = parts
+    Args:
+        make_parts: Returns the parts. It is called anew for each iteration over the stream.
+    """
+
+    def __init__(self, make_parts: Callable[[], Iterable[BytesLike]]) -> None:
+        self._make_parts = make_parts
 
     def __iter__(self) -> Iterator[BytesLike]:
-        return iter(self._parts())
+        return iter(self._make_parts())
 
 
 Payload: TypeAlias = BytesLike | list[BytesLike] | ByteStream
-"""Bytes to store, perhaps in parts, which a file can take without their being joined first."""
+"""The bytes of one object to store. If they are in parts, a local file is written without joining them."""
 UpdateFunction: TypeAlias = Callable[[BytesLike | None], Payload | None]
+"""Takes an object's old bytes, or `None` if it is missing. Returns its new bytes, or `None` to delete it."""
 
 
 def payload_to_bytes(payload: Payload) -> bytes:
-    """Return a payload as bytes to keep: it may view the caller's array, or a far larger allocation."""
+    """Return a payload as `bytes`, which a store can safely keep.
+
+    The payload itself may be a view of the caller's array, or of a far larger allocation.
+    """
     return b"".join(payload) if isinstance(payload, list | ByteStream) else bytes(payload)
 
 
 class ObjectChangedError(Exception):
-    """A range could not be had from the version of a key that was opened. Open the key again."""
+    """A byte range could not be read from the version of an object that was opened, so open it again.
+
+    Attributes:
+        try_ranges: Whether to request ranges again. If false, the store may be unable to serve them, and the
+            caller should read the whole object.
+    """
 
     def __init__(self, *, try_ranges: bool) -> None:
         super().__init__()
@@ -47,11 +69,11 @@ class ObjectChangedError(Exception):
 
 
 class RangeReader(ABC):
-    """One version of a key, to read ranges from until the routine that opened it ends.
+    """Reads byte ranges of one object. It can be used until the coroutine that opened it ends.
 
     Attributes:
-        size: Its length, if that is known.
-        version: What the store calls this version, if it has versions.
+        size: The object's size in bytes, if that is known.
+        version: The store's name for this version of the object, such as an ETag, if it has one.
     """
 
     size: int | None = None
@@ -59,126 +81,160 @@ class RangeReader(ABC):
 
     @abstractmethod
     async def read(self, ranges: Sequence[tuple[int, int]]) -> list[BytesLike]:
-        """Return the bytes from each start to its stop: fewer only if `size` says that there are no more."""
+        """Return the bytes of each (start, stop) range. A result is short only if the range ends past `size`.
+
+        Raises:
+            ObjectChangedError: The object seems to have changed since it was opened.
+        """
 
 
-class Whole(RangeReader):
-    """A key whose bytes are all at hand."""
+class InMemoryRangeReader(RangeReader):
+    """Serves ranges of an object that has already been read in full."""
 
     def __init__(self, data: BytesLike) -> None:
-        self._data, self.size = memoryview(data), len(data)
+        self._data = memoryview(data)
+        self.size = len(data)
 
     async def read(self, ranges: Sequence[tuple[int, int]]) -> list[BytesLike]:
         return [self._data[start:stop] for start, stop in ranges]
 
 
 def prefix_or_suffix_range(size: int, length: int, *, at_start: bool) -> tuple[int, int]:
+    """Return the start and stop of the first or the last `length` bytes of an object of `size` bytes."""
     return (0, min(length, size)) if at_start else (max(size - length, 0), size)
 
 
 class StoreIO(ABC):
-    """A store's bytes, for the length of one call.
+    """Reads and writes the objects of one store. An instance serves one call, such as one read of an array.
 
     Attributes:
-        is_direct: Nothing here suspends, and a request costs next to nothing.
+        is_direct: Whether this is a `DirectStoreIO`, whose coroutines never suspend and whose requests have
+            next to no latency.
     """
 
     is_direct: bool
 
     @abstractmethod
-    async def get(self, keys: Sequence[str]) -> list[BytesLike | None]: ...
+    async def get(self, keys: Sequence[str]) -> list[BytesLike | None]:
+        """Return the object under each key, or `None` where there is none."""
 
     @abstractmethod
     async def put(self, items: Sequence[tuple[str, Payload | None]]) -> None:
-        """Replace keys whatever they hold, or delete those that are given `None`."""
+        """Store each payload under its key, whatever was there. A payload of `None` deletes the key."""
 
     @abstractmethod
     async def update(self, key: str, change: UpdateFunction, nbytes: int | None) -> None:
-        """Replace a key with a function of what it holds, which is `nbytes` of work and may run again."""
+        """Read an object, pass it to `change` and store the result, under a lock if the store has locks.
+
+        `change` may be called again if another writer gets in between. `nbytes` is as for `compute`.
+        """
 
     async def put_metadata(self, key: str, data: BytesLike) -> None:
-        """Replace a key of metadata, under `with_metadata_lock`."""
+        """Store a metadata document. Call this only within `with_metadata_lock`."""
         await self.put([(key, data)])
 
-    async def list_keys(self, prefix: str, most: int) -> list[str] | None:
-        """Return the keys that begin with a prefix. `None` if that is impossible, or slower than `most`."""
+    async def list_keys(self, prefix: str, max_keys: int) -> list[str] | None:
+        """Return the full keys that begin with a prefix.
+
+        The result is `None` if the store cannot list, or gives up on finding more than `max_keys` keys.
+        """
         return None
 
     async def with_metadata_lock(self, prefix: str, routine: Callable[[], StoreCoroutine[T]]) -> T:
-        """Run a routine that changes an array's metadata, alone if the store can see to that."""
+        """Run a routine that changes the metadata of the array at `prefix`, under a lock if possible."""
         return await routine()
 
     def make_durable(self, prefix: str, *, with_contents: bool = False) -> None:  # noqa: B027
-        """Get a node that zarr has written onto the disk, if these keys sync what they write."""
+        """Sync to the disk the metadata that zarr has written for the array or group at `prefix`.
+
+        `with_contents` also syncs every file below it. Only a local store with `sync` does anything here.
+        """
 
     async def open(self, key: str, length: int, *, at_start: bool) -> tuple[RangeReader, BytesLike] | None:
-        """Open a key, and read `length` bytes at its start or its end."""
+        """Open an object, and read its first or last `length` bytes, such as a shard index.
+
+        Returns:
+            A reader and those bytes, which are fewer if the object is shorter. `None` if it is missing.
+        """
         return await self.open_whole(key, length, at_start=at_start)
 
     async def open_whole(
         self, key: str, length: int, *, at_start: bool
     ) -> tuple[RangeReader, BytesLike] | None:
-        """Like `open`, with one request for all of it."""
+        """Like `open`, but read the whole object with one request, and serve its ranges from memory."""
         (data,) = await self.get([key])
         if data is None:
             return None
         start, stop = prefix_or_suffix_range(len(data), length, at_start=at_start)
-        return Whole(data), memoryview(data)[start:stop]
+        return InMemoryRangeReader(data), memoryview(data)[start:stop]
 
     def reopen(self, key: str, version: str | None) -> RangeReader | None:
-        """Open a key again with no request, where requests are dear."""
+        """Return a reader for an object that was opened earlier, without making a request.
+
+        The result is `None` if the store does not offer this, and the caller must then use `open`.
+        """
         return None
 
     @abstractmethod
     async def for_each(self, routine: Callable[[T], StoreCoroutine[None]], items: Iterable[T]) -> None:
-        """Run a routine on every item, side by side. An error stops the rest. None outlives this."""
+        """Run a routine on every item, concurrently.
+
+        After an error, no further item is started. No routine is still running when this returns or raises.
+        """
 
     @abstractmethod
     async def compute(self, function: Callable[[], T], nbytes: int | None) -> T:
-        """Run blocking work on so many bytes, or on `None` if it may take any time."""
+        """Call a blocking function, such as a decoder, in a thread if it would hold up an event loop.
+
+        `nbytes` is the amount of data that the function works on, or `None` if it may take any time.
+        """
 
     def reserve_bytes(self, nbytes: int) -> AbstractAsyncContextManager[None]:
-        """Wait until this many more bytes may be in flight."""
+        """Return a context manager that bounds memory: it waits until `nbytes` more may be in flight."""
         return nullcontext()
 
     @abstractmethod
     def run(self, work: StoreCoroutine[T]) -> T:
-        """Run a routine from a caller that blocks."""
+        """Run a coroutine from blocking code, and return its result."""
 
     @abstractmethod
     def run_async(self, work: StoreCoroutine[T], *, run_inline: bool = False) -> Awaitable[T]:
-        """Run a routine from an event loop. Unless it `run_inline`, it must not block that loop."""
+        """Run a coroutine from an event loop without blocking that loop, unless `run_inline` allows it to."""
 
 
 class DirectStoreIO(StoreIO):
-    """A store that is reached past zarr's own methods, in threads."""
+    """I/O that bypasses the store's async methods. It blocks, and works in parallel by using threads."""
 
     is_direct = True
 
     @abstractmethod
-    def read(self, key: str) -> BytesLike | None: ...
+    def read(self, key: str) -> BytesLike | None:
+        """Return the object under a key, or `None` if there is none."""
 
     @abstractmethod
     def put_unless_kept(
         self, items: Sequence[tuple[str, Payload | None]], keep: Callable[[str], bool] | None
     ) -> list[str]:
-        """Like `put`, but ask `keep` about each existing key under its lock. Return those that it kept."""
+        """Like `put`, but leave alone each existing object for whose key `keep` returns true.
+
+        `keep` is called while that object is locked. The result lists the keys that were left alone.
+        """
 
     def lock_metadata(self, prefix: str) -> None:
-        """Take the lock on an array's metadata, until the enclosing scope ends."""
+        """Lock the metadata of the array at `prefix`, until the enclosing scope of `exit_stack` ends."""
 
     async def get(self, keys: Sequence[str]) -> list[BytesLike | None]:
         return list(map(self.read, keys))
 
     async def put(self, items: Sequence[tuple[str, Payload | None]]) -> None:
-        self.put_unless_kept(items, None)
+        self.put_unless_kept(items, keep=None)
 
     async def with_metadata_lock(self, prefix: str, routine: Callable[[], StoreCoroutine[T]]) -> T:
-        def locked() -> T:
+        def run_locked() -> T:
             self.lock_metadata(prefix)
             return self.run(routine())
 
-        return exit_stack.run_in_scope(locked)
+        return exit_stack.run_in_scope(run_locked)
 
     async def for_each(self, routine: Callable[[T], StoreCoroutine[None]], items: Iterable[T]) -> None:
         run_in_parallel(lambda item: self.run(routine(item)), items)
@@ -187,19 +243,20 @@ class DirectStoreIO(StoreIO):
         return function()
 
     def run(self, work: StoreCoroutine[T]) -> T:
-        return exit_stack.run_in_scope(partial(_to_its_end, work))
+        return exit_stack.run_in_scope(partial(_run_without_event_loop, work))
 
     async def run_async(self, work: StoreCoroutine[T], *, run_inline: bool = False) -> T:
         try:
             return self.run(work) if run_inline else await run_in_thread(lambda: self.run(work))
         finally:
-            work.close()
+            work.close()  # If the work never started, Python would warn that it was never awaited.
 
 
-def _to_its_end(work: StoreCoroutine[T]) -> T:
+def _run_without_event_loop(work: StoreCoroutine[T]) -> T:
+    """Run a coroutine that never suspends. Its first step is also its last, and delivers its result."""
     try:
         work.send(None)
-    except StopIteration as end:
-        result: T = end.value
+    except StopIteration as stop:
+        result: T = stop.value
         return result
-    raise RuntimeError("a routine on a direct store has suspended")
+    raise RuntimeError("a coroutine that runs on a DirectStoreIO has suspended, but it has no event loop")

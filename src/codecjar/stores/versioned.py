@@ -1,6 +1,10 @@
-"""obstore's stores, whose replies carry an ETag. That ties a shard's chunks to the index that was read."""
+"""I/O on zarr's `ObjectStore`, which calls obstore directly in order to see the ETag of each reply.
 
-from typing import Any
+Reading part of a shard takes one request for its index and more for its chunks. Requiring the same ETag in
+all of them ensures that the chunks come from the version of the shard that the index describes.
+"""
+
+from typing import TYPE_CHECKING, Any
 
 from zarr.storage import ObjectStore
 
@@ -9,61 +13,71 @@ from codecjar.spec import BytesLike
 from codecjar.stores.remote import RemoteRangeReader, RemoteStoreIO, is_range_error
 from codecjar.stores.store_io import ObjectChangedError, RangeReader
 
-_MISSING = FileNotFoundError, IsADirectoryError, NotADirectoryError
+if TYPE_CHECKING:
+    from obstore import GetOptions, ObjectMeta
+
+_MISSING_OBJECT_ERRORS = FileNotFoundError, IsADirectoryError, NotADirectoryError
 
 
 class ObjectStoreIO(RemoteStoreIO):
+    """A `RemoteStoreIO` whose range readers notice when their object has been replaced."""
+
     def __init__(self, store: ObjectStore[Any]) -> None:
         super().__init__(store)
-        self._store, self._obstore = store.store, import_library("obstore")
-        self._errors = import_library("obstore.exceptions")
+        self._obstore_store = store.store
+        self._obstore = import_library("obstore")
+        self._exceptions = import_library("obstore.exceptions")
 
     async def open(self, key: str, length: int, *, at_start: bool) -> tuple[RangeReader, BytesLike] | None:
         if self._has_ranges:
             try:
-                data, meta = await self._end_of(key, length, at_start=at_start)
-            except _MISSING:
+                data, meta = await self._get_prefix_or_suffix(key, length, at_start=at_start)
+            except _MISSING_OBJECT_ERRORS:
                 return None
-            except self._errors.BaseError as error:
+            except self._exceptions.BaseError as error:
                 if not is_range_error(error):
                     raise
-                self._has_ranges = not isinstance(error, self._errors.NotSupportedError)
+                self._has_ranges = not isinstance(error, self._exceptions.NotSupportedError)
             else:
                 if len(data) == length:
-                    return RemoteRangeReader(self, key, meta["e_tag"], meta["size"]), data
+                    return RemoteRangeReader(self, key, version=meta["e_tag"], size=meta["size"]), data
         return await self.open_whole(key, length, at_start=at_start)
 
-    async def _end_of(self, key: str, length: int, *, at_start: bool) -> tuple[BytesLike, Any]:
+    async def _get_prefix_or_suffix(
+        self, key: str, length: int, *, at_start: bool
+    ) -> "tuple[BytesLike, ObjectMeta]":
         try:
             return await self._request(key, {"range": (0, length) if at_start else {"suffix": length}})
-        except self._errors.NotSupportedError:  # Azure has no suffix requests
+        except self._exceptions.NotSupportedError:  # Azure has no suffix requests.
             if at_start:
                 raise
-            size = (await self._obstore.head_async(self._store, key))["size"]
-            # Had the size changed between the two requests, so would the length.
+            size = (await self._obstore.head_async(self._obstore_store, key))["size"]
+            # Read to the end. If the size changes between the two requests, the reply has the wrong length,
+            # which the caller notices.
             return await self._request(key, {"range": {"offset": max(size - length, 0)}})
 
     async def get_range(self, key: str, start: int, stop: int, version: str | None) -> BytesLike:
-        options: dict[str, Any] = {"range": (start, stop)}
-        if version is not None and not version.startswith("W/"):  # a weak ETag matches no If-Match
+        options: GetOptions = {"range": (start, stop)}
+        if version is not None and not version.startswith("W/"):  # A weak ETag never satisfies If-Match.
             options["if_match"] = version
         try:
             data, meta = await self._request(key, options)
-        except (self._errors.PreconditionError, *_MISSING) as error:
+        except (self._exceptions.PreconditionError, *_MISSING_OBJECT_ERRORS) as error:
             raise ObjectChangedError(try_ranges=True) from error
-        except self._errors.BaseError as error:
+        except self._exceptions.BaseError as error:
+            # Status 412 is a failed precondition. If obstore raises a generic error, only its text says so.
             if is_range_error(error) or "412" in str(error):
                 raise ObjectChangedError(try_ranges=False) from error
             raise
-        if version is not None and meta["e_tag"] != version:  # a server may ignore If-Match
+        if version is not None and meta["e_tag"] != version:  # A server may ignore If-Match.
             raise ObjectChangedError(try_ranges=True)
         if len(data) != stop - start:
             raise ObjectChangedError(try_ranges=False)
         return data
 
-    async def _request(self, key: str, options: dict[str, Any]) -> tuple[BytesLike, Any]:
-        async with self._requests:
-            self._check_running()
-            reply = await self._obstore.get_async(self._store, key, options=options)
+    async def _request(self, key: str, options: "GetOptions") -> "tuple[BytesLike, ObjectMeta]":
+        async with self._request_slots:
+            self._raise_if_stopped()
+            reply = await self._obstore.get_async(self._obstore_store, key, options=options)
             meta = reply.meta
             return memoryview(await reply.bytes_async()), meta
