@@ -1,13 +1,17 @@
-"""`pack`, `Packed` and `dumps`: large arrays, compressed for the trip."""
+"""`pack`, `Packed` and `dumps`, which compress large arrays for sending to another process or machine.
+
+This module reduces any array to plain values and a few *extras*, such as its mask or its subclass. The
+module `blocks` encodes the values. docs/transport.md specifies the format of the pickle.
+"""
 
 import io
 import itertools
 import json
 import operator
 import pickle
-from contextlib import suppress
+from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
-from typing import Any, SupportsIndex
+from typing import Any, Literal, SupportsIndex, TypeAlias, TypedDict
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -17,27 +21,59 @@ from codecjar.codecs.compressors.blosc import Blosc
 from codecjar.codecs.compressors.shuffle import Shuffle
 from codecjar.codecs.compressors.zstd import Zstd
 from codecjar.core.buffers import BYTE, as_flat_bytes
-from codecjar.core.coerce import split_by_role
+from codecjar.core.coerce import AnyCodec, CodecsLike, split_by_role
 from codecjar.errors import ConfigError
 from codecjar.pipeline.pipeline import Pipeline, check_out_array
-from codecjar.spec import Array, ArraySpec, BytesLike, is_extension_dtype
+from codecjar.spec import Array, ArraySpec, BytesLike, Shape, is_extension_dtype
 from codecjar.transport import blocks as blockwise
 from codecjar.transport.sharing import SharedArray, as_plain_view
 from codecjar.validation.applicable import select_applicable_codecs
 from codecjar.validation.plan import Scope
 from codecjar.validation.validate import validate_codecs
 
-_VERSION = 1
-_FASTER, _SMALLER = Pipeline(Blosc("lz4", 9)), Pipeline([Shuffle(), Zstd(-1)])
-_WORTH_A_TRIAL = 4 << 20
-_SMALLEST_PACKED = 1 << 16
+_FORMAT_VERSION = 1
+_MIN_PACKED_BYTES = 1 << 16
+"""`dumps` pickles a smaller array in the ordinary way."""
+
+# `_choose_default_pipeline` chooses between these two by compressing samples.
+_FASTER_PIPELINE = Pipeline(Blosc("lz4", 9))
+_SMALLER_PIPELINE = Pipeline([Shuffle(), Zstd(-1)])
+_MIN_SAMPLED_ARRAY_BYTES = 4 << 20
+_SAMPLE_BYTES = 1 << 16
+_SAMPLE_COUNT = 4
+_MAX_SIZE_RATIO = 1.18
+"""The faster pipeline is chosen if its samples are at most this much larger."""
+
+_ArrayClass: TypeAlias = type[Array]
+
+
+class _Extras(TypedDict, total=False):
+    """How to rebuild an array from its blocks. The keys are part of the stored format.
+
+    Attributes:
+        order: The array's memory order. With "F", the blocks hold the transposed array. Always present.
+        block: The block shape. Always present.
+        pickled: Present if the blocks hold a pickle of the array. It is that pickle's size in bytes.
+        type: The array's class, if that is a subclass of `ndarray`. For a masked array, its data's class.
+        fill_value: Present for every masked array. It is `None` for NumPy's default.
+        hard_mask: Whether a masked array's mask is hard.
+        mask: A masked array's mask, unless that is `nomask`.
+    """
+
+    order: Literal["C", "F"]
+    block: Shape
+    pickled: int
+    type: _ArrayClass
+    fill_value: Any
+    hard_mask: bool
+    mask: "Packed"
 
 
 @dataclass(frozen=True, init=False, repr=False)
 class Packed:
-    """A compressed array, made by `pack`: an immutable value that pickles under every protocol.
+    """A compressed array, made by `pack`. It is immutable, and pickles under every protocol.
 
-    Under protocol 5 its blocks can travel out of band. `numpy.asarray` unpacks it.
+    Under protocol 5 its blocks can be sent out of band. Call `unpack` or `numpy.asarray` to get the array.
 
     Attributes:
         spec: The shape and dtype of the array.
@@ -47,64 +83,82 @@ class Packed:
 
     __module__ = "codecjar"
 
+    # In the pickled state, each field has its name without the leading underscore.
     spec: ArraySpec
     pipeline: Pipeline
     blocks: tuple[BytesLike, ...] = field(hash=False)
     _checksums: bytes
     _header: str
-    _extras: dict[str, Any] = field(compare=False)
+    _extras: _Extras = field(compare=False)
 
     @property
     def nbytes(self) -> int:
-        """The size of the blocks, a mask's included."""
+        """The compressed size in bytes, including that of the mask if there is one."""
         mask = self._extras.get("mask")
-        return sum(map(len, self.blocks)) + (0 if mask is None else int(mask.nbytes))
+        return sum(map(len, self.blocks)) + (0 if mask is None else mask.nbytes)
 
     def unpack(self, *, out: Array | None = None) -> Array:
-        """Return the array, writable, with the type that it had.
+        """Decompress the array.
 
         Args:
-            out: An array of that shape and dtype to fill and return; a masked one if the packed one was.
+            out: An array of the same shape and dtype, to fill in place of a new one. It must be a masked
+                array if the packed array was.
+
+        Returns:
+            `out`, or a new writable array with the original type, dtype, shape, mask and Fortran order.
 
         Raises:
-            CorruptDataError: It was damaged on the way.
+            ConfigError: `out` cannot hold this array.
+            CorruptDataError: The packed array has been damaged.
         """
         extras = self._extras
+        is_masked = "fill_value" in extras
+        is_pickled = "pickled" in extras
         if out is not None:
             check_out_array(out, self.spec)
-            if "fill_value" in extras and not isinstance(out, np.ma.MaskedArray):
+            if is_masked and not isinstance(out, np.ma.MaskedArray):
                 raise ConfigError("this array has a mask, which out cannot hold: pass a masked array")
-        if "pickled" in extras:
-            array: Array = pickle.loads(self._decode(ArraySpec(extras["pickled"], BYTE), None).data)
+
+        if is_pickled:
+            array: Array = pickle.loads(self._decode(ArraySpec(extras["pickled"], BYTE), out=None).data)
         else:
-            array = self._decode(self.spec, None if out is None else np.asarray(out)).view(
-                extras.get("type", np.ndarray)
-            )
+            values = self._decode(self.spec, out=None if out is None else np.asarray(out))
+            array = values.view(extras.get("type", np.ndarray))
         mask = extras["mask"].unpack() if "mask" in extras else np.ma.nomask
+
         if out is None:
-            if "fill_value" not in extras:
+            if not is_masked:
                 return array
             return np.ma.MaskedArray(
                 array, mask, fill_value=extras["fill_value"], hard_mask=extras["hard_mask"]
             )
-        if "pickled" in extras:
+        if is_pickled:
             out[...] = array
         elif isinstance(out, np.ma.MaskedArray):
-            hard = out.hardmask
+            # Assigning to a hard mask cannot unmask an element, so soften the mask meanwhile.
+            was_hard = out.hardmask
             out.soften_mask().mask = mask
-            out = out.harden_mask() if hard else out
+            if was_hard:
+                out = out.harden_mask()
         return out
 
     def _decode(self, spec: ArraySpec, out: Array | None) -> Array:
-        blockwise.check_header(
-            self._header, blockwise.build_header(spec, self.pipeline, _spelled(self._extras))
-        )
-        order, edges = self._extras["order"], self._extras["block"]
-        out = np.empty(spec.shape, spec.dtype, order) if out is None else out
+        """Check the header, and decode the blocks into `out`, or into a new array with this spec."""
+        expected_header = blockwise.build_header(spec, self.pipeline, _extras_for_header(self._extras))
+        blockwise.check_header(self._header, expected_header)
+        order = self._extras["order"]
+        if out is None:
+            out = np.empty(spec.shape, spec.dtype, order)
+        target = out.T if order == "F" else out
         blockwise.decode(
-            self.blocks, self._checksums, self.pipeline, edges, self._header, out.T if order == "F" else out
+            self.blocks, self._checksums, self.pipeline, self._extras["block"], self._header, target
         )
         return out
+
+    def _set_fields(self, **values: object) -> None:
+        """Initialise a new instance. There is no `__init__`, as stored pickles call `Packed()`."""
+        for name, value in values.items():
+            object.__setattr__(self, name, value)
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
         if copy is False:
@@ -112,100 +166,146 @@ class Packed:
         return self.unpack() if dtype is None else self.unpack().astype(dtype, copy=False)
 
     def __sizeof__(self) -> int:
-        """dask goes by this when it places data and spills it."""
+        """Count the data too, as dask uses this size to decide where to keep an object, and when to spill."""
         return object.__sizeof__(self) + self.nbytes + len(self._checksums) + len(self._header)
 
     def __repr__(self) -> str:
         return f"<Packed {self.spec.dtype} {self.spec.shape} in {self.nbytes:,} bytes>"
 
-    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[object, ...]:
         state = {item.name.lstrip("_"): getattr(self, item.name) for item in fields(self)}
-        wrap: Any = pickle.PickleBuffer if operator.index(protocol) >= 5 else bytes
-        return Packed, (), {**state, "blocks": [wrap(block) for block in self.blocks], "version": _VERSION}
+        # Only protocol 5 can pickle a buffer without copying it.
+        wrap = pickle.PickleBuffer if operator.index(protocol) >= 5 else bytes
+        state["blocks"] = [wrap(block) for block in self.blocks]
+        state["version"] = _FORMAT_VERSION
+        return Packed, (), state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if state["version"] > _VERSION:
+        if state["version"] > _FORMAT_VERSION:
             raise ConfigError("this array was packed by a newer codecjar: upgrade codecjar here")
-        vars(self).update({item.name: state[item.name.lstrip("_")] for item in fields(self)})
-        vars(self)["blocks"] = tuple(map(as_flat_bytes, state["blocks"]))
+        values = {item.name: state[item.name.lstrip("_")] for item in fields(self)}
+        values["blocks"] = tuple(map(as_flat_bytes, state["blocks"]))
+        self._set_fields(**values)
 
 
-def pack(array: Any, codecs: Any = None) -> Packed:
-    """Compress an array of any size, layout and dtype, in parallel blocks.
+def pack(array: object, codecs: CodecsLike | None = None) -> Packed:
+    """Compress an array of any size, layout and dtype. Blocks of it are compressed in parallel.
 
     Args:
-        array: Any array that NumPy can pickle.
-        codecs: By default, fast lossless ones. Checksums are added in any case.
+        array: Any array that NumPy can pickle, including masked arrays and other subclasses. A list, a table
+            or another array-like object is converted to an array first.
+        codecs: A codec, a list of codecs or a `Pipeline`. The default is fast and lossless. Checksums are
+            added in any case.
+
+    Returns:
+        The compressed array, which can be pickled.
 
     Raises:
-        ConfigError: The codecs cannot take this array.
-        DataLossError: A value would not come back, or would change as a list or a table became one array.
+        ConfigError: The codecs cannot encode this array.
+        DataLossError: A value would not survive the codecs, or the conversion of `array` to a single dtype.
+
+    Example:
+        >>> import pickle
+        >>> import numpy as np
+        >>> import codecjar as cj
+        >>> array = np.arange(100_000).reshape(100, 1000)
+        >>> packed = cj.pack(array)
+        >>> packed.nbytes < array.nbytes
+        True
+        >>> np.array_equal(pickle.loads(pickle.dumps(packed)).unpack(), array)
+        True
     """
-    array, pipeline = as_plain_view(as_lossless_array(array, "pack")), Pipeline(codecs)
-    spec, extras = ArraySpec.of(array), dict[str, Any]()
+    original = as_plain_view(as_lossless_array(array, "pack"))
+    pipeline = Pipeline(codecs)
+    spec = ArraySpec.of(original)
+    data, extras = _split_off_extras(original, pipeline)
+
+    # The transpose of a Fortran-ordered array is C-ordered, so its blocks are contiguous.
+    extras["order"] = "F" if np.isfortran(data) else "C"
+    values = np.asarray(data).T if extras["order"] == "F" else np.asarray(data)
+    block_shape = blockwise.choose_block_shape(values.shape, values.itemsize)
+    if not _can_use_blocks(pipeline, values, block_shape):
+        block_shape = blockwise.as_single_block(values.shape)
+    extras["block"] = block_shape
+
+    if codecs is None:
+        pipeline = _choose_default_pipeline(values)
+    header_contents = blockwise.build_header(ArraySpec.of(data), pipeline, _extras_for_header(extras))
+    header = json.dumps(header_contents, separators=(",", ":"))
+    blocks, checksums = blockwise.encode(values, pipeline, block_shape, header)
+    packed = Packed()
+    packed._set_fields(
+        spec=spec, pipeline=pipeline, blocks=blocks, _checksums=checksums, _header=header, _extras=extras
+    )
+    return packed
+
+
+def _split_off_extras(array: Array, pipeline: Pipeline) -> tuple[Array, _Extras]:
+    """Return the array whose elements are to be encoded, and the extras that turn it back into `array`."""
+    extras: _Extras = {}
     filters, serializer, _ = split_by_role(pipeline.codecs)
+    # A serializer may be able to encode a plain array of objects or strings, so then it gets the chance.
     if _needs_pickle(array) and not (type(array) is np.ndarray and serializer is not None):
         if filters or serializer is not None:
             raise ConfigError(
-                f"this {type(array).__name__} of {array.dtype} is pickled first: give compressors only"
+                f"pack must pickle this {type(array).__name__} of {array.dtype} before compressing it, so no "
+                "filter or serializer can apply: give compressors only"
             )
-        array = np.frombuffer(pickle.dumps(array, 5), BYTE)
+        array = np.frombuffer(pickle.dumps(array, protocol=5), BYTE)
         extras["pickled"] = array.size
     elif isinstance(array, np.ma.MaskedArray):
-        extras.update(fill_value=_chosen_fill_value(array), hard_mask=array.hardmask)
+        extras["fill_value"] = _non_default_fill_value(array)
+        extras["hard_mask"] = array.hardmask
         if array.mask is not np.ma.nomask:
             extras["mask"] = pack(array.mask)
         array = as_plain_view(array.data)
     if type(array) is not np.ndarray:
         extras["type"] = type(array)
-    order = "F" if np.isfortran(array) else "C"
-    values = np.asarray(array).T if order == "F" else np.asarray(array)
-    edges = blockwise.choose_block_shape(values.shape, values.itemsize)
-    if not _suits_blocks(pipeline, values, edges):
-        edges = tuple(max(length, 1) for length in values.shape)
-    extras.update(order=order, block=edges)
-    pipeline = _default_for(values) if codecs is None else pipeline
-    header = json.dumps(
-        blockwise.build_header(ArraySpec.of(array), pipeline, _spelled(extras)), separators=(",", ":")
-    )
-    blocks, checksums = blockwise.encode(values, pipeline, edges, header)
-    packed = Packed()
-    vars(packed).update(spec=spec, pipeline=pipeline, blocks=blocks, _checksums=checksums, _header=header)
-    vars(packed)["_extras"] = extras
-    return packed
+    return array, extras
 
 
-def _suits_blocks(pipeline: Pipeline, values: Array, edges: tuple[int, ...]) -> bool:
-    """Say whether to pack in blocks. Codecs such as `Reshape` may suit only the whole array's shape."""
+def _can_use_blocks(pipeline: Pipeline, values: Array, block_shape: Shape) -> bool:
+    """Return `False` if the codecs accept the whole array but not all of its blocks, as `Reshape` may.
 
-    def takes(shape: tuple[int, ...]) -> bool:
-        with suppress(ConfigError):
-            return (
-                validate_codecs(pipeline.codecs, ArraySpec(shape, values.dtype)).first_error(Scope.ENCODING)
-                is None
-            )
-        return False
+    If the codecs accept neither, encoding the blocks raises the error.
+    """
 
-    if edges == values.shape or not pipeline.codecs:
+    def accepts(shape: Shape) -> bool:
+        try:
+            plan = validate_codecs(pipeline.codecs, ArraySpec(shape, values.dtype))
+            return plan.first_error(Scope.ENCODING) is None
+        except ConfigError:
+            return False
+
+    if block_shape == values.shape or not pipeline.codecs:
         return True
-    lengths = ({edge, length % edge or edge} for length, edge in zip(values.shape, edges, strict=True))
-    return all(map(takes, itertools.product(*lengths))) or not takes(values.shape)
+    # Along each axis a block has the full length, or the remainder if it is the last.
+    lengths_by_axis = (
+        {block_length, length % block_length or block_length}
+        for length, block_length in zip(values.shape, block_shape, strict=True)
+    )
+    return all(map(accepts, itertools.product(*lengths_by_axis))) or not accepts(values.shape)
 
 
-def _chosen_fill_value(array: Any) -> Any:
-    """Return it, or `None` for NumPy's default, which may not fit the dtype or even compare with it."""
-    if array._fill_value is None:  # asking for `fill_value` would set it
+def _non_default_fill_value(array: "np.ma.MaskedArray") -> object:
+    """Return a masked array's fill value, or `None` if it is NumPy's default.
+
+    The default is not stored, because it may not fit the dtype, or even be comparable with it.
+    """
+    # Reading the public `fill_value` of an array that has none would set it in the caller's array.
+    fill_value = array._fill_value  # type: ignore[attr-defined]
+    if fill_value is None:
         return None
     default = np.ma.zeros(0, array.dtype).fill_value
-    is_comparable = is_extension_dtype(array._fill_value.dtype) == is_extension_dtype(
-        np.asarray(default).dtype
-    )
-    return None if is_comparable and np.array_equal(array.fill_value, default) else array.fill_value
+    is_comparable = is_extension_dtype(fill_value.dtype) == is_extension_dtype(np.asarray(default).dtype)
+    if is_comparable and np.array_equal(array.fill_value, default):
+        return None
+    return array.fill_value
 
 
-def _spelled(extras: dict[str, Any]) -> dict[str, Any]:
-    """Return the extras as JSON values that change if they do."""
-    result = dict(extras)
+def _extras_for_header(extras: _Extras) -> dict[str, object]:
+    """Return the extras for the header, with a JSON stand-in for each value that JSON cannot hold."""
+    result: dict[str, object] = dict(extras)
     if "type" in extras:
         result["type"] = True
     if "mask" in extras:
@@ -215,37 +315,48 @@ def _spelled(extras: dict[str, Any]) -> dict[str, Any]:
     return result
 
 
-def _default_for(array: Array) -> Pipeline:
-    """Choose LZ4, which is half as fast again, if it does nearly as well as zstd on a few samples."""
-    if array.nbytes < _WORTH_A_TRIAL:
-        return _SMALLER
-    count = max(1, (1 << 16) // array.itemsize)
+def _choose_default_pipeline(array: Array) -> Pipeline:
+    """Choose LZ4, which is about 1.5 times as fast, if it compresses a few samples nearly as well as zstd."""
+    if array.nbytes < _MIN_SAMPLED_ARRAY_BYTES:
+        return _SMALLER_PIPELINE
+    sample_length = max(1, _SAMPLE_BYTES // array.itemsize)
+    # `reshape` would copy all of a strided array, whereas a slice of `flat` copies only the sample.
     flat = array.reshape(-1) if array.flags.c_contiguous else array.squeeze().flat
-    samples = [
-        flat[start : start + count] for start in np.linspace(0, array.size - count, 4, dtype=int).tolist()
-    ]
-    faster, smaller = (
-        sum(len(pipeline.encode(sample)) for sample in samples) for pipeline in (_FASTER, _SMALLER)
-    )
-    return _FASTER if faster <= 1.18 * smaller else _SMALLER
+    starts = np.linspace(0, array.size - sample_length, _SAMPLE_COUNT, dtype=int).tolist()
+    samples = [flat[start : start + sample_length] for start in starts]
+    faster_nbytes = sum(len(_FASTER_PIPELINE.encode(sample)) for sample in samples)
+    smaller_nbytes = sum(len(_SMALLER_PIPELINE.encode(sample)) for sample in samples)
+    return _FASTER_PIPELINE if faster_nbytes <= _MAX_SIZE_RATIO * smaller_nbytes else _SMALLER_PIPELINE
 
 
 def _needs_pickle(array: Array) -> bool:
-    """Say whether there is more to the array than its type, its memory and a mask."""
+    """Return whether an array consists of more than its type, the bytes of its elements and a mask."""
     if type(array) is np.ma.MaskedArray:
         return _needs_pickle(array.data)
     return array.dtype.hasobject or has_own_pickling(as_plain_view(array))
 
 
-def dumps(obj: Any, codecs: Any = None) -> bytes:
-    """Pickle any object, with its arrays of 64 KiB or more packed. Plain `pickle.loads` reads the result.
+def dumps(obj: object, codecs: CodecsLike | None = None) -> bytes:
+    """Pickle any object, and compress its arrays of 64 KiB or more as `pack` does.
 
     Args:
-        obj: Anything that pickles.
-        codecs: As for `pack`. A filter or serializer is skipped for an array whose dtype it refuses.
+        obj: Anything that can be pickled.
+        codecs: As for `pack`. A filter or serializer is skipped for each array that it does not accept.
+
+    Returns:
+        A pickle that plain `pickle.loads` reads, wherever codecjar is installed. The arrays come back
+        unpacked.
 
     Raises:
-        DataLossError: A value would not come back.
+        DataLossError: A value would not survive the codecs.
+
+    Example:
+        >>> import pickle
+        >>> import numpy as np
+        >>> import codecjar as cj
+        >>> message = cj.dumps({"name": "ramp", "values": np.arange(100_000)})
+        >>> int(pickle.loads(message)["values"][-1])
+        99999
     """
     buffer = io.BytesIO()
     _PackingPickler(buffer, None if codecs is None else Pipeline(codecs)).dump(obj)
@@ -253,24 +364,31 @@ def dumps(obj: Any, codecs: Any = None) -> bytes:
 
 
 class _PackingPickler(pickle.Pickler):
+    """Pickles each large array as a call of `Packed.unpack`. A `pipeline` of `None` means the default."""
+
     def __init__(self, file: io.BytesIO, pipeline: Pipeline | None) -> None:
-        super().__init__(file, 5)
+        super().__init__(file, protocol=5)
         self._pipeline = pipeline
 
-    def reducer_override(self, obj: Any) -> Any:
+    def reducer_override(self, obj: object) -> Any:
         if not isinstance(obj, np.ndarray):
             return NotImplemented
-        if isinstance(obj, SharedArray):  # a reference would not outlive its owner
+        if isinstance(obj, SharedArray):  # Pickle its values, as a reference would expire with its owner.
             obj = as_plain_view(obj)
-        # Objects stay in this pickle, so that shared ones stay shared and arrays among them are packed.
-        if obj.nbytes < _SMALLEST_PACKED or (obj.dtype.hasobject and obj.dtype.kind != "T"):
-            read_only = type(obj) is np.ndarray and not obj.flags.writeable and not obj.dtype.hasobject
-            return obj.copy("K").__reduce_ex__(5) if read_only else NotImplemented
-        return operator.methodcaller("unpack"), (pack(obj, self._codecs_for(obj)),)
+        # An array of Python objects stays in this pickle, so that its elements keep their identity and any
+        # arrays among them are packed. Variable-length strings (kind "T") also set `hasobject`.
+        if obj.nbytes < _MIN_PACKED_BYTES or (obj.dtype.hasobject and obj.dtype.kind != "T"):
+            if type(obj) is np.ndarray and not obj.flags.writeable and not obj.dtype.hasobject:
+                # Protocol 5 would keep the array read-only, whereas unpacked arrays are writable.
+                return obj.copy("K").__reduce_ex__(5)
+            return NotImplemented
+        return operator.methodcaller("unpack"), (pack(obj, self._select_codecs(obj)),)
 
-    def _codecs_for(self, array: Array) -> list[Any] | None:
+    def _select_codecs(self, array: Array) -> Sequence[AnyCodec] | None:
+        """Return those of the pipeline's codecs that accept an array, or `None` for the default codecs."""
         if self._pipeline is None:
             return None
         if _needs_pickle(array):
-            return select_applicable_codecs(split_by_role(self._pipeline.codecs)[2], ArraySpec(1, BYTE))
+            _, _, compressors = split_by_role(self._pipeline.codecs)
+            return select_applicable_codecs(compressors, ArraySpec(1, BYTE))
         return select_applicable_codecs(self._pipeline.codecs, ArraySpec(array.shape, array.dtype))

@@ -1,9 +1,15 @@
-"""Memory that other processes of this user can open, and that goes when its owner does.
+"""Shared memory that other processes of the same user can open, and that is freed however its owner ends.
 
-On Linux a segment has no name: it is a `memfd`, which others open through the owner's entry in `/proc`. So
-the kernel frees it however its owner ends, and the size of `/dev/shm` is no limit. Elsewhere it is a file in
-a private temporary folder. It is filled with `write`, which fails with an error where a store through a
-mapping would be a `SIGBUS`.
+A *segment* is one such piece of memory, in the form of a file. Its *owner* is the process that made it.
+
+- On Linux a segment is a `memfd`, a file with no path, which other processes open through the owner's entry
+  in `/proc`. The kernel frees it when the owner ends, and the size of `/dev/shm` is no limit.
+- On Windows it is a temporary file, which the system deletes when its last handle is closed.
+- Elsewhere, and on Linux as a fallback, it is a file in a private temporary folder, which a small shell
+  process removes when the owner ends.
+
+Segments are filled with `write`, and not through a memory mapping. If there is no room, `write` raises an
+error, whereas writing through a mapping would kill the process with `SIGBUS`.
 """
 
 import os
@@ -21,22 +27,41 @@ from typing import NamedTuple
 
 from codecjar.errors import ConfigError
 
-_FLAGS = sum(getattr(os, name, 0) for name in ("O_BINARY", "O_TEMPORARY", "O_NOCTTY", "O_NONBLOCK"))
+# The first two flags exist only on Windows. The last two make it harmless to open a terminal or a pipe by
+# mistake, which can happen if a descriptor's number in /proc is reused at just the wrong moment.
+_OPEN_FLAGS = (
+    getattr(os, "O_BINARY", 0)
+    | getattr(os, "O_TEMPORARY", 0)
+    | getattr(os, "O_NOCTTY", 0)
+    | getattr(os, "O_NONBLOCK", 0)
+)
 _HAS_DELETE_ON_CLOSE = hasattr(os, "O_TEMPORARY")
-"""Windows deletes such a file when its last handle is closed."""
-_JANITOR = 'exec 3<&0; (trap "" HUP INT TERM; read _ <&3; rm -rf -- "$0") &'
+"""Whether the system can delete a file when its last handle is closed, as Windows can."""
 
-_descriptors: set[int] = set()
-"""All that this module has open. A forked child closes them, or it would keep their memory for its life."""
-_no_fork = threading.RLock()
-"""Held from opening or closing a descriptor until that set says so."""
-_held: dict[str, int] = {}
-"""This process's own segments, by name. It needs no further descriptor to use one."""
+_CLEANUP_SCRIPT = 'exec 3<&0; (trap "" HUP INT TERM; read _ <&3; rm -rf -- "$0") &'
+"""Starts a background shell that ignores signals, waits for its input to close, and removes the folder `$0`.
+
+The input is kept as descriptor 3, because the standard input of a background job is /dev/null.
+"""
+
+_open_descriptors: set[int] = set()
+"""Every descriptor that this module has open. A forked child closes them, or it would keep their memory."""
+_fork_lock = threading.RLock()
+"""Holds off `fork` between opening or closing a descriptor and recording that in `_open_descriptors`."""
+_own_descriptors: dict[str, int] = {}
+"""The descriptors of this process's segments, by name. With these it can use them without opening another."""
 _folders: list[str] = []
+"""The private temporary folders that this process has made. The last is the one in use."""
 
 
 class SegmentAddress(NamedTuple):
-    """Where a segment is. Its `name` is random, and never recurs."""
+    """All that another process needs in order to open a segment.
+
+    Attributes:
+        path: The path to open: a temporary file, or a descriptor of the owner's in `/proc`.
+        name: A random name that never recurs, unlike a path in `/proc`.
+        machine: Identifies the owner's host and container. It serves only to explain a failure to open.
+    """
 
     path: str
     name: str
@@ -44,31 +69,44 @@ class SegmentAddress(NamedTuple):
 
 
 class Segment:
-    """An empty segment, which lasts until it is closed or collected, or until this process ends.
+    """A new, empty segment. It lasts until it is closed or garbage-collected, or until this process ends.
+
+    Args:
+        as_file: Whether to use a temporary file even where a `memfd` is available.
+
+    Attributes:
+        address: What to pass to `open_segment`, in any process.
+        owner: The id of the process that made the segment.
+        close: A function that frees the segment. It does nothing when called again, or in a forked child.
 
     Raises:
-        OSError: None can be made.
+        OSError: No segment can be made.
     """
 
     def __init__(self, *, as_file: bool = False) -> None:
-        name, self.owner = f"codecjar-{os.urandom(12).hex()}", os.getpid()
-        with _no_fork:
-            descriptor = None if as_file else _anonymous(name)
-            path = f"/proc/{self.owner}/fd/{descriptor}"
+        name = f"codecjar-{os.urandom(12).hex()}"
+        self.owner = os.getpid()
+        with _fork_lock:
+            descriptor = None if as_file else _create_memfd(name)
             if descriptor is None:
-                descriptor, path = _temporary_file(name)
+                descriptor, path = _create_temporary_file(name)
+            else:
+                path = f"/proc/{self.owner}/fd/{descriptor}"
             if descriptor is not None:
-                _descriptors.add(descriptor)
-                _held[name] = descriptor
+                _open_descriptors.add(descriptor)
+                _own_descriptors[name] = descriptor
         self.address = SegmentAddress(path, name, _machine_id())
-        self.close = weakref.finalize(self, _release, self.owner, self.address)
-        self.close.atexit = False  # a pool may still be finishing its work then
+        self.close = weakref.finalize(self, _free_segment, self.owner, self.address)
+        self.close.atexit = (
+            False  # A process pool may still be finishing its work when the interpreter exits.
+        )
 
 
-def _release(owner: int, address: SegmentAddress) -> None:
-    if owner != os.getpid():
+def _free_segment(owner: int, address: SegmentAddress) -> None:
+    if owner != os.getpid():  # A forked child has a copy of the `Segment`, but the memory is its parent's.
         return
-    if (descriptor := _held.pop(address.name, None)) is not None:
+    descriptor = _own_descriptors.pop(address.name, None)
+    if descriptor is not None:
         _close(descriptor)
     else:
         with suppress(OSError):
@@ -76,31 +114,34 @@ def _release(owner: int, address: SegmentAddress) -> None:
 
 
 def _close(descriptor: int) -> None:
-    with _no_fork:
-        _descriptors.discard(descriptor)
+    with _fork_lock:
+        _open_descriptors.discard(descriptor)
         os.close(descriptor)
 
 
-def _temporary_file(name: str) -> tuple[int | None, str]:
+def _create_temporary_file(name: str) -> tuple[int | None, str]:
+    """Create a segment's file. Return its descriptor, if closing that would delete the file, and its path."""
     path = os.path.join(tempfile.gettempdir() if _HAS_DELETE_ON_CLOSE else _private_folder(), name)
-    descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL | _FLAGS, 0o600)
+    descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL | _OPEN_FLAGS, 0o600)
     if _HAS_DELETE_ON_CLOSE:
         return descriptor, path
     os.close(descriptor)
     return None, path
 
 
-def _anonymous(name: str) -> int | None:
-    """Return a `memfd`, if others could open it and this process has descriptors to spare."""
+def _create_memfd(name: str) -> int | None:
+    """Return a new `memfd`, or `None` if other processes could not open one, or descriptors are scarce."""
     if sys.platform != "linux":
         return None
     try:
-        # After a change of user, root owns the entry. In a container, /proc may be the host's.
+        # After a process has changed its user, root owns its entry in /proc. In a container, /proc may be the
+        # host's, where this process has another id.
         if os.stat("/proc/self/fd").st_uid != os.geteuid() or os.readlink("/proc/self") != str(os.getpid()):
             return None
         descriptor = os.memfd_create(name)
     except (OSError, AttributeError):
         return None
+    # A new descriptor gets the lowest free number, so a high one means that half the limit is used up.
     if descriptor > os.sysconf("SC_OPEN_MAX") // 2:
         os.close(descriptor)
         return None
@@ -110,86 +151,101 @@ def _anonymous(name: str) -> int | None:
 
 
 def _private_folder() -> str:
-    """Return this process's folder. A shell waits for a pipe from here to close, and then removes it."""
+    """Return this process's folder for segments, and create it if needed. The caller holds `_fork_lock`.
+
+    A shell removes the folder when a pipe from this process closes, which happens however the process ends.
+    """
     if not _folders or not os.path.isdir(_folders[-1]):
-        folder, (near, far) = tempfile.mkdtemp(prefix="codecjar-shared-"), os.pipe()[::-1]
-        _descriptors.add(near)
+        folder = tempfile.mkdtemp(prefix="codecjar-shared-")
+        read_end, write_end = os.pipe()
+        _open_descriptors.add(write_end)  # This stays open for as long as the process lives.
         try:
-            quiet = subprocess.DEVNULL
-            command = ["/bin/sh", "-c", _JANITOR, folder]
-            subprocess.call(command, stdin=far, stdout=quiet, stderr=quiet, cwd="/", start_new_session=True)
+            subprocess.call(
+                ["/bin/sh", "-c", _CLEANUP_SCRIPT, folder],
+                stdin=read_end,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                cwd="/",
+                start_new_session=True,
+            )
         except OSError:
-            _close(near)
+            _close(write_end)
             os.rmdir(folder)
             raise
         finally:
-            os.close(far)
+            os.close(read_end)
         _folders.append(folder)
     return _folders[-1]
 
 
 @contextmanager
 def open_segment(address: SegmentAddress, *, writable: bool) -> Iterator[FileIO]:
-    """Open a segment of any process on this machine.
+    """Open a segment of any process on this machine, as a file.
 
     Raises:
-        ConfigError: It has gone, is another user's, or is on another machine.
+        ConfigError: The segment has been freed, belongs to another user, or is on another machine.
     """
-    if (own := _held.get(address.name)) is not None:
-        yield FileIO(own, "r+", closefd=False)
+    own_descriptor = _own_descriptors.get(address.name)
+    if own_descriptor is not None:
+        yield FileIO(own_descriptor, "r+", closefd=False)
         return
-    is_anonymous = not address.path.endswith(address.name)
+    is_memfd = not address.path.endswith(address.name)
     try:
-        # The owner may have reused the number, for a file that it would be wrong even to open.
-        if is_anonymous and address.name not in os.readlink(address.path):
+        # The owner may have closed the memfd and reused its number, for a file that must not even be opened.
+        # The link in /proc contains the name of the memfd, so check that first.
+        if is_memfd and address.name not in os.readlink(address.path):
             raise FileNotFoundError
-        with _no_fork:
-            descriptor = os.open(address.path, (os.O_RDWR if writable else os.O_RDONLY) | _FLAGS)
-            _descriptors.add(descriptor)
+        with _fork_lock:
+            descriptor = os.open(address.path, (os.O_RDWR if writable else os.O_RDONLY) | _OPEN_FLAGS)
+            _open_descriptors.add(descriptor)
     except (FileNotFoundError, NotADirectoryError, ProcessLookupError, PermissionError) as error:
-        raise _out_of_reach(address, error) from None
+        raise _explain_open_failure(address, error) from None
     try:
-        if is_anonymous and address.name not in os.readlink(f"/proc/self/fd/{descriptor}"):
-            raise _out_of_reach(address, FileNotFoundError())
+        # Check again, as the number may have been reused between the first check and the opening.
+        if is_memfd and address.name not in os.readlink(f"/proc/self/fd/{descriptor}"):
+            raise _explain_open_failure(address, FileNotFoundError())
         with FileIO(descriptor, "r+" if writable else "r", closefd=False) as file:
             yield file
     finally:
         _close(descriptor)
 
 
-def _out_of_reach(address: SegmentAddress, error: OSError) -> ConfigError:
+def _explain_open_failure(address: SegmentAddress, error: OSError) -> ConfigError:
     if address.machine != _machine_id():
+        host_name = address.machine.split()[0]
         return ConfigError(
-            f"this shared memory is on another machine or in another container, {address.machine.split()[0]}"
-            ": send the values themselves, with numpy.asarray or codecjar.pack"
+            f"this shared memory is on another machine or in another container, {host_name}: send the "
+            "values themselves, with numpy.asarray or codecjar.pack"
         )
     if isinstance(error, PermissionError):
         return ConfigError("this shared memory is another user's, or has expired: only its owner may open it")
     return ConfigError(
-        "this reference to shared memory has expired, as its owner has let go of it or ended: keep the "
-        "result of share until the workers are done"
+        "this reference to shared memory has expired, as the process that made it has dropped the array or "
+        "ended: keep the result of share in a variable until the workers are done"
     )
 
 
 @cache
 def _machine_id() -> str:
+    """Return the host's name and, after a space, its PID namespace, which tells containers apart."""
     namespace = ""
     with suppress(OSError):
         namespace = os.readlink("/proc/self/ns/pid")
     return f"{platform.node() or 'unnamed'} {namespace}"
 
 
-def _forget_parent() -> None:
-    _no_fork.release()
+def _after_fork_in_child() -> None:
+    """Forget the parent's segments and close the inherited descriptors, so that the parent can free them."""
+    _fork_lock.release()
     _folders.clear()
-    _held.clear()
+    _own_descriptors.clear()
     _machine_id.cache_clear()
-    while _descriptors:
+    while _open_descriptors:
         with suppress(OSError):
-            os.close(_descriptors.pop())
+            os.close(_open_descriptors.pop())
 
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(
-        before=_no_fork.acquire, after_in_parent=_no_fork.release, after_in_child=_forget_parent
+        before=_fork_lock.acquire, after_in_parent=_fork_lock.release, after_in_child=_after_fork_in_child
     )
