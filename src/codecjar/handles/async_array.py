@@ -1,16 +1,22 @@
-"""`AsyncArrayHandle`: zarr's async array on our engine. It is also what a blocking handle holds."""
+"""`AsyncArrayHandle`: zarr's async array on codecjar's engine. Every blocking handle wraps one.
+
+A read or a write takes one of two paths. On the fast path, codecjar parses the selection and an `ArrayIO`
+does the work. Otherwise zarr's indexers parse the selection, and zarr hands the chunks to the array's
+`ZarrPipeline`.
+"""
 
 import copy
 import dataclasses
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any, Self, TypeVar
+from typing import Any, Generic, NamedTuple, Self, TypeVar
 
 import numpy as np
 from zarr.storage import StorePath
 
 from codecjar import _zarr_compat as compat
+from codecjar._types import JSONObject
 from codecjar.engine.access import ArrayIO
 from codecjar.engine.array_state import ArrayState
 from codecjar.engine.assigned_values import broadcast_values, make_storable
@@ -18,11 +24,13 @@ from codecjar.engine.cache import Cache
 from codecjar.engine.resizing import Resizer
 from codecjar.engine.zarr_pipeline import ZarrPipeline
 from codecjar.handles import pickling
-from codecjar.handles.indexing import as_zarr_result, parse_selection
+from codecjar.handles.arguments import ConfigLike
+from codecjar.handles.indexing import Fields, as_zarr_result, parse_selection
+from codecjar.handles.pickling import HandleState
 from codecjar.handles.reopening import pin_store_path, reopen_in_this_process
 from codecjar.metadata.array_metadata import ArrayMetadata
 from codecjar.metadata.parsing import prepare_existing_metadata
-from codecjar.spec import check_axis_lengths
+from codecjar.spec import Shape, check_axis_lengths
 from codecjar.stores.interrupts import cancel_on_interrupt
 from codecjar.stores.io_for_store import make_store_io
 from codecjar.stores.store_io import StoreCoroutine, StoreIO
@@ -30,94 +38,137 @@ from codecjar.stores.store_io import StoreCoroutine, StoreIO
 T = TypeVar("T")
 
 
+class MetadataChange(NamedTuple, Generic[T]):
+    """A resize, an append or an update of attributes that is ready to run, from blocking or async code."""
+
+    store_io: StoreIO
+    coroutine: StoreCoroutine[T]
+
+    def run(self) -> T:
+        return self.store_io.run(self.coroutine)
+
+    def run_async(self) -> Awaitable[T]:
+        return self.store_io.run_async(self.coroutine)
+
+
 class AsyncArrayHandle(compat.AsyncArrayBase):
-    """`like` is the array that this one is made from, whose settings it keeps."""
+    """An async zarr array that reads and writes through the engine, and that pickles as plain values.
+
+    zarr's base class is a frozen dataclass, so its fields are replaced with `object.__setattr__`.
+
+    Args:
+        metadata: zarr's metadata object, or the stored document.
+        store_path: The store, and the array's path in it.
+        config: zarr's run-time settings for the array.
+        cache: The cache of decoded chunks, if the user asked for one.
+        like: The array that this handle is made from. The handle inherits its codecjar settings.
+    """
+
+    _access: ArrayIO | None
+    """The fast path for the current metadata, once a read or a write has needed it."""
+    _process: int | None
+    """The id of the process in which the store is safe to use. `None` from unpickling until first use."""
 
     def __init__(
         self,
-        metadata: Any,
+        metadata: compat.ZarrMetadata | JSONObject,
         store_path: StorePath,
         config: Any = None,
         cache: Cache | None = None,
-        like: Any = None,
+        like: compat.ZarrAsyncArray | None = None,
     ) -> None:
         with compat.ignore_numcodecs_warning():
             super().__init__(prepare_existing_metadata(metadata), pin_store_path(store_path), config)
         if not isinstance(self.codec_pipeline, ZarrPipeline):
             pipeline = ZarrPipeline.from_array_metadata_and_store(self.metadata, store_path.store)
-            vars(self)["codec_pipeline"] = pipeline
-        vars(self).update(_access=None, _process=os.getpid())
+            object.__setattr__(self, "codec_pipeline", pipeline)
+        self._access = None
+        self._process = os.getpid()
         self.facts.cache = cache
         if like is not None and isinstance(like.codec_pipeline, ZarrPipeline):
             self.facts.settings |= like.codec_pipeline.facts.settings
 
     @property
     def facts(self) -> ArrayState:
+        """The engine's state for this array, which both paths share."""
         assert isinstance(self.codec_pipeline, ZarrPipeline)
         return self.codec_pipeline.facts
 
     @property
     def prefix(self) -> str:
-        """What this array's keys begin with."""
+        """The common prefix of this array's keys in the store."""
         return f"{self.store_path.path}/".lstrip("/")
 
-    async def _before_saving_metadata(self) -> None:
-        """zarr will drop netCDF's mark from `.zarray`, so the codecs must say what they mean without it."""
-        metadata = await self.facts.as_meant(self.metadata, make_store_io(self.store_path.store), self.prefix)
-        vars(self)["metadata"] = metadata
-        self.facts.metadata = dataclasses.replace(self.facts.metadata, attributes=metadata.attributes)
+    def with_config(self, config: ConfigLike) -> Self:
+        array = super().with_config(config)  # type: ignore[arg-type]  # zarr validates the mapping
+        array.facts.cache = self.facts.cache
+        array.facts.settings = self.facts.settings
+        return array
 
-    def pickle_state(self, *, copy_memory_store: bool) -> dict[str, Any]:
-        """Describe this array in plain values."""
+    # Pickling, and use in another process.
+
+    def pickle_state(self, *, copy_memory_store: bool) -> HandleState:
+        """Describe this array in plain values. With `copy_memory_store`, a memory store is not shared."""
         state = pickling.store_path_to_state(
             self.store_path, self.facts.cache, copy_memory_store=copy_memory_store
         )
-        state |= pickling.metadata_to_state(self.metadata) | {"config": dataclasses.asdict(self.config)}
-        return state | {"settings": self.facts.settings} if self.facts.settings else state
+        state |= pickling.metadata_to_state(self.metadata)
+        state["config"] = dataclasses.asdict(self.config)
+        if self.facts.settings:
+            state["settings"] = self.facts.settings
+        return state
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[Callable[[HandleState], "AsyncArrayHandle"], tuple[HandleState]]:
         return _restore_async_array, (self.pickle_state(copy_memory_store=False),)
 
-    def _settle(self) -> None:
+    def _reopen_if_needed(self) -> None:
         """Make the store safe to use in this process, which the handle may have reached by pickle or fork."""
-        if (process := vars(self)["_process"]) != os.getpid():
-            place = reopen_in_this_process(self.store_path, forked=process is not None)
-            vars(self).update(store_path=place, _access=None, _process=os.getpid())
+        if (process := self._process) != os.getpid():
+            store_path = reopen_in_this_process(self.store_path, forked=process is not None)
+            object.__setattr__(self, "store_path", store_path)
+            self._access = None
+            self._process = os.getpid()  # last, so that no other thread goes ahead with the old store
 
     @contextmanager
     def _operation(self) -> Iterator[None]:
-        self._settle()
+        """Wrap an async operation: reopen the store if needed, and let Ctrl-C cancel the work."""
+        self._reopen_if_needed()
         with cancel_on_interrupt():
             yield
 
+    # Reading and writing.
+
     def get_access(self, *, writing: bool = False) -> ArrayIO | None:
-        """Return the way past zarr's indexers, if this array has one."""
-        self._settle()
+        """Return the fast path, or `None` if the operation must go through zarr's indexers.
+
+        zarr is needed for a rectilinear grid, for metadata that zarr wants to repair in the store, for
+        buffers that are not in main memory, and for reads that must raise if a chunk is missing.
+        """
+        self._reopen_if_needed()
         if not writing and not compat.fills_missing_chunks(self.config):
             return None
-        access: ArrayIO | None = vars(self)["_access"]
+        access = self._access
         if access is None or access.metadata is not self.metadata:
-            edges = compat.stored_chunk_shape(self.metadata)
-            if edges is None or compat.needs_metadata_repair(self.metadata) or not compat.is_cpu_prototype():
+            object_shape = compat.stored_chunk_shape(self.metadata)
+            if (
+                object_shape is None
+                or compat.needs_metadata_repair(self.metadata)
+                or not compat.is_cpu_prototype()
+            ):
                 return None
-            access = vars(self)["_access"] = ArrayIO(
-                self.metadata, self.config, self.store_path, self.facts, edges
-            )
+            access = ArrayIO(self.metadata, self.config, self.store_path, self.facts, object_shape)
+            self._access = access
         return access
 
-    def make_storable(self, value: Any, field: Any = None) -> Any:
-        """Check what is assigned, and put the array's missing value in place of masked elements."""
-        if type(value) is np.ndarray and not value.dtype.hasobject:  # the usual case, and it must be quick
+    def make_storable(self, value: object, field: Fields | None = None) -> Any:
+        """Check an assigned value, and replace its masked elements with the array's missing value."""
+        if type(value) is np.ndarray and not value.dtype.hasobject:  # the usual case, which must be quick
             return value
         dtype = compat.check_fields(field, self.dtype).base if field else self.dtype
         return make_storable(value, dtype, lambda: ArrayMetadata.of(self.metadata).value_for_masked(dtype))
 
-    def with_config(self, config: Any) -> Self:
-        twin: Any = super().with_config(config)
-        twin.facts.cache, twin.facts.settings = self.facts.cache, self.facts.settings
-        return twin  # type: ignore[no-any-return]
-
     async def _read(self, kind: str, selection: Any, options: dict[str, Any]) -> Any:
+        """Read a selection of one of the `SELECTION_KINDS`. `options` are the keywords of zarr's method."""
         with self._operation():
             fields = options.pop("fields", None)
             access = self.get_access() if all(value is None for value in options.values()) else None
@@ -125,113 +176,140 @@ class AsyncArrayHandle(compat.AsyncArrayBase):
                 access is not None
                 and (parsed := parse_selection(kind, selection, access, fields)) is not None
             ):
-                keys = access.get_store_io()
-                return as_zarr_result(kind, await keys.run_async(access.read(keys, parsed)), fields)
+                store_io = access.get_store_io()
+                return as_zarr_result(kind, await store_io.run_async(access.read(store_io, parsed)), fields)
             if kind == "basic":
                 return await super().getitem(selection, **options)
             method = getattr(super(), f"get_{kind}_selection")
+            # The copy is for zarr 3.1.6, which makes the negative indices of an array positive in place.
             return await method(copy.deepcopy(selection), fields=fields, **options)
 
-    async def getitem(self, selection: Any, *, prototype: Any = None) -> Any:
+    async def getitem(self, selection: object, *, prototype: compat.BufferPrototype | None = None) -> Any:
         return await self._read("basic", selection, {"prototype": prototype})
 
-    async def get_orthogonal_selection(self, selection: Any, **options: Any) -> Any:
+    async def get_orthogonal_selection(self, selection: object, **options: object) -> Any:
         return await self._read("orthogonal", selection, options)
 
-    async def get_coordinate_selection(self, selection: Any, **options: Any) -> Any:
+    async def get_coordinate_selection(self, selection: object, **options: object) -> Any:
         return await self._read("coordinate", selection, options)
 
-    async def get_mask_selection(self, mask: Any, **options: Any) -> Any:
+    async def get_mask_selection(self, mask: object, **options: object) -> Any:
         return await self._read("mask", mask, options)
 
-    async def setitem(self, selection: Any, value: Any, prototype: Any = None) -> None:
+    async def setitem(
+        self, selection: Any, value: Any, prototype: compat.BufferPrototype | None = None
+    ) -> None:
         value = self.make_storable(value)
         with self._operation():
             access = self.get_access(writing=True) if prototype is None else None
             if access is None or (parsed := parse_selection("basic", selection, access)) is None:
                 return await super().setitem(selection, value, prototype)
-            keys = access.get_store_io(writing=True)
-            return await keys.run_async(access.write(keys, parsed, access.prepare_values(parsed, value)))
+            store_io = access.get_store_io(writing=True)
+            values = access.prepare_values(parsed, value)
+            return await store_io.run_async(access.write(store_io, parsed, values))
 
-    async def read_indexed(self, indexer: Any, prototype: Any, out: Any = None, fields: Any = None) -> Any:
+    async def read_indexed(
+        self,
+        indexer: Any,
+        prototype: compat.BufferPrototype,
+        out: compat.NDBuffer | None = None,
+        fields: Fields | None = None,
+    ) -> Any:
         with self._operation():
             if not fields or out is not None:
                 return await super().read_indexed(indexer, prototype, out, fields)
-            # zarr casts whole records to the fields' dtype, which works only if there is one field.
+            # zarr casts whole records to the fields' dtype, which works only if there is one field. So read
+            # whole records, and pick the fields here.
             records = await super().read_indexed(indexer, prototype)
-            kind = "orthogonal" if isinstance(records, np.ndarray) else "basic"
+            kind = "orthogonal" if isinstance(records, np.ndarray) else "basic"  # a scalar stays a scalar
             return as_zarr_result(kind, np.asarray(records), fields)
 
-    async def write_indexed(self, indexer: Any, value: Any, prototype: Any, fields: Any = None) -> None:
+    async def write_indexed(
+        self, indexer: Any, value: Any, prototype: compat.BufferPrototype, fields: Fields | None = None
+    ) -> None:
         if fields:  # zarr would copy the value into all the other fields
             raise NotImplementedError("on a rectilinear grid, write whole records instead of one field")
         with self._operation():
             await super().write_indexed(indexer, value, prototype)
 
-    # Changing the metadata. Each `…_work` returns `None` for an array that only zarr can index.
+    # Changing the metadata. Each `prepare_...` method checks its arguments and returns the change for the
+    # caller to run. It returns `None` if the array has no fast path, and the caller then falls back on zarr.
 
-    def _alone(
-        self, access: ArrayIO, routine: Callable[[Resizer], StoreCoroutine[T]]
-    ) -> tuple[StoreIO, StoreCoroutine[T]]:
-        def adopt(shape: tuple[int, ...]) -> ArrayIO:
+    def _prepare_change(
+        self, access: ArrayIO, change: Callable[[Resizer], StoreCoroutine[T]]
+    ) -> MetadataChange[T]:
+        """Arrange for `change` to be called with a `Resizer`, and to run under the array's metadata lock."""
+        compat.check_writable(access.store)
+        store_io = access.get_store_io(writing=True)
+
+        def set_shape(shape: Shape) -> ArrayIO:
             compat.set_shape_in_memory(self, shape)
             for cache in self.facts.caches:
                 cache.invalidate()
             return self.get_access(writing=True) or access
 
-        compat.check_writable(access.store)
-        keys = access.get_store_io(writing=True)
-        # The handle's shape is looked at under the lock, as other threads may be changing it.
-        return keys, keys.with_metadata_lock(
-            access.prefix, lambda: routine(Resizer(self.get_access(writing=True) or access, keys, adopt))
-        )
+        def start_under_lock() -> StoreCoroutine[T]:
+            # Look at the handle's shape again, as another thread may have changed it before the lock was won.
+            return change(Resizer(self.get_access(writing=True) or access, store_io, set_shape))
+
+        return MetadataChange(store_io, store_io.with_metadata_lock(access.prefix, start_under_lock))
 
     def prepare_resize(
-        self, new_shape: Any, delete_outside_chunks: bool
-    ) -> tuple[StoreIO, StoreCoroutine[None]] | None:
+        self, new_shape: int | Iterable[int], delete_outside_chunks: bool
+    ) -> MetadataChange[None] | None:
         if (access := self.get_access(writing=True)) is None:
             return None
         shape = check_axis_lengths(compat.as_shape(new_shape))
         if len(shape) != self.ndim:
             raise ValueError(f"the new shape {shape} must have the same number of dimensions as {self.shape}")
-        return self._alone(access, lambda resizing: resizing.resize(shape, clear=delete_outside_chunks))
+        return self._prepare_change(
+            access, lambda resizer: resizer.resize(shape, clear=delete_outside_chunks)
+        )
 
-    def prepare_append(self, data: Any, axis: int) -> tuple[StoreIO, StoreCoroutine[tuple[int, ...]]] | None:
+    def prepare_append(self, data: object, axis: int) -> MetadataChange[Shape] | None:
         if (access := self.get_access(writing=True)) is None:
             return None
         if not -self.ndim <= axis < self.ndim:
             raise ValueError(f"an array of shape {self.shape} has no axis {axis} to append along")
-        data = data if hasattr(data, "shape") else np.asarray(data, access.dtype)
-        values = broadcast_values(data, access.dtype, tuple(data.shape))
-        return self._alone(access, lambda resizing: resizing.append(values, axis % self.ndim))
+        array = data if hasattr(data, "shape") else np.asarray(data, access.dtype)
+        values = broadcast_values(array, access.dtype, tuple(array.shape))
+        return self._prepare_change(access, lambda resizer: resizer.append(values, axis % self.ndim))
 
-    def prepare_attributes_update(
-        self, new_attributes: dict[str, Any]
-    ) -> tuple[StoreIO, StoreCoroutine[None]] | None:
+    def prepare_attributes_update(self, new_attributes: JSONObject) -> MetadataChange[None] | None:
         if (access := self.get_access(writing=True)) is None:
             return None
-        return self._alone(access, lambda resizing: resizing.update_attributes(dict(new_attributes)))
+        return self._prepare_change(access, lambda resizer: resizer.update_attributes(dict(new_attributes)))
+
+    async def _before_saving_metadata(self) -> None:
+        """Make ambiguous codec settings of format 2 explicit, before zarr rewrites the metadata.
+
+        The meaning of a shuffle's element size can depend on a field that netCDF adds to `.zarray`, and zarr
+        drops the fields that it does not know.
+        """
+        metadata = await self.facts.as_meant(self.metadata, make_store_io(self.store_path.store), self.prefix)
+        object.__setattr__(self, "metadata", metadata)
+        self.facts.metadata = dataclasses.replace(self.facts.metadata, attributes=metadata.attributes)
 
     async def update_attributes(self, new_attributes: dict[str, Any]) -> Self:
         with self._operation():
-            if (work := self.prepare_attributes_update(new_attributes)) is not None:
-                await work[0].run_async(work[1])
+            if (change := self.prepare_attributes_update(new_attributes)) is not None:
+                await change.run_async()
                 return self
             await self._before_saving_metadata()
             return await super().update_attributes(new_attributes)
 
-    async def append(self, data: Any, axis: int = 0) -> tuple[int, ...]:
-        data = self.make_storable(data)
+    async def append(self, data: object, axis: int = 0) -> Shape:
+        values = self.make_storable(data)
         with self._operation():
-            if (work := self.prepare_append(data, axis)) is not None:
-                return await work[0].run_async(work[1])
+            if (change := self.prepare_append(values, axis)) is not None:
+                return await change.run_async()
             await self._before_saving_metadata()
-            return await super().append(data, axis)
+            return await super().append(values, axis)
 
-    async def resize(self, new_shape: Any, delete_outside_chunks: bool = True) -> None:
+    async def resize(self, new_shape: int | Iterable[int], delete_outside_chunks: bool = True) -> None:
         with self._operation():
-            if (work := self.prepare_resize(new_shape, delete_outside_chunks)) is not None:
-                return await work[0].run_async(work[1])
+            if (change := self.prepare_resize(new_shape, delete_outside_chunks)) is not None:
+                return await change.run_async()
             await self._before_saving_metadata()
             try:
                 await super().resize(new_shape, delete_outside_chunks)
@@ -240,14 +318,15 @@ class AsyncArrayHandle(compat.AsyncArrayBase):
                     cache.invalidate()
 
 
-def _restore_async_array(state: dict[str, Any]) -> AsyncArrayHandle:
-    place, cache = pickling.store_path_from_state(state)
-    array = AsyncArrayHandle(
-        pickling.metadata_from_state(state), place, compat.drop_unknown_config(state["config"]), cache
-    )
+def _restore_async_array(state: HandleState) -> AsyncArrayHandle:
+    store_path, cache = pickling.store_path_from_state(state)
+    metadata = pickling.array_metadata_from_state(state)
+    array = AsyncArrayHandle(metadata, store_path, compat.drop_unknown_config(state["config"]), cache)
     array.facts.settings |= state.get("settings", {})
-    vars(array)["_process"] = None  # so that its first use checks the store
+    array._process = None  # so that its first use checks the store
     return array
 
 
-_restore_async_array.__module__ = "codecjar"  # pickles name it there, so that this module can move
+_restore_async_array.__module__ = (
+    "codecjar"  # Pickles refer to it by this module, so that this file can move.
+)

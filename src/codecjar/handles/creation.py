@@ -1,14 +1,16 @@
-"""New arrays: every check passes before the store is touched."""
+"""Creating an array and storing its initial data. The arguments are validated before the store is touched."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 import zarr
+from zarr.storage import StorePath
 
 from codecjar import _zarr_compat as compat
 from codecjar._array_likes import as_masked_or_none, has_masked_elements
+from codecjar._backports import ceil_div
 from codecjar.core.missing_values import (
     FILL_VALUE,
     choose_unused_value,
@@ -26,88 +28,125 @@ from codecjar.stores import durability
 from codecjar.stores.io_for_store import make_store_io
 from codecjar.stores.location import StoreLocation
 
-_SLAB, _LARGEST_SLAB = 16 << 20, 64 << 20
-_DECIDES_THE_CHUNKS = ("shape", "dtype", "data", "chunks", "shards", "fill_value", "zarr_format", "order")
+_BLOCK_BYTES = 16 << 20
+"""A copy from another zarr array moves about this much at a time."""
+_MAX_BLOCK_BYTES = 64 << 20
+"""A block may grow to this size in order to span a whole chunk or shard of the source."""
+
+_DRY_RUN_ARGUMENTS = ("shape", "dtype", "data", "chunks", "shards", "fill_value", "zarr_format", "order")
+"""The arguments of `zarr.create_array` that determine the shape, dtype and fill value of the chunks."""
 _CODEC_ARGUMENTS = ("filters", "serializer", "compressors")
 
 
 def create_validated_array(
-    make: Callable[..., Any], options: dict[str, Any], place: Callable[[], Any], cache: Cache | None
-) -> zarr.Array[Any]:
-    """Create an array with `make`, which takes the keywords of `zarr.create_array`, and store its data.
+    create: Callable[..., compat.ZarrArray],
+    options: dict[str, Any],
+    get_store_path: Callable[[], StorePath],
+    cache: Cache | None,
+) -> compat.ZarrArray:
+    """Validate the arguments, create an array, store its data, and return a handle.
 
-    `place` gives where it will be, and `cache` is the one that it is to use.
+    Args:
+        create: Creates the array. It takes the keywords of `zarr.create_array`.
+        options: The keywords of `codecjar.create_array`. The dict is modified.
+        get_store_path: Returns where the array will be. It is called only if needed, as it opens the store.
+        cache: The cache of decoded chunks for the new handle.
     """
-    data, write_data = options.get("data"), options.pop("write_data", True)
+    data = options.get("data")
+    write_data = options.pop("write_data", True)
     if options.get("shape") is not None:
         check_axis_lengths(parse_shape(options["shape"]))
     if (masked := as_masked_or_none(data)) is not None:
-        data = options["data"] = _without_mask(masked, options)
-    is_stored = isinstance(data, zarr.Array)
-    may_erase = is_stored and write_data and options.get("overwrite")
-    if may_erase and StoreLocation(data, writable=False).overlaps(StoreLocation(place(), writable=False), ""):
-        raise ConfigError(
-            "the new array would overwrite its own data before reading it: pass data=array[...]"
-        )
-    given = {name: options.get(name, "auto") for name in _CODEC_ARGUMENTS}
-    given = {name: value for name, value in given.items() if not (isinstance(value, str) and value == "auto")}
-    if (codecs := options.pop("codecs", None)) is not None:
-        if given:
-            raise ConfigError(f"codecs= takes the place of {' and '.join(given)}: give one or the other")
-        given = codec_arguments.split_codecs(codecs)
-    if given:
-        options.update(codec_arguments.resolve_for_new_array(_rehearsal(options), given))
+        data = options["data"] = _fill_masked_elements(masked, options)
+    if isinstance(data, zarr.Array) and write_data and options.get("overwrite"):
+        source = StoreLocation(data, writable=False)
+        if source.overlaps(StoreLocation(get_store_path(), writable=False), ""):
+            raise ConfigError(
+                "the new array would overwrite its own data before reading it: pass data=array[...]"
+            )
+    _resolve_codec_arguments(options)
+
     with compat.ignore_numcodecs_warning():
-        array = as_handle(make(**options, write_data=False), cache=cache)
-    if cache is not None:  # another array may have stood here
+        array = as_handle(create(**options, write_data=False), cache=cache)
+    if cache is not None:  # it may hold chunks of an earlier array at the same path
         cache.invalidate()
     if durability.is_sync_enabled():
         make_store_io(array.store, sync=True).make_durable(f"{array.path}/".lstrip("/"))
     if data is not None and write_data:
-        _copy(as_handle(data), array) if is_stored else array.set_basic_selection(..., data)
+        if isinstance(data, zarr.Array):
+            _copy_in_blocks(as_handle(data), array)
+        else:
+            array.set_basic_selection(..., data)
     return array
 
 
-def _without_mask(masked: np.ma.MaskedArray[Any, Any], options: dict[str, Any]) -> Any:
-    """Return the values with a missing value for the masked ones. One may be declared in `options`."""
+def _resolve_codec_arguments(options: dict[str, Any]) -> None:
+    """Validate the codecs in `options`, and replace them with the arguments that zarr needs."""
+    explicit = {}
+    for name in _CODEC_ARGUMENTS:
+        value = options.get(name, "auto")
+        if not (isinstance(value, str) and value == "auto"):
+            explicit[name] = value
+    if (codecs := options.pop("codecs", None)) is not None:
+        if explicit:
+            raise ConfigError(f"codecs= takes the place of {' and '.join(explicit)}: give one or the other")
+        explicit = codec_arguments.split_codecs(codecs)
+    if explicit:
+        options.update(codec_arguments.resolve_for_new_array(_dry_run(options), explicit))
+
+
+def _fill_masked_elements(masked: np.ma.MaskedArray, options: dict[str, Any]) -> object:
+    """Return the data of a masked array, with a missing value in place of each masked element.
+
+    If `options` declare no missing value, one that the data does not use is chosen and added to `options`.
+    """
     if not has_masked_elements(masked):
         return masked.data
-    model, attributes = _rehearsal(options | {"data": masked.data}), dict(options.get("attributes") or {})
+    model = _dry_run(options | {"data": masked.data})
+    attributes = dict(options.get("attributes") or {})
     is_format_2 = model.metadata.zarr_format == 2
-    missing = value_for_masked(attributes, model.dtype, options.get("fill_value") if is_format_2 else None)
-    if missing is None:
-        missing = choose_unused_value(masked.compressed(), [options.get("fill_value"), masked.fill_value])
-        if missing is not None:
-            options["attributes"] = attributes | {
-                FILL_VALUE: encode_fill_value_attribute(missing, model.dtype)
-            }
-    if is_format_2 and missing is not None:  # there xarray masks by the fill value
-        options.setdefault("fill_value", missing)
-    return make_storable(masked, model.dtype, lambda: missing)
+    sentinel = value_for_masked(attributes, model.dtype, options.get("fill_value") if is_format_2 else None)
+    if sentinel is None:
+        sentinel = choose_unused_value(masked.compressed(), [options.get("fill_value"), masked.fill_value])
+        if sentinel is not None:
+            attributes[FILL_VALUE] = encode_fill_value_attribute(sentinel, model.dtype)
+            options["attributes"] = attributes
+    if is_format_2 and sentinel is not None:  # in format 2, xarray masks by the array's fill value
+        options.setdefault("fill_value", sentinel)
+    return make_storable(masked, model.dtype, lambda: sentinel)
 
 
-def _copy(source: zarr.Array[Any], target: zarr.Array[Any]) -> None:
-    """Copy a slab at a time. A slab is whole keys of the target, and spans the source's if that fits."""
-    ours = compat.stored_chunk_shape(target.metadata)
-    if ours is None:  # a rectilinear grid
-        ours = (1,) * target.ndim
-    theirs = source.chunks if compat.stored_chunk_shape(source.metadata) is not None else ours
-    itemsize = target.dtype.itemsize * (8 if target.dtype.hasobject else 1)
-    edges = [
-        max(edge, 1) * -(-max(other, 1) // max(edge, 1)) for edge, other in zip(ours, theirs, strict=True)
-    ]
-    while math.prod(edges) * itemsize > _LARGEST_SLAB and edges != list(ours):
-        axis = max(range(len(edges)), key=lambda axis: edges[axis] // ours[axis])
-        edges[axis] = ours[axis] * (edges[axis] // ours[axis] // 2)
-    for region in iter_tiles(target.shape, grow_block_shape(edges, target.shape, itemsize, _SLAB)):
+def _copy_in_blocks(source: compat.ZarrArray, target: compat.ZarrArray) -> None:
+    """Copy an array in bounded memory.
+
+    A block consists of whole chunks or shards of the target, so that none is written twice. If memory allows,
+    a block is also at least as large as a chunk of the source, so that few are decoded repeatedly.
+    """
+    target_unit = compat.stored_chunk_shape(target.metadata)
+    if target_unit is None:  # a rectilinear grid
+        target_unit = (1,) * target.ndim
+    source_unit = source.chunks if compat.stored_chunk_shape(source.metadata) is not None else target_unit
+    itemsize = target.dtype.itemsize
+    if target.dtype.hasobject:  # a rough allowance for variable-length data, which `itemsize` leaves out
+        itemsize *= 8
+
+    block_shape = []
+    for target_length, source_length in zip(target_unit, source_unit, strict=True):
+        step = max(target_length, 1)
+        block_shape.append(step * ceil_div(max(source_length, 1), step))
+    while math.prod(block_shape) * itemsize > _MAX_BLOCK_BYTES and block_shape != list(target_unit):
+        # Halve the axis that spans the most chunks or shards of the target.
+        axis = max(range(len(block_shape)), key=lambda axis: block_shape[axis] // target_unit[axis])
+        block_shape[axis] = target_unit[axis] * (block_shape[axis] // target_unit[axis] // 2)
+
+    tile_shape = grow_block_shape(block_shape, target.shape, itemsize, _BLOCK_BYTES)
+    for region in iter_tiles(target.shape, tile_shape):
         target.set_basic_selection(region, source.get_basic_selection(region))
 
 
-def _rehearsal(options: dict[str, Any]) -> Any:
-    """Let zarr settle the dtype, the fill value and the chunks, on an array that is thrown away."""
-    with (
-        compat.ignore_warnings(zarr.errors.ZarrUserWarning),
-        compat.ignore_unstable_dtype_warning(),
-    ):  # the real one warns again
-        settled = {name: options[name] for name in _DECIDES_THE_CHUNKS if name in options}
-        return zarr.create_array({}, write_data=False, **settled)
+def _dry_run(options: Mapping[str, Any]) -> compat.ZarrArray:
+    """Create a throwaway array in memory, to learn which dtype, fill value and chunks zarr will choose."""
+    # Creating the real array gives the same warnings again.
+    with compat.ignore_warnings(zarr.errors.ZarrUserWarning), compat.ignore_unstable_dtype_warning():
+        arguments = {name: options[name] for name in _DRY_RUN_ARGUMENTS if name in options}
+        return zarr.create_array({}, write_data=False, **arguments)

@@ -1,4 +1,7 @@
-"""Our group handle: a `zarr.Group` whose arrays and groups are ours too."""
+"""The group handle: a `zarr.Group` whose arrays and subgroups are handles too.
+
+Most of its methods are zarr's own, wrapped by `_wrap_method` and installed at the end of this module.
+"""
 
 import copy
 import functools
@@ -17,24 +20,30 @@ from codecjar.handles import pickling
 from codecjar.handles.array import as_handle
 from codecjar.handles.async_group import AsyncGroup
 from codecjar.handles.creation import create_validated_array
+from codecjar.handles.pickling import HandleState
 from codecjar.handles.reopening import pin_store_path, reopen_in_this_process
 from codecjar.stores import durability
 from codecjar.stores.io_for_store import make_store_io
 from codecjar.stores.listing_cache import without_cached_listings
 
-_OPEN_NODES = (
+# The methods of `zarr.Group` that are wrapped. Some exist only in some versions of zarr.
+_METHODS_THAT_KEEP_MEMBERS = (
     "__getitem__ __contains__ __iter__ __len__ get get_array get_group members nmembers keys groups "
     "group_keys group_values arrays array_keys array_values tree info_complete update_attributes"
 )
-_CHANGE_NODES = (
+_METHODS_THAT_CHANGE_MEMBERS = (
     "__setitem__ __delitem__ create_hierarchy create_group require_group require_groups create_dataset "
     "require_dataset array empty zeros ones full empty_like zeros_like ones_like full_like"
 )
-_STORE_DATA = "__setitem__", "array", "create_dataset", "require_dataset"
+_METHODS_THAT_TAKE_DATA = "__setitem__", "array", "create_dataset", "require_dataset"
 
 
 class _SameAsGroup(type):
-    """anndata looks a group's type up in a dict. `group[name]` can be changed only in a subclass."""
+    """A metaclass that makes a class compare and hash equal to `zarr.Group`.
+
+    anndata looks a group's exact type up in a dict, and so rejects subclasses. But the group handle has to be
+    a subclass, because Python looks up the method behind `group[name]` on the class, not on the instance.
+    """
 
     def __eq__(cls, other: object) -> bool:
         return other is cls or other is zarr.Group
@@ -44,91 +53,113 @@ class _SameAsGroup(type):
 
 
 class GroupHandle(compat.GroupBase, metaclass=_SameAsGroup):
+    """A `zarr.Group` that returns handles for its members, and that pickles as plain values.
+
+    Args:
+        group: The group to wrap.
+        cache: The cache of decoded chunks that all the group's arrays share.
+        unpickled: The group comes from a pickle, so its first use must check the store.
+    """
+
     def __init__(
         self, group: zarr.AsyncGroup, cache: Cache | None = None, *, unpickled: bool = False
     ) -> None:
-        group = AsyncGroup(group.metadata, pin_store_path(group.store_path))
-        vars(self).update(_group=group, _cache=cache, _process=None if unpickled else os.getpid())
+        # zarr's base class is a frozen dataclass, but that forbids only assignments to its own fields.
+        self._group = AsyncGroup(group.metadata, pin_store_path(group.store_path))
+        self._cache = cache
+        self._process = None if unpickled else os.getpid()  # the process in which the store is safe to use
 
     def current_async_group(self) -> zarr.AsyncGroup:
-        """All of zarr's methods go through this, so it is where a group notices another process."""
-        state = vars(self)
-        if state["_process"] != os.getpid():
-            place = reopen_in_this_process(state["_group"].store_path, forked=state["_process"] is not None)
-            state.update(_group=replace(state["_group"], store_path=place), _process=os.getpid())
-        group: zarr.AsyncGroup = state["_group"]
-        return group
+        """Return the async group, after reopening its store if this is the first use in this process."""
+        if self._process != os.getpid():
+            store_path = reopen_in_this_process(self._group.store_path, forked=self._process is not None)
+            self._group = replace(self._group, store_path=store_path)
+            self._process = os.getpid()
+        return self._group
 
-    def require_array(self, name: str, **options: Any) -> zarr.Array[Any]:
+    def create_array(self, name: str, **options: Any) -> compat.ZarrArray:
+        """Create an array in this group.
+
+        Args:
+            name: The array's path, relative to the group.
+            **options: The keywords of `codecjar.create_array`. The array always has the group's format.
+
+        Returns:
+            A handle for the new array.
+
+        Raises:
+            ConfigError: The codecs are invalid for this array. The store has not been touched.
+        """
+
+        def create(*, zarr_format: int, **validated: Any) -> compat.ZarrArray:
+            # Validation needs `zarr_format`, but zarr's method does not take it.
+            return zarr.Group.create_array(self, name, **validated)
+
+        if options.get("compressor", "auto") != "auto" and options.get("compressors", "auto") == "auto":
+            options["compressors"] = options.pop("compressor")  # zarr's older name for the argument
+        options["zarr_format"] = self.metadata.zarr_format
+        with without_cached_listings(self.store):
+            return create_validated_array(create, options, lambda: self.store_path / name, self._cache)
+
+    def require_array(self, name: str, **options: Any) -> compat.ZarrArray:
+        """Open an array as `zarr.Group.require_array` does, or call `create_array` if there is none."""
         if name in self:
-            return as_handle(super().require_array(name, **options), cache=cache_of(self))
+            return as_handle(super().require_array(name, **options), cache=self._cache)
         options.pop("exact", None)
         return self.create_array(name, **options)
 
-    def _state(self, *, copy_memory_store: bool) -> dict[str, Any]:
-        group = vars(self)["_group"]
-        place = pickling.store_path_to_state(
-            group.store_path, cache_of(self), copy_memory_store=copy_memory_store
+    def _pickle_state(self, *, copy_memory_store: bool) -> HandleState:
+        group = self._group
+        state = pickling.store_path_to_state(
+            group.store_path, self._cache, copy_memory_store=copy_memory_store
         )
-        return place | pickling.metadata_to_state(group.metadata)
+        return state | pickling.metadata_to_state(group.metadata)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _restore_group, (self._state(copy_memory_store=False),)
+    def __reduce__(self) -> tuple[Callable[[HandleState], "GroupHandle"], tuple[HandleState]]:
+        return _restore_group, (self._pickle_state(copy_memory_store=False),)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        return _restore_group(copy.deepcopy(self._state(copy_memory_store=True), memo))
-
-    def create_array(self, name: str, **options: Any) -> zarr.Array[Any]:
-        """Create an array in this group, with the arguments of `codecjar.create_array`."""
-
-        def make(*, zarr_format: int, **settled: Any) -> Any:
-            return zarr.Group.create_array(self, name, **settled)
-
-        if options.get("compressor", "auto") != "auto" and options.get("compressors", "auto") == "auto":
-            options["compressors"] = options.pop("compressor")  # zarr's older spelling
-        options |= {"zarr_format": self.metadata.zarr_format}
-        with without_cached_listings(self.store):
-            return create_validated_array(make, options, lambda: self.store_path / name, cache_of(self))
+    def __deepcopy__(self, memo: dict[int, object]) -> "GroupHandle":
+        return _restore_group(copy.deepcopy(self._pickle_state(copy_memory_store=True), memo))
 
 
-def _restore_group(state: dict[str, Any]) -> GroupHandle:
-    place, cache = pickling.store_path_from_state(state)
-    return GroupHandle(zarr.AsyncGroup(pickling.metadata_from_state(state), place), cache, unpickled=True)
+def _restore_group(state: HandleState) -> GroupHandle:
+    store_path, cache = pickling.store_path_from_state(state)
+    group = zarr.AsyncGroup(pickling.group_metadata_from_state(state), store_path)
+    return GroupHandle(group, cache, unpickled=True)
 
 
-_restore_group.__module__ = "codecjar"  # pickles name it there, so that this module can move
+_restore_group.__module__ = "codecjar"  # Pickles refer to it by this module, so that this file can move.
 
 
-def cache_of(group: zarr.Group) -> Cache | None:
-    """Return the cache that a group's arrays share."""
-    cache: Cache | None = vars(group).get("_cache")
-    return cache
-
-
-def wrap_nodes_as_handles(result: Any, cache: Cache | None = None) -> Any:
-    """Replace the arrays and groups in one of zarr's results with our handles."""
+def wrap_nodes_as_handles(result: object, cache: Cache | None = None) -> Any:
+    """Replace zarr's arrays and groups with handles in a result, also inside iterators and tuples."""
     if isinstance(result, zarr.Array):
         return as_handle(result, cache=cache)
     if isinstance(result, zarr.Group):
         return GroupHandle(compat.get_async_group(result), cache)
     if isinstance(result, Iterator):
         return (wrap_nodes_as_handles(item, cache) for item in result)
-    return tuple(wrap_nodes_as_handles(item, cache) for item in result) if type(result) is tuple else result
+    if type(result) is tuple:
+        return tuple(wrap_nodes_as_handles(item, cache) for item in result)
+    return result
 
 
 def _make_durable(group: GroupHandle, name: str | None) -> None:
-    """zarr has written a node itself: the group's own metadata, or the member with this name and its data."""
-    keys, prefix = make_store_io(group.store, sync=True), f"{group.path}/".lstrip("/")
-    keys.make_durable(prefix)
+    """Flush to disk what zarr has written: the group's metadata and, given a name, all of that member."""
+    store_io = make_store_io(group.store, sync=True)
+    prefix = f"{group.path}/".lstrip("/")
+    store_io.make_durable(prefix)
     if name is not None:
-        keys.make_durable(f"{prefix}{name.strip('/')}/", with_contents=True)
+        store_io.make_durable(f"{prefix}{name.strip('/')}/", with_contents=True)
 
 
-def _adopting(method: Callable[..., Any], *, changes: bool) -> Callable[..., Any]:
+def _wrap_method(method: Callable[..., object], *, changes_members: bool) -> Callable[..., object]:
+    """Wrap a method of `zarr.Group` so that it returns handles, loses no mask, and leaves no stale cache."""
+
     @functools.wraps(method)
-    def wrapper(group: GroupHandle, /, *args: Any, **kwargs: Any) -> Any:
-        cache = cache_of(group)
-        if method.__name__ in _STORE_DATA:
+    def wrapper(group: GroupHandle, /, *args: Any, **kwargs: Any) -> object:
+        cache = group._cache
+        if method.__name__ in _METHODS_THAT_TAKE_DATA:
             masked = (as_masked_or_none(value) for value in (*args, kwargs.get("data")))
             if any(value is not None and has_masked_elements(value) for value in masked):
                 if method.__name__ != "__setitem__":
@@ -137,18 +168,24 @@ def _adopting(method: Callable[..., Any], *, changes: bool) -> Callable[..., Any
         try:
             with without_cached_listings(group.store), compat.ignore_numcodecs_warning():
                 result = method(group, *args, **kwargs)
-                result = iter(list(result)) if isinstance(result, Iterator) else result  # zarr opens lazily
+                if isinstance(result, Iterator):  # zarr opens members lazily, and must do so in this block
+                    result = iter(list(result))
         finally:
-            if changes and cache is not None:  # another array may now stand where one stood
+            if changes_members and cache is not None:  # a new array may have replaced a cached array
                 cache.invalidate()
-        if (changes or method.__name__ == "update_attributes") and durability.is_sync_enabled():
+        if (changes_members or method.__name__ == "update_attributes") and durability.is_sync_enabled():
             _make_durable(group, args[0] if args and isinstance(args[0], str) else kwargs.get("name"))
         return wrap_nodes_as_handles(result, cache)
 
     return wrapper
 
 
-for _names, _changes in (_OPEN_NODES, False), (_CHANGE_NODES, True):
-    for _name in _names.split():
-        if hasattr(zarr.Group, _name):
-            setattr(GroupHandle, _name, _adopting(getattr(zarr.Group, _name), changes=_changes))
+def _install_wrapped_methods(names: str, *, changes_members: bool) -> None:
+    for name in names.split():
+        if hasattr(zarr.Group, name):
+            method = _wrap_method(getattr(zarr.Group, name), changes_members=changes_members)
+            setattr(GroupHandle, name, method)
+
+
+_install_wrapped_methods(_METHODS_THAT_KEEP_MEMBERS, changes_members=False)
+_install_wrapped_methods(_METHODS_THAT_CHANGE_MEMBERS, changes_members=True)

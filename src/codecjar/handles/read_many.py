@@ -1,4 +1,4 @@
-"""`read_many`: many selections of one array in one go."""
+"""`read_many`: reads many selections of one array together."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -6,72 +6,112 @@ from typing import Any
 import numpy as np
 import zarr
 
-from codecjar.engine.selection import OrthogonalSelection, PointSelection, parse_like_getitem
+from codecjar import _zarr_compat as compat
+from codecjar.engine.access import ArrayIO
+from codecjar.engine.selection import OrthogonalSelection, PointSelection, Selection, parse_like_getitem
 from codecjar.errors import ConfigError
 from codecjar.handles.array import as_handle
 from codecjar.pipeline.pipeline import check_out_array
-from codecjar.spec import Array, ArraySpec
+from codecjar.spec import Array, ArraySpec, Shape
 
 
 def read_many(
-    array: zarr.Array[Any], selections: Iterable[Any], *, out: Sequence[Array] | Array | None = None
+    array: compat.ZarrArray, selections: Iterable[Any], *, out: Sequence[Array] | Array | None = None
 ) -> list[Array]:
     """Return `[array[s] for s in selections]`, with each chunk and shard index fetched and decoded once.
 
     Args:
         array: Any zarr array.
-        selections: Each is what `array[...]` takes: integers, slices, index arrays or a mask.
-        out: An array for each selection, of its shape and the array's dtype, to fill and return. One array
-            with a further first axis will do, as a batch for a model has.
+        selections: Each is anything that `array[...]` takes: integers, slices, index arrays or a mask.
+        out: The arrays to fill: one for each selection, with the selection's shape and the array's dtype. It
+            may also be a single array whose first axis runs over the selections, such as a training batch.
+
+    Returns:
+        A NumPy array for each selection. With `out`, these are the arrays of `out`, or views of it.
 
     Raises:
         IndexError: A selection is invalid. Nothing has been read then.
-        ConfigError: `out` does not fit.
+        ConfigError: `array` is not a zarr array, or `out` has the wrong length, shape or dtype.
+
+    Example:
+        >>> import numpy as np
+        >>> import codecjar as cj
+        >>> array = cj.create_array({}, data=np.arange(100), chunks=(10,))
+        >>> [values.tolist() for values in cj.read_many(array, [np.s_[:3], np.s_[8:12], [5, 95]])]
+        [[0, 1, 2], [8, 9, 10, 11], [5, 95]]
     """
     if not isinstance(array, zarr.Array | zarr.AsyncArray):
         raise ConfigError(
             f"read_many takes a zarr array, not {type(array).__name__}: open it with open_array"
         )
-    handle, given = as_handle(array), list(selections)
-    if out is not None and len(out) != len(given):
-        raise ConfigError(f"out must hold an array for each of the {len(given)} selections, not {len(out)}")
-    targets = None
-    if out is not None:
-        targets = [out[i, ...] if isinstance(out, np.ndarray) else out[i] for i in range(len(out))]
-    access = handle.async_array.get_access()  # type: ignore[attr-defined]
-    if access is None:  # a rectilinear grid, say, which only zarr can index
-        return _into(targets, [np.asarray(handle[selection]) for selection in given])
-    parsed = [parse_like_getitem(selection, access.shape) for selection in given]
-    # zarr refuses nearly all that we cannot parse, in its own words.
-    by_zarr = {at: np.asarray(handle[given[at]]) for at, ours in enumerate(parsed) if ours is None}
+    handle = as_handle(array)
+    selections = list(selections)
+    targets = None if out is None else _split_out(out, len(selections))
+    access: ArrayIO | None = handle.async_array.get_access()  # type: ignore[attr-defined]
+    if access is None:  # only zarr can index this array, perhaps because its grid is rectilinear
+        results = [np.asarray(handle[selection]) for selection in selections]
+        if targets is None:
+            return results
+        for target, values in zip(targets, results, strict=True):
+            _copy_into(target, values)
+        return targets
+
+    parsed = [parse_like_getitem(selection, access.shape) for selection in selections]
+    # Nearly every selection that codecjar cannot parse is invalid. Give those to zarr first, so that zarr
+    # raises its usual error before the engine reads anything.
+    read_by_zarr = {
+        number: np.asarray(handle[selections[number]])
+        for number, selection in enumerate(parsed)
+        if selection is None
+    }
     results = []
-    for at, ours in enumerate(parsed):
-        if ours is None:
-            results.append(by_zarr[at])
-        elif targets is None:
-            results.append(access.allocate_result(ours))
+    engine_selections: list[Selection] = []
+    engine_results: list[Array] = []
+    for number, selection in enumerate(parsed):
+        if selection is None:
+            results.append(read_by_zarr[number])
+            continue
+        if targets is not None:
+            _check_target(targets[number], selection.shape, access.dtype)
+        # The engine needs a contiguous array for points, which a target may not be.
+        if targets is None or isinstance(selection, PointSelection):
+            values = access.allocate_result(selection)
         else:
-            _check(targets[at], ours.shape, access.dtype)
-            results.append(
-                access.allocate_result(ours) if isinstance(ours, PointSelection) else np.asarray(targets[at])
-            )
-    wanted = [(ours, values) for ours, values in zip(parsed, results, strict=True) if ours is not None]
-    keys = access.get_store_io()
-    keys.run(access.read_many(keys, [ours for ours, _ in wanted], [values for _, values in wanted]))
-    for ours, target, values in zip(parsed, targets or (), results, strict=False):
-        if not isinstance(ours, OrthogonalSelection):
-            _into([target], [values])
-    return results if targets is None else targets
+            values = np.asarray(targets[number])
+        results.append(values)
+        engine_selections.append(selection)
+        engine_results.append(values)
+    store_io = access.get_store_io()
+    store_io.run(access.read_many(store_io, engine_selections, engine_results))
+
+    if targets is None:
+        return results
+    for selection, target, values in zip(parsed, targets, results, strict=True):
+        if not isinstance(selection, OrthogonalSelection):  # the others were read straight into the target
+            _copy_into(target, values)
+    return targets
 
 
-def _check(target: Any, shape: tuple[int, ...], dtype: np.dtype) -> None:
-    fits = isinstance(target, np.ndarray) and target.shape == shape and target.dtype == dtype
-    if not fits or not target.flags.writeable:
+def _split_out(out: Sequence[Array] | Array, count: int) -> list[Array]:
+    """Return the array to fill for each of `count` selections."""
+    if len(out) != count:
+        raise ConfigError(f"out must hold an array for each of the {count} selections, not {len(out)}")
+    if isinstance(out, np.ndarray):
+        return [out[number, ...] for number in range(count)]  # the ellipsis gives a view, never a scalar
+    return [out[number] for number in range(count)]
+
+
+def _check_target(target: object, shape: Shape, dtype: np.dtype) -> None:
+    """Raise unless `target` can take the values. The quick test avoids building a spec for each selection."""
+    if not (
+        isinstance(target, np.ndarray)
+        and target.shape == shape
+        and target.dtype == dtype
+        and target.flags.writeable
+    ):
         check_out_array(target, ArraySpec(shape, dtype))
 
 
-def _into(targets: list[Array] | None, arrays: list[Array]) -> list[Array]:
-    for target, values in zip(targets or (), arrays, strict=False):
-        _check(target, values.shape, values.dtype)
-        target[...] = values
-    return arrays if targets is None else targets
+def _copy_into(target: Array, values: Array) -> None:
+    _check_target(target, values.shape, values.dtype)
+    target[...] = values

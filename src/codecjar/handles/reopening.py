@@ -1,10 +1,9 @@
-"""A handle's first use in another process, which it reached by a pickle or a fork."""
+"""Makes a handle's store safe on its first use in another process, which it reached by a pickle or a fork."""
 
 import os
 import pickle
 import warnings
 from collections.abc import Iterator, MutableMapping
-from typing import Any
 
 from zarr.abc.store import Store
 from zarr.storage import LocalStore, MemoryStore, ObjectStore, StorePath
@@ -14,61 +13,78 @@ from codecjar.engine.zarr_pipeline import MEMORY_COPY_WARNING
 from codecjar.errors import ConfigError
 from codecjar.handles.store_recipes import StorePickleProxy, make_store_recipe
 
-_inherited: list[Store] = []
-"""Kept alive, as collecting a zip store would close it, and so write to the parent's file."""
+_inherited_stores: list[Store] = []
+"""The parent's stores, kept alive in a forked child. Garbage collection would close a zip store, and closing
+it writes to the parent's file."""
 
-_obstore_process: list[int] = []
-"""The process that first used obstore, whose runtime's threads a forked child lacks."""
+_obstore_process: int | None = None
+"""The id of the process that first used obstore. A forked child lacks the threads of obstore's runtime."""
 
 
-def pin_store_path(place: StorePath) -> StorePath:
-    """Return the place for a handle that has just been opened: the working directory may change later."""
-    store = place.store
+def pin_store_path(store_path: StorePath) -> StorePath:
+    """Return the store path for a newly opened handle to keep, and note the first use of obstore.
+
+    A relative local path becomes absolute, since the working directory may change later.
+    """
+    global _obstore_process
+    store = store_path.store
     if type(store) is LocalStore and not store.root.is_absolute():
-        return StorePath(LocalStore(store.root.absolute(), read_only=store.read_only), place.path)
-    if isinstance(compat.unwrap_store(store), ObjectStore) and not _obstore_process:
-        _obstore_process.append(os.getpid())
-    return place
+        return StorePath(LocalStore(store.root.absolute(), read_only=store.read_only), store_path.path)
+    if isinstance(compat.unwrap_store(store), ObjectStore) and _obstore_process is None:
+        _obstore_process = os.getpid()
+    return store_path
 
 
-def reopen_in_this_process(place: StorePath, *, forked: bool) -> StorePath:
-    """Return a place that is safe to use in this process, or raise if there is none."""
-    store = place.store
-    if isinstance(compat.unwrap_store(store), ObjectStore) and _obstore_process != [os.getpid()]:
+def reopen_in_this_process(store_path: StorePath, *, forked: bool) -> StorePath:
+    """Return a store path that is safe to use in this process.
+
+    Args:
+        store_path: The handle's store and path.
+        forked: The handle was inherited through a fork. Otherwise it was unpickled.
+
+    Raises:
+        ConfigError: The store uses obstore, and this process was forked after obstore's first use.
+        FileNotFoundError: An unpickled handle refers to a local folder that does not exist here.
+    """
+    store = store_path.store
+    if isinstance(compat.unwrap_store(store), ObjectStore) and _obstore_process != os.getpid():
         raise ConfigError(
             "obstore would hang after a fork: start workers by spawn or forkserver, or use fsspec"
         )
-    if type(store) is LocalStore and not forked and not (store.root / place.path).is_dir():
+    if type(store) is LocalStore and not forked and not (store.root / store_path.path).is_dir():
         # Every chunk would read as missing, and writes would land where nobody looks for them.
-        raise FileNotFoundError(f"{store.root / place.path} is not on this machine, or was removed")
-    return StorePath(_unshared(store), place.path) if forked else place
+        raise FileNotFoundError(f"{store.root / store_path.path} is not on this machine, or was removed")
+    return StorePath(_detach_from_parent(store), store_path.path) if forked else store_path
 
 
-def _unshared(store: Store) -> Store:
+def _detach_from_parent(store: Store) -> Store:
     """Return a store that shares no open file or connection with the parent process."""
     if type(store) is MemoryStore and type(compat.get_store_dict(store)) is dict:
         return MemoryStore(_InheritedMemory(compat.get_store_dict(store)), read_only=store.read_only)
     if isinstance(store, LocalStore | MemoryStore):
         return store
     try:
-        rebuilt: Store = pickle.loads(
-            pickle.dumps(StorePickleProxy(make_store_recipe(store, allow_reference=False)))
-        )
-    except (TypeError, AttributeError, pickle.PicklingError):  # it has no recipe: the inherited one must do
+        # A round trip through pickle makes the store open its own files and connections.
+        proxy = StorePickleProxy(make_store_recipe(store, allow_reference=False))
+        rebuilt: Store = pickle.loads(pickle.dumps(proxy))
+    except (TypeError, AttributeError, pickle.PicklingError):  # the inherited store is all there is
         return store
-    _inherited.append(store)
+    _inherited_stores.append(store)
     return rebuilt
 
 
-class _InheritedMemory(MutableMapping[str, Any]):
-    """A child may well mean to change only its own copy, so this warns rather than refuses."""
+class _InheritedMemory(MutableMapping[str, compat.Buffer]):
+    """A forked child's copy of the contents of a memory store. It warns that the parent won't see a write.
+
+    It does not refuse the write, as the child may well mean to change only its own copy.
+    """
 
     __module__ = "codecjar"
 
-    def __init__(self, items: dict[str, Any]) -> None:
+    def __init__(self, items: dict[str, compat.Buffer]) -> None:
         self._items = items
 
-    def __getitem__(self, key: str) -> Any:
+    def __getitem__(self, key: str) -> compat.Buffer:
         return self._items[key]
 
     def __iter__(self) -> Iterator[str]:
@@ -77,7 +93,7 @@ class _InheritedMemory(MutableMapping[str, Any]):
     def __len__(self) -> int:
         return len(self._items)
 
-    def __setitem__(self, key: str, value: Any) -> None:
+    def __setitem__(self, key: str, value: compat.Buffer) -> None:
         warnings.warn(MEMORY_COPY_WARNING, RuntimeWarning, stacklevel=1)
         self._items[key] = value
 

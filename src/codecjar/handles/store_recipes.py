@@ -1,15 +1,20 @@
-"""Stores as plain values, for a handle's pickle.
+"""Describes a store in plain values, a *recipe*, for the pickle of a handle.
 
 zarr's own pickles of stores hold `pathlib` paths, which don't load across Python versions. They also let a
 copy of a memory store swallow writes, and a copy of a zip store overwrite the archive.
+
+Some stores cannot be shared with another process: those in memory, and a zip file that is being written.
+Their recipes carry a *reference*, with which the process that made the recipe finds the original store
+again. Any other process gets a read-only snapshot, or a store that raises an error on every use.
 """
 
 import copy
 import os
 import uuid
 import weakref
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, Literal, NoReturn, TypeAlias, TypedDict
 
 from zarr.abc.store import Store
 from zarr.storage import FsspecStore, LocalStore, MemoryStore, ObjectStore, ZipStore
@@ -17,105 +22,167 @@ from zarr.storage import FsspecStore, LocalStore, MemoryStore, ObjectStore, ZipS
 from codecjar import _zarr_compat as compat
 from codecjar.errors import ConfigError
 
-Recipe = dict[str, Any]
+if TYPE_CHECKING:
+    from fsspec.asyn import AsyncFileSystem
 
-_IN_MEMORY = (
+_Reference: TypeAlias = tuple[str, int, str]
+"""The token of a process, the `id` of a store there, and the store's token, as an `id` can be reused."""
+
+
+class Recipe(TypedDict, total=False):
+    """A store, or a part of a store, in plain values. Stored pickles depend on these keys.
+
+    Attributes:
+        kind: What to build, which decides the other keys. Most kinds name a class of store. `"private"` is
+            fsspec's in-memory file system, and `"object"` is a store that is pickled itself. `"mapping"` and
+            `"path"` are parts of such a store: the contents of a memory store, and a `pathlib` path.
+        read_only: The store refuses writes.
+        root: The absolute folder of a local store.
+        path: The path of a zip file, of an fsspec store within its file system, or of the kind `"path"`.
+        items: The contents of a memory store.
+        own: The memory store is a deliberate copy, so it is writable in any process.
+        loan: The reference to the original store, if there is one.
+        writing: The zip file was open for writing.
+        fs: The file system of an fsspec store.
+        allowed: The exceptions that an fsspec store takes to mean that a key is missing.
+        name: The URL of a store of the kind `"private"`, for the error message.
+        store: The store of the kind `"object"`, or obstore's own store.
+    """
+
+    kind: Literal["local", "memory", "zip", "fsspec", "obstore", "private", "object", "mapping", "path"]
+    read_only: bool
+    root: str
+    path: str
+    items: dict[str, bytes]
+    own: bool
+    loan: _Reference | None
+    writing: bool
+    fs: "AsyncFileSystem"
+    allowed: tuple[type[Exception], ...]
+    name: str
+    store: Any
+
+
+_SNAPSHOT_MESSAGE = (
     "this is another process's copy of a MemoryStore, so a write would be lost: keep the array in a store on "
     "disk, or take a copy of your own with copy.deepcopy"
 )
-_UNFINISHED = (
+_UNFINISHED_ZIP_MESSAGE = (
     "{} is open for writing in another process, and a zip file has one writer: close its store first"
 )
-_PRIVATE = "{} is in another process's memory: keep the array in a store on disk"
+_PRIVATE_MEMORY_MESSAGE = "{} is in another process's memory: keep the array in a store on disk"
 
-_lent: dict[int, tuple[weakref.ref[Store], str]] = {}
-"""Stores that cannot leave this process, by id, with the token under which their pickles find them again."""
+_referenced_stores: dict[int, tuple[weakref.ref[Store], str]] = {}
+"""Each store that a recipe refers to, with its token, by the store's `id`."""
+
+_process_token = uuid.uuid4().hex
+"""Identifies this process. A process id would not do, as it may recur on another machine."""
+
+
+def _renew_process_token() -> None:
+    global _process_token
+    _process_token = uuid.uuid4().hex
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_renew_process_token)
 
 
 def make_store_recipe(store: Store, prefix: str = "", *, allow_reference: bool = True) -> Recipe:
-    """Describe a store, of which only keys under `prefix` matter.
+    """Describe a store in plain values.
 
     Args:
         store: Any store.
-        prefix: The path of the array or group.
-        allow_reference: Within this process, the recipe may stand for the very same store.
+        prefix: The path of the array or group. Of zarr's memory stores, only the keys under it are copied.
+        allow_reference: Within this process, the recipe may resolve to the very same store object.
     """
-    common = {"read_only": store.read_only}
     if type(store) is LocalStore:
-        return {"kind": "local", "root": str(store.root.absolute()), **common}
+        return {"kind": "local", "root": str(store.root.absolute()), "read_only": store.read_only}
     if isinstance(store, MemoryStore) and isinstance(compat.get_store_dict(store), dict):
-        loan = _token_for_this_process(store, allow_reference)
-        if type(store).__module__.startswith("zarr."):
-            return {"kind": "memory", "items": _items(store, prefix), **common, **loan}
-        twin = compat.copy_with_store_dict(
-            store, StorePickleProxy({"kind": "mapping", "items": _items(store, "")})
-        )
-        return {"kind": "object", "store": twin, **loan}
+        return _memory_recipe(store, prefix, _make_reference(store) if allow_reference else None)
     if isinstance(store, ZipStore) and store.path is not None:
         writing = compat.is_open(store) and not store.read_only
-        loan = _token_for_this_process(store, allow_reference and writing)
-        return {"kind": "zip", "path": str(store.path.absolute()), "writing": writing, **loan}
+        reference = _make_reference(store) if allow_reference and writing else None
+        return {"kind": "zip", "path": str(store.path.absolute()), "writing": writing, "loan": reference}
     if type(store) is FsspecStore:
-        return _fsspec_recipe(store, allow_reference) | common
+        recipe = _fsspec_recipe(store, allow_reference=allow_reference)
+        recipe["read_only"] = store.read_only
+        return recipe
     if type(store) is ObjectStore:
-        inner: Any = store.store
+        inner = store.store
+        # The class is recognised by its name, as obstore is optional.
         if type(inner).__name__ == "LocalStore" and inner.prefix is not None:
             inner = type(inner)(os.path.abspath(inner.prefix))
-        return {"kind": "obstore", "store": inner, **common}
-    parts = {
-        name: value for name, value in getattr(store, "__dict__", {}).items() if isinstance(value, Store)
-    }
-    changes: dict[str, Any] = {
-        name: StorePickleProxy(make_store_recipe(part, allow_reference=allow_reference))
-        for name, part in parts.items()
-    }
-    if isinstance(store, LocalStore):
-        changes["root"] = StorePickleProxy({"kind": "path", "path": str(store.root.absolute())})
-    if changes:
-        store = copy.copy(store)
-        vars(store).update(changes)
-    return {"kind": "object", "store": store}
+        return {"kind": "obstore", "store": inner, "read_only": store.read_only}
+    return _object_recipe(store, allow_reference=allow_reference)
 
 
-def _fsspec_recipe(store: FsspecStore, allow_reference: bool) -> Recipe:
-    inner, path = getattr(store.fs, "sync_fs", store.fs), store.path
-    protocols = (inner.protocol,) if isinstance(inner.protocol, str) else inner.protocol
-    if "memory" in protocols:
-        return {
-            "kind": "private",
-            "name": f"memory://{path}",
-            **_token_for_this_process(store, allow_reference),
-        }
-    path = Path(path).absolute().as_posix() if "file" in protocols else path
-    return {"kind": "fsspec", "fs": store.fs, "path": path, "allowed": store.allowed_exceptions}
+def _memory_recipe(store: MemoryStore, prefix: str, reference: _Reference | None) -> Recipe:
+    if type(store).__module__.startswith("zarr."):
+        items = _copy_items(store, prefix)
+        return {"kind": "memory", "items": items, "read_only": store.read_only, "loan": reference}
+    # A third party's subclass keeps its class and its other attributes. Only its contents get a recipe.
+    contents = StorePickleProxy({"kind": "mapping", "items": _copy_items(store, "")})
+    return {"kind": "object", "store": compat.copy_with_store_dict(store, contents), "loan": reference}
 
 
-def _items(store: Any, prefix: str) -> dict[str, bytes]:
+def _copy_items(store: MemoryStore, prefix: str) -> dict[str, bytes]:
+    """Return the keys under `prefix` with their bytes, relative to the store's own `path` if it has one."""
     base = f"{getattr(store, 'path', '')}/".lstrip("/")
-    start, mapping = base + f"{prefix}/".lstrip("/"), dict(compat.get_store_dict(store))
+    start = base + f"{prefix}/".lstrip("/")
+    mapping = dict(compat.get_store_dict(store))  # a copy, as another thread may be writing
     return {key[len(base) :]: value.to_bytes() for key, value in mapping.items() if key.startswith(start)}
 
 
-def _token_for_this_process(store: Store, allow_reference: bool) -> Recipe:
-    if not allow_reference:
-        return {"loan": None}
-    key = id(store)
-    if key not in _lent:
-        _lent.setdefault(key, (weakref.ref(store, lambda _: _lent.pop(key, None)), uuid.uuid4().hex))
-    return {"loan": (_process[0], key, _lent[key][1])}
+def _fsspec_recipe(store: FsspecStore, *, allow_reference: bool) -> Recipe:
+    file_system = getattr(store.fs, "sync_fs", store.fs)  # zarr wraps a blocking file system in an async one
+    protocols = (file_system.protocol,) if isinstance(file_system.protocol, str) else file_system.protocol
+    if "memory" in protocols:
+        reference = _make_reference(store) if allow_reference else None
+        return {"kind": "private", "name": f"memory://{store.path}", "loan": reference}
+    path = Path(store.path).absolute().as_posix() if "file" in protocols else store.path
+    return {"kind": "fsspec", "fs": store.fs, "path": path, "allowed": store.allowed_exceptions}
 
 
-_process = [uuid.uuid4().hex]  # a process id may recur on another machine
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=lambda: _process.__setitem__(0, uuid.uuid4().hex))
+def _object_recipe(store: Store, *, allow_reference: bool) -> Recipe:
+    """Describe a store of any other class as itself, with recipes for the stores and the root it holds."""
+    proxies = {
+        name: StorePickleProxy(make_store_recipe(value, allow_reference=allow_reference))
+        for name, value in getattr(store, "__dict__", {}).items()
+        if isinstance(value, Store)
+    }
+    if isinstance(store, LocalStore):
+        proxies["root"] = StorePickleProxy({"kind": "path", "path": str(store.root.absolute())})
+    if proxies:
+        store = copy.copy(store)
+        vars(store).update(proxies)
+    return {"kind": "object", "store": store}
+
+
+def _make_reference(store: Store) -> _Reference:
+    """Return a reference with which this process can find the store again, for as long as the store lives."""
+    store_id = id(store)
+    if store_id not in _referenced_stores:
+        weak_store = weakref.ref(store, lambda _: _referenced_stores.pop(store_id, None))
+        _referenced_stores.setdefault(store_id, (weak_store, uuid.uuid4().hex))  # another thread may be first
+    _, store_token = _referenced_stores[store_id]
+    return _process_token, store_id, store_token
+
+
+def _find_referenced_store(store_id: int, store_token: str | None) -> Store | None:
+    """Return the store that a reference from this process stands for, or `None` if it no longer exists."""
+    if (entry := _referenced_stores.get(store_id)) is None:
+        return None
+    weak_store, token = entry
+    return weak_store() if token == store_token else None
 
 
 def _build_store(recipe: Recipe) -> Any:
-    """Rebuild what a recipe describes, with no I/O."""
+    """Rebuild the store, or the part of a store, that a recipe describes. This does no I/O."""
     kind = recipe["kind"]
-    process, key, token = recipe.get("loan") or (None, 0, None)
-    at_home = process == _process[0]
-    if at_home and (entry := _lent.get(key)) and entry[1] == token and (original := entry[0]()) is not None:
+    process_token, store_id, store_token = recipe.get("loan") or (None, 0, None)
+    is_same_process = process_token == _process_token
+    if is_same_process and (original := _find_referenced_store(store_id, store_token)) is not None:
         if kind != "zip" or compat.is_open(original):
             return original
         return _FinishedZip(recipe["path"], mode="r")
@@ -123,61 +190,71 @@ def _build_store(recipe: Recipe) -> Any:
         return LocalStore(recipe["root"], read_only=recipe["read_only"])
     if kind in ("memory", "mapping"):
         mapping = {key: compat.to_buffer(data) for key, data in recipe["items"].items()}
-        mapping = mapping if at_home or recipe.get("own") else _Snapshot(mapping)
+        if not (is_same_process or recipe.get("own")):
+            mapping = _Snapshot(mapping)
         return mapping if kind == "mapping" else MemoryStore(mapping, read_only=recipe["read_only"])
     if kind == "zip":
         if recipe["writing"]:
-            return _Unavailable(_UNFINISHED.format(recipe["path"]))
+            return _Unavailable(_UNFINISHED_ZIP_MESSAGE.format(recipe["path"]))
         return _FinishedZip(recipe["path"], mode="r")
     if kind == "fsspec":
         return FsspecStore(recipe["fs"], recipe["read_only"], recipe["path"], recipe["allowed"])
     if kind == "obstore":
         return ObjectStore(recipe["store"], read_only=recipe["read_only"])
     if kind == "private":
-        return _Unavailable(_PRIVATE.format(recipe["name"]))
-    return Path(recipe["path"]) if kind == "path" else recipe["store"]
+        return _Unavailable(_PRIVATE_MEMORY_MESSAGE.format(recipe["name"]))
+    if kind == "path":
+        return Path(recipe["path"])
+    return recipe["store"]
 
 
-_build_store.__module__ = "codecjar"  # pickles name it there, so that this module can move
+_build_store.__module__ = "codecjar"  # Pickles refer to it by this module, so that this file can move.
 
 
 class StorePickleProxy:
-    """Unpickles as what its recipe describes."""
+    """An object that unpickles as whatever its recipe describes."""
 
     def __init__(self, recipe: Recipe) -> None:
         self._recipe = recipe
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[Callable[[Recipe], object], tuple[Recipe]]:
         return _build_store, (self._recipe,)
 
 
-class _Snapshot(dict[str, Any]):
+class _Snapshot(dict[str, compat.Buffer]):
+    """The contents of another process's memory store. It refuses writes, which that process would not see."""
+
     __module__ = "codecjar"
 
-    def _refuse(self, *args: Any) -> NoReturn:
-        raise ConfigError(_IN_MEMORY)
+    def _refuse(self, *args: object) -> NoReturn:
+        raise ConfigError(_SNAPSHOT_MESSAGE)
 
     __setitem__ = __delitem__ = clear = _refuse
 
-    def setdefault(self, key: str, default: Any = None) -> Any:
-        return self[key] if key in self else self._refuse()
+    def setdefault(self, key: str, default: object = None) -> compat.Buffer:
+        if key not in self:
+            self._refuse()
+        return self[key]
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[type["_Snapshot"], tuple[dict[str, compat.Buffer]]]:
+        # By default, pickle would fill the new dict through `__setitem__`.
         return _Snapshot, (dict(self),)
 
 
 class _Unavailable(MemoryStore):
-    """Stands in for a store that this process must not touch. Any use says why."""
+    """A placeholder for a store that this process must not touch. Any use raises an error that says why."""
 
     def __init__(self, reason: str) -> None:
         super().__init__(_Refusing(reason))  # type: ignore[arg-type]
 
 
 class _Refusing:
+    """The mapping behind an `_Unavailable` store."""
+
     def __init__(self, reason: str) -> None:
         self._reason = reason
 
-    def _refuse(self, *args: Any) -> NoReturn:
+    def _refuse(self, *args: object) -> NoReturn:
         raise ConfigError(self._reason)
 
     __getitem__ = __setitem__ = __delitem__ = __contains__ = __iter__ = _refuse
@@ -185,5 +262,7 @@ class _Refusing:
 
 
 class _FinishedZip(compat.LazyZipStore):
+    """A zip file that is reopened for reading. It equals any other zip store for the same file."""
+
     def __eq__(self, other: object) -> bool:
         return isinstance(other, ZipStore) and self.path == other.path
