@@ -1,4 +1,4 @@
-"""xarray, HDF5, TIFF, and stores that cannot be pickled."""
+"""Using codecjar with other libraries: plain zarr, xarray, h5py, tifffile, and stores that don't pickle."""
 
 from codecjar._old_modules import keep_old_modules
 
