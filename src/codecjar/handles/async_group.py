@@ -7,7 +7,6 @@ replaces such names with codec objects before zarr sees a document.
 import asyncio
 import json
 from collections.abc import AsyncIterator
-from typing import Any
 
 import zarr
 import zarr.api.asynchronous

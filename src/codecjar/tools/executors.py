@@ -1,4 +1,10 @@
-"""`TaskRunner`: a job's tasks, on this process's threads or on the user's executor."""
+"""`TaskRunner`: runs the work of a tool on this process's threads, or on the user's executor.
+
+A *job* is a function of one *item*, such as a batch of chunks. A *task* is a list of items that an executor
+gets in one call. For workers in other processes, the job, the items and the results must all pickle.
+
+dask and lithops are optional, so their executors are recognised by their modules and attributes.
+"""
 
 import concurrent.futures as futures
 import hashlib
@@ -11,6 +17,7 @@ from contextlib import suppress
 from functools import lru_cache, partial
 from typing import Any, TypeVar
 
+from zarr.abc.store import Store
 from zarr.storage import MemoryStore, StorePath
 
 from codecjar import _zarr_compat as compat
@@ -25,20 +32,34 @@ from codecjar.tools.dataset.hierarchy import METADATA_KEYS
 T = TypeVar("T")
 R = TypeVar("R")
 
-_TASK_BYTES, _MAX_ITEMS_PER_TASK = 16 << 20, 16
-"""What an executor gets as one task: enough work to repay the sending, in a message that stays small."""
-_LEAST_IN_FLIGHT, _LITHOPS_IN_FLIGHT = 32, 500
-_LARGEST_SOURCE = 1 << 20
+# A task should be enough work to repay the cost of sending it, in a message that stays small.
+_TASK_BYTES = 16 << 20
+_MAX_ITEMS_PER_TASK = 16
+
+_MIN_TASKS_IN_FLIGHT = 32
+"""An executor is given twice as many tasks at a time as it has workers, but at least this many."""
+_LITHOPS_TASKS_PER_MAP = 500
+_MAX_PICKLED_SOURCE_BYTES = 1 << 20
+"""A source with a larger pickle is taken to hold its data in memory."""
 
 
 class TaskRunner:
-    """Runs the tasks of jobs. A job is a function of one item that pickles, and so do its results."""
+    """Runs jobs, with the same behaviour on every kind of executor.
+
+    Args:
+        executor: A `concurrent.futures.Executor`, a dask `Client`, a lithops `FunctionExecutor`, or `None`
+            for codecjar's own threads.
+
+    Attributes:
+        is_in_process: The workers share this process's memory, so nothing needs to be pickled.
+    """
 
     def __init__(self, executor: Any) -> None:
         packages = {cls.__module__.partition(".")[0] for cls in type(executor).__mro__}
-        self._is_lithops, self._in_flight = "lithops" in packages and hasattr(executor, "get_result"), 0
+        self._is_lithops = "lithops" in packages and hasattr(executor, "get_result")
+        dask_threads = 0
         if "distributed" in packages and hasattr(executor, "get_executor"):
-            self._in_flight = 2 * sum(executor.nthreads().values())
+            dask_threads = sum(executor.nthreads().values())
             executor = executor.get_executor(pure=False)
         if not (executor is None or self._is_lithops or isinstance(executor, futures.Executor)):
             raise ConfigError(
@@ -46,105 +67,123 @@ class TaskRunner:
                 f"FunctionExecutor, not {type(executor).__name__}"
             )
         self._executor = executor
-        self._in_flight = max(self._in_flight, 2 * getattr(executor, "_max_workers", 0), _LEAST_IN_FLIGHT)
-        is_threads = (
+        worker_count = max(dask_threads, getattr(executor, "_max_workers", 0))
+        self._max_in_flight = max(2 * worker_count, _MIN_TASKS_IN_FLIGHT)
+        # `InterpreterPoolExecutor` is a subclass of `ThreadPoolExecutor`, but its workers share no objects.
+        is_thread_pool = (
             isinstance(executor, futures.ThreadPoolExecutor) and "Interpreter" not in type(executor).__name__
         )
-        self.is_in_process = executor is None or is_threads
+        self.is_in_process = executor is None or is_thread_pool
 
-    def check_workers_can_read(self, *places: StoreLocation) -> None:
-        """Raise unless a worker finds the same metadata in each of these sources."""
-        for place in () if self.is_in_process else places:
+    def check_workers_can_read(self, *locations: StoreLocation) -> None:
+        """Raise unless a worker finds the same metadata in each of these sources as this process does."""
+        if self.is_in_process:
+            return
+        for location in locations:
             if (
-                isinstance(compat.unwrap_store(place.store), MemoryStore)
-                or len(_dumps(place, place)) > _LARGEST_SOURCE
+                isinstance(compat.unwrap_store(location.store), MemoryStore)
+                or len(_pickle_job(location, location)) > _MAX_PICKLED_SOURCE_BYTES
             ):
-                raise _unreachable(place, "it is in this process's memory")
-            if self._probe(partial(_fingerprint, place), place) != _fingerprint(place, None):
-                raise _unreachable(place, "they find something else there")
+                raise _unreachable_error(location, "it is in this process's memory")
+            seen_by_worker = self._run_probe(partial(_hash_metadata, location), location)
+            if seen_by_worker != _hash_metadata(location, None):
+                raise _unreachable_error(location, "they find something else there")
 
-    def check_workers_can_write(self, place: StoreLocation, what: str) -> None:
-        """Raise unless what a worker writes there arrives here."""
+    def check_workers_can_write(self, location: StoreLocation, description: str) -> None:
+        """Raise unless this process sees what a worker writes. `description` names the store in the error."""
         if self.is_in_process:
             return
         key = f".codecjar-convert-{os.urandom(8).hex()}"
         try:
-            self._probe(partial(_leave, place, key), place, what)
-            if place.get([key])[0] is None:
-                raise _unreachable(place, "what they write does not arrive here", what)
+            self._run_probe(partial(_write_marker, location, key), location, description)
+            if location.get([key])[0] is None:
+                raise _unreachable_error(location, "what they write does not arrive here", description)
         finally:
             with suppress(Exception):
-                place.put({key: None})
+                location.put({key: None})
 
-    def _probe(self, job: Callable[[None], R], place: StoreLocation, what: str = "the source") -> R:
-        _dumps(job, place)
+    def _run_probe(
+        self, job: Callable[[None], R], location: StoreLocation, description: str = "the source"
+    ) -> R:
+        """Run a job once on a worker. Report any failure as the workers being unable to reach `location`."""
+        _pickle_job(job, location)  # first, so that a store that does not pickle gets its own error
         try:
-            found: list[R] = []
-            self.run(job, [None], 0, found.append)
-            return found[0]
+            results: list[R] = []
+            self.run(job, [None], 0, results.append)
+            return results[0]
         except Exception as error:
-            raise _unreachable(place, str(error) or type(error).__name__, what) from error
+            raise _unreachable_error(location, str(error) or type(error).__name__, description) from error
 
     def run(
         self,
         job: Callable[[T], R],
         items: Iterable[T],
         item_bytes: int,
-        take: Callable[[R], None],
+        on_result: Callable[[R], None],
         *,
         max_concurrent: int = 1 << 30,
     ) -> None:
-        """Run a job on every item, and pass each result to `take`, in any order and in the calling thread.
+        """Run a job on every item. However this ends, even by an error, no task is still running afterwards.
 
-        `items` is read as needed. However this ends, also by an error in `take`, no task is still running.
-        `max_concurrent` is how many may run side by side in this process's own threads.
+        Args:
+            job: The function to call with each item.
+            items: The items, which are consumed lazily.
+            item_bytes: About how much data the job handles for one item. It decides the size of a task.
+            on_result: Called with each result, in any order, in the calling thread.
+            max_concurrent: How many items may be processed at once. It applies only without an executor.
         """
-        tasks = batched(items, max(1, min(_MAX_ITEMS_PER_TASK, _TASK_BYTES // max(item_bytes, 1))))
+        items_per_task = max(1, min(_MAX_ITEMS_PER_TASK, _TASK_BYTES // max(item_bytes, 1)))
+        tasks = batched(items, items_per_task)
         if self._executor is None:
-            _in_threads(job, items, take, max_concurrent)
+            _run_in_threads(job, items, on_result, max_concurrent)
         elif self._is_lithops:
-            self._on_lithops(_dumps(job), tasks, take)
+            self._run_on_lithops(_pickle_job(job), tasks, on_result)
         elif self.is_in_process:
-            self._on_futures(partial(_run_all, job), tasks, take)
+            self._run_on_futures(partial(_run_task, job), tasks, on_result)
         else:
-            self._on_futures(partial(_run_pickled, _dumps(job)), tasks, take)
+            self._run_on_futures(partial(_run_pickled_task, _pickle_job(job)), tasks, on_result)
 
-    def _on_futures(
-        self, run: Callable[[list[T]], list[R]], tasks: Iterator[list[T]], take: Callable[[R], None]
+    def _run_on_futures(
+        self, run_task: Callable[[list[T]], list[R]], tasks: Iterator[list[T]], on_result: Callable[[R], None]
     ) -> None:
         pending: set[futures.Future[list[R]]] = set()
         try:
             while True:
-                for task in itertools.islice(tasks, self._in_flight - len(pending)):
-                    pending.add(self._executor.submit(run, task))
+                for task in itertools.islice(tasks, self._max_in_flight - len(pending)):
+                    pending.add(self._executor.submit(run_task, task))
                 if not pending:
                     return
                 finished, pending = futures.wait(pending, return_when=futures.FIRST_COMPLETED)
                 for future in finished:
                     for result in future.result():
-                        take(result)
+                        on_result(result)
         finally:
-            # dask calls a task cancelled while it is still running, so its tasks are left to end.
-            is_honest = not hasattr(self._executor, "_client")
-            running = [future for future in pending if not (is_honest and future.cancel())]
-            _despite_interrupts(partial(futures.wait, running))
+            # dask reports a task as cancelled while it is still running, so its tasks are left to finish.
+            is_dask = hasattr(self._executor, "_client")
+            running = [future for future in pending if is_dask or not future.cancel()]
+            _wait_despite_interrupt(partial(futures.wait, running))
 
-    def _on_lithops(self, job: bytes, tasks: Iterator[list[T]], take: Callable[[Any], None]) -> None:
+    def _run_on_lithops(
+        self, pickled_job: bytes, tasks: Iterator[list[T]], on_result: Callable[[R], None]
+    ) -> None:
         executor = self._executor
-        for some in batched(tasks, _LITHOPS_IN_FLIGHT):
-            calls = executor.map(_run_for_lithops, [(job, task) for task in some])
+        for batch in batched(tasks, _LITHOPS_TASKS_PER_MAP):
+            calls = executor.map(_run_lithops_task, [(pickled_job, task) for task in batch])
             _start_idle_localhost(executor)
-            outcomes = _despite_interrupts(partial(executor.get_result, calls, show_progressbar=False))
-            sent = set(map(id, calls))
-            executor.futures[:] = [call for call in executor.futures if id(call) not in sent]
-            for outcome in map(pickle.loads, outcomes if isinstance(outcomes, list) else [outcomes]):
+            outcomes = _wait_despite_interrupt(partial(executor.get_result, calls, show_progressbar=False))
+            # The executor keeps a list of all its calls. Remove these, and leave the user's own.
+            call_ids = set(map(id, calls))
+            executor.futures[:] = [call for call in executor.futures if id(call) not in call_ids]
+            if not isinstance(outcomes, list):
+                outcomes = [outcomes]
+            for outcome in map(pickle.loads, outcomes):
                 if isinstance(outcome, BaseException):
                     raise outcome
                 for result in outcome:
-                    take(result)
+                    on_result(result)
 
 
-def _despite_interrupts(wait: Callable[[], R]) -> R:
+def _wait_despite_interrupt(wait: Callable[[], R]) -> R:
     """Wait for tasks that cannot be stopped. Ctrl-C is raised afterwards, or at once if it is repeated."""
     try:
         return wait()
@@ -154,93 +193,110 @@ def _despite_interrupts(wait: Callable[[], R]) -> R:
         raise
 
 
-def _start_idle_localhost(executor: Any) -> None:
-    """lithops' localhost mode starts no workers for a job that comes before the last one's thread has ended.
+def _start_idle_localhost(executor: object) -> None:
+    """Start the workers of lithops' localhost mode if none is running.
 
-    The job would then wait for ever.
+    That mode starts no workers for a `map` that comes before the thread of the previous `map` has ended, and
+    the call would then wait for ever.
     """
     environment = getattr(getattr(executor, "compute_handler", None), "env", None)
     if environment is not None and getattr(environment, "consumer_threads", None) == []:
         environment.start()
 
 
-def _in_threads(
-    job: Callable[[T], R], items: Iterable[T], take: Callable[[R], None], max_concurrent: int
+def _run_in_threads(
+    job: Callable[[T], R], items: Iterable[T], on_result: Callable[[R], None], max_concurrent: int
 ) -> None:
-    """Threads that get no task of their own help with the others'."""
-    threads, found = thread_count(), list[R]()
+    """Run a job on codecjar's threads, a batch of items at a time, and pass the results on after each batch.
 
-    def work_through(window: Iterator[T]) -> None:
-        for item in window:
+    Threads that get no item of their own help with the parallel work inside the other threads' items.
+    """
+    threads = thread_count()
+    results: list[R] = []
+
+    def consume(shared_items: Iterator[T]) -> None:
+        for item in shared_items:
             raise_if_stopped()
-            found.append(job(item))
+            results.append(job(item))
 
-    for window in batched(items, max(8, 4 * threads)):
-        run_in_parallel(work_through, [iter(window)] * max(1, min(threads, max_concurrent, len(window))))
-        for result in found:
-            take(result)
-        found.clear()
+    for batch in batched(items, max(8, 4 * threads)):
+        consumer_count = max(1, min(threads, max_concurrent, len(batch)))
+        run_in_parallel(consume, [iter(batch)] * consumer_count)  # all consumers draw from one iterator
+        for result in results:
+            on_result(result)
+        results.clear()
 
 
-def _run_all(job: Callable[[T], R], items: list[T]) -> list[R]:
+def _run_task(job: Callable[[T], R], items: list[T]) -> list[R]:
     return list(map(job, items))
 
 
-def _run_pickled(job: bytes, items: list[Any]) -> list[Any]:
-    return _run_all(_loaded(job, os.getpid()), items)
+def _run_pickled_task(pickled_job: bytes, items: list[T]) -> list[Any]:
+    return _run_task(_load_job(pickled_job, os.getpid()), items)
 
 
-def _run_for_lithops(job: bytes, items: list[Any]) -> bytes:
-    """An error is returned, so that lithops waits for the other tasks."""
+def _run_lithops_task(job: bytes, items: list[T]) -> bytes:
+    """Return the pickled results or the pickled error. If this raised, lithops would not await the rest."""
     try:
-        return pickle.dumps(_run_pickled(job, items))
+        return pickle.dumps(_run_pickled_task(job, items))
     except Exception as error:
         return pickle.dumps(error)
 
 
-@lru_cache(2)
-def _loaded(job: bytes, process: int) -> Any:
-    """A worker opens a job's stores once, however many of its tasks it gets."""
-    return pickle.loads(job)[0]
+@lru_cache(maxsize=2)
+def _load_job(pickled_job: bytes, process_id: int) -> Any:
+    """Unpickle a job. The cache lets a worker open the job's stores once, however many tasks it gets.
+
+    `process_id` is only part of the cache's key, so that a forked child does not use its parent's stores.
+    """
+    job, _nonce = pickle.loads(pickled_job)
+    return job
 
 
-def _dumps(job: Any, place: StoreLocation | None = None) -> bytes:
-    """Pickle a job, uniquely, so that no worker takes it for one that it has run before."""
-    base: Any = pickle.Pickler
+def _pickle_job(job: object, location: StoreLocation | None = None) -> bytes:
+    """Pickle a job, with cloudpickle if that is installed. `location` is named in the error if this fails.
+
+    Random bytes are added, so that no worker mistakes the job for an equal one in the cache of `_load_job`.
+    """
+    base: type[pickle.Pickler] = pickle.Pickler
     with suppress(ImportError):
         base = import_library("cloudpickle").Pickler
 
-    class Pickler(base):  # type: ignore[misc]
-        def reducer_override(self, thing: Any) -> Any:
-            if type(thing) is StoreLocation:
-                store = StorePickleProxy(
-                    make_store_recipe(thing.store, thing.store_path.path, allow_reference=False)
-                )
-                return _restore_place, (store, thing.store_path.path, thing.is_synced)
-            return getattr(super(), "reducer_override", lambda _: NotImplemented)(thing)
+    class Pickler(base):  # type: ignore[valid-type,misc]
+        def reducer_override(self, value: object) -> object:
+            if type(value) is StoreLocation:
+                path = value.store_path.path
+                store = StorePickleProxy(make_store_recipe(value.store, path, allow_reference=False))
+                return _restore_location, (store, path, value.is_synced)
+            inherited = getattr(super(), "reducer_override", None)
+            return NotImplemented if inherited is None else inherited(value)
 
+    buffer = io.BytesIO()
     try:
-        Pickler(buffer := io.BytesIO()).dump((job, os.urandom(8)))
+        Pickler(buffer).dump((job, os.urandom(8)))
     except (TypeError, AttributeError, ValueError, pickle.PicklingError) as error:
-        raise ConfigError(f"{place or 'this job'} cannot be sent to workers: {error}") from error
+        raise ConfigError(f"{location or 'this job'} cannot be sent to workers: {error}") from error
     return buffer.getvalue()
 
 
-def _restore_place(store: Any, path: str, is_synced: bool) -> StoreLocation:
-    place = StoreLocation(StorePath(store, path), writable=not store.read_only)
-    place.is_synced = is_synced
-    return place
+def _restore_location(store: Store, path: str, is_synced: bool) -> StoreLocation:
+    location = StoreLocation(StorePath(store, path), writable=not store.read_only)
+    location.is_synced = is_synced  # the caller's setting, which the worker's configuration may lack
+    return location
 
 
-def _fingerprint(place: StoreLocation, _: None) -> bytes:
-    return hashlib.sha256(b"".join(filter(None, place.get(list(METADATA_KEYS))))).digest()
+def _hash_metadata(location: StoreLocation, _item: None) -> bytes:
+    """A job that returns a hash of the metadata at the root of `location`."""
+    documents = location.get(list(METADATA_KEYS))
+    return hashlib.sha256(b"".join(filter(None, documents))).digest()
 
 
-def _leave(place: StoreLocation, key: str, _: None) -> None:
-    place.put({key: b"here"})
+def _write_marker(location: StoreLocation, key: str, _item: None) -> None:
+    """A job that writes a key for the calling process to look for."""
+    location.put({key: b"here"})
 
 
-def _unreachable(place: StoreLocation, why: str, what: str = "the source") -> ConfigError:
+def _unreachable_error(location: StoreLocation, reason: str, description: str = "the source") -> ConfigError:
     return ConfigError(
-        f"workers cannot reach {what}, {place} ({why}): use a shared folder or an object store"
+        f"workers cannot reach {description}, {location} ({reason}): use a shared folder or an object store"
     )

@@ -1,4 +1,8 @@
-"""Codecs, their readers, sizes and stored text, formatted for people. Codecs are parsed back too."""
+"""Formats sizes, codecs and their readers for people, and parses codecs and readers from text.
+
+The *readers* of a codec are the software that can decode it without codecjar, as text: `ANY_ZARR`,
+`ZARR_PYTHON`, "zarr-python with <library>", or the name of another implementation.
+"""
 
 import ast
 import dataclasses
@@ -10,71 +14,100 @@ from zarr.codecs import BytesCodec
 from codecjar._zarr_compat import enum_value
 from codecjar.core import registry
 from codecjar.core.codec import Codec
-from codecjar.core.coerce import is_numcodec, to_picklable_codec
+from codecjar.core.coerce import CodecLike, is_numcodec, to_picklable_codec
 from codecjar.core.params import thaw
 from codecjar.core.traits import ANY_ZARR, ZARR_PYTHON
 from codecjar.errors import ConfigError
 from codecjar.pipeline.pipeline import Pipeline
 
+_SIZE_UNITS = "B", "kB", "MB", "GB", "TB", "PB"
+_MAX_LABEL_ARGUMENT_LENGTH = 10
+
+_ZARR_PYTHON_WITH = f"{ZARR_PYTHON} with "
+_READER_ALIASES = {
+    **dict.fromkeys((ANY_ZARR, "any", "any zarr"), ANY_ZARR),
+    **dict.fromkeys((ZARR_PYTHON, "zarr", "stock", "stock zarr"), ZARR_PYTHON),
+}
+
 
 def escape_unprintable(text: str) -> str:
-    """Spell out control characters, line breaks and the like, which a terminal would obey."""
+    """Replace control characters, line breaks and the like, which a terminal would obey, with escapes."""
     return "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in text)
 
 
 def format_size(nbytes: float | None) -> str:
-    """Spell a size in decimal units."""
+    """Format a size in decimal units with three significant digits. An unknown size is a dash."""
     if nbytes is None:
         return "-"
-    power = min(sum(nbytes >= 999.5 * 1000**step for step in range(6)), 5)
-    return f"{nbytes / 1000**power:.3g} {('B', 'kB', 'MB', 'GB', 'TB', 'PB')[power]}"
+    power = 0
+    # From 999.5 on, three digits would round up to 1000, so the next unit is used.
+    while power < len(_SIZE_UNITS) - 1 and nbytes >= 999.5 * 1000**power:
+        power += 1
+    return f"{nbytes / 1000**power:.3g} {_SIZE_UNITS[power]}"
 
 
 def format_pipeline(pipeline: Pipeline, prefix: str = "") -> str:
-    """Return the codecs, separated by commas, with only the arguments that differ from the defaults."""
+    """Return the codecs as Python code, separated by commas, without the arguments that are defaults.
 
-    def one(codec: Any) -> str:
+    `prefix`, such as `"cj."`, goes before the name of each of codecjar's classes.
+    """
+
+    def format_codec(codec: CodecLike) -> str:
         if not isinstance(codec, Codec):
             return repr(to_picklable_codec(codec))
-        values = ((field, getattr(codec, field.name)) for field in dataclasses.fields(codec))
-        arguments = (f"{field.name}={value!r}" for field, value in values if value != field.default)
+        arguments = (f"{name}={value!r}" for name, value in _non_default_arguments(codec).items())
         return f"{prefix}{type(codec).__name__}({', '.join(arguments)})"
 
-    return ", ".join(map(one, pipeline))
+    return ", ".join(map(format_codec, pipeline))
 
 
 def format_pipeline_label(pipeline: Pipeline) -> str:
-    """Return the codecs with only their short arguments, for a label."""
+    """Return the codecs for a label, with only the values of their short arguments."""
 
-    def one(codec: Any) -> str:
-        fields = dataclasses.fields(codec) if isinstance(codec, Codec) else ()
-        values = [value for field in fields if (value := getattr(codec, field.name)) != field.default]
-        shown = [f"{value:.4g}" if isinstance(value, float) else str(value) for value in values]
-        shown = [text for text in shown if len(text) <= 10]
-        return type(codec).__name__ + f"({', '.join(shown)})" * bool(shown)
+    def format_codec(codec: CodecLike) -> str:
+        name = type(codec).__name__
+        if not isinstance(codec, Codec):
+            return name
+        values = _non_default_arguments(codec).values()
+        texts = [f"{value:.4g}" if isinstance(value, float) else str(value) for value in values]
+        short = [text for text in texts if len(text) <= _MAX_LABEL_ARGUMENT_LENGTH]
+        return f"{name}({', '.join(short)})" if short else name
 
-    return ", ".join(map(one, pipeline))
+    return ", ".join(map(format_codec, pipeline))
 
 
-def describe_codecs(codecs: Sequence[Any]) -> tuple[str, ...]:
-    """Spell an array's codecs of any flavour, apart from the plain serializer."""
+def _non_default_arguments(codec: Codec) -> dict[str, object]:
+    return {
+        field.name: value
+        for field in dataclasses.fields(codec)
+        if (value := getattr(codec, field.name)) != field.default
+    }
 
-    def one(codec: Any) -> str:
+
+def describe_codecs(codecs: Sequence[object]) -> tuple[str, ...]:
+    """Return the text for each of an array's codecs, from any library. The default serializer is left out."""
+
+    def describe(codec: Any) -> str:
         if isinstance(codec, Codec):
             return format_pipeline(Pipeline(codec))
         return repr(codec.get_config() if is_numcodec(codec) else thaw(codec.to_dict()))
 
     return tuple(
-        one(codec) for codec in codecs if type(codec) is not BytesCodec or enum_value(codec.endian) == "big"
+        describe(codec)
+        for codec in codecs
+        if type(codec) is not BytesCodec or enum_value(codec.endian) == "big"
     )
 
 
 def parse_pipeline(text: str) -> Pipeline:
-    """Read codecs such as `Shuffle(), Zstd(level=5)`, perhaps in a list or a `cj.Pipeline(...)`."""
+    """Parse codecs such as `Shuffle(), Zstd(level=5)`, perhaps in a list or a `cj.Pipeline(...)`.
+
+    The text is never evaluated. It may only call codecs' constructors, with literal arguments.
+    """
     try:
         match ast.parse(text.strip()).body:
             case [ast.Expr(value=node)] | [ast.Assign(value=node)]:
-                return Pipeline(_codecs(node))
+                return Pipeline(_parse_codecs(node))
             case []:
                 raise ConfigError("it is empty; for no codecs, give []")
             case _:
@@ -86,75 +119,80 @@ def parse_pipeline(text: str) -> Pipeline:
         ) from error
 
 
-def _codecs(node: ast.expr) -> list[Any]:
+def _parse_codecs(node: ast.expr) -> list[CodecLike]:
     match node:
         case ast.List(elts=items) | ast.Tuple(elts=items):
-            return [codec for item in items for codec in _codecs(item)]
-        case ast.Dict():
-            return [_literal(node)]
+            return [codec for item in items for codec in _parse_codecs(item)]
+        case ast.Dict():  # a codec's stored metadata
+            return [_parse_literal(node)]
         case ast.Call(
             func=ast.Name(id=name) | ast.Attribute(value=ast.Name(id="cj" | "codecjar"), attr=name)
         ):
             if name == "Pipeline" and len(node.args) == 1 and not node.keywords:
-                return _codecs(node.args[0])
-            classes = {cls.__name__: cls for cls in registry.all_classes()[::-1]}
+                return _parse_codecs(node.args[0])
+            # Reversed, so that the first of several classes with the same name wins.
+            classes = {cls.__name__: cls for cls in reversed(registry.all_classes())}
             if name not in classes:
                 raise ConfigError(f"{name} is none of {', '.join(classes)}")
-            keywords = {str(keyword.arg): _literal(keyword.value) for keyword in node.keywords}
-            return [classes[name](*map(_literal, node.args), **keywords)]
+            keywords = {str(keyword.arg): _parse_literal(keyword.value) for keyword in node.keywords}
+            return [classes[name](*map(_parse_literal, node.args), **keywords)]
     raise ConfigError(f"{ast.unparse(node)} is not a call to a codec")
 
 
-def _literal(node: ast.expr) -> Any:
+def _parse_literal(node: ast.expr) -> Any:
     try:
         return ast.literal_eval(node)
     except ValueError:
         raise ConfigError(f"{ast.unparse(node)} is not a plain number, string, list or dict") from None
 
 
-_WITH = f"{ZARR_PYTHON} with "
-_SPELLINGS = {
-    **dict.fromkeys((ANY_ZARR, "any", "any zarr"), ANY_ZARR),
-    **dict.fromkeys((ZARR_PYTHON, "zarr", "stock", "stock zarr"), ZARR_PYTHON),
-}
+def common_readers(codecs: Sequence[object], zarr_format: int = 3) -> str:
+    """Return the readers of an array with these codecs, by joining what each codec requires."""
+    required = set(map(_readers_of_codec, codecs)) - {ANY_ZARR}
+    # In format 2, other libraries support one compressor, and no checksum but gzip's own.
+    if zarr_format == 2 and (len(codecs) > 1 or any(map(_adds_checksum, codecs))):
+        required.add(ZARR_PYTHON)
+    with_library = {name for name in required if name.startswith(_ZARR_PYTHON_WITH)}
+    parts = []
+    if with_library:
+        libraries = sorted(name.removeprefix(_ZARR_PYTHON_WITH) for name in with_library)
+        parts.append(_ZARR_PYTHON_WITH + ", ".join(libraries))
+    elif ZARR_PYTHON in required:
+        parts.append(ZARR_PYTHON)
+    parts += sorted(required - with_library - {ZARR_PYTHON})
+    return " and ".join(parts) or ANY_ZARR
 
 
-def common_readers(codecs: Sequence[Any], zarr_format: int = 3) -> str:
-    """Name the readers that these codecs have in common."""
-    named = set(map(_readers_of_one, codecs)) - {ANY_ZARR}
-    # In format 2, other libraries have one compressor, and no checksum but gzip's own.
-    if zarr_format == 2 and (
-        len(codecs) > 1 or any(getattr(c, "checksum", False) or _is_checksum(c) for c in codecs)
-    ):
-        named.add(ZARR_PYTHON)
-    libraries = sorted(name.removeprefix(_WITH) for name in named if name.startswith(_WITH))
-    others = sorted(name for name in named if not name.startswith(_WITH) and name != ZARR_PYTHON)
-    python = [_WITH + ", ".join(libraries)] if libraries else [ZARR_PYTHON] * (ZARR_PYTHON in named)
-    return " and ".join([*python, *others]) or ANY_ZARR
-
-
-def _readers_of_one(codec: Any) -> str:
+def _readers_of_codec(codec: Any) -> str:
     if isinstance(codec, Codec):
         return codec._traits.readers
     package = type(codec).__module__.partition(".")[0]
     if package in ("zarr", "numcodecs"):
         is_core = package == "zarr" and not codec.to_dict()["name"].startswith("numcodecs.")
         return ANY_ZARR if is_core else ZARR_PYTHON
-    return _WITH + package
+    return _ZARR_PYTHON_WITH + package
 
 
-def _is_checksum(codec: Any) -> bool:
+def _adds_checksum(codec: object) -> bool:
+    """Return whether a codec is a compressor with its checksum on, or a checksum, which adds a fixed size."""
+    if getattr(codec, "checksum", False):
+        return True
     return isinstance(codec, Codec) and bool(codec._traits.overhead)
 
 
 def portability_rank(readers: str) -> int:
-    """Return a number that is greater for more readers."""
-    return {ANY_ZARR: 0, ZARR_PYTHON: -1}.get(readers, -2 - readers.count(","))
+    """Return a sort key that is greater the more software can read the data."""
+    if readers == ANY_ZARR:
+        return 0
+    if readers == ZARR_PYTHON:
+        return -1
+    return -2 - readers.count(",")  # lower still for each further library that a reader must install
 
 
-def parse_readers(given: Any) -> str | None:
-    if given is None:
+def parse_readers(readers: object) -> str | None:
+    """Normalise the user's `readers` argument to `ANY_ZARR`, `ZARR_PYTHON` or `None`."""
+    if readers is None:
         return None
-    if (readers := _SPELLINGS.get(given.lower() if isinstance(given, str) else "")) is None:
-        raise ConfigError(f"readers must be {ANY_ZARR!r} (or 'any'), {ZARR_PYTHON!r} or None, not {given!r}")
-    return readers
+    if isinstance(readers, str) and readers.lower() in _READER_ALIASES:
+        return _READER_ALIASES[readers.lower()]
+    raise ConfigError(f"readers must be {ANY_ZARR!r} (or 'any'), {ZARR_PYTHON!r} or None, not {readers!r}")

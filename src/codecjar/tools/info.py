@@ -1,10 +1,9 @@
-"""`info`: what a store holds, from its metadata and its listing."""
+"""`info`: describes the arrays in a store, from their metadata and a listing of the keys."""
 
 import math
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 
@@ -21,28 +20,29 @@ from codecjar.tools.dataset.listing import measure_stored_objects
 from codecjar.tools.formatting import common_readers, describe_codecs
 from codecjar.tools.results import Progress
 
-_ARRAYS_AT_ONCE = 16
+_ARRAYS_PER_BATCH = 16
+"""This many arrays are described in parallel between two reports of progress."""
 
 
 @dataclass(frozen=True)
 class ArrayInfo:
-    """One array. What cannot be known of it is `None`.
+    """What `info` found out about one array. An attribute is `None` if it cannot be known.
 
     Attributes:
-        shape: Its shape.
-        dtype: Its dtype.
-        dimensions: The names of its axes.
-        chunks: The shape of a chunk, on a regular grid.
-        shards: The shape of a shard, if it has those.
-        codecs: Its codecs, as text.
-        nbytes: Its size in memory.
-        stored_bytes: The size of its stored chunks, without the metadata.
-        stored_chunks: How many chunks, or shards, are stored.
-        expected_chunks: How many it has room for.
-        checksum: Decoding reveals any change to its bytes.
-        readers: Who can read it without codecjar.
-        problem: Why it cannot be read, if it cannot.
-        is_damaged: That is because its metadata is wrong.
+        shape: The array's shape.
+        dtype: The array's dtype.
+        dimensions: The names of the axes.
+        chunks: The shape of a chunk, if the chunk grid is regular.
+        shards: The shape of a shard, if the array is sharded.
+        codecs: The codecs, as text.
+        nbytes: The size of the array in memory.
+        stored_bytes: The size of the stored chunks, without the metadata.
+        stored_chunks: The number of chunks, or shards, that are stored.
+        expected_chunks: The number of chunks, or shards, that a fully written array has.
+        checksum: Whether decoding detects any change to the stored bytes.
+        readers: The software that can read the array without codecjar.
+        problem: Why the array cannot be read, or `None` if it can be.
+        is_damaged: Whether the problem is invalid metadata, and not, for example, a missing codec.
     """
 
     __module__ = "codecjar"
@@ -69,66 +69,90 @@ class ArrayInfo:
 
 
 def info(
-    source: Any, *, progress: Progress | None = None, storage_options: Mapping[str, Any] | None = None
+    source: object, *, progress: Progress | None = None, storage_options: Mapping[str, object] | None = None
 ) -> dict[str, ArrayInfo]:
-    """Describe every array, by its path. It decodes nothing, and lists those too that cannot be read.
+    """Describe every array in a store or a file, without decoding any chunk.
 
     Args:
-        source: A zarr array, group or store, a path or URL of one, an xarray object, an array of another
-            library, or a NetCDF, HDF5, TIFF or `.npy` file. A lone array has the path `""`.
-        progress: Called now and then with `""`, the arrays done, and their total.
-        storage_options: For a URL, as in zarr.
+        source: A zarr array, group or store, or its path or URL; an xarray object; an array of another
+            library; or a NetCDF, HDF5, TIFF or `.npy` file.
+        progress: Called now and then with `""`, the number of arrays done, and their total number.
+        storage_options: Options for fsspec, if `source` is a URL.
+
+    Returns:
+        An `ArrayInfo` for each array, by its path. If `source` is a single array, its path is `""`. Arrays
+        that cannot be read are included, with the reason in `problem`.
 
     Raises:
-        ConfigError: There is no array or group there.
+        ConfigError: `source` holds no array or group.
+        FileNotFoundError: `source` is a path that does not exist.
+
+    Example:
+        >>> import numpy as np
+        >>> import codecjar as cj
+        >>> group = cj.open_group("described.zarr", mode="w")
+        >>> _ = group.create_array("counts", data=np.arange(100), chunks=(25,), codecs=[cj.Zstd()])
+        >>> counts = cj.info("described.zarr")["counts"]
+        >>> counts.shape, counts.stored_chunks
+        ((100,), 4)
     """
-    with open_source(source, storage_options=storage_options) as place:
+    with open_source(source, storage_options=storage_options) as location:
+        # A node with damaged metadata may have been an array, so it is listed too.
         nodes = [
-            node for node in walk(place) if node.is_array or (node.problem and not node.is_consolidated_only)
+            node
+            for node in walk(location)
+            if node.is_array or (node.problem and not node.is_consolidated_only)
         ]
-        found: dict[str, ArrayInfo] = {}
-        for window in batched(nodes, _ARRAYS_AT_ONCE):
-            run_in_parallel(lambda node: found.update({node.path: _info_of(place, node)}), window)
+        by_path: dict[str, ArrayInfo] = {}
+
+        def describe(node: Node) -> None:
+            by_path[node.path] = _describe_array(location, node)
+
+        for batch in batched(nodes, _ARRAYS_PER_BATCH):
+            run_in_parallel(describe, batch)
             if progress:
-                progress("", len(found), len(nodes))
-    return {node.path: found[node.path] for node in nodes}
+                progress("", len(by_path), len(nodes))
+    return {node.path: by_path[node.path] for node in nodes}  # in the order of the walk, not of completion
 
 
-def _info_of(place: StoreLocation, node: Node) -> ArrayInfo:
+def _describe_array(location: StoreLocation, node: Node) -> ArrayInfo:
     if node.problem:
         return ArrayInfo(problem=node.problem, is_damaged=True)
     try:
-        stored = StoredArray(place, node)
+        stored = StoredArray(location, node)
         layout = stored.layout() if stored.object_count else None
     except CodecError as error:
-        return replace(_unreadable(place, node, str(error)), is_damaged=isinstance(error, CorruptDataError))
+        result = _describe_unreadable_array(location, node, str(error))
+        return replace(result, is_damaged=isinstance(error, CorruptDataError))
     array = stored.array
     stored_chunks, stored_bytes = measure_stored_objects(stored)
-    found = ArrayInfo(
+    has_regular_grid = stored.object_shape is not None
+    result = ArrayInfo(
         shape=array.shape,
         dtype=array.dtype,
         dimensions=tuple(get_dimension_names(node)) or None,
-        chunks=array.chunks if stored.object_shape is not None else None,
-        shards=array.shards if stored.object_shape is not None else None,
+        chunks=array.chunks if has_regular_grid else None,
+        shards=array.shards if has_regular_grid else None,
         nbytes=math.prod(array.shape) * array.dtype.itemsize,
         stored_bytes=stored_bytes,
         stored_chunks=stored_chunks,
         expected_chunks=stored.object_count,
     )
-    if (storage := get_source_storage(place, node.path)) is not None:
-        return replace(found, codecs=storage.codecs, checksum=storage.checksum, readers=storage.reader)
+    if (storage := get_source_storage(location, node.path)) is not None:  # the source is not zarr
+        return replace(result, codecs=storage.codecs, checksum=storage.checksum, readers=storage.reader)
     checksum = None if layout is None else layout.object_chain.plan.finds_damage
     readers = common_readers(stored.codecs, node.document["zarr_format"])
-    return replace(found, codecs=describe_codecs(stored.codecs), checksum=checksum, readers=readers)
+    return replace(result, codecs=describe_codecs(stored.codecs), checksum=checksum, readers=readers)
 
 
-def _unreadable(place: StoreLocation, node: Node, problem: str) -> ArrayInfo:
-    """Return what the plain metadata and the listing show."""
-    found = ArrayInfo(problem=problem)
+def _describe_unreadable_array(location: StoreLocation, node: Node, problem: str) -> ArrayInfo:
+    """Return as much as the raw metadata document and a listing of the store reveal."""
+    result = ArrayInfo(problem=problem)
     with suppress(TypeError, KeyError, AttributeError, ValueError):
-        found = replace(found, shape=tuple(map(int, node.document["shape"])))
-        found = replace(found, codecs=tuple(map(str, codec_names(node.document))))
-    if place.can_list and get_source_storage(place, node.path) is None:
-        sizes = (size for name, size in place.list_sizes(node.path) if name not in METADATA_KEYS)
-        found = replace(found, stored_bytes=sum(sizes))
-    return found
+        # In two steps, so that the shape is kept even if the codecs are malformed.
+        result = replace(result, shape=tuple(map(int, node.document["shape"])))
+        result = replace(result, codecs=tuple(map(str, codec_names(node.document))))
+    if location.can_list and get_source_storage(location, node.path) is None:
+        sizes = (size for name, size in location.list_sizes(node.path) if name not in METADATA_KEYS)
+        result = replace(result, stored_bytes=sum(sizes))
+    return result

@@ -1,11 +1,11 @@
-"""`Report`: what `verify` and `convert` found."""
+"""The results of `verify` and `convert`, and the type of the tools' progress callback."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 Progress: TypeAlias = Callable[[str, int, int], None]
-"""Called with an array's path, how much of it is done, and how much there is."""
+"""A callback that gets an array's path, the amount of work done on the array, and the total amount."""
 
 
 @dataclass(frozen=True)
@@ -13,11 +13,11 @@ class Stage:
     """One pass of `convert` over an array.
 
     Attributes:
-        action: What it does.
-        tasks: How many there are.
-        memory: The bytes that one of them needs.
-        nbytes: The bytes of values that it moves, before compression.
-        requests: About how many it makes of its stores.
+        action: A description of what the pass does.
+        tasks: The number of tasks that the pass is divided into.
+        memory: The bytes of memory that one task needs.
+        nbytes: The size of the values that the pass moves, before compression.
+        requests: The approximate number of requests that the pass makes to stores.
     """
 
     __module__ = "codecjar"
@@ -34,12 +34,12 @@ class ArrayChange:
     """What `convert` did to one array.
 
     Attributes:
-        bytes_before: The size of its stored chunks, if the source tells.
-        bytes_after: Their size in the target.
+        bytes_before: The size of the array's stored chunks in the source, or `None` if that is unknown.
+        bytes_after: The size of the array's stored chunks in the target.
         max_error: The largest change to a value, in physical units.
-        codecs: Its codecs in the target, as text.
-        readers: Who can read it there without codecjar.
-        stages: The passes that it takes.
+        codecs: The array's codecs in the target, as text.
+        readers: The software that can read the array in the target without codecjar.
+        stages: The passes that the conversion of the array takes.
     """
 
     __module__ = "codecjar"
@@ -58,21 +58,24 @@ class Report:
 
     Attributes:
         arrays: The number of arrays.
-        chunks: The stored chunks, or shards, that were checked.
-        missing: Those that aren't stored, and from `verify` also the chunks that stored shards lack. That is
-            normal: they read as the fill value.
+        chunks: The number of stored chunks, or shards, that were checked.
+        missing: The number of chunks, or shards, that aren't stored. `verify` also counts the chunks that are
+            absent from stored shards. Missing chunks are normal: they read as the fill value.
         damaged: What is wrong with each damaged chunk, shard or metadata document, by its key.
         unreadable: Why an array could not be checked, such as a codec that isn't installed, by its path.
-        unprotected: The paths of the arrays without a checksum, in which damage can pass unseen.
-        copied: Of `convert`'s chunks, those that it wrote without decoding.
-        resumed: Those that an earlier run had written.
-        missing_keys: From `verify`, the first 1,000 keys that each array lacks, or whose shard lacks a chunk.
-        stray_keys: The first 1,000 keys that belong to nothing, by the array or group that they lie in.
-        complete: A missing chunk counts as a fault.
-        changes: From `convert`, each array's sizes and largest change.
-        warnings: What `convert` left out or changed unasked, or what `verify` finds odd but not damaged.
-        copied_files: The first 1,000 files that aren't zarr's and that `convert` copied.
-        skipped_files: Why it left out each of the first 1,000 others.
+        unprotected: The paths of the arrays without a checksum, in which damage can go unnoticed.
+        copied: The number of chunks that `convert` copied without decoding them.
+        resumed: The number of chunks that an earlier run of `convert` had already written.
+        missing_keys: From `verify`, by the path of each array, the first 1,000 keys that are missing or that
+            hold a shard with a missing chunk.
+        stray_keys: The first 1,000 keys that are neither metadata nor chunks, by the path of the array or
+            group under which they lie.
+        complete: Whether a missing chunk makes `ok` false.
+        changes: From `convert`, each array's sizes and largest error, by its path.
+        warnings: What `convert` left out or changed without being asked, or what `verify` found to be
+            suspicious but not damaged.
+        copied_files: The first 1,000 files that are not part of the zarr format and that `convert` copied.
+        skipped_files: For the first 1,000 such files that `convert` left out, the reason.
     """
 
     __module__ = "codecjar"
@@ -94,9 +97,9 @@ class Report:
     skipped_files: dict[str, str] = field(default_factory=dict)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        Report.__init__(self, **state)  # an older pickle has fewer fields
+        Report.__init__(self, **state)  # supplies defaults for the fields that an older pickle lacks
 
     @property
     def ok(self) -> bool:
-        """Whether all could be checked, nothing is damaged, and with `complete` nothing is missing."""
+        """True if all arrays were checked, nothing is damaged, and, with `complete`, nothing is missing."""
         return not (self.damaged or self.unreadable or (self.complete and self.missing_keys))

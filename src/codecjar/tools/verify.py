@@ -1,4 +1,4 @@
-"""`verify`: decode everything in a store, and say what is wrong."""
+"""`verify`: decodes everything in a store, and reports what is damaged or missing."""
 
 import itertools
 import zipfile
@@ -7,7 +7,6 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
 
 import numpy as np
 
@@ -22,7 +21,7 @@ from codecjar.pipeline.chain import Chain
 from codecjar.pipeline.shard import ABSENT_CHUNK, ShardFormat
 from codecjar.pipeline.steps import TransposeStep
 from codecjar.sources.open_source import get_source_storage, open_source
-from codecjar.spec import BytesLike
+from codecjar.spec import BytesLike, Shape
 from codecjar.stores.location import StoreLocation
 from codecjar.tools.dataset.array import StoredArray
 from codecjar.tools.dataset.consistency import find_conflicting_dimensions, find_stale_consolidated_metadata
@@ -32,207 +31,267 @@ from codecjar.tools.executors import TaskRunner
 from codecjar.tools.results import Progress, Report
 from codecjar.validation.plan import Scope
 
-_CANNOT_READ: tuple[type[Exception], ...] = (
+_UNREADABLE_ERRORS: tuple[type[Exception], ...] = (
     MissingDependencyError,
     ConfigError,
     *compat.PICKLE_DISABLED_ERRORS,
 )
+"""The errors which mean that an array cannot be checked here, and not that it is damaged."""
 
-Coordinates = tuple[int, ...]
+# Limits on the stored objects that are fetched together. Bytes are counted before compression.
+_MAX_BATCH_OBJECTS = 64
+_MAX_LOCAL_BATCH_BYTES = 512 << 10
+_MAX_REMOTE_BATCH_BYTES = 16 << 20
+
+Position = tuple[int, ...]
 
 
 def verify(
-    store: Any,
+    store: object,
     *,
     complete: bool = False,
     progress: Progress | None = None,
-    executor: Any = None,
-    storage_options: Mapping[str, Any] | None = None,
+    executor: object = None,
+    storage_options: Mapping[str, object] | None = None,
 ) -> Report:
-    """Decode every stored chunk of an array or a group, in parallel and in bounded memory. Never writes.
+    """Decode every stored chunk of an array or a group, in parallel and in bounded memory. It never writes.
 
     Args:
         store: Anything that `info` takes.
-        complete: A missing chunk, also one within a shard, is a fault. zarr leaves out those that hold only
-            the fill value.
-        progress: Called now and then with an array's path, its keys done, and their total.
-        executor: Where to do the work, as for `convert`.
-        storage_options: For a URL, as in zarr.
+        complete: Count a missing chunk, even within a shard, as a failure. Note that by default zarr does not
+            store chunks that hold only the fill value.
+        progress: Called now and then with an array's path, the number of its chunks or shards that have been
+            checked, and their total number.
+        executor: A `concurrent.futures.Executor`, a dask `Client` or a lithops `FunctionExecutor`. By default
+            the work is done on this process's threads.
+        storage_options: Options for fsspec, if `store` is a URL.
+
+    Returns:
+        A `Report`, whose `ok` is the verdict. Damage is reported there, and is not raised.
 
     Raises:
-        ConfigError: There is no array or group there. A store's own errors pass through.
+        ConfigError: `store` holds no array or group, or the executor's workers cannot reach it.
+        OSError: The store cannot be read. Any other error of the store passes through too.
+
+    Example:
+        >>> from pathlib import Path
+        >>> import numpy as np
+        >>> import codecjar as cj
+        >>> _ = cj.create_array("checked.zarr", data=np.arange(100), chunks=(25,), codecs=[cj.CRC32C()])
+        >>> cj.verify("checked.zarr").ok
+        True
+        >>> _ = Path("checked.zarr/c/2").write_bytes(b"damaged")
+        >>> list(cj.verify("checked.zarr").damaged)
+        ['c/2']
     """
-    runner, report = TaskRunner(executor), Report(complete=bool(complete))
+    runner = TaskRunner(executor)
+    report = Report(complete=bool(complete))
     with ExitStack() as stack:
         try:
-            place = stack.enter_context(open_source(store, storage_options=storage_options))
-        except CorruptDataError as damage:  # a file of another format
+            location = stack.enter_context(open_source(store, storage_options=storage_options))
+        except CorruptDataError as damage:  # a file of another format that is too damaged to open
             return replace(report, damaged={"": str(damage)})
-        nodes = list(walk(place))
-        runner.check_workers_can_read(place)
+        nodes = list(walk(location))
+        runner.check_workers_can_read(location)
         for node in nodes:
             if node.problem:
                 report.damaged[node.key] = node.problem
             elif node.is_array:
-                report = _with_array(replace(report, arrays=report.arrays + 1), place, node, runner, progress)
+                report = replace(report, arrays=report.arrays + 1)
+                report = _add_array_to_report(report, location, node, runner, progress)
             elif error := find_read_error(node.document):
                 report.unreadable[node.path] = str(error)
-            elif stray := tuple(
-                itertools.islice(find_stray_group_keys(place, node.path, nodes), MAX_REPORTED_KEYS)
-            ):
-                report.stray_keys[node.path] = stray
-        sound = [node for node in nodes if node.key not in report.damaged]
-        report.damaged.update(find_stale_consolidated_metadata(place, sound))
+            else:
+                all_stray = find_stray_group_keys(location, node.path, nodes)
+                if stray := tuple(itertools.islice(all_stray, MAX_REPORTED_KEYS)):
+                    report.stray_keys[node.path] = stray
+        valid_nodes = [node for node in nodes if node.key not in report.damaged]
+        report.damaged.update(find_stale_consolidated_metadata(location, valid_nodes))
     return replace(
         report,
         damaged=dict(sorted(report.damaged.items())),
-        warnings=tuple(find_conflicting_dimensions(sound)),
+        warnings=tuple(find_conflicting_dimensions(valid_nodes)),
     )
 
 
-def _with_array(
-    report: Report, place: StoreLocation, node: Node, runner: TaskRunner, progress: Progress | None
+def _add_array_to_report(
+    report: Report, location: StoreLocation, node: Node, runner: TaskRunner, progress: Progress | None
 ) -> Report:
+    """Check one array, and return the report with the findings added. Its dicts may be updated in place."""
     try:
-        array = StoredArray(place, node)
-        found = _check_array(array, runner, progress)
+        array = StoredArray(location, node)
+        findings = _check_array(array, runner, progress)
     except CorruptDataError as error:
         return replace(report, damaged=report.damaged | {node.key: str(error)})
-    except _CANNOT_READ as error:
+    except _UNREADABLE_ERRORS as error:
         return replace(report, unreadable=report.unreadable | {node.path: str(error)})
-    report.damaged.update(found.damaged)
-    if found.lacking:
-        report.missing_keys[node.path] = tuple(map(array.key, found.lacking))
+    report.damaged.update(findings.damaged)
+    if findings.incomplete:
+        report.missing_keys[node.path] = tuple(map(array.key, findings.incomplete))
     if stray := find_stray_array_keys(array):
         report.stray_keys[node.path] = tuple(stray)
-    storage = get_source_storage(place, node.path)
-    is_protected = not array.object_count or (
-        storage.checksum if storage else array.layout().object_chain.plan.finds_damage
-    )
+    storage = get_source_storage(location, node.path)
+    unprotected = report.unprotected
+    if array.object_count:
+        has_checksum = storage.checksum if storage else array.layout().object_chain.plan.finds_damage
+        if not has_checksum:
+            unprotected += (node.path,)
     return replace(
         report,
-        chunks=report.chunks + found.stored,
-        missing=report.missing + array.object_count - found.stored + found.absent_in_shards,
-        unprotected=report.unprotected + (node.path,) * (not is_protected),
+        chunks=report.chunks + findings.stored,
+        missing=report.missing + array.object_count - findings.stored + findings.absent_in_shards,
+        unprotected=unprotected,
     )
 
 
 @dataclass
-class _Found:
-    """Of some keys: how many there are, how many are stored, which are damaged, and which lack a chunk."""
+class _Findings:
+    """The result of checking some of an array's stored objects.
 
-    done: int = 0
+    Attributes:
+        checked: The number of positions that were checked.
+        stored: How many of those positions have an object in the store.
+        absent_in_shards: The number of chunks that are absent from the stored shards.
+        damaged: What is wrong with each damaged object, by its key.
+        incomplete: The positions of the objects that are missing, and of the shards that lack a chunk.
+    """
+
+    checked: int = 0
     stored: int = 0
     absent_in_shards: int = 0
     damaged: dict[str, str] = field(default_factory=dict)
-    lacking: list[Coordinates] = field(default_factory=list)
+    incomplete: list[Position] = field(default_factory=list)
 
 
-def _check_array(array: StoredArray, runner: TaskRunner, progress: Progress | None) -> _Found:
-    total = _Found()
+def _check_array(array: StoredArray, runner: TaskRunner, progress: Progress | None) -> _Findings:
+    total = _Findings()
     if not array.object_count:
         return total
-    if isinstance(
-        refusal := array.layout().object_chain.plan.first_error(Scope.ENCODING), MissingDependencyError
-    ):
-        raise refusal
-    object_bytes, candidates = array.layout().object_bytes, array.candidate_positions()
-    most_keys, most_bytes = (64, 16 << 20) if array.location.is_remote else (64, 1 << 19)
-    length = max(1, min(most_keys, most_bytes // max(object_bytes, 1)))
+    # Report a missing library once, up front, even if the array has no stored chunk.
+    error = array.layout().object_chain.plan.first_error(Scope.ENCODING)
+    if isinstance(error, MissingDependencyError):
+        raise error
+    object_bytes = array.layout().object_bytes
+    positions = array.candidate_positions()
+    max_batch_bytes = _MAX_REMOTE_BATCH_BYTES if array.location.is_remote else _MAX_LOCAL_BATCH_BYTES
+    batch_length = max(1, min(_MAX_BATCH_OBJECTS, max_batch_bytes // max(object_bytes, 1)))
 
-    def take(found: _Found) -> None:
-        total.absent_in_shards += found.absent_in_shards
-        total.done, total.stored = total.done + found.done, total.stored + found.stored
-        total.damaged.update(found.damaged)
-        total.lacking += found.lacking
-        if len(total.lacking) > 2 * MAX_REPORTED_KEYS:
-            total.lacking = sorted(total.lacking)[:MAX_REPORTED_KEYS]
+    def add_to_total(findings: _Findings) -> None:
+        total.checked += findings.checked
+        total.stored += findings.stored
+        total.absent_in_shards += findings.absent_in_shards
+        total.damaged.update(findings.damaged)
+        total.incomplete += findings.incomplete
+        if len(total.incomplete) > 2 * MAX_REPORTED_KEYS:  # bound the memory, without sorting every time
+            total.incomplete = sorted(total.incomplete)[:MAX_REPORTED_KEYS]
         if progress:
-            progress(array.path, total.done, array.object_count)
+            progress(array.path, total.checked, array.object_count)
 
-    runner.run(partial(_check_keys, array), batched(candidates, length), length * object_bytes, take)
-    if total.done < array.object_count:  # only what was listed has been asked for
-        total.lacking += _first_unlisted(array)
-    total.lacking = sorted(set(total.lacking))[:MAX_REPORTED_KEYS]
+    batches = batched(positions, batch_length)
+    runner.run(partial(_check_batch, array), batches, batch_length * object_bytes, add_to_total)
+    if total.checked < array.object_count:  # in a large, sparse array only the listed keys were checked
+        total.incomplete += _first_unlisted_positions(array)
+    total.incomplete = sorted(set(total.incomplete))[:MAX_REPORTED_KEYS]
     return total
 
 
-def _first_unlisted(array: StoredArray) -> Iterator[Coordinates]:
-    present = set(array.candidate_positions())
-    return itertools.islice((at for at in grid_positions(array.grid) if at not in present), MAX_REPORTED_KEYS)
+def _first_unlisted_positions(array: StoredArray) -> Iterator[Position]:
+    listed = set(array.candidate_positions())
+    unlisted = (position for position in grid_positions(array.grid) if position not in listed)
+    return itertools.islice(unlisted, MAX_REPORTED_KEYS)
 
 
-def _check_keys(array: StoredArray, batch: list[Coordinates]) -> _Found:
-    found, keys = _Found(len(batch)), list(map(array.key, batch))
-    fetched = list(zip(batch, keys, _fetch(array.location, keys, found.damaged), strict=True))
-    absent: list[int] = []
+def _check_batch(array: StoredArray, positions: list[Position]) -> _Findings:
+    """Fetch and decode the stored objects at these positions. This is the job that the workers run."""
+    findings = _Findings(checked=len(positions))
+    keys = list(map(array.key, positions))
+    fetched = list(zip(positions, keys, _fetch(array.location, keys, findings.damaged), strict=True))
+    absent_counts: list[int] = []  # a list, as several threads add to it
 
-    def check(some: list[tuple[Coordinates, str, BytesLike | None]]) -> None:
-        for at, key, data in some:
+    def check(objects: list[tuple[Position, str, BytesLike | None]]) -> None:
+        for position, key, data in objects:
             if data is None:
-                found.lacking.append(at)
-            elif key not in found.damaged:
-                layout = array.layout(at)
-                extent = (
-                    layout.object_shape if array.object_shape is None else tuple(map(len, array.region(at)))
-                )
+                findings.incomplete.append(position)
+            elif key not in findings.damaged:
+                layout = array.layout(position)
+                if array.object_shape is None:  # a rectilinear grid
+                    extent = layout.object_shape
+                else:
+                    extent = tuple(map(len, array.region(position)))
                 try:
-                    _decode(layout, data)
-                    if count := _absent_chunks(layout.object_chain, data, extent):
-                        absent.append(count)
-                        found.lacking.append(at)
+                    _decode_object(layout, data)
+                    if count := _count_absent_chunks(layout.object_chain, data, extent):
+                        absent_counts.append(count)
+                        findings.incomplete.append(position)
                 except CorruptDataError as error:
-                    found.damaged[key] = str(error)
+                    findings.damaged[key] = str(error)
 
     run_in_batches(check, fetched, array.layout().object_bytes)
-    found.absent_in_shards = sum(absent)
-    found.stored = sum(data is not None for _, _, data in fetched)
-    return found
+    findings.absent_in_shards = sum(absent_counts)
+    findings.stored = sum(1 for _, _, data in fetched if data is not None)
+    return findings
 
 
-def _absent_chunks(chain: Chain, data: BytesLike, extent: tuple[int, ...]) -> int:
-    """Count the chunks within `extent` that a shard lacks, even if codecs wrap it or it holds shards."""
-    if not isinstance(shard := chain.serializer.step, ShardFormat):
+def _count_absent_chunks(chain: Chain, data: BytesLike, extent: Shape) -> int:
+    """Count the chunks that are absent from a shard, even if other codecs wrap it or it holds nested shards.
+
+    Args:
+        chain: The codecs of the stored object. If they include no sharding, the result is zero.
+        data: The stored bytes.
+        extent: The shape of the part of the shard that lies within the array. Other chunks are not counted.
+    """
+    shard = chain.serializer.step
+    if not isinstance(shard, ShardFormat):
         return 0
     for link in chain.filters:
         if isinstance(link.step, TransposeStep):
             extent = tuple(extent[axis] for axis in link.step.order)
-    if len(extent) != len(shard.grid):  # a filter has reshaped it, so any chunk may hold part of the array
+    if len(extent) != len(shard.grid):  # a filter has reshaped the shard, so any chunk may hold array data
         extent = chain.serializer.spec.shape
     stored = shard.parse(chain.decode_bytes_codecs(data))
-    extents = shard.chunk_extents(extent, np.arange(shard.count))
-    is_inside, is_stored = extents.all(axis=1), stored.byte_ranges[:, 0] != ABSENT_CHUNK
+    chunk_extents = shard.chunk_extents(extent, np.arange(shard.count))  # shape (chunks, axes)
+    is_inside = chunk_extents.all(axis=1)
+    is_stored = stored.byte_ranges[:, 0] != ABSENT_CHUNK
     count = int(np.count_nonzero(is_inside & ~is_stored))
     if isinstance(shard.inner.serializer.step, ShardFormat):
         for number in np.flatnonzero(is_inside & is_stored).tolist():
-            count += _absent_chunks(
-                shard.inner, stored.get_chunk(number) or b"", tuple(extents[number].tolist())
-            )
+            inner_extent = tuple(chunk_extents[number].tolist())
+            count += _count_absent_chunks(shard.inner, stored.get_chunk(number) or b"", inner_extent)
     return count
 
 
-def _fetch(place: StoreLocation, keys: list[str], damaged: dict[str, str]) -> list[BytesLike | None]:
-    """Get keys, noting those that a zip file's checks, or another format's library, find damaged."""
+def _fetch(location: StoreLocation, keys: list[str], damaged: dict[str, str]) -> list[BytesLike | None]:
+    """Return the bytes at each key, or `None` for a missing key.
+
+    A zip file, or the library for another format, may detect damage as it reads. Such a key is added to
+    `damaged`, and its bytes are empty.
+    """
     try:
-        return place.get(keys)
+        return location.get(keys)
     except (zipfile.BadZipFile, zlib.error, CorruptDataError) as error:
-        if len(keys) > 1:
-            return [data for key in keys for data in _fetch(place, [key], damaged)]
-        is_ours = isinstance(error, CorruptDataError)
-        damaged[keys[0]] = str(error) if is_ours else f"the zip file cannot give this: {error}"
+        if len(keys) > 1:  # fetch the keys one by one, to find out which are damaged
+            return [data for key in keys for data in _fetch(location, [key], damaged)]
+        if isinstance(error, CorruptDataError):
+            damaged[keys[0]] = str(error)
+        else:
+            damaged[keys[0]] = f"this entry of the zip file cannot be read: {error}"
         return [b""]
 
 
-def _decode(layout: ChunkLayout, data: BytesLike) -> None:
-    """Decode all that a key holds. For a shard, the error says how many of its chunks are damaged."""
+def _decode_object(layout: ChunkLayout, data: BytesLike) -> None:
+    """Decode a chunk, or all the chunks of a shard. For a shard, the error says how many are damaged."""
     if layout.shard is None:
         layout.chain.decode(data)
         return
-    bad = []
-    for number, piece in layout.shard.split(data).items():
+    failures = []
+    for number, encoded_chunk in layout.shard.split(data).items():
         try:
-            layout.chain.decode(piece)
+            layout.chain.decode(encoded_chunk)
         except CorruptDataError as error:
-            bad.append((number, error))
-    if bad:
-        raise CorruptDataError(f"{len(bad)} of its chunks, first number {bad[0][0]}: {bad[0][1]}")
+            failures.append((number, error))
+    if failures:
+        first_number, first_error = failures[0]
+        raise CorruptDataError(
+            f"{len(failures)} of its chunks cannot be decoded, of which the first is number {first_number}: "
+            f"{first_error}"
+        )
