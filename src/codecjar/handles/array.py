@@ -8,7 +8,7 @@ A pickle of one of those methods refers to the function by its name here, so do 
 """
 
 import copy
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -19,7 +19,7 @@ from codecjar import _zarr_compat as compat
 from codecjar._types import JSONObject
 from codecjar.engine.cache import Cache
 from codecjar.handles.arguments import ConfigLike
-from codecjar.handles.async_array import AsyncArrayHandle, _restore_async_array
+from codecjar.handles.async_array import AsyncArrayHandle, NewShape, _restore_async_array
 from codecjar.handles.indexing import SELECTION_KINDS, as_zarr_result, parse_selection, parse_single_field
 from codecjar.handles.pickling import HandleState
 from codecjar.spec import Shape
@@ -104,9 +104,7 @@ def _returning_handle(
     return as_handle(_through_zarr(name, inner, *args, **kwargs).async_array)
 
 
-def _resize(
-    inner: AsyncArrayHandle, /, new_shape: int | Iterable[int], delete_outside_chunks: bool = True
-) -> None:
+def _resize(inner: AsyncArrayHandle, /, new_shape: NewShape, delete_outside_chunks: bool = True) -> None:
     change = inner.prepare_resize(new_shape, delete_outside_chunks)
     if change is None:
         call_interruptibly(compat.sync, inner.resize(new_shape, delete_outside_chunks))

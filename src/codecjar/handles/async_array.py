@@ -10,7 +10,7 @@ import dataclasses
 import os
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any, Generic, NamedTuple, Self, TypeVar
+from typing import Any, Generic, NamedTuple, Self, TypeAlias, TypeVar
 
 import numpy as np
 from zarr.storage import StorePath
@@ -36,6 +36,7 @@ from codecjar.stores.io_for_store import make_store_io
 from codecjar.stores.store_io import StoreCoroutine, StoreIO
 
 T = TypeVar("T")
+NewShape: TypeAlias = int | np.integer | Iterable[int | np.integer]
 
 
 class MetadataChange(NamedTuple, Generic[T]):
@@ -100,7 +101,8 @@ class AsyncArrayHandle(compat.AsyncArrayBase):
         return f"{self.store_path.path}/".lstrip("/")
 
     def with_config(self, config: ConfigLike) -> Self:
-        array = super().with_config(config)  # type: ignore[arg-type]  # zarr validates the mapping
+        # zarr validates the mapping, and builds the new array with `type(self)`.
+        array: Self = super().with_config(config)  # type: ignore[arg-type,assignment]
         array.facts.cache = self.facts.cache
         array.facts.settings = self.facts.settings
         return array
@@ -254,9 +256,7 @@ class AsyncArrayHandle(compat.AsyncArrayBase):
 
         return MetadataChange(store_io, store_io.with_metadata_lock(access.prefix, start_under_lock))
 
-    def prepare_resize(
-        self, new_shape: int | Iterable[int], delete_outside_chunks: bool
-    ) -> MetadataChange[None] | None:
+    def prepare_resize(self, new_shape: NewShape, delete_outside_chunks: bool) -> MetadataChange[None] | None:
         if (access := self.get_access(writing=True)) is None:
             return None
         shape = check_axis_lengths(compat.as_shape(new_shape))
@@ -290,7 +290,7 @@ class AsyncArrayHandle(compat.AsyncArrayBase):
         object.__setattr__(self, "metadata", metadata)
         self.facts.metadata = dataclasses.replace(self.facts.metadata, attributes=metadata.attributes)
 
-    async def update_attributes(self, new_attributes: dict[str, Any]) -> Self:
+    async def update_attributes(self, new_attributes: JSONObject) -> Self:
         with self._operation():
             if (change := self.prepare_attributes_update(new_attributes)) is not None:
                 await change.run_async()
@@ -306,7 +306,7 @@ class AsyncArrayHandle(compat.AsyncArrayBase):
             await self._before_saving_metadata()
             return await super().append(values, axis)
 
-    async def resize(self, new_shape: int | Iterable[int], delete_outside_chunks: bool = True) -> None:
+    async def resize(self, new_shape: NewShape, delete_outside_chunks: bool = True) -> None:
         with self._operation():
             if (change := self.prepare_resize(new_shape, delete_outside_chunks)) is not None:
                 return await change.run_async()

@@ -1,6 +1,6 @@
 """Translates zarr's five kinds of selection, and its `fields` argument, for the engine."""
 
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 
@@ -18,7 +18,7 @@ Fields: TypeAlias = str | list[str] | tuple[str, ...]
 
 
 def parse_selection(
-    kind: str, selection: Any, access: ArrayIO, fields: Fields | None = None
+    kind: str, selection: object, access: ArrayIO, fields: Fields | None = None
 ) -> Selection | None:
     """Parse a selection of one of the `SELECTION_KINDS`, and check that the array has the `fields`.
 

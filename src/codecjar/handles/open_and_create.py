@@ -193,7 +193,8 @@ def open_array(
     with without_cached_listings(_peek_at_store(store, storage_options)), compat.ignore_numcodecs_warning():
         zarr_format = compat.resolve_format(store, zarr_format)
         store_path = _open_store_path(store, path, mode, storage_options)
-        options = _without_none(zarr_format=zarr_format, config=config) | dict(creation)
+        options = _without_none(zarr_format=zarr_format, config=config)
+        options.update(creation)
         if mode == "w":
             return as_handle(zarr.create(store=store_path, overwrite=True, **options), cache=cache)
         try:

@@ -4,7 +4,7 @@ xarray is optional, so its objects are recognised by their attributes and it is 
 """
 
 from collections.abc import Hashable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 import numpy as np
 from zarr.codecs import BytesCodec
@@ -13,7 +13,6 @@ from codecjar.codecs.checksums.fletcher32 import Fletcher32
 from codecjar.codecs.compressors.shuffle import Shuffle
 from codecjar.codecs.compressors.zstd import Zstd
 from codecjar.core import registry
-from codecjar.core.codec import Codec
 from codecjar.core.coerce import CodecLike, as_codec, as_codec_list, is_numcodec
 from codecjar.core.missing_values import FILL_VALUE, move_text_fill_value
 from codecjar.errors import ConfigError
@@ -23,6 +22,8 @@ from codecjar.validation.applicable import choose_storable_fill
 
 if TYPE_CHECKING:
     import xarray
+
+    _Variable: TypeAlias = xarray.Variable[Any, Any]
 
 T = TypeVar("T")
 
@@ -79,7 +80,7 @@ def convert_encoding(dataset: T, zarr_format: int) -> T:
     return result
 
 
-def _iter_variables(container: Any) -> Iterator[tuple[Hashable, "xarray.Variable"]]:
+def _iter_variables(container: Any) -> Iterator[tuple[Hashable, "_Variable"]]:
     """Yield the name and the variable of everything in an xarray object, coordinates included."""
     # Ask the class, because an instance also offers its variables and attributes as Python attributes.
     if hasattr(type(container), "subtree"):  # a DataTree
@@ -95,7 +96,7 @@ def _iter_variables(container: Any) -> Iterator[tuple[Hashable, "xarray.Variable
         yield from container.coords.variables.items()
 
 
-def _convert_variable(variable: "xarray.Variable", zarr_format: int) -> dict[str, object]:
+def _convert_variable(variable: "_Variable", zarr_format: int) -> dict[str, object]:
     """Return a variable's new encoding. This may also remove a `_FillValue` from its attributes."""
     old = variable.encoding
     dtype = _stored_dtype(variable)
@@ -125,7 +126,7 @@ def _convert_variable(variable: "xarray.Variable", zarr_format: int) -> dict[str
     return encoding | zarr_kwargs(parsed)
 
 
-def _stored_dtype(variable: "xarray.Variable") -> np.dtype:
+def _stored_dtype(variable: "_Variable") -> np.dtype:
     """Return the dtype that xarray will store, as far as it matters to codecs."""
     native = variable.dtype if isinstance(variable.dtype, np.dtype) else np.dtype(object)
     dtype: np.dtype = np.dtype(variable.encoding.get("dtype", native))
@@ -153,7 +154,7 @@ def _codecs_from_zarr(encoding: Mapping[str, object]) -> list[CodecLike] | None:
     return [*codecs, *compressors]
 
 
-def _is_default_serializer(codec: Any) -> bool:
+def _is_default_serializer(codec: CodecLike) -> bool:
     """Return whether zarr picks this serializer by itself, to suit the dtype that xarray ends up writing."""
     if is_numcodec(codec):
         return codec.codec_id in ("vlen-utf8", "vlen-bytes")
@@ -178,8 +179,9 @@ def _codecs_from_netcdf(encoding: dict[str, Any], dtype: np.dtype) -> list[Codec
     return codecs
 
 
-def _find_netcdf_compressor(name: object, level: int, encoding: dict[str, object]) -> Codec:
+def _find_netcdf_compressor(name: object, level: int, encoding: dict[str, object]) -> CodecLike:
     for cls in registry.all_classes():
-        if (codec := cls.from_netcdf(str(name), level, encoding)) is not None:
+        codec: CodecLike | None = cls.from_netcdf(str(name), level, encoding)
+        if codec is not None:
             return codec
     raise ConfigError(f"zarr has no counterpart of netCDF's {name!r}: set the encoding's compressors instead")

@@ -231,14 +231,16 @@ def _run_task(job: Callable[[T], R], items: list[T]) -> list[R]:
     return list(map(job, items))
 
 
-def _run_pickled_task(pickled_job: bytes, items: list[T]) -> list[Any]:
-    return _run_task(_load_job(pickled_job, os.getpid()), items)
+def _run_pickled_task(pickled_job: bytes, items: list[T]) -> list[R]:
+    job: Callable[[T], R] = _load_job(pickled_job, os.getpid())
+    return _run_task(job, items)
 
 
 def _run_lithops_task(job: bytes, items: list[T]) -> bytes:
     """Return the pickled results or the pickled error. If this raised, lithops would not await the rest."""
     try:
-        return pickle.dumps(_run_pickled_task(job, items))
+        results: list[object] = _run_pickled_task(job, items)
+        return pickle.dumps(results)
     except Exception as error:
         return pickle.dumps(error)
 
