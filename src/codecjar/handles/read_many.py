@@ -21,7 +21,7 @@ def read_many(
     """Return `[array[s] for s in selections]`, with each chunk and shard index fetched and decoded once.
 
     Args:
-        array: Any zarr array.
+        array: A zarr array, which need not have been opened by codecjar.
         selections: Each is anything that `array[...]` takes: integers, slices, index arrays or a mask.
         out: The arrays to fill: one for each selection, with the selection's shape and the array's dtype. It
             may also be a single array whose first axis runs over the selections, such as a training batch.

@@ -5,7 +5,7 @@ copy of a memory store swallow writes, and a copy of a zip store overwrite the a
 
 Some stores cannot be shared with another process: those in memory, and a zip file that is being written.
 Their recipes carry a *reference*, with which the process that made the recipe finds the original store
-again. Any other process gets a read-only snapshot, or a store that raises an error on every use.
+again. Every other process gets a read-only snapshot, or a store that raises an error on every use.
 """
 
 import copy
@@ -92,7 +92,7 @@ def make_store_recipe(store: Store, prefix: str = "", *, allow_reference: bool =
     """Describe a store in plain values.
 
     Args:
-        store: Any store.
+        store: A store of any class.
         prefix: The path of the array or group. Of zarr's memory stores, only the keys under it are copied.
         allow_reference: Within this process, the recipe may resolve to the very same store object.
     """
@@ -242,7 +242,7 @@ class _Snapshot(dict[str, compat.Buffer]):
 
 
 class _Unavailable(MemoryStore):
-    """A placeholder for a store that this process must not touch. Any use raises an error that says why."""
+    """A placeholder for a store that this process must not touch. Each use raises an error that says why."""
 
     def __init__(self, reason: str) -> None:
         super().__init__(_Refusing(reason))  # type: ignore[arg-type]

@@ -154,7 +154,7 @@ def _codecs_from_zarr(encoding: Mapping[str, object]) -> list[CodecLike] | None:
     return [*codecs, *compressors]
 
 
-def _is_default_serializer(codec: CodecLike) -> bool:
+def _is_default_serializer(codec: Any) -> bool:
     """Return whether zarr picks this serializer by itself, to suit the dtype that xarray ends up writing."""
     if is_numcodec(codec):
         return codec.codec_id in ("vlen-utf8", "vlen-bytes")

@@ -73,7 +73,7 @@ def is_tiff_store(store: object) -> bool:
     return isinstance(store, ReopenStore) and store._recipe.opener is _open_tiff_store
 
 
-def get_tiff_arguments(store: ReopenStore) -> tuple[str, dict[str, object]]:
+def get_tiff_arguments(store: ReopenStore) -> tuple[str, dict[str, Any]]:
     """Return the path and the options with which `open_tiff` made a store."""
     path, _ = store._recipe.args
     return str(path), store._recipe.kwargs

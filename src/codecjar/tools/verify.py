@@ -71,7 +71,7 @@ def verify(
 
     Raises:
         ConfigError: `store` holds no array or group, or the executor's workers cannot reach it.
-        OSError: The store cannot be read. Any other error of the store passes through too.
+        OSError: The store cannot be read. The store's other errors pass through too.
 
     Example:
         >>> from pathlib import Path
