@@ -239,7 +239,7 @@ def open_group(
         A `zarr.Group` that can be pickled. Its `create_array` method takes `codecs` too.
 
     Raises:
-        zarr.errors.GroupNotFoundError: There is no group, and the mode does not allow creating one.
+        FileNotFoundError: There is no group, and the mode does not allow creating one.
         ConfigError: `cache_bytes` is not a number of bytes.
 
     Example:
