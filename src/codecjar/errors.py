@@ -1,23 +1,32 @@
-"""The errors that codecjar raises."""
+"""The errors that codecjar raises, and the warnings that it gives."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 
 class CodecError(Exception):
-    """The base of every codecjar error. Its details survive pickling.
+    """The base of every codecjar error. Its attributes survive pickling.
+
+    The constructor takes the message, and each of the attributes as a keyword.
 
     Attributes:
-        codec: The name of the codec that raised, if one did.
+        codec: The name of the codec that raised the error, if a codec did.
         key: The store key of the chunk or shard, if the error came from a store.
-        value: A value that could not be stored, for a `DataLossError`.
+        value: For a `DataLossError`, a value that could not be stored.
+
+    Example:
+        >>> import codecjar as cj
+        >>> try:
+        ...     cj.Zlib(level=99)
+        ... except cj.CodecError as error:
+        ...     print(type(error).__name__, error.codec)
+        ConfigError Zlib
     """
 
     __module__ = "codecjar"
 
     def __init__(
-        self, message: str = "", *, codec: str | None = None, key: str | None = None, value: Any = None
+        self, message: str = "", *, codec: str | None = None, key: str | None = None, value: object = None
     ) -> None:
         super().__init__(message)
         self.codec = codec
@@ -30,7 +39,7 @@ class CodecError(Exception):
 
 
 class ConfigError(CodecError, ValueError):
-    """A parameter, a combination of codecs, or an array that they cannot take."""
+    """A parameter is invalid, or the codecs cannot be combined, or they cannot encode this array."""
 
     __module__ = "codecjar"
 
@@ -42,7 +51,10 @@ class DataLossError(CodecError, ValueError):
 
 
 class CorruptDataError(CodecError, ValueError):
-    """The stored bytes are wrong. Never raised for a failed store, a missing library or a limit."""
+    """The stored bytes are wrong.
+
+    This is never raised because a store failed, a library is missing or a configured limit was reached.
+    """
 
     __module__ = "codecjar"
 
@@ -54,7 +66,7 @@ class MissingDependencyError(CodecError, ImportError):
 
 
 class CodecWarning(UserWarning):
-    """Something that the user did not ask for, or that may be wrong. The command line prints these."""
+    """codecjar did something that was not asked for, or that may be wrong. The command line prints these."""
 
 
 class CodecRuntimeWarning(CodecWarning, RuntimeWarning):
@@ -63,7 +75,7 @@ class CodecRuntimeWarning(CodecWarning, RuntimeWarning):
 
 @contextmanager
 def add_key_to_errors(key: str) -> Iterator[None]:
-    """Add a chunk's key to our errors."""
+    """Set `key` on any `CodecError` raised in the block, so that its message names the chunk."""
     try:
         yield
     except CodecError as error:

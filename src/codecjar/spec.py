@@ -1,4 +1,4 @@
-"""`ArraySpec`: what a codec knows about a chunk."""
+"""`ArraySpec`, which describes a chunk to a codec, and helpers that parse shapes and dtypes."""
 
 import ast
 import importlib
@@ -7,20 +7,28 @@ import operator
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, Self, SupportsIndex, TypeAlias
+from typing import Any, Self, SupportsIndex, TypeAlias, TypedDict
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from codecjar._backports import cached_property
+from codecjar._types import JSONObject
 from codecjar.errors import ConfigError
 
 Array: TypeAlias = NDArray[Any]
 Shape: TypeAlias = tuple[int, ...]
 BytesLike: TypeAlias = bytes | bytearray | memoryview
-"""Flat bytes: `len` counts them."""
+"""A one-dimensional buffer of single bytes, so that `len` gives its size in bytes."""
 
-_FIRST_EXTENSION = 256
+_FIRST_EXTENSION_DTYPE_NUM = 256
+"""NumPy numbers the dtypes that other libraries register from here on (`NPY_USERDEF`)."""
+
+
+class _PickledSpec(TypedDict):
+    shape: Shape
+    dtype: np.dtype
+    fill_value: object
 
 
 @dataclass(frozen=True, eq=False, repr=False, init=False)
@@ -30,7 +38,19 @@ class ArraySpec:
     Args:
         shape: The length of each dimension.
         dtype: Anything that `numpy.dtype` takes.
-        fill_value: The value of unwritten cells, which lossy codecs keep exact. `None` if there is none.
+        fill_value: The value of unwritten elements, which lossy codecs keep exact. `None` if there is none.
+            It is converted to a scalar of `dtype`.
+
+    Raises:
+        ConfigError: The shape or the dtype is invalid, or the dtype cannot hold the fill value.
+
+    Example:
+        >>> import codecjar as cj
+        >>> spec = cj.ArraySpec((100, 200), "float32", fill_value=-999)
+        >>> spec
+        ArraySpec(shape=(100, 200), dtype='<f4', fill_value=-999.0)
+        >>> spec.nbytes
+        80000
     """
 
     __module__ = "codecjar"
@@ -40,21 +60,33 @@ class ArraySpec:
     fill_value: Any
 
     def __init__(
-        self, shape: SupportsIndex | Iterable[SupportsIndex], dtype: DTypeLike, fill_value: Any = None
+        self, shape: SupportsIndex | Iterable[SupportsIndex], dtype: DTypeLike, fill_value: object = None
     ) -> None:
-        parsed = parse_dtype(dtype)
-        vars(self).update(shape=parse_shape(shape), dtype=parsed, fill_value=_parse_fill(fill_value, parsed))
+        parsed_dtype = parse_dtype(dtype)
+        # The class is frozen, and one update is faster than three calls of `object.__setattr__`. Specs are
+        # made for every small call.
+        vars(self).update(
+            shape=parse_shape(shape), dtype=parsed_dtype, fill_value=_parse_fill(fill_value, parsed_dtype)
+        )
 
     @classmethod
     def of(cls, array: Any) -> "ArraySpec":
-        """Describe a NumPy, zarr or similar array. Only a zarr array brings a fill value."""
+        """Describe an array.
+
+        Args:
+            array: A NumPy, zarr or similar array, or anything that `numpy.asarray` takes. A dtype stands for
+                an empty array of that dtype, and an `ArraySpec` is returned as it is.
+
+        Returns:
+            The spec. It has a fill value only if the array has one, as a zarr array does.
+        """
         if isinstance(array, ArraySpec):
             return array
         if isinstance(array, np.dtype) or (isinstance(array, type) and issubclass(array, np.generic)):
-            return ArraySpec(0, array)  # a dtype stands for an empty array of it
+            return ArraySpec(0, array)
         if not (hasattr(array, "shape") and hasattr(array, "dtype")):
             array = np.asarray(array)
-        # A masked array's `fill_value` is how it prints gaps, not a value that it holds.
+        # A masked array's `fill_value` is only a substitute for masked elements, not a value that it holds.
         fill = None if isinstance(array, np.ndarray) else getattr(array, "fill_value", None)
         return ArraySpec(array.shape, array.dtype, fill)
 
@@ -68,8 +100,12 @@ class ArraySpec:
         """The size in memory. Variable-length elements count as their references only."""
         return self.size * self.dtype.itemsize
 
-    def to_dict(self) -> dict[str, Any]:
-        """Return JSON-compatible values that `from_dict` reads."""
+    def to_dict(self) -> JSONObject:
+        """Return the spec as JSON values, which `from_dict` reads back.
+
+        The fill value is given as the hexadecimal digits of its bytes, so that it is exact. For
+        variable-length data it is given as a Python literal.
+        """
         fill = self.fill_value
         if fill is not None:
             fill = repr(fill) if self.dtype.hasobject else np.array(fill, self.dtype).tobytes().hex()
@@ -77,15 +113,26 @@ class ArraySpec:
 
     @classmethod
     def from_dict(cls, data: Mapping[str, Any]) -> Self:
-        """Rebuild a spec from the result of `to_dict`."""
-        dtype, fill = parse_dtype(ast.literal_eval(data["dtype"])), data["fill_value"]
+        """Rebuild a spec.
+
+        Args:
+            data: The result of `to_dict`.
+
+        Returns:
+            A spec equal to the original.
+
+        Raises:
+            ConfigError: The shape, the dtype or the fill value is invalid.
+        """
+        dtype = parse_dtype(ast.literal_eval(data["dtype"]))
+        fill = data["fill_value"]
         if fill is not None:
             fill = ast.literal_eval(fill) if dtype.hasobject else np.ndarray((), dtype, bytes.fromhex(fill))
         return cls(data["shape"], dtype, fill)
 
     @cached_property
-    def _key(self) -> tuple[Any, ...]:
-        # By spelling, so that NaN equals NaN and -0.0 differs from 0.0.
+    def _key(self) -> tuple[Shape, np.dtype, str]:
+        # Fill values are compared as text, so that NaN equals NaN and -0.0 differs from 0.0.
         return self.shape, self.dtype, _literal(self.fill_value)
 
     def __eq__(self, other: object) -> bool:
@@ -101,34 +148,37 @@ class ArraySpec:
     def __dask_tokenize__(self) -> str:
         return repr(self)
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> _PickledSpec:
         return {"shape": self.shape, "dtype": self.dtype, "fill_value": self.fill_value}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: _PickledSpec) -> None:
         ArraySpec.__init__(self, **state)
 
 
 def to_little_endian(dtype: np.dtype) -> np.dtype:
-    if dtype.hasobject or (little := dtype.newbyteorder("<")) == dtype:
+    """Return the little-endian form of a dtype. That is the same object if no byte order has to change."""
+    if dtype.hasobject:
         return dtype
-    return little
+    little_endian = dtype.newbyteorder("<")
+    return dtype if little_endian == dtype else little_endian
 
 
 def is_extension_dtype(dtype: np.dtype) -> bool:
-    """Say whether another library defines it, as ml_dtypes does. Its `str` and `kind` then mean nothing."""
-    return dtype.num >= _FIRST_EXTENSION and dtype.kind != "T"
+    """Say whether a library such as ml_dtypes defines a dtype, whose `str` and `kind` then mean nothing."""
+    # NumPy's own variable-length strings (kind "T") have a high number too.
+    return dtype.num >= _FIRST_EXTENSION_DTYPE_NUM and dtype.kind != "T"
 
 
-def parse_dtype(dtype: Any) -> np.dtype:
+def parse_dtype(dtype: object) -> np.dtype:
+    """Convert anything that `numpy.dtype` takes, or a name from ml_dtypes, or raise `ConfigError`."""
     try:
         parsed: np.dtype = _dtype_or_extension(dtype)
     except (TypeError, ValueError, SyntaxError) as error:
         raise ConfigError(f"{dtype!r} is not a dtype: use a NumPy dtype such as 'float32'") from error
-    if (
-        is_extension_dtype(parsed) and not parsed.isnative
-    ):  # unpickling it would swap every array of that type
+    if is_extension_dtype(parsed) and not parsed.isnative:
+        # Unpickling such a dtype would change the byte order of every array of that type.
         raise ConfigError(f"{parsed.name} works in native byte order only: convert the array first")
-    # An array's variable-length strings live in its dtype, so keeping that would keep them all.
+    # An array's variable-length strings are stored with its dtype. A fresh dtype doesn't keep them alive.
     return np.empty(0, parsed).dtype if parsed.kind == "T" else parsed
 
 
@@ -136,11 +186,12 @@ def _dtype_or_extension(dtype: Any) -> Any:
     with suppress(TypeError):
         return np.dtype(dtype)
     with suppress(ImportError):
-        importlib.import_module("ml_dtypes")  # NumPy knows a name such as bfloat16 only after this
+        importlib.import_module("ml_dtypes")  # NumPy knows a name such as bfloat16 only after this import.
     return np.dtype(dtype)
 
 
 def parse_shape(shape: Any) -> tuple[int, ...]:
+    """Convert an integer or an iterable of integers to a shape, or raise `ConfigError`."""
     try:
         parsed = tuple(map(operator.index, shape if np.iterable(shape) else (shape,)))
     except TypeError as error:
@@ -151,23 +202,31 @@ def parse_shape(shape: Any) -> tuple[int, ...]:
 
 
 def check_axis_lengths(shape: tuple[int, ...]) -> tuple[int, ...]:
-    """Return an array's shape, unless an axis is longer than NumPy's integers can index."""
+    """Return the shape, or raise `ConfigError` if an axis is longer than NumPy's integers can index."""
     if any(length >= 2**63 for length in shape):
         raise ConfigError(f"the shape {shape} is too large: every length must be below 2**63")
     return shape
 
 
 def dtype_literal(dtype: np.dtype, *, by_name: bool = True) -> Any:
-    """Spell a dtype in plain values that `numpy.dtype` reads back. An extension needs `by_name` for that."""
+    """Describe a dtype in plain Python values (a string, a tuple, a list or a dict) for `numpy.dtype`.
+
+    Args:
+        dtype: The dtype to describe.
+        by_name: Give an extension dtype by its name, such as `"bfloat16"`. Without this it is given by its
+            `str`, which `numpy.dtype` cannot turn back into the same dtype.
+    """
     if dtype.subdtype is not None:
-        return dtype_literal(dtype.subdtype[0], by_name=by_name), dtype.subdtype[1]
+        base, shape = dtype.subdtype
+        return dtype_literal(base, by_name=by_name), shape
     if by_name and is_extension_dtype(dtype):
         return dtype.name
     if dtype.names is None:
         return "T" if dtype.kind == "T" else dtype.str
     formats = [dtype_literal(dtype[name], by_name=by_name) for name in dtype.names]
     packed = list(zip(dtype.names, formats, strict=True))
-    with suppress(TypeError):  # not by name, an extension's spelling may be no dtype at all
+    # The short form serves if the fields are packed without padding.
+    with suppress(TypeError):  # The `str` of an extension dtype may not be a valid dtype at all.
         if np.dtype(packed) == dtype:
             return packed
     assert dtype.fields is not None
@@ -175,28 +234,32 @@ def dtype_literal(dtype: np.dtype, *, by_name: bool = True) -> Any:
     return {"names": list(dtype.names), "formats": formats, "offsets": offsets, "itemsize": dtype.itemsize}
 
 
-def _parse_fill(fill: Any, dtype: np.dtype) -> Any:
+def _parse_fill(fill: Any, dtype: np.dtype) -> object:
+    """Convert a fill value to a scalar of `dtype`. A float may be rounded, but any other change raises."""
     if fill is None or dtype.kind == "O":
         return fill
     try:
         with np.errstate(over="raise", invalid="raise"):
-            held = np.array(fill, dtype)
-        if held.ndim or (dtype.kind in "biu" and held.item() != fill):
+            converted = np.array(fill, dtype)
+        if converted.ndim or (dtype.kind in "biu" and converted.item() != fill):
             raise ValueError("it would change")
-        if is_extension_dtype(dtype) and (
-            held.item() != fill if isinstance(held.item(), int) else np.isfinite(fill) > np.isfinite(held)
-        ):
-            raise ValueError("it is out of range")
-        if dtype.kind in "SU" and held != np.array(fill, dtype.kind):
+        if is_extension_dtype(dtype):  # Conversion to these dtypes may overflow without an error.
+            if isinstance(converted.item(), int):
+                overflowed = converted.item() != fill
+            else:
+                overflowed = np.isfinite(fill) and not np.isfinite(converted)
+            if overflowed:
+                raise ValueError("it is out of range")
+        if dtype.kind in "SU" and converted != np.array(fill, dtype.kind):
             raise ValueError("it is too long")
     except (TypeError, ValueError, ArithmeticError) as error:
         raise ConfigError(f"fill_value {fill!r} does not fit dtype {dtype}: {error}") from error
-    held.flags.writeable = False  # a record scalar is a view of this array
-    return held[()]
+    converted.flags.writeable = False  # A structured scalar is a view of this array, and must not change.
+    return converted[()]
 
 
-def _literal(value: Any) -> str:
-    """Spell a fill value as Python source that needs no imports."""
+def _literal(value: object) -> str:
+    """Format a fill value as Python source that needs no imports."""
     if isinstance(value, np.datetime64 | np.timedelta64):
         return "'NaT'" if np.isnat(value) else repr(int(value.astype("i8")))
     if isinstance(value, np.void) and value.dtype.names is not None:

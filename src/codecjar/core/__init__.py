@@ -1,1 +1,1 @@
-"""What a codec is: its base class, what it declares, its parameters, and the registry of its names."""
+"""What a codec is: its base class, traits and parameters, the registry of codecs, and checks of values."""

@@ -1,41 +1,61 @@
-"""What crosses a codec's boundary: the forms of a chunk, the limits on its size, and its damage."""
+"""The buffers that codecs take and return: conversions, limits on their size, and errors in decoding."""
 
 from collections.abc import Sequence
-from typing import Any, NoReturn, TypeAlias
+from typing import TYPE_CHECKING, NoReturn, TypeAlias
 
 import numpy as np
 import zarr
+from numpy.typing import ArrayLike
 
 from codecjar._zarr_compat import PICKLE_DISABLED_ERRORS
 from codecjar.errors import CodecError, ConfigError, CorruptDataError
 from codecjar.spec import Array, ArraySpec, BytesLike
 
+if TYPE_CHECKING:
+    from typing_extensions import Buffer
+
 BYTE = np.dtype(np.uint8)
 
 VARIABLE_LENGTH_BYTES = ArraySpec((), object)
-"""Describes bytes whose length depends on the values."""
+"""Takes the place of a spec for bytes whose number depends on the values. Compare with it by `is`."""
 
 EncodedChunks: TypeAlias = Sequence[BytesLike] | Array
-"""The bytes of several chunks: a list, or an array of bytes with a row for each."""
+"""The bytes of several chunks: a sequence of buffers, or a 2-D uint8 array with a row for each chunk."""
 
 LIMIT_SETTING = "codecjar.max_decoded_bytes"
-_DEFAULT_LIMIT = 512 << 20
+"""The key in `zarr.config` that limits how large a chunk of unknown size may become on decoding."""
+_DEFAULT_MAX_DECODED_BYTES = 512 << 20
 
 
 class TooLarge(Exception):
-    """A stream holds more than `limit` bytes. Whether that is damage depends on where the limit came from."""
+    """A decoder raises this when its output would exceed `limit` bytes.
+
+    `raise_decoding_error` turns it into a public error, according to where the limit came from.
+    """
 
 
 def max_decoded_bytes() -> int:
     """Return the most bytes that a chunk of unknown size may decode to."""
-    limit = zarr.config.get(LIMIT_SETTING, _DEFAULT_LIMIT)
+    limit = zarr.config.get(LIMIT_SETTING, _DEFAULT_MAX_DECODED_BYTES)
     if not isinstance(limit, int | float) or not 0 < limit < 2**62:
         raise ConfigError(f"zarr.config's {LIMIT_SETTING!r} must be a positive number, not {limit!r}")
     return int(limit)
 
 
 def raise_decoding_error(error: Exception, title: str, limit: int | None) -> NoReturn:
-    """Raise what a decoder's failure means. `limit` is `None` where the configured limit applied."""
+    """Raise the error that the user should see for an exception from a decoder.
+
+    Args:
+        error: What the decoder raised.
+        title: The codec's name, for the message.
+        limit: The most bytes that a valid chunk can decode to, or `None` if that is unknown and the
+            decoder was given `max_decoded_bytes()`.
+
+    Raises:
+        CorruptDataError: In most cases. Errors that don't point to damage, such as `MemoryError`, and
+            codecjar's own errors are raised unchanged.
+        ConfigError: The chunk exceeded `max_decoded_bytes()`, which a valid chunk can do.
+    """
     if isinstance(error, CodecError):
         error.codec = error.codec or title
     if isinstance(
@@ -54,7 +74,7 @@ def raise_decoding_error(error: Exception, title: str, limit: int | None) -> NoR
     ) from None
 
 
-def as_flat_bytes(data: Any) -> BytesLike:
+def as_flat_bytes(data: "Array | Buffer") -> BytesLike:
     """View any buffer as flat bytes, copying only one that isn't contiguous."""
     if type(data) is bytes:
         return data
@@ -65,43 +85,52 @@ def as_flat_bytes(data: Any) -> BytesLike:
 
 
 class ContiguousChunks(list[BytesLike]):
-    """Pieces that, end to end, are all of `buffer`."""
+    """Encoded chunks that are consecutive views of one `buffer`, and together cover all of it."""
 
     buffer: BytesLike
 
 
-def join_chunks(pieces: Sequence[BytesLike], before: bytes = b"", after: bytes = b"") -> bytes:
-    """Python lets go of the GIL while it joins large `bytes`, but not views of them."""
-    return b"".join(
-        (before, pieces.buffer, after) if type(pieces) is ContiguousChunks else (before, *pieces, after)
-    )
+def join_chunks(chunks: Sequence[BytesLike], before: bytes = b"", after: bytes = b"") -> bytes:
+    """Concatenate encoded chunks, with a prefix and a suffix."""
+    if type(chunks) is ContiguousChunks:
+        # Python releases the GIL while it joins large `bytes` objects, but not while it joins views.
+        return b"".join((before, chunks.buffer, after))
+    return b"".join((before, *chunks, after))
 
 
 def as_chunk_list(chunks: EncodedChunks) -> Sequence[BytesLike]:
+    """Return a buffer for each chunk. The rows of an array become views."""
     if not isinstance(chunks, np.ndarray):
         return chunks
-    flat, size = chunks.reshape(-1).data, chunks.shape[1]
+    flat = chunks.reshape(-1).data
+    size = chunks.shape[1]
     return [flat[start : start + size] for start in range(0, len(chunks) * size, size)]
 
 
 def read_only(array: Array) -> Array:
+    """Return a read-only view of an array."""
     view = array.view()
     view.flags.writeable = False
     return view
 
 
-def conform_to_spec(array: Any, spec: ArraySpec) -> Array:
-    """Give an array that another codec produced the shape and dtype that `spec` promises."""
-    found: Array = np.asarray(array)
-    if found.size != spec.size:
-        raise ValueError(f"it holds {found.size} elements where {spec.size} belong")
-    if found.dtype != spec.dtype:
+def conform_to_spec(array: ArrayLike, spec: ArraySpec) -> Array:
+    """Give a codec's output the shape and the dtype of `spec`.
+
+    Raises:
+        ValueError: The number of elements is wrong, or the dtype differs by more than its byte order.
+            Integers are accepted for dates, and anything for variable-length data.
+    """
+    result: Array = np.asarray(array)
+    if result.size != spec.size:
+        raise ValueError(f"it holds {result.size} elements where {spec.size} belong")
+    if result.dtype != spec.dtype:
         if spec.dtype.kind in "mM":
-            found = from_integer_bits(found, spec.dtype)
-        if not np.can_cast(found.dtype, spec.dtype, "equiv") and not spec.dtype.hasobject:
-            raise ValueError(f"it holds {found.dtype} where {spec.dtype} belongs")
-        found = found.astype(spec.dtype, copy=False)
-    return found.reshape(spec.shape)
+            result = from_integer_bits(result, spec.dtype)
+        if not np.can_cast(result.dtype, spec.dtype, "equiv") and not spec.dtype.hasobject:
+            raise ValueError(f"it holds {result.dtype} where {spec.dtype} belongs")
+        result = result.astype(spec.dtype, copy=False)
+    return result.reshape(spec.shape)
 
 
 def from_integer_bits(array: Array, dtype: np.dtype) -> Array:

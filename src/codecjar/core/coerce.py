@@ -6,7 +6,7 @@ and a *bytes codec*, such as a compressor or a checksum, turns bytes into bytes.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias, cast
 
 import zarr.abc.codec
 import zarr.codecs
@@ -73,7 +73,7 @@ def as_codec(thing: object) -> Any:
     if isinstance(thing, AnyCodec):
         return _from_zarr_codec(thing)
     if is_numcodec(thing):
-        return _from_numcodec(thing)
+        return _from_numcodec(cast("compat.Numcodec", thing))
     if isinstance(thing, Mapping) and isinstance(thing.get("id", thing.get("name")), str):
         return _from_metadata(thing)
     hint = f": call it, as in {thing.__name__}()" if isinstance(thing, type) else ""
@@ -178,7 +178,7 @@ def _from_zarr_codec(codec: AnyCodec) -> AnyCodec:
     return built_in
 
 
-def _from_numcodec(codec: Any) -> AnyCodec:
+def _from_numcodec(codec: compat.Numcodec) -> AnyCodec:
     if registry.find_by_format_2_id(codec.codec_id) and not is_defined_by_metadata(codec):
         raise ConfigError(f"{codec!r} is not numcodecs' own {codec.codec_id}: use it in format 2")
     return _from_metadata(compat.numcodecs_config(codec))

@@ -1,6 +1,11 @@
 """Which values of an array mean "no data", and how each zarr format records them.
 
-The guards, `suggest`, `convert` and `compare` all ask `MissingValues`, so that they cannot disagree.
+A value is missing if it is NaN or NaT, if it equals a *sentinel* (a single value such as -999 that stands
+for missing data), or if it lies outside the array's valid range. Attributes declare the sentinels and the
+range, as in the CF conventions.
+
+The checks on lossy codecs, `suggest`, `convert` and `compare` all ask `MissingValues`, so that they cannot
+disagree. The rest of the module reads the attributes, and writes them in the forms that xarray understands.
 """
 
 import base64
@@ -13,10 +18,13 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from codecjar._types import JSON, Element, JSONObject
 from codecjar.errors import ConfigError
 from codecjar.spec import Array
 
-FILL_VALUE, MISSING_VALUE, GDAL_NODATA = "_FillValue", "missing_value", "GDAL_NODATA"
+FILL_VALUE = "_FillValue"
+MISSING_VALUE = "missing_value"
+GDAL_NODATA = "GDAL_NODATA"
 MISSING_VALUE_ATTRIBUTES = FILL_VALUE, MISSING_VALUE
 PACKING_ATTRIBUTES = "scale_factor", "add_offset"
 
@@ -39,7 +47,7 @@ _TEXT_KINDS = "SUT"
 
 @dataclass(frozen=True)
 class ValidRange:
-    """The stored numbers that count as data. Any number outside the range is missing.
+    """The stored numbers that count as data. Every number outside the range is missing.
 
     Attributes:
         low: The least valid number, or `None` if there is no lower limit.
@@ -74,48 +82,55 @@ class MissingValues:
         valid_range: What `valid_min`, `valid_max` and `valid_range` declare, if anything.
     """
 
-    declared: tuple[Any, ...] = ()
+    declared: tuple[Element, ...] = ()
     default_fill: Any = None
     valid_range: ValidRange | None = None
 
     @classmethod
     def from_attributes(
         cls,
-        attributes: Mapping[str, Any],
+        attributes: Mapping[str, object],
         dtype: np.dtype,
         *,
-        format_2_fill: Any = None,
+        format_2_fill: object = None,
         has_dimension_names: bool = False,
         is_netcdf: bool = False,
     ) -> Self:
-        """Read an array's attributes. A value that the dtype cannot hold marks nothing, and is left out.
+        """Read an array's attributes. A missing value that the dtype cannot hold is left out.
 
         Args:
             attributes: The attributes, as JSON or NumPy values.
             dtype: The array's dtype.
             format_2_fill: The fill value of an array in format 2. xarray, netCDF and GDAL keep `_FillValue`
-                there, so it is missing too if the attributes hold their dimension names.
+                there, so it counts as missing if the attributes hold dimension names, as those tools write.
             has_dimension_names: The array names its dimensions, so its values may have come from netCDF.
-            is_netcdf: Its values are known to come from a netCDF variable.
+            is_netcdf: The array's values are known to come from a netCDF variable.
         """
         fill_values = parse_attribute_values(attributes.get(FILL_VALUE), dtype, attributes)
         if any(name in attributes for name in _FORMAT_2_DIMENSION_ATTRIBUTES):
             fill_values += parse_attribute_values(format_2_fill, dtype, attributes)
             has_dimension_names = True
-        others = parse_attribute_values(attributes.get(MISSING_VALUE), dtype, attributes)
-        others += parse_gdal_nodata(attributes.get(GDAL_NODATA), dtype)
+        other_sentinels = parse_attribute_values(attributes.get(MISSING_VALUE), dtype, attributes)
+        other_sentinels += parse_gdal_nodata(attributes.get(GDAL_NODATA), dtype)
 
-        # Small integers use their whole range: 65535 in an image is a saturated pixel, and no gap.
+        # Unless the source is known to be netCDF, its default fill value applies only where real data is
+        # unlikely to hold it. Small integers use their whole range: 65535 in an image is a saturated pixel.
         is_packed = any(name in attributes for name in PACKING_ATTRIBUTES)
         is_implausible_as_data = dtype.itemsize >= 4 or (is_packed and dtype.itemsize == 2)
-        default_fill = None
-        # xarray adds a `_FillValue` of NaN to every float variable, so that one doesn't count.
-        if all(map(_is_nan, fill_values)) and (is_netcdf or (has_dimension_names and is_implausible_as_data)):
-            default_fill = _default_fill_value(dtype)
-        return cls(_distinct([*fill_values, *others]), default_fill, _valid_range(attributes, dtype))
+        may_hold_default_fill = is_netcdf or (has_dimension_names and is_implausible_as_data)
+        # xarray adds a `_FillValue` of NaN to every float variable, so NaN doesn't count as having one.
+        lacks_fill_value = all(map(_is_nan, fill_values))
+        return cls(
+            declared=_distinct([*fill_values, *other_sentinels]),
+            default_fill=_default_fill_value(dtype) if lacks_fill_value and may_hold_default_fill else None,
+            valid_range=_valid_range(attributes, dtype),
+        )
 
     def merge(self, other: "MissingValues") -> "MissingValues":
-        """Add another description of the same array. Where both have a valid range, the other's holds."""
+        """Combine two descriptions of the same array.
+
+        Where both have a default fill value or a valid range, that of `other` wins.
+        """
         return MissingValues(
             _distinct([*self.declared, *other.declared]),
             self.default_fill if other.default_fill is None else other.default_fill,
@@ -148,21 +163,23 @@ class MissingValues:
         return mask
 
 
-def is_nan_or_infinite(value: Any) -> bool:
-    """Say whether a missing value is one that every error bound keeps by itself."""
+def is_nan_or_infinite(value: object) -> bool:
+    """Say whether a missing value is NaN or infinite. A codec that keeps its bound keeps these too."""
     return isinstance(value, float | complex | np.inexact) and not np.isfinite(value)
 
 
-def _is_nan(value: Any) -> bool:
+def _is_nan(value: object) -> bool:
+    """Say whether a value of any type is NaN or NaT, the only values that differ from themselves."""
     return bool(value != value)
 
 
-def _distinct(values: Iterable[Any]) -> tuple[Any, ...]:
+def _distinct(values: Iterable[Element]) -> tuple[Element, ...]:
+    """Remove duplicates, and sort. Values are compared by their `repr`, so that NaN equals NaN."""
     by_text = {repr(value): value for value in values}
     return tuple(by_text[text] for text in sorted(by_text))
 
 
-def _default_fill_value(dtype: np.dtype) -> Any:
+def _default_fill_value(dtype: np.dtype) -> Element | None:
     number = _NETCDF_DEFAULT_FILL_VALUES.get(f"{dtype.kind}{dtype.itemsize}")
     return None if number is None else dtype.type(number)
 
@@ -170,35 +187,47 @@ def _default_fill_value(dtype: np.dtype) -> Any:
 # Reading attributes
 
 
-def is_unsigned(attributes: Mapping[str, Any], dtype: np.dtype) -> bool:
-    """Say whether signed integers stand for unsigned ones, as classic NetCDF needs."""
+def is_unsigned(attributes: Mapping[str, object], dtype: np.dtype) -> bool:
+    """Say whether signed integers stand for unsigned ones, since classic netCDF has no unsigned types."""
     return dtype.kind == "i" and str(attributes.get("_Unsigned")).lower() == "true"
 
 
 def parse_attribute_values(
-    value: Any, dtype: np.dtype, attributes: Mapping[str, Any] | None = None
+    value: object, dtype: np.dtype, attributes: Mapping[str, object] | None = None
 ) -> list[Any]:
-    """Return those of an attribute's values that the dtype can hold, as scalars of that dtype."""
+    """Return those of an attribute's values that the dtype can hold, as scalars of that dtype.
+
+    Args:
+        value: The attribute: one value or several, as JSON or NumPy values. `None` gives an empty list.
+        dtype: The array's dtype. For text, the results are Python's `str` or `bytes`.
+        attributes: All of the array's attributes, if `_Unsigned` should be respected.
+    """
     if dtype.kind in _TEXT_KINDS:
-        return list(_texts(value, dtype))
+        return list(_parse_texts(value, dtype))
     if dtype.kind not in "iufc":
         return []
-    found = []
-    for number in _numbers(value, dtype):
+    scalars = []
+    for number in _parse_numbers(value, dtype):
         with suppress(ValueError, OverflowError, TypeError), np.errstate(all="ignore"):
-            if is_unsigned(attributes or {}, dtype) and 0 <= number < 1 << 8 * dtype.itemsize:
+            if is_unsigned(attributes or {}, dtype) and 0 <= number < _count_bit_patterns(dtype):
                 number = np.array(number, f"u{dtype.itemsize}").view(f"i{dtype.itemsize}").item()
-            held = np.array(number, dtype)[()]
-            fits = held == number if dtype.kind in "iu" else np.isfinite(held) == np.isfinite(number)
+            scalar = np.array(number, dtype)[()]
+            # An integer must be exact. A float may be rounded, but must not overflow.
+            fits = scalar == number if dtype.kind in "iu" else np.isfinite(scalar) == np.isfinite(number)
             if fits:
-                found.append(held)
-    return found
+                scalars.append(scalar)
+    return scalars
 
 
-def parse_gdal_nodata(text: Any, dtype: np.dtype) -> list[Any]:
+def _count_bit_patterns(dtype: np.dtype) -> int:
+    """Return how many values an integer dtype has, such as 256 for one byte."""
+    return 1 << (8 * dtype.itemsize)
+
+
+def parse_gdal_nodata(text: object, dtype: np.dtype) -> list[np.number]:
     """Return the values that the text of a `GDAL_NODATA` tag stands for. The first is the literal one."""
     if isinstance(text, str):
-        # Some writers use a decimal comma, or the spellings of Microsoft's C library.
+        # Some writers use a decimal comma, or print infinity and NaN as Microsoft's C library does.
         text = text.strip(" \0").replace(",", ".").replace("1.#INF", "inf").replace("1.#QNAN", "nan")
     values = parse_attribute_values(text, dtype) if dtype.kind not in _TEXT_KINDS else []
     # The largest float32 is often printed with too few digits to give the same number back.
@@ -207,7 +236,7 @@ def parse_gdal_nodata(text: Any, dtype: np.dtype) -> list[Any]:
     return values
 
 
-def _items(value: Any) -> list[Any]:
+def _items(value: object) -> list[object]:
     """Return an attribute's values as a flat list of Python objects."""
     if isinstance(value, np.ndarray | np.generic):
         value = value.tolist()
@@ -216,8 +245,11 @@ def _items(value: Any) -> list[Any]:
     return [] if value is None else [value]
 
 
-def _texts(value: Any, dtype: np.dtype) -> Iterator[str | bytes]:
-    """JSON has no bytes, so a value for an array of bytes has one character for each byte."""
+def _parse_texts(value: object, dtype: np.dtype) -> Iterator[str | bytes]:
+    """Yield an attribute's strings, as `bytes` for an array of bytes and as `str` otherwise.
+
+    JSON has no bytes, so a value for an array of bytes is stored with one Latin-1 character for each byte.
+    """
     for item in _items(value):
         with suppress(UnicodeError):
             if isinstance(item, str):
@@ -226,7 +258,8 @@ def _texts(value: Any, dtype: np.dtype) -> Iterator[str | bytes]:
                 yield item.rstrip(b"\0") if dtype.kind == "S" else item.decode()
 
 
-def _numbers(value: Any, dtype: np.dtype) -> list[Any]:
+def _parse_numbers(value: object, dtype: np.dtype) -> list[Any]:
+    """Return an attribute's values as Python numbers, leaving out any that is not a number."""
     items = _items(value)
     parsed = [_parse_number(item) if isinstance(item, str | bytes) else item for item in items]
     numbers = [number for number in parsed if isinstance(number, int | float | complex)]
@@ -238,51 +271,63 @@ def _numbers(value: Any, dtype: np.dtype) -> list[Any]:
 
 def _parse_number(text: str | bytes) -> float | None:
     """Read a number that is written out, or that is xarray's base64 of a little-endian double."""
-    for parse in int, float, lambda text: struct.unpack("<d", base64.b64decode(text, validate=True))[0]:
-        with suppress(ValueError, struct.error):
-            number: float = parse(text)
-            return number
+    with suppress(ValueError):
+        return int(text)
+    with suppress(ValueError):
+        return float(text)
+    with suppress(ValueError, struct.error):
+        number: float = struct.unpack("<d", base64.b64decode(text, validate=True))[0]
+        return number
     return None
 
 
-def _valid_range(attributes: Mapping[str, Any], dtype: np.dtype) -> ValidRange | None:
+def _valid_range(attributes: Mapping[str, object], dtype: np.dtype) -> ValidRange | None:
+    """Read `valid_range`, or else `valid_min` and `valid_max`. A reversed or unlimited range gives `None`."""
     if dtype.kind not in "iuf":
         return None
 
-    def numbers(name: str) -> list[float]:
-        return _numbers(attributes.get(name), dtype)
+    def first_number(name: str, default: float) -> float:
+        numbers: list[float] = _parse_numbers(attributes.get(name), dtype)
+        return numbers[0] if numbers else default
 
-    limits = numbers("valid_range")
+    limits = _parse_numbers(attributes.get("valid_range"), dtype)
     if len(limits) != 2:
-        limits = [*(numbers("valid_min") or [-math.inf])[:1], *(numbers("valid_max") or [math.inf])[:1]]
+        limits = [first_number("valid_min", -math.inf), first_number("valid_max", math.inf)]
     if dtype.kind != "f" and any(name in attributes for name in PACKING_ATTRIBUTES):
-        scale, offset = (numbers("scale_factor") or [1])[0] or 1, (numbers("add_offset") or [0])[0]
+        scale = first_number("scale_factor", 1) or 1  # A scale of zero cannot be divided by.
+        offset = first_number("add_offset", 0)
         limits = _packed_limits(limits, scale, offset, dtype)
     unsigned = is_unsigned(attributes, dtype)
     low, high = (_range_limit(limit, dtype, unsigned=unsigned) for limit in limits)
     if (low is None and high is None) or (low is not None and high is not None and low > high):
         return None
-    return ValidRange(low, high, unsigned)
+    return ValidRange(low, high, is_unsigned=unsigned)
 
 
 def _packed_limits(limits: list[float], scale: float, offset: float, dtype: np.dtype) -> list[float]:
-    """Return a range as packed integers. CF wants it so, but many files give it as unpacked floats."""
+    """Return the limits of a packed array's valid range in terms of the stored integers.
+
+    CF asks for the limits in those terms, but many files give them as unpacked floats. So floats are taken
+    to be unpacked, unless they are whole numbers that would lie beyond the dtype's range once packed.
+    """
     finite = [limit for limit in limits if math.isfinite(limit)]
     if all(isinstance(limit, int) for limit in finite):
         return limits
     packed = sorted(float(np.rint((limit - offset) / scale)) for limit in limits)
-    is_out_of_reach = any(1 << 8 * dtype.itemsize < abs(limit) < math.inf for limit in packed)
-    return limits if is_out_of_reach and all(limit == int(limit) for limit in finite) else packed
+    is_beyond_dtype = any(_count_bit_patterns(dtype) < abs(limit) < math.inf for limit in packed)
+    return limits if is_beyond_dtype and all(limit == int(limit) for limit in finite) else packed
 
 
-def _range_limit(limit: float, dtype: np.dtype, *, unsigned: bool) -> Any:
+def _range_limit(limit: float, dtype: np.dtype, *, unsigned: bool) -> float | None:
+    """Convert one limit of a valid range for comparison with the data. `None` means that it is no limit."""
     if dtype.kind == "f":
         with np.errstate(over="ignore"):
-            held = dtype.type(limit)
-        return held if np.isfinite(held) else None
+            rounded = dtype.type(limit)
+        return rounded if np.isfinite(rounded) else None
     if not math.isfinite(limit):
         return None
-    return limit + (1 << 8 * dtype.itemsize) if unsigned and limit < 0 else limit
+    # With `_Unsigned`, the limit may be stored as a signed integer, just as the data is.
+    return limit + _count_bit_patterns(dtype) if unsigned and limit < 0 else limit
 
 
 # Writing attributes
@@ -292,27 +337,35 @@ class MissingValueMetadata(NamedTuple):
     """How a new array declares its missing values.
 
     Attributes:
-        attributes: All of its attributes.
-        fill_value: Its zarr fill value.
-        warnings: What a reader will see differently.
+        attributes: All of the array's attributes.
+        fill_value: The array's zarr fill value.
+        warnings: Messages about whatever a reader will see differently from the source.
     """
 
     attributes: dict[str, Any]
-    fill_value: Any
+    fill_value: Element | None
     warnings: tuple[str, ...] = ()
 
 
-def value_for_masked(attributes: Mapping[str, Any], dtype: np.dtype, format_2_fill: Any = None) -> Any:
+def value_for_masked(
+    attributes: Mapping[str, object], dtype: np.dtype, format_2_fill: object = None
+) -> Element | None:
     """Return what an array stores for a masked element, or `None` if it has no missing value."""
-    values = parse_attribute_values(attributes.get(FILL_VALUE), dtype, attributes)
+    values: list[Element] = parse_attribute_values(attributes.get(FILL_VALUE), dtype, attributes)
     values += MissingValues.from_attributes(attributes, dtype, format_2_fill=format_2_fill).declared
     if values:
         return values[0]
-    return np.array("NaT" if dtype.kind in "mM" else np.nan, dtype)[()] if dtype.kind in "fcmM" else None
+    if dtype.kind in "fcmM":
+        nan: np.generic = np.array(["NaT" if dtype.kind in "mM" else np.nan], dtype)[0]
+        return nan
+    return None
 
 
-def choose_unused_value(data: Array, preferred: Iterable[Any]) -> Any:
-    """Choose a `_FillValue` for numbers: a preferred one or an extreme one, that the data doesn't hold."""
+def choose_unused_value(data: Array, preferred: Iterable[object]) -> Element | None:
+    """Choose a `_FillValue` that the data doesn't hold: a `preferred` value, or else a limit of the dtype.
+
+    The result is `None` if the data holds every candidate, or is not of an integer or float dtype.
+    """
     if data.dtype.kind not in "iuf":
         return None
     limits = np.finfo(data.dtype) if data.dtype.kind == "f" else np.iinfo(data.dtype)
@@ -321,45 +374,59 @@ def choose_unused_value(data: Array, preferred: Iterable[Any]) -> Any:
     return next((value for value in candidates if not (data == value).any()), None)
 
 
-def encode_fill_value_attribute(value: Any, dtype: np.dtype) -> Any:
+def encode_fill_value_attribute(value: Any, dtype: np.dtype) -> JSON:
     """Return a `_FillValue` as JSON, in the form that xarray reads from format 3."""
     if dtype.kind == "c":
         return [encode_fill_value_attribute(part, np.dtype(float)) for part in (value.real, value.imag)]
     if dtype.kind == "f":
         return base64.b64encode(struct.pack("<d", float(value))).decode()
-    return _plain(value)
+    return _to_json_value(value)
 
 
-def _plain(value: Any) -> Any:
+def _to_json_value(value: Any) -> JSON:
+    """Convert a NumPy scalar to a Python value, and bytes to text with one character for each byte."""
     value = value.item() if isinstance(value, np.generic) else value
     return value.decode("latin-1") if isinstance(value, bytes) else value
 
 
 def declare_from_source(
-    attributes: Mapping[str, Any], dtype: np.dtype, fill_value: Any
+    attributes: Mapping[str, object], dtype: np.dtype, fill_value: Element | None
 ) -> MissingValueMetadata:
-    """Give the `_FillValue` and `missing_value` of another library's array the forms of format 3."""
-    result, warnings = dict(attributes), []
-    if (given := result.pop(FILL_VALUE, None)) is not None:
-        if values := parse_attribute_values(given, dtype, attributes):
+    """Convert the `_FillValue` and `missing_value` of another library's array to their forms in format 3.
+
+    An array without a fill value also gets its `_FillValue` as the fill value, unless it holds floats.
+    """
+    result = dict(attributes)
+    warnings = []
+    if (declared_fill := result.pop(FILL_VALUE, None)) is not None:
+        if values := parse_attribute_values(declared_fill, dtype, attributes):
             result[FILL_VALUE] = encode_fill_value_attribute(values[0], dtype)
             if fill_value is None and dtype.kind != "f":
                 fill_value = values[0]
-        elif not all(map(_is_nan, _items(given))):  # NaN in an array of integers declares nothing
-            warnings.append(f"the attribute {FILL_VALUE!r} is left out, as {given!s} is no value of {dtype}")
+        elif not all(map(_is_nan, _items(declared_fill))):  # NaN on integers declares nothing anyway.
+            warnings.append(
+                f"the attribute {FILL_VALUE!r} is left out, as {declared_fill!s} is not a value of {dtype}"
+            )
     if dtype.kind == "S" and (values := parse_attribute_values(result.get(MISSING_VALUE), dtype)):
         result[MISSING_VALUE] = _one_or_list(values)
     return MissingValueMetadata(result, fill_value, tuple(warnings))
 
 
 def declare_in_format_3(
-    attributes: Mapping[str, Any], dtype: np.dtype, fill_value: Any, *, fill_is_missing: bool
+    attributes: Mapping[str, object], dtype: np.dtype, fill_value: Element | None, *, fill_is_missing: bool
 ) -> MissingValueMetadata:
     """Declare missing values for xarray in format 3, where only attributes can do that.
 
-    `fill_is_missing` says that the array comes from format 2, where xarray masks the fill value.
+    `_FillValue` holds one value, so any further values are added to `missing_value`.
+
+    Args:
+        attributes: The array's attributes.
+        dtype: The array's dtype.
+        fill_value: The array's zarr fill value, which is returned unchanged.
+        fill_is_missing: The array comes from format 2, where xarray masks the fill value.
     """
-    result, warnings = dict(attributes), []
+    result = dict(attributes)
+    warnings = []
     values = parse_attribute_values(attributes.get(FILL_VALUE), dtype, attributes)
     if fill_is_missing:
         values += parse_attribute_values(fill_value, dtype)
@@ -380,9 +447,13 @@ def declare_in_format_3(
 
 
 def declare_in_format_2(
-    attributes: Mapping[str, Any], dtype: np.dtype, fill_value: Any
+    attributes: Mapping[str, object], dtype: np.dtype, fill_value: Element | None
 ) -> MissingValueMetadata:
-    """Declare missing values for xarray in format 2, where it masks every element equal to the fill value."""
+    """Declare missing values for xarray in format 2, where it masks every element equal to the fill value.
+
+    `_FillValue` becomes the fill value. Without that attribute, the array keeps its fill value only if that
+    is missing anyway, since xarray would otherwise hide valid data.
+    """
     result = dict(attributes)
     if values := parse_attribute_values(attributes.get(FILL_VALUE), dtype, attributes):
         del result[FILL_VALUE]
@@ -393,27 +464,38 @@ def declare_in_format_2(
     return MissingValueMetadata(result, fill_value if is_nan or is_missing_anyway else None)
 
 
-def drop_nan_missing_value(attributes: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
-    """Remove NaN from `missing_value`, with a warning. JSON lacks it, and xarray trips over it as text."""
-    result, items = dict(attributes), _items(attributes.get(MISSING_VALUE))
+def drop_nan_missing_value(attributes: Mapping[str, JSON]) -> tuple[JSONObject, list[str]]:
+    """Remove NaN from `missing_value`, because JSON has no NaN and xarray fails on the text `"NaN"`.
+
+    Returns:
+        The new attributes, and a list that holds a warning if anything was removed.
+    """
+    result = dict(attributes)
+    items = _items(attributes.get(MISSING_VALUE))
     others = [item for item in items if not _is_nan(item)]
     if len(others) == len(items):
         return result, []
     del result[MISSING_VALUE]
     if others:
         result[MISSING_VALUE] = _one_or_list(others)
-    return result, [
-        f"NaN is left out of the attribute {MISSING_VALUE!r}, as JSON lacks it: NaN stays missing"
-    ]
+    warning = f"NaN is left out of the attribute {MISSING_VALUE!r}, as JSON lacks it: NaN stays missing"
+    return result, [warning]
 
 
-def _one_or_list(values: Iterable[Any]) -> Any:
-    plain = list(map(_plain, values))
-    return plain[0] if len(plain) == 1 else plain
+def _one_or_list(values: Iterable[object]) -> JSON:
+    """Return values as an attribute holds them: a single value by itself, and several as a list."""
+    json_values: list[JSON] = list(map(_to_json_value, values))
+    return json_values[0] if len(json_values) == 1 else json_values
 
 
-def move_text_fill_value(encoding: dict[str, Any]) -> None:
-    """Change a text variable's xarray encoding, since xarray cannot write its `_FillValue` to format 3."""
+def move_text_fill_value(encoding: dict[str, object]) -> None:
+    """Move `_FillValue` to `missing_value` in the xarray encoding of a text variable, in place.
+
+    xarray cannot write the `_FillValue` of text to format 3.
+
+    Raises:
+        ConfigError: The value is non-empty bytes, which xarray cannot mask in format 3 either way.
+    """
     value = encoding.pop(FILL_VALUE, None)
     if isinstance(value, str):
         encoding[MISSING_VALUE] = str(value)

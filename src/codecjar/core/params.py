@@ -1,17 +1,25 @@
-"""Checks and canonical forms for codec parameters, so that each has one spelling."""
+"""Checks and normalises the parameters of codecs, so that equal codecs have equal fields.
+
+The `check_*` functions are for a codec's `__post_init__`. Each takes the codec and the name of a field,
+raises `ConfigError` if the value is invalid, and otherwise replaces it with its normal form.
+
+The functions that take a `config` are for `normalise_stored_config`. They are tolerant, and change in place
+a configuration that another library may have stored.
+"""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NoReturn
 
 import numpy as np
 
+from codecjar._types import JSON, JSONObject
 from codecjar.errors import ConfigError
 from codecjar.spec import dtype_literal, parse_dtype
 
 
-class FrozenDict(dict[str, Any]):
+class FrozenDict(dict[str, object]):
     """A hashable dict with sorted keys, for a parameter that is a mapping."""
 
     __module__ = "codecjar"
@@ -19,19 +27,24 @@ class FrozenDict(dict[str, Any]):
     def __hash__(self) -> int:  # type: ignore[override]
         return hash(tuple(self.items()))
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return FrozenDict, (dict(self),)
 
-    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
+    def _refuse(self, *args: object, **kwargs: object) -> NoReturn:
         raise TypeError("a codec's parameters cannot be changed")
 
     __setitem__ = __delitem__ = __ior__ = clear = pop = popitem = setdefault = update = _refuse
 
 
 def freeze(value: Any) -> Any:
-    """Turn an argument into immutable Python values, free of NumPy types."""
+    """Convert a codec's argument to immutable Python values, at any depth.
+
+    Lists and arrays become tuples, mappings become `FrozenDict`s, NumPy scalars become Python scalars, and
+    dtypes become literals such as `"<f4"`.
+    """
     if isinstance(value, np.ndarray | np.generic):
         value = value.tolist()
+        # `tolist` leaves a long double as it is, so recursing on one would never end.
         return float(value) if isinstance(value, np.longdouble) else freeze(value)
     if isinstance(value, np.dtype) or (isinstance(value, type) and issubclass(value, np.generic)):
         return freeze(dtype_literal(parse_dtype(value)))
@@ -40,31 +53,33 @@ def freeze(value: Any) -> Any:
     return tuple(map(freeze, value)) if type(value) in (list, tuple) else value
 
 
-def _sorted_keys(mapping: Mapping[Any, Any]) -> list[Any]:
+def _sorted_keys(keys: Iterable[Any]) -> list[object]:
     try:
-        return sorted(mapping)
-    except TypeError:  # numbers beside text
-        return sorted(mapping, key=str)
+        return sorted(keys)
+    except TypeError:  # The keys cannot be compared, as when some are numbers and some are strings.
+        return sorted(keys, key=str)
 
 
 def thaw(value: Any) -> Any:
-    """Undo `freeze` as far as JSON needs."""
+    """Copy a value with plain dicts for its mappings and lists for its tuples, as JSON has them."""
     if isinstance(value, Mapping):
         return {key: thaw(item) for key, item in value.items()}
     return [thaw(item) for item in value] if type(value) in (list, tuple) else value
 
 
-def set_fields(codec: object, **fields: Any) -> None:
+def set_fields(codec: object, **fields: object) -> None:
     """Set fields of a frozen codec while it is being built."""
     vars(codec).update(fields)
 
 
 def raise_invalid(codec: object, name: str, allowed: str) -> NoReturn:
+    """Raise `ConfigError` for a field. `allowed` completes the sentence "The field must be ..."."""
     title = type(codec).__name__
     raise ConfigError(f"{title} {name} must be {allowed}, not {getattr(codec, name)!r}", codec=title)
 
 
 def check_integer(codec: object, name: str, low: int, high: int, *, optional: bool = False) -> None:
+    """Check for an integer from `low` to `high` inclusive. With `optional`, `None` is allowed too."""
     value = getattr(codec, name)
     if value is None and optional:
         return
@@ -74,14 +89,17 @@ def check_integer(codec: object, name: str, low: int, high: int, *, optional: bo
 
 
 def check_number(codec: object, name: str) -> None:
-    """Check for a finite number, and spell a whole one as an integer."""
+    """Check for a finite number, and make a whole number an `int`."""
     value = getattr(codec, name)
     if isinstance(value, bool) or not isinstance(value, int | float) or not math.isfinite(value):
         raise_invalid(codec, name, "a finite number")
-    set_fields(codec, **{name: int(value) if value == int(value) and abs(value) <= 2**53 else float(value)})
+    # Beyond 2**53 a float64 no longer holds every integer, so such a number is kept as a float.
+    is_exact_integer = value == int(value) and abs(value) <= 2**53
+    set_fields(codec, **{name: int(value) if is_exact_integer else float(value)})
 
 
-def check_choice(codec: object, name: str, options: Sequence[Any]) -> None:
+def check_choice(codec: object, name: str, options: Sequence[object]) -> None:
+    """Check for a value equal to one of `options`, and replace it with that option: 1.0 becomes 1."""
     value = getattr(codec, name)
     if value not in options:
         raise_invalid(codec, name, "one of " + ", ".join(map(repr, options)))
@@ -89,7 +107,15 @@ def check_choice(codec: object, name: str, options: Sequence[Any]) -> None:
 
 
 def check_dtype(codec: object, name: str, kinds: str, allowed: str, *, optional: bool = True) -> None:
-    """Check for a dtype of one of NumPy's `kinds`, and spell it like `'<f4'`."""
+    """Check for a dtype, and normalise it to a string such as `"<f4"`.
+
+    Args:
+        codec: The codec that is being built.
+        name: The name of the field.
+        kinds: The permitted values of `dtype.kind`, such as `"iuf"`.
+        allowed: The same in words, for the error message.
+        optional: Allow `None` too.
+    """
     value = getattr(codec, name)
     if value is None and optional:
         return
@@ -97,24 +123,34 @@ def check_dtype(codec: object, name: str, kinds: str, allowed: str, *, optional:
         parsed = None if value is None else np.dtype(value)
     except (TypeError, ValueError, SyntaxError):
         parsed = None
+    # "g" and "G" are the long doubles, whose format differs between platforms.
     if parsed is None or parsed.kind not in kinds or parsed.itemsize == 0 or parsed.char in "gG":
         raise_invalid(codec, name, allowed)
     set_fields(codec, **{name: parsed.str})
 
 
 def check_settings(codec: object) -> None:
-    """Check the field that holds another library's settings. Without any, it is `None`."""
+    """Check the field `settings`, which holds options for another library. An empty one becomes `None`."""
     value = vars(codec)["settings"]
     if value is not None and not isinstance(value, Mapping):
         raise_invalid(codec, "settings", "a mapping, or None")
     set_fields(codec, settings=value or None)
 
 
-def gather_settings(config: dict[str, Any], *, own: Sequence[str], dropped: Sequence[str]) -> None:
-    """Move what a stored configuration sets, apart from a codec's `own` fields, to its field `settings`."""
-    given = {name: value for name, value in config.items() if value is not None and name not in dropped}
+def gather_settings(config: JSONObject, *, own: Sequence[str], dropped: Sequence[str]) -> None:
+    """Move the entries that a codec has no field for into one nested entry, `settings`.
+
+    Args:
+        config: The stored configuration. Entries whose value is `None` are removed.
+        own: The entries to leave where they are, because the codec has fields for them.
+        dropped: The entries to remove.
+    """
+    settings = {name: value for name, value in config.items() if value is not None and name not in dropped}
     config.clear()
-    config.update({name: given.pop(name) for name in own if name in given}, settings=given)
+    for name in own:
+        if name in settings:
+            config[name] = settings.pop(name)
+    config["settings"] = settings
 
 
 def require_inferred(codec: object, name: str) -> None:
@@ -122,30 +158,37 @@ def require_inferred(codec: object, name: str) -> None:
     if getattr(codec, name) is None:
         title = type(codec).__name__
         raise ConfigError(
-            f"{title} has not met an array yet, so its {name} is unknown: pass {name}=, "
+            f"{title} has not been applied to an array yet, so its {name} is unknown: pass {name}=, "
             "or give zarr_kwargs the array as like=",
             codec=title,
         )
 
 
-def parse_numbers(config: dict[str, Any], *names: str) -> None:
-    """Read stored numbers that are spelt as text, as older netCDF writes them."""
+def parse_numbers(config: JSONObject, *names: str) -> None:
+    """Convert the named entries to numbers if they are stored as text, as older netCDF writes them."""
     for name in names:
         if isinstance(text := config.get(name), str):
             with suppress(ValueError):
                 config[name] = int(text) if text.strip().lstrip("+-").isdigit() else float(text)
 
 
-def clamp_stored(config: dict[str, Any], name: str, low: int, high: int, *, below: int | None = None) -> None:
-    """Bring a stored integer into range. A library may read one that is too low as `below`."""
+def clamp_stored(config: JSONObject, name: str, low: int, high: int, *, below: int | None = None) -> None:
+    """Bring a stored integer into the range from `low` to `high`.
+
+    A value under `low` becomes `below`, if that is given: zlib, for example, reads level -1 as level 6.
+    """
     parse_numbers(config, name)
     value = config.get(name)
-    if isinstance(value, int | float) and value == value:
-        config[name] = below if value < low and below is not None else int(min(max(value, low), high))
+    if not isinstance(value, int | float) or (isinstance(value, float) and math.isnan(value)):
+        return
+    if value < low and below is not None:
+        config[name] = below
+    else:
+        config[name] = int(min(max(value, low), high))
 
 
-def translate_stored(config: dict[str, Any], name: str, spellings: Mapping[str, Any]) -> None:
-    """Replace a stored word, in any case, with the value that it stands for."""
+def translate_stored(config: JSONObject, name: str, values_by_word: Mapping[str, JSON]) -> None:
+    """Replace a stored word, in upper or lower case, with its value. A number stored as text is parsed."""
     if isinstance(word := config.get(name), str):
-        config[name] = spellings.get(word.lower(), word)
+        config[name] = values_by_word.get(word.lower(), word)
     parse_numbers(config, name)

@@ -1,4 +1,7 @@
-"""The facts that a codec declares about itself, and what it is told when it is asked for more."""
+"""`Traits`, the facts that a codec declares about itself, and two values that codecjar gives to a codec.
+
+`Validation` records that a codec needs no more checks, and `Goal` tells a codec what `suggest` wants.
+"""
 
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -8,6 +11,7 @@ import numpy as np
 from codecjar._libraries import import_library
 from codecjar.spec import ArraySpec, to_little_endian
 
+# The values of `Traits.readers` that the built-in codecs use.
 ANY_ZARR = "any zarr library"
 ZARR_PYTHON = "zarr-python"
 IMAGECODECS = "zarr-python with imagecodecs"
@@ -18,34 +22,38 @@ IMAGECODECS_LIBRARY = "imagecodecs>=2025.3.30"
 
 @dataclass(frozen=True)
 class Traits:
-    """A codec gives these as keywords of its class statement, or to `declare` if they depend on its fields.
+    """The facts that a codec declares about itself.
+
+    A codec gives these as keywords of its class statement, or to `declare` if they depend on its fields.
 
     Attributes:
-        stored_as: Its name in format 3. `codec_name` by default.
-        also_read_as: Other names of format 3 that mean the same chunks.
-        format_2_id: Its id in format 2, if that format can hold it.
-        readers: Who can read its chunks without codecjar.
+        stored_as: The codec's name in format 3. `codec_name` by default.
+        also_read_as: Other format 3 names for the same chunk format.
+        format_2_id: The codec's id in format 2, if that format can express it.
+        readers: Who can read the codec's chunks without codecjar.
         needs: The module that does the work, such as `"pcodec>=1.0.4"`.
         extra: The extra of codecjar that installs that module.
-        encoding_only: The settings that decoding ignores. An unusable stored value gives way to the default,
-            and a setting that only another writer has is dropped.
-        hdf5_argument: The argument of h5py's that selects it, if HDF5 has it.
-        finds_damage: Decoding reveals any change to the stored bytes.
-        needs_checksum: Damaged bytes can crash its decoder, so a new array must have a checksum after it.
-        is_slow: It codes at tens of megabytes a second, so it is left out where speed is preferred.
+        encoding_only: The settings that decoding ignores. If the stored value of such a setting is invalid,
+            the default is used. A setting that the codec has no field for is dropped.
+        hdf5_argument: The argument of h5py's `create_dataset` that selects the codec, if HDF5 has it.
+        finds_damage: Decoding detects any change to the stored bytes.
+        needs_checksum: Damaged bytes can crash the decoder, so a new array must have a checksum after it.
+        is_slow: The codec runs at tens of megabytes a second, so it is left out where speed is preferred.
         overhead: How many bytes a bytes codec adds, if that is fixed.
-        output: What a filter gives. `"values"`: the same numbers, perhaps rounded, converted or moved.
-            `"codes"`: one number for each, which stands for it. `"entangled"`: numbers in which an error
-            would grow without bound on decoding, as in running differences.
-        elementwise: A filter treats each cell alone, and leaves it in its place.
-        passes_fill: Its specification gives the codecs after it the encoded fill value.
-        refuses_some_codes: Decoding a filter raises for some numbers that it never produces itself.
-        input_dtype: The dtype that a filter's stored configuration says it takes.
-        decodes_as_is: Decoding a filter changes nothing, or decoding a bytes codec only trims its input.
+        output: The kind of numbers that a filter produces.
+            `"values"`: the same numbers, perhaps rounded, converted or moved.
+            `"codes"`: one number that stands for each value, such as a scaled integer.
+            `"entangled"`: numbers in which an error would grow without bound on decoding, such as running
+            differences.
+        elementwise: The filter treats each element separately, and leaves it in its position.
+        passes_fill: The filter's specification says that the codecs after it get the encoded fill value.
+        refuses_some_codes: The filter's decoder raises for some numbers that its encoder never produces.
+        input_dtype: The dtype that a filter takes, according to its stored configuration.
+        decodes_as_is: Decoding changes nothing (for a filter), or only trims the input (for a bytes codec).
         zarrs_own_class: How zarr's class for the same stored name differs from this filter.
-            `"gives_integer_bits"`: it passes floats on as integers with the same bits.
-            `"reads_memory_order"`: it decodes by memory order, so no transpose may follow.
-            `"checks_array_dtype"`: it must also suit the dtype from before all filters.
+            `"gives_integer_bits"`: zarr's class passes floats on as integers with the same bits.
+            `"reads_memory_order"`: it decodes in memory order, so no transpose may follow.
+            `"checks_array_dtype"`: it also checks the dtype that the array has before all filters.
     """
 
     stored_as: str | None = None
@@ -69,45 +77,58 @@ class Traits:
     zarrs_own_class: Literal["gives_integer_bits", "reads_memory_order", "checks_array_dtype"] | None = None
 
     def import_library(self) -> Any:
-        """Return the module that the codec needs, or raise `MissingDependencyError`."""
+        """Import and return the module that the codec needs, if any, or raise `MissingDependencyError`."""
         return None if self.needs is None else import_library(self.needs, self.extra)
 
 
 @dataclass(frozen=True)
 class Validation:
-    """What a codec carries once its array exists, or has passed our checks. zarr's calls then refuse nothing.
+    """A codec's record that its array already exists, or has passed codecjar's validation.
+
+    zarr calls the same methods of a codec whether it creates an array or opens one. With this record, those
+    methods skip the checks that are meant for new arrays.
 
     Attributes:
-        array: That array, or `None` if the codec could not recognise it from what zarr shows. In an array
-            with another dtype, fill value or number of dimensions, the codec is validated afresh.
+        array: The array that the record applies to. In an array with another dtype, fill value or number of
+            dimensions, the codec is validated afresh. `None` applies to every array, for cases where the
+            codec could not recognise its array from what zarr passes it.
     """
 
     array: ArraySpec | None = None
 
     def covers(self, array: ArraySpec) -> bool:
+        """Say whether the record applies to this array."""
         return self.array is None or _without_lengths(self.array) == _without_lengths(array)
 
 
 def _without_lengths(array: ArraySpec) -> ArraySpec:
-    """zarr shows a codec the array's shape at one time, and a chunk's at another."""
+    """Zero the shape, since zarr passes a codec the array's shape in some calls and a chunk's in others."""
     return ArraySpec((0,) * len(array.shape), to_little_endian(array.dtype), array.fill_value)
 
 
 @dataclass(frozen=True)
 class Goal:
-    """What `suggest` wants from a codec's `propose`.
+    """Describes the data and the error bound for which `suggest` asks a codec to `propose` configurations.
 
     Attributes:
-        spec: What would reach the codec. For a bytes codec after another, its dtype is one byte wide.
-        before: The codecs that come before it.
-        has_lossy_before: One of those is lossy.
-        max_error: The error that it may make. 0 if it must be exact.
-        low: The least finite value of the whole array, marks aside. Known only with `max_error`.
-        high: Likewise the greatest.
-        sentinels: The finite values that must come back exactly, as they stand for missing data.
-        infinities: Those that the array holds.
-        has_gaps: It holds NaN, an infinity or a missing value.
-        borders_missing: An error within the bound could carry a value into those that are missing.
+        spec: The input that the codec would get. For a bytes codec that follows another bytes codec, its
+            dtype is one byte wide.
+        before: The codecs that come before the proposed codec.
+        has_lossy_before: True if any codec in `before` is lossy.
+        max_error: The largest absolute error that the codec may make. 0 if it must be exact.
+        low: The least finite value of the whole array, not counting missing values. It is known only if
+            `max_error` is not 0.
+        high: The greatest such value.
+        sentinels: The finite values that must come back exactly, because they stand for missing data.
+        infinities: The infinities that the array holds: positive, negative, both or neither.
+        has_gaps: True if the array holds NaN, an infinity or a missing value.
+        borders_missing: True if an error within the bound could turn a valid value into a missing value.
+
+    Example:
+        >>> import codecjar as cj
+        >>> goal = cj.Goal(cj.ArraySpec(1000, "float32"), max_error=0.01, low=-40, high=25)
+        >>> goal.largest
+        40
     """
 
     __module__ = "codecjar"
@@ -124,17 +145,18 @@ class Goal:
     borders_missing: bool = False
 
     @property
-    def marks(self) -> tuple[Any, ...]:
+    def marks(self) -> tuple[np.number, ...]:
         """The name that `sentinels` had in codecjar 0.2.0."""
         return self.sentinels
 
     @property
     def largest(self) -> float:
+        """The greatest absolute value between `low` and `high`."""
         return max(-self.low, self.high)
 
     @property
     def has_sentinel_in_range(self) -> bool:
-        """Whether an error within the bound could turn a value into a mark."""
+        """Whether an error within the bound could turn a value into one of the `sentinels`."""
         return any(
             self.low - self.max_error <= float(sentinel) <= self.high + self.max_error
             for sentinel in self.sentinels

@@ -1,6 +1,6 @@
-"""Finding the values that don't come back."""
+"""Compares values before and after a codec, to find and report those that would not come back."""
 
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import numpy as np
 
@@ -8,8 +8,11 @@ from codecjar.errors import DataLossError
 from codecjar.spec import Array, ArraySpec
 
 
-def finite_nonzero_fill(spec: ArraySpec) -> Any:
-    """Return the fill value if a lossy codec must look out for it: a finite number other than zero."""
+def finite_nonzero_fill(spec: ArraySpec) -> np.number | None:
+    """Return the fill value if it is a finite number other than zero, and otherwise `None`.
+
+    Only such a fill value gets special protection from lossy codecs.
+    """
     fill = spec.fill_value
     if fill is None or spec.dtype.kind not in "iufc" or fill == 0:
         return None
@@ -26,10 +29,11 @@ def has_same_bits(first: Array, second: Array) -> bool:
 
 
 def difference_mask(first: Array, second: Array) -> Array:
-    """Mark where two arrays differ, taking NaN and NaT as equal to themselves."""
+    """Return a mask of the elements at which two arrays differ. NaN and NaT equal themselves here."""
     result: Array
     if first.dtype.names:
         fields = (difference_mask(first[name], second[name]) for name in first.dtype.names)
+        # A field that is itself an array adds axes, which are reduced first.
         result = np.any([field.any(axis=tuple(range(first.ndim, field.ndim))) for field in fields], axis=0)
     elif first.dtype.kind == "c":
         result = difference_mask(first.real, second.real) | difference_mask(first.imag, second.imag)
@@ -41,28 +45,38 @@ def difference_mask(first: Array, second: Array) -> Array:
 
 
 def absolute_difference(first: Array, second: Array) -> Array:
-    """Return the absolute difference of two arrays of one dtype, with no overflow for integers."""
+    """Return the absolute difference of two arrays of one dtype, with no overflow for integers.
+
+    Booleans that differ are 1 apart. Other values that are not numbers or dates are infinitely far apart.
+    """
     if first.dtype.kind in "fc":
         with np.errstate(over="ignore", invalid="ignore"):
-            gap: Array = np.abs(np.subtract(first, second, dtype=np.promote_types(first.dtype, np.float64)))
-        return gap
+            difference: Array = np.abs(
+                np.subtract(first, second, dtype=np.promote_types(first.dtype, np.float64))
+            )
+        return difference
     if first.dtype.kind in "mM":
         return absolute_difference(first.astype(np.int64), second.astype(np.int64))
     if first.dtype.kind not in "iu":
         return np.where(difference_mask(first, second), 1.0 if first.dtype.kind == "b" else np.inf, 0)
-    gap = np.subtract(np.maximum(first, second), np.minimum(first, second))
-    return gap.view(f"u{first.itemsize}")
+    # A signed difference may wrap around, but its bits are right as an unsigned integer.
+    difference = np.subtract(np.maximum(first, second), np.minimum(first, second))
+    return difference.view(f"u{first.itemsize}")
 
 
-def outside_bound_mask(data: Array, decoded: Array, bound: Any) -> Array:
-    """Mark values that moved further than `bound`, or from or to NaN or an infinity."""
-    gap = absolute_difference(data, decoded)
-    wrong: Array = np.asarray(~((gap <= bound) & (gap < np.inf)))
+def outside_bound_mask(data: Array, decoded: Array, bound: float | Array) -> Array:
+    """Return a mask of the values that moved further than `bound`, or from or to NaN or an infinity."""
+    difference = absolute_difference(data, decoded)
+    wrong: Array = np.asarray(~((difference <= bound) & (difference < np.inf)))
+    # An unchanged NaN or infinity has a difference of NaN too, so compare those elements directly.
     return np.asarray(wrong & difference_mask(data, decoded)) if wrong.any() else wrong
 
 
 def outside_range_mask(values: Array, dtype: np.dtype) -> Array | None:
-    """Mark whole numbers that an integer dtype cannot hold, NaN included. `None` if it holds them all."""
+    """Return a mask of the whole numbers, and NaNs, that an integer dtype cannot hold.
+
+    The result is `None` if the dtype holds all the values.
+    """
     if values.size == 0:
         return None
     low, high = integer_range(dtype)
@@ -71,23 +85,37 @@ def outside_range_mask(values: Array, dtype: np.dtype) -> Array | None:
         return None
     if values.dtype.kind == "f":
         wide = values.astype(np.float64)
+        # `high + 1` is a power of two, which a float holds exactly, whereas `high` may be rounded up.
         return ~((wide >= float(low)) & (wide < float(high + 1)))
     return (values < low) | (values > high)
 
 
 def integer_range(dtype: np.dtype) -> tuple[int, int]:
+    """Return the least and the greatest value of an integer dtype, as Python integers."""
     bits = 8 * dtype.itemsize
-    return (0, (1 << bits) - 1) if dtype.kind == "u" else (-(1 << bits - 1), (1 << bits - 1) - 1)
+    if dtype.kind == "u":
+        return 0, (1 << bits) - 1
+    return -(1 << (bits - 1)), (1 << (bits - 1)) - 1
 
 
-def equals_sentinel(values: Array, sentinel: Any) -> Array:
-    result: Array = np.isnan(values) if sentinel != sentinel else values == sentinel
+def equals_sentinel(values: Array, sentinel: object) -> Array:
+    """Return a mask of the values that equal a sentinel. A sentinel of NaN matches every NaN."""
+    is_nan = sentinel != sentinel
+    result: Array = np.isnan(values) if is_nan else values == sentinel
     return result
 
 
 def raise_data_loss(codec: object, data: Array, wrong: Array, how: str) -> NoReturn:
-    """Raise `DataLossError` for the first value of `data` that `wrong` marks."""
+    """Raise `DataLossError` for the first value that cannot be stored.
+
+    Args:
+        codec: The codec, or its name.
+        data: The values that the codec was given.
+        wrong: A mask of the values in `data` that cannot be stored.
+        how: The rest of the message, after "<codec> cannot store <value> ".
+    """
     value = np.asarray(data).reshape(-1)[np.argmax(np.asarray(wrong).reshape(-1))]
-    detail = value.item() if isinstance(value, np.generic) and value.dtype.kind not in "mM" else value
+    # Dates stay NumPy scalars, since `item` turns some of them into bare integers.
+    plain_value = value.item() if isinstance(value, np.generic) and value.dtype.kind not in "mM" else value
     title = codec if isinstance(codec, str) else type(codec).__name__
-    raise DataLossError(f"{title} cannot store {value!s} {how}", codec=title, value=detail)
+    raise DataLossError(f"{title} cannot store {value!s} {how}", codec=title, value=plain_value)

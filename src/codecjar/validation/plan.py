@@ -27,7 +27,6 @@ from codecjar.core.value_checks import finite_nonzero_fill
 from codecjar.errors import CodecError
 from codecjar.spec import ArraySpec
 
-
 _MIB = 1 << 20
 
 

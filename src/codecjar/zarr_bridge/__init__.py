@@ -1,1 +1,1 @@
-"""Lets zarr's own pipeline find and run our codecs."""
+"""Lets zarr's own pipeline find and run codecjar's codecs."""

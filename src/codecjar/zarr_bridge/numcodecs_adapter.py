@@ -26,8 +26,8 @@ class NumcodecsAdapter(numcodecs.abc.Codec):  # type: ignore[misc]
 
     codec_id = ""  # zarr accepts an object as a numcodecs codec only if its class has this attribute.
 
-    def __init__(self, config: Mapping[str, Any]) -> None:
-        self.codec_id = config["id"]
+    def __init__(self, config: Mapping[str, object]) -> None:
+        self.codec_id = str(config["id"])
         self._config = dict(config)
 
     def get_config(self) -> dict[str, object]:

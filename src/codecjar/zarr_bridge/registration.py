@@ -12,7 +12,7 @@ import weakref
 from collections import Counter
 from collections.abc import Callable, Mapping
 from functools import cache
-from typing import Any, ClassVar, TypeAlias
+from typing import ClassVar, TypeAlias
 
 import numcodecs.registry
 
@@ -61,7 +61,7 @@ class _ReaderForFormat3:
 
 
 @cache
-def _reader_for_format_2(cls: type[Codec], displaced_class: Any) -> type:
+def _reader_for_format_2(cls: type[Codec], displaced_class: type[compat.Numcodec] | None) -> type:
     """Return the class to put into numcodecs' registry for a built-in codec.
 
     Args:
@@ -90,7 +90,7 @@ def _reader_for_format_2(cls: type[Codec], displaced_class: Any) -> type:
 
 
 lock = threading.RLock()
-"""Held while a name is registered or unregistered. A fork takes it too, so that no child sees half a change."""
+"""Held while the registries change. A fork takes it too, so that the child never sees half a change."""
 
 _users: Counter[_StoredName] = Counter()
 """How many live `TemporaryRegistration` objects include each name."""
