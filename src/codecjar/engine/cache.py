@@ -1,95 +1,133 @@
-"""`Cache`: decoded chunks and shard indexes that were used lately, within a bound on their bytes."""
+"""`Cache`: recently used decoded chunks and shard indexes, up to a limit on their total size."""
 
 import os
 import threading
 import weakref
 from collections import OrderedDict
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from codecjar.spec import Array
 
-SHARD_INDEX_ENTRY = -1
-"""The number under which a shard's index is kept."""
+CacheKey: TypeAlias = tuple[str, int]
+"""The key of a stored object, and the number of a chunk within that object."""
 
-_OVERHEAD = 400
-"""The bytes that an entry takes beside its array's data."""
+SHARD_INDEX_ENTRY = -1
+"""Takes the place of the chunk number in the `CacheKey` of a shard's index."""
+
+_ENTRY_OVERHEAD_BYTES = 400
+"""An estimate of the memory that an entry takes apart from its array's data."""
+_STRING_OVERHEAD_BYTES = 48
+"""An estimate of the memory that a variable-length element takes apart from its contents."""
 
 
 class CacheEntry(NamedTuple):
-    """A chunk or an index. A chunk that isn't stored has no array; an index may have its shard's version."""
+    """A decoded chunk or shard index.
+
+    Attributes:
+        array: The chunk or the index. `None` records that the chunk isn't stored.
+        version: For an index, the version of its shard, if the store has versions.
+    """
 
     array: Array | None
     version: str | None = None
 
 
 class Cache:
-    """Safe to share between threads. A forked child starts with it empty.
+    """A least-recently-used cache that threads can share. In a forked child it starts out empty.
 
     Attributes:
-        generation: Counts the writes. What was fetched before one must not be kept after it.
+        capacity: The limit on the total size of the entries, in bytes.
+        generation: Counts the calls of `invalidate`. A reader notes it before fetching and passes it to
+            `put`, so that data that was fetched before a write is not cached after that write.
     """
 
     def __init__(self, capacity: int) -> None:
-        self.capacity, self.generation = capacity, 0
-        self._start_afresh()
+        self.capacity = capacity
+        self.generation = 0
+        self._reset()
         _caches.add(self)
 
-    def _start_afresh(self) -> None:
-        self._entries: OrderedDict[tuple[str, int], tuple[CacheEntry, int]] = OrderedDict()
-        self._numbers: dict[str, set[int]] = {}
-        self._size, self._lock = 0, threading.Lock()
+    def _reset(self) -> None:
+        # Each entry with its size in bytes, the least recently used first.
+        self._entries: OrderedDict[CacheKey, tuple[CacheEntry, int]] = OrderedDict()
+        # The chunk numbers that are cached for each stored object, so that `invalidate` needs no search.
+        self._chunk_numbers: dict[str, set[int]] = {}
+        self._total_bytes = 0
+        self._lock = threading.Lock()
 
-    def get(self, wanted: Iterable[tuple[str, int]]) -> list[CacheEntry | None]:
-        found: list[CacheEntry | None] = []
+    def get(self, cache_keys: Iterable[CacheKey]) -> list[CacheEntry | None]:
+        """Return the entry for each key, or `None` where the cache has none."""
+        entries: list[CacheEntry | None] = []
         with self._lock:
-            for name in wanted:
-                if (held := self._entries.get(name)) is not None:
-                    self._entries.move_to_end(name)
-                found.append(held and held[0])
-        return found
+            for cache_key in cache_keys:
+                entry = None
+                if (sized_entry := self._entries.get(cache_key)) is not None:
+                    self._entries.move_to_end(cache_key)
+                    entry, _ = sized_entry
+                entries.append(entry)
+        return entries
 
-    def put(self, items: Iterable[tuple[tuple[str, int], CacheEntry]], generation: int) -> None:
-        """Keep entries whose bytes were fetched in that generation. Their arrays must be their own."""
-        sized = [(name, entry, size) for name, entry in items if (size := _size(entry)) <= self.capacity]
+    def put(self, items: Iterable[tuple[CacheKey, CacheEntry]], generation: int) -> None:
+        """Add entries, unless the cache has been invalidated since they were fetched in `generation`.
+
+        The cache keeps the arrays as they are, so they must not share memory with anything else.
+        """
+        sized_items = [
+            (cache_key, entry, nbytes)
+            for cache_key, entry in items
+            if (nbytes := _entry_bytes(entry)) <= self.capacity
+        ]
         with self._lock:
-            for name, entry, size in sized if generation == self.generation else ():
-                self._remove(name)
-                while self._entries and self._size + size > self.capacity:
+            if generation != self.generation:
+                return
+            for cache_key, entry, nbytes in sized_items:
+                self._remove(cache_key)
+                while self._entries and self._total_bytes + nbytes > self.capacity:
                     self._remove(next(iter(self._entries)))
-                self._numbers.setdefault(name[0], set()).add(name[1])
-                self._entries[name], self._size = (entry, size), self._size + size
+                store_key, chunk_number = cache_key
+                self._chunk_numbers.setdefault(store_key, set()).add(chunk_number)
+                self._entries[cache_key] = entry, nbytes
+                self._total_bytes += nbytes
 
-    def invalidate(self, keys: Iterable[str] | None = None) -> None:
-        """Drop all that came from these keys, or from any."""
+    def invalidate(self, store_keys: Iterable[str] | None = None) -> None:
+        """Drop the entries that came from these stored objects, or all entries if none are given."""
         with self._lock:
             self.generation += 1
-            for key in list(self._numbers) if keys is None else keys:
-                for number in list(self._numbers.get(key, ())):
-                    self._remove((key, number))
+            if store_keys is None:
+                store_keys = list(self._chunk_numbers)
+            for store_key in store_keys:
+                for chunk_number in list(self._chunk_numbers.get(store_key, ())):
+                    self._remove((store_key, chunk_number))
 
-    def _remove(self, name: tuple[str, int]) -> None:
-        if (held := self._entries.pop(name, None)) is not None:
-            self._size -= held[1]
-            self._numbers[name[0]].discard(name[1])
-            if not self._numbers[name[0]]:
-                del self._numbers[name[0]]
+    def _remove(self, cache_key: CacheKey) -> None:
+        if (sized_entry := self._entries.pop(cache_key, None)) is not None:
+            _, nbytes = sized_entry
+            self._total_bytes -= nbytes
+            store_key, chunk_number = cache_key
+            self._chunk_numbers[store_key].discard(chunk_number)
+            if not self._chunk_numbers[store_key]:
+                del self._chunk_numbers[store_key]
 
 
-def _size(entry: CacheEntry) -> int:
-    if entry.array is None:
-        return _OVERHEAD
-    texts = sum(map(len, entry.array.flat)) + 48 * entry.array.size if entry.array.dtype.hasobject else 0
-    return _OVERHEAD + entry.array.nbytes + texts
+def _entry_bytes(entry: CacheEntry) -> int:
+    array = entry.array
+    if array is None:
+        return _ENTRY_OVERHEAD_BYTES
+    nbytes = _ENTRY_OVERHEAD_BYTES + array.nbytes
+    if array.dtype.hasobject:  # `array.nbytes` leaves out the strings themselves
+        nbytes += sum(map(len, array.flat)) + _STRING_OVERHEAD_BYTES * array.size
+    return nbytes
 
 
 _caches: weakref.WeakSet[Cache] = weakref.WeakSet()
 
 
-def _after_fork() -> None:
-    for cache in _caches:  # another thread may have held the lock, in the middle of a change
-        cache._start_afresh()
+def _reset_caches_after_fork() -> None:
+    # Another thread of the parent may have held a cache's lock, in the middle of a change.
+    for cache in _caches:
+        cache._reset()
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
+    os.register_at_fork(after_in_child=_reset_caches_after_fork)

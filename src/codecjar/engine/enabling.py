@@ -1,4 +1,4 @@
-"""`enable`, which makes our pipeline zarr's default."""
+"""`enable`, which makes `ZarrPipeline` the default codec pipeline of zarr."""
 
 from typing import Self
 
@@ -8,49 +8,67 @@ from zarr.registry import register_pipeline
 from codecjar.engine.zarr_pipeline import ZarrPipeline
 from codecjar.zarr_bridge import registration
 
-_SETTING, _OURS = "codec_pipeline.path", "codecjar.ZarrPipeline"
+_PIPELINE_SETTING = "codec_pipeline.path"
+_CODECJAR_PIPELINE = "codecjar.ZarrPipeline"
 
 _active: list["Enabled"] = []
-"""The calls of `enable` that have not been undone, in any thread, oldest first."""
+"""The calls of `enable` that have not been undone, from all threads, oldest first."""
 
 
 class Enabled:
-    """What `enable` returns: a context manager, or call `disable`."""
+    """What `enable` returns. To undo the call, use this as a context manager, or call `disable`."""
 
     def __init__(self) -> None:
         with registration.lock:
-            self._names = registration.TemporaryRegistration(registration.all_stored_names())
+            self._registration = registration.TemporaryRegistration(registration.all_stored_names())
             register_pipeline(ZarrPipeline)
-            self._previous: str = zarr.config.get(_SETTING)
-            zarr.config.set({_SETTING: _OURS})
+            self._previous_pipeline: str = zarr.config.get(_PIPELINE_SETTING)
+            zarr.config.set({_PIPELINE_SETTING: _CODECJAR_PIPELINE})
             _active.append(self)
 
     def disable(self) -> None:
-        """Undo this call of `enable`. Other calls stay in force, and open arrays keep our pipeline."""
+        """Undo this call of `enable`. Calling `disable` again does nothing.
+
+        Other calls of `enable` stay in force, and arrays that are already open keep codecjar's pipeline.
+        """
         with registration.lock:
             if self not in _active:
                 return
-            later = _active[_active.index(self) + 1 :]
+            later_calls = _active[_active.index(self) + 1 :]
             _active.remove(self)
-            if not later:
-                zarr.config.set({_SETTING: self._previous})
-            elif later[0]._previous == _OURS:
-                # The next call found the setting as this one had left it, so it must restore what was before.
-                later[0]._previous = self._previous
-            self._names.end()
+            if not later_calls:
+                zarr.config.set({_PIPELINE_SETTING: self._previous_pipeline})
+            elif later_calls[0]._previous_pipeline == _CODECJAR_PIPELINE:
+                # The next call saved the setting that this call made. It must restore the one before instead.
+                later_calls[0]._previous_pipeline = self._previous_pipeline
+            self._registration.end()
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *details: object) -> None:
+    def __exit__(self, *exc_info: object) -> None:
         self.disable()
 
 
 def enable() -> Enabled:
-    """Put every array that this process opens from now on on our engine, whoever opens it.
+    """Use codecjar's engine for every zarr array that this process opens from now on.
 
-    Use it in a `with` block, or call `disable()` on the result. Blocks may overlap, in any threads, and end
-    in any order: zarr's own pipeline returns when the last has ended. An array keeps the engine after that,
-    and takes it along when it is pickled.
+    That includes arrays that other libraries open, such as xarray or dask. This changes zarr's global
+    configuration and registers codecjar's codecs with zarr, for all threads.
+
+    Calls may overlap, in any threads, and may be undone in any order. zarr's previous pipeline returns when
+    the last of them has been undone. An array that was opened meanwhile keeps codecjar's engine, even when
+    it is pickled and loaded elsewhere.
+
+    Returns:
+        An object that undoes the call, at the end of a `with` block or when its `disable()` is called.
+
+    Example:
+        >>> import zarr
+        >>> import codecjar as cj
+        >>> with cj.enable():
+        ...     array = zarr.create_array({}, shape=(4,), dtype="int32")
+        >>> isinstance(array.async_array.codec_pipeline, cj.ZarrPipeline)
+        True
     """
     return Enabled()

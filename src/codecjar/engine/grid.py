@@ -1,4 +1,7 @@
-"""`ChunkGrid`: how an array is cut into chunks, and its chunks are gathered under keys."""
+"""Arithmetic on regular grids: which chunks an array has, and which shard and key each chunk belongs to.
+
+`ChunkGrid` serves the engine. The functions below it also serve the tools, which cut arrays into tiles.
+"""
 
 import itertools
 import math
@@ -6,122 +9,175 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from codecjar.spec import Array
+from codecjar._backports import ceil_div
+from codecjar.spec import Array, Shape
+
+_MAX_NUMBERED_CHUNKS = 2**62
+"""A grid with fewer chunks than this can number them all in 64-bit integers without overflow."""
 
 
 class ChunkGrid:
-    """A regular grid.
+    """The regular grid of an array's chunks, and their grouping into shards.
+
+    The methods take `chunk_coords`, an integer array of shape `(count, ndim)` with one chunk in each row.
 
     Args:
         shape: The array's shape.
-        chunk_shape: A chunk's shape.
-        shard_shape: The shape of what one key holds: a shard, or a chunk again.
-        key_at: Gives the key at some coordinates.
+        chunk_shape: The shape of a chunk.
+        shard_shape: The shape of a stored object. Without sharding, it equals `chunk_shape`.
+        key_at: Returns the key of the stored object at the given position in the grid of stored objects.
+
+    Attributes:
+        chunks_per_shard: How many chunks a stored object has. It is 1 without sharding.
+        chunks_per_shard_axis: How many chunks a stored object has along each axis.
     """
 
     def __init__(
-        self,
-        shape: tuple[int, ...],
-        edges: tuple[int, ...],
-        shard_shape: tuple[int, ...],
-        name: Callable[[tuple[int, ...]], str],
+        self, shape: Shape, chunk_shape: Shape, shard_shape: Shape, key_at: Callable[[tuple[int, ...]], str]
     ) -> None:
-        self.shape, self.chunk_shape, self.shard_shape, self.key_at = shape, edges, shard_shape, name
-        chunks_per_shard_axis = [
-            key_edge // max(edge, 1) for key_edge, edge in zip(shard_shape, edges, strict=True)
-        ]
-        key_counts = tuple(-(-n // max(edge, 1)) for n, edge in zip(shape, shard_shape, strict=True))
-        self.chunks_per_shard = math.prod(chunks_per_shard_axis)
-        self.chunk_shape_array, self.chunks_per_shard_axis = (
-            np.array(edges, np.intp),
-            np.array(chunks_per_shard_axis, np.intp),
-        )
-        self.shape_array, self.number_strides = np.array(shape, np.intp), _strides(chunks_per_shard_axis)
-        is_countable = math.prod(key_counts) * self.chunks_per_shard < 2**62
-        self._key_strides = _strides(key_counts) if is_countable else None
+        self.shape = shape
+        self.chunk_shape = chunk_shape
+        self.shard_shape = shard_shape
+        self.key_at = key_at
+        self.shape_array = np.array(shape, np.intp)
+        self.chunk_shape_array = np.array(chunk_shape, np.intp)
 
-    def sort_ranks(self, chunks: Array) -> Array:
-        """Return a number for each row of chunk coordinates, which sorts them by key and then within it."""
-        keys, within = np.divmod(chunks, self.chunks_per_shard_axis)
-        if self._key_strides is None:
-            key_ranks = np.unique(keys, axis=0, return_inverse=True)[1].reshape(-1)
+        # An empty array may have chunks of length 0, which `max` keeps out of the divisions.
+        chunks_per_shard_axis = [
+            shard_length // max(chunk_length, 1)
+            for shard_length, chunk_length in zip(shard_shape, chunk_shape, strict=True)
+        ]
+        shard_grid_shape = tuple(
+            ceil_div(length, max(shard_length, 1))
+            for length, shard_length in zip(shape, shard_shape, strict=True)
+        )
+        self.chunks_per_shard = math.prod(chunks_per_shard_axis)
+        self.chunks_per_shard_axis = np.array(chunks_per_shard_axis, np.intp)
+        self._chunk_number_strides = _c_order_strides(chunks_per_shard_axis)
+        can_number_all = math.prod(shard_grid_shape) * self.chunks_per_shard < _MAX_NUMBERED_CHUNKS
+        self._shard_strides = _c_order_strides(shard_grid_shape) if can_number_all else None
+
+    def sort_ranks(self, chunk_coords: Array) -> Array:
+        """Return an integer for each chunk that sorts the chunks by shard, and then by chunk number.
+
+        The integer is `shard_rank * chunks_per_shard + chunk_number`, where shards are ranked in C order.
+        """
+        shard_coords, coords_in_shard = np.divmod(chunk_coords, self.chunks_per_shard_axis)
+        if self._shard_strides is None:  # the grid is too large to number, so rank only these shards
+            shard_ranks = np.unique(shard_coords, axis=0, return_inverse=True)[1].reshape(-1)
         else:
-            key_ranks = keys @ self._key_strides
-        ranks: Array = key_ranks * self.chunks_per_shard + within @ self.number_strides
+            shard_ranks = shard_coords @ self._shard_strides
+        ranks: Array = shard_ranks * self.chunks_per_shard + coords_in_shard @ self._chunk_number_strides
         return ranks
 
-    def store_keys(self, chunks: Array) -> list[str]:
-        """Return the key that holds each of these chunks."""
-        keys = chunks if self.chunks_per_shard == 1 else chunks // self.chunks_per_shard_axis
-        return list(map(self.key_at, map(tuple, keys.tolist())))
+    def store_keys(self, chunk_coords: Array) -> list[str]:
+        """Return the key of the stored object that holds each of these chunks."""
+        coords = chunk_coords if self.chunks_per_shard == 1 else chunk_coords // self.chunks_per_shard_axis
+        return list(map(self.key_at, map(tuple, coords.tolist())))
 
-    def extents(self, chunks: Array) -> Array:
-        """Return the shape of the part of each chunk that lies inside the array."""
+    def extents(self, chunk_coords: Array) -> Array:
+        """Return, in one row for each chunk, the shape of its part that lies inside the array."""
         extents: Array = np.minimum(
-            self.chunk_shape_array, self.shape_array - chunks * self.chunk_shape_array
+            self.chunk_shape_array, self.shape_array - chunk_coords * self.chunk_shape_array
         )
         return extents
 
 
-def _strides(lengths: Sequence[int]) -> Array:
-    return np.array([math.prod(lengths[axis + 1 :]) for axis in range(len(lengths))], np.intp)
+def _c_order_strides(shape: Sequence[int]) -> Array:
+    """Return the weights that turn coordinates into a flat index: `[12, 4, 1]` for the shape `(2, 3, 4)`."""
+    return np.array([math.prod(shape[axis + 1 :]) for axis in range(len(shape))], np.intp)
 
 
 def run_starts(values: Array) -> Array:
-    """Return where each run of equal values begins, and then their count."""
-    is_new = np.ones(len(values) + 1, bool)
-    np.not_equal(values[1:], values[:-1], out=is_new[1:-1])
-    return is_new.nonzero()[0]
+    """Return the index at which each run of equal values starts, followed by `len(values)`.
+
+    So run `i` is `values[starts[i] : starts[i + 1]]`.
+
+    Example:
+        >>> run_starts(np.array([5, 5, 7, 9, 9])).tolist()
+        [0, 2, 3, 5]
+    """
+    starts_run = np.ones(len(values) + 1, bool)
+    np.not_equal(values[1:], values[:-1], out=starts_run[1:-1])
+    return starts_run.nonzero()[0]
 
 
-def enumerate_groups(counts: Array) -> tuple[Array, Array]:
-    """For groups of these sizes laid end to end, return each member's group and its place within it."""
-    groups = np.arange(len(counts)).repeat(counts)
-    return groups, np.arange(len(groups)) - (counts.cumsum() - counts)[groups]
+def enumerate_groups(sizes: Array) -> tuple[Array, Array]:
+    """List the members of groups of these sizes: each member's group, and its position within that group.
+
+    This is the vectorised form of `for group, size in enumerate(sizes): for position in range(size)`.
+
+    Example:
+        >>> groups, positions = enumerate_groups(np.array([2, 3]))
+        >>> groups.tolist(), positions.tolist()
+        ([0, 0, 1, 1, 1], [0, 1, 0, 1, 2])
+    """
+    groups = np.arange(len(sizes)).repeat(sizes)
+    return groups, np.arange(len(groups)) - (sizes.cumsum() - sizes)[groups]
 
 
-def enumerate_boxes(counts: Array) -> tuple[Array, Array]:
-    """Like `enumerate_groups` for boxes of these shapes, one a row: a member's place is its coordinates, in C order."""
-    groups, places = enumerate_groups(counts.prod(axis=1))
-    coordinates = np.empty((len(groups), counts.shape[1]), np.intp)
-    for axis in range(counts.shape[1] - 1, 0, -1):
-        places, coordinates[:, axis] = np.divmod(places, counts[:, axis][groups])
-    coordinates[:, 0] = places
-    return groups, coordinates
+def enumerate_boxes(shapes: Array) -> tuple[Array, Array]:
+    """List the positions in several boxes: each position's box, and its coordinates within that box.
+
+    `shapes` has the shape of one box in each row. This is the vectorised form of
+    `for box, shape in enumerate(shapes): for coordinates in np.ndindex(shape)`.
+
+    Example:
+        >>> boxes, coordinates = enumerate_boxes(np.array([[1, 2], [2, 1]]))
+        >>> boxes.tolist(), coordinates.tolist()
+        ([0, 0, 1, 1], [[0, 0], [0, 1], [0, 0], [1, 0]])
+    """
+    boxes, flat_indices = enumerate_groups(shapes.prod(axis=1))
+    coordinates = np.empty((len(boxes), shapes.shape[1]), np.intp)
+    for axis in range(shapes.shape[1] - 1, 0, -1):
+        flat_indices, coordinates[:, axis] = np.divmod(flat_indices, shapes[:, axis][boxes])
+    coordinates[:, 0] = flat_indices
+    return boxes, coordinates
 
 
-def grid_positions(counts: Sequence[int]) -> Iterator[tuple[int, ...]]:
-    """Like `numpy.ndindex`, in constant memory."""
-    if not counts:
+def grid_positions(grid_shape: Sequence[int]) -> Iterator[tuple[int, ...]]:
+    """Iterate over all positions of a grid in C order, like `numpy.ndindex` but in constant memory."""
+    if not grid_shape:
         return iter([()])
-    return ((*head, last) for head in grid_positions(counts[:-1]) for last in range(counts[-1]))
+    return ((*head, last) for head in grid_positions(grid_shape[:-1]) for last in range(grid_shape[-1]))
 
 
-def chunk_grid_shape(shape: Sequence[int], edges: Sequence[int]) -> tuple[int, ...]:
+def chunk_grid_shape(shape: Sequence[int], chunk_shape: Sequence[int]) -> Shape:
     """Return how many chunks an array has along each axis."""
-    return tuple(-(-length // edge) for length, edge in zip(shape, edges, strict=True))
+    axes = zip(shape, chunk_shape, strict=True)
+    return tuple(ceil_div(length, chunk_length) for length, chunk_length in axes)
 
 
-def iter_tiles(shape: Sequence[int], edges: Sequence[int]) -> Iterator[tuple[slice, ...]]:
-    """Cut an array into boxes of `chunk_shape`, smaller at its far sides."""
-    for cell in grid_positions([-(-length // edge) for length, edge in zip(shape, edges, strict=True)]):
+def iter_tiles(shape: Sequence[int], tile_shape: Sequence[int]) -> Iterator[tuple[slice, ...]]:
+    """Yield the slices that cut an array into tiles, in C order. The last tile on an axis may be shorter."""
+    for position in grid_positions(chunk_grid_shape(shape, tile_shape)):
         yield tuple(
-            slice(i * edge, min((i + 1) * edge, n)) for i, edge, n in zip(cell, edges, shape, strict=True)
+            slice(index * tile_length, min((index + 1) * tile_length, length))
+            for index, tile_length, length in zip(position, tile_shape, shape, strict=True)
         )
 
 
-def positions_overlapping(region: Sequence[range], edges: Sequence[int]) -> Iterator[tuple[int, ...]]:
-    """Yield the coordinates of the boxes of `chunk_shape` that a region with steps of 1 overlaps."""
-    axes = zip(region, edges, strict=True)
-    return itertools.product(*(range(axis.start // edge, -(-axis.stop // edge)) for axis, edge in axes))
+def positions_overlapping(region: Sequence[range], chunk_shape: Sequence[int]) -> Iterator[tuple[int, ...]]:
+    """Iterate over the coordinates of the chunks that a region overlaps. Its ranges must have a step of 1."""
+    chunk_ranges = (
+        range(axis.start // chunk_length, ceil_div(axis.stop, chunk_length))
+        for axis, chunk_length in zip(region, chunk_shape, strict=True)
+    )
+    return itertools.product(*chunk_ranges)
 
 
-def grow_block_shape(
-    edges: Sequence[int], shape: Sequence[int], itemsize: int, nbytes: int
-) -> tuple[int, ...]:
-    """Return a multiple of `chunk_shape` of about `nbytes`, long on the last axes, where memory is contiguous."""
-    result = list(edges)
-    for axis in reversed(range(len(result))):
-        room = nbytes // max(math.prod(result) * itemsize, 1)
-        result[axis] *= max(1, min(room, -(-shape[axis] // result[axis])))
-    return tuple(result)
+def grow_block_shape(chunk_shape: Sequence[int], shape: Sequence[int], itemsize: int, nbytes: int) -> Shape:
+    """Return the shape of a block of whole chunks that takes up to `nbytes`, but has at least one chunk.
+
+    The block grows along the last axes first, where memory is contiguous, and stops growing along an axis
+    once it covers the array's `shape` there.
+
+    Example:
+        >>> grow_block_shape((10, 10), (100, 30), itemsize=1, nbytes=700)
+        (20, 30)
+    """
+    block_shape = list(chunk_shape)
+    for axis in reversed(range(len(block_shape))):
+        max_factor = nbytes // max(math.prod(block_shape) * itemsize, 1)
+        block_shape[axis] *= max(1, min(max_factor, ceil_div(shape[axis], block_shape[axis])))
+    return tuple(block_shape)

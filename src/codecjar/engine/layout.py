@@ -1,4 +1,4 @@
-"""`ChunkLayout`: what one key holds, and how a stack of chunks becomes bytes and back. No I/O."""
+"""`ChunkLayout`: what a stored object holds, and how stacks of chunks are encoded and decoded. No I/O."""
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -13,144 +13,189 @@ from codecjar.errors import CodecError, DataLossError, add_key_to_errors
 from codecjar.pipeline.chain import Chain
 from codecjar.pipeline.empty_chunks import FillValue
 from codecjar.pipeline.shard import ShardFormat
-from codecjar.spec import Array, BytesLike
+from codecjar.spec import Array, BytesLike, Shape
 
 SMALL_CHUNK_BYTES = 1 << 17
-"""Chunks up to this size are coded several at a time."""
+"""Chunks up to this size are encoded and decoded several at a time."""
 
-Extent: TypeAlias = Callable[[int], tuple[int, ...] | None]
-"""Gives the shape of the part of a stack's chunk that lies inside the array, if that is known."""
+_VARIABLE_LENGTH_WEIGHT = 8
+"""A variable-length element takes far more work than the few bytes of its reference suggest."""
+_UNCOMPRESSED_SPEEDUP = 16
+"""Chunks that only need copying count as this many times less work than chunks that need decoding."""
+
+ExtentLookup: TypeAlias = Callable[[int], Shape | None]
+"""Returns the extent of the chunk in a slot of a stack, or `None` if the extent is unknown."""
 
 
 class ChunkLayout:
-    """A chunk under each key, or a shard of them. A shard that other codecs wrap counts as one chunk.
+    """Whether an array's stored objects are chunks or shards, and the codecs for them.
+
+    A shard that other codecs wrap cannot be accessed in parts, so it counts as one chunk.
+
+    Args:
+        chain: The codecs of a stored object.
+        write_empty: Whether to store chunks that hold only the fill value.
 
     Attributes:
-        object_chain: Codes all that a key holds.
-        shard: The shard format, if keys are read and written in parts.
-        chain: Codes one chunk.
-        chunk_bytes: The work that a chunk is, in bytes.
-        object_bytes: Likewise for a key.
+        object_chain: The codecs of a whole stored object.
+        chain: The codecs of one chunk. Without sharding, this is `object_chain`.
+        shard: The shard format, or `None` if each stored object counts as one chunk.
+        chunk_bytes: The decoded size of a chunk, as a measure of work: variable-length elements count extra.
+        object_bytes: The same measure for a stored object.
     """
 
     def __init__(self, chain: Chain, *, write_empty: bool) -> None:
-        step = chain.serializer.step
-        self.shard = (
-            step if isinstance(step, ShardFormat) and not chain.filters and not chain.bytes_steps else None
-        )
-        self.object_chain, self.chain = chain, chain if self.shard is None else self.shard.inner
-        self.object_shape, self.chunk_shape = chain.spec.shape, self.chain.spec.shape
+        serializer = chain.serializer.step
+        self.shard: ShardFormat | None = None
+        if isinstance(serializer, ShardFormat) and not chain.filters and not chain.bytes_steps:
+            self.shard = serializer
+        self.object_chain = chain
+        self.chain = chain if self.shard is None else self.shard.inner
+        self.object_shape = chain.spec.shape
+        self.chunk_shape = self.chain.spec.shape
         self.dtype = chain.spec.dtype
-        self.fill, self.write_empty = FillValue(self.chain.plan), write_empty
-        # A variable-length element takes far more work than its reference's few bytes suggest.
-        weight = 8 if self.dtype.hasobject else 1
-        self.chunk_bytes, self.object_bytes = self.chain.spec.nbytes * weight, chain.spec.nbytes * weight
+        self.fill = FillValue(self.chain.plan)
+        self.write_empty = write_empty
+        weight = _VARIABLE_LENGTH_WEIGHT if self.dtype.hasobject else 1
+        self.chunk_bytes = self.chain.spec.nbytes * weight
+        self.object_bytes = chain.spec.nbytes * weight
 
     def codec_cost(self, count: int) -> int | None:
-        """Return the work of coding so many chunks, in bytes. `None` if someone else's code does it."""
+        """Estimate the work of encoding or decoding `count` chunks, in bytes, for `StoreIO.compute`.
+
+        The result is `None` if a third-party codec is involved, since that may take any time.
+        """
         if not self.object_chain.is_native:
             return None
-        return count * self.chunk_bytes // (16 if self.chain.decodes_to_view else 1)
+        return count * self.chunk_bytes // (_UNCOMPRESSED_SPEEDUP if self.chain.decodes_to_view else 1)
 
-    def chunk_extents(self, key_extent: Sequence[int], numbers: Array) -> Array:
-        """Return how much of some of a key's chunks lies within the part of it that has `key_extent`."""
+    def chunk_extents(self, object_extent: Sequence[int], chunk_numbers: Array) -> Array:
+        """Return the extents of some chunks of a stored object, one in each row, given the object's extent.
+
+        `object_extent` is clipped to the object's shape, so it may be negative or too large.
+        """
         if self.shard is not None:
-            return self.shard.chunk_extents(key_extent, numbers)
-        return np.tile(np.clip(key_extent, 0, self.chunk_shape), (len(numbers), 1))
+            return self.shard.chunk_extents(object_extent, chunk_numbers)
+        return np.tile(np.clip(object_extent, 0, self.chunk_shape), (len(chunk_numbers), 1))
 
     def fill_value_chunks(self, count: int) -> Array:
-        """Return a read-only stack of chunks that hold the fill value, in no memory."""
+        """Return a stack of chunks that hold the fill value, as a read-only view that takes no memory."""
         return np.broadcast_to(self.fill.value, (count, *self.chunk_shape))
 
     @property
     def can_store_any_padding(self) -> bool:
-        """Whether chunks are only laid out as bytes and compressed, which can neither refuse nor round."""
+        """Whether chunks are only serialised and compressed, so that no value is refused or rounded."""
         plan = self.object_chain.plan
-        on_values = (stage.codec for stage in plan.all_stages() if stage.input_context.bytes_spec is None)
-        return plan.is_exact and not any(isinstance(codec, Codec) for codec in on_values)
+        array_codecs = (stage.codec for stage in plan.all_stages() if stage.input_context.bytes_spec is None)
+        return plan.is_exact and not any(isinstance(codec, Codec) for codec in array_codecs)
 
-    def would_expose_padding(self, piece: BytesLike, inside: Sequence[int], shown: Sequence[int]) -> bool:
-        """Say whether a chunk holds made-up values between two extents, where the fill value belongs.
+    def would_expose_padding(
+        self, encoded: BytesLike, old_extent: Sequence[int], new_extent: Sequence[int]
+    ) -> bool:
+        """Say whether growing an edge chunk's extent would reveal padding other than the fill value.
 
-        Values that a shrink was told to keep are not made up. They show because the codecs could have stored
-        the fill value there.
+        `encode` pads a chunk with copies of its own values when the codecs cannot store the fill value there.
+        Those copies must never become visible. Values that were left behind by shrinking the array with
+        `delete_outside_chunks=False` may become visible. The two cases are told apart by trying whether the
+        codecs could have stored the fill value.
         """
-        chunk, real = self.chain.decode(piece), tuple(map(slice, inside))
+        chunk = self.chain.decode(encoded)
+        old_region = tuple(map(slice, old_extent))
         padded = np.array(self.fill_value_chunks(1)[0], self.dtype)
-        padded[real] = chunk[real]
-        is_new = np.zeros(chunk.shape, bool)
-        is_new[tuple(map(slice, shown))] = True
-        is_new[real] = False
-        if not difference_mask(chunk, padded)[is_new].any():
+        padded[old_region] = chunk[old_region]
+        is_exposed = np.zeros(chunk.shape, bool)
+        is_exposed[tuple(map(slice, new_extent))] = True
+        is_exposed[old_region] = False
+        if not difference_mask(chunk, padded)[is_exposed].any():
             return False
         try:
-            again = self.chain.decode(self.chain.encode(padded))
+            round_tripped = self.chain.decode(self.chain.encode(padded))
         except DataLossError:
             return True
-        return bool(difference_mask(again, padded)[is_new].any())
+        return bool(difference_mask(round_tripped, padded)[is_exposed].any())
 
-    def decode(self, pieces: EncodedChunks, name_of: Callable[[int], str]) -> Array:
-        """Decode chunks into a stack, which may be read-only. An error names its chunk's key."""
-        if len(pieces) > 1:
-            with suppress(CodecError):  # going one by one finds the culprit
-                return self.chain.decode_many(pieces)
+    def decode(self, encoded_chunks: EncodedChunks, key_of: Callable[[int], str]) -> Array:
+        """Decode chunks into a stack, which may be read-only. `key_of` gives a slot's key, for errors."""
+        if len(encoded_chunks) > 1:
+            with suppress(CodecError):  # the loop below finds out which chunk is at fault
+                return self.chain.decode_many(encoded_chunks)
         chunks = []
-        for slot, piece in enumerate(as_chunk_list(pieces)):
+        for slot, encoded in enumerate(as_chunk_list(encoded_chunks)):
             try:
-                chunks.append(self.chain.decode(piece))
+                chunks.append(self.chain.decode(encoded))
             except CodecError as error:
-                error.key = name_of(slot)
+                error.key = key_of(slot)
                 raise
         return chunks[0][None] if len(chunks) == 1 else np.stack(chunks)
 
     def encode(
-        self, stack: Array, olds: Sequence[BytesLike | None], extent: Extent, name_of: Callable[[int], str]
+        self,
+        stack: Array,
+        old_chunks: Sequence[BytesLike | None],
+        extent_of: ExtentLookup,
+        key_of: Callable[[int], str],
     ) -> list[BytesLike | None]:
-        """Encode a stack of chunks. One that holds only the fill value gives `None`.
+        """Encode a stack of chunks.
 
-        `olds` has the bytes that each chunk replaces, where some of its values came from them.
+        Args:
+            stack: The chunks.
+            old_chunks: For each slot, the encoded chunk from which some of its values were decoded, or `None`
+                if all its values are new. Lossy codecs must not add more error to the old values.
+            extent_of: Gives the extent of the chunk in a slot. It is called only if encoding the chunk fails.
+            key_of: Gives the key of the chunk in a slot, for errors.
+
+        Returns:
+            The bytes of each chunk, or `None` for a chunk that holds only the fill value and is left out.
         """
-        stored = range(len(stack)) if self.write_empty else self.fill.find_nonempty_chunks(stack)
+        slots_to_store = range(len(stack)) if self.write_empty else self.fill.find_nonempty_chunks(stack)
         results: list[BytesLike | None] = [None] * len(stack)
         chain = self.chain
-        if len(stored) > 1 and not (
-            (chain.rewrite_chain is not chain or chain.round_trip.may_accumulate_error) and any(olds)
-        ):
-            with suppress(CodecError):  # going one by one finds the culprit, or finds that it is padding
-                encoded = chain.encode_many(stack if len(stored) == len(stack) else stack[stored])
-                for slot, piece in zip(stored, encoded, strict=True):
-                    results[slot] = piece
+        old_values_matter = chain.rewrite_chain is not chain or chain.round_trip.may_accumulate_error
+        if len(slots_to_store) > 1 and not (old_values_matter and any(old_chunks)):
+            with suppress(CodecError):  # the loop below finds the chunk at fault, and tries other padding
+                chunks = stack if len(slots_to_store) == len(stack) else stack[slots_to_store]
+                for slot, encoded in zip(slots_to_store, chain.encode_many(chunks), strict=True):
+                    results[slot] = encoded
                 return results
-        for slot in stored:
-            with add_key_to_errors(name_of(slot)):
-                results[slot] = self._encode_one(stack[slot, ...], olds[slot], extent, slot)
+        for slot in slots_to_store:
+            with add_key_to_errors(key_of(slot)):
+                results[slot] = self._encode_one(stack[slot, ...], old_chunks[slot], extent_of, slot)
         return results
 
-    def _encode_one(self, chunk: Array, old: BytesLike | None, extent: Extent, slot: int) -> BytesLike:
-        chain, kept = self.chain if old is None else self.chain.rewrite_chain, None
-        if old is not None and chain.round_trip.may_accumulate_error:
-            kept = np.asarray(~difference_mask(chunk, chain.decode(old)))
+    def _encode_one(
+        self, chunk: Array, old_chunk: BytesLike | None, extent_of: ExtentLookup, slot: int
+    ) -> BytesLike:
+        """Encode one chunk. If the codecs refuse an edge chunk, try again with other padding."""
+        chain = self.chain if old_chunk is None else self.chain.rewrite_chain
+        is_unchanged = None
+        if old_chunk is not None and chain.round_trip.may_accumulate_error:
+            is_unchanged = np.asarray(~difference_mask(chunk, chain.decode(old_chunk)))
         try:
-            return chain.encode(chunk, kept)
+            return chain.encode(chunk, is_unchanged)
         except DataLossError:
-            inside = extent(slot)
-            if inside is None or inside == self.chunk_shape:
+            extent = extent_of(slot)
+            if extent is None or extent == self.chunk_shape:
                 raise
-        # Perhaps only the padding is at fault. The codecs may see a field, or a row in C or F order.
-        real = np.zeros(chunk.shape, bool)
-        real[tuple(map(slice, inside))] = True
-        kept = None if kept is None else kept & real
+
+        # Perhaps the codecs refuse only the padding. The best padding depends on whether they see the chunk
+        # as a grid or as one long row. So try the nearest value in the array, then the previous value in C
+        # order, and then the previous value in Fortran order.
+        is_in_array = np.zeros(chunk.shape, bool)
+        is_in_array[tuple(map(slice, extent))] = True
+        if is_unchanged is not None:
+            is_unchanged = is_unchanged & is_in_array
         with suppress(DataLossError):
-            nearest = (
-                np.minimum(np.arange(n), last - 1) for n, last in zip(chunk.shape, inside, strict=True)
+            nearest_positions = (
+                np.minimum(np.arange(length), stop - 1)
+                for length, stop in zip(chunk.shape, extent, strict=True)
             )
-            return chain.encode(chunk[np.ix_(*nearest)], kept)
+            return chain.encode(chunk[np.ix_(*nearest_positions)], is_unchanged)
         with suppress(DataLossError):
-            return chain.encode(_repadded(chunk, real), kept)
-        return chain.encode(_repadded(chunk.T, real.T).T, kept)
+            return chain.encode(_pad_with_previous(chunk, is_in_array), is_unchanged)
+        return chain.encode(_pad_with_previous(chunk.T, is_in_array.T).T, is_unchanged)
 
 
-def _repadded(chunk: Array, real: Array) -> Array:
-    """Give each cell beyond the array the last real value before it, which suits every codec."""
-    source = np.maximum.accumulate(np.where(real.reshape(-1), np.arange(chunk.size), 0))
-    return chunk.reshape(-1)[source].reshape(chunk.shape)
+def _pad_with_previous(chunk: Array, is_in_array: Array) -> Array:
+    """Return a copy in which each padding element repeats the last value in the array before it (C order)."""
+    sources = np.maximum.accumulate(np.where(is_in_array.reshape(-1), np.arange(chunk.size), 0))
+    return chunk.reshape(-1)[sources].reshape(chunk.shape)

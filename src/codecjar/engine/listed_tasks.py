@@ -1,4 +1,7 @@
-"""Tasks that come ready made, one for each key: from zarr's indexers, or for an array with no dimensions."""
+"""Tasks that need no planning, because each comes with its key and its NumPy indices.
+
+They come from zarr's indexers, or stand for the single chunk of a 0-d array.
+"""
 
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -7,81 +10,94 @@ import numpy as np
 
 from codecjar.engine.regions import IndexedRegion
 from codecjar.engine.tasks import ChunkTasks
-from codecjar.spec import Array
+from codecjar.spec import Array, Shape
 
 
 class ChunkTask(NamedTuple):
-    """One chunk's part in a selection.
+    """What a selection takes from one stored object, in the form that zarr's indexers produce.
 
     Attributes:
-        key: The chunk's key.
-        inside: A NumPy index into the chunk.
-        outside: The matching index into the caller's array.
-        covers_chunk: It selects all of the chunk that lies inside the array.
+        key: The key of the stored object.
+        chunk_selection: Any NumPy index into the decoded object.
+        out_selection: The matching index into the caller's array.
+        covers_chunk: Whether all of the object's elements that lie inside the array are selected.
     """
 
     key: str
-    inside: Any
-    outside: Any
+    chunk_selection: Any
+    out_selection: Any
     covers_chunk: bool
 
 
 class ListedTasks(ChunkTasks):
-    """Tasks with a NumPy index each.
+    """A list of `ChunkTask`, each for a stored object that is a single chunk.
 
     Args:
-        tasks: They all have chunks of shape `chunk_shape`.
-        chunk_shape: That shape.
-        array: The caller's. One with no dimensions stands for all the values to write.
-        drop_axes: Axes of length one that the selections in the chunks have and `array` lacks.
+        tasks: The tasks.
+        chunk_shape: The shape of all their chunks.
+        array: The caller's array. In a write, a 0-d array is one value for all selected elements.
+        drop_axes: Axes of length 1 that the selections in the chunks have and `array` lacks.
     """
 
     def __init__(
-        self,
-        tasks: Sequence[ChunkTask],
-        edges: tuple[int, ...],
-        array: Array,
-        drop_axes: tuple[int, ...] = (),
+        self, tasks: Sequence[ChunkTask], chunk_shape: Shape, array: Array, drop_axes: tuple[int, ...] = ()
     ) -> None:
-        self._tasks, self._edges, self._array, self._drop_axes = tasks, edges, array, drop_axes
-        self.chunk_numbers, self.key_starts = np.zeros(len(tasks), np.intp), np.arange(len(tasks) + 1)
+        self._tasks = tasks
+        self._chunk_shape = chunk_shape
+        self._array = array
+        self._drop_axes = drop_axes
+        self.chunk_numbers = np.zeros(len(tasks), np.intp)
+        self.key_starts = np.arange(len(tasks) + 1)
 
-    def store_keys(self, first: int, stop: int) -> list[str]:
-        return [task.key for task in self._tasks[first:stop]]
+    def store_keys(self, start: int, stop: int) -> list[str]:
+        return [task.key for task in self._tasks[start:stop]]
 
-    def regions(self, ids: Array) -> Iterator[IndexedRegion]:
-        for slot, number in enumerate(ids.tolist()):
-            task = self._tasks[number]
-            yield IndexedRegion(slot, task.inside, task.outside, self._array, self._drop_axes)
+    def regions(self, task_ids: Array) -> Iterator[IndexedRegion]:
+        for slot, task_id in enumerate(task_ids.tolist()):
+            task = self._tasks[task_id]
+            yield IndexedRegion(slot, task.chunk_selection, task.out_selection, self._array, self._drop_axes)
 
-    def covers_chunks(self, ids: Array) -> Array:
-        return np.array([self._tasks[number].covers_chunk for number in ids.tolist()], bool)
+    def covers_chunks(self, task_ids: Array) -> Array:
+        return np.array([self._tasks[task_id].covers_chunk for task_id in task_ids.tolist()], bool)
 
-    def selected_counts(self, ids: Array) -> Array | None:
-        tasks = [self._tasks[number] for number in ids.tolist()]
+    def selected_counts(self, task_ids: Array) -> Array | None:
+        tasks = [self._tasks[task_id] for task_id in task_ids.tolist()]
         if not all(task.covers_chunk for task in tasks):
             return None
-        return np.array([covered_shape(task.inside, self._edges) for task in tasks], np.intp)
+        return np.array([covered_shape(task.chunk_selection, self._chunk_shape) for task in tasks], np.intp)
 
+    # zarr doesn't pass the array's shape, so only a selection that covers its chunk reveals the extent.
     extents = selected_counts
 
-    def view(self, task: int) -> Array | None:
-        _, _, outside, covers_chunk = self._tasks[task]
-        if not (covers_chunk and self._array.ndim and is_basic_index(outside)):
+    def view(self, task_id: int) -> Array | None:
+        task = self._tasks[task_id]
+        if not (task.covers_chunk and self._array.ndim and is_basic_index(task.out_selection)):
             return None
-        view: Array = self._array[outside]
-        return view if np.shape(view) == self._edges else None
+        view: Array = self._array[task.out_selection]
+        return view if np.shape(view) == self._chunk_shape else None
 
 
-def covered_shape(inside: Any, edges: tuple[int, ...]) -> tuple[int, ...]:
-    """Return the part of a chunk that lies inside its array, from a selection of all of that part."""
-    if not isinstance(inside, tuple) or len(inside) != len(edges):
-        return edges
-    axes = zip(inside, edges, strict=True)
-    return tuple(item.indices(n)[1] if isinstance(item, slice) else int(np.max(item)) + 1 for item, n in axes)
+def covered_shape(chunk_selection: object, chunk_shape: Shape) -> Shape:
+    """Return a chunk's extent, given a selection of all of the chunk that lies inside the array.
+
+    Example:
+        >>> covered_shape((slice(0, 10), slice(0, 3)), chunk_shape=(10, 10))
+        (10, 3)
+    """
+    if not isinstance(chunk_selection, tuple) or len(chunk_selection) != len(chunk_shape):
+        return chunk_shape
+    extent = []
+    for item, chunk_length in zip(chunk_selection, chunk_shape, strict=True):
+        if isinstance(item, slice):
+            _, stop, _ = item.indices(chunk_length)
+        else:
+            stop = int(np.max(item)) + 1
+        extent.append(stop)
+    return tuple(extent)
 
 
 def is_basic_index(index: object) -> bool:
+    """Say whether an index is a tuple of slices, integers and `...`, for which NumPy makes no copy."""
     return type(index) is tuple and all(
         type(item) is slice or item is Ellipsis or isinstance(item, int | np.integer) for item in index
     )

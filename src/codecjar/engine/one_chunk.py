@@ -1,4 +1,7 @@
-"""The short cuts for one chunk of a direct store, where planning would take most of the time."""
+"""Shortcuts for reading or writing one chunk of a direct store, where planning would take most of the time.
+
+Each function returns `False` if it doesn't apply to the selection. The caller then takes the general path.
+"""
 
 from collections.abc import Sequence
 
@@ -14,71 +17,84 @@ from codecjar.stores.store_io import ObjectChangedError, StoreIO
 
 
 async def read_one_chunk(
-    keys: StoreIO, layout: ChunkLayout, grid: ChunkGrid, selection: OrthogonalSelection, out: Array
+    store_io: StoreIO, layout: ChunkLayout, grid: ChunkGrid, selection: OrthogonalSelection, out: Array
 ) -> bool:
-    """Fill `out`, or return `False` if the selection is not a box within one chunk."""
-    coordinates, inside, number = [], [], 0
-    for axis, edge, key_edge in zip(selection.axes, grid.chunk_shape, grid.shard_shape, strict=True):
+    """Fill `out` and return `True`, if the selection is a box within one chunk."""
+    shard_coords, chunk_selection = [], []
+    chunk_number = 0
+    axes = zip(selection.axes, grid.chunk_shape, grid.shard_shape, strict=True)
+    for axis, chunk_length, shard_length in axes:
         if type(axis) is not range:
             return False
-        chunk, offset = divmod(axis.start, edge)
-        stop = axis[-1] - chunk * edge + 1
-        if stop > edge:
+        chunk_coord, start = divmod(axis.start, chunk_length)
+        stop = axis[-1] - chunk_coord * chunk_length + 1
+        if stop > chunk_length:
             return False
-        key, within = divmod(chunk, chunks_per_shard_axis := key_edge // edge)
-        number = number * chunks_per_shard_axis + within
-        coordinates.append(key)
-        inside.append(slice(offset, stop, axis.step))
-    name, view = grid.key_at(tuple(coordinates)), selection.with_all_axes(out)
+        chunks_per_shard = shard_length // chunk_length
+        shard_coord, coord_in_shard = divmod(chunk_coord, chunks_per_shard)
+        chunk_number = chunk_number * chunks_per_shard + coord_in_shard
+        shard_coords.append(shard_coord)
+        chunk_selection.append(slice(start, stop, axis.step))
+
+    key = grid.key_at(tuple(shard_coords))
+    view = selection.with_all_axes(out)
     try:
         if layout.shard is None:
-            (data,) = await keys.get([name])
+            (encoded,) = await store_io.get([key])
         else:
-            data = await _from_shard(keys, layout.shard, name, number)
-        if data is None:
+            encoded = await _fetch_from_shard(store_io, layout.shard, key, chunk_number)
+        if encoded is None:
             view[...] = layout.fill.value
         elif view.shape == grid.chunk_shape:
-            layout.chain.decode_into(data, view)
+            layout.chain.decode_into(encoded, view)
         else:
-            view[...] = layout.chain.decode(data)[tuple(inside)]
-    except ObjectChangedError:
+            view[...] = layout.chain.decode(encoded)[tuple(chunk_selection)]
+    except ObjectChangedError:  # the general path knows how to try again
         return False
     except CodecError as error:
-        error.key = name
+        error.key = key
         raise
     return True
 
 
 async def write_one_chunk(
-    keys: StoreIO,
+    store_io: StoreIO,
     layout: ChunkLayout,
     grid: ChunkGrid,
     selection: OrthogonalSelection,
     values: Array,
     caches: Sequence[Cache],
 ) -> bool:
-    """Store `values`, or return `False` if the selection is not the whole of one unsharded chunk."""
-    coordinates = []
-    for axis, edge in zip(selection.axes, grid.chunk_shape, strict=True):
-        if type(axis) is not range or axis.step != 1 or len(axis) != edge or axis.start % edge:
+    """Store `values` and return `True`, if the selection is exactly one chunk. The array has no shards."""
+    chunk_coords = []
+    for axis, chunk_length in zip(selection.axes, grid.chunk_shape, strict=True):
+        if type(axis) is not range or axis.step != 1:
             return False
-        coordinates.append(axis.start // edge)
-    name = grid.key_at(tuple(coordinates))
+        if len(axis) != chunk_length or axis.start % chunk_length:
+            return False
+        chunk_coords.append(axis.start // chunk_length)
+
+    key = grid.key_at(tuple(chunk_coords))
     stack = selection.with_all_axes(values).astype(layout.dtype, copy=False)[None]
     try:
-        await keys.put([(name, layout.encode(stack, [None], lambda _: None, lambda _: name)[0])])
+        (encoded,) = layout.encode(stack, old_chunks=[None], extent_of=lambda _: None, key_of=lambda _: key)
+        await store_io.put([(key, encoded)])
     finally:
         for cache in caches:
-            cache.invalidate([name])
+            cache.invalidate([key])
     return True
 
 
-async def _from_shard(keys: StoreIO, shard: ShardFormat, name: str, number: int) -> BytesLike | None:
-    if (found := await open_shard(keys, shard, name)) is None:
+async def _fetch_from_shard(
+    store_io: StoreIO, shard: ShardFormat, key: str, chunk_number: int
+) -> BytesLike | None:
+    """Return one encoded chunk of a shard, or `None` if the chunk or the shard isn't stored."""
+    opened = await open_shard(store_io, shard, key)
+    if opened is None:
         return None
-    source, index = found
-    offset, length = index[number].tolist()
+    reader, index = opened
+    offset, length = index[chunk_number].tolist()
     if offset == length == ABSENT_CHUNK:
         return None
-    shard.check_byte_range(offset, length, source.size)
-    return (await source.read([(offset, offset + length)]))[0]
+    shard.check_byte_range(offset, length, reader.size)
+    return (await reader.read([(offset, offset + length)]))[0]

@@ -1,4 +1,7 @@
-"""The one routine that reads: fetch a batch's bytes, decode them into a stack, and scatter that."""
+"""`ChunkReader`, the general read path: fetch a batch's bytes, decode them, and copy the selected elements.
+
+To "deliver" a task is to put its elements into the caller's array. A chunk is "absent" if it isn't stored.
+"""
 
 import itertools
 from collections.abc import Iterable, Sequence
@@ -8,8 +11,9 @@ import numpy as np
 
 from codecjar._threads import run_in_parallel
 from codecjar.core.buffers import EncodedChunks, as_chunk_list
-from codecjar.engine import byte_ranges, regions
-from codecjar.engine.cache import SHARD_INDEX_ENTRY, Cache, CacheEntry
+from codecjar.engine import regions
+from codecjar.engine.byte_ranges import MAX_REQUEST_BYTES, RangeBatch, plan_range_batches
+from codecjar.engine.cache import SHARD_INDEX_ENTRY, Cache, CacheEntry, CacheKey
 from codecjar.engine.layout import ChunkLayout
 from codecjar.engine.planning import TaskBatch, split_into_batches
 from codecjar.engine.shard_reading import open_shard
@@ -19,199 +23,265 @@ from codecjar.pipeline.shard import ABSENT_CHUNK, ShardFormat
 from codecjar.spec import Array, BytesLike
 from codecjar.stores.store_io import ObjectChangedError, RangeReader, StoreIO
 
-_ATTEMPTS_BY_RANGE = 4
-_LARGEST_WHOLE_SHARD = 32 << 20
-_OPEN_FILES = 16
+_MAX_RANGE_ATTEMPTS = 4
+"""How often to try reading byte ranges of a shard that keeps changing, before fetching it whole."""
+_MAX_WHOLE_SHARD_BYTES = 32 << 20
+"""A remote shard up to this decoded size is fetched in one request if all its chunks are wanted."""
+_MAX_OPEN_SHARDS = 16
+"""The most shards in one batch on a direct store. Their files stay open until the batch ends."""
 
 
 class ChunkReader:
-    """One call's reads.
+    """Carries out the tasks of one read.
 
     Args:
-        keys: The store.
-        layout: What its keys hold.
-        cache: Where the user wants chunks and indexes kept, if anywhere.
-        index_cache: Where to keep the indexes that have a version, which are safe to keep unasked.
+        store_io: The store.
+        layout: The layout of its stored objects.
+        cache: The cache for chunks and shard indexes, if the user has asked for one.
+        index_cache: The cache for shard indexes when there is no `cache`. It takes only indexes with a
+            version, which are always safe to cache, since a later request reveals that they are stale.
 
     Attributes:
-        missing: The keys that were not there.
+        missing_keys: The keys that turned out not to exist in the store.
     """
 
     def __init__(
-        self, keys: StoreIO, layout: ChunkLayout, cache: Cache | None = None, indexes: Cache | None = None
+        self,
+        store_io: StoreIO,
+        layout: ChunkLayout,
+        cache: Cache | None = None,
+        index_cache: Cache | None = None,
     ) -> None:
-        self._keys, self._layout, self._cache, self._indexes = keys, layout, cache, cache or indexes
-        self._generation = 0 if self._indexes is None else self._indexes.generation
-        self.missing: set[str] = set()
+        self._store_io = store_io
+        self._layout = layout
+        self._cache = cache
+        self._index_cache = cache or index_cache
+        self._generation = 0 if self._index_cache is None else self._index_cache.generation
+        self.missing_keys: set[str] = set()
 
     async def run(self, plans: Iterable[ChunkTasks]) -> None:
-        """Fill the tasks' arrays."""
-        is_direct = self._keys.is_direct
-        work = split_into_batches(
-            plans, self._layout, is_direct=is_direct, max_shards=_OPEN_FILES if is_direct else 1
-        )
-        await self._keys.for_each(self._read_batch, work)
+        """Read the plans' chunks into the arrays that the plans were made for."""
+        is_direct = self._store_io.is_direct
+        max_shards = _MAX_OPEN_SHARDS if is_direct else 1
+        batches = split_into_batches(plans, self._layout, is_direct=is_direct, max_shards=max_shards)
+        await self._store_io.for_each(self._read_batch, batches)
 
     async def _read_batch(self, batch: TaskBatch) -> None:
-        ids = batch.ids if self._cache is None else self._not_cached(batch, self._cache)
-        if not len(ids):
+        task_ids = batch.task_ids if self._cache is None else self._deliver_cached(batch, self._cache)
+        if not len(task_ids):
             return
         if self._layout.shard is not None:
-            await self._read_shards(self._layout.shard, batch, ids)
+            await self._read_shards(self._layout.shard, batch, task_ids)
             return
-        names = (
-            batch.store_keys if len(ids) == len(batch.store_keys) else list(map(batch.key_of, ids.tolist()))
-        )
-        async with self._keys.reserve_bytes(len(ids) * self._layout.chunk_bytes):
-            pieces = await self._keys.get(names)
-            await self._keys.compute(
-                lambda: self._deliver(batch, ids, pieces), self._layout.codec_cost(len(ids))
+        if len(task_ids) == len(batch.store_keys):
+            keys = batch.store_keys
+        else:
+            keys = list(map(batch.key_of, task_ids.tolist()))
+        async with self._store_io.reserve_bytes(len(task_ids) * self._layout.chunk_bytes):
+            encoded_chunks = await self._store_io.get(keys)
+            await self._store_io.compute(
+                lambda: self._deliver(batch, task_ids, encoded_chunks), self._layout.codec_cost(len(task_ids))
             )
 
-    def _not_cached(self, batch: TaskBatch, cache: Cache) -> Array:
-        """Serve the tasks whose chunks are in the cache, and return the others."""
-        ids = batch.ids
-        entries = cache.get(_cache_names(batch, ids))
-        for task, entry in enumerate(entries):
+    def _deliver_cached(self, batch: TaskBatch, cache: Cache) -> Array:
+        """Deliver the tasks whose chunks are in the cache, and return the ids of the other tasks."""
+        task_ids = batch.task_ids
+        entries = cache.get(_cache_keys(batch, task_ids))
+        for position, entry in enumerate(entries):
             if entry is not None:
                 stack = self._layout.fill_value_chunks(1) if entry.array is None else entry.array[None]
-                regions.copy(batch.tasks.regions(ids[task : task + 1]), stack, to_stack=False)
-        return ids[[entry is None for entry in entries]]
+                regions.copy(batch.tasks.regions(task_ids[position : position + 1]), stack, to_stack=False)
+        return task_ids[[entry is None for entry in entries]]
 
-    def _deliver(self, batch: TaskBatch, ids: Array, pieces: Sequence[BytesLike | None]) -> None:
-        """Decode chunks, and copy their selected cells to the caller's array."""
-        present = [piece for piece in pieces if piece is not None]
-        if len(present) < len(pieces):
-            is_absent = np.array([piece is None for piece in pieces])
-            self.missing.update(map(batch.key_of, ids[is_absent].tolist()))
-            self._deliver_absent(batch, ids[is_absent])
-            ids = ids[~is_absent]
-        self._deliver_present(batch, ids, present)
+    def _deliver(self, batch: TaskBatch, task_ids: Array, encoded_chunks: Sequence[BytesLike | None]) -> None:
+        """Deliver tasks of an unsharded array, given each task's encoded chunk, or `None` if it is absent."""
+        present_chunks = [encoded for encoded in encoded_chunks if encoded is not None]
+        if len(present_chunks) < len(encoded_chunks):
+            is_absent = np.array([encoded is None for encoded in encoded_chunks])
+            self.missing_keys.update(map(batch.key_of, task_ids[is_absent].tolist()))
+            self._deliver_absent(batch, task_ids[is_absent])
+            task_ids = task_ids[~is_absent]
+        self._deliver_present(batch, task_ids, present_chunks)
 
-    def _deliver_present(self, batch: TaskBatch, ids: Array, present: EncodedChunks) -> None:
-        length = batch.stack_length(len(ids), self._layout)
-        if length == len(ids):
-            self._deliver_stack(batch, ids, present)
+    def _deliver_present(self, batch: TaskBatch, task_ids: Array, encoded_chunks: EncodedChunks) -> None:
+        """Divide encoded chunks into stacks, and deliver the stacks in parallel."""
+        stack_length = batch.stack_length(len(task_ids), self._layout)
+        if stack_length == len(task_ids):
+            self._deliver_stack(batch, task_ids, encoded_chunks)
             return
-        run_in_parallel(
-            lambda at: self._deliver_stack(batch, ids[at : at + length], present[at : at + length]),
-            range(0, len(ids), length),
-        )
 
-    def _deliver_stack(self, batch: TaskBatch, ids: Array, pieces: EncodedChunks) -> None:
+        def deliver_from(start: int) -> None:
+            stop = start + stack_length
+            self._deliver_stack(batch, task_ids[start:stop], encoded_chunks[start:stop])
+
+        run_in_parallel(deliver_from, range(0, len(task_ids), stack_length))
+
+    def _deliver_stack(self, batch: TaskBatch, task_ids: Array, encoded_chunks: EncodedChunks) -> None:
+        """Decode chunks into one stack, copy their selected elements, and add the chunks to the cache."""
         layout = self._layout
-        if len(ids) == 1 and self._cache is None and (view := batch.tasks.view(int(ids[0]))) is not None:
-            with add_key_to_errors(batch.key_of(int(ids[0]))):
-                layout.chain.decode_into(as_chunk_list(pieces)[0], view)
-            return
-        stack = layout.decode(pieces, lambda slot: batch.key_of(int(ids[slot])))
-        regions.copy(batch.tasks.regions(ids), stack, to_stack=False)
+        if len(task_ids) == 1 and self._cache is None:
+            task_id = int(task_ids[0])
+            if (view := batch.tasks.view(task_id)) is not None:  # a whole chunk needs no stack in between
+                with add_key_to_errors(batch.key_of(task_id)):
+                    layout.chain.decode_into(as_chunk_list(encoded_chunks)[0], view)
+                return
+        stack = layout.decode(encoded_chunks, lambda slot: batch.key_of(int(task_ids[slot])))
+        regions.copy(batch.tasks.regions(task_ids), stack, to_stack=False)
         if self._cache is not None and layout.chunk_bytes <= self._cache.capacity:
-            entries = (CacheEntry(stack[slot, ...].copy()) for slot in range(len(ids)))
-            self._cache.put(zip(_cache_names(batch, ids), entries, strict=True), self._generation)
+            entries = (CacheEntry(stack[slot, ...].copy()) for slot in range(len(task_ids)))
+            self._cache.put(zip(_cache_keys(batch, task_ids), entries, strict=True), self._generation)
 
-    def _deliver_absent(self, batch: TaskBatch, ids: Array) -> None:
-        for at in range(0, len(ids), batch.length):
-            some = ids[at : at + batch.length]
-            regions.copy(batch.tasks.regions(some), self._layout.fill_value_chunks(len(some)), to_stack=False)
+    def _deliver_absent(self, batch: TaskBatch, task_ids: Array) -> None:
+        """Deliver the fill value for these tasks, and record in the cache that their chunks are absent."""
+        for start in range(0, len(task_ids), batch.target_length):
+            stack_ids = task_ids[start : start + batch.target_length]
+            stack = self._layout.fill_value_chunks(len(stack_ids))
+            regions.copy(batch.tasks.regions(stack_ids), stack, to_stack=False)
         if self._cache is not None:
-            self._cache.put(((name, CacheEntry(None)) for name in _cache_names(batch, ids)), self._generation)
+            items = ((cache_key, CacheEntry(None)) for cache_key in _cache_keys(batch, task_ids))
+            self._cache.put(items, self._generation)
 
     # Shards
 
-    async def _read_shards(self, shard: ShardFormat, batch: TaskBatch, ids: Array) -> None:
-        """Read from shards, again if one changes on the way. The last resort is one request for all of it."""
-        small = self._layout.object_bytes <= _LARGEST_WHOLE_SHARD
-        whole = not self._keys.is_direct and small and len(ids) == shard.count
-        for attempt in range(_ATTEMPTS_BY_RANGE):
-            if whole:
+    async def _read_shards(self, shard: ShardFormat, batch: TaskBatch, task_ids: Array) -> None:
+        """Read tasks from shards, and start again if another writer changes a shard meanwhile.
+
+        The last resort is to fetch each shard whole, as a single request cannot mix two versions.
+        """
+        is_small = self._layout.object_bytes <= _MAX_WHOLE_SHARD_BYTES
+        fetch_whole = not self._store_io.is_direct and is_small and len(task_ids) == shard.count
+        for attempt in range(_MAX_RANGE_ATTEMPTS):
+            if fetch_whole:
                 break
             try:
-                return await self._read_ranges(shard, batch, ids, whole=False, may_reuse=attempt == 0)
-            except ObjectChangedError as change:
-                whole = not change.try_ranges
-        async with self._keys.reserve_bytes(self._layout.object_bytes):
-            await self._read_ranges(shard, batch, ids, whole=True, may_reuse=False)
+                await self._try_read_shards(shard, batch, task_ids, whole=False, may_use_cache=attempt == 0)
+                return
+            except ObjectChangedError as error:
+                fetch_whole = not error.try_ranges
+        async with self._store_io.reserve_bytes(self._layout.object_bytes):
+            await self._try_read_shards(shard, batch, task_ids, whole=True, may_use_cache=False)
 
-    async def _read_ranges(
-        self, shard: ShardFormat, batch: TaskBatch, ids: Array, *, whole: bool, may_reuse: bool
+    async def _try_read_shards(
+        self, shard: ShardFormat, batch: TaskBatch, task_ids: Array, *, whole: bool, may_use_cache: bool
     ) -> None:
-        opened: dict[int, RangeReader] = {}
-        bounds = ids.searchsorted(batch.key_starts).tolist()
-        places = np.full((len(ids), 2), ABSENT_CHUNK, np.uint64)
-        reused = False
+        """Look up the tasks' chunks in their shards' indexes, and then fetch and deliver them.
+
+        Args:
+            shard: The shard format.
+            batch: The batch.
+            task_ids: The tasks of the batch that remain to be read, in ascending order.
+            whole: Whether to fetch each shard in one request.
+            may_use_cache: Whether a cached index may be used.
+
+        Raises:
+            ObjectChangedError: A shard has changed since its index was read, or may have.
+        """
+        readers: dict[int, RangeReader] = {}
+        byte_ranges = np.full((len(task_ids), 2), ABSENT_CHUNK, np.uint64)
+        shard_bounds = task_ids.searchsorted(batch.key_starts).tolist()  # each shard's slice of `task_ids`
+        used_unversioned_index = False
         try:
-            for owner, (start, stop) in enumerate(itertools.pairwise(bounds)):
-                if start == stop:  # the cache has served all of this shard's chunks
+            for key_index, (start, stop) in enumerate(itertools.pairwise(shard_bounds)):
+                if start == stop:  # the cache has served all of this shard's tasks
                     continue
-                name, numbers = batch.store_keys[owner], batch.tasks.chunk_numbers[ids[start:stop]]
-                kept = self._kept_index(name, numbers) if may_reuse else None
-                reused |= kept is not None and kept[0].version is None
-                if found := kept or await self._fetch_index(shard, name, whole=whole):
-                    opened[owner], index = found
-                    with add_key_to_errors(name):
-                        places[start:stop] = shard.check_byte_ranges(index[numbers], opened[owner].size)
-            await self._load(batch, ids, places, opened, whole=whole)
+                key = batch.store_keys[key_index]
+                chunk_numbers = batch.tasks.chunk_numbers[task_ids[start:stop]]
+                cached = self._open_with_cached_index(key, chunk_numbers) if may_use_cache else None
+                opened = cached or await self._open_and_cache_index(shard, key, whole=whole)
+                if opened is None:
+                    continue
+                reader, index = opened
+                readers[key_index] = reader
+                if cached is not None and reader.version is None:
+                    used_unversioned_index = True
+                with add_key_to_errors(key):
+                    byte_ranges[start:stop] = shard.check_byte_ranges(index[chunk_numbers], reader.size)
+            await self._fetch_and_deliver(batch, task_ids, byte_ranges, readers, whole=whole)
         except CorruptDataError as error:
-            if reused:  # someone else may have rewritten the shard since
+            if used_unversioned_index:  # the shard may be intact, but rewritten since its index was cached
                 raise ObjectChangedError(try_ranges=True) from error
             raise
 
-    def _kept_index(self, name: str, numbers: Array) -> tuple[RangeReader, Array] | None:
-        if self._indexes is None or self._keys.is_direct:
+    def _open_with_cached_index(self, key: str, chunk_numbers: Array) -> tuple[RangeReader, Array] | None:
+        """Return a shard's reader and index without a request, or `None` if the index must be fetched."""
+        if self._index_cache is None or self._store_io.is_direct:
             return None
-        (entry,) = self._indexes.get([(name, SHARD_INDEX_ENTRY)])
+        (entry,) = self._index_cache.get([(key, SHARD_INDEX_ENTRY)])
         if entry is None or entry.array is None:
             return None
-        if self._cache is None and (entry.array[numbers, 0] == ABSENT_CHUNK).all():
-            return None  # no request would follow to show that the index still holds
-        source = self._keys.reopen(name, entry.version)
-        return None if source is None else (source, entry.array)
+        if self._cache is None and (entry.array[chunk_numbers, 0] == ABSENT_CHUNK).all():
+            return None  # no chunk would be requested, so nothing would reveal that the index is stale
+        reader = self._store_io.reopen(key, entry.version)
+        return None if reader is None else (reader, entry.array)
 
-    async def _fetch_index(
-        self, shard: ShardFormat, name: str, *, whole: bool
+    async def _open_and_cache_index(
+        self, shard: ShardFormat, key: str, *, whole: bool
     ) -> tuple[RangeReader, Array] | None:
-        found = await open_shard(self._keys, shard, name, whole=whole)
-        if found is None:
-            self.missing.add(name)
+        """Return a shard's reader and its freshly fetched index, or `None` if the shard doesn't exist."""
+        opened = await open_shard(self._store_io, shard, key, whole=whole)
+        if opened is None:
+            self.missing_keys.add(key)
             return None
-        source, index = found
-        if self._indexes is not None and not self._keys.is_direct and (self._cache or source.version):
-            self._indexes.put(
-                [((name, SHARD_INDEX_ENTRY), CacheEntry(index.copy(), source.version))], self._generation
-            )
-        return source, index
+        reader, index = opened
+        if self._index_cache is not None and not self._store_io.is_direct and (self._cache or reader.version):
+            entry = CacheEntry(index.copy(), reader.version)
+            self._index_cache.put([((key, SHARD_INDEX_ENTRY), entry)], self._generation)
+        return reader, index
 
-    async def _load(
-        self, batch: TaskBatch, ids: Array, places: Array, opened: dict[int, RangeReader], *, whole: bool
+    async def _fetch_and_deliver(
+        self,
+        batch: TaskBatch,
+        task_ids: Array,
+        byte_ranges: Array,
+        readers: dict[int, RangeReader],
+        *,
+        whole: bool,
     ) -> None:
-        """Fetch and deliver the chunks at these places. `opened` has the shards by their place in `batch`."""
-        layout, keys = self._layout, self._keys
-        owners, is_absent = batch.key_indices(ids), places[:, 0] == ABSENT_CHUNK
-        if is_absent.any():
-            await keys.compute(
-                partial(self._deliver_absent, batch, ids[is_absent]), layout.codec_cost(len(ids))
-            )
-            ids, places, owners = ids[~is_absent], places[~is_absent], owners[~is_absent]
+        """Fetch chunks from shards that are open, and deliver them.
 
-        async def load(part: byte_ranges.RangeBatch) -> None:
+        Args:
+            batch: The batch.
+            task_ids: The tasks to deliver.
+            byte_ranges: The offset and length of each task's chunk, or `ABSENT_CHUNK`, in one row each.
+            readers: The open shards, by the index of their key in `batch.store_keys`.
+            whole: Whether the readers hold their whole shards in memory already.
+        """
+        layout, store_io = self._layout, self._store_io
+        key_indices = batch.key_indices(task_ids)
+        is_absent = byte_ranges[:, 0] == ABSENT_CHUNK
+        if is_absent.any():
+            await store_io.compute(
+                partial(self._deliver_absent, batch, task_ids[is_absent]), layout.codec_cost(len(task_ids))
+            )
+            is_present = ~is_absent
+            task_ids = task_ids[is_present]
+            byte_ranges = byte_ranges[is_present]
+            key_indices = key_indices[is_present]
+
+        async def read_range_batch(range_batch: RangeBatch) -> None:
             replies: list[BytesLike] = []
-            async with keys.reserve_bytes(0 if whole else len(part.chunk_indices) * layout.chunk_bytes):
-                for owner, ranges in part.requests:
-                    replies += await opened[owner].read(ranges)
-                pieces = part.split_replies(replies, layout.chain.size)
-                await keys.compute(
-                    lambda: self._deliver_present(batch, ids[part.chunk_indices], pieces),
-                    layout.codec_cost(len(pieces)),
+            chunk_indices = range_batch.chunk_indices
+            async with store_io.reserve_bytes(0 if whole else len(chunk_indices) * layout.chunk_bytes):
+                for key_index, ranges in range_batch.requests:
+                    replies += await readers[key_index].read(ranges)
+                encoded_chunks = range_batch.split_replies(replies, layout.chain.size)
+                await store_io.compute(
+                    lambda: self._deliver_present(batch, task_ids[chunk_indices], encoded_chunks),
+                    layout.codec_cost(len(encoded_chunks)),
                 )
 
-        is_dear, length = not (keys.is_direct or whole), batch.stack_length(len(ids), layout)
-        longest = max(byte_ranges.MAX_REQUEST_BYTES // max(layout.chunk_bytes, 1), 1) if is_dear else length
-        await keys.for_each(
-            load, byte_ranges.plan_range_batches(owners, places, length, longest, has_high_latency=is_dear)
+        has_high_latency = not (store_io.is_direct or whole)
+        stack_length = batch.stack_length(len(task_ids), layout)
+        if has_high_latency:
+            max_run_length = max(MAX_REQUEST_BYTES // max(layout.chunk_bytes, 1), 1)
+        else:
+            max_run_length = stack_length
+        range_batches = plan_range_batches(
+            key_indices, byte_ranges, stack_length, max_run_length, has_high_latency=has_high_latency
         )
+        await store_io.for_each(read_range_batch, range_batches)
 
 
-def _cache_names(batch: TaskBatch, ids: Array) -> list[tuple[str, int]]:
-    names = map(batch.store_keys.__getitem__, batch.key_indices(ids).tolist())
-    return list(zip(names, batch.tasks.chunk_numbers[ids].tolist(), strict=True))
+def _cache_keys(batch: TaskBatch, task_ids: Array) -> list[CacheKey]:
+    store_keys = map(batch.store_keys.__getitem__, batch.key_indices(task_ids).tolist())
+    return list(zip(store_keys, batch.tasks.chunk_numbers[task_ids].tolist(), strict=True))

@@ -1,7 +1,8 @@
-"""What is copied between a stack of chunks and the caller's arrays, and the one routine that copies it.
+"""Regions: the elements to copy between a stack of chunks and the caller's arrays. `copy` copies them.
 
-Every kind of selection is described as regions. Most are rows of a `BoxRegions` table, many of which are copied
-with one call to NumPy. What would be too many boxes is an `IndexedRegion` region.
+Every kind of selection is described as regions. Most are boxes, listed in a `BoxRegions` table so that one
+call to NumPy can copy many of them. Points, selections that would make too many boxes, and selections that
+come from zarr's indexers are an `IndexedRegion` instead.
 """
 
 from collections.abc import Iterable, Sequence
@@ -10,47 +11,54 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from codecjar.spec import Array
+from codecjar.spec import Array, Shape
 
-_FEW_BOXES = 12
+_MAX_BOXES_COPIED_SINGLY = 12
+"""Up to this many boxes are copied in a Python loop, as they would not repay setting up a vectorised copy."""
 
 
 class BoxRegions(NamedTuple):
-    """Boxes, one a row.
+    """A table of boxes, each of which lies within one chunk. The index arrays have a row for each box.
+
+    A box may be strided in its chunk, but is always a slice of step 1 in the caller's array. In one
+    dimension, reading a box means:
+
+        array[out_start : out_start + length] = stack[slot, chunk_start::step][:length]
 
     Attributes:
-        slots: Each one's chunk in the stack. `None` if the boxes and the chunks pair off in order.
-        inside: Where it begins in that chunk.
-        counts: Its shape.
-        outside: Where it begins in the caller's array.
-        arrays: The caller's arrays.
-        steps: For each of those, the steps that its boxes take in their chunks.
-        owners: Each box's array, if there are several.
+        slots: The slot of each box's chunk in the stack, or `None` if box `i` lies in chunk `i`.
+        chunk_starts: Where each box starts in its chunk, with shape `(boxes, ndim)`.
+        shapes: How many elements each box has along each axis, with shape `(boxes, ndim)`.
+        out_starts: Where each box starts in the caller's array, with shape `(boxes, ndim)`.
+        arrays: The caller's arrays. There are several when several selections are read together.
+        steps: For each of `arrays`, the step of its selection along each axis.
+        array_indices: The index in `arrays` of each box's array, or `None` if there is only one array.
     """
 
     slots: Array | None
-    inside: Array
-    counts: Array
-    outside: Array
+    chunk_starts: Array
+    shapes: Array
+    out_starts: Array
     arrays: Sequence[Array]
     steps: Sequence[Sequence[int]]
-    owners: Array | None = None
+    array_indices: Array | None = None
 
 
 class IndexedRegion(NamedTuple):
-    """Elements that a pair of NumPy indexes selects.
+    """Elements that a pair of NumPy indices selects: `array[out_selection] = chunk[chunk_selection]`.
 
     Attributes:
-        slots: Their chunk in the stack, or for points, each one's chunk.
-        inside: The index into that chunk.
-        outside: The matching index into `array`.
-        array: The caller's. One with no dimensions stands for all the values to write.
-        drop_axes: Axes of length one that the selection in the chunk has and `array` lacks.
+        slots: The chunk's slot in the stack. For points, an array with the slot of each point's chunk.
+        chunk_selection: Any NumPy index into the chunk. For points, their coordinates in their chunks, with
+            shape `(ndim, points)`.
+        out_selection: The matching index into `array`.
+        array: The caller's array. In a write, a 0-d array is one value for all selected elements.
+        drop_axes: Axes of length 1 that the selection in the chunk has and `array` lacks.
     """
 
     slots: int | Array
-    inside: Any
-    outside: Any
+    chunk_selection: Any
+    out_selection: Any
     array: Array
     drop_axes: tuple[int, ...] = ()
 
@@ -58,21 +66,22 @@ class IndexedRegion(NamedTuple):
 Region: TypeAlias = BoxRegions | IndexedRegion
 
 
-def remap_slots(region: Region, slots: Array) -> Region:
-    """Return the region for a larger stack, in which its chunks have these slots."""
+def remap_slots(region: Region, new_slots: Array) -> Region:
+    """Return the same region for a larger stack, in which the chunk from slot `i` is at `new_slots[i]`."""
     if isinstance(region, BoxRegions):
-        return region._replace(slots=slots if region.slots is None else slots[region.slots])
-    return region._replace(slots=slots[region.slots])
+        return region._replace(slots=new_slots if region.slots is None else new_slots[region.slots])
+    return region._replace(slots=new_slots[region.slots])
 
 
 def copy(regions: Iterable[Region], stack: Array, *, to_stack: bool) -> None:
-    """Copy regions into a stack of chunks, or out of it."""
+    """Copy regions from the caller's arrays to a stack of chunks (`to_stack`), or the other way round."""
     for region in regions:
         if isinstance(region, IndexedRegion):
             _copy_indexed(region, stack, to_stack)
-        # NumPy cannot view strings by their strides.
         elif (
-            len(region.counts) <= _FEW_BOXES or region.owners is not None or region.arrays[0].dtype.hasobject
+            len(region.shapes) <= _MAX_BOXES_COPIED_SINGLY
+            or region.array_indices is not None
+            or region.arrays[0].dtype.hasobject  # NumPy cannot view variable-length strings by their strides
         ):
             _copy_box_by_box(region, stack, to_stack)
         else:
@@ -80,85 +89,117 @@ def copy(regions: Iterable[Region], stack: Array, *, to_stack: bool) -> None:
 
 
 def _copy_indexed(region: IndexedRegion, stack: Array, to_stack: bool) -> None:
-    slots, inside, outside, array, drop_axes = region
-    if isinstance(slots, np.ndarray):
-        chunks, inside = stack, (slots, *inside)
+    slots, chunk_selection, out_selection, array, drop_axes = region
+    if isinstance(slots, np.ndarray):  # for points, the slot is one more coordinate
+        chunks = stack
+        chunk_selection = (slots, *chunk_selection)
     else:
         chunks = stack[slots, ...]
     if not to_stack:
-        values = chunks[inside]
-        array[outside] = values.squeeze(drop_axes) if drop_axes else values
-    elif array.ndim == 0:  # an array of objects would itself be stored as one object
-        chunks[inside] = array[()] if array.dtype.hasobject else array
+        values = chunks[chunk_selection]
+        array[out_selection] = values.squeeze(drop_axes) if drop_axes else values
+    elif array.ndim == 0:
+        # Unwrap an object, or NumPy would store the 0-d array itself as the element.
+        chunks[chunk_selection] = array[()] if array.dtype.hasobject else array
     else:
-        values = array[outside]
-        chunks[inside] = np.expand_dims(values, drop_axes) if drop_axes else values
+        values = array[out_selection]
+        chunks[chunk_selection] = np.expand_dims(values, drop_axes) if drop_axes else values
 
 
 def _copy_box_by_box(boxes: BoxRegions, stack: Array, to_stack: bool) -> None:
-    slots, inside, counts, outside = boxes[:4]
-    owners = [0] * len(counts) if boxes.owners is None else boxes.owners.tolist()
-    steps = [boxes.steps[owner] for owner in owners]
+    """Copy each box with a slice assignment of its own."""
+    count = len(boxes.shapes)
+    array_indices = [0] * count if boxes.array_indices is None else boxes.array_indices.tolist()
+    steps = [boxes.steps[array_index] for array_index in array_indices]
+    chunk_stops = boxes.chunk_starts + (boxes.shapes - 1) * np.asarray(steps) + 1
     rows = zip(
-        range(len(counts)) if slots is None else slots.tolist(),
-        inside.tolist(),
-        (inside + (counts - 1) * np.asarray(steps) + 1).tolist(),
+        range(count) if boxes.slots is None else boxes.slots.tolist(),
+        boxes.chunk_starts.tolist(),
+        chunk_stops.tolist(),
         steps,
-        outside.tolist(),
-        (outside + counts).tolist(),
-        owners,
+        boxes.out_starts.tolist(),
+        (boxes.out_starts + boxes.shapes).tolist(),
+        array_indices,
         strict=True,
     )
-    for slot, start, stop, step, begin, end, owner in rows:
-        here, there = (slot, *map(slice, start, stop, step)), tuple(map(slice, begin, end))
+    for slot, chunk_start, chunk_stop, step, out_start, out_stop, array_index in rows:
+        stack_selection = (slot, *map(slice, chunk_start, chunk_stop, step))
+        out_selection = tuple(map(slice, out_start, out_stop))
         if to_stack:
-            stack[here] = boxes.arrays[owner][there]
+            stack[stack_selection] = boxes.arrays[array_index][out_selection]
         else:
-            boxes.arrays[owner][there] = stack[here]
+            boxes.arrays[array_index][out_selection] = stack[stack_selection]
 
 
 def _copy_shape_by_shape(boxes: BoxRegions, stack: Array, to_stack: bool) -> None:
-    """Copy all the boxes that have one shape with one call to NumPy, and so on for the other shapes."""
-    slots, inside, counts, outside, (array,), (steps,), _ = boxes
+    """Copy all boxes of the same shape with one assignment, and repeat that for each shape that occurs.
+
+    Both sides are viewed as sliding windows of the boxes' shape. Indexing such a view with the boxes' starts
+    selects all the boxes at once. The boxes must all belong to one array.
+    """
+    slots, chunk_starts, shapes, out_starts, (array,), (steps,), _ = boxes
     while True:
-        size = counts[0].tolist()
-        alike = (counts == counts[0]).all(axis=1)
-        is_last = bool(alike.all())
-        if slots is None and not (is_last and tuple(size) == stack.shape[1 : len(size) + 1]):
-            slots = np.arange(len(counts))
-        chosen = slice(None) if is_last else alike
-        there, at = _windows(array, size, [1] * len(size), 0), tuple(outside[chosen].T)
-        within: Any
-        here, within = stack, slice(None)
-        if slots is not None:
-            here, within = _windows(stack, size, steps, 1), (slots[chosen], *inside[chosen].T)
-        if to_stack:
-            here[within] = there[at]
+        box_shape = shapes[0].tolist()
+        has_shape = (shapes == shapes[0]).all(axis=1)
+        is_last_shape = bool(has_shape.all())
+        # `slots` stays `None` only if the boxes are exactly the stack's chunks, which then need no indexing.
+        if slots is None and not (is_last_shape and tuple(box_shape) == stack.shape[1 : len(box_shape) + 1]):
+            slots = np.arange(len(shapes))
+        rows = slice(None) if is_last_shape else has_shape
+
+        out_windows = _sliding_windows(array, box_shape, [1] * len(box_shape), first_axis=0)
+        out_selection = tuple(out_starts[rows].T)
+        stack_selection: slice | tuple[Array, ...]
+        if slots is None:
+            stack_windows = stack
+            stack_selection = slice(None)
         else:
-            there[at] = here[within]
-        if is_last or slots is None:
+            stack_windows = _sliding_windows(stack, box_shape, steps, first_axis=1)
+            stack_selection = (slots[rows], *chunk_starts[rows].T)
+        if to_stack:
+            stack_windows[stack_selection] = out_windows[out_selection]
+        else:
+            out_windows[out_selection] = stack_windows[stack_selection]
+
+        if is_last_shape or slots is None:
             return
-        rest = ~alike
-        slots, inside, counts, outside = slots[rest], inside[rest], counts[rest], outside[rest]
+        remaining = ~has_shape
+        slots, shapes = slots[remaining], shapes[remaining]
+        chunk_starts, out_starts = chunk_starts[remaining], out_starts[remaining]
 
 
-def stack_whole_chunks(boxes: BoxRegions, edges: tuple[int, ...]) -> Array | None:
-    """If the boxes are whole chunks of one array, return them as a stack, which saves copying them twice."""
+def stack_whole_chunks(boxes: BoxRegions, chunk_shape: Shape) -> Array | None:
+    """Gather boxes of one array straight into a new stack, or return `None` unless all are whole chunks.
+
+    `copy` would gather them into a temporary array first, and so copy the values twice.
+    """
     array = boxes.arrays[0]
-    if array.dtype.hasobject or not (boxes.counts == edges).all():
+    if array.dtype.hasobject or not (boxes.shapes == chunk_shape).all():
         return None
-    stack: Array = _windows(array, edges, [1] * len(edges), 0)[tuple(boxes.outside.T)]
+    windows = _sliding_windows(array, chunk_shape, [1] * len(chunk_shape), first_axis=0)
+    stack: Array = windows[tuple(boxes.out_starts.T)]
     return stack
 
 
-def _windows(array: Array, size: Sequence[int], steps: Sequence[int], lead: int) -> Array:
-    """View every box of `size` in an array, by where it begins. The first `lead` axes stay as they are."""
-    end = lead + len(size)
-    lengths, strides = array.shape[lead:end], array.strides[lead:end]
-    places = [n - (count - 1) * step for n, count, step in zip(lengths, size, steps, strict=True)]
-    within = [stride * step for stride, step in zip(strides, steps, strict=True)]
-    shape = *array.shape[:lead], *places, *size, *array.shape[end:]
-    strides = *array.strides[:end], *within, *array.strides[end:]
-    if array.flags.c_contiguous:  # several times as quick
-        return np.ndarray(shape, array.dtype, array, 0, strides)
-    return as_strided(array, shape, strides)
+def _sliding_windows(array: Array, box_shape: Sequence[int], steps: Sequence[int], first_axis: int) -> Array:
+    """Return a view that, indexed by where a box starts in `array`, gives that box.
+
+    This is like NumPy's `sliding_window_view`, but a window may have steps. The boxes span the axes from
+    `first_axis` on. Axes before and after those stay as they are.
+
+    Example:
+        >>> _sliding_windows(np.arange(5), box_shape=[2], steps=[2], first_axis=0).tolist()
+        [[0, 2], [1, 3], [2, 4]]
+    """
+    stop_axis = first_axis + len(box_shape)
+    lengths, strides = array.shape[first_axis:stop_axis], array.strides[first_axis:stop_axis]
+    window_counts = [
+        length - (box_length - 1) * step
+        for length, box_length, step in zip(lengths, box_shape, steps, strict=True)
+    ]
+    box_strides = [stride * step for stride, step in zip(strides, steps, strict=True)]
+    view_shape = (*array.shape[:first_axis], *window_counts, *box_shape, *array.shape[stop_axis:])
+    view_strides = (*array.strides[:stop_axis], *box_strides, *array.strides[stop_axis:])
+    if array.flags.c_contiguous:  # the constructor is several times as fast as `as_strided`
+        return np.ndarray(view_shape, array.dtype, array, 0, view_strides)
+    return as_strided(array, view_shape, view_strides)

@@ -1,4 +1,12 @@
-"""Changing an array's stored shape, and with it what its chunks hold."""
+"""`Resizer`: resizing an array, appending to it, and updating its attributes.
+
+Unlike zarr, these operations start from the metadata in the store, so they don't undo what other handles have
+changed. They also see to it that elements that a resize adds read as the fill value:
+
+- Shrinking deletes the stored objects beyond the new shape, and resets the cut-off part of edge chunks.
+- Growing first checks the padding of the edge chunks, which may not be the fill value (see
+  `ChunkLayout.would_expose_padding`).
+"""
 
 import itertools
 import json
@@ -6,225 +14,304 @@ import math
 import operator
 import re
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import zarr
 
 from codecjar import _zarr_compat as compat
-from codecjar._backports import batched
+from codecjar._backports import batched, ceil_div
+from codecjar._types import JSON
 from codecjar.engine.access import ArrayIO
 from codecjar.engine.layout import ChunkLayout
-from codecjar.engine.selection import OrthogonalSelection
+from codecjar.engine.selection import Axis, OrthogonalSelection
 from codecjar.errors import CorruptDataError, DataLossError, add_key_to_errors
 from codecjar.spec import Array, BytesLike, Shape
 from codecjar.stores.store_io import Payload, StoreIO, payload_to_bytes
 
-_FEW_KEYS = 1000
-_DELETES_A_BATCH = 64
+_Position: TypeAlias = tuple[int, ...]
+"""The coordinates of a stored object in the array's grid of stored objects."""
+
+_MAX_KEYS_WITHOUT_LISTING = 1000
+"""If a resize affects more keys than this, it tries listing the store, as few of the keys may exist."""
+_MAX_LISTING_LIMIT = 1 << 62
+"""Keeps the limit for a listing within a 64-bit integer, however large the grid is."""
+_DELETES_PER_BATCH = 64
+_ASSUMED_CHUNKS_PER_OBJECT = 1 << 10
+"""A generous guess, for estimating the work of rewriting a stored object."""
 
 
 class Resizer:
-    """One call's change of shape. Its routines must run under `StoreIO.with_metadata_lock`.
+    """Carries out one change to an array's metadata. Run its coroutines under `StoreIO.with_metadata_lock`.
 
     Args:
-        access: The array as its handle knows it, which may be out of date.
-        get_store_io: Its store.
-        adopt: Gives the handle a shape, and returns its new `ArrayIO`.
+        array_io: The array as its handle knows it, which may be out of date.
+        store_io: The array's store.
+        set_handle_shape: Changes the handle's shape in memory, and returns the handle's new `ArrayIO`.
     """
 
-    def __init__(self, access: ArrayIO, keys: StoreIO, adopt: Callable[[Shape], ArrayIO]) -> None:
-        self._access, self._keys, self._adopt = access, keys, adopt
-        self._key = access.prefix + access.facts.metadata.shape_key
+    def __init__(
+        self, array_io: ArrayIO, store_io: StoreIO, set_handle_shape: Callable[[Shape], ArrayIO]
+    ) -> None:
+        self._array_io = array_io
+        self._store_io = store_io
+        self._set_handle_shape = set_handle_shape
+        self._metadata_key = array_io.prefix + array_io.state.metadata.shape_key
         self._document: dict[str, Any] = {}
 
-    async def _read_document(self) -> None:
-        (data,) = await self._keys.get([self._key])
-        if not data:  # only consolidated metadata knows of the array
-            documents = self._access.metadata.to_buffer_dict(compat.CPU_BUFFER_PROTOTYPE)
-            data = compat.from_buffer(documents[self._access.facts.metadata.shape_key])
-        self._document = json.loads(bytes(data))
-
-    async def _catch_up(self) -> Shape:
-        """Take on the stored shape, and return it."""
-        await self._read_document()
-        shape = tuple(map(int, self._document["shape"]))
-        if len(shape) != len(self._access.shape):
-            raise ValueError(f"this array has been replaced by one of shape {shape}: open it again")
-        self._become(shape)
-        return shape
-
     async def resize(self, shape: Shape, *, clear: bool) -> None:
-        known, stored = self._access.shape, await self._catch_up()
-        # Cells that the caller knew nothing of are cleared only along an axis that it means to shorten.
-        kept = tuple(
-            new if new < old else max(new, n) for new, old, n in zip(shape, known, stored, strict=True)
+        """Give the array a new shape. With `clear`, erase the elements that are cut off."""
+        handle_shape = self._array_io.shape
+        stored_shape = await self._refresh_shape()
+        # Another handle may have added elements that the caller knows nothing about. Erase those only along
+        # an axis that the caller means to shorten.
+        kept_shape = tuple(
+            new_length if new_length < handle_length else max(new_length, stored_length)
+            for new_length, handle_length, stored_length in zip(
+                shape, handle_shape, stored_shape, strict=True
+            )
         )
-        await self._pad_with_fill_value(shape)
-        uncleared = await self._clear_beyond(kept) if clear else []
-        await self._save(shape)
-        if uncleared:
+        await self._repair_padding(shape)
+        errors = await self._clear_beyond(kept_shape) if clear else []
+        await self._save_shape(shape)
+        if errors:
             warnings.warn(
-                f"the cells beyond the new shape stay in {len(uncleared)} of the chunks or shards, and will "
-                f"show if the array grows again: {uncleared[0]}",
+                f"the elements beyond the new shape could not be erased from {len(errors)} of the chunks or "
+                f"shards, and will show if the array grows again: {errors[0]}",
                 RuntimeWarning,
                 stacklevel=1,
             )
 
     async def append(self, values: Array, axis: int) -> Shape:
-        old = await self._catch_up()
-        others, given = (shape[:axis] + shape[axis + 1 :] for shape in (old, values.shape))
-        if others != given or values.ndim != len(old):
+        """Append values along a non-negative axis, and return the new shape. On failure, try to undo it."""
+        old_shape = await self._refresh_shape()
+        other_lengths = old_shape[:axis] + old_shape[axis + 1 :]
+        if other_lengths != values.shape[:axis] + values.shape[axis + 1 :] or values.ndim != len(old_shape):
             raise ValueError(
-                f"shape of data to append is not compatible with the array: {values.shape} and {old} must "
-                f"match on every axis but {axis}"
+                f"shape of data to append is not compatible with the array: {values.shape} and {old_shape} "
+                f"must match on every axis but {axis}"
             )
-        shape = (*old[:axis], old[axis] + values.shape[axis], *old[axis + 1 :])
-        region = [range(n) if at != axis else range(old[at], n) for at, n in enumerate(shape)]
+        new_shape = (*old_shape[:axis], old_shape[axis] + values.shape[axis], *old_shape[axis + 1 :])
+        region: list[Axis] = [range(length) for length in new_shape]
+        region[axis] = range(old_shape[axis], new_shape[axis])
         try:
-            await self._save(shape)  # first, so that a writer with the old shape learns of the new cells
-            await self._access.write(self._keys, OrthogonalSelection(list(region), values.shape), values)
+            # Save the shape first, so that a writer with the old shape can see that edge chunks have grown.
+            await self._save_shape(new_shape)
+            await self._array_io.write(self._store_io, OrthogonalSelection(region, values.shape), values)
         except BaseException:
-            self._keys = self._access.get_store_io(writing=True)  # an error has stopped the others
+            self._store_io = self._array_io.get_store_io(writing=True)  # the error has stopped the old one
             with suppress(Exception):
-                if await self._catch_up() == shape:
-                    await self._clear_beyond(old)
-                    await self._save(old)
+                if await self._refresh_shape() == new_shape:
+                    await self._clear_beyond(old_shape)
+                    await self._save_shape(old_shape)
             raise
+        return new_shape
+
+    async def update_attributes(self, new_attributes: dict[str, JSON]) -> None:
+        """Store the handle's attributes, updated with these.
+
+        zarr's own method would also store the handle's shape, which may be out of date.
+        """
+        await self._read_document()
+        array_io = self._array_io
+        attributes = array_io.metadata.attributes
+        metadata = array_io.state.metadata
+        document = metadata.attributes_document(self._document, attributes | new_attributes)
+        await self._store_io.put_metadata(array_io.prefix + metadata.attributes_key, _to_json(document))
+        attributes.update(new_attributes)
+
+    async def _read_document(self) -> None:
+        """Read the metadata document that holds the array's shape into `_document`."""
+        (data,) = await self._store_io.get([self._metadata_key])
+        if not data:  # the array exists only in consolidated metadata
+            documents = self._array_io.metadata.to_buffer_dict(compat.CPU_BUFFER_PROTOTYPE)
+            data = compat.from_buffer(documents[self._array_io.state.metadata.shape_key])
+        self._document = json.loads(bytes(data))
+
+    async def _refresh_shape(self) -> Shape:
+        """Give the handle the shape that is in the store, and return that shape."""
+        await self._read_document()
+        shape = tuple(map(int, self._document["shape"]))
+        if len(shape) != len(self._array_io.shape):
+            raise ValueError(f"this array has been replaced by one of shape {shape}: open it again")
+        self._update_handle(shape)
         return shape
 
-    async def update_attributes(self, new: dict[str, Any]) -> None:
-        """Store the handle's attributes with these. zarr would store the handle's old shape too."""
-        await self._read_document()
-        access = self._access
-        attributes = access.metadata.attributes
-        metadata = access.facts.metadata
-        text = _as_json(metadata.attributes_document(self._document, attributes | new))
-        await self._keys.put_metadata(access.prefix + metadata.attributes_key, text)
-        attributes.update(new)
+    async def _save_shape(self, shape: Shape) -> None:
+        """Store a new shape, and keep the rest of the document, which other handles or tools may have set."""
+        document = self._document | {"shape": list(shape)}
+        await self._store_io.put_metadata(self._metadata_key, _to_json(document))
+        self._update_handle(shape)
 
-    def _become(self, shape: Shape) -> None:
-        if shape != self._access.shape:
-            self._access = self._adopt(shape)
+    def _update_handle(self, shape: Shape) -> None:
+        if shape != self._array_io.shape:
+            self._array_io = self._set_handle_shape(shape)
 
-    async def _save(self, shape: Shape) -> None:
-        """Change nothing else: another handle may have set attributes, or another tool fields of its own."""
-        await self._keys.put_metadata(self._key, _as_json(self._document | {"shape": list(shape)}))
-        self._become(shape)
+    async def _repair_padding(self, new_shape: Shape) -> None:
+        """Before the array grows, put the fill value in any padding that would show other values.
 
-    async def _pad_with_fill_value(self, shape: Shape) -> None:
-        """Before growing, mend the chunks on the edge that are padded with other values, or raise."""
-        access, keys = self._access, self._keys
-        layout, _ = await access.layout(keys, writing=True)
-        axes = zip(access.shape, shape, layout.chunk_shape, strict=True)
-        # Only the rest of the chunks on the old edge can be stored already.
-        reach = tuple(min(new, -(-old // edge) * edge) for old, new, edge in axes)
-        if layout.can_store_any_padding or 0 in reach or all(map(operator.le, reach, access.shape)):
+        Raises:
+            DataLossError: The codecs cannot store the fill value there.
+        """
+        array_io, store_io = self._array_io, self._store_io
+        old_shape = array_io.shape
+        layout, _ = await array_io.layout(store_io, writing=True)
+        # Of the new elements, only those in the padding of the old edge chunks can be stored already.
+        padded_shape = tuple(
+            min(new_length, ceil_div(old_length, chunk_length) * chunk_length)
+            for old_length, new_length, chunk_length in zip(
+                old_shape, new_shape, layout.chunk_shape, strict=True
+            )
+        )
+        exposes_nothing = 0 in padded_shape or all(map(operator.le, padded_shape, old_shape))
+        if layout.can_store_any_padding or exposes_nothing:
             return
 
-        async def check(at: Shape) -> None:
-            key = access.key_at(at)
-            old, new = (_extent(each, access.shard_shape, at) for each in (access.shape, reach))
-            data, work = (await keys.get([key]))[0], layout.codec_cost(1 << 10)
-            if await keys.compute(partial(_shows_padding, layout, key, old, new, data), work):
-                await keys.update(
-                    key, partial(_repadded, layout, key, old, new, access.store.supports_deletes), work
-                )
+        async def repair(position: _Position) -> None:
+            key = array_io.key_at(position)
+            old_extent = _object_extent(old_shape, array_io.shard_shape, position)
+            new_extent = _object_extent(padded_shape, array_io.shard_shape, position)
+            (data,) = await store_io.get([key])
+            cost = layout.codec_cost(_ASSUMED_CHUNKS_PER_OBJECT)
+            check = partial(_exposes_padding, layout, key, old_extent, new_extent, data)
+            if await store_io.compute(check, cost):
+                may_delete = array_io.store.supports_deletes
+                repad = partial(_repad_object, layout, key, old_extent, new_extent, may_delete=may_delete)
+                await store_io.update(key, repad, cost)
 
-        await keys.for_each(check, await self._keys_between(tuple(map(min, access.shape, reach)), reach))
+        common_shape = tuple(map(min, old_shape, padded_shape))
+        await store_io.for_each(repair, await self._find_objects_between(common_shape, padded_shape))
 
     async def _clear_beyond(self, shape: Shape) -> list[Exception]:
-        """Delete the keys outside a shape, and fill the rest of those on its edge. Return what hindered."""
-        access, keys, errors = self._access, self._keys, list[Exception]()
-        if all(new >= old for new, old in zip(shape, access.shape, strict=True)) or 0 in access.shape:
-            return errors
-        layout, _ = await access.layout(keys, writing=True)
+        """Delete the stored objects outside `shape`, and reset what lies beyond it in those on its edge.
 
-        async def clear(batch: list[Shape]) -> None:
-            extents = {access.key_at(at): _extent(shape, access.shard_shape, at) for at in batch}
-            await keys.put([(key, None) for key, extent in extents.items() if min(extent) <= 0])
+        Returns:
+            The error of each edge object that could not be decoded or encoded, and so was left as it is.
+        """
+        array_io, store_io = self._array_io, self._store_io
+        errors: list[Exception] = []
+        if all(new >= old for new, old in zip(shape, array_io.shape, strict=True)) or 0 in array_io.shape:
+            return errors
+        layout, _ = await array_io.layout(store_io, writing=True)
+
+        async def clear(positions: list[_Position]) -> None:
+            extents = {
+                array_io.key_at(position): _object_extent(shape, array_io.shard_shape, position)
+                for position in positions
+            }
+            await store_io.put([(key, None) for key, extent in extents.items() if min(extent) <= 0])
             for key, extent in extents.items():
                 if min(extent) > 0:
+                    may_delete = array_io.store.supports_deletes
+                    trim = partial(_trim_object, layout, key, extent, may_delete=may_delete)
                     try:
-                        await keys.update(
-                            key,
-                            partial(_cut, layout, key, extent, access.store.supports_deletes),
-                            layout.codec_cost(1 << 10),
-                        )
+                        await store_io.update(key, trim, layout.codec_cost(_ASSUMED_CHUNKS_PER_OBJECT))
                     except (DataLossError, CorruptDataError) as error:
                         errors.append(error)
 
-        affected = await self._keys_between(shape, access.shape)
-        length = _DELETES_A_BATCH if keys.is_direct else 1
+        affected = await self._find_objects_between(shape, array_io.shape)
+        batch_length = _DELETES_PER_BATCH if store_io.is_direct else 1
         try:
-            await keys.for_each(clear, batched(affected, length))
+            await store_io.for_each(clear, batched(affected, batch_length))
         finally:
-            for cache in access.facts.caches:
+            for cache in array_io.state.caches:
                 cache.invalidate()
         return errors
 
-    async def _keys_between(self, shape: Shape, larger: Shape) -> Iterator[Shape]:
-        """Find the keys with cells in only the larger shape, by the grid or a listing if that is shorter."""
-        access = self._access
-        axes = list(zip(larger, shape, access.shard_shape, strict=True))
-        counts = [-(-old // edge) for old, _, edge in axes]
-        whole = [-(-old // edge) if new >= old else new // edge for old, new, edge in axes]
-        count = math.prod(counts) - math.prod(whole)
-        stored = await self._keys.list_keys(access.prefix, min(count, 1 << 62)) if count > _FEW_KEYS else None
-        if stored is None:
-            return itertools.chain.from_iterable(
-                _product([*map(range, whole[:axis]), range(whole[axis], n), *map(range, counts[axis + 1 :])])
-                for axis, n in enumerate(counts)
-            )
-        found = ((key, tuple(map(int, re.findall("[0-9]+", key)[-len(shape) :]))) for key in stored)
+    async def _find_objects_between(self, inner_shape: Shape, outer_shape: Shape) -> Iterator[_Position]:
+        """Find the stored objects with elements that are inside `outer_shape` but outside `inner_shape`.
+
+        If there are many and the store can be listed quickly, those that don't exist are left out.
+        """
+        array_io = self._array_io
+        # The objects wanted are those in a grid of `outer_counts`, but not in its corner of `inner_counts`.
+        outer_counts, inner_counts = [], []
+        for outer, inner, shard_length in zip(outer_shape, inner_shape, array_io.shard_shape, strict=True):
+            outer_count = ceil_div(outer, shard_length)
+            outer_counts.append(outer_count)
+            inner_counts.append(outer_count if inner >= outer else inner // shard_length)
+        count = math.prod(outer_counts) - math.prod(inner_counts)
+
+        listed_keys = None
+        if count > _MAX_KEYS_WITHOUT_LISTING:
+            listed_keys = await self._store_io.list_keys(array_io.prefix, min(count, _MAX_LISTING_LIMIT))
+        if listed_keys is None:
+            return _positions_outside_corner(outer_counts, inner_counts)
+
+        ndim = len(inner_shape)
+        # The last numbers in a key are its position, provided that `key_at` gives the same key again.
+        candidates = ((key, tuple(map(int, re.findall("[0-9]+", key)[-ndim:]))) for key in listed_keys)
         return (
-            at
-            for key, at in found
-            if len(at) == len(shape)
-            and access.key_at(at) == key
-            and any(map(int.__ge__, at, whole))
-            and all(map(int.__lt__, at, counts))
+            position
+            for key, position in candidates
+            if len(position) == ndim
+            and array_io.key_at(position) == key
+            and any(map(operator.ge, position, inner_counts))
+            and all(map(operator.lt, position, outer_counts))
         )
 
 
-def _as_json(document: dict[str, Any]) -> bytes:
+def _to_json(document: Mapping[str, object]) -> bytes:
     return json.dumps(document, indent=zarr.config.get("json_indent")).encode()
 
 
-def _product(ranges: list[range]) -> Iterator[Shape]:
-    return itertools.product(*ranges) if all(ranges) else iter(())  # which would list the others first
+def _positions_outside_corner(grid_shape: list[int], corner_shape: list[int]) -> Iterator[_Position]:
+    """Yield each position of a grid that lies outside the box of `corner_shape` at the grid's origin."""
+    for axis in range(len(grid_shape)):
+        # These are the positions for which `axis` is the first axis on which they are outside the corner.
+        ranges = [
+            *map(range, corner_shape[:axis]),
+            range(corner_shape[axis], grid_shape[axis]),
+            *map(range, grid_shape[axis + 1 :]),
+        ]
+        if all(ranges):  # `product` would expand the other ranges in memory, even if one range is empty
+            yield from itertools.product(*ranges)
 
 
-def _extent(shape: Shape, edges: Shape, at: Shape) -> Shape:
-    return tuple(min(edge, n - i * edge) for n, edge, i in zip(shape, edges, at, strict=True))
+def _object_extent(shape: Shape, object_shape: Shape, position: _Position) -> Shape:
+    """Return a stored object's extent in an array of `shape`. A length of 0 or less means it is outside."""
+    return tuple(
+        min(object_length, length - index * object_length)
+        for length, object_length, index in zip(shape, object_shape, position, strict=True)
+    )
 
 
-def _shows_padding(layout: ChunkLayout, key: str, old: Shape, new: Shape, data: BytesLike | None) -> bool:
-    """`old` and `new` are the parts of the key that lie inside the array now, and after it has grown."""
+def _exposes_padding(
+    layout: ChunkLayout, key: str, old_extent: Shape, new_extent: Shape, data: BytesLike | None
+) -> bool:
+    """Say whether growing a stored object's extent would reveal padding other than the fill value."""
     if data is None:
         return False
     with add_key_to_errors(key):
-        pieces = {0: data} if layout.shard is None else layout.shard.split(data)
-        numbers = np.fromiter(pieces, np.intp, len(pieces))
-        extents = (layout.chunk_extents(each, numbers).tolist() for each in (old, new))
-        return any(
-            min(inside)
-            and any(map(operator.gt, shown, inside))
-            and layout.would_expose_padding(piece, inside, shown)
-            for piece, inside, shown in zip(pieces.values(), *extents, strict=True)
-        )
+        encoded_chunks = {0: data} if layout.shard is None else layout.shard.split(data)
+        chunk_numbers = np.fromiter(encoded_chunks, np.intp, len(encoded_chunks))
+        old_extents = layout.chunk_extents(old_extent, chunk_numbers).tolist()
+        new_extents = layout.chunk_extents(new_extent, chunk_numbers).tolist()
+        for encoded, old, new in zip(encoded_chunks.values(), old_extents, new_extents, strict=True):
+            is_growing_edge_chunk = min(old) > 0 and any(map(operator.gt, new, old))
+            if is_growing_edge_chunk and layout.would_expose_padding(encoded, old, new):
+                return True
+    return False
 
 
-def _repadded(
-    layout: ChunkLayout, key: str, old: Shape, new: Shape, may_go: bool, data: BytesLike | None
+def _repad_object(
+    layout: ChunkLayout,
+    key: str,
+    old_extent: Shape,
+    new_extent: Shape,
+    data: BytesLike | None,
+    *,
+    may_delete: bool,
 ) -> Payload | None:
+    """Like `_trim_object`, but raise `DataLossError` unless the padding then really is the fill value."""
     with suppress(DataLossError):
-        mended = _cut(layout, key, old, may_go, data)
-        if not _shows_padding(layout, key, old, new, None if mended is None else payload_to_bytes(mended)):
-            return mended
+        payload = _trim_object(layout, key, old_extent, data, may_delete=may_delete)
+        new_data = None if payload is None else payload_to_bytes(payload)
+        if not _exposes_padding(layout, key, old_extent, new_extent, new_data):
+            return payload
     raise DataLossError(
         f"this array cannot grow by resize: its codecs cannot store its fill value, {layout.fill.value!s}, "
         "beside the values at its edge, so the new elements would show other values. Convert it to other "
@@ -233,32 +320,40 @@ def _repadded(
     )
 
 
-def _cut(layout: ChunkLayout, key: str, extent: Shape, may_go: bool, old: BytesLike | None) -> Payload | None:
-    """Return a key's bytes with the fill value in every cell beyond `extent`."""
-    if old is None:
+def _trim_object(
+    layout: ChunkLayout, key: str, extent: Shape, data: BytesLike | None, *, may_delete: bool
+) -> Payload | None:
+    """Return a stored object's bytes with the fill value in every element beyond `extent`.
+
+    If nothing but the fill value remains and `may_delete` is true, return `None`, which deletes the object.
+    """
+    if data is None:
         return None
-    if (shard := layout.shard) is None:
-        data = _cut_chunk(layout, key, extent, old)
-        return (
-            data
-            if data is not None or may_go
-            else layout.chain.encode(np.array(layout.fill_value_chunks(1)[0]))
-        )
+    shard = layout.shard
+    if shard is None:
+        trimmed = _trim_chunk(layout, key, extent, data)
+        if trimmed is None and not may_delete:
+            return layout.chain.encode(np.array(layout.fill_value_chunks(1)[0]))
+        return trimmed
+
     with add_key_to_errors(key):
-        stored = shard.parse(old)
-    numbers = stored.stored_chunk_numbers()
-    extents = layout.chunk_extents(extent, numbers)
+        parsed = shard.parse(data)
+    chunk_numbers = parsed.stored_chunk_numbers()
+    extents = layout.chunk_extents(extent, chunk_numbers)
     is_cut = (extents < layout.chunk_shape).any(axis=1)
-    pieces = [
-        _cut_chunk(layout, key, tuple(inside), stored.get_chunk(number)) if min(inside) else None
-        for number, inside in zip(numbers[is_cut].tolist(), extents[is_cut].tolist(), strict=True)
+    cut_numbers = chunk_numbers[is_cut]
+    trimmed_chunks = [
+        _trim_chunk(layout, key, tuple(chunk_extent), parsed.get_chunk(number)) if min(chunk_extent) else None
+        for number, chunk_extent in zip(cut_numbers.tolist(), extents[is_cut].tolist(), strict=True)
     ]
-    return shard.rewrite(stored, numbers[is_cut], pieces, keep_if_empty=not may_go) or None
+    return shard.rewrite(parsed, cut_numbers, trimmed_chunks, keep_if_empty=not may_delete) or None
 
 
-def _cut_chunk(layout: ChunkLayout, key: str, extent: Shape, old: BytesLike | None) -> BytesLike | None:
-    assert old is not None
+def _trim_chunk(layout: ChunkLayout, key: str, extent: Shape, encoded: BytesLike | None) -> BytesLike | None:
+    """Encode a stored chunk again with the fill value beyond `extent`. `None` if it need not be stored."""
+    assert encoded is not None
     stack = np.array(layout.fill_value_chunks(1), layout.dtype)
-    inside = tuple(map(slice, (1, *extent)))
-    stack[inside] = layout.decode([old], lambda _: key)[inside]
-    return layout.encode(stack, [old], lambda _: None, lambda _: key)[0]
+    kept_region = tuple(map(slice, (1, *extent)))
+    stack[kept_region] = layout.decode([encoded], lambda _: key)[kept_region]
+    # Without an extent, `encode` cannot fall back on other padding.
+    return layout.encode(stack, old_chunks=[encoded], extent_of=lambda _: None, key_of=lambda _: key)[0]

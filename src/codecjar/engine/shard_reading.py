@@ -1,4 +1,7 @@
-"""Reading a shard's index and its encoded chunks from a store, for the engine and the tools alike."""
+"""Reading a shard's index and its encoded chunks from a store, for both the engine and the tools.
+
+A decoded index is an array of shape `(chunks, 2)`, with the offset and length of each chunk by its number.
+"""
 
 from functools import partial
 
@@ -12,46 +15,57 @@ from codecjar.stores.store_io import ObjectChangedError, RangeReader, StoreIO
 
 
 async def open_shard(
-    keys: StoreIO, shard: ShardFormat, name: str, *, whole: bool = False
+    store_io: StoreIO, shard: ShardFormat, key: str, *, whole: bool = False
 ) -> tuple[RangeReader, Array] | None:
-    """Open a shard and decode its index, whose entries are not checked yet. `None` if there is no shard.
+    """Open a shard and decode its index. With `whole`, fetch the entire shard in one request.
 
-    With `whole`, one request fetches all of it.
+    Returns:
+        A reader for the shard's bytes, and the index, whose entries the caller must still check. The result
+        is `None` if the shard doesn't exist.
     """
-    opening = keys.open_whole if whole else keys.open
-    if (found := await opening(name, shard.index_size, at_start=shard.index_at_start)) is None:
+    open_object = store_io.open_whole if whole else store_io.open
+    opened = await open_object(key, shard.index_size, at_start=shard.index_at_start)
+    if opened is None:
         return None
-    source, data = found
-    with add_key_to_errors(name):
-        return source, await keys.compute(
-            partial(shard.read_index, data), 0 if shard.index.is_native else None
-        )
+    reader, encoded_index = opened
+    cost = 0 if shard.index.is_native else None  # a third-party codec may take any time
+    with add_key_to_errors(key):
+        return reader, await store_io.compute(partial(shard.read_index, encoded_index), cost)
 
 
-async def read_checked_index(keys: StoreIO, shard: ShardFormat, name: str) -> Array:
-    """Return a shard's index with every entry checked. A missing shard has an empty one."""
-    if (found := await open_shard(keys, shard, name)) is None:
+async def read_checked_index(store_io: StoreIO, shard: ShardFormat, key: str) -> Array:
+    """Return a shard's index with every entry checked. If the shard is missing, all chunks are absent."""
+    opened = await open_shard(store_io, shard, key)
+    if opened is None:
         return shard.empty_index()
-    source, index = found
-    with add_key_to_errors(name):
-        return shard.check_byte_ranges(index, source.size)
+    reader, index = opened
+    with add_key_to_errors(key):
+        return shard.check_byte_ranges(index, reader.size)
 
 
-async def read_ranges(keys: StoreIO, name: str, byte_ranges: Array) -> list[BytesLike]:
-    """Return the parts of a key at these offsets and lengths, such as chunks of a shard.
+async def read_ranges(store_io: StoreIO, key: str, byte_ranges: Array) -> list[BytesLike]:
+    """Return parts of a stored object, such as chunks of a shard, given as rows of offset and length.
 
     Raises:
-        ObjectChangedError: The key has gone, or no longer holds them.
+        ObjectChangedError: The object has been deleted, or is now too short for the ranges.
     """
-    if (found := await keys.open(name, 1, at_start=False)) is None:
+    opened = await store_io.open(key, 1, at_start=False)  # opening always reads, so ask for just one byte
+    if opened is None:
         raise ObjectChangedError(try_ranges=True)
-    count, chunks = len(byte_ranges), dict[int, BytesLike]()
-    for load in plan_range_batches(
-        np.zeros(count, np.intp), byte_ranges, count, count, has_high_latency=False
-    ):
-        ((_, ranges),) = load.requests
-        replies = await found[0].read(ranges)
+    reader, _ = opened
+    count = len(byte_ranges)
+    batches = plan_range_batches(
+        np.zeros(count, np.intp),
+        byte_ranges,
+        batch_length=count,
+        max_run_length=count,
+        has_high_latency=False,
+    )
+    parts: dict[int, BytesLike] = {}
+    for batch in batches:
+        ((_, ranges),) = batch.requests
+        replies = await reader.read(ranges)
         if list(map(len, replies)) != [stop - start for start, stop in ranges]:
             raise ObjectChangedError(try_ranges=True)
-        chunks.update(zip(load.chunk_indices.tolist(), load.split_replies(replies, None), strict=True))
-    return [chunks[position] for position in range(count)]
+        parts.update(zip(batch.chunk_indices.tolist(), batch.split_replies(replies, None), strict=True))
+    return [parts[position] for position in range(count)]

@@ -1,4 +1,4 @@
-"""Tasks for selections of integers and slices: one of them, or many that are planned together."""
+"""Tasks for selections of integers and slices, which select one box in each chunk that they touch."""
 
 from collections.abc import Sequence
 
@@ -9,93 +9,131 @@ from codecjar.engine.regions import BoxRegions, stack_whole_chunks
 from codecjar.engine.tasks import GridTasks
 from codecjar.spec import Array
 
+# The fields of a table of boxes. `BoxRegions` explains them.
+CHUNK_START, SHAPE, OUT_START = range(3)
+
 
 class BoxTasks(GridTasks):
-    """Boxes that each lie in one chunk. Those of one array may be read or written, and of several only read.
+    """Tasks whose parts are boxes. With several arrays, the tasks can only be read, and not written.
 
     Args:
         grid: The array's grid.
-        chunks: Each box's chunk. Those of a single array are distinct, and in C order.
-        rows: For each box, where it begins in its chunk, its shape, and where it begins in its array.
-        arrays: The caller's arrays, with all axes.
-        steps: For each of those, the steps that its boxes take in their chunks.
-        owners: Each box's array, if there are several.
+        chunk_coords: The coordinates of each box's chunk, with shape `(boxes, ndim)`. With a single array,
+            the chunks must be distinct and in C order.
+        boxes: A table of shape `(boxes, 3, ndim)`. Its middle axis is `CHUNK_START`, `SHAPE`, `OUT_START`.
+        arrays: The caller's arrays, including the axes that integer indices drop.
+        steps: For each of `arrays`, the step of its selection along each axis.
+        array_indices: The index in `arrays` of each box's array, or `None` if there is only one array.
     """
 
     def __init__(
         self,
         grid: ChunkGrid,
-        chunks: Array,
-        rows: Array,
+        chunk_coords: Array,
+        boxes: Array,
         arrays: Sequence[Array],
         steps: list[list[int]],
-        owners: Array | None = None,
+        array_indices: Array | None = None,
     ) -> None:
-        super().__init__(grid, chunks, distinct=owners is None)
-        self._rows, self._arrays, self._steps, self._owners = rows, arrays, steps, owners
+        super().__init__(grid, chunk_coords, distinct=array_indices is None)
+        self._boxes = boxes
+        self._arrays = arrays
+        self._steps = steps
+        self._array_indices = array_indices
 
     @classmethod
     def from_ranges(
         cls, grid: ChunkGrid, selections: Sequence[Sequence[range]], arrays: Sequence[Array]
     ) -> "BoxTasks":
-        """Plan selections that have a range for each axis, none of them empty."""
-        spelt = [
-            [(a.start, a.step if len(a) > 1 else 1, len(a)) for a in selection] for selection in selections
+        """Plan selections that have a non-empty range for each axis. Each has its own entry in `arrays`."""
+        # The step of a range with one element is irrelevant, and may be too large for NumPy's integers.
+        triples = [
+            [(axis.start, axis.step if len(axis) > 1 else 1, len(axis)) for axis in selection]
+            for selection in selections
         ]
-        start, step, length = np.array(spelt, np.intp).transpose(2, 0, 1)
-        steps, is_single = step.tolist(), len(selections) == 1
-        owners, places = enumerate_boxes(chunk_counts(start, step, length, grid.chunk_shape_array))
-        if not is_single:
-            start, step, length = start[owners], step[owners], length[owners]
-        chunks, *rows = intersect_with_chunk(start, step, length, grid.chunk_shape_array, places)
-        return cls(grid, chunks, np.stack(rows, axis=1), arrays, steps, None if is_single else owners)
+        start, step, length = np.array(triples, np.intp).transpose(2, 0, 1)  # each is (selections, ndim)
+        steps = step.tolist()
+        # A selection has a box for every combination of the chunks that it touches along each axis.
+        array_indices, nth_chunk = enumerate_boxes(chunk_counts(start, step, length, grid.chunk_shape_array))
+        is_single = len(selections) == 1
+        if not is_single:  # the one row of a single selection broadcasts, and need not be repeated
+            start, step, length = start[array_indices], step[array_indices], length[array_indices]
+        chunk_coords, *fields = intersect_with_chunk(start, step, length, grid.chunk_shape_array, nth_chunk)
+        boxes = np.stack(fields, axis=1)
+        return cls(grid, chunk_coords, boxes, arrays, steps, None if is_single else array_indices)
 
-    def regions(self, ids: Array) -> list[BoxRegions]:
-        slots, mentions = self.find_parts(ids)
-        rows, owners = self._rows[mentions], None if self._owners is None else self._owners[mentions]
-        return [BoxRegions(slots, rows[:, 0], rows[:, 1], rows[:, 2], self._arrays, self._steps, owners)]
+    def regions(self, task_ids: Array) -> list[BoxRegions]:
+        slots, parts = self.find_parts(task_ids)
+        boxes = self._boxes[parts]
+        chunk_starts, shapes, out_starts = boxes[:, CHUNK_START], boxes[:, SHAPE], boxes[:, OUT_START]
+        array_indices = None if self._array_indices is None else self._array_indices[parts]
+        return [BoxRegions(slots, chunk_starts, shapes, out_starts, self._arrays, self._steps, array_indices)]
 
-    def selected_counts(self, ids: Array) -> Array | None:
-        return self._rows[self.find_parts(ids)[1], 1] if self._firsts is None else None
-
-    def view(self, task: int) -> Array | None:
-        if self._firsts is not None:
+    def selected_counts(self, task_ids: Array) -> Array | None:
+        if self._part_starts is not None:  # some chunk has several boxes
             return None
-        box = task if self._order is None else self._order[task]
-        _, counts, outside = self._rows[box].tolist()
-        if tuple(counts) != self.grid.chunk_shape:
+        _, parts = self.find_parts(task_ids)
+        return self._boxes[parts, SHAPE]
+
+    def view(self, task_id: int) -> Array | None:
+        if self._part_starts is not None:  # some chunk has several boxes
             return None
-        array = self._arrays[0 if self._owners is None else self._owners[box]]
-        view: Array = array[tuple(slice(start, start + n) for start, n in zip(outside, counts, strict=True))]
+        part = task_id if self._part_order is None else self._part_order[task_id]
+        _, shape, out_start = self._boxes[part].tolist()
+        if tuple(shape) != self.grid.chunk_shape:
+            return None
+        array = self._arrays[0 if self._array_indices is None else self._array_indices[part]]
+        axes = zip(out_start, shape, strict=True)
+        view: Array = array[tuple(slice(start, start + length) for start, length in axes)]
         return view
 
-    def stack(self, ids: Array) -> Array | None:
-        if len(ids) == 1:
-            return super().stack(ids)
-        return stack_whole_chunks(self.regions(ids)[0], self.grid.chunk_shape)
+    def stack(self, task_ids: Array) -> Array | None:
+        if len(task_ids) == 1:
+            return super().stack(task_ids)
+        return stack_whole_chunks(self.regions(task_ids)[0], self.grid.chunk_shape)
 
 
-def chunk_counts(start: Array, step: Array, length: Array, edge: Array) -> Array:
-    """Return how many chunks ranges touch. A step longer than a chunk skips some."""
-    spanned = (start + (length - 1) * step) // edge - start // edge + 1
+def chunk_counts(start: Array, step: Array, length: Array, chunk_length: Array) -> Array:
+    """Return how many chunks a range of `length` elements touches. The arguments broadcast together."""
+    spanned = (start + (length - 1) * step) // chunk_length - start // chunk_length + 1
+    # A step that is longer than a chunk skips chunks, and puts each element in a chunk of its own.
     counts: Array = np.minimum(spanned, length)
     return counts
 
 
 def intersect_with_chunk(
-    start: Array, step: Array, length: Array, edge: Array, place: Array
+    start: Array, step: Array, length: Array, chunk_length: Array, nth_chunk: Array
 ) -> tuple[Array, Array, Array, Array]:
-    """For the `place`th chunk that a range touches, return that chunk and the range's part in it.
+    """Intersect a range with the nth chunk that it touches, along one axis. The arguments broadcast together.
 
-    The part is where it begins in the chunk, its length, and where it begins in the range.
+    Returns:
+        `(chunk, chunk_start, count, out_start)`: the chunk's coordinate, the position in the chunk of the
+        first selected element, the number of selected elements in the chunk, and the number of elements
+        that the range has before the chunk.
+
+    Example:
+        With chunks of 4, `range(1, 11, 2)` selects 1 and 3, then 5 and 7, and then 9:
+
+        >>> start, step, length, chunk_length = np.array([1, 2, 5, 4])
+        >>> [each.tolist() for each in intersect_with_chunk(start, step, length, chunk_length, np.arange(3))]
+        [[0, 1, 2], [1, 1, 1], [2, 2, 1], [0, 2, 4]]
     """
-    chunk = start // edge + place
+    chunk = start // chunk_length + nth_chunk
     if (step == 1).all():  # the usual case needs no further division
-        corner = chunk * edge
-        outside = np.maximum(corner - start, 0)
-        inside = start + outside - corner
-        return chunk, inside, np.minimum(length - outside, edge - inside), outside
-    chunk = np.where(step > edge, (start + place * step) // edge, chunk)
-    outside = np.maximum(-((start - chunk * edge) // step), 0)
-    inside = start + outside * step - chunk * edge
-    return chunk, inside, np.minimum(length - outside, -((inside - edge) // step)), outside
+        origin = chunk * chunk_length
+        out_start = np.maximum(origin - start, 0)
+        chunk_start = start + out_start - origin
+        return chunk, chunk_start, np.minimum(length - out_start, chunk_length - chunk_start), out_start
+    # With a step that is longer than a chunk, the nth chunk touched is the chunk of the nth element.
+    chunk = np.where(step > chunk_length, (start + nth_chunk * step) // chunk_length, chunk)
+    origin = chunk * chunk_length
+    out_start = np.maximum(_range_lengths(start, origin, step), 0)
+    chunk_start = start + out_start * step - origin
+    count = np.minimum(length - out_start, _range_lengths(chunk_start, chunk_length, step))
+    return chunk, chunk_start, count, out_start
+
+
+def _range_lengths(start: Array, stop: Array, step: Array) -> Array:
+    """Return `len(range(start, stop, step))` for arrays. An empty range gives zero or less."""
+    lengths: Array = -((start - stop) // step)  # this rounds `(stop - start) / step` up
+    return lengths
