@@ -1,15 +1,20 @@
-"""The subcommands of `codecjar`. Each returns its exit status."""
+"""The subcommands of `codecjar`.
+
+Each returns its exit status, and its docstring is its `--help` text. Options that a command doesn't name
+arrive in `**arguments`, and go to the tool's function as keyword arguments of the same names.
+"""
 
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from importlib.metadata import version
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from codecjar._libraries import import_library
 from codecjar.cli import options, output, plots
+from codecjar.spec import Array, Shape
 from codecjar.tools import formatting
 from codecjar.tools.compare.api import compare_with_error_maps
 from codecjar.tools.convert.api import convert
@@ -19,6 +24,11 @@ from codecjar.tools.info import info
 from codecjar.tools.results import Progress
 from codecjar.tools.suggest.api import NotAnArrayError, suggest, suggest_all
 from codecjar.tools.verify import verify
+
+if TYPE_CHECKING:
+    from concurrent.futures import Executor
+
+    from click._termui_impl import ProgressBar
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]}, no_args_is_help=False)
@@ -38,24 +48,26 @@ def codecjar() -> None:
 @options.codec_selection
 @options.plot
 @options.common
-def suggest_command(array: str, plot: str | None, as_json: bool, **wishes: Any) -> int:
+def suggest_command(array: str, plot: str | None, as_json: bool, **arguments: Any) -> int:
     """Try codecs on ARRAY. For a dataset, this is suggest-all."""
-    wishes = _given(wishes)
-    if wishes.keys() & {"prefer", "include", "exclude"} or any(
-        isinstance(wishes.get(name), Mapping) for name in ("max_error", "relative_error")
-    ):
-        return _suggest_all(array, plot, as_json, wishes)
+    arguments = _without_none(arguments)
+    # Only `suggest_all` takes these options, or error bounds by name.
+    has_dataset_options = bool(arguments.keys() & {"prefer", "include", "exclude"})
+    has_named_bounds = any(
+        isinstance(arguments.get(name), Mapping) for name in ("max_error", "relative_error")
+    )
+    if has_dataset_options or has_named_bounds:
+        return _suggest_all(array, plot, as_json, arguments)
     if plot:
         plots.check_plot_path(plot)
     try:
-        found = suggest(array, **wishes)
+        suggestions = suggest(array, **arguments)
     except NotAnArrayError:
-        return _suggest_all(array, plot, as_json, wishes)
-    _show(found, output.format_suggestions(found), as_json)
+        return _suggest_all(array, plot, as_json, arguments)
+    _print_result(suggestions, output.format_suggestions(suggestions), as_json)
     if plot:
-        plots.draw_suggestions(
-            [(formatting.format_pipeline_label(entry.pipeline), entry) for entry in found], plot
-        )
+        labelled = [(formatting.format_pipeline_label(entry.pipeline), entry) for entry in suggestions]
+        plots.draw_suggestions(labelled, plot)
     return 0
 
 
@@ -65,37 +77,40 @@ def suggest_command(array: str, plot: str | None, as_json: bool, **wishes: Any) 
 @options.codec_selection
 @options.plot
 @options.common
-def suggest_all_command(source: str, plot: str | None, as_json: bool, **wishes: Any) -> int:
+def suggest_all_command(source: str, plot: str | None, as_json: bool, **arguments: object) -> int:
     """Choose codecs for every array of SOURCE."""
-    return _suggest_all(source, plot, as_json, _given(wishes))
+    return _suggest_all(source, plot, as_json, _without_none(arguments))
 
 
-def _suggest_all(source: str, plot: str | None, as_json: bool, wishes: dict[str, Any]) -> int:
+def _suggest_all(source: str, plot: str | None, as_json: bool, arguments: dict[str, Any]) -> int:
     if plot:
         plots.check_plot_path(plot)
-    with _bars("choosing") as progress:
-        found = suggest_all(source, progress=progress, **wishes)
-    _show(found, output.format_choices(found), as_json)
+    with _progress_bars(default_label="choosing") as progress:
+        choices = suggest_all(source, progress=progress, **arguments)
+    _print_result(choices, output.format_choices(choices), as_json)
     if plot:
-        labels = (
-            f"{path or 'the array'}: {formatting.format_pipeline_label(entry.pipeline)}"
-            for path, entry in found.items()
-        )
-        plots.draw_suggestions(list(zip(labels, found.values(), strict=True)), plot)
+        labelled = [
+            (f"{path or 'the array'}: {formatting.format_pipeline_label(entry.pipeline)}", entry)
+            for path, entry in choices.items()
+        ]
+        plots.draw_suggestions(labelled, plot)
     return 0
 
 
 @codecjar.command("info")
 @click.argument("source")
 @options.common
-def info_command(source: str, as_json: bool, storage_options: Any) -> int:
+def info_command(source: str, as_json: bool, storage_options: dict[str, object] | None) -> int:
     """List the arrays of SOURCE, without decoding any."""
-    with _bars("listing") as progress:
-        found = info(source, progress=progress, storage_options=storage_options)
-    _show({"arrays": found, "total": output.compute_totals(found)}, output.format_info(found), as_json)
-    problems = {path: each.problem for path, each in found.items() if each.problem}
-    _complain("cannot read", problems)
-    return 1 if any(each.is_damaged for each in found.values()) else 2 if problems else 0
+    with _progress_bars(default_label="listing") as progress:
+        arrays = info(source, progress=progress, storage_options=storage_options)
+    result = {"arrays": arrays, "total": output.compute_totals(arrays)}
+    _print_result(result, output.format_info(arrays), as_json)
+    problems = {path: array.problem for path, array in arrays.items() if array.problem}
+    _print_problems("cannot read", problems)
+    if any(array.is_damaged for array in arrays.values()):
+        return 1
+    return 2 if problems else 0
 
 
 @codecjar.command("verify")
@@ -103,15 +118,17 @@ def info_command(source: str, as_json: bool, storage_options: Any) -> int:
 @click.option("--complete", is_flag=True, help="A missing chunk is a fault.")
 @options.scheduler
 @options.common
-def verify_command(store: str, as_json: bool, scheduler: str | None, **settings: Any) -> int:
+def verify_command(store: str, as_json: bool, scheduler: str | None, **arguments: Any) -> int:
     """Decode every chunk of STORE."""
-    with _cluster(scheduler) as executor, _bars("array") as progress:
-        report = verify(store, progress=progress, executor=executor, **settings)
-    _show(report, output.format_verification(report), as_json)
+    with _connect_to_cluster(scheduler) as executor, _progress_bars(default_label="array") as progress:
+        report = verify(store, progress=progress, executor=executor, **arguments)
+    _print_result(report, output.format_verification(report), as_json)
     for warning in report.warnings:
         click.echo(escape_unprintable(f"codecjar: warning: {warning}"), err=True)
-    _complain("could not check", report.unreadable)
-    return 1 if report.damaged or (report.complete and report.missing_keys) else 2 if report.unreadable else 0
+    _print_problems("could not check", report.unreadable)
+    if report.damaged or (report.complete and report.missing_keys):
+        return 1
+    return 2 if report.unreadable else 0
 
 
 @codecjar.command("compare")
@@ -124,21 +141,27 @@ def verify_command(store: str, as_json: bool, scheduler: str | None, **settings:
 @options.scheduler
 @options.common
 def compare_command(
-    first: str, second: str, plot: str | None, as_json: bool, scheduler: str | None, **settings: Any
+    first: str, second: str, plot: str | None, as_json: bool, scheduler: str | None, **arguments: Any
 ) -> int:
     """Say how FIRST and SECOND differ. Without --max-error, only equality is ok."""
-    maps: Any = {} if plot else None
+    error_maps: dict[str, tuple[Array, Shape]] = {}  # the comparison fills this in, if there is to be a plot
     if plot:
         plots.check_plot_path(plot)
-    with _cluster(scheduler) as executor, _bars("array") as progress:
-        subset = Subset.parse(settings.pop("include"), settings.pop("exclude"))
-        found = compare_with_error_maps(
-            first, second, subset, progress=progress, executor=executor, maps=maps, **settings
+    with _connect_to_cluster(scheduler) as executor, _progress_bars(default_label="array") as progress:
+        subset = Subset.parse(arguments.pop("include"), arguments.pop("exclude"))
+        comparison = compare_with_error_maps(
+            first,
+            second,
+            subset,
+            progress=progress,
+            executor=executor,
+            maps=error_maps if plot else None,
+            **arguments,
         )
-    _show(found, output.format_comparison(found), as_json)
+    _print_result(comparison, output.format_comparison(comparison), as_json)
     if plot:
-        plots.draw_errors(found, maps, plot)
-    return 0 if found.ok else 1
+        plots.draw_errors(comparison, error_maps, plot)
+    return 0 if comparison.ok else 1
 
 
 @codecjar.command("convert")
@@ -149,56 +172,69 @@ def compare_command(
 @options.codec_selection
 @options.resources
 @options.common
-def convert_command(source: str, target: str, as_json: bool, scheduler: str | None, **changes: Any) -> int:
+def convert_command(source: str, target: str, as_json: bool, scheduler: str | None, **arguments: Any) -> int:
     """Copy SOURCE to TARGET, a zarr store. If it is interrupted, run it again.
 
     With an error, --readers or --prefer, it chooses the codecs that aren't given, and prints its choices.
     """
-    with _cluster(scheduler) as executor, _bars("array") as progress:
-        report = convert(source, target, progress=progress, executor=executor, **_given(changes))
-    _show(
-        report, (output.format_dry_run if changes["dry_run"] else output.format_conversion)(report), as_json
-    )
+    arguments = _without_none(arguments)
+    with _connect_to_cluster(scheduler) as executor, _progress_bars(default_label="array") as progress:
+        report = convert(source, target, progress=progress, executor=executor, **arguments)
+    format_report = output.format_dry_run if arguments["dry_run"] else output.format_conversion
+    _print_result(report, format_report(report), as_json)
     return 0
 
 
-def _cluster(address: str | None) -> AbstractContextManager[Any]:
-    return (
-        nullcontext()
-        if address is None
-        else import_library("distributed").Client(address, set_as_default=False)
-    )
+def _connect_to_cluster(address: str | None) -> AbstractContextManager["Executor | None"]:
+    """Return a context manager that gives a dask client as the executor, or `None` without an address."""
+    if address is None:
+        return nullcontext()
+    distributed = import_library("distributed")
+    client: AbstractContextManager[Executor] = distributed.Client(address, set_as_default=False)
+    return client
 
 
-def _given(arguments: dict[str, Any]) -> dict[str, Any]:
+def _without_none(arguments: Mapping[str, object]) -> dict[str, object]:
+    """Drop the options that were not given, so that the tool's own defaults apply."""
     return {name: value for name, value in arguments.items() if value is not None}
 
 
-def _show(result: Any, lines: Iterable[str], as_json: bool) -> None:
-    for line in [output.as_json(result)] if as_json else map(escape_unprintable, lines):
-        click.echo(line)
+def _print_result(result: object, lines: Iterable[str], as_json: bool) -> None:
+    """Print either `result` as JSON, or the `lines` that describe it."""
+    if as_json:
+        click.echo(output.as_json(result))
+        return
+    for line in lines:
+        click.echo(escape_unprintable(line))
 
 
-def _complain(verb: str, problems: Mapping[str, str]) -> None:
-    if problems:
-        reasons = "; ".join(f"{path or 'the root'}: {why}" for path, why in problems.items())
-        hint = ". --import loads a module that defines a codec" * ("is not installed" in reasons)
-        click.echo(escape_unprintable(f"codecjar: {verb} {reasons}{hint}"), err=True)
+def _print_problems(summary: str, problems: Mapping[str, str]) -> None:
+    """Print one line on stderr with the problem at each path, if there are any."""
+    if not problems:
+        return
+    reasons = "; ".join(f"{path or 'the root'}: {reason}" for path, reason in problems.items())
+    message = f"codecjar: {summary} {reasons}"
+    if "is not installed" in reasons:  # the tools report problems only as text, so there is no type to check
+        message += ". --import loads a module that defines a codec"
+    click.echo(escape_unprintable(message), err=True)
 
 
 @contextmanager
-def _bars(nameless: str) -> Iterator[Progress | None]:
-    """Yield a function that draws one bar for each array, if there is a terminal to draw on."""
-    bars: dict[tuple[str, int], Any] = {}
-    with ExitStack() as stack:
+def _progress_bars(default_label: str) -> Iterator[Progress | None]:
+    """Yield a progress callback that draws a bar for each array, or `None` if stderr is not a terminal.
 
-        def progress(path: str, done: int, total: int) -> None:
+    A bar's label is the array's path, or `default_label` if the path is empty.
+    """
+    bars: dict[tuple[str, int], ProgressBar[int]] = {}
+    with ExitStack() as current_bar:
+
+        def show_progress(path: str, done: int, total: int) -> None:
             if (path, total) not in bars:
-                stack.close()
-                bar = click.progressbar(
-                    length=total, label=escape_unprintable(path) or nameless, file=sys.stderr
-                )
-                bars[path, total] = stack.enter_context(bar)
-            bars[path, total].update(done - bars[path, total].pos)
+                current_bar.close()
+                label = escape_unprintable(path) or default_label
+                new_bar = click.progressbar(length=total, label=label, file=sys.stderr)
+                bars[path, total] = current_bar.enter_context(new_bar)
+            bar = bars[path, total]
+            bar.update(done - bar.pos)
 
-        yield progress if sys.stderr.isatty() else None
+        yield show_progress if sys.stderr.isatty() else None

@@ -1,75 +1,113 @@
-"""The command line's options, and the values that their text stands for."""
+"""The options of the subcommands, as decorators, and the callbacks that parse their text.
+
+Several options take either a bare value, which is for all arrays, or `NAME=VALUE`. They may be repeated, and
+become a mapping as soon as one value has a name.
+"""
 
 import importlib
 import json
 import os
 import re
 import sys
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from typing import TypeAlias, TypeVar
 
 import click
 
+from codecjar.pipeline.pipeline import Pipeline
+from codecjar.spec import Shape
 from codecjar.tools import formatting
 
+T = TypeVar("T")
+
+_Command: TypeAlias = Callable[..., int]
+_Decorator: TypeAlias = Callable[[_Command], _Command]
+_PerName: TypeAlias = T | dict[str, T] | None
+"""One value for all arrays, a value for each name, or `None` if the option was not given."""
+_Lengths: TypeAlias = Shape | int | str | bool
+"""The value of `--chunks` or `--shards`: a shape, one length, `"auto"`, or `False` for no shards."""
+
 _LENGTHS = re.compile(r"[(\[]?\s*-?\d+(\s*[,x ]\s*-?\d+)*\s*,?\s*[)\]]?")
-_NEXT_NAME = re.compile(r",(?=[^,=]*[^,=\d\s)\]-][^,=]*=)|,(?=\s*\d+=)")
+"""Matches integers in forms such as `100`, `10,20`, `10x20`, `(10, -1)` and `[10 20]`."""
+_COMMA_BEFORE_NAME = re.compile(r",(?=[^,=]*[^,=\d\s)\]-][^,=]*=)|,(?=\s*\d+=)")
+"""Matches a comma that starts another `NAME=`, as the second comma does in `a=10,20,b=5`."""
 _NAMED_CODECS = re.compile(r"([^=(\[{]*[^=(\[{\s])=(.*)", re.DOTALL)
-_VARIABLES = "codecs", "pipeline"
-"""Before an equals sign these are pasted from Python, unless the option is repeated."""
+"""Matches `NAME=CODECS`. A name has no opening bracket, so `Zstd(level=5)` doesn't match."""
+_PYTHON_VARIABLES = "codecs", "pipeline"
+"""A lone `--codecs` that starts with `codecs=` or `pipeline=` was pasted from Python, and names no array."""
 
 
-def _gathered(pairs: list[tuple[str | None, Any]]) -> Any:
-    """Return one value for all arrays, or a mapping. Beside named ones, a bare value is for the others."""
+def _combine_values(pairs: list[tuple[str | None, T]]) -> _PerName[T]:
+    """Combine an option's `(name, value)` pairs, in which a bare value has the name `None`.
+
+    Without names, the last value wins. With names, a bare value gets the pattern `*`, for all other arrays.
+    """
+    if not pairs:
+        return None
     if all(name is None for name, _ in pairs):
-        return pairs[-1][1] if pairs else None
+        _, last_value = pairs[-1]
+        return last_value
     return {"*" if name is None else name: value for name, value in pairs}
 
 
-def _bounds(context: Any, option: Any, texts: tuple[str, ...]) -> Any:
-    pairs: list[tuple[str | None, Any]] = []
-    for text in (part for given in texts for part in _NEXT_NAME.split(given)):
-        name, equals, number = text.rpartition("=")
+def _split_entries(texts: tuple[str, ...]) -> Iterator[tuple[str, str | None, str]]:
+    """Split texts such as `a=1,b=2` into entries. Yield each entry's text, its name if any, and its value."""
+    for text in texts:
+        for entry in _COMMA_BEFORE_NAME.split(text):
+            name, equals_sign, value = entry.rpartition("=")
+            yield entry, name.strip() if equals_sign else None, value
+
+
+def _parse_bounds(context: click.Context, option: click.Parameter, texts: tuple[str, ...]) -> _PerName[float]:
+    pairs: list[tuple[str | None, float]] = []
+    for entry, name, value in _split_entries(texts):
         try:
-            pairs.append((name.strip() if equals else None, float(number)))
+            pairs.append((name, float(value)))
         except ValueError:
-            raise click.BadParameter(f"{text!r} is not a number, or NAME=NUMBER.") from None
-    return _gathered(pairs)
+            raise click.BadParameter(f"{entry!r} is not a number, or NAME=NUMBER.") from None
+    return _combine_values(pairs)
 
 
-def _grid(context: Any, option: Any, texts: tuple[str, ...]) -> Any:
-    pairs: list[tuple[str | None, Any]] = []
-    for text in (part for given in texts for part in _NEXT_NAME.split(given)):
-        name, equals, rest = text.rpartition("=")
-        if option.name == "shards" and (word := rest.strip().lower()) in ("none", "auto"):
-            value: Any = word != "none" and word
-        elif _LENGTHS.fullmatch(rest.strip()):
-            value = tuple(map(int, re.findall(r"-?\d+", rest)))
-            value = value[0] if rest.strip().lstrip("-").isdigit() else value
+def _parse_lengths(
+    context: click.Context, option: click.Parameter, texts: tuple[str, ...]
+) -> _PerName[_Lengths]:
+    pairs: list[tuple[str | None, _Lengths]] = []
+    for entry, name, value in _split_entries(texts):
+        value = value.strip()
+        if option.name == "shards" and value.lower() == "none":
+            pairs.append((name, False))
+        elif option.name == "shards" and value.lower() == "auto":
+            pairs.append((name, "auto"))
+        elif _LENGTHS.fullmatch(value):
+            lengths = tuple(map(int, re.findall(r"-?\d+", value)))
+            is_plain_integer = value.lstrip("-").isdigit()  # unlike `10,` or `(10)`, which are 1-d shapes
+            pairs.append((name, lengths[0] if is_plain_integer else lengths))
         else:
-            raise click.BadParameter(f"{text!r} is not like 100,100 or time=-1,lat=20 or t2m=10x20x20.")
-        pairs.append((name.strip() if equals else None, value))
-    if len({name is None for name, _ in pairs}) > 1 and any(
-        name is None and type(n) is int for name, n in pairs
-    ):
+            raise click.BadParameter(f"{entry!r} is not like 100,100 or time=-1,lat=20 or t2m=10x20x20.")
+    has_names = any(name is not None for name, _ in pairs)
+    has_bare_integer = any(name is None and type(parsed) is int for name, parsed in pairs)
+    if has_names and has_bare_integer:
         raise click.BadParameter("one length for every axis cannot stand beside named ones.")
-    return _gathered(pairs)
+    return _combine_values(pairs)
 
 
-def _codecs(context: Any, option: Any, texts: tuple[str, ...]) -> Any:
-    pairs: list[tuple[str | None, Any]] = []
+def _parse_codecs(
+    context: click.Context, option: click.Parameter, texts: tuple[str, ...]
+) -> _PerName[Pipeline]:
+    pairs: list[tuple[str | None, Pipeline]] = []
     for text in texts:
         match = _NAMED_CODECS.fullmatch(text.strip())
-        is_named = match is not None and (len(texts) > 1 or match[1] not in _VARIABLES)
-        pairs.append(
-            (match[1], formatting.parse_pipeline(match[2]))
-            if match and is_named
-            else (None, formatting.parse_pipeline(text))
-        )
-    return _gathered(pairs)
+        if match is not None and (len(texts) > 1 or match[1] not in _PYTHON_VARIABLES):
+            name, codecs = match.groups()
+            pairs.append((name, formatting.parse_pipeline(codecs)))
+        else:
+            pairs.append((None, formatting.parse_pipeline(text)))
+    return _combine_values(pairs)
 
 
-def _import(context: Any, option: Any, modules: tuple[str, ...]) -> None:
+def _import_modules(context: click.Context, option: click.Parameter, modules: tuple[str, ...]) -> None:
+    # Unlike `python -m`, an installed command doesn't look for modules in the working directory.
     if modules and os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())
     for module in modules:
@@ -79,19 +117,23 @@ def _import(context: Any, option: Any, modules: tuple[str, ...]) -> None:
             raise click.BadParameter(f"{error}.") from error
 
 
-def _storage_options(context: Any, option: Any, text: str | None) -> Any:
-    """No message repeats the text, as it may hold a secret."""
-    try:
-        options = None if text is None else json.loads(text)
-    except ValueError:
-        options = ""
-    if options is not None and not isinstance(options, dict):
-        raise click.BadParameter("it must be a JSON object.")
-    return options
+def _parse_storage_options(
+    context: click.Context, option: click.Parameter, text: str | None
+) -> dict[str, object] | None:
+    """Parse a JSON object. The text may hold a secret, so no error repeats it or is chained to it."""
+    if text is None:
+        return None
+    with suppress(ValueError):
+        options = json.loads(text)
+        if options is None or isinstance(options, dict):
+            return options
+    raise click.BadParameter("it must be a JSON object.")
 
 
-def _together(*options: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    def decorate(command: Any) -> Any:
+def _option_group(*options: _Decorator) -> _Decorator:
+    """Return one decorator that adds all these options, which `--help` lists in the same order."""
+
+    def decorate(command: _Command) -> _Command:
         for option in reversed(options):
             command = option(command)
         return command
@@ -99,21 +141,31 @@ def _together(*options: Callable[[Any], Any]) -> Callable[[Any], Any]:
     return decorate
 
 
-def _by_name(flag: str, callback: Any, metavar: str, text: str) -> Callable[[Any], Any]:
-    return click.option(flag, multiple=True, callback=callback, metavar=f"[NAME=]{metavar}", help=text)
+def _per_name_option(
+    flag: str,
+    parse: Callable[[click.Context, click.Parameter, tuple[str, ...]], object],
+    metavar: str,
+    help_text: str,
+) -> _Decorator:
+    return click.option(flag, multiple=True, callback=parse, metavar=f"[NAME=]{metavar}", help=help_text)
 
 
-def _patterns(flag: str, text: str) -> Callable[[Any], Any]:
+def _pattern_option(flag: str, help_text: str) -> _Decorator:
+    """Return an option that collects patterns, and is `None` instead of empty if it is not given."""
     return click.option(
-        flag, multiple=True, callback=lambda _, __, given: given or None, metavar="PATTERN", help=text
+        flag,
+        multiple=True,
+        callback=lambda _context, _option, patterns: patterns or None,
+        metavar="PATTERN",
+        help=help_text,
     )
 
 
-common = _together(
+common = _option_group(
     click.option("--json", "as_json", is_flag=True, help="Print the result as JSON."),
     click.option(
         "--storage-options",
-        callback=_storage_options,
+        callback=_parse_storage_options,
         envvar="CODECJAR_STORAGE_OPTIONS",
         show_envvar=True,
         metavar="JSON",
@@ -122,43 +174,54 @@ common = _together(
     click.option(
         "--import",
         multiple=True,
-        callback=_import,
+        callback=_import_modules,
         expose_value=False,
-        is_eager=True,
+        is_eager=True,  # so that --codecs can name the codecs that the module registers
         metavar="MODULE",
         help="Import a module that registers codecs.",
     ),
 )
-subset = _together(
-    _patterns("--include", "Take only these arrays or groups, with their coordinates. It may be repeated."),
-    _patterns("--exclude", "Leave out these arrays or groups. It may be repeated."),
+subset = _option_group(
+    _pattern_option(
+        "--include", "Take only these arrays or groups, with their coordinates. It may be repeated."
+    ),
+    _pattern_option("--exclude", "Leave out these arrays or groups. It may be repeated."),
 )
-max_error = _by_name(
-    "--max-error", _bounds, "ERROR", "The error allowed, in physical units. NAME is a path or a pattern."
+max_error = _per_name_option(
+    "--max-error",
+    _parse_bounds,
+    "ERROR",
+    "The error allowed, in physical units. NAME is a path or a pattern.",
 )
 zarr_format = click.option(
     "--zarr-format", type=click.IntRange(2, 3), metavar="2|3", help="The format to store."
 )
-codec_selection = _together(
+codec_selection = _option_group(
     max_error,
-    _by_name("--relative-error", _bounds, "SHARE", "Likewise, as a share of the range of the values."),
+    _per_name_option(
+        "--relative-error", _parse_bounds, "SHARE", "Likewise, as a share of the range of the values."
+    ),
     click.option(
         "--readers", metavar="any|zarr-python", help="Only codecs that these read with nothing more."
     ),
     click.option("--prefer", type=click.Choice(["size", "speed"]), help="What to choose codecs for."),
     zarr_format,
 )
-layout = _together(
-    _by_name("--codecs", _codecs, "CODECS", 'Such as "Shuffle(), Zstd(level=5)", or what suggest prints.'),
-    _by_name("--chunks", _grid, "LENGTHS", "Such as 100,100 or time=-1,lat=20 or t2m=10x20x20."),
-    _by_name("--shards", _grid, "LENGTHS", "Likewise, or auto, or none."),
+layout = _option_group(
+    _per_name_option(
+        "--codecs", _parse_codecs, "CODECS", 'Such as "Shuffle(), Zstd(level=5)", or what suggest prints.'
+    ),
+    _per_name_option(
+        "--chunks", _parse_lengths, "LENGTHS", "Such as 100,100 or time=-1,lat=20 or t2m=10x20x20."
+    ),
+    _per_name_option("--shards", _parse_lengths, "LENGTHS", "Likewise, or auto, or none."),
 )
 plot = click.option("--plot", metavar="FILE", help="Draw the result in a .png, .svg or .pdf file.")
 scheduler = click.option("--scheduler", metavar="ADDRESS", help="Do the work on this dask cluster.")
 max_memory = click.option(
     "--max-memory", metavar="SIZE", help="Such as 2GB: for this process, or for each task of a cluster."
 )
-resources = _together(
+resources = _option_group(
     max_memory,
     click.option("--temp-store", metavar="STORE", help="Where values wait if one pass cannot rechunk them."),
     click.option(

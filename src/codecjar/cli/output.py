@@ -1,10 +1,10 @@
-"""The tools' results as lines of text, or as JSON."""
+"""Formatting the tools' results as lines of text, or as JSON."""
 
 import dataclasses
 import json
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Container, Iterator, Mapping, Sequence
+from typing import TypedDict
 
 import numpy as np
 
@@ -17,121 +17,138 @@ from codecjar.tools.info import ArrayInfo
 from codecjar.tools.results import Report, Stage
 from codecjar.tools.suggest.search import Suggestion
 
-_MOST_SHOWN = 5
+_MAX_NAMES_SHOWN = 5
+_PROPERTIES_IN_JSON = "ok", "ratio"
+"""The properties of results that the JSON output includes, in addition to their fields."""
+_SUGGESTION_HEADER = "ratio", "encode MB/s", "decode MB/s", "error", "readers", "codecs"
 
 
-def as_json(value: Any) -> str:
-    return json.dumps(_plain(value), indent=2, allow_nan=False)
+class Totals(TypedDict):
+    """The number of arrays that `info` found, and the totals of their `ArrayInfo` fields of these names."""
+
+    arrays: int
+    nbytes: int
+    stored_bytes: int
+    stored_chunks: int
+    expected_chunks: int
+    ratio: float | None
 
 
-def _plain(value: Any) -> Any:
+def as_json(result: object) -> str:
+    """Return a tool's result as strict JSON."""
+    return json.dumps(_to_json_value(result), indent=2, allow_nan=False)
+
+
+def _to_json_value(value: object) -> object:
+    """Convert a result recursively to the types that `json.dumps` takes."""
     if isinstance(value, Pipeline):
         return formatting.format_pipeline(value)
     if dataclasses.is_dataclass(value):
-        derived = [name for name in ("ok", "ratio") if isinstance(getattr(type(value), name, None), property)]
-        names = [*derived, *(field.name for field in dataclasses.fields(value))]
-        return {name: _plain(getattr(value, name)) for name in names}
+        names = [
+            name for name in _PROPERTIES_IN_JSON if isinstance(getattr(type(value), name, None), property)
+        ]
+        names += [field.name for field in dataclasses.fields(value)]
+        return {name: _to_json_value(getattr(value, name)) for name in names}
     if isinstance(value, Mapping):
-        return {key: _plain(item) for key, item in value.items()}
+        return {key: _to_json_value(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return list(map(_plain, value))
-    if isinstance(value, float) and not math.isfinite(value):  # JSON has no such number
-        return json.dumps(value)
+        return list(map(_to_json_value, value))
+    if isinstance(value, float) and not math.isfinite(value):
+        return json.dumps(value)  # JSON lacks these numbers, so use strings such as "NaN" and "Infinity"
     return str(value) if isinstance(value, np.dtype) else value
 
 
-def _table(header: Sequence[str], rows: Sequence[Sequence[str]], right: Sequence[int]) -> Iterator[str]:
-    cells = [[escape_unprintable(cell) for cell in row] for row in (header, *rows)]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    for row in cells:
-        padded = ((cell.rjust if at in right else cell.ljust)(widths[at]) for at, cell in enumerate(row))
+def _format_table(
+    header: Sequence[str], rows: Sequence[Sequence[str]], *, right_aligned: Container[int]
+) -> Iterator[str]:
+    """Yield the lines of a table. `right_aligned` has the indices of the columns that hold numbers."""
+    table = [[escape_unprintable(text) for text in row] for row in (header, *rows)]
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    for row in table:
+        padded = [
+            text.rjust(widths[column]) if column in right_aligned else text.ljust(widths[column])
+            for column, text in enumerate(row)
+        ]
         yield "  ".join(padded).rstrip()
 
 
-def _name(path: str) -> str:
+def _array_name(path: str) -> str:
+    """Return what to call an array. A source that is a single array has the empty path."""
     return path or "the array"
 
 
-def _count(number: int, thing: str) -> str:
-    return f"{number:,} {thing}{'s' * (number != 1)}"
+def _format_count(count: int, noun: str) -> str:
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
-def _some(names: Sequence[str]) -> str:
-    return ", ".join(names[:_MOST_SHOWN]) + ", ..." * (len(names) > _MOST_SHOWN)
+def _format_names(names: Sequence[str]) -> str:
+    """Join the first few names, with an ellipsis if there are more."""
+    shown = ", ".join(names[:_MAX_NAMES_SHOWN])
+    return f"{shown}, ..." if len(names) > _MAX_NAMES_SHOWN else shown
 
 
-def _shape(lengths: Sequence[int] | None) -> str:
-    return "-" if lengths is None else "x".join(map(str, lengths)) or "scalar"
+def _format_shape(shape: Sequence[int] | None) -> str:
+    if shape is None:
+        return "-"
+    return "x".join(map(str, shape)) or "scalar"
 
 
-def _number(value: float | None, spec: str) -> str:
-    return "-" if value is None else format(value, spec)
-
-
-def _figures(entry: Suggestion) -> list[str]:
-    speeds = f"{entry.encode_speed:.0f}", f"{entry.decode_speed:.0f}"
+def _suggestion_columns(suggestion: Suggestion) -> list[str]:
     return [
-        f"{entry.ratio:.2f}",
-        *speeds,
-        f"{entry.error:.3g}",
-        entry.readers,
-        formatting.format_pipeline(entry.pipeline),
+        f"{suggestion.ratio:.2f}",
+        f"{suggestion.encode_speed:.0f}",
+        f"{suggestion.decode_speed:.0f}",
+        f"{suggestion.error:.3g}",
+        suggestion.readers,
+        formatting.format_pipeline(suggestion.pipeline),
     ]
 
 
-_SUGGESTED = "ratio", "encode MB/s", "decode MB/s", "error", "readers", "codecs"
+def format_suggestions(suggestions: Sequence[Suggestion]) -> Iterator[str]:
+    """Yield the output of `suggest`: a table, and then the first suggestion as Python code."""
+    rows = [_suggestion_columns(suggestion) for suggestion in suggestions]
+    yield from _format_table(_SUGGESTION_HEADER, rows, right_aligned=range(4))
+    yield ""
+    yield "The smallest, for Python or for --codecs:"
+    yield f"cj.Pipeline([{formatting.format_pipeline(suggestions[0].pipeline, 'cj.')}])"
 
 
-def format_suggestions(found: Sequence[Suggestion]) -> Iterator[str]:
-    yield from _table(_SUGGESTED, list(map(_figures, found)), range(4))
-    yield from ("", "The smallest, for Python or for --codecs:")
-    yield f"cj.Pipeline([{formatting.format_pipeline(found[0].pipeline, 'cj.')}])"
+def format_choices(choices: Mapping[str, Suggestion]) -> Iterator[str]:
+    """Return the output of `suggest-all`: a table of the codecs chosen for each array."""
+    rows = [[_array_name(path), *_suggestion_columns(suggestion)] for path, suggestion in choices.items()]
+    return _format_table(("array", *_SUGGESTION_HEADER), rows, right_aligned=range(1, 5))
 
 
-def format_choices(found: Mapping[str, Suggestion]) -> Iterator[str]:
-    rows = [[_name(path), *_figures(entry)] for path, entry in found.items()]
-    return _table(("array", *_SUGGESTED), rows, range(1, 5))
+def compute_totals(arrays: Mapping[str, ArrayInfo]) -> Totals:
+    """Add up the figures that are known. The ratio counts only arrays for which both sizes are known."""
+    infos = arrays.values()
+    ratio_nbytes = ratio_stored_bytes = 0
+    for array in infos:
+        if array.nbytes is not None and array.stored_bytes is not None:
+            ratio_nbytes += array.nbytes
+            ratio_stored_bytes += array.stored_bytes
+    return Totals(
+        arrays=len(arrays),
+        nbytes=sum(array.nbytes or 0 for array in infos),
+        stored_bytes=sum(array.stored_bytes or 0 for array in infos),
+        stored_chunks=sum(array.stored_chunks or 0 for array in infos),
+        expected_chunks=sum(array.expected_chunks or 0 for array in infos),
+        ratio=ratio_nbytes / ratio_stored_bytes if ratio_stored_bytes else None,
+    )
 
 
-def compute_totals(found: Mapping[str, ArrayInfo]) -> dict[str, Any]:
-    """Sum what is known. The ratio is over the arrays of which both sizes are."""
-    names = "nbytes", "stored_bytes", "stored_chunks", "expected_chunks"
-    sums = {name: sum(getattr(each, name) or 0 for each in found.values()) for name in names}
-    both = [(each.nbytes, each.stored_bytes) for each in found.values()]
-    known = [(nbytes, stored) for nbytes, stored in both if nbytes is not None and stored is not None]
-    stored = sum(pair[1] for pair in known)
-    return {
-        "arrays": len(found),
-        **sums,
-        "ratio": sum(pair[0] for pair in known) / stored if stored else None,
-    }
-
-
-def format_info(found: Mapping[str, ArrayInfo]) -> Iterator[str]:
-    def sizes(stored_bytes: Any, ratio: Any, stored: Any, expected: Any) -> list[str]:
-        return [
-            format_size(stored_bytes),
-            _number(ratio, ".2f"),
-            "-" if stored is None else f"{stored:,}/{expected:,}",
-        ]
-
-    rows = [
-        [
-            _name(path),
-            _shape(each.shape),
-            str(each.dtype or "-"),
-            _shape(each.chunks),
-            _shape(each.shards),
-            *sizes(each.stored_bytes, each.ratio, each.stored_chunks, each.expected_chunks),
-            {True: "yes", False: "no", None: "-"}[each.checksum],
-            each.readers or "-",
-            ", ".join(each.codecs) or "none",
-        ]
-        for path, each in found.items()
+def _storage_columns(
+    stored_bytes: int | None, ratio: float | None, stored_chunks: int | None, expected_chunks: int | None
+) -> list[str]:
+    return [
+        format_size(stored_bytes),
+        "-" if ratio is None else f"{ratio:.2f}",
+        "-" if stored_chunks is None else f"{stored_chunks:,}/{expected_chunks:,}",
     ]
-    total = compute_totals(found)
-    figures = sizes(*(total[name] for name in ("stored_bytes", "ratio", "stored_chunks", "expected_chunks")))
-    rows.append(["total", format_size(total["nbytes"]), "", "", "", *figures, "", "", ""])
+
+
+def format_info(arrays: Mapping[str, ArrayInfo]) -> Iterator[str]:
+    """Yield the output of `info`: a table with a row for each array, and a row of totals."""
     header = (
         "array",
         "shape",
@@ -145,110 +162,152 @@ def format_info(found: Mapping[str, ArrayInfo]) -> Iterator[str]:
         "readers",
         "codecs",
     )
-    yield from _table(header, rows, range(5, 8))
-
-
-def format_comparison(found: Comparison) -> Iterator[str]:
     rows = [
         [
-            _name(path),
-            *(f"{value:.4g}" for value in (each.max_error, each.rms_error, each.bound)),
-            *(f"{each.changed:,}", f"{each.masks_changed:,}"),
-            "-" if each.worst is None else str(list(each.worst)),
-            "ok" if each.ok else "DIFFERS",
+            _array_name(path),
+            _format_shape(array.shape),
+            str(array.dtype or "-"),
+            _format_shape(array.chunks),
+            _format_shape(array.shards),
+            *_storage_columns(array.stored_bytes, array.ratio, array.stored_chunks, array.expected_chunks),
+            {True: "yes", False: "no", None: "-"}[array.checksum],
+            array.readers or "-",
+            ", ".join(array.codecs) or "none",
         ]
-        for path, each in found.arrays.items()
+        for path, array in arrays.items()
     ]
+    totals = compute_totals(arrays)
+    total_storage = _storage_columns(
+        totals["stored_bytes"], totals["ratio"], totals["stored_chunks"], totals["expected_chunks"]
+    )
+    rows.append(["total", format_size(totals["nbytes"]), "", "", "", *total_storage, "", "", ""])
+    yield from _format_table(header, rows, right_aligned=range(5, 8))
+
+
+def format_comparison(comparison: Comparison) -> Iterator[str]:
+    """Yield the output of `compare`: a table of errors, all other differences, and the verdict."""
     header = "array", "max error", "rms error", "allowed", "changed", "masks changed", "worst at", ""
-    yield from _table(header, rows, range(1, 6))
-    yield from (f"{_name(path)}: {text}" for path, each in found.arrays.items() for text in each.differences)
-    yield from (f"{path or 'the group'}: {text}" for path, texts in found.groups.items() for text in texts)
-    for side, paths in ("first", found.only_in_first), ("second", found.only_in_second):
-        yield from (f"only in the {side}: {path or 'the root, as what it is there'}" for path in paths)
-    yield from (f"not compared: {text}" for text in found.not_compared)
-    if not found.ok:
+    rows = [
+        [
+            _array_name(path),
+            f"{array.max_error:.4g}",
+            f"{array.rms_error:.4g}",
+            f"{array.bound:.4g}",
+            f"{array.changed:,}",
+            f"{array.masks_changed:,}",
+            "-" if array.worst is None else str(list(array.worst)),
+            "ok" if array.ok else "DIFFERS",
+        ]
+        for path, array in comparison.arrays.items()
+    ]
+    yield from _format_table(header, rows, right_aligned=range(1, 6))
+
+    for path, array in comparison.arrays.items():
+        for difference in array.differences:
+            yield f"{_array_name(path)}: {difference}"
+    for path, differences in comparison.groups.items():
+        for difference in differences:
+            yield f"{path or 'the group'}: {difference}"
+    for side, paths in ("first", comparison.only_in_first), ("second", comparison.only_in_second):
+        for path in paths:
+            yield f"only in the {side}: {path or 'the root, as what it is there'}"
+    for note in comparison.not_compared:
+        yield f"not compared: {note}"
+
+    if not comparison.ok:
         yield "they differ"
         return
-    is_equal = not any(each.changed for each in found.arrays.values())
+    is_equal = not any(array.changed for array in comparison.arrays.values())
     verdict = "ok: they are equal" if is_equal else "ok: within the bounds"
-    yield f"{verdict}, apart from what was not compared" if found.not_compared else verdict
+    yield f"{verdict}, apart from what was not compared" if comparison.not_compared else verdict
 
 
 def format_verification(report: Report) -> Iterator[str]:
-    yield from (f"damaged: {key or 'the file'}: {problem}" for key, problem in report.damaged.items())
-    yield from (f"missing in {_name(path)}: {_some(keys)}" for path, keys in report.missing_keys.items())
-    yield from (f"stray in {path or 'the root'}: {_some(keys)}" for path, keys in report.stray_keys.items())
-    yield from _summary(report, f"{len(report.damaged):,} damaged")
+    """Yield the output of `verify`: the damaged, missing and stray keys, and a summary."""
+    for key, problem in report.damaged.items():
+        yield f"damaged: {key or 'the file'}: {problem}"
+    for path, keys in report.missing_keys.items():
+        yield f"missing in {_array_name(path)}: {_format_names(keys)}"
+    for path, keys in report.stray_keys.items():
+        yield f"stray in {path or 'the root'}: {_format_names(keys)}"
+    yield from _format_summary(report, outcome=f"{len(report.damaged):,} damaged")
+
+
+def _stage_columns(stages: Sequence[Stage]) -> list[str]:
+    """Return the figures for stages that run one after another: their totals, but their peak memory."""
+    return [
+        f"{sum(stage.tasks for stage in stages):,}",
+        format_size(max((stage.memory for stage in stages), default=0)),
+        format_size(sum(stage.nbytes for stage in stages)),
+        f"{sum(stage.requests for stage in stages):,}",
+    ]
 
 
 def format_dry_run(report: Report) -> Iterator[str]:
-    def row(name: str, action: str, found: Sequence[Stage]) -> list[str]:
-        tasks, requests = sum(stage.tasks for stage in found), sum(stage.requests for stage in found)
-        memory, nbytes = (
-            max((stage.memory for stage in found), default=0),
-            sum(stage.nbytes for stage in found),
-        )
-        return [name, action, f"{tasks:,}", format_size(memory), format_size(nbytes), f"{requests:,}"]
-
+    """Yield the output of `convert --dry-run`: a table of the planned stages, and each array's codecs."""
+    header = "array", "stage", "tasks", "memory a task", "bytes moved", "requests"
     rows = [
-        row(_name(path), f"{number}: {stage.action}", [stage])
-        for path, each in report.changes.items()
-        for number, stage in enumerate(each.stages, 1)
+        [_array_name(path), f"{number}: {stage.action}", *_stage_columns([stage])]
+        for path, change in report.changes.items()
+        for number, stage in enumerate(change.stages, 1)
     ]
-    rows.append(row("total", "", [stage for each in report.changes.values() for stage in each.stages]))
-    yield from _table(
-        ("array", "stage", "tasks", "memory a task", "bytes moved", "requests"), rows, range(2, 6)
-    )
-    yield from (
-        f"{_name(path)}: {', '.join(each.codecs) or 'no codecs'}" for path, each in report.changes.items()
-    )
-    yield from _files(report)
+    all_stages = [stage for change in report.changes.values() for stage in change.stages]
+    rows.append(["total", "", *_stage_columns(all_stages)])
+    yield from _format_table(header, rows, right_aligned=range(2, 6))
+    for path, change in report.changes.items():
+        yield f"{_array_name(path)}: {', '.join(change.codecs) or 'no codecs'}"
+    yield from _format_other_files(report)
     yield "nothing was written"
 
 
-def _files(report: Report) -> Iterator[str]:
+def _format_other_files(report: Report) -> Iterator[str]:
+    """Yield what `convert` does with the files in its source that are not part of zarr's format."""
     if report.copied_files:
-        yield f"other files, as they are: {_some(report.copied_files)}"
-    yield from (f"left out: {key}: {why}" for key, why in report.skipped_files.items())
+        yield f"other files, as they are: {_format_names(report.copied_files)}"
+    for key, reason in report.skipped_files.items():
+        yield f"left out: {key}: {reason}"
 
 
 def format_conversion(report: Report) -> Iterator[str]:
+    """Yield the output of `convert`: a table of sizes, errors and codecs, any caveats, and a summary."""
+    header = "array", "before", "after", "largest change", "codecs"
     rows = [
         [
-            _name(path),
-            format_size(each.bytes_before),
-            format_size(each.bytes_after),
-            f"{each.max_error:.4g}",
-            ", ".join(each.codecs) or "none",
+            _array_name(path),
+            format_size(change.bytes_before),
+            format_size(change.bytes_after),
+            f"{change.max_error:.4g}",
+            ", ".join(change.codecs) or "none",
         ]
-        for path, each in report.changes.items()
+        for path, change in report.changes.items()
     ]
-    befores = [each.bytes_before for each in report.changes.values()]
-    before = None if None in befores else sum(filter(None, befores))
     if len(rows) > 1:
-        after = sum(each.bytes_after for each in report.changes.values())
-        rows.append(["total", format_size(before), format_size(after), "", ""])
-    yield from _table(("array", "before", "after", "largest change", "codecs"), rows, (1, 2, 3))
-    yield from _files(report)
-    if special := [
-        path
-        for path, each in report.changes.items()
-        if portability_rank(each.readers) < portability_rank(ZARR_PYTHON)
-    ]:
-        names = _some(list(map(_name, special)))
-        yield f"stock zarr alone cannot read {names}: see codecjar info, and --readers"
-    yield from _summary(
-        report, f"{report.copied:,} copied without decoding, {report.resumed:,} already there"
-    )
+        sizes_before = [change.bytes_before for change in report.changes.values()]
+        total_before = None if None in sizes_before else sum(size or 0 for size in sizes_before)
+        total_after = sum(change.bytes_after for change in report.changes.values())
+        rows.append(["total", format_size(total_before), format_size(total_after), "", ""])
+    yield from _format_table(header, rows, right_aligned=range(1, 4))
+    yield from _format_other_files(report)
+
+    less_portable = [
+        _array_name(path)
+        for path, change in report.changes.items()
+        if portability_rank(change.readers) < portability_rank(ZARR_PYTHON)
+    ]
+    if less_portable:
+        yield f"zarr alone cannot read {_format_names(less_portable)}: see codecjar info, and --readers"
+    outcome = f"{report.copied:,} copied without decoding, {report.resumed:,} already there"
+    yield from _format_summary(report, outcome)
 
 
-def _summary(report: Report, middle: str) -> Iterator[str]:
+def _format_summary(report: Report, outcome: str) -> Iterator[str]:
+    """Yield the last lines of `verify` or `convert`. `outcome` says what came of the stored chunks."""
     if report.unprotected:
-        which = _some(list(map(_name, report.unprotected)))
-        which = f"{len(report.unprotected):,} arrays ({which})" if len(report.unprotected) > 1 else which
-        yield f"no checksum protects {which}, so damage can pass unseen"
-    meaning = (
-        "which is a fault here" if report.complete and report.missing else "which read as the fill value"
-    )
-    counts = f"{_count(report.arrays, 'array')}, {report.chunks:,} stored chunks or shards"
-    yield f"{counts}: {middle}; {report.missing:,} missing, {meaning}"
+        names = _format_names([_array_name(path) for path in report.unprotected])
+        if len(report.unprotected) > 1:
+            names = f"{len(report.unprotected):,} arrays ({names})"
+        yield f"no checksum protects {names}, so damage can pass unseen"
+    is_fault = report.complete and report.missing
+    consequence = "which is a fault here" if is_fault else "which read as the fill value"
+    counts = f"{_format_count(report.arrays, 'array')}, {report.chunks:,} stored chunks or shards"
+    yield f"{counts}: {outcome}; {report.missing:,} missing, {consequence}"
