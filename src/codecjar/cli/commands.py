@@ -8,7 +8,7 @@ import sys
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from importlib.metadata import version
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
@@ -29,6 +29,8 @@ if TYPE_CHECKING:
     from concurrent.futures import Executor
 
     from click._termui_impl import ProgressBar
+
+T = TypeVar("T")
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]}, no_args_is_help=False)
@@ -177,9 +179,8 @@ def convert_command(source: str, target: str, as_json: bool, scheduler: str | No
 
     With an error, --readers or --prefer, it chooses the codecs that aren't given, and prints its choices.
     """
-    arguments = _without_none(arguments)
     with _connect_to_cluster(scheduler) as executor, _progress_bars(default_label="array") as progress:
-        report = convert(source, target, progress=progress, executor=executor, **arguments)
+        report = convert(source, target, progress=progress, executor=executor, **_without_none(arguments))
     format_report = output.format_dry_run if arguments["dry_run"] else output.format_conversion
     _print_result(report, format_report(report), as_json)
     return 0
@@ -194,7 +195,7 @@ def _connect_to_cluster(address: str | None) -> AbstractContextManager["Executor
     return client
 
 
-def _without_none(arguments: Mapping[str, object]) -> dict[str, object]:
+def _without_none(arguments: Mapping[str, T | None]) -> dict[str, T]:
     """Drop the options that were not given, so that the tool's own defaults apply."""
     return {name: value for name, value in arguments.items() if value is not None}
 

@@ -18,7 +18,7 @@ class ChunkTask(NamedTuple):
 
     Attributes:
         key: The key of the stored object.
-        chunk_selection: Any NumPy index into the decoded object.
+        chunk_selection: A NumPy index into the decoded object.
         out_selection: The matching index into the caller's array.
         covers_chunk: Whether all of the object's elements that lie inside the array are selected.
     """

@@ -49,7 +49,7 @@ class IndexedRegion(NamedTuple):
 
     Attributes:
         slots: The chunk's slot in the stack. For points, an array with the slot of each point's chunk.
-        chunk_selection: Any NumPy index into the chunk. For points, their coordinates in their chunks, with
+        chunk_selection: A NumPy index into the chunk. For points, their coordinates in their chunks, with
             shape `(ndim, points)`.
         out_selection: The matching index into `array`.
         array: The caller's array. In a write, a 0-d array is one value for all selected elements.

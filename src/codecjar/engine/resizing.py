@@ -17,14 +17,14 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
-from typing import Any, TypeAlias
+from typing import TypeAlias, cast
 
 import numpy as np
 import zarr
 
 from codecjar import _zarr_compat as compat
 from codecjar._backports import batched, ceil_div
-from codecjar._types import JSON
+from codecjar._types import JSONObject
 from codecjar.engine.access import ArrayIO
 from codecjar.engine.layout import ChunkLayout
 from codecjar.engine.selection import Axis, OrthogonalSelection
@@ -60,7 +60,7 @@ class Resizer:
         self._store_io = store_io
         self._set_handle_shape = set_handle_shape
         self._metadata_key = array_io.prefix + array_io.state.metadata.shape_key
-        self._document: dict[str, Any] = {}
+        self._document: JSONObject = {}
 
     async def resize(self, shape: Shape, *, clear: bool) -> None:
         """Give the array a new shape. With `clear`, erase the elements that are cut off."""
@@ -110,7 +110,7 @@ class Resizer:
             raise
         return new_shape
 
-    async def update_attributes(self, new_attributes: dict[str, JSON]) -> None:
+    async def update_attributes(self, new_attributes: JSONObject) -> None:
         """Store the handle's attributes, updated with these.
 
         zarr's own method would also store the handle's shape, which may be out of date.
@@ -134,7 +134,7 @@ class Resizer:
     async def _refresh_shape(self) -> Shape:
         """Give the handle the shape that is in the store, and return that shape."""
         await self._read_document()
-        shape = tuple(map(int, self._document["shape"]))
+        shape = tuple(map(int, cast("list[int]", self._document["shape"])))
         if len(shape) != len(self._array_io.shape):
             raise ValueError(f"this array has been replaced by one of shape {shape}: open it again")
         self._update_handle(shape)

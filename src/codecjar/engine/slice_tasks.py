@@ -73,7 +73,8 @@ class BoxTasks(GridTasks):
         if self._part_starts is not None:  # some chunk has several boxes
             return None
         _, parts = self.find_parts(task_ids)
-        return self._boxes[parts, SHAPE]
+        shapes: Array = self._boxes[parts, SHAPE]
+        return shapes
 
     def view(self, task_id: int) -> Array | None:
         if self._part_starts is not None:  # some chunk has several boxes

@@ -1,7 +1,7 @@
 """`ChunkWriter`, the general write path: gather a batch's values into stacks, encode them, and store them.
 
 A task "covers" its chunk if it selects all of the chunk that lies inside the array. A stored object whose
-chunks are all covered is replaced without being read. Any other is updated: read, merged and written back.
+chunks are all covered is replaced without being read. The rest are updated: read, merged and written back.
 
 Another process may have enlarged the array since this one opened it. An edge chunk that seems covered may
 then hold new elements, which replacing it would erase. Where the stored shape is cheap to read, the writer
