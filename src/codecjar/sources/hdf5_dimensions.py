@@ -1,48 +1,70 @@
 """Names for the axes of HDF5 datasets, without which xarray cannot open a zarr array.
 
-An axis takes the name of its dimension scale, or else its label. Any other is named as netCDF names it when
-xarray opens the HDF5 file itself: like a dimension of the same length in its group, or else `phony_dim_N`.
+A *dimension scale* is a dataset that HDF5 attaches to an axis of another dataset, like a coordinate. An axis
+takes the name of its dimension scale, or else its label. Any other axis gets the name that netCDF would give
+it if xarray opened the HDF5 file directly: that of a dimension of the same length in its group, or else
+`phony_dim_N`.
 """
+
+from __future__ import annotations
 
 import itertools
 import posixpath
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    from h5py import Dataset
+    from h5py._hl.dims import DimensionProxy
 
 
 class Dimensions(NamedTuple):
-    """A dataset's dimension names, and attributes for what those names don't say about its scales."""
+    """The dimensions of one dataset.
+
+    Attributes:
+        names: The name of each axis.
+        attributes: `DIMENSION_LIST` (the paths of each axis's scales) and `DIMENSION_LABELS`, each only if
+            it holds something that the names don't already say.
+    """
 
     names: tuple[str, ...]
-    attributes: dict[str, Any]
+    attributes: dict[str, object]
 
 
 class _Extent(NamedTuple):
+    """What two unnamed axes must have in common for netCDF to treat them as one dimension."""
+
     length: int
     is_unlimited: bool
 
 
-def name_dimensions(datasets: Mapping[str, Any], groups: list[str]) -> dict[str, Dimensions]:
-    """Name the axes of all datasets of a file. `groups` has each group's path before those of its members."""
-    numbers = itertools.count(sum(dataset.is_scale for dataset in datasets.values()))
+def name_dimensions(datasets: Mapping[str, Dataset], groups: list[str]) -> dict[str, Dimensions]:
+    """Return the dimensions of all the datasets of a file, by path.
+
+    Args:
+        datasets: The datasets, by path.
+        groups: The paths of all groups, depth first, with each group before its subgroups.
+    """
+    # netCDF numbers the dimensions that have a scale first.
+    phony_numbers = itertools.count(sum(dataset.is_scale for dataset in datasets.values()))
     members: dict[str, list[str]] = {group: [] for group in groups}
     for path in datasets:
         members[posixpath.dirname(path)].append(path)
-    found = {}
-    for group in _members_first(groups):
-        known = {
-            posixpath.basename(path): _extents(datasets[path])[0]
+    dimensions = {}
+    for group in _iter_subgroups_first(groups):
+        group_dimensions = {
+            posixpath.basename(path): _get_extents(datasets[path])[0]
             for path in members[group]
             if datasets[path].is_scale and datasets[path].ndim == 1
         }
         for path in members[group]:
-            found[path] = _dimensions_of(path, datasets, known, numbers)
-    return found
+            dimensions[path] = _name_axes(path, datasets[path], group_dimensions, phony_numbers)
+    return dimensions
 
 
-def _members_first(groups: list[str]) -> Iterator[str]:
-    """Reorder groups so that each follows its members, which is the order in which netCDF numbers them."""
+def _iter_subgroups_first(groups: list[str]) -> Iterator[str]:
+    """Yield each group after its subgroups, which is the order in which netCDF numbers their dimensions."""
     open_groups: list[str] = []
     for group in groups:
         while open_groups and open_groups[-1] != posixpath.dirname(group):
@@ -51,40 +73,50 @@ def _members_first(groups: list[str]) -> Iterator[str]:
     yield from reversed(open_groups)
 
 
-def _extents(dataset: Any) -> list[_Extent]:
+def _get_extents(dataset: Dataset) -> list[_Extent]:
+    """Return the extent of each axis. If each element is itself an array, its axes come last."""
     axes = zip(dataset.shape, dataset.maxshape, strict=True)
-    extents = [_Extent(length, is_unlimited=most is None) for length, most in axes]
+    extents = [_Extent(length, is_unlimited=max_length is None) for length, max_length in axes]
     return extents + [_Extent(length, is_unlimited=False) for length in dataset.dtype.shape]
 
 
-def _dimensions_of(
-    path: str, datasets: Mapping[str, Any], known: dict[str, _Extent], numbers: Iterator[int]
+def _name_axes(
+    path: str, dataset: Dataset, group_dimensions: dict[str, _Extent], phony_numbers: Iterator[int]
 ) -> Dimensions:
-    """`known` has the dimensions of the dataset's group so far, and gains any new ones."""
-    dataset, (group, own_name) = datasets[path], posixpath.split(path)
-    scales = [_scale_paths(axis) for axis in dataset.dims]
+    """Name the axes of one dataset, and add any new names to `group_dimensions`."""
+    group, dataset_name = posixpath.split(path)
+    scales = [_get_scale_paths(axis) for axis in dataset.dims]
     labels = [axis.label for axis in dataset.dims]
     is_own_dimension = dataset.is_scale and dataset.ndim == 1
     names: list[str] = []
-    for axis, extent in enumerate(_extents(dataset)):
-        wanted = [own_name] if is_own_dimension and axis == 0 else []
+    for axis, extent in enumerate(_get_extents(dataset)):
+        # List the possible names, with the best first.
+        candidates = [dataset_name] if is_own_dimension and axis == 0 else []
         if axis < dataset.ndim:
-            wanted += [*map(posixpath.basename, scales[axis][-1:]), labels[axis]]
-        wanted = [name for name in wanted if name and known.get(name, extent).length == extent.length]
-        wanted += [name for name, other in known.items() if other == extent and name not in names]
-        names.append(wanted[0] if wanted else f"phony_dim_{next(numbers)}")
-        known.setdefault(names[-1], extent)
+            if scales[axis]:
+                candidates.append(posixpath.basename(scales[axis][-1]))
+            candidates.append(labels[axis])
+        # Within a group, one name cannot stand for two lengths.
+        candidates = [
+            name for name in candidates if name and group_dimensions.get(name, extent).length == extent.length
+        ]
+        candidates += [
+            name for name, other in group_dimensions.items() if other == extent and name not in names
+        ]
+        names.append(candidates[0] if candidates else f"phony_dim_{next(phony_numbers)}")
+        group_dimensions.setdefault(names[-1], extent)
 
-    attributes: dict[str, Any] = {}
-    pairs = zip(scales, names, strict=False)
-    if any(paths and paths != [posixpath.join("/", group, name)] for paths, name in pairs):
+    attributes: dict[str, object] = {}
+    scales_and_names = zip(scales, names, strict=False)
+    if any(paths and paths != [posixpath.join("/", group, name)] for paths, name in scales_and_names):
         attributes["DIMENSION_LIST"] = scales
     if any(label and label != name for label, name in zip(labels, names, strict=False)):
         attributes["DIMENSION_LABELS"] = labels
     return Dimensions(tuple(names), attributes)
 
 
-def _scale_paths(axis: Any) -> list[str]:
+def _get_scale_paths(axis: DimensionProxy) -> list[str]:
+    """Return the absolute paths of the dimension scales that are attached to an axis."""
     with suppress(RuntimeError, KeyError, OSError):  # a scale may have been deleted without being detached
         return [scale.name for scale in axis.values() if isinstance(scale.name, str)]
     return []

@@ -1,18 +1,23 @@
-"""NetCDF files, with their values as stored: packed, and with fill values in the gaps.
+"""The reader for NetCDF files. It gives the values as stored: packed, and with fill values for missing data.
 
-netCDF4 reads the variables. It skips those of types that it doesn't know, so h5py lists a NetCDF-4 file too.
+The netCDF4 library reads the variables. A NetCDF-4 file is also listed with h5py, because netCDF4 skips
+variables of types that it doesn't know, and doesn't tell which parts of a variable were never written.
+Below, a *variable* is netCDF4's view of an array, and a *dataset* is h5py's view of the same array.
 """
+
+from __future__ import annotations
 
 import math
 import os
 import posixpath
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from codecjar import _zarr_compat as compat
+from codecjar._backports import ceil_div
 from codecjar._libraries import import_library
 from codecjar.engine.grid import positions_overlapping
 from codecjar.errors import CorruptDataError, MissingDependencyError
@@ -31,58 +36,92 @@ from codecjar.sources.xarray_objects import XARRAY, translate_errors
 from codecjar.spec import Array
 from codecjar.stores.location import join
 
+if TYPE_CHECKING:
+    import h5py
+    import netCDF4
+
 _FILTERS = "shuffle", "zlib", "zstd", "bzip2", "blosc", "szip", "fletcher32"
-_CHECKING_FILTERS = {"zlib", "bzip2", "fletcher32"}
+_CHECKSUM_FILTERS = {"zlib", "bzip2", "fletcher32"}
+"""The filters that store a checksum, and so detect damage."""
 _BUILT_IN_HDF5_FILTERS = {1, 2, 3}
-_RENAMED = "_nc4_non_coord_"
+"""The ids of deflate, shuffle and fletcher32. Any other filter may need a plugin."""
+_NON_COORDINATE_PREFIX = "_nc4_non_coord_"
 """netCDF puts this before the name of a variable that is named like a dimension, and isn't its coordinate."""
 
 
-class _Gaps(NamedTuple):
-    """The chunks of a variable that were neither written nor prefilled, given by those that were written."""
+class _UnwrittenChunks(NamedTuple):
+    """The chunks of a variable that were never written, and for which HDF5 supplies no fill value.
+
+    Attributes:
+        chunk_shape: The shape of a chunk.
+        written_offsets: The index of the first element of every other chunk.
+    """
 
     chunk_shape: tuple[int, ...]
-    written_corners: frozenset[tuple[int, ...]]
+    written_offsets: frozenset[tuple[int, ...]]
 
-    def clear(self, values: Array, region: Region) -> None:
-        """Put zeros there, as h5py does. netCDF returns whatever the memory held before."""
-        for position in positions_overlapping([range(at.start, at.stop) for at in region], self.chunk_shape):
-            corner = tuple(index * length for index, length in zip(position, self.chunk_shape, strict=True))
-            if corner not in self.written_corners:
-                axes = zip(corner, self.chunk_shape, region, strict=True)
-                part = [
-                    slice(max(start - at.start, 0), start + length - at.start) for start, length, at in axes
+    def set_to_zero(self, values: Array, region: Region) -> None:
+        """Set the unwritten parts of a region's values to zero, which is what h5py returns for them.
+
+        netCDF returns whatever the memory held before.
+        """
+        ranges = [range(axis.start, axis.stop) for axis in region]
+        for position in positions_overlapping(ranges, self.chunk_shape):
+            offset = tuple(index * length for index, length in zip(position, self.chunk_shape, strict=True))
+            if offset not in self.written_offsets:
+                in_values = [
+                    slice(max(start - axis.start, 0), start + length - axis.start)
+                    for start, length, axis in zip(offset, self.chunk_shape, region, strict=True)
                 ]
-                values[tuple(part)] = np.zeros((), values.dtype)
+                values[tuple(in_values)] = np.zeros((), values.dtype)
 
 
-class _Dataset(NamedTuple):
-    """What h5py knows about the dataset behind a NetCDF-4 variable."""
+class _DatasetInfo(NamedTuple):
+    """What h5py knows about the dataset behind a NetCDF-4 variable.
+
+    Attributes:
+        shape: The dataset's shape. Along an unlimited dimension it may be shorter than the variable's.
+        nbytes: The stored size.
+        needs_plugin: Whether the dataset has a filter that is not built into HDF5.
+        problem: Why the dataset cannot become a zarr array, if it cannot.
+        unwritten: The chunks that netCDF would return uninitialised, if there are any.
+    """
 
     shape: tuple[int, ...] | None
     nbytes: int
     needs_plugin: bool
     problem: UnreadableVariable | None
-    gaps: _Gaps | None
+    unwritten: _UnwrittenChunks | None
 
 
 class _Listing(NamedTuple):
-    """A NetCDF-4 file as h5py sees it, by path."""
+    """A NetCDF-4 file as h5py sees it. For a classic file, which is not HDF5, the listing starts empty.
 
-    datasets: dict[str, _Dataset]
+    Attributes:
+        datasets: The datasets, by the paths of their variables.
+        attribute_names: The names of each object's attributes by path, including those that netCDF4 skips.
+        notes: The warnings about the file so far.
+    """
+
+    datasets: dict[str, _DatasetInfo]
     attribute_names: dict[str, list[str]]
     notes: list[SourceWarning]
 
 
 def read_netcdf(path: str) -> SourceContents:
+    """Open a NetCDF file and describe its contents. The file stays open until those are closed.
+
+    A NetCDF-4 file with broken links, or with types that netCDF4 cannot open, is read as plain HDF5.
+    """
     netcdf = import_library("netCDF4", "netcdf")
     with open(path, "rb") as stream:
         is_classic = stream.read(3) == b"CDF"
-    listing = _Listing({}, {}, []) if is_classic else _list_with_h5py(path)
+    listing = _Listing(datasets={}, attribute_names={}, notes=[]) if is_classic else _list_with_h5py(path)
     if listing is None:
         return hdf5.read_hdf5(path)
 
     try:
+        # netCDF4 warns about the variables that it skips. They are reported as unreadable below.
         with _using_netcdf(path), _without_chunk_cache(), compat.ignore_warnings(UserWarning, "WARNING: "):
             file = netcdf.Dataset(path)
     except TypeError:  # netCDF4 gives up on the whole file for some nested types
@@ -106,52 +145,55 @@ def read_netcdf(path: str) -> SourceContents:
                 unknown = UnreadableVariable("the netCDF4 library cannot read its type", dataset.shape)
                 contents.variables[name] = dataset.problem or unknown
             elif dataset.needs_plugin:
-                contents.variables[name] = _with_filters_checked(contents.variables[name])
+                contents.variables[name] = _check_filters(contents.variables[name])
         on_error.pop_all()
     return contents
 
 
 def _list_with_h5py(path: str) -> _Listing | None:
-    """Return `None` if the file has broken links, since netCDF then cannot open it."""
-    h5py, listing = import_library(objects.H5PY, "netcdf"), _Listing({}, {}, [])
+    """List a NetCDF-4 file. Return `None` if it has broken links, since netCDF then cannot open it."""
+    h5py = import_library(objects.H5PY, "netcdf")
+    listing = _Listing(datasets={}, attribute_names={}, notes=[])
+    hidden = objects.NETCDF_ATTRIBUTES | objects.DIMENSION_ATTRIBUTES
     with objects.translate_errors(path), h5py.File(path, "r") as file:
-        found = dict(objects.walk(file, listing.notes))
+        items = dict(objects.walk(file, listing.notes))
         if listing.notes:
             return None
-        listing.notes.extend(objects.named_type_notes(found))
-        for hdf5_path, item in found.items():
+        listing.notes.extend(objects.named_type_notes(items))
+        for hdf5_path, item in items.items():
             group, name = posixpath.split(hdf5_path)
-            name = join(group, name.removeprefix(_RENAMED))
-            hidden = objects.NETCDF_ATTRIBUTES | objects.DIMENSION_ATTRIBUTES
+            netcdf_path = join(group, name.removeprefix(_NON_COORDINATE_PREFIX))
             if isinstance(item, h5py.Dataset):
                 if objects.is_netcdf_dimension(item):
                     continue
-                needs_plugin = not objects.get_filter_names(item).keys() <= _BUILT_IN_HDF5_FILTERS
-                problem = objects.find_unreadable_reason(item, check_text="_Encoding" not in item.attrs)
-                gaps = None if problem else _find_gaps(item)
-                if gaps is not None:
-                    text = (
-                        "some of its values were never written and have no fill value, so they become zeros"
-                    )
-                    listing.notes.append(SourceWarning(name, text))
-                listing.datasets[name] = _Dataset(
-                    item.shape, item.id.get_storage_size(), needs_plugin, problem, gaps
-                )
-            listing.attribute_names[name] = [key for key in item.attrs if key not in hidden]
+                listing.datasets[netcdf_path] = _inspect_dataset(netcdf_path, item, listing.notes)
+            listing.attribute_names[netcdf_path] = [key for key in item.attrs if key not in hidden]
     return listing
 
 
-def _find_gaps(dataset: Any) -> _Gaps | None:
+def _inspect_dataset(path: str, dataset: h5py.Dataset, notes: list[SourceWarning]) -> _DatasetInfo:
+    """Describe a dataset, and append a warning to `notes` if some of its values are undefined."""
+    needs_plugin = not objects.get_filter_names(dataset).keys() <= _BUILT_IN_HDF5_FILTERS
+    # netCDF4 decodes text by the attribute `_Encoding`, so text that has one need not be UTF-8.
+    problem = objects.find_unreadable_reason(dataset, check_text="_Encoding" not in dataset.attrs)
+    unwritten = None if problem else _find_unwritten_chunks(dataset)
+    if unwritten is not None:
+        text = "some of its values were never written and have no fill value, so they become zeros"
+        notes.append(SourceWarning(path, text))
+    return _DatasetInfo(dataset.shape, dataset.id.get_storage_size(), needs_plugin, problem, unwritten)
+
+
+def _find_unwritten_chunks(dataset: h5py.Dataset) -> _UnwrittenChunks | None:
     if not dataset.size or dataset.dtype.hasobject or objects.is_prefilled(dataset):
         return None
-    chunk_shape, corners = dataset.chunks or dataset.shape, frozenset(objects.stored_chunk_offsets(dataset))
-    count = math.prod(
-        math.ceil(length / chunk) for length, chunk in zip(dataset.shape, chunk_shape, strict=True)
-    )
-    return _Gaps(chunk_shape, corners) if len(corners) < count else None
+    chunk_shape = dataset.chunks or dataset.shape
+    written_offsets = frozenset(objects.stored_chunk_offsets(dataset))
+    chunk_count = math.prod(map(ceil_div, dataset.shape, chunk_shape))
+    return _UnwrittenChunks(chunk_shape, written_offsets) if len(written_offsets) < chunk_count else None
 
 
 def _check_size(path: str) -> None:
+    """Raise `CorruptDataError` if a classic file is shorter than its header says."""
     try:
         expected = classic_netcdf.expected_file_size(path)
     except EOFError:
@@ -160,21 +202,26 @@ def _check_size(path: str) -> None:
         raise CorruptDataError(f"{path} is cut short: it has {size:,} bytes, and needs {expected:,}")
 
 
-def _add_group(contents: SourceContents, group: Any, listing: _Listing, file_path: str) -> None:
-    path = group.path.strip("/")
-    contents.groups[path] = _attributes(path, group, listing)
+def _add_group(contents: SourceContents, group: netCDF4.Dataset, listing: _Listing, file_path: str) -> None:
+    """Add a group, its variables and all groups below it to `contents`."""
+    group_path = group.path.strip("/")
+    contents.groups[group_path] = _read_attributes(group_path, group, listing)
     for name, variable in group.variables.items():
-        dataset = listing.datasets.get(join(path, name))
+        path = join(group_path, name)
+        dataset = listing.datasets.get(path)
         if dataset is not None and dataset.problem:
-            contents.variables[join(path, name)] = dataset.problem
+            contents.variables[path] = dataset.problem
         else:
-            contents.variables[join(path, name)] = _variable(join(path, name), variable, listing, file_path)
+            contents.variables[path] = _describe_variable(path, variable, listing, file_path)
     for child in group.groups.values():
         _add_group(contents, child, listing, file_path)
 
 
-def _attributes(path: str, item: Any, listing: _Listing) -> dict[str, Any]:
-    found: dict[str, Any] = {}
+def _read_attributes(
+    path: str, item: netCDF4.Dataset | netCDF4.Variable[Any], listing: _Listing
+) -> dict[str, object]:
+    """Return the attributes of a group or variable, with text as bytes. Warn about unreadable ones."""
+    attributes: dict[str, object] = {}
     for name in dict.fromkeys([*item.ncattrs(), *listing.attribute_names.get(path, ())]):
         try:
             # Latin-1 hands over the bytes as they are. By default netCDF4 replaces those that aren't UTF-8.
@@ -185,23 +232,27 @@ def _attributes(path: str, item: Any, listing: _Listing) -> dict[str, Any]:
             )
             continue
         if isinstance(value, list):
-            found[name] = [text.encode("latin-1") for text in value]
+            attributes[name] = [text.encode("latin-1") for text in value]
         else:
-            found[name] = value.encode("latin-1") if isinstance(value, str) else value
-    return found
+            attributes[name] = value.encode("latin-1") if isinstance(value, str) else value
+    return attributes
 
 
-def _variable(path: str, variable: Any, listing: _Listing, file_path: str) -> SourceVariable:
-    netcdf, shape, dataset = import_library("netCDF4", "netcdf"), variable.shape, listing.datasets.get(path)
+def _describe_variable(path: str, variable: Any, listing: _Listing, file_path: str) -> SourceVariable:
+    """Describe a `netCDF4.Variable`, and switch off the conversions that netCDF4 applies when it reads."""
+    netcdf = import_library("netCDF4", "netcdf")
+    shape = variable.shape
+    dataset = listing.datasets.get(path)
     variable.set_auto_maskandscale(False)
     variable.set_auto_chartostring(False)
-    attributes, is_text = _attributes(path, variable, listing), variable.dtype is str
+    attributes = _read_attributes(path, variable, listing)
+    is_text = variable.dtype is str
     dtype = np.dtype("T" if is_text else variable.dtype)
     if isinstance(variable.datatype, netcdf.EnumType):
         attributes, warnings = add_enum_flags(attributes, variable.datatype.enum_dict)
         listing.notes.extend(SourceWarning(path, text) for text in warnings)
     elif isinstance(variable.datatype, netcdf.CompoundType):
-        dtype = variable.datatype.dtype_view  # in which an array of characters is one string
+        dtype = variable.datatype.dtype_view  # in this view, a field of characters is one string
 
     def read_from_netcdf(region: Region) -> Array:
         with _using_netcdf(f"{path} in {file_path}"):
@@ -210,22 +261,26 @@ def _variable(path: str, variable: Any, listing: _Listing, file_path: str) -> So
 
     def read_within_dataset(region: Region) -> Array:
         values = read_from_netcdf(region)
-        if dataset is not None and dataset.gaps is not None:
-            dataset.gaps.clear(values, region)
+        if dataset is not None and dataset.unwritten is not None:
+            dataset.unwritten.set_to_zero(values, region)
         return values
 
     written_shape = shape if dataset is None or dataset.shape is None else dataset.shape
 
     def read(region: Region) -> Array:
-        # A variable may be shorter than its unlimited dimension, and netCDF (to 4.10 at least) jumbles a read
-        # that passes its end. So read only what was written, and take the rest from its last element.
-        written = tuple(slice(at.start, min(at.stop, n)) for at, n in zip(region, written_shape, strict=True))
+        # A dataset may be shorter than its unlimited dimension, and netCDF (up to 4.10 at least) misplaces
+        # the values of a read that passes the dataset's end. So read only what was written, and fill the rest
+        # with the variable's last element, which lies past that end and so holds the fill value.
+        written = tuple(
+            slice(axis.start, min(axis.stop, length))
+            for axis, length in zip(region, written_shape, strict=True)
+        )
         if written == region:
             return read_within_dataset(region)
-        unwritten = read_from_netcdf(tuple(slice(length - 1, length) for length in shape))
-        values = np.broadcast_to(unwritten, [at.stop - at.start for at in region]).copy()
-        if all(at.start < at.stop for at in written):
-            values[tuple(slice(at.stop - at.start) for at in written)] = read_within_dataset(written)
+        fill = read_from_netcdf(tuple(slice(length - 1, length) for length in shape))
+        values = np.broadcast_to(fill, [axis.stop - axis.start for axis in region]).copy()
+        if all(axis.start < axis.stop for axis in written):
+            values[tuple(slice(axis.stop - axis.start) for axis in written)] = read_within_dataset(written)
         return values
 
     filters = tuple(name for name in _FILTERS if (variable.filters() or {}).get(name))
@@ -235,44 +290,53 @@ def _variable(path: str, variable: Any, listing: _Listing, file_path: str) -> So
         shape=shape,
         dtype=dtype,
         read=read,
-        storage=SourceStorage("NetCDF", filters, nbytes, checksum=bool(_CHECKING_FILTERS & set(filters))),
+        storage=SourceStorage("NetCDF", filters, nbytes, checksum=bool(_CHECKSUM_FILTERS & set(filters))),
         chunks=tuple(chunks) if isinstance(chunks, list) else None,
         attributes=attributes,
         dimensions=variable.dimensions,
-        # netCDF4 takes the default fill value of a byte for data if the variable isn't prefilled.
+        # In a variable of single bytes that isn't prefilled, netCDF4 treats the default fill value as data.
         is_netcdf=dtype.kind in "iuf" and (dtype.itemsize > 1 or variable.get_fill_value() is not None),
     )
 
 
-def _with_filters_checked(
+def _check_filters(
     variable: SourceVariable | UnreadableVariable,
 ) -> SourceVariable | UnreadableVariable:
-    """netCDF reveals that it lacks a filter only when a value is read."""
+    """Return the variable, or an `UnreadableVariable` if netCDF lacks one of its filters.
+
+    netCDF reveals that only when a value is read, so this reads the first element.
+    """
     if isinstance(variable, SourceVariable) and all(variable.shape):
         try:
             variable.read(tuple(slice(0, 1) for _ in variable.shape))
         except MissingDependencyError as error:
             return UnreadableVariable(str(error), variable.shape, needs_library=True)
-        except CorruptDataError:  # damage is reported by the chunk that has it
+        except CorruptDataError:  # a damaged chunk is reported later, when it is read
             pass
     return variable
 
 
 @contextmanager
 def _without_chunk_cache() -> Iterator[None]:
-    """We read each chunk once, and netCDF would keep up to 64 MiB of every variable that is opened now."""
+    """Turn off netCDF's chunk cache for the files that are opened inside the block.
+
+    Each chunk is read only once, and the cache would hold up to 64 MiB for every variable.
+    """
     netcdf = import_library("netCDF4", "netcdf")
-    before = netcdf.get_chunk_cache()
+    previous_settings = netcdf.get_chunk_cache()
     netcdf.set_chunk_cache(0)
     try:
         yield
     finally:
-        netcdf.set_chunk_cache(*before)
+        netcdf.set_chunk_cache(*previous_settings)
 
 
 @contextmanager
 def _using_netcdf(what: str) -> Iterator[None]:
-    """Call netCDF, and turn its errors into ours. It isn't thread-safe, so this shares xarray's lock."""
+    """Guard calls to netCDF, and turn its errors into codecjar's, with `what` as the name of the data.
+
+    netCDF is not thread-safe, and xarray may be using it in another thread, so this takes xarray's lock.
+    """
     import_library(XARRAY, "netcdf")
     with import_library("xarray.backends.netCDF4_").NETCDF4_PYTHON_LOCK, translate_errors(what):
         yield

@@ -1,4 +1,4 @@
-"""`open_source`: the one way in which the tools open what they are given."""
+"""`open_source`: the one function through which the tools open their input, whatever its kind."""
 
 import os
 import posixpath
@@ -24,6 +24,7 @@ from codecjar.stores.location import StoreLocation, is_url, redact_url, select_s
 
 _HDF5_MAGIC = b"\x89HDF\r\n\x1a\n"
 _TIFF_MAGICS = b"II*\0", b"MM\0*", b"II+\0", b"MM\0+"
+"""The first bytes of TIFF and of BigTIFF files, each in both byte orders."""
 _NETCDF_SUFFIXES = ".nc", ".nc3", ".nc4", ".cdf"
 _HDF5_SUFFIXES = ".h5", ".hdf5", ".he5", ".hdf", ".h5ad", ".nxs", ".mat"
 _SUFFIXES = (*_NETCDF_SUFFIXES, *_HDF5_SUFFIXES, ".tif", ".tiff", ".btf", ".svs", ".npy", ".npz")
@@ -31,24 +32,28 @@ _SUFFIXES = (*_NETCDF_SUFFIXES, *_HDF5_SUFFIXES, ".tif", ".tiff", ".btf", ".svs"
 
 @contextmanager
 def open_source(
-    given: Any,
+    source: Any,
     *,
     drop_coords: bool = False,
     decoded: bool = False,
-    storage_options: Mapping[str, Any] | None = None,
+    storage_options: Mapping[str, object] | None = None,
 ) -> Iterator[StoreLocation]:
-    """Yield the place of a zarr array or group that holds the same. A file stays open for the block only.
+    """Yield the location of a read-only zarr array or group with the contents of `source`.
+
+    A source that is not zarr is wrapped in a `VirtualStore`, whose files stay open only inside the block.
 
     Args:
-        given: Anything that the tools take.
-        drop_coords: A `DataArray` is one array, not a group with its coordinates.
-        decoded: Show an xarray object's values as they are, and not as its encodings would store them.
-        storage_options: For a URL, as in zarr.
+        source: A path, URL, store, zarr array or group, xarray object or array-like.
+        drop_coords: Present a `DataArray` as one array, and not as a group with its coordinates.
+        decoded: Present an xarray object's values as they are, and not as its encodings would store them.
+        storage_options: The options for opening a URL, as in zarr.
     """
-    store = _virtual(given, drop_coords, decoded, storage_options)
+    store = _open_virtual_store(
+        source, drop_coords=drop_coords, decoded=decoded, storage_options=storage_options
+    )
     try:
         yield StoreLocation(
-            given if store is None else store, writable=False, storage_options=storage_options
+            source if store is None else store, writable=False, storage_options=storage_options
         )
     finally:
         if store is not None:
@@ -56,88 +61,110 @@ def open_source(
 
 
 def drop_lossy_encodings(
-    given: Any, location: StoreLocation, is_wanted: Callable[[str], bool]
+    source: object, location: StoreLocation, is_wanted: Callable[[str], bool]
 ) -> StoreLocation:
-    """Return an opened source again, without any xarray encoding that would change a wanted array."""
-    if not xarray_objects.is_xarray(given):
+    """Reopen an xarray object without the encodings that would change the values of its variables.
+
+    Args:
+        source: What the user passed.
+        location: What `open_source` yielded for `source`.
+        is_wanted: Says whether the variable at a path will be used. The others are not checked.
+
+    Returns:
+        A new location, or `location` itself if the source is not from xarray or needs no change.
+    """
+    if not xarray_objects.is_xarray(source):
         return location
-    encodings, notes = find_lossless_encodings(given, is_wanted)
+    encodings, notes = find_lossless_encodings(source, is_wanted)
     if not encodings:
         return location
-    store = VirtualStore(str(location.store), xarray_objects.read_xarray, given, False, encodings)
+    drop_coords = False
+    store = VirtualStore(str(location.store), xarray_objects.read_xarray, source, drop_coords, encodings)
     store.notes += notes
     return StoreLocation(store, writable=False)
 
 
 def get_source_variable(location: StoreLocation, path: str) -> SourceVariable | None:
-    """Return what lies behind an array, if that is not zarr."""
+    """Return the variable behind the array at `path`, or `None` if the source is a real zarr store."""
     return location.store.variables.get(path) if isinstance(location.store, VirtualStore) else None
 
 
 def get_source_storage(location: StoreLocation, path: str) -> SourceStorage | None:
-    """Return how an array is stored, if that is not as zarr."""
-    return None if (variable := get_source_variable(location, path)) is None else variable.storage
+    """Return how the array at `path` is stored in its own format, or `None` if that format is zarr."""
+    variable = get_source_variable(location, path)
+    return None if variable is None else variable.storage
 
 
 def get_source_warnings(location: StoreLocation) -> list[SourceWarning]:
-    """Return what a source holds besides the arrays, groups and attributes that the tools see."""
+    """Return the warnings about the parts of a source that are changed or left out in its zarr form."""
     return location.store.notes if isinstance(location.store, VirtualStore) else []
 
 
-def _virtual(
-    given: Any, drop_coords: bool, decoded: bool, storage_options: Mapping[str, Any] | None
+def _open_virtual_store(
+    source: object, *, drop_coords: bool, decoded: bool, storage_options: Mapping[str, object] | None
 ) -> VirtualStore | None:
-    if isinstance(given, str) and is_url(given):
-        is_file = _file_name(given).lower().endswith(_SUFFIXES)
-        return VirtualStore(redact_url(given), _of_url, given, storage_options) if is_file else None
-    if isinstance(given, str | os.PathLike):
-        path = os.path.abspath(given)
+    """Return a store that presents the source as zarr, or `None` if the source is zarr already."""
+    if isinstance(source, str) and is_url(source):
+        is_file = _file_name(source).lower().endswith(_SUFFIXES)
+        return VirtualStore(redact_url(source), _read_url, source, storage_options) if is_file else None
+    if isinstance(source, str | os.PathLike):
+        path = os.path.abspath(source)
         is_file = os.path.isfile(path) and not path.endswith(".zip")
         return VirtualStore(path, read_source_file, path) if is_file else None
-    if isinstance(given, zarr.Array | zarr.Group):
-        return (
-            VirtualStore("the TIFF file", tiff.read_tiff_node, given) if is_tiff_store(given.store) else None
-        )
-    if xarray_objects.is_xarray(given):
-        name = f"the {type(given).__name__}"
+    if isinstance(source, zarr.Array | zarr.Group):
+        if is_tiff_store(source.store):
+            return VirtualStore("the TIFF file", tiff.read_tiff_node, source)
+        return None
+    if xarray_objects.is_xarray(source):
+        name = f"the {type(source).__name__}"
         if decoded:
-            return VirtualStore(name, xarray_objects.read_decoded_xarray, given, drop_coords)
-        return VirtualStore(name, xarray_objects.read_xarray, given, drop_coords, {})
+            return VirtualStore(name, xarray_objects.read_decoded_xarray, source, drop_coords)
+        return VirtualStore(name, xarray_objects.read_xarray, source, drop_coords, {})
     if (
-        isinstance(given, Store | StorePath | Mapping)
-        or hasattr(given, "store_path")
-        or compat.is_url_pipeline(given)
+        isinstance(source, Store | StorePath | Mapping)
+        or hasattr(source, "store_path")
+        or compat.is_url_pipeline(source)
     ):
         return None
-    if not hasattr(given, "__array__") and not isinstance(given, list | tuple | int | float | complex):
-        raise ConfigError(f"{type(given).__name__} is no array, group, store, path, URL or xarray object")
-    return VirtualStore("the array", plain_arrays.read_array_like, given)
+    if not hasattr(source, "__array__") and not isinstance(source, list | tuple | int | float | complex):
+        raise ConfigError(
+            f"{type(source).__name__} is not an array, group, store, path, URL or xarray object"
+        )
+    return VirtualStore("the array", plain_arrays.read_array_like, source)
 
 
 def _file_name(url: str) -> str:
-    """In a chain such as `zip://a.nc::https://host/a.zip`, the first part that has a path names the file."""
+    """Return the name of the file that a URL points to, without any query.
+
+    In an fsspec chain such as `zip://a.nc::https://host/a.zip`, the first part with a path names the file.
+    """
     paths = (part.partition("://")[2] for part in url.partition("?")[0].split("::"))
     return posixpath.basename(next(filter(None, paths), ""))
 
 
-def _of_url(url: str, storage_options: Mapping[str, Any] | None) -> SourceContents:
-    """These libraries read local files, so fetch a copy that lasts until the source is closed."""
-    last = url.rpartition("::")[2]
-    protocol, options = last.partition("://")[0], select_storage_options(last, storage_options) or {}
-    if protocol in ("http", "https") and "?" in last:
-        options = {"encoded": True, **options}  # quoting a signature again would invalidate it
-    # A file system of our own, as a shared one may remember the file's old size.
+def _read_url(url: str, storage_options: Mapping[str, object] | None) -> SourceContents:
+    """Download a file and open the copy, which is deleted when the source is closed.
+
+    The readers of the file formats need a local path.
+    """
+    is_chain = "::" in url
+    last_url = url.rpartition("::")[2]  # in a chain, the storage options apply to the last part
+    protocol = last_url.partition("://")[0]
+    options = select_storage_options(last_url, storage_options) or {}
+    if protocol in ("http", "https") and "?" in last_url:
+        options = {"encoded": True, **options}  # quoting a signed URL again would invalidate its signature
+    # Ask for a new file system object, since a cached one may remember the file's old size.
     options = {"skip_instance_cache": True, **options}
-    file_system, remote = import_library("fsspec").url_to_fs(
-        url, **({protocol: options} if "::" in url else options)
-    )
-    if getattr(file_system, "local_file", False) and "::" not in url:
-        return read_source_file(remote)
+    if is_chain:
+        options = {protocol: options}
+    file_system, remote_path = import_library("fsspec").url_to_fs(url, **options)
+    if getattr(file_system, "local_file", False) and not is_chain:
+        return read_source_file(remote_path)
     with ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="codecjar-"))
         copy = os.path.join(folder, _file_name(url).replace("\\", "_"))
         try:
-            file_system.get_file(remote, copy)
+            file_system.get_file(remote_path, copy)
         except FileNotFoundError:
             raise FileNotFoundError(f"{redact_url(url)} does not exist") from None
         contents = read_source_file(copy)
@@ -146,25 +173,32 @@ def _of_url(url: str, storage_options: Mapping[str, Any] | None) -> SourceConten
 
 
 def read_source_file(path: str) -> SourceContents:
+    """Open a local file with the reader that its first bytes call for."""
     with open(path, "rb") as file:
-        start = file.read(8)
-        is_hdf5 = start == _HDF5_MAGIC or _is_hdf5_after_user_block(file, path)
-    if start.startswith(numpy_files.MAGIC):
+        header = file.read(8)
+        is_hdf5 = header == _HDF5_MAGIC or _is_hdf5_after_user_block(file, path)
+    if header.startswith(numpy_files.MAGIC):
         return numpy_files.read_npy(path)
-    if start.startswith(b"PK") and numpy_files.is_npz(path):
+    if header.startswith(b"PK") and numpy_files.is_npz(path):
         return numpy_files.read_npz(path)
-    if start.startswith(_TIFF_MAGICS):
+    if header.startswith(_TIFF_MAGICS):
         return tiff.read_tiff(path)
-    if start.startswith(b"CDF") or (is_hdf5 and _is_netcdf(path)):
+    if header.startswith(b"CDF") or (is_hdf5 and _is_netcdf(path)):
         return netcdf.read_netcdf(path)
     if is_hdf5:
         return hdf5.read_hdf5(path)
-    kind = CorruptDataError if path.lower().endswith(_SUFFIXES) and len(start) < 8 else ConfigError
-    raise kind(f"{path} is a file, but not a NetCDF, HDF5, TIFF, .npy or .npz file, or a store named *.zip")
+    is_truncated = path.lower().endswith(_SUFFIXES) and len(header) < 8
+    error_class = CorruptDataError if is_truncated else ConfigError
+    raise error_class(
+        f"{path} is a file, but not a NetCDF, HDF5, TIFF, .npy or .npz file, or a store named *.zip"
+    )
 
 
 def _is_hdf5_after_user_block(file: IO[bytes], path: str) -> bool:
-    """HDF5 may begin at 512 bytes, or at twice that, and so on, after a header of the user's."""
+    """Return whether a file is HDF5 that begins with a user block, which is a header in any other format.
+
+    The HDF5 signature then lies at byte 512, 1024, 2048 and so on. This searches as far as 16 MiB.
+    """
     if not path.lower().endswith((*_NETCDF_SUFFIXES, *_HDF5_SUFFIXES)):
         return False
     for doubling in range(16):

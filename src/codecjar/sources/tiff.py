@@ -1,16 +1,25 @@
-"""TIFF files: an array, or a group of them for a pyramid or for several images."""
+"""The reader for TIFF files. A file becomes one array, or a group if it holds a pyramid or several images.
+
+The terms are tifffile's. A *page* is one image file directory (IFD) with its pixels. A *series* is the pages
+that together form one n-dimensional image, and its *keyframe* is the page whose layout they share. A *level*
+is one resolution of a pyramid. The pixels are read through `open_tiff`, and this module adds the metadata and
+the checks that tifffile's own zarr store lacks.
+"""
+
+from __future__ import annotations
 
 import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 import zarr
 
 from codecjar import _zarr_compat as compat
+from codecjar._backports import ceil_div
 from codecjar._libraries import import_library
 from codecjar.interop.open_tiff import TIFFFILE_REQUIREMENT, get_tiff_arguments, open_tiff, translate_errors
 from codecjar.sources import tiff_metadata
@@ -25,104 +34,157 @@ from codecjar.sources.variables import (
 from codecjar.spec import Array
 from codecjar.stores.location import join
 
-_LARGE_PAGE = 4 << 20
+if TYPE_CHECKING:
+    from tifffile import TiffFile, TiffFrame, TiffPage, TiffPageSeries
+
+# Values of the tag `Compression`.
+_UNCOMPRESSED = 1
 _LERC = 34887
-_MOST_PAGES_COMPARED = 10_000
+
+_LARGE_PAGE_BYTES = 4 << 20
+"""An uncompressed page of more than this size is read in parts."""
+_MAX_PAGES_COMPARED = 10_000
+
+# A sidecar is a file beside the image. These endings are appended to the image's name, as in `a.tif.ovr`.
 _SIDECAR_ENDINGS = ".aux.xml", ".msk", ".ovr"
+# These replace the image's suffix, as in `a.tfw`.
 _SIDECAR_SUFFIXES = ".tfw", ".tifw", ".wld", ".prj", ".aux"
 
 
 def read_tiff(path: str) -> SourceContents:
+    """Describe a TIFF file. If it holds several images, their paths are "0", "1" and so on."""
     with (
         ExitStack() as stores,
         translate_errors(path),
         import_library(TIFFFILE_REQUIREMENT, "tiff").TiffFile(path) as file,
     ):
 
-        def opened(**options: Any) -> Any:
+        def open_node(**options: int) -> compat.ZarrArray | zarr.Group:
             node = open_tiff(path, **options)
             stores.callback(node.store.close)
             return node
 
-        first = opened()  # which raises for a file without pages
+        first = open_node()  # this raises if the file has no pages
         stray_pages = _pages_outside_series(file)
         is_one_image = len(file.series) == 1 and not stray_pages
         contents = SourceContents() if is_one_image else SourceContents(groups={"": {}})
         for number, series in enumerate(file.series):
-            node = opened(series=number) if number else first
+            node = open_node(series=number) if number else first
             _add_image(contents, "" if is_one_image else str(number), node, file, series, number)
         for number, page in enumerate(stray_pages, len(file.series)):
-            _add_image(contents, str(number), opened(key=page.index), file, _as_series(page), number)
+            _add_image(contents, str(number), open_node(key=page.index), file, _as_series(page), number)
         contents.notes.extend(
-            SourceWarning("", text) for text in (*_sub_images_left_out(file), *_sidecars(path))
+            SourceWarning("", text) for text in (*_sub_image_warnings(file), *_sidecar_warnings(path))
         )
 
-        if isinstance(whole := contents.variables.get(""), SourceVariable):
-            whole = replace(whole, storage=replace(whole.storage, nbytes=os.path.getsize(path)))
-            contents.variables[""] = _in_slabs(whole, path, file.series[0].dataoffset, file.byteorder)
+        variable = contents.variables.get("")
+        if isinstance(
+            variable, SourceVariable
+        ):  # the file is a single array, so the file's size is the array's
+            variable = replace(variable, storage=replace(variable.storage, nbytes=os.path.getsize(path)))
+            contents.variables[""] = _memory_map_large_pages(
+                variable, path, file.series[0].dataoffset, file.byteorder
+            )
         return replace(contents, close=stores.pop_all().close)
 
 
 def read_tiff_node(node: Any) -> SourceContents:
-    """Describe what `open_tiff` returned, or one level of it."""
+    """Describe the array or group that `open_tiff` returned, or one level of that group."""
     path, options = get_tiff_arguments(node.store)
-    contents, number, key = SourceContents(), options.get("series") or 0, options.get("key")
+    contents = SourceContents()
+    number = options.get("series") or 0
+    key = options.get("key")
     with translate_errors(path), import_library(TIFFFILE_REQUIREMENT, "tiff").TiffFile(path) as file:
         if key is None:
             series = file.series[number]
-        else:
-            series = _as_series(file.pages[np.ravel(np.arange(len(file.pages))[key])[0].item()])
+        else:  # `key` selects pages by an index, a slice or a list, and the first of them supplies the tags
+            page_indices = np.ravel(np.arange(len(file.pages))[key])
+            series = _as_series(file.pages[page_indices[0].item()])
         _add_image(contents, "", node, file, series, number)
     return contents
 
 
-def _as_series(page: Any) -> Any:
-    return import_library(TIFFFILE_REQUIREMENT).TiffPageSeries([page.aspage()])
+def _as_series(page: TiffPage | TiffFrame) -> TiffPageSeries:
+    """Return a series that consists of one page."""
+    series: TiffPageSeries = import_library(TIFFFILE_REQUIREMENT).TiffPageSeries([page.aspage()])
+    return series
 
 
-def _add_image(contents: SourceContents, path: str, node: Any, file: Any, series: Any, number: int) -> None:
-    """Add one image: an array, or a group with an array for each level of its pyramid."""
+def _add_image(
+    contents: SourceContents, path: str, node: Any, file: TiffFile, series: TiffPageSeries, number: int
+) -> None:
+    """Add one image to `contents`: an array, or a group with an array for each level of its pyramid.
+
+    Args:
+        contents: The description to add to.
+        path: The path that the image gets in the zarr hierarchy.
+        node: The zarr array or group that `open_tiff` returned for the image.
+        file: The open TIFF file.
+        series: The image in that file.
+        number: The index of the image in the file.
+    """
     page = series.keyframe
     attributes, warnings = tiff_metadata.tag_attributes(page)
-    packing, unpackable = tiff_metadata.packing_attributes(page)
-    warnings += [*_later_tags_left_out(series, attributes), *unpackable]
+    packing, packing_warnings = tiff_metadata.packing_attributes(page)
+    warnings += [*_differing_tag_warnings(series, attributes), *packing_warnings]
     contents.notes.extend(SourceWarning(path, text) for text in warnings)
     attributes |= tiff_metadata.parsed_attributes(file, page)
     if isinstance(node, zarr.Array):
-        axes = node.attrs.get("_ARRAY_DIMENSIONS") or getattr(node.metadata, "dimension_names", None)
-        contents.variables[path] = _variable(
-            node, series, page, attributes | packing, axes and _distinct(axes)
-        )
+        axes: Any = node.attrs.get("_ARRAY_DIMENSIONS") or getattr(node.metadata, "dimension_names", None)
+        dimensions = _unique_axis_names(axes) if axes else axes
+        contents.variables[path] = _describe_variable(node, series, page, attributes | packing, dimensions)
         return
 
-    # Maps are opened with xarray, which cannot take OME-Zarr's levels: they share their dimensions' names.
+    # A GeoTIFF gets no OME-Zarr metadata. Maps are opened with xarray, which cannot open an OME-Zarr group,
+    # because its levels use the same dimension names for different lengths.
     is_map = file.pages.first.is_geotiff
     ome_zarr = {} if is_map else tiff_metadata.ome_zarr_attributes(series, file.ome_metadata, number)
     contents.groups[path] = attributes | ome_zarr
     for index, level in enumerate(series.levels):
-        level_path, names = join(path, str(index)), _distinct(level.axes)
-        if not ome_zarr and index:  # in a plain group, xarray needs one length for each name
-            lengths = dict(zip(_distinct(series.axes), series.shape, strict=True))
-            axes = zip(names, level.shape, strict=True)
-            names = tuple(name if lengths.get(name) == length else f"{name}{index}" for name, length in axes)
-        own, warnings = tiff_metadata.tag_attributes(level.keyframe) if index else ({}, [])
-        contents.notes.extend(SourceWarning(level_path, text) for text in warnings)
-        contents.variables[level_path] = _variable(node[str(index)], level, page, own | packing, names)
+        level_path = join(path, str(index))
+        names = _unique_axis_names(level.axes)
+        level_attributes: dict[str, object] = {}
+        if index > 0:  # the tags of the first level are the group's attributes already
+            if not ome_zarr:
+                names = _rename_shrunk_axes(names, level.shape, series, index)
+            level_attributes, warnings = tiff_metadata.tag_attributes(level.keyframe)
+            contents.notes.extend(SourceWarning(level_path, text) for text in warnings)
+        contents.variables[level_path] = _describe_variable(
+            node[str(index)], level, page, level_attributes | packing, names
+        )
 
 
-def _distinct(axes: Any) -> tuple[str, ...]:
-    """tifffile calls every axis of unknown meaning Q."""
+def _rename_shrunk_axes(
+    names: tuple[str, ...], level_shape: tuple[int, ...], series: TiffPageSeries, level_index: int
+) -> tuple[str, ...]:
+    """Append the level's index to the name of each axis whose length differs from that at full resolution.
+
+    xarray needs each dimension name in a group to have a single length.
+    """
+    full_lengths = dict(zip(_unique_axis_names(series.axes), series.shape, strict=True))
+    return tuple(
+        name if full_lengths.get(name) == length else f"{name}{level_index}"
+        for name, length in zip(names, level_shape, strict=True)
+    )
+
+
+def _unique_axis_names(axes: Sequence[str]) -> tuple[str, ...]:
+    """Append its position to each repeated axis name. tifffile calls every axis of unknown meaning Q."""
     return tuple(f"{axis}_{index}" if axis in axes[:index] else axis for index, axis in enumerate(axes))
 
 
-def _variable(
-    array: Any, series: Any, first_page: Any, attributes: dict[str, Any], dimensions: tuple[str, ...] | None
+def _describe_variable(
+    array: compat.ZarrArray,
+    series: TiffPageSeries,
+    first_page: TiffPage,
+    attributes: dict[str, object],
+    dimensions: tuple[str, ...] | None,
 ) -> SourceVariable | UnreadableVariable:
-    if problem := _problem(series):
+    """Describe an image or one level of it. `first_page` is the keyframe at full resolution."""
+    if problem := _find_problem(series):
         return problem
-    array = array.with_config(
-        compat.drop_unknown_config({"read_missing_chunks": True})
-    )  # a sparse file lacks tiles
+    # A sparse file lacks some tiles, which must read as the fill value whatever the user has configured.
+    array = array.with_config(compat.drop_unknown_config({"read_missing_chunks": True}))
     compression = series.keyframe.compression
 
     def read(region: Region) -> Array:
@@ -130,7 +192,7 @@ def _variable(
 
     if compression == _LERC and array.dtype.kind == "f":
         read = _with_lerc_masks(read, series, array.shape, array.chunks)
-    codecs = () if compression == 1 else (getattr(compression, "name", str(compression)).lower(),)
+    codecs = () if compression == _UNCOMPRESSED else (getattr(compression, "name", str(compression)).lower(),)
     return SourceVariable(
         shape=array.shape,
         dtype=array.dtype,
@@ -146,23 +208,28 @@ def _variable(
 def _with_lerc_masks(
     read: Callable[..., Array], series: Any, shape: tuple[int, ...], chunks: tuple[int, ...]
 ) -> Callable[..., Array]:
-    """LERC stores NaN in a mask beside the values. tifffile ignores that, and would give zeros."""
+    """Wrap `read`, which must be called for one chunk at a time, so that it restores NaN.
+
+    LERC compression stores NaN in a mask beside the values. tifffile ignores the mask, and would give zeros.
+    """
+    # The file, offset and length of each strip or tile of the `TiffPageSeries`, in the order of the chunks.
     segments = [
         (page.parent.filehandle.path, offset, length)
         for page in series
         for offset, length in zip(page.dataoffsets, page.databytecounts, strict=True)
     ]
-    grid = [math.ceil(length / edge) for length, edge in zip(shape, chunks, strict=True)]
+    grid_shape = [ceil_div(length, chunk_length) for length, chunk_length in zip(shape, chunks, strict=True)]
     has_interleaved_bands = series.keyframe.shaped[-1] > 1
 
     def read_masked(region: Region) -> Array:
         values = read(region)
-        corner = [axis.start // edge for axis, edge in zip(region, chunks, strict=True)]
-        path, offset, length = segments[np.ravel_multi_index(corner, grid)]
+        position = [axis.start // chunk_length for axis, chunk_length in zip(region, chunks, strict=True)]
+        path, offset, length = segments[np.ravel_multi_index(position, grid_shape)]
         data = np.fromfile(path, "u1", length, offset=offset)
         masks = import_library("imagecodecs", "tiff").lerc_decode(data, masks=True)[1] if length else None
         if masks is not None:
             bands = values if has_interleaved_bands else values[..., None]
+            # The masks have the shape (bands, height, width) or (height, width), and cover a whole tile.
             height, width = bands.shape[-3:-1]
             is_valid = np.moveaxis(masks.reshape(-1, *masks.shape[-2:]), 0, -1)[:height, :width]
             np.copyto(bands, np.nan, where=~is_valid)
@@ -171,8 +238,11 @@ def _with_lerc_masks(
     return read_masked
 
 
-def _problem(series: Any) -> UnreadableVariable | None:
-    """tifffile gives zeros for absent pages, and finds out that it cannot decode only when it reads."""
+def _find_problem(series: TiffPageSeries) -> UnreadableVariable | None:
+    """Say why an image cannot be read, or return `None` if it can.
+
+    tifffile itself gives zeros for absent pages, and reports an unsupported compression only when it reads.
+    """
     page = series.keyframe
     if page.dtype is None:
         reason = f"NumPy has no type for {page.bitspersample}-bit samples of format {page.sampleformat}"
@@ -180,25 +250,28 @@ def _problem(series: Any) -> UnreadableVariable | None:
     try:
         page.decode(None, 0)
     except (ValueError, NotImplementedError) as error:
-        return UnreadableVariable(
-            f"tifffile cannot decode it: {error}", series.shape, "imagecodecs" in str(error)
-        )
-    if series.dataoffset is None and (absent := sum(each is None for each in series)):
+        # Only the text of tifffile's error says that the decoder would come from imagecodecs.
+        needs_library = "imagecodecs" in str(error)
+        return UnreadableVariable(f"tifffile cannot decode it: {error}", series.shape, needs_library)
+    # A series has a `dataoffset` only if its pixels are contiguous in the file, and so are all present.
+    if series.dataoffset is None and (absent := sum(member is None for member in series)):
         reason = f"{absent} of its {len(series)} pages are absent, perhaps in other files of the same set"
         return UnreadableVariable(reason, series.shape)
     return None
 
 
-def _pages_outside_series(file: Any) -> list[Any]:
+def _pages_outside_series(file: TiffFile) -> list[TiffPage | TiffFrame]:
     """Return the pages that tifffile counts as part of no image, such as labels and thumbnails."""
     levels = [level for series in file.series for level in series.levels if not level.keyframe.is_subifd]
+    # Counting is enough in the usual case, and avoids reading every page of a long stack.
     if not any(series.is_multifile for series in file.series) and sum(map(len, levels)) >= len(file.pages):
         return []
     used = {page.offset for level in levels for page in level if page is not None and page.parent is file}
     return [page for page in file.pages if page.offset not in used]
 
 
-def _sub_images_left_out(file: Any) -> list[str]:
+def _sub_image_warnings(file: TiffFile) -> list[str]:
+    """Return a warning for each image nested in a page (a SubIFD) that is not a level of any series."""
     levels = [level for series in file.series for level in series.levels]
     used = {level.keyframe.offset for level in levels}
     offsets = {offset for level in levels for offset in level.keyframe.subifds or ()}
@@ -208,8 +281,8 @@ def _sub_images_left_out(file: Any) -> list[str]:
     ]
 
 
-def _sidecars(path: str) -> list[str]:
-    """GDAL may keep a CRS, a mask or overviews in files beside the image."""
+def _sidecar_warnings(path: str) -> list[str]:
+    """Return a warning for each file beside the image in which GDAL may keep a CRS, a mask or overviews."""
     names = [path + ending for ending in _SIDECAR_ENDINGS]
     names += [os.path.splitext(path)[0] + suffix for suffix in _SIDECAR_SUFFIXES]
     return [
@@ -218,28 +291,48 @@ def _sidecars(path: str) -> list[str]:
     ]
 
 
-def _later_tags_left_out(series: Any, carried: dict[str, Any]) -> list[str]:
-    """Only the first page's tags become attributes. A very long stack is looked at in steps."""
+def _differing_tag_warnings(series: TiffPageSeries, first_page_tags: dict[str, object]) -> list[str]:
+    """Return a warning for each tag whose value on a later page differs from that on the first.
+
+    Only the first page's tags become attributes. Of a very long stack, evenly spaced pages are compared.
+    """
     names: set[str] = set()
-    for index in range(len(series) - 1, 0, -math.ceil(len(series) / _MOST_PAGES_COMPARED)):
-        if (page := series[index]) is not None and not page.is_virtual and not page.parent.filehandle.closed:
-            tags = tiff_metadata.tag_attributes(page.aspage())[0]
-            names.update(name for name, value in tags.items() if repr(value) != repr(carried.get(name)))
+    step = ceil_div(len(series), _MAX_PAGES_COMPARED)
+    for index in range(len(series) - 1, 0, -step):
+        page = series[index]
+        if page is not None and not page.is_virtual and not page.parent.filehandle.closed:
+            tags, _ = tiff_metadata.tag_attributes(page.aspage())
+            names.update(
+                name for name, value in tags.items() if repr(value) != repr(first_page_tags.get(name))
+            )
     return [
         f"the tag {name!r} differs from page to page, and only the first page's is kept"
         for name in sorted(names)
     ]
 
 
-def _in_slabs(whole: SourceVariable, path: str, start: int | None, order: Any) -> SourceVariable:
-    """tifffile reads an uncompressed page all at once, however large, though any part of it can be had."""
-    if start is None or start + math.prod(whole.shape) * whole.dtype.itemsize > os.path.getsize(path):
-        return whole
-    if math.prod(whole.chunks or ()) * whole.dtype.itemsize <= _LARGE_PAGE:
-        return whole
-    dtype = whole.dtype.newbyteorder(order)
+def _memory_map_large_pages(
+    variable: SourceVariable, path: str, data_offset: int | None, byte_order: Literal["<", ">"]
+) -> SourceVariable:
+    """Return a variable that reads large uncompressed pages in parts, or the same variable if it has none.
+
+    tifffile reads such a page all at once, however large, although any part of it can be read directly.
+
+    Args:
+        variable: The only image of the file.
+        path: The path of the file.
+        data_offset: The offset of the pixels in the file, or `None` if they are compressed or not contiguous.
+        byte_order: The byte order of the file.
+    """
+    if data_offset is None or data_offset + math.prod(
+        variable.shape
+    ) * variable.dtype.itemsize > os.path.getsize(path):
+        return variable
+    if math.prod(variable.chunks or ()) * variable.dtype.itemsize <= _LARGE_PAGE_BYTES:
+        return variable
+    dtype = variable.dtype.newbyteorder(byte_order)
 
     def read(region: Region) -> Array:
-        return np.array(np.memmap(path, dtype, "r", start, whole.shape)[region], whole.dtype)
+        return np.array(np.memmap(path, dtype, "r", data_offset, variable.shape)[region], variable.dtype)
 
-    return replace(whole, read=read, chunks=None)
+    return replace(variable, read=read, chunks=None)

@@ -1,4 +1,8 @@
-"""`VirtualStore`: another library's arrays, as a zarr store of format 3 without compression."""
+"""`VirtualStore`: the arrays of another library, presented as a read-only zarr store.
+
+The store has format 3 and no compression. Its metadata documents are built when it is opened, and a chunk is
+read from the source and serialised only when its key is requested.
+"""
 
 import json
 import posixpath
@@ -6,7 +10,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from functools import lru_cache
-from typing import Any
+from typing import Literal
 from urllib.parse import quote
 
 import numpy as np
@@ -14,6 +18,7 @@ import zarr
 
 from codecjar import _zarr_compat as compat
 from codecjar._backports import ceil_div
+from codecjar._types import JSONObject
 from codecjar.core.missing_values import declare_from_source
 from codecjar.engine.grid import grid_positions
 from codecjar.errors import CodecError, ConfigError
@@ -33,58 +38,70 @@ from codecjar.stores.computed import ComputedStore
 from codecjar.stores.location import join
 
 _CHUNK_KEY = re.compile(r"(?:(.*)/)?c((?:/\d+)*)", re.DOTALL)
+"""A key such as `group/array/c/0/1`. The first group is the array's path, and the second is `/0/1`."""
 _ILLEGAL_NAME = re.compile(
     r"\.{0,2}|zarr\.json|\.z(array|group|attrs|metadata)|.*[\\\0\ud800-\udfff].*", re.DOTALL
 )
+"""The empty name, `.`, `..`, metadata file names, and names with a backslash, NUL or invalid UTF-8."""
 
 
 class VirtualStore(ComputedStore):
-    """It pickles as the call that opened it.
+    """A zarr store that shows the contents of a source. Unpickling it calls `opener` again.
+
+    An array or group that zarr cannot represent is still listed, so that users can see and exclude it. Its
+    metadata then has the field `UNREADABLE_FIELD`, which says why it cannot be read.
 
     Args:
-        name: What to call it in messages.
-        opener: A top-level function that returns the contents.
-        arguments: Its arguments.
+        name: What to call the store in messages.
+        opener: A top-level function that opens the source and returns its contents.
+        arguments: The arguments of `opener`.
 
     Attributes:
         variables: The arrays that can be read, by path.
-        notes: What the source holds, and this store doesn't show as it is.
+        notes: Warnings about the parts of the source that this store changes or leaves out.
     """
 
-    def __init__(self, name: str, opener: Callable[..., SourceContents], *arguments: Any) -> None:
+    def __init__(self, name: str, opener: Callable[..., SourceContents], *arguments: object) -> None:
         super().__init__()
-        self.name, self.recipe = name, (opener, *arguments)
+        self.name = name
+        self.recipe = (opener, *arguments)
         contents = opener(*arguments)
         self._close_source = contents.close
         self.variables: dict[str, SourceVariable] = {}
         self.notes = list(contents.notes)
-        self._chunks: dict[str, tuple[int, ...]] = {}
+        self._chunk_shapes: dict[str, tuple[int, ...]] = {}
         self._documents: dict[str, bytes] = {}
         for path, attributes in contents.groups.items():
-            document = {"zarr_format": 3, "node_type": "group"}
-            if (legal := _legal_path(path)) == path:
-                self._add(path, {**document, "attributes": self._as_json(path, attributes)})
-            else:
-                self._add(legal, {**document, UNREADABLE_FIELD: vars(_name_problem(path))})
+            self._add_group(path, attributes)
         for path, variable in contents.variables.items():
             self._add_array(path, variable)
 
-    def _add(self, path: str, document: dict[str, Any]) -> None:
+    def _add_document(self, path: str, document: Mapping[str, object]) -> None:
         self._documents[join(path, "zarr.json")] = json.dumps(document).encode()
 
-    def _as_json(self, path: str, attributes: Mapping[str, Any]) -> dict[str, Any]:
+    def _convert_attributes(self, path: str, attributes: Mapping[str, object]) -> JSONObject:
+        """Return a node's attributes as JSON, and record a warning for each one that changed."""
         result, warnings = attributes_to_json(attributes)
         self.notes += [SourceWarning(path, text) for text in warnings]
         return result
 
+    def _add_group(self, path: str, attributes: Mapping[str, object]) -> None:
+        document = {"zarr_format": 3, "node_type": "group"}
+        legal_path = _escape_path(path)
+        if legal_path == path:
+            self._add_document(path, {**document, "attributes": self._convert_attributes(path, attributes)})
+        else:
+            self._add_document(legal_path, {**document, UNREADABLE_FIELD: vars(_illegal_name_problem(path))})
+
     def _add_array(self, path: str, variable: SourceVariable | UnreadableVariable) -> None:
-        if (legal := _legal_path(path)) != path:
-            variable = _name_problem(path, variable.shape)
+        legal_path = _escape_path(path)
+        if legal_path != path:
+            variable = _illegal_name_problem(path, variable.shape)
         elif isinstance(variable, SourceVariable) and (reason := _dtype_problem(parse_dtype(variable.dtype))):
             variable = UnreadableVariable(reason, variable.shape)
         if isinstance(variable, UnreadableVariable):
-            document = {"zarr_format": 3, "node_type": "array", "shape": variable.shape}
-            self._add(legal, {**document, UNREADABLE_FIELD: vars(variable)})
+            placeholder = {"zarr_format": 3, "node_type": "array", "shape": variable.shape}
+            self._add_document(legal_path, {**placeholder, UNREADABLE_FIELD: vars(variable)})
             return
 
         dtype = _stored_dtype(variable.dtype)
@@ -94,17 +111,18 @@ class VirtualStore(ComputedStore):
         self.notes += [SourceWarning(path, text) for text in warnings]
         if fill_value is None and dtype.kind == "f" and variable.storage.has_attributes:
             fill_value = np.nan
-        self.variables[path], self._chunks[path] = variable, _chunks_of(variable)
+        self.variables[path] = variable
+        self._chunk_shapes[path] = _choose_chunk_shape(variable)
         document = _array_document(
             dtype,
             shape=variable.shape,
-            chunks=self._chunks[path],
+            chunks=self._chunk_shapes[path],
             fill_value=fill_value,
             dimension_names=variable.dimensions,
         )
-        self._add(path, {**document, "attributes": self._as_json(path, attributes)})
+        self._add_document(path, {**document, "attributes": self._convert_attributes(path, attributes)})
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[type["VirtualStore"], tuple[object, ...]]:
         return VirtualStore, (self.name, *self.recipe)
 
     def __repr__(self) -> str:
@@ -120,33 +138,39 @@ class VirtualStore(ComputedStore):
             return
         for path, variable in self.variables.items():
             if f"{path}/".lstrip("/").startswith(prefix):
-                grid = list(map(ceil_div, variable.shape, self._chunks[path]))
-                yield from (join(path, "c", *map(str, at)) for at in grid_positions(grid))
+                grid_shape = list(map(ceil_div, variable.shape, self._chunk_shapes[path]))
+                yield from (join(path, "c", *map(str, position)) for position in grid_positions(grid_shape))
 
     def read(self, key: str) -> BytesLike | None:
-        if (match := _CHUNK_KEY.fullmatch(key)) is None or (path := match[1] or "") not in self._chunks:
+        """Return a metadata document or a serialised chunk, or `None` if the key names neither."""
+        match = _CHUNK_KEY.fullmatch(key)
+        if match is None or (path := match[1] or "") not in self._chunk_shapes:
             return self._documents.get(key)
-        variable, edges = self.variables[path], self._chunks[path]
-        axes = zip(map(int, match[2].split("/")[1:]), edges, variable.shape, strict=True)
-        region = tuple(slice(at * edge, min((at + 1) * edge, length)) for at, edge, length in axes)
+        variable, chunk_shape = self.variables[path], self._chunk_shapes[path]
+        position = map(int, match[2].split("/")[1:])
+        region = tuple(
+            slice(index * chunk_length, min((index + 1) * chunk_length, length))
+            for index, chunk_length, length in zip(position, chunk_shape, variable.shape, strict=True)
+        )
         chunk = values = np.asarray(variable.read(region))
-        may_be_anything = variable.dtype.kind == "T" and values.dtype.kind == "O"
-        if may_be_anything and not all(isinstance(item, str) for item in values.flat):
+        # An array of objects may have been taken for text on the evidence of its first element alone.
+        may_hold_other_objects = variable.dtype.kind == "T" and values.dtype.kind == "O"
+        if may_hold_other_objects and not all(isinstance(item, str) for item in values.flat):
             raise ConfigError(f"{path or 'the array'} holds objects other than text: convert them first")
-        if values.shape != edges:
-            chunk = (
-                np.zeros(edges, variable.dtype) if variable.dtype.kind != "O" else np.full(edges, b"", object)
-            )
+        if values.shape != chunk_shape:  # zarr stores an edge chunk at full size
+            if variable.dtype.kind == "O":
+                chunk = np.full(chunk_shape, b"", object)
+            else:
+                chunk = np.zeros(chunk_shape, variable.dtype)
             chunk[tuple(map(slice, values.shape))] = values
-        spec = ArraySpec(edges, _stored_dtype(variable.dtype))
+        spec = ArraySpec(chunk_shape, _stored_dtype(variable.dtype))
         if spec.dtype.hasobject:
-            return VariableLengthStep("vlen-utf8" if spec.dtype.kind == "T" else "vlen-bytes").encode_chunk(
-                chunk, spec
-            )
+            step = VariableLengthStep("vlen-utf8" if spec.dtype.kind == "T" else "vlen-bytes")
+            return step.encode_chunk(chunk, spec)
         return BytesStep(spec.dtype).encode_chunk(chunk, spec)
 
 
-def _legal_path(path: str) -> str:
+def _escape_path(path: str) -> str:
     """Percent-encode the names that zarr cannot have, so that they can be listed and excluded."""
     names = path.split("/") if path else []
     for index, name in enumerate(names):
@@ -155,29 +179,30 @@ def _legal_path(path: str) -> str:
     return "/".join(names)
 
 
-def _name_problem(path: str, shape: tuple[int, ...] | None = None) -> UnreadableVariable:
+def _illegal_name_problem(path: str, shape: tuple[int, ...] | None = None) -> UnreadableVariable:
     return UnreadableVariable(f"zarr cannot have an array or a group called {path!r}", shape)
 
 
 def parent_groups(path: str) -> Iterator[str]:
-    """Yield the paths of the groups above a node, nearest first, down to the root's empty one."""
+    """Yield the paths of the groups above a node, from its parent up to the root, whose path is empty."""
     while path:
         path = posixpath.dirname(path).strip("/")
         yield path
 
 
-def _chunks_of(variable: SourceVariable) -> tuple[int, ...]:
+def _choose_chunk_shape(variable: SourceVariable) -> tuple[int, ...]:
+    """Return the variable's own chunk shape clipped to its shape, or contiguous chunks if it has none."""
     if variable.chunks is None:
         itemsize = variable.dtype.itemsize
         if variable.dtype.hasobject:
-            with suppress(CodecError):  # damage is reported by the chunk that has it
+            with suppress(CodecError):  # a damaged chunk is reported later, when it is read
                 itemsize = estimate_string_bytes(variable.read, variable.shape)
         return contiguous_chunk_shape(variable.shape, itemsize)
     return tuple(max(1, min(pair)) for pair in zip(variable.chunks, variable.shape, strict=True))
 
 
 def _stored_dtype(dtype: np.dtype) -> np.dtype:
-    """Format 3 is little-endian, and its records have no gaps between their fields."""
+    """Return a dtype as the store holds it: little-endian, and without padding between record fields."""
     if dtype.names is None:
         return to_little_endian(dtype)
     return np.dtype([(name, _stored_dtype(dtype[name])) for name in dtype.names])
@@ -200,8 +225,24 @@ def _dtype_problem(dtype: np.dtype) -> str | None:
     return None
 
 
-def _array_document(dtype: np.dtype, **options: Any) -> dict[str, Any]:
+def _array_document(
+    dtype: np.dtype,
+    *,
+    shape: tuple[int, ...],
+    chunks: tuple[int, ...] | Literal["auto"] = "auto",
+    fill_value: object = compat.DEFAULT_FILL_VALUE,
+    dimension_names: tuple[str | None, ...] | None = None,
+) -> JSONObject:
+    """Return the metadata of an uncompressed array, as zarr writes it for an array created in memory."""
     zarr_dtype = zarr.dtype.VariableLengthBytes() if dtype.kind == "O" else dtype
     with compat.ignore_unstable_dtype_warning():
-        model = zarr.create_array({}, dtype=zarr_dtype, compressors=None, **options)
-        return compat.array_metadata_to_json(model.metadata)
+        template = zarr.create_array(
+            {},
+            shape=shape,
+            dtype=zarr_dtype,
+            chunks=chunks,
+            compressors=None,
+            fill_value=fill_value,
+            dimension_names=dimension_names,
+        )
+        return compat.array_metadata_to_json(template.metadata)
