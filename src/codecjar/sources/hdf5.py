@@ -111,7 +111,7 @@ def _read_attributes(path: str, item: Dataset | Group, notes: list[SourceWarning
     attributes: dict[str, object] = {}
     hidden = set(objects.NETCDF_ATTRIBUTES)
     if isinstance(item, h5py.Dataset):
-        # `name_dimensions` replaces these. `_describe_variable` decides about `CLASS` and `NAME`.
+        # `name_dimensions` replaces these. `_variable_attributes` decides about `CLASS` and `NAME`.
         hidden |= objects.DIMENSION_ATTRIBUTES - {"CLASS", "NAME"}
     for name in item.attrs:
         if name in hidden:

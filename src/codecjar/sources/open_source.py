@@ -6,7 +6,7 @@ import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from typing import IO, Any
+from typing import IO
 
 import zarr
 from zarr.abc.store import Store
@@ -32,7 +32,7 @@ _SUFFIXES = (*_NETCDF_SUFFIXES, *_HDF5_SUFFIXES, ".tif", ".tiff", ".btf", ".svs"
 
 @contextmanager
 def open_source(
-    source: Any,
+    source: object,
     *,
     drop_coords: bool = False,
     decoded: bool = False,

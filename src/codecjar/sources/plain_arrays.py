@@ -71,7 +71,7 @@ def _without_undeclared_mask(values: Array) -> Array:
     return filled
 
 
-def _choose_sentinel(array: Any) -> object:
+def _choose_sentinel(array: Any) -> Any:
     """Choose the value that replaces the masked elements of a NumPy or dask array."""
     if array.dtype.kind not in "iuf":
         raise ConfigError(f"zarr has no mask for {array.dtype}: pass array.filled(value)")

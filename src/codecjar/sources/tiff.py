@@ -78,9 +78,8 @@ def read_tiff(path: str) -> SourceContents:
         )
 
         variable = contents.variables.get("")
-        if isinstance(
-            variable, SourceVariable
-        ):  # the file is a single array, so the file's size is the array's
+        if isinstance(variable, SourceVariable):
+            # The file is a single array, so the array's stored size is the file's.
             variable = replace(variable, storage=replace(variable.storage, nbytes=os.path.getsize(path)))
             contents.variables[""] = _memory_map_large_pages(
                 variable, path, file.series[0].dataoffset, file.byteorder
@@ -174,13 +173,13 @@ def _unique_axis_names(axes: Sequence[str]) -> tuple[str, ...]:
 
 
 def _describe_variable(
-    array: compat.ZarrArray,
+    array: Any,
     series: TiffPageSeries,
     first_page: TiffPage,
     attributes: dict[str, object],
     dimensions: tuple[str, ...] | None,
 ) -> SourceVariable | UnreadableVariable:
-    """Describe an image or one level of it. `first_page` is the keyframe at full resolution."""
+    """Describe the zarr array of an image or of one level. `first_page` is the full-resolution keyframe."""
     if problem := _find_problem(series):
         return problem
     # A sparse file lacks some tiles, which must read as the fill value whatever the user has configured.

@@ -1,1 +1,8 @@
-"""A stored dataset as all the tools see it: its hierarchy, its arrays and its conventions."""
+"""The view of a stored dataset that all the tools share.
+
+- `hierarchy` finds the arrays and groups in a store, and `subset` selects some of them.
+- `array` opens one array, and `listing` finds which of its chunks exist.
+- `cf` and `ome` interpret the CF and OME-Zarr conventions.
+- `consistency` checks that the nodes of a store agree with each other.
+- `per_array` resolves the options that users give separately for each array.
+"""

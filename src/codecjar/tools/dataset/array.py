@@ -1,10 +1,14 @@
-"""A stored array as the tools see it: keys, and the layout of their bytes."""
+"""`StoredArray`: one array as the tools see it, with access to its stored objects and their layout.
+
+A *stored object* is what one key of the store holds: a shard if the array is sharded, and otherwise a chunk.
+A *position* is the index of a stored object in the grid of all of them, with one integer for each axis.
+"""
 
 import math
 import re
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeAlias
 
 from zarr.storage import StorePath
 
@@ -35,23 +39,32 @@ from codecjar.stores.location import StoreLocation, join
 from codecjar.tools.dataset.cf import CFEncoding, get_attributes, get_dimension_names
 from codecjar.tools.dataset.hierarchy import Node
 
-_WORTH_LISTING = 100_000
-_NUMBERS = re.compile("[0-9]{1,20}")
+_MIN_OBJECTS_FOR_LISTING = 100_000
+_CHUNK_KEY_INDEX = re.compile("[0-9]{1,20}")
+"""One index in a chunk's key. No 64-bit integer has more than 20 digits."""
+
+_PickledState: TypeAlias = tuple[AsyncArrayHandle, str, Node, bool, MissingValues | None]
 
 
 class StoredArray:
-    """One array of a store.
+    """One array of a store, opened from metadata that has already been read.
 
     Args:
-        location: The store.
-        node: The array in it.
-        writing: Its layouts are for writing, and so guard the missing values.
-        also_missing: What they must guard although the attributes don't declare it.
+        location: The root of the dataset.
+        node: The array's metadata, and its path below that root.
+        writing: Make layouts for writing, which check that the codecs preserve missing values.
+        also_missing: Further missing values to preserve, which the attributes don't declare.
+
+    Attributes:
+        array: The handle through which the values are read and written.
+        grid: The number of stored objects along each axis.
+        object_count: The number of positions in that grid, whether or not they have been written.
+        object_shape: The shape of a stored object, or `None` if the grid is not regular.
 
     Raises:
-        CorruptDataError: Its metadata is wrong.
-        MissingDependencyError: It needs a codec or an extension that isn't installed.
-        ConfigError: It is an array of another format that zarr cannot hold.
+        CorruptDataError: The metadata is malformed.
+        MissingDependencyError: The array needs a codec or an extension that isn't installed.
+        ConfigError: The array comes from another format, and zarr cannot represent it.
     """
 
     def __init__(
@@ -69,62 +82,72 @@ class StoredArray:
             for name in codec_names(document):
                 require_codec(name, document["zarr_format"])
             metadata = compat.parse_array_metadata(with_codec_objects(normalise_for_zarr(document)))
-            config = compat.drop_unknown_config(
-                {"read_missing_chunks": True}
-            )  # whatever the user's arrays do
+            # The tools must read an absent chunk as the fill value, whatever the user has configured.
+            config = compat.drop_unknown_config({"read_missing_chunks": True})
             inner = AsyncArrayHandle(metadata, location.store_path / node.path, config)
         except CodecError:
             raise
         except (ValueError, TypeError, KeyError, AttributeError, ArithmeticError) as error:
-            if is_well_formed(document) and not isinstance(error, ArithmeticError):  # an extension, perhaps
+            # Metadata that has the right structure probably names an extension that this zarr lacks.
+            if is_well_formed(document) and not isinstance(error, ArithmeticError):
                 raise MissingDependencyError(f"this zarr cannot parse {node.key!r}: {error}") from error
             raise CorruptDataError(f"zarr cannot read the metadata {node.key!r}: {error}") from error
-        self._adopt(inner, location, node, writing, also_missing)
+        self._set_attributes(inner, location, node, writing, also_missing)
 
-    def _adopt(
+    def _set_attributes(
         self,
-        inner: Any,
+        inner: AsyncArrayHandle,
         location: StoreLocation,
         node: Node,
         writing: bool,
         also_missing: MissingValues | None,
     ) -> None:
-        self.location, self.node, self.path, self.document = location, node, node.path, node.document
-        self._inner: AsyncArrayHandle = inner
-        self._writing, self._also_missing = writing, also_missing
-        self.array, self.grid = as_handle(inner), compat.grid_shape(inner)
-        self.object_count, self.object_shape = math.prod(self.grid), compat.stored_chunk_shape(inner.metadata)
-        self._layouts: dict[tuple[int, ...], ChunkLayout] = {}
+        """Finish building the object, whether it is being opened or unpickled."""
+        self.location = location
+        self.node = node
+        self.path = node.path
+        self.document = node.document
+        self._inner = inner
+        self._writing = writing
+        self._also_missing = also_missing
+        self.array = as_handle(inner)
+        self.grid = compat.grid_shape(inner)
+        self.object_count = math.prod(self.grid)
+        self.object_shape = compat.stored_chunk_shape(inner.metadata)
+        self._layouts: dict[tuple[int, ...], ChunkLayout] = {}  # by the shape of the stored object
         self.text_sizes: tuple[int, int] | None = None
-        """The bytes of text in its largest chunk and in all that were measured, once someone has."""
+        """For an array of strings, the decoded size of the largest measured chunk, and of all of them.
 
-    def __getstate__(self) -> tuple[Any, ...]:
+        `tools.memory_budget` measures the chunks when it first needs to, and caches the result here.
+        """
+
+    def __getstate__(self) -> _PickledState:
         return self._inner, self.location.store_path.path, self.node, self._writing, self._also_missing
 
-    def __setstate__(self, state: tuple[Any, ...]) -> None:
-        inner, root, node, *options = state
-        self._adopt(
-            inner, StoreLocation(StorePath(inner.store_path.store, root), writable=False), node, *options
-        )
+    def __setstate__(self, state: _PickledState) -> None:
+        inner, root, node, writing, also_missing = state
+        location = StoreLocation(StorePath(inner.store_path.store, root), writable=False)
+        self._set_attributes(inner, location, node, writing, also_missing)
 
     @property
     def variable(self) -> SourceVariable | None:
-        """What lies behind it, if that is not zarr."""
+        """The variable of another format or library behind this array, or `None` if it is really zarr."""
         return get_source_variable(self.location, self.path)
 
     @property
     def is_decoded(self) -> bool:
-        """Whether it is a variable of an xarray object, with the values that the user sees."""
+        """Whether the array is a variable of an xarray object, with the values that the user sees."""
         return self.variable is not None and self.variable.encoded_dtype is not None
 
     @property
     def is_decoded_object(self) -> bool:
-        """Whether those values are dates, durations or text, which only its `variable` can read."""
-        return self.is_decoded and not is_numeric(self.variable)
+        """Whether the array is decoded and holds dates, durations or text, which only `variable` can read."""
+        variable = self.variable
+        return variable is not None and self.is_decoded and not is_numeric(variable)
 
     @cached_property
     def metadata(self) -> ArrayMetadata:
-        """Its metadata, with the attributes and dimension names of its node, which the tools may add to."""
+        """The parsed metadata, with the node's attributes and dimension names, which a tool may extend."""
         has_names = bool(get_dimension_names(self.node))
         return replace(
             self._inner.facts.metadata, attributes=get_attributes(self.node), has_dimension_names=has_names
@@ -132,6 +155,7 @@ class StoredArray:
 
     @cached_property
     def missing_values(self) -> MissingValues:
+        """The values that mean "no data": those that the metadata implies, and `also_missing`."""
         missing = self.metadata.missing_values(
             is_netcdf=self.variable is not None and self.variable.is_netcdf
         )
@@ -139,70 +163,83 @@ class StoredArray:
 
     @cached_property
     def encoding(self) -> CFEncoding:
+        """How the stored numbers map to physical units."""
         return CFEncoding.of(get_attributes(self.node), self.array.dtype)
 
     @property
     def codecs(self) -> list[Any]:
-        """Its codecs, as ours where we have them. Those of a plain shard stand for the shard."""
+        """The codecs, as codecjar's classes where those exist. A plain shard is given by its inner codecs."""
         return codec_arguments.list_array_codecs(self.array)
 
-    def region(self, coordinates: tuple[int, ...]) -> list[range]:
-        """Return the cells that a key holds, on a regular grid."""
-        axes = zip(coordinates, self.object_shape or (), self.array.shape, strict=True)
-        return [range(at * edge, min((at + 1) * edge, length)) for at, edge, length in axes]
+    def region(self, position: tuple[int, ...]) -> list[range]:
+        """Return, for each axis, the indices of the elements in a stored object. The grid must be regular."""
+        axes = zip(position, self.object_shape or (), self.array.shape, strict=True)
+        return [
+            range(index * object_length, min((index + 1) * object_length, length))
+            for index, object_length, length in axes
+        ]
 
     def parse_chunk_key(self, name: str) -> tuple[int, ...] | None:
-        """Return which key a name under the array's path is, or `None` if it is none of them."""
-        found = tuple(map(int, _NUMBERS.findall(name))) if self.grid else ()
-        is_inside = len(found) == len(self.grid) and all(map(int.__lt__, found, self.grid))
-        return found if is_inside and self._inner.metadata.encode_chunk_key(found) == name else None
+        """Return the position for a key relative to the array's path, or `None` if it is no chunk key."""
+        # Every chunk key encoding writes the indices in decimal, so extract them and check by encoding again.
+        position = tuple(map(int, _CHUNK_KEY_INDEX.findall(name))) if self.grid else ()
+        is_inside = len(position) == len(self.grid) and all(map(int.__lt__, position, self.grid))
+        return position if is_inside and self._inner.metadata.encode_chunk_key(position) == name else None
 
-    def key(self, coordinates: tuple[int, ...]) -> str:
-        return join(self.path, self._inner.metadata.encode_chunk_key(coordinates))
+    def key(self, position: tuple[int, ...]) -> str:
+        """Return the key of a stored object, relative to the root of the dataset."""
+        return join(self.path, self._inner.metadata.encode_chunk_key(position))
 
-    def layout(self, coordinates: tuple[int, ...] | None = None) -> ChunkLayout:
-        shape = self.object_shape or compat.chunk_shape_at(self._inner, coordinates or (0,) * len(self.grid))
+    def layout(self, position: tuple[int, ...] | None = None) -> ChunkLayout:
+        """Return how a stored object is encoded. `position` matters only if the grid is not regular."""
+        shape = self.object_shape or compat.chunk_shape_at(self._inner, position or (0,) * len(self.grid))
         if shape not in self._layouts:
             spec = compat.chunk_spec(self._inner.metadata, self._inner.config, shape)
-            keys, prefix = make_store_io(self.location.store), self._inner.prefix
-            self._layouts[shape] = keys.run(
+            store_io = make_store_io(self.location.store)
+            prefix = self._inner.prefix
+            self._layouts[shape] = store_io.run(
                 self._inner.facts.layout(
-                    spec, keys, prefix, writing=self._writing, also_missing=self._also_missing
+                    spec, store_io, prefix, writing=self._writing, also_missing=self._also_missing
                 )
             )
         return self._layouts[shape]
 
     def resolve_ambiguous_metadata(self) -> Any:
-        """Return the array with what format 2 leaves ambiguous spelt out, or the same array."""
-        keys, inner = make_store_io(self.location.store), self._inner
-        metadata = keys.run(inner.facts.as_meant(inner.metadata, keys, inner.prefix))
-        return (
-            self.array
-            if metadata is inner.metadata
-            else as_handle(AsyncArrayHandle(metadata, inner.store_path))
-        )
+        """Return a handle whose metadata states what format 2 leaves ambiguous, such as a shuffle's size.
+
+        If nothing is ambiguous, the result is `self.array` itself.
+        """
+        store_io = make_store_io(self.location.store)
+        inner = self._inner
+        metadata = store_io.run(inner.facts.as_meant(inner.metadata, store_io, inner.prefix))
+        if metadata is inner.metadata:
+            return self.array
+        return as_handle(AsyncArrayHandle(metadata, inner.store_path))
 
     def write_empty_chunks(self) -> None:
+        """Make later layouts store even the chunks that hold nothing but the fill value."""
         self._inner = self._inner.with_config({"write_empty_chunks": True})
         self._layouts.clear()
 
     def is_large_and_sparse(self, location: StoreLocation) -> bool:
-        """Say whether to list the keys in `location` rather than try each: a vast grid is mostly empty."""
+        """Say whether to list the array's keys in `location`, rather than to request each possible key.
+
+        A very large grid is assumed to be mostly empty. A `ComputedStore` lists every key, so listing one
+        would save nothing.
+        """
         return (
-            self.object_count >= _WORTH_LISTING
+            self.object_count >= _MIN_OBJECTS_FOR_LISTING
             and location.can_list
             and not isinstance(location.store, ComputedStore)
         )
 
     def candidate_positions(self) -> Iterator[tuple[int, ...]]:
-        """Yield the coordinates of every key that may exist."""
-        return (
-            self.list_stored_positions(self.location)
-            if self.is_large_and_sparse(self.location)
-            else grid_positions(self.grid)
-        )
+        """Return the positions at which an object may be stored. Some of them may turn out to be empty."""
+        if self.is_large_and_sparse(self.location):
+            return self.list_stored_positions(self.location)
+        return grid_positions(self.grid)
 
     def list_stored_positions(self, location: StoreLocation) -> Iterator[tuple[int, ...]]:
-        return (
-            at for name in location.list_keys(self.path) if (at := self.parse_chunk_key(name)) is not None
-        )
+        """List the keys under the array's path in `location`, and return the positions that they name."""
+        positions = map(self.parse_chunk_key, location.list_keys(self.path))
+        return (position for position in positions if position is not None)

@@ -1,11 +1,11 @@
-"""What `verify` checks between the nodes of a store, each of which may be sound by itself."""
+"""The checks of `verify` that compare the nodes of a store, each of which may be valid by itself."""
 
 import json
 import posixpath
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 from codecjar import _zarr_compat as compat
+from codecjar._types import JSONObject
 from codecjar.errors import CodecError
 from codecjar.stores.location import StoreLocation, join
 from codecjar.tools.dataset import ome
@@ -13,33 +13,41 @@ from codecjar.tools.dataset.array import StoredArray
 from codecjar.tools.dataset.cf import get_attributes, get_dimension_names
 from codecjar.tools.dataset.hierarchy import Node, parse_json_object
 
-_MOST_NAMED = 5
+_MAX_PATHS_IN_MESSAGE = 5
 
 
 def find_stale_consolidated_metadata(
     location: StoreLocation, nodes: Sequence[Node]
 ) -> Iterator[tuple[str, str]]:
-    """Yield the key of each consolidated copy that disagrees with the nodes, and how. Readers trust it."""
+    """Yield a key and a message for each group whose consolidated metadata disagrees with its members' own.
+
+    Readers use consolidated metadata without checking it, so a stale copy makes them misread the dataset.
+    """
     for group in nodes:
         if group.is_array:
             continue
-        key, copies = _consolidated_in(location, group)
+        key, copies = _read_consolidated(location, group)
         if copies is None:
             continue
-        members = _members(group, nodes)
-        if group.document["zarr_format"] == 2:  # which includes the group itself
+        members = _find_members(group, nodes)
+        if group.document["zarr_format"] == 2:  # `.zmetadata` describes the group itself too
             members.insert(0, group)
         stale = [
-            node.path or "the root" for node in members if not _agrees(location, node, copies.get(node.path))
+            node.path or "the root"
+            for node in members
+            if not _is_up_to_date(location, node, copies.get(node.path))
         ]
         if stale:
-            names = ", ".join(stale[:_MOST_NAMED]) + (", ..." if len(stale) > _MOST_NAMED else "")
+            names = ", ".join(stale[:_MAX_PATHS_IN_MESSAGE])
+            if len(stale) > _MAX_PATHS_IN_MESSAGE:
+                names += ", ..."
             yield key, f"the consolidated metadata is stale for {names}: run zarr.consolidate_metadata again"
 
 
-def _members(group: Node, nodes: Sequence[Node]) -> list[Node]:
-    """Return the nodes that zarr reaches from a group: those of its format, by way of groups only."""
-    parents, members = {group.path}, []
+def _find_members(group: Node, nodes: Sequence[Node]) -> list[Node]:
+    """Return the nodes that zarr finds below a group: those of its format whose parents are all groups."""
+    parents = {group.path}
+    members = []
     for node in sorted(nodes, key=lambda node: node.path):
         is_child = node is not group and posixpath.dirname(node.path) in parents
         if is_child and node.document["zarr_format"] == group.document["zarr_format"]:
@@ -49,63 +57,73 @@ def _members(group: Node, nodes: Sequence[Node]) -> list[Node]:
     return members
 
 
-def _consolidated_in(location: StoreLocation, group: Node) -> tuple[str, dict[str, Any] | None]:
-    """Return where a group keeps its consolidated metadata, and each node's document in it by path."""
+def _read_consolidated(location: StoreLocation, group: Node) -> tuple[str, JSONObject | None]:
+    """Return the key of a group's consolidated metadata, and the document that it holds for each path.
+
+    The documents have the form of `Node.document`. They are `None` if the group is not consolidated, or if
+    its consolidated metadata is damaged, which `walk` reports.
+    """
     if group.document["zarr_format"] == 3:
-        listed = _listed(group.document.get("consolidated_metadata"))
-        return group.key, None if listed is None else {
-            join(group.path, name): listed[name] for name in listed
-        }
+        entries = _get_entries(group.document.get("consolidated_metadata"))
+        if entries is None:
+            return group.key, None
+        return group.key, {join(group.path, name): document for name, document in entries.items()}
+
     key = join(group.path, ".zmetadata")
-    if (
-        listed := _listed(parse_json_object(location.get([key])[0]))
-    ) is None:  # any damage is reported already
+    entries = _get_entries(parse_json_object(location.get([key])[0]))
+    if entries is None:
         return key, None
-    copies = {}
-    for name, document in listed.items():
+    copies: JSONObject = {}
+    for name, document in entries.items():
         path, file_name = posixpath.split(name)
         if file_name in (".zarray", ".zgroup") and isinstance(document, dict):
-            copies[join(group.path, path)] = document | {"attributes": listed.get(join(path, ".zattrs"), {})}
+            copies[join(group.path, path)] = document | {"attributes": entries.get(join(path, ".zattrs"), {})}
     return key, copies
 
 
-def _listed(consolidated: Any) -> dict[str, Any] | None:
-    listed = consolidated.get("metadata") if isinstance(consolidated, dict) else None
-    return listed if isinstance(listed, dict) else None
+def _get_entries(consolidated: object) -> JSONObject | None:
+    entries = consolidated.get("metadata") if isinstance(consolidated, dict) else None
+    return entries if isinstance(entries, dict) else None
 
 
-def _agrees(location: StoreLocation, node: Node, copy: Any) -> bool:
+def _is_up_to_date(location: StoreLocation, node: Node, copy: object) -> bool:
+    """Say whether the consolidated copy of a node's metadata means the same as the node's own."""
     if not isinstance(copy, dict) or ("shape" in copy) != node.is_array:
         return False
     other = Node(node.path, node.key, copy)
     if not node.is_array:
-        return _as_text(get_attributes(node)) == _as_text(get_attributes(other))
-    if _as_text(node.document) == _as_text(copy):
+        return _canonical_json(get_attributes(node)) == _canonical_json(get_attributes(other))
+    if _canonical_json(node.document) == _canonical_json(copy):
         return True
-    try:  # zarr spells out the defaults when it consolidates
+    try:  # zarr fills in defaults when it consolidates, so compare both documents after parsing them
         first, second = (
-            compat.array_metadata_to_json(StoredArray(location, each).array.metadata)
-            for each in (node, other)
+            compat.array_metadata_to_json(StoredArray(location, version).array.metadata)
+            for version in (node, other)
         )
     except CodecError:
         return False
-    return _as_text(first) == _as_text(second)
+    return _canonical_json(first) == _canonical_json(second)
 
 
-def _as_text(document: Any) -> str:
+def _canonical_json(document: object) -> str:
+    """Serialise a document for comparison. As text, NaN equals itself, and the order of keys is ignored."""
     return json.dumps(document, sort_keys=True)
 
 
 def find_conflicting_dimensions(nodes: Sequence[Node]) -> Iterator[str]:
     """Yield a warning for each dimension whose length differs between the arrays of one group."""
-    lengths: dict[tuple[str, str], dict[Any, str]] = {}
-    for node in ome.translate_metadata(nodes, nodes[0].document["zarr_format"]) if nodes else ():
+    if not nodes:
+        return
+    # For each group and dimension name, the lengths that occur, each with the first array that has it.
+    lengths: dict[tuple[str, str], dict[int, str]] = {}
+    # The levels of an OME-Zarr pyramid are meant to share their dimension names, so they are skipped.
+    for node in ome.translate_metadata(nodes, nodes[0].document["zarr_format"]):
         shape = node.document.get("shape")
         if node.is_array and isinstance(shape, list) and ome.PYRAMID_LEVEL_KEY not in node.document:
             for name, length in zip(get_dimension_names(node), shape, strict=False):
                 if isinstance(name, str) and isinstance(length, int):
                     lengths.setdefault((posixpath.dirname(node.path), name), {}).setdefault(length, node.path)
-    for (_, name), found in lengths.items():
-        if len(found) > 1:
-            which = " and ".join(f"{length} in {path}" for length, path in found.items())
-            yield f"the dimension {name!r} has the length {which}, so xarray cannot open their group"
+    for (_, name), path_by_length in lengths.items():
+        if len(path_by_length) > 1:
+            conflict = " and ".join(f"{length} in {path}" for length, path in path_by_length.items())
+            yield f"the dimension {name!r} has the length {conflict}, so xarray cannot open their group"

@@ -1,11 +1,15 @@
-"""Settings that users give by an array's path or by a pattern, such as error bounds."""
+"""Resolve the options that users may give separately for each array, such as codecs and error bounds.
+
+Such an option is either one value for all arrays, or a mapping whose keys are paths or glob patterns. In the
+functions below, `option` is the name of the argument, for use in error messages.
+"""
 
 import difflib
 import fnmatch
 import math
 import re
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn, TypeGuard
 
 import numpy as np
 
@@ -15,12 +19,13 @@ from codecjar.tools.dataset.hierarchy import Node
 
 
 class ArraySetting(NamedTuple):
-    """What one array is given.
+    """The value of an option for one array, and how specifically the user asked for it.
 
     Attributes:
-        value: The setting.
-        is_exact_path: By the array's own path, or because it is the only array.
-        is_picked: By that, or by a pattern that doesn't match every name.
+        value: The value of the option.
+        is_exact_path: Whether the user gave the array's own path, or the source is just this array.
+        is_picked: Whether the user singled the array out, either in that way or by a pattern that is more
+            specific than "*".
     """
 
     value: Any
@@ -28,73 +33,107 @@ class ArraySetting(NamedTuple):
     is_picked: bool
 
 
-def is_by_name(given: Any) -> bool:
-    """Say whether it is a mapping of settings, and not the metadata of a codec."""
-    return isinstance(given, Mapping) and not isinstance(given.get("id", given.get("name")), str)
+def is_by_name(value: object) -> TypeGuard[Mapping[str, object]]:
+    """Say whether an option's value is a mapping by path or pattern, and not the metadata of one codec."""
+    return isinstance(value, Mapping) and not isinstance(value.get("id", value.get("name")), str)
 
 
-def resolve_settings(what: str, given: Any, paths: Collection[str]) -> dict[str, ArraySetting]:
-    """Return the setting of each array that has one, from one for all arrays or from a mapping."""
-    if is_by_name(given):
-        return resolve_patterns(what, given, paths)
-    return {} if given is None else {path: ArraySetting(given, not path, not path) for path in paths}
+def resolve_settings(option: str, value: object, paths: Collection[str]) -> dict[str, ArraySetting]:
+    """Return the setting of each array that has one, from either a mapping or one value for all arrays."""
+    if is_by_name(value):
+        return resolve_patterns(option, value, paths)
+    if value is None:
+        return {}
+    # The empty path means that the source is a single array, so the value can only be meant for that array.
+    return {path: ArraySetting(value, is_exact_path=path == "", is_picked=path == "") for path in paths}
 
 
-def resolve_patterns(what: str, given: Mapping[Any, Any], paths: Collection[str]) -> dict[str, ArraySetting]:
-    """Return the settings in a mapping. A path comes first, then the longest pattern."""
-    found = {}
-    for key in sorted(given, key=lambda key: (_path(what, key) in paths, len(re.sub(r"[*?]", "", key)))):
-        name = _path(what, key)
+def resolve_patterns(
+    option: str, values: Mapping[str, object], paths: Collection[str]
+) -> dict[str, ArraySetting]:
+    """Return the setting of each array that has one, from a mapping whose keys are paths or glob patterns.
+
+    If several keys match an array, its exact path wins, and otherwise the pattern with the most characters
+    that are not wildcards. A value of `None` leaves the array without a setting.
+
+    Raises:
+        ConfigError: A key is not a string, or matches no array.
+    """
+
+    def precedence(key: str) -> tuple[bool, int]:
+        return _normalise_key(option, key) in paths, len(re.sub(r"[*?]", "", key))
+
+    settings = {}
+    for key in sorted(values, key=precedence):  # later keys overwrite earlier ones
+        name = _normalise_key(option, key)
         matches = [name] if name in paths else [path for path in paths if fnmatch.fnmatchcase(path, name)]
         if not matches:
-            raise_unknown_name(what, key, "array", paths)
+            raise_unknown_name(option, key, "array", paths)
+        is_specific = bool(name.strip("*/"))
         for path in matches:
             is_exact_path = path in (name, "")
-            found[path] = ArraySetting(given[key], is_exact_path, is_exact_path or bool(name.strip("*/")))
-    return {path: setting for path, setting in found.items() if setting.value is not None}
+            settings[path] = ArraySetting(values[key], is_exact_path, is_picked=is_exact_path or is_specific)
+    return {path: setting for path, setting in settings.items() if setting.value is not None}
 
 
-def _path(what: str, key: Any) -> str:
+def _normalise_key(option: str, key: object) -> str:
     if not isinstance(key, str):
-        raise ConfigError(f"the keys of {what} must be paths or glob patterns, not {key!r}")
+        raise ConfigError(f"the keys of {option} must be paths or glob patterns, not {key!r}")
     return key.strip("/")
 
 
-def raise_unknown_name(what: str, name: str, kind: str, known: Collection[str]) -> NoReturn:
-    """Raise for a name that matches nothing, and offer the nearest."""
+def raise_unknown_name(option: str, name: str, kind: str, known: Collection[str]) -> NoReturn:
+    """Raise `ConfigError` for a name that matches nothing, and suggest the three most similar known names.
 
-    def likeness(other: str) -> float:
+    `kind` says what the name should have matched, such as "array".
+    """
+
+    def similarity(other: str) -> float:
+        """Compare with both the whole path and its last component, and return the better score."""
         forms = other.lower(), other.lower().rpartition("/")[2]
         return max(difflib.SequenceMatcher(None, name.lower().strip("*"), form).ratio() for form in forms)
 
-    nearest = sorted(sorted(filter(None, known)), key=likeness, reverse=True)[:3]
-    offer = f"did you mean {' or '.join(map(repr, nearest))}?" if nearest else f"no {kind} here has a name"
-    raise ConfigError(f"{what} has {name!r}, which matches no {kind}: {offer}")
+    nearest = sorted(sorted(filter(None, known)), key=similarity, reverse=True)[:3]
+    hint = f"did you mean {' or '.join(map(repr, nearest))}?" if nearest else f"no {kind} here has a name"
+    raise ConfigError(f"{option} has {name!r}, which matches no {kind}: {hint}")
 
 
-def check_error_bound(name: str, bound: Any) -> None:
-    is_number = isinstance(bound, int | float | np.integer | np.floating) and not isinstance(bound, bool)
-    if bound is not None and not (is_number and 0 <= bound < math.inf):
-        raise ConfigError(f"{name} must be a finite number of 0 or more, not {bound!r}")
+def check_error_bound(option: str, bound: object) -> None:
+    """Raise `ConfigError` unless `bound` is `None` or a finite number that is not negative."""
+    if bound is None:
+        return
+    if (
+        isinstance(bound, bool)
+        or not isinstance(bound, int | float | np.integer | np.floating)
+        or not 0 <= bound < math.inf
+    ):
+        raise ConfigError(f"{option} must be a finite number of 0 or more, not {bound!r}")
 
 
-def check_error_bounds(name: str, given: Any) -> None:
-    for bound in given.values() if is_by_name(given) else [given]:
-        check_error_bound(name, bound)
+def check_error_bounds(option: str, value: object) -> None:
+    """Check one error bound, or each bound in a mapping by path or pattern."""
+    bounds = value.values() if is_by_name(value) else [value]
+    for bound in bounds:
+        check_error_bound(option, bound)
 
 
 def resolve_error_bounds(
-    name: str, given: Any, nodes: Sequence[Node], *, skip_categorical: bool
+    option: str, value: object, nodes: Sequence[Node], *, skip_categorical: bool
 ) -> dict[str, float]:
-    """Return the bounds that apply. What describes the grid has one only if it is named.
+    """Return the error bound of each array that has one, by path.
 
-    With `skip_categorical`, integers that might be categories or counts have none from a setting for all arrays.
+    Coordinates, bounds, flags and the like (see `find_lossless_paths`) get a bound only by their exact paths.
+    With `skip_categorical`, integers that might be categories or counts get one only if the user singled them
+    out by a path or a pattern, and not from a value for all arrays.
     """
-    check_error_bounds(name, given)
-    arrays, exact = {node.path: node for node in nodes if node.is_array}, find_lossless_paths(nodes)
-    return {
-        path: float(setting.value)
-        for path, setting in resolve_settings(name, given, arrays).items()
-        if (setting.is_exact_path or path not in exact)
-        and (setting.is_picked or not skip_categorical or not is_categorical(arrays[path], nodes))
-    }
+    check_error_bounds(option, value)
+    arrays = {node.path: node for node in nodes if node.is_array}
+    lossless_paths = find_lossless_paths(nodes)
+    bounds = {}
+    for path, setting in resolve_settings(option, value, arrays).items():
+        if path in lossless_paths and not setting.is_exact_path:
+            continue
+        if skip_categorical and not setting.is_picked and is_categorical(arrays[path], nodes):
+            continue
+        bounds[path] = float(setting.value)
+    return bounds
