@@ -132,9 +132,8 @@ def _round_trips(path: str, part: XarrayVariable, encoding: Mapping[str, object]
 
 def _are_equal(original: Array, decoded: Array, encoding: Mapping[str, Any]) -> bool:
     """Compare values exactly, except that packed floats may differ by the rounding of the arithmetic."""
-    if (
-        original.dtype.kind in "iu" or decoded.dtype.kind in "iu"
-    ):  # NumPy may compare these as floats, inexactly
+    if original.dtype.kind in "iu" or decoded.dtype.kind in "iu":
+        # NumPy may compare these as floats, which is inexact, so compare in the original dtype too.
         return bool(
             np.array_equal(original, decoded) and np.array_equal(decoded.astype(original.dtype), original)
         )
