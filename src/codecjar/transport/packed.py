@@ -9,7 +9,7 @@ import itertools
 import json
 import operator
 import pickle
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal, SupportsIndex, TypeAlias, TypedDict
 
@@ -21,7 +21,8 @@ from codecjar.codecs.compressors.blosc import Blosc
 from codecjar.codecs.compressors.shuffle import Shuffle
 from codecjar.codecs.compressors.zstd import Zstd
 from codecjar.core.buffers import BYTE, as_flat_bytes
-from codecjar.core.coerce import AnyCodec, CodecsLike, split_by_role
+from codecjar.core.codec import Codec
+from codecjar.core.coerce import AnyCodec, CodecLike, split_by_role
 from codecjar.errors import ConfigError
 from codecjar.pipeline.pipeline import Pipeline, check_out_array
 from codecjar.spec import Array, ArraySpec, BytesLike, Shape, is_extension_dtype
@@ -188,7 +189,7 @@ class Packed:
         self._set_fields(**values)
 
 
-def pack(array: object, codecs: CodecsLike | None = None) -> Packed:
+def pack(array: object, codecs: Codec | CodecLike | Iterable[Codec | CodecLike] | None = None) -> Packed:
     """Compress an array of any size, layout and dtype. Blocks of it are compressed in parallel.
 
     Args:
@@ -336,7 +337,7 @@ def _needs_pickle(array: Array) -> bool:
     return array.dtype.hasobject or has_own_pickling(as_plain_view(array))
 
 
-def dumps(obj: object, codecs: CodecsLike | None = None) -> bytes:
+def dumps(obj: object, codecs: Codec | CodecLike | Iterable[Codec | CodecLike] | None = None) -> bytes:
     """Pickle any object, and compress its arrays of 64 KiB or more as `pack` does.
 
     Args:

@@ -7,7 +7,7 @@ One serialised array is called a *message*. It consists of:
 2. Zeros, up to a multiple of the dtype's alignment from the start of the buffer.
 3. The elements in C order.
 
-`dumps` and `loads` take well under a microsecond, so each function call counts. That is why they repeat a
+`dumps` and `loads` are timed in nanoseconds, so each function call counts. That is why they repeat a
 little of the helpers' logic, and why `ndarray` is imported by name.
 """
 
