@@ -239,7 +239,7 @@ def test_no_value_lands_on_the_code_of_nan_or_outside(value, message, create):
 @pytest.mark.parametrize("data", [[250, 300.004], [250, 300.123]], ids=["becomes one", "is one"])
 def test_marks_are_kept_or_the_write_raises(data):
     mark = 300 if data[1] < 300.1 else 300.123
-    with pytest.raises(cj.DataLossError, match="mark for missing"):
+    with pytest.raises(cj.DataLossError, match="value for missing"):
         cj.create_array(
             {}, data=np.array(data), fill_value=np.nan, filters=PACKING, attributes={"_FillValue": mark}
         )
@@ -277,7 +277,7 @@ def test_a_map_has_one_spelling():
         ([PACKING[1]], "i4", 1, "NaN"),
         ([*PACKING, cj.CastValue("uint8", out_of_range="clamp")], "f4", np.nan, "no bound"),
         ([cj.ScaleOffset(0, 7), cj.CastValue("uint8", out_of_range="clamp")], "i4", 0, "no bound"),
-        ([cj.CastValue("float32"), cj.ScaleOffset(0, 0.5)], "i2", 0, "stock zarr"),
+        ([cj.CastValue("float32"), cj.ScaleOffset(0, 0.5)], "i2", 0, "zarr without codecjar"),
     ],
 )
 def test_what_cannot_work_is_refused_at_creation(filters, dtype, fill, message):
@@ -383,7 +383,7 @@ def test_a_shape_that_does_not_suit_is_refused(shape):
 def test_zarr_opens_no_transpose_of_other_dimensions():
     filters = [cj.Reshape([2, 2, -1]), zarr.codecs.TransposeCodec(order=(2, 0, 1))]
     np.testing.assert_array_equal(round_trip(filters, INTEGERS), INTEGERS)
-    with pytest.raises(cj.ConfigError, match="reshape after it"):
+    with pytest.raises(cj.ConfigError, match="put Reshape after the transpose"):
         cj.create_array({}, data=INTEGERS, filters=filters)
 
 

@@ -111,7 +111,7 @@ def test_marks_of_integers_and_complex_numbers():
     )
     assert (array[...] == -32767).tolist() == [True, False, False, False]
     attributes = {"_FillValue": [in_base64(0.1), in_base64(-0.1)]}
-    with pytest.raises(cj.DataLossError, match="mark for missing data"):
+    with pytest.raises(cj.DataLossError, match="value for missing data"):
         cj.create_array({}, data=np.array([1, 0.1 - 0.1j]), filters=[cj.AsType("c8")], attributes=attributes)
 
 
@@ -120,7 +120,7 @@ def test_someone_elses_lossy_codec_is_checked_too():
     image = np.random.default_rng(0).integers(0, 256, (16, 16), "u1")
     run = {"data": image, "zarr_format": 2, "compressors": imagecodecs.Jpeg(level=50)}
     cj.create_array({}, **run)
-    with pytest.raises(cj.DataLossError, match="mark for missing data"):
+    with pytest.raises(cj.DataLossError, match="value for missing data"):
         cj.create_array({}, attributes={"missing_value": int(image[0, 0])}, **run)
 
 
