@@ -173,3 +173,12 @@ def test_a_bomb_is_refused_in_little_memory(tmp_path):
 def test_a_quick_damage_campaign():
     counts = ast.literal_eval(run_python(HELPERS / "damage_campaign.py", 300))
     assert counts["raised"] > counts["beyond the format"] > 0
+
+
+@pytest.mark.skipif("snappy" in numcodecs.blosc.list_compressors(), reason="this numcodecs has snappy")
+def test_a_blosc_frame_that_needs_snappy_is_not_taken_for_damage():
+    data, pipeline = np.zeros(1000, "u1"), cj.Pipeline(cj.Blosc("lz4"))
+    frame = bytearray(pipeline.encode(data))
+    frame[2] = frame[2] & 0x1F | 2 << 5  # the top three bits of the flags name the compressor
+    with pytest.raises(cj.MissingDependencyError, match="snappy"):
+        pipeline.decode(frame, cj.ArraySpec.of(data))

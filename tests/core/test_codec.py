@@ -127,3 +127,11 @@ def test_a_subclass_stays_out_of_suggest_unless_it_proposes_itself():
         assert cj.suggest(np.arange(900, dtype="i4").reshape(30, 30))
     """)
     assert set(printed.splitlines()) == {"asked Proposing"}
+
+
+class OnlyInFormat2(cj.BytesBytesCodec, format_2_id="zlib"):
+    level: int = 3
+
+
+def test_a_codec_without_a_name_still_has_its_numcodecs_equivalent():
+    assert OnlyInFormat2().to_numcodecs().get_config() == {"id": "zlib", "level": 3}

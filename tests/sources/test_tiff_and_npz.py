@@ -216,3 +216,13 @@ def test_a_file_at_a_url_is_fetched_afresh_and_as_signed(query, website, tmp_pat
     assert requests == [f"GET /latest.npy{query}"] * 2
     with pytest.raises(FileNotFoundError, match=r"gone\.npy does not exist"):
         cj.info(f"{address}/gone.npy{query}")
+
+
+def test_an_imagej_description_on_a_later_image_is_carried(tmp_path):
+    with tifffile.TiffWriter(path := tmp_path / "a.tif") as file:
+        file.write(np.ones((4, 4), "u1"), metadata=None)
+        file.write(np.full((2, 3), 7, "u2"), metadata=None, description="ImageJ=1.11a\nimages=1\n")
+    cj.convert(path, target := {})
+    second = zarr.open_group(target)["1"]
+    assert second[...].tolist() == [[7] * 3] * 2
+    assert second.attrs["ImageDescription"].startswith("ImageJ")

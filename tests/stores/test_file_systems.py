@@ -5,6 +5,7 @@ import itertools
 import multiprocessing
 import os
 import stat
+import threading
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
 import numpy as np
@@ -215,12 +216,14 @@ class TestSync:
     @pytest.fixture
     def synced(self, monkeypatch):
         """The inode of all that has been synced, with what a folder listed at the time."""
-        found, real = {}, os.fsync
+        found, real, lock = {}, os.fsync, threading.Lock()
 
         def fsync(descriptor):
             status = os.fstat(descriptor)
             is_folder = stat.S_ISDIR(status.st_mode)
-            found[status.st_ino] = {e.name: e.inode() for e in os.scandir(descriptor)} if is_folder else None
+            with lock:  # or else one thread's older listing could overwrite another's newer one
+                listing = {e.name: e.inode() for e in os.scandir(descriptor)} if is_folder else None
+                found[status.st_ino] = listing
             real(descriptor)
 
         monkeypatch.setattr(os, "fsync", fsync)

@@ -73,7 +73,7 @@ def parsed_attributes(file: Any, page: TiffPage) -> dict[str, object]:
     attributes: dict[str, object] = {}
     if page.is_geotiff:
         attributes["geotiff"] = page.geotiff_tags
-    if page.is_imagej:
+    if page.is_imagej and file.imagej_metadata is not None:  # tifffile reads it only from the first page.
         attributes["imagej"] = {
             key: value for key, value in file.imagej_metadata.items() if np.isscalar(value)
         }

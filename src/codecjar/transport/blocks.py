@@ -126,7 +126,9 @@ def decode(
     """Decode the results of `encode` into `out`. Raise `CorruptDataError` if they are damaged."""
     regions = _block_regions(out.shape, block_shape)
     header_checksum = _header_checksum(header)
-    if len(blocks) != len(regions) or len(checksums) != len(regions) * _CHECKSUM_DTYPE.itemsize:
+    if len(checksums) != len(blocks) * _CHECKSUM_DTYPE.itemsize:
+        raise CorruptDataError("this packed array is damaged: it does not have one checksum for each block")
+    if len(blocks) != len(regions):
         raise CorruptDataError(
             f"this packed array is damaged: it has {len(blocks)} blocks, not {len(regions)}"
         )

@@ -41,8 +41,7 @@ def needs_numcodecs_adapter(cls: type[Codec]) -> bool:
     own unregistered if a library is missing, but then codecjar's codec could not run either.
     """
     traits = cls._traits
-    assert traits.stored_as is not None
-    is_in_numcodecs = traits.stored_as.startswith("numcodecs.") or traits.readers == ANY_ZARR
+    is_in_numcodecs = (traits.stored_as or "").startswith("numcodecs.") or traits.readers == ANY_ZARR
     return registry.is_built_in(cls) and traits.format_2_id is not None and not is_in_numcodecs
 
 

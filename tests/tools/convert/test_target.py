@@ -184,3 +184,11 @@ def test_another_librarys_codec_is_taken_and_carried_between_formats(codec, tmp_
         print("done")
         """
     assert run_python(source, codec, HAS_IMAGECODECS_ZARR, cwd=tmp_path) == "done\n"
+
+
+def test_malformed_ome_zarr_metadata_is_carried_as_it_is(tmp_path):
+    image = {"version": "0.4", "axes": [{"name": "x"}], "datasets": [{"path": 0}]}
+    group = zarr.open_group(tmp_path / "a", zarr_format=2, attributes={"multiscales": [image]})
+    group.create_array("0", data=np.arange(3))
+    cj.convert(tmp_path / "a", tmp_path / "b")
+    assert zarr.open_group(tmp_path / "b").attrs["multiscales"] == [image]

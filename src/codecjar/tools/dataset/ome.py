@@ -106,7 +106,7 @@ def _get_axis_names(group: Node) -> dict[str, list[str]]:
     """Return the axis names of each level that a group's metadata lists, by the level's path."""
     attributes = get_attributes(group)
     axis_names: dict[str, list[str]] = {}
-    with suppress(KeyError, TypeError):
+    with suppress(KeyError, TypeError, AttributeError):  # Malformed metadata names no axes.
         for image in attributes.get("ome", attributes)["multiscales"]:
             names = [axis["name"] for axis in image["axes"]]
             axis_names |= {join(group.path, level["path"].strip("/")): names for level in image["datasets"]}
