@@ -39,8 +39,8 @@ def codecjar() -> None:
     """Choose codecs for arrays and datasets; convert, compare, check and describe them.
 
     A source is a zarr array or group, by path or URL, or a NetCDF, HDF5, TIFF, .npy, .npz or zip file. The
-    exit status is 0 when all is well, 1 for damage or a difference, and 2 for a wrong call or what cannot be
-    read.
+    exit status is 0 when all is well, 1 for damage or a difference, and 2 for an invalid call or data that
+    cannot be read.
     """
 
 
@@ -51,7 +51,7 @@ def codecjar() -> None:
 @options.plot
 @options.common
 def suggest_command(array: str, plot: str | None, as_json: bool, **arguments: Any) -> int:
-    """Try codecs on ARRAY. For a dataset, this is suggest-all."""
+    """Try codecs on ARRAY. For a dataset, this runs suggest-all."""
     arguments = _without_none(arguments)
     # Only `suggest_all` takes these options, or error bounds by name.
     has_dataset_options = bool(arguments.keys() & {"prefer", "include", "exclude"})
@@ -117,7 +117,7 @@ def info_command(source: str, as_json: bool, storage_options: dict[str, object] 
 
 @codecjar.command("verify")
 @click.argument("store")
-@click.option("--complete", is_flag=True, help="A missing chunk is a fault.")
+@click.option("--complete", is_flag=True, help="Count a missing chunk as a failure.")
 @options.scheduler
 @options.common
 def verify_command(store: str, as_json: bool, scheduler: str | None, **arguments: Any) -> int:
@@ -145,7 +145,7 @@ def verify_command(store: str, as_json: bool, scheduler: str | None, **arguments
 def compare_command(
     first: str, second: str, plot: str | None, as_json: bool, scheduler: str | None, **arguments: Any
 ) -> int:
-    """Say how FIRST and SECOND differ. Without --max-error, only equality is ok."""
+    """Say how FIRST and SECOND differ. Without --max-error, all values must be equal."""
     error_maps: dict[str, tuple[Array, Shape]] = {}  # the comparison fills this in, if there is to be a plot
     if plot:
         plots.check_plot_path(plot)
@@ -177,7 +177,8 @@ def compare_command(
 def convert_command(source: str, target: str, as_json: bool, scheduler: str | None, **arguments: Any) -> int:
     """Copy SOURCE to TARGET, a zarr store. If it is interrupted, run it again.
 
-    With an error, --readers or --prefer, it chooses the codecs that aren't given, and prints its choices.
+    If you give an error bound, --readers or --prefer, it chooses codecs for the arrays that --codecs does not
+    cover, and prints its choices.
     """
     with _connect_to_cluster(scheduler) as executor, _progress_bars(default_label="array") as progress:
         report = convert(source, target, progress=progress, executor=executor, **_without_none(arguments))

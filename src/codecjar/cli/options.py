@@ -194,17 +194,26 @@ max_error = _per_name_option(
     "The error allowed, in physical units. NAME is a path or a pattern.",
 )
 zarr_format = click.option(
-    "--zarr-format", type=click.IntRange(2, 3), metavar="2|3", help="The format to store."
+    "--zarr-format", type=click.IntRange(2, 3), metavar="2|3", help="The zarr format to write."
 )
 codec_selection = _option_group(
     max_error,
     _per_name_option(
-        "--relative-error", _parse_bounds, "SHARE", "Likewise, as a share of the range of the values."
+        "--relative-error",
+        _parse_bounds,
+        "FRACTION",
+        "The error allowed, as a fraction of the range of the values.",
     ),
     click.option(
-        "--readers", metavar="any|zarr-python", help="Only codecs that these read with nothing more."
+        "--readers",
+        metavar="any|zarr-python",
+        help="Use only codecs that this software reads with nothing else installed.",
     ),
-    click.option("--prefer", type=click.Choice(["size", "speed"]), help="What to choose codecs for."),
+    click.option(
+        "--prefer",
+        type=click.Choice(["size", "speed"]),
+        help="Choose the smallest result, or the smallest among the fast codecs.",
+    ),
     zarr_format,
 )
 layout = _option_group(
@@ -214,16 +223,20 @@ layout = _option_group(
     _per_name_option(
         "--chunks", _parse_lengths, "LENGTHS", "Such as 100,100 or time=-1,lat=20 or t2m=10x20x20."
     ),
-    _per_name_option("--shards", _parse_lengths, "LENGTHS", "Likewise, or auto, or none."),
+    _per_name_option("--shards", _parse_lengths, "LENGTHS", "The same forms as --chunks, or auto, or none."),
 )
 plot = click.option("--plot", metavar="FILE", help="Draw the result in a .png, .svg or .pdf file.")
 scheduler = click.option("--scheduler", metavar="ADDRESS", help="Do the work on this dask cluster.")
 max_memory = click.option(
-    "--max-memory", metavar="SIZE", help="Such as 2GB: for this process, or for each task of a cluster."
+    "--max-memory",
+    metavar="SIZE",
+    help="The memory limit, such as 2GB, for this process or for each task of a cluster.",
 )
 resources = _option_group(
     max_memory,
-    click.option("--temp-store", metavar="STORE", help="Where values wait if one pass cannot rechunk them."),
+    click.option(
+        "--temp-store", metavar="STORE", help="Where to keep values between the passes of a rechunking."
+    ),
     click.option(
         "--dry-run", is_flag=True, help="Print the stages, tasks, memory and bytes, and write nothing."
     ),

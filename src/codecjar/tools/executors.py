@@ -3,6 +3,8 @@
 A *job* is a function of one *item*, such as a batch of chunks. A *task* is a list of items that an executor
 gets in one call. For workers in other processes, the job, the items and the results must all pickle.
 
+`convert` uses "task" for a smaller unit, the work on one region. Its items are batches of such regions.
+
 dask and lithops are optional, so their executors are recognised by their modules and attributes.
 """
 
@@ -82,7 +84,7 @@ class TaskRunner:
         for location in locations:
             if (
                 isinstance(compat.unwrap_store(location.store), MemoryStore)
-                or len(_pickle_job(location, location)) > _MAX_PICKLED_SOURCE_BYTES
+                or len(_pickle_job(location, named_in_error=location)) > _MAX_PICKLED_SOURCE_BYTES
             ):
                 raise _unreachable_error(location, "it is in this process's memory")
             seen_by_worker = self._run_probe(partial(_hash_metadata, location), location)
@@ -106,7 +108,8 @@ class TaskRunner:
         self, job: Callable[[None], R], location: StoreLocation, description: str = "the source"
     ) -> R:
         """Run a job once on a worker. Report any failure as the workers being unable to reach `location`."""
-        _pickle_job(job, location)  # first, so that a store that does not pickle gets its own error
+        # Pickle first, so that a store that does not pickle gets its own error.
+        _pickle_job(job, named_in_error=location)
         try:
             results: list[R] = []
             self.run(job, [None], 0, results.append)
@@ -255,8 +258,8 @@ def _load_job(pickled_job: bytes, process_id: int) -> Any:
     return job
 
 
-def _pickle_job(job: object, location: StoreLocation | None = None) -> bytes:
-    """Pickle a job, with cloudpickle if that is installed. `location` is named in the error if this fails.
+def _pickle_job(job: object, named_in_error: StoreLocation | None = None) -> bytes:
+    """Pickle a job, with cloudpickle if that is installed. Raise `ConfigError` if that fails.
 
     Random bytes are added, so that no worker mistakes the job for an equal one in the cache of `_load_job`.
     """
@@ -266,7 +269,7 @@ def _pickle_job(job: object, location: StoreLocation | None = None) -> bytes:
 
     class Pickler(base):  # type: ignore[valid-type,misc]
         def reducer_override(self, value: object) -> object:
-            if type(value) is StoreLocation:
+            if type(value) is StoreLocation:  # Send a recipe from which the worker reopens the store.
                 path = value.store_path.path
                 store = StorePickleProxy(make_store_recipe(value.store, path, allow_reference=False))
                 return _restore_location, (store, path, value.is_synced)
@@ -277,7 +280,7 @@ def _pickle_job(job: object, location: StoreLocation | None = None) -> bytes:
     try:
         Pickler(buffer).dump((job, os.urandom(8)))
     except (TypeError, AttributeError, ValueError, pickle.PicklingError) as error:
-        raise ConfigError(f"{location or 'this job'} cannot be sent to workers: {error}") from error
+        raise ConfigError(f"{named_in_error or 'this job'} cannot be sent to workers: {error}") from error
     return buffer.getvalue()
 
 
@@ -294,7 +297,7 @@ def _hash_metadata(location: StoreLocation, _item: None) -> bytes:
 
 
 def _write_marker(location: StoreLocation, key: str, _item: None) -> None:
-    """A job that writes a key for the calling process to look for."""
+    """A job that writes a probe file for the calling process to look for."""
     location.put({key: b"here"})
 
 

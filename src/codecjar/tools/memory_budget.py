@@ -34,6 +34,7 @@ _DEFAULT_BUDGET_BYTES = 1 << 30
 _ASSUMED_PHYSICAL_BYTES = 16 << 30
 """The size of the machine's memory, where the system does not report it."""
 _MAX_HEAP_BLOCK_BYTES = 4 << 20
+"""`empty_block` takes a larger block directly from the system, and not from the C library's heap."""
 _SIZE_PATTERN = re.compile(
     r"\s*(?P<number>\d+\.?\d*(?:e\d+)?)\s*(?:(?P<prefix>[kmgt])(?P<binary>i?))?b?\s*", re.IGNORECASE
 )
@@ -44,7 +45,7 @@ _CHUNK_COPIES = 3
 _CHUNK_OVERHEAD_BYTES = 256
 """The memory that planning and bookkeeping take for each chunk. It outweighs the values of a tiny chunk."""
 _TEXT_COPIES = 8
-"""A chunk of text is held about this many times over while it is converted."""
+"""A chunk of text is held about this many times over while it is converted. Used only in an error."""
 _SAMPLED_OBJECTS = 4
 """Without a limit from the user, the size of text is estimated from this many chunks or shards."""
 
@@ -98,7 +99,7 @@ class MemoryBudget:
         remedies = []
         if can_use_smaller:
             remedies.append("choose smaller ones")
-        if available == self.total:
+        if available == self.total:  # The limit is the user's, and not the machine's.
             limit = "max_memory is"
             remedies.append("raise max_memory")
         else:
@@ -169,8 +170,8 @@ def text_size_factor(array: StoredArray, budget: MemoryBudget, min_block_element
     positions = array.candidate_positions()
     if not budget.is_explicit:
         # The positions of a sparse array come from a listing of unknown length, so take the first few.
-        is_sparse = array.is_large_and_sparse(array.location)
-        step = 1 if is_sparse else ceil_div(array.object_count, _SAMPLED_OBJECTS)
+        is_listed = array.is_worth_listing(array.location)
+        step = 1 if is_listed else ceil_div(array.object_count, _SAMPLED_OBJECTS)
         positions = itertools.islice(positions, 0, step * _SAMPLED_OBJECTS, step)
     limit = budget.total + THREAD_ALLOWANCE_BYTES if budget.is_explicit else None
     try:

@@ -193,7 +193,7 @@ def compare_with_error_maps(
             for path, node in first_nodes.items()
             if path in second_nodes and node.is_array == second_nodes[path].is_array
         ]
-        stored_nodes = second_nodes if is_xarray(first) else first_nodes
+        stored_nodes = second_nodes if is_xarray(first) else first_nodes  # The side that is not from xarray.
         arrays: dict[str, ArrayComparison] = {}
         groups: dict[str, tuple[str, ...]] = {}
         for path in shared_paths:
@@ -319,7 +319,7 @@ class _ArrayComparer:
             if self.progress:
                 self.progress(first.path, total.element_count, size)
 
-        if first.is_decoded_object or second.is_decoded_object:
+        if first.is_xarray_non_numeric or second.is_xarray_non_numeric:
             for statistics in compare_decoded_values(first, second, stored_nodes):
                 record(statistics)
             return total

@@ -44,7 +44,7 @@ def decoded_shape(array: StoredArray, other: StoredArray) -> Shape:
     """
     shape: Shape = array.array.shape
     holds_characters = array.array.dtype == "S1" and len(shape) == other.array.ndim + 1
-    return shape[:-1] if holds_characters and other.is_decoded_object else shape
+    return shape[:-1] if holds_characters and other.is_xarray_non_numeric else shape
 
 
 def compare_decoded_values(
@@ -57,7 +57,7 @@ def compare_decoded_values(
         second: The other array.
         stored_nodes: The nodes of the side that is not an xarray object, by path.
     """
-    decoded, stored = (first, second) if first.is_decoded_object else (second, first)
+    decoded, stored = (first, second) if first.is_xarray_non_numeric else (second, first)
     assert decoded.variable is not None
     shape = decoded.variable.shape
     attributes = _decoding_attributes(stored, stored_nodes)
@@ -105,7 +105,7 @@ def _read_and_decode(
     array: StoredArray, region: Region, attributes: JSONObject, decoded_dtype: np.dtype
 ) -> tuple[Array, Array]:
     """Return a region's values, decoded to match `decoded_dtype`, and a mask of the missing values."""
-    if array.variable is not None and array.is_decoded:
+    if array.variable is not None and array.is_xarray_decoded:
         values = array.variable.read(region)
         return values, _null_mask(values) | array.missing_values.explicit_mask(values)
     stored = np.array(array.array[region], array.array.dtype)

@@ -109,9 +109,9 @@ def _have_equivalent_dtypes(first: StoredArray, second: StoredArray) -> bool:
 
 def _may_be_stored_as(decoded: StoredArray, stored: StoredArray) -> bool:
     """Return whether `decoded` is an xarray variable whose encoding explains the dtype of `stored`."""
-    if decoded.is_decoded_object:  # For dates and text, comparing the values reveals any real difference.
+    if decoded.is_xarray_non_numeric:  # For dates and text, comparing the values reveals any real difference.
         return True
-    if decoded.variable is None or decoded.variable.encoded_dtype is None or stored.is_decoded:
+    if decoded.variable is None or decoded.variable.encoded_dtype is None or stored.is_xarray_decoded:
         return False
     if to_little_endian(decoded.variable.encoded_dtype) == to_little_endian(stored.array.dtype):
         return True
@@ -129,10 +129,10 @@ def _ignored_attributes(first: StoredArray, second: StoredArray) -> set[str]:
     if _declare_same_missing_values(first, second):
         ignored.update(MISSING_VALUE_ATTRIBUTES)
     for side, other in (first, second), (second, first):
-        if side.is_decoded:
+        if side.is_xarray_decoded:
             ignored.add("coordinates")
-        if side.is_decoded and not other.is_decoded:
-            consumed = _CONSUMED_BY_XARRAY | ({"units", "calendar"} if side.is_decoded_object else set())
+        if side.is_xarray_decoded and not other.is_xarray_decoded:
+            consumed = _CONSUMED_BY_XARRAY | ({"units", "calendar"} if side.is_xarray_non_numeric else set())
             ignored |= consumed - get_attributes(side.node).keys()
     return ignored
 

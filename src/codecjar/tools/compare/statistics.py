@@ -143,7 +143,7 @@ def summarise_errors(
 
 
 class TileComparer:
-    """The job that compares two arrays of one shape, a tile in each call. It is picklable, for workers.
+    """The job that compares two arrays of the same shape. Each call compares one tile. It is picklable.
 
     Attributes:
         shape: The shape of the arrays.
@@ -179,9 +179,10 @@ class TileComparer:
         return grid_positions(chunk_grid_shape(self.shape, self.tile_shape))
 
     def compare_fill_values(self, element_count: int) -> ErrorStatistics:
-        """Compare the two fill values, and count the result as `element_count` elements that were compared.
+        """Return the statistics of `element_count` elements that hold the fill value on both sides.
 
-        Only the two totals are multiplied, because elements are skipped only if the fill values agree.
+        This accounts for the tiles that `iter_tiles` leaves out. It does so only if the fill values agree, so
+        the counts of differences are zero, and only `element_count` and `value_count` need to be scaled.
         """
         first, second = (side.layout().fill.value.reshape(1) for side in self._sides)
         statistics, _ = self._compare_slab(first, second, start=0, tile_shape=(1,), tile_corner=(0,))
@@ -210,6 +211,8 @@ class TileComparer:
         self, first: Array, second: Array, start: int, tile_shape: Shape, tile_corner: Shape
     ) -> tuple[ErrorStatistics, Array | None]:
         """Return a slab's statistics and, if a map is wanted, what the map shows for each of its elements."""
+        # The explicit mask covers NaN and the declared missing values, which is what xarray hides. The
+        # implicit mask covers netCDF's default fill value and the values outside the valid range.
         first_missing, second_missing = self._missing
         first_mask = first_missing.explicit_mask(first)
         second_mask = second_missing.explicit_mask(second)
@@ -226,9 +229,9 @@ class TileComparer:
             np.copyto(errors, 0, where=is_missing)
         has_implicit = first_missing.has_implicit or second_missing.has_implicit
         if has_implicit and (errors is not None or masks_differ.any()):
-            # Not every reader masks values outside the valid range or netCDF's default fill value, so these
-            # were compared as numbers above. An element that is the same number on both sides has not
-            # changed, even if only one side's attributes make it missing.
+            # Not every reader applies the implicit mask, so its values were compared as numbers above. An
+            # element that is the same number on both sides has not changed, even if only one side's
+            # attributes make it missing.
             may_differ = is_missing if errors is None else is_missing | (errors != 0)
             first_mask = first_mask | first_missing.implicit_mask(first)
             second_mask = second_mask | second_missing.implicit_mask(second)
@@ -240,12 +243,16 @@ class TileComparer:
         return statistics, np.where(masks_differ, np.inf, map_values)
 
     def _absolute_errors(self, first: Array, second: Array) -> Array:
-        """Return the errors in physical units, without the rounding that xarray's unpacking causes."""
+        """Return the errors in physical units.
+
+        If one side is packed and the other holds floats that xarray has unpacked, a difference that is only
+        the rounding of that unpacking counts as zero.
+        """
         errors = absolute_errors(first, self._encodings[0], second, self._encodings[1])
         values = first, second
         for side, other in (0, 1), (1, 0):
             is_unpacked_by_xarray = (
-                self._sides[side].is_decoded
+                self._sides[side].is_xarray_decoded
                 and values[side].dtype.kind == "f"
                 and not self._encodings[side].is_packed
             )
@@ -278,7 +285,7 @@ def _comparable_missing_values(first: StoredArray, second: StoredArray) -> list[
         ]
         if not any(each.declared for each in in_attributes) and not all(each.declared for each in missing):
             missing = [replace(each, declared=()) for each in missing]
-    if any(side.is_decoded for side in sides):
+    if any(side.is_xarray_decoded for side in sides):
         # The values that xarray shows are the reference, and xarray masks only the declared values.
         return [MissingValues(each.declared) for each in missing]
     if has_same_dtype:
@@ -320,7 +327,8 @@ def _choose_tile_shape(first: StoredArray, second: StoredArray, itemsize: int, m
         # A common multiple is too large, so take the longer of the two chunks along each axis.
         tile = [min(max(pair), length) for pair, length in zip(chunk_lengths, shape, strict=True)]
     while math.prod(tile) * itemsize > max_bytes:
-        # Halve the axis that spans the most of the shorter chunks, and keep a whole number of those chunks.
+        # Measure each axis in units of the shorter of the two chunk lengths. Halve the axis that is longest
+        # by that measure, and round it up to whole units.
         axis = max(range(len(tile)), key=lambda axis: tile[axis] / min(*chunk_lengths[axis], shape[axis]))
         shorter_length = min(chunk_lengths[axis])
         if tile[axis] <= shorter_length:

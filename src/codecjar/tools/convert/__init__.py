@@ -14,8 +14,8 @@ One call of `convert` (in `api`) goes through these steps. Nothing is written be
 5. The claim puts a marker in the target, by which a later call recognises the unfinished conversion. A dry
    run does not do this, and writes nothing in the steps below either.
 6. `plan.run_stages` converts one array after another, by running the jobs of `tasks` on threads or on the
-   caller's executor. Each stage but the last writes its blocks to the temporary store (`temp_store`). The
-   last stage hands encoded chunks to `writer`, which assembles shards, stores them and reads them back.
+   caller's executor. Each stage but the last writes its blocks to the intermediate store (`temp_store`).
+   The last stage hands encoded chunks to `writer`, which assembles shards, stores them and reads them back.
 7. `target.copy_extra_files` copies the source's files that are not part of zarr, such as a README.
 8. The claim writes the metadata, with the root's last, and removes the marker. The target can now be opened.
 

@@ -101,7 +101,8 @@ def convert(
         progress: Called periodically with an array's path, the number of its chunks or shards that are done,
             and their total.
         max_memory: A number of bytes, or text such as `"2GB"`. The limit applies to this process, or to each
-            task of an executor. The default is 1 GiB, or more if a chunk needs more.
+            task of an executor. The default is 1 GiB or a quarter of the machine's memory, whichever is
+            less. It is raised if a chunk needs more.
         temp_store: Where to keep intermediate values if one pass cannot rechunk an array. The default is a
             local temporary folder.
         executor: A `concurrent.futures.Executor`, a dask `Client` or a lithops `FunctionExecutor`. By default
@@ -165,7 +166,9 @@ def convert(
             chooser = CodecChooser(all_nodes, max_error, relative_error, readers, prefer or "size")
             bounds = resolve_error_bounds("max_error", max_error, all_nodes, skip_categorical=False)
             changes = _add_chosen_codecs(source_location, nodes, arrays, changes, chooser, budget, progress)
-        metadata, form_changes = plan_target_metadata(source_location, nodes, arrays, changes, lossless_paths)
+        metadata, metadata_notes = plan_target_metadata(
+            source_location, nodes, arrays, changes, lossless_paths
+        )
         planned_arrays = _open_planned_arrays(metadata, arrays)
 
         # Check the target, and decide how to convert each array.
@@ -204,7 +207,7 @@ def convert(
         for node in orphans:
             message = f"{node.path} seems to hold chunks without metadata, and is copied as plain files"
             notes.append(SourceWarning("", message))
-        report = _build_report(strategies, statistics, changes, [*notes, *form_changes])
+        report = _build_report(strategies, statistics, changes, [*notes, *metadata_notes])
     for warning in report.warnings:
         warnings.warn(warning, CodecWarning, stacklevel=2)
     return replace(report, copied_files=copied_files, skipped_files=skipped_files)
@@ -213,7 +216,7 @@ def convert(
 def _choose_target_format(
     target: StoreLocation, requested_format: int | None, root: Node, runner: TaskRunner
 ) -> int:
-    """Return the target's zarr format. For an Icechunk target, also check that the call can be served."""
+    """Return the target's zarr format. For an Icechunk target, also check the format and the executor."""
     if not is_icechunk(target):
         return requested_format or int(root.document["zarr_format"])
     if requested_format == 2:

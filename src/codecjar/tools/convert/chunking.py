@@ -81,7 +81,8 @@ def lengths_by_path(
     by_dimension = {name: _parse_length(argument, each) for name, each in value.items() if _is_integer(each)}
     requests = _requests_from_dimensions(argument, by_dimension, arrays)
     by_pattern = {name: each for name, each in value.items() if name not in by_dimension}
-    # `resolve_settings` would mistake `{"name": "auto"}`, for an array called "name", for a codec's metadata.
+    # This avoids `resolve_settings`, which would take `{"name": "auto"}` for a codec's metadata, although
+    # here it sets the shards of an array called "name".
     for path, setting in resolve_patterns(argument, by_pattern, arrays).items():
         request = _parse_request(argument, setting.value, arrays[path], is_exact_path=setting.is_exact_path)
         if request is not None:
@@ -220,7 +221,7 @@ def _get_index_location(sharded: compat.ZarrArray) -> str | None:
 
 
 def _resolve_chunk_shape(source: compat.ZarrArray, requested: AxisLengths, shape: Shape) -> Shape:
-    # zarr has no chunk shape to give for an irregular grid, so it is asked only if a length is to be kept.
+    # An irregular grid has no chunk shape, so `source.chunks` is read only if a length is to be kept.
     old_chunk_shape = source.chunks if None in requested or not requested else shape
     lengths = []
     for length, old_length, axis_length in zip(requested, old_chunk_shape, shape, strict=True):

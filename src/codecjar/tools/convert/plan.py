@@ -4,8 +4,14 @@
 second half of this module build the stages, each with its job and its tasks. `describe_stages` reports these
 stages, and `run_stages` runs them.
 
+A *stage* is one pass over the array, and is divided into *tasks*, each of which covers one region. A task
+holds one or more *blocks* of decoded values in memory. A stage's *job* is the function that performs its
+tasks, a *batch* of them in each call. The package's docstring defines the other terms.
+
 For a sparse array, the blocks to visit are given as an integer array of the shape `(count, ndim)`, with the
-position of one block in each row. `None` in place of such an array means every block of the grid.
+position of one block in each row. `None` in place of such an array means every block of the grid. The boxes
+called `existing` are the regions that the target already holds. They must be visited too, because an earlier
+run may have stored something there that the source lacks.
 """
 
 import itertools
@@ -57,7 +63,10 @@ from codecjar.tools.memory_budget import (
 from codecjar.tools.results import Progress, Stage
 
 _MAX_SPARSE_OVERHEAD = 4
-"""Larger blocks are faster. A sparse array uses them unless they move over this many times the elements."""
+"""Large blocks are faster, but in a sparse array they also cover more empty space.
+
+They are used unless they cover more than this many times as many elements as the smallest blocks would.
+"""
 
 # Small tasks are batched up to about this many bytes of values. A remote store gets larger batches, so that
 # more requests are in flight at once.
@@ -92,19 +101,19 @@ class ConversionStrategy:
         source: The array to convert.
         planned: The array in the target, as its planned metadata describes it.
         target_location: The root of the target.
-        temp_location: The conversion's folder in the temporary store.
+        temp_location: The conversion's folder in `temp_store`, which is the intermediate store.
         budget: The memory that may be used. Unless the user set it, it is raised to what the chunks need.
         constraints: What the conversion must respect.
 
     Attributes:
         method: `"copy"` copies stored objects unchanged, `"regroup"` moves encoded chunks into other stored
             objects, and `"encode"` decodes and encodes the values. `"nothing"` is for an array with no
-            chunks, and then only the next two attributes are set.
+            chunks, and then only `stored_boxes` and `rechunk_plan` of the attributes below are set.
         stored_boxes: The parts of the source that are stored, if only those need to be visited.
-        rechunk_plan: The blocks of each stage. It has none unless the method is `"encode"`.
+        rechunk_plan: The block shape of each stage. The plan is empty unless the method is `"encode"`.
         source_layout: How the source's chunks are encoded and stored.
         target_layout: How the target's chunks are encoded and stored.
-        is_remote: Whether the source, the target or the temporary store is remote.
+        is_remote: Whether the source, the target or the intermediate store is remote.
         has_same_fill: A chunk that the source lacks can be left out of the target too.
         memory_factor: How many times more memory the values take than the layout says, because of long
             strings or the bookkeeping for tiny chunks.
@@ -139,12 +148,12 @@ class ConversionStrategy:
         if not planned.object_count:
             return
 
-        # If an array has no fill value, the specification does not say what a missing chunk holds, so every
-        # chunk is stored. In practice readers give zeros. That is relied on only for a sparse source whose
-        # fill value is zero, where storing every chunk could take for ever.
+        # If the target has no fill value, the specification does not say what a missing chunk holds, so every
+        # chunk must be stored. The exception is a sparse source whose fill value is zero: storing all of its
+        # chunks could take for ever, and in practice readers return zeros for a missing chunk.
         loses_fill_value = planned.array.fill_value is None and source.array.fill_value is not None
         if loses_fill_value and (source.array.fill_value or find_stored_boxes(source) is None):
-            planned.write_empty_chunks()
+            planned.enable_writing_empty_chunks()
         self.source_layout = old = source.layout()
         self.target_layout = new = planned.layout()
         self.is_remote = source.location.is_remote or target_location.is_remote or temp_location.is_remote
@@ -201,13 +210,15 @@ class ConversionStrategy:
         if layout.shard is None:
             return
         shard_bytes = 0
-        if self.target_location.local_path() is None:
+        if self.target_location.local_path() is None:  # Allow for two copies of the whole shard.
             shard_bytes = 2 * self._largest_shard_bytes() * text_factor
         name = self.source.path or "the array"
         reason = f"{name} has shards of {format_size(layout.object_bytes * text_factor)}"
         if shard_bytes:
             reason += " that must be held whole (only a folder can be written to in parts)"
-        self.budget = self.budget.require_at_least(shard_bytes + 4 * layout.shard.index_size, reason)
+        # Besides the index itself, assembling a shard takes several integers for each of its chunks.
+        bookkeeping_bytes = 4 * layout.shard.index_size
+        self.budget = self.budget.require_at_least(shard_bytes + bookkeeping_bytes, reason)
 
     def _largest_shard_bytes(self) -> int:
         """Return the uncompressed size of the target's fullest shard. Its compressed size is not known."""
@@ -242,6 +253,8 @@ class ConversionStrategy:
         # An array has no `object_shape` if its grid of chunks is irregular.
         if (self.source.object_shape is None) != (self.planned.object_shape is None):
             return "encode"
+        # `chain` has the codecs of one chunk, and `object_chain` those of a whole stored object, including
+        # any sharding. Two chains with equal signatures can decode each other's bytes.
         has_same_chunks = old.chain.signature == new.chain.signature or self._translated_codecs_agree()
         has_same_objects = old.object_chain.signature == new.object_chain.signature or (
             has_same_chunks and old.shard is None and new.shard is None
@@ -251,7 +264,8 @@ class ConversionStrategy:
             new.shard is None
             or 2 * (new.object_bytes * text_factor + new.shard.index_size) <= self.max_block_bytes
         )
-        if has_same_objects and self.has_same_fill and (fits_in_memory or not self.source.object_shape):
+        is_irregular_or_scalar = not self.source.object_shape
+        if has_same_objects and self.has_same_fill and (fits_in_memory or is_irregular_or_scalar):
             return "copy"
         objects_nest = all(
             max(lengths) % min(lengths) == 0
@@ -265,7 +279,8 @@ class ConversionStrategy:
         The two lists of codecs cannot be compared directly, so this tries both on the first stored chunk.
         """
         old, new, source = self.source_layout, self.target_layout, self.source
-        if not self.constraints.keeps_codecs or old.chain.is_native or old.chunk_shape != new.chunk_shape:
+        has_third_party = not old.chain.is_native
+        if not self.constraints.keeps_codecs or not has_third_party or old.chunk_shape != new.chunk_shape:
             return False
         for position in source.candidate_positions():
             data = source.location.get([source.key(position)])[0]
@@ -307,7 +322,7 @@ class _RunnableStage(NamedTuple):
     """A stage with all that is needed to run it. The type of its tasks depends on its job.
 
     Attributes:
-        description: The stage as the report shows it.
+        description: The stage as the report shows it. Its field `tasks` counts the batches.
         job: Performs one batch of tasks.
         tasks: Yields the tasks lazily, since there may be millions.
         batch_length: How many tasks make a batch.
@@ -336,13 +351,14 @@ def run_stages(
         total.add(statistics)
         if progress:
             # Progress is reported in stored objects, and every stage counts for an equal share of them.
-            fraction_of_stage = min(next(batch_counter) / max(stages[stage_number].description.tasks, 1), 1)
+            batch_count = max(stages[stage_number].description.tasks, 1)
+            fraction_of_stage = min(next(batch_counter) / batch_count, 1)
             fraction = (stage_number + fraction_of_stage) / len(stages)
             progress(strategy.source.path, round(fraction * object_count), object_count)
 
     for stage_number, (description, job, tasks, batch_length) in enumerate(stages):
         batch_bytes = description.nbytes // max(description.tasks, 1)
-        # A thread's heap stays as large as it has ever been, holes included, so allow each one more chunk.
+        # The allocator keeps memory that a thread has freed, so allow one extra chunk for each thread.
         max_concurrent = strategy.budget.total // (description.memory + strategy.chunk_bytes)
         runner.run(
             job,
@@ -359,8 +375,6 @@ def run_stages(
 def _build_stages(strategy: ConversionStrategy, mode: WriteMode) -> list[_RunnableStage]:
     if strategy.method == "nothing":
         return []
-    # Where only the stored parts of the source are visited, the parts that the target already holds must be
-    # visited too, because an earlier run may have stored something there. These are the `existing` boxes.
     existing = None
     if strategy.stored_boxes is not None and mode != "new":
         stored_positions = strategy.planned.list_stored_positions(strategy.target_location)
@@ -407,7 +421,8 @@ def _build_regroup_stage(
     absent_chunk = None
     if not strategy.has_same_fill:
         fill_chunk = np.array(old.fill_value_chunks(1), new.dtype)
-        (encoded,) = new.encode(fill_chunk, [None], lambda _: None, str)
+        # This chunk replaces no earlier one, and has no position from which to take an extent or a key.
+        (encoded,) = new.encode(fill_chunk, old_chunks=[None], extent_of=lambda _: None, key_of=str)
         absent_chunk = None if encoded is None else bytes(encoded)
     source_positions = strategy.occupied_blocks(old.object_shape)
     is_sparse = strategy.stored_boxes is not None
@@ -455,7 +470,7 @@ class _StageInput(NamedTuple):
 def _build_encode_stages(
     strategy: ConversionStrategy, target: TargetArray, existing: BoundingBoxes | None
 ) -> list[_RunnableStage]:
-    """Return the stages that write to the temporary store, if any, and then the stage that encodes."""
+    """Return the stages that write to the intermediate store, if any, and then the stage that encodes."""
     block_shapes = strategy.rechunk_plan.blocks
     stages = []
     previous: IntermediateArray | None = None
@@ -533,10 +548,12 @@ def _build_final_stage(
     buffer_bytes = 0
     if strategy.target_layout.shard is not None:
         task_bytes = math.prod(task_shape) * strategy.itemsize()
-        buffer_bytes = min(task_bytes, max(max_bytes - block_bytes, block_bytes // 4))
+        free_bytes = max(max_bytes - block_bytes, block_bytes // 4)
+        buffer_bytes = min(task_bytes, free_bytes)
     task_memory = task_memory_bytes(block_bytes, strategy.chunk_bytes, is_remote=strategy.is_remote)
-    # The lower limit leaves room to encode tiny chunks many at a time.
-    spare_bytes = max(task_memory - block_bytes, min(max_bytes // 16, _BATCH_BYTES // 8))
+    # Even a task with a tiny block gets some spare memory, so that it can encode many tiny chunks at a time.
+    min_spare_bytes = min(max_bytes // 16, _BATCH_BYTES // 8)
+    spare_bytes = max(task_memory - block_bytes, min_spare_bytes)
     job = EncodeJob(
         stage_input.reader,
         replace(target, max_buffer_bytes=max(buffer_bytes, min(max_bytes // 4, _BATCH_BYTES))),
@@ -634,7 +651,7 @@ def _group_into_tasks(
         grid = chunk_grid_shape(strategy.shape, task_shape)
         return map(Task, grid_positions(grid)), math.prod(grid)
     task_of_each_block = block_positions * block_shape // task_shape
-    order = np.lexsort(task_of_each_block.T[::-1])
+    order = np.lexsort(task_of_each_block.T[::-1])  # Sorts the blocks by their tasks, in C order.
     boxes = BoundingBoxes.of(block_positions, block_shape, strategy.shape).concatenate(existing)
     task_positions = boxes.overlapping_blocks(task_shape)
 

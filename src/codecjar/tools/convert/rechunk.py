@@ -5,7 +5,8 @@ task of the last stage covers whole stored objects of the target. If no block th
 there are several stages. Each stage but the last then cuts its blocks into parts and stores them, and the
 next stage assembles its own blocks from those parts.
 
-Throughout this module, `shape` is the shape of the array.
+Throughout this module, `shape` is the shape of the array, and a variable such as `block`, `task` or
+`source_chunk` holds the shape of that thing. The package's docstring defines the terms.
 """
 
 import itertools
@@ -17,7 +18,7 @@ from codecjar.engine.grid import grow_block_shape
 from codecjar.spec import Shape
 
 MAX_OBJECTS_PER_TASK = 128
-"""Tasks are enlarged to at most this many stored objects. More would gain nothing and coarsen progress."""
+"""Tasks are enlarged to at most this many stored objects. Larger ones only report progress less often."""
 
 _EFFICIENT_BLOCK_BYTES = 4 << 20
 """In a plan of one stage, a smaller task is enlarged to about this size."""
@@ -74,11 +75,13 @@ def plan_rechunk(
     block = _common_multiple(source_chunk, target_chunk, shape)
     task = _common_multiple(source_chunk, target_object, shape)
     useful_elements = min(max_elements, max(_MAX_USEFUL_BLOCK_BYTES // itemsize, math.prod(block)))
+    # A task of about one shard can be read a block at a time, so it need not be held whole just because it
+    # fits. A task that spans many stored objects is either held whole or split over several stages.
     is_about_one_object = math.prod(task) <= 2 * math.prod(target_object)
 
     # One stage, in which a whole task fits in memory.
     if math.prod(task) <= (useful_elements if is_about_one_object else max_elements):
-        task_bytes = 0
+        task_bytes = 0  # The size to grow the task to. Zero leaves it as it is.
         if grow:
             task_elements = min(max_elements, MAX_OBJECTS_PER_TASK * math.prod(target_object))
             task_bytes = min(_EFFICIENT_BLOCK_BYTES, task_elements * itemsize)
@@ -91,7 +94,8 @@ def plan_rechunk(
 
     # Several stages. Of the block sizes that need the fewest stages, the smallest wins: blocks of half the
     # memory let two tasks run at once, and smaller blocks give a cluster more tasks.
-    sizes = min(max_elements // 2, _PREFERRED_STAGED_BLOCK_BYTES // itemsize), max_elements // 2, max_elements
+    preferred_size = min(max_elements // 2, _PREFERRED_STAGED_BLOCK_BYTES // itemsize)
+    sizes = preferred_size, max_elements // 2, max_elements
     usable_sizes = [size for size in sizes if size >= max(math.prod(source_chunk), math.prod(target_chunk))]
     plans = [
         _plan_several_stages(shape, source_chunk, target_chunk, target_object, size, itemsize, grow=grow)
@@ -158,6 +162,7 @@ def _grow_towards(block: Shape, other_block: Shape, shape: Shape, max_elements: 
     """Return a multiple of `block` of up to `max_elements`, grown first where `other_block` is longer."""
     result = list(block)
     for goal in other_block, shape:
+        # Start with the axis that is furthest from its goal. In a tie, the later axis comes first.
         for axis in sorted(range(len(shape)), key=lambda axis: (result[axis] / goal[axis], -axis)):
             factor = min(max_elements // math.prod(result), ceil_div(goal[axis], result[axis]))
             result[axis] = min(result[axis] * max(factor, 1), shape[axis])

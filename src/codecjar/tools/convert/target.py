@@ -59,7 +59,8 @@ class TargetClaim:
 
     Attributes:
         job_id: A hash of the source's name and the planned metadata, which identifies the conversion.
-        mode: The write mode that suits what the target holds now.
+        mode: `"new"` if the target is empty, `"resume"` if it has this conversion's marker, and `"compare"`
+            if it already has the planned metadata. In the last mode the target is only checked.
 
     Raises:
         ConfigError: The target is read-only, or holds other data.
@@ -96,7 +97,7 @@ class TargetClaim:
             # is safe because nobody else sees the session's changes until they are committed.
             root = json.loads(self._documents[_ROOT_DOCUMENT])
             root["attributes"] = root.get("attributes", {}) | {_MARKER: self.job_id}
-            for key in reversed(self._documents):
+            for key in reversed(self._documents):  # Groups come before their members.
                 data = json.dumps(root).encode() if key == _ROOT_DOCUMENT else self._documents[key]
                 self._target.put({key: data})
 
@@ -112,13 +113,14 @@ class TargetClaim:
             leftovers = []
             if self.mode == "resume":
                 leftovers = [key for key in self._target.list_keys() if self._is_leftover(key)]
-            self._target.put(dict.fromkeys([*leftovers, _MARKER]))
+            self._target.put(dict.fromkeys([*leftovers, _MARKER], None))  # A value of `None` deletes the key.
 
     def abort(self, error: BaseException) -> None:
         """Clear the target if the conversion can never finish or has written nothing.
 
-        The marker would otherwise keep every other conversion out of the target. In all other cases the
-        target is left as it is, so that the same call can resume.
+        It can never finish after a `DataLossError`, or after a `ConfigError` in a new target, since the same
+        call would fail again. Its marker would then keep every other conversion out of the target. In all
+        other cases the target is left as it is, so that the same call can resume.
         """
         if self.mode == "compare" or not self._target.store.supports_deletes:
             return
@@ -158,7 +160,7 @@ class TargetClaim:
         return bytes(data).decode(errors="replace")
 
     def _is_empty(self) -> bool:
-        """Return whether the target holds nothing, apart from a marker and the test files of workers."""
+        """Return whether the target holds nothing, apart from a marker and the workers' probe files."""
         target = self._target
         if self._is_icechunk and target.store_path.path:
             # Icechunk cannot list a path at which there is no array or group.
@@ -185,8 +187,8 @@ class TargetClaim:
     def _is_leftover(self, key: str) -> bool:
         """Return whether a killed run left this key behind.
 
-        A leftover is a partly written file, or the file that a worker writes to show that it can reach the
-        target (see `TaskRunner.check_workers_can_write`).
+        A leftover is a partly written file, or the probe file that a worker writes to show that it can reach
+        the target (see `TaskRunner.check_workers_can_write`).
         """
         match = _PARTIAL_FILE.fullmatch(key)
         if match is None:
@@ -258,7 +260,7 @@ def _find_extra_files(
         return
     for node in nodes:
         if node.path in arrays:
-            for key in find_stray_array_keys(arrays[node.path], None):
+            for key in find_stray_array_keys(arrays[node.path], max_count=None):
                 yield key, key.removeprefix(f"{node.path}/")
         elif not node.is_array and not node.problem:
             for key in find_stray_group_keys(source, node.path, nodes):

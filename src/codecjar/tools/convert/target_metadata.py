@@ -1,6 +1,6 @@
 """Builds the metadata that `convert` will write, in memory and before the target is touched.
 
-An array to which nothing changes keeps its metadata files byte for byte. Every other array, and every group,
+An array that does not change keeps its metadata files byte for byte. Every other array, and every group,
 is created anew in a memory store, so that the usual checks on a new array apply to it.
 """
 
@@ -78,7 +78,7 @@ def plan_target_metadata(
     changes: RequestedChanges,
     lossless_paths: set[str],
 ) -> tuple[MetadataFiles, list[SourceWarning]]:
-    """Return all of the target's metadata, and warnings about whatever had to change its form.
+    """Return all of the target's metadata, and warnings about values that it cannot keep as they were.
 
     Args:
         source: The source of the conversion.
@@ -116,7 +116,7 @@ def plan_target_metadata(
 
 
 def _is_xarray_dataset(source: StoreLocation, arrays: dict[str, StoredArray]) -> bool:
-    """Return whether the group is not zarr, or has named dimensions outside an OME-Zarr image."""
+    """Return whether the source is not zarr, or has an array with named dimensions that is not OME-Zarr."""
     return isinstance(source.store, VirtualStore) or any(
         get_dimension_names(array.node) and PYRAMID_LEVEL_KEY not in array.document
         for array in arrays.values()

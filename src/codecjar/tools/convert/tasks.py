@@ -1,12 +1,13 @@
 """The jobs of `convert`, each of which performs the tasks of one kind of stage.
 
 - `CopyJob` copies stored objects unchanged.
-- `ReshardJob` moves encoded chunks into or out of shards.
+- `ReshardJob` moves encoded chunks into or out of shards. `plan` calls this method `"regroup"`.
 - `IntermediateJob` stores blocks of values for the next stage of a rechunking.
 - `EncodeJob` encodes blocks of values as the target's chunks.
 
 A job is picklable, so that an executor can send it to workers. Each task writes whole stored objects that no
-other task touches, and it does no harm if an executor runs a task twice.
+other task touches, and it does no harm if an executor runs a task twice. The package's docstring defines
+the terms.
 """
 
 import itertools
@@ -98,7 +99,8 @@ class ReshardJob:
         absent_chunk: What to store for a chunk that the source lacks: the source's fill value, encoded, or
             `None` if the target can leave the chunk out too.
         max_fetch_bytes: About how many bytes to fetch at once.
-        is_sparse: The chunks that a shard of the source lacks need not be passed on to the target.
+        is_sparse: Skip the chunks that are absent from the source's shards, instead of writing
+            `absent_chunk` for each of them.
     """
 
     source: StoredArray
@@ -128,6 +130,7 @@ class ReshardJob:
             for positions in batched(object_positions, fetch_count):
                 for chunks in self._read_chunks(source_layout, positions):
                     sink.add(chunks)
+            # The sink is given every shard of the region, so that it can delete those that got no chunks.
             return sink.finish(positions_overlapping(region, target_layout.object_shape))
 
     def _read_chunks(self, layout: ChunkLayout, object_positions: list[Shape]) -> Iterator[BytesByPosition]:
@@ -165,8 +168,8 @@ class ReshardJob:
     ) -> Iterator[BytesByPosition]:
         """Yield the chunks of one stored object by their positions: first the stored ones, then the absent.
 
-        Each item of `stored` has some chunks' flat indices within the object, as a 1-d array, and their
-        bytes. Chunks that lie outside the array are dropped.
+        `stored` gives the stored chunks in batches. A batch is a 1-d array of the chunks' indices within the
+        object, counted in C order, and a list of their bytes. Chunks that lie outside the array are dropped.
         """
         grid = (1,) * len(object_position) if layout.shard is None else layout.shard.grid
 
@@ -229,7 +232,7 @@ class BlockReader:
 
 @dataclass(frozen=True)
 class IntermediateJob:
-    """Reads blocks and stores them in the temporary store for the next stage. A task is one block."""
+    """Reads blocks and stores them in the intermediate store for the next stage. A task is one block."""
 
     reader: BlockReader
     output: IntermediateArray
@@ -337,7 +340,8 @@ class EncodeJob:
             return values.shape
 
         stack = _stack_chunks(layout, chunks)
-        encoded = layout.encode(stack, [None] * len(chunks), extent_of, key_of)
+        # Every chunk is written whole, so no values come from an earlier version of it.
+        encoded = layout.encode(stack, old_chunks=[None] * len(chunks), extent_of=extent_of, key_of=key_of)
         stored_slots = [slot for slot, data in enumerate(encoded) if data is not None]
         largest_error = 0.0
         if stored_slots:
@@ -401,7 +405,10 @@ def _stack_chunks(layout: ChunkLayout, chunks: list[_ChunkValues]) -> Array:
 
 
 def _leading_slices(extent: Shape) -> tuple[slice | EllipsisType, ...]:
-    """Return the index of the first `extent` elements along each axis. It always gives an array."""
+    """Return the index of the first `extent` elements along each axis.
+
+    The index ends in an ellipsis so that it gives an array, and not a scalar, when there are no dimensions.
+    """
     return (*map(slice, extent), ...)
 
 

@@ -1,4 +1,4 @@
-"""The temporary store that carries values from one stage of a rechunking to the next.
+"""The intermediate store, which carries values from one stage of a rechunking to the next.
 
 A stage writes each of its blocks as one object. The block is cut into *parts*, one for each block of the next
 stage that it overlaps. The object holds the encoded parts in C order, followed by an index: a zero and then
@@ -113,7 +113,7 @@ class IntermediateArray:
     """The values that one stage leaves for the next, written in blocks of one shape and read in another.
 
     Attributes:
-        location: The conversion's folder in the temporary store.
+        location: The conversion's folder in `temp_store`.
         stage_number: The number of the stage that writes the values, which also names their subfolder.
         shape: The shape of the array.
         write_block_shape: The shape of the writing stage's blocks.

@@ -5,6 +5,7 @@ A *position* is the index of a stored object in the grid of all of them, with on
 """
 
 import math
+import operator
 import re
 from collections.abc import Iterator
 from dataclasses import replace
@@ -40,6 +41,7 @@ from codecjar.tools.dataset.cf import CFEncoding, get_attributes, get_dimension_
 from codecjar.tools.dataset.hierarchy import Node
 
 _MIN_OBJECTS_FOR_LISTING = 100_000
+"""A grid with at least this many positions is assumed to be mostly empty."""
 _CHUNK_KEY_INDEX = re.compile("[0-9]{1,20}")
 """One index in a chunk's key. No 64-bit integer has more than 20 digits."""
 
@@ -135,19 +137,19 @@ class StoredArray:
         return get_source_variable(self.location, self.path)
 
     @property
-    def is_decoded(self) -> bool:
+    def is_xarray_decoded(self) -> bool:
         """Whether the array is a variable of an xarray object, with the values that the user sees."""
         return self.variable is not None and self.variable.encoded_dtype is not None
 
     @property
-    def is_decoded_object(self) -> bool:
-        """Whether the array is decoded and holds dates, durations or text, which only `variable` can read."""
+    def is_xarray_non_numeric(self) -> bool:
+        """Whether the array is an xarray variable of dates, durations or text, read through `variable`."""
         variable = self.variable
-        return variable is not None and self.is_decoded and not is_numeric(variable)
+        return variable is not None and self.is_xarray_decoded and not is_numeric(variable)
 
     @cached_property
     def metadata(self) -> ArrayMetadata:
-        """The parsed metadata, with the node's attributes and dimension names, which a tool may extend."""
+        """The parsed metadata. The attributes and names are the node's, which a tool may have added to."""
         has_names = bool(get_dimension_names(self.node))
         return replace(
             self._inner.facts.metadata, attributes=get_attributes(self.node), has_dimension_names=has_names
@@ -168,7 +170,10 @@ class StoredArray:
 
     @property
     def codecs(self) -> list[Any]:
-        """The codecs, as codecjar's classes where those exist. A plain shard is given by its inner codecs."""
+        """The codecs, as codecjar's classes where those exist.
+
+        If sharding is the array's only codec, these are the codecs inside the shards.
+        """
         return codec_arguments.list_array_codecs(self.array)
 
     def region(self, position: tuple[int, ...]) -> list[range]:
@@ -183,7 +188,7 @@ class StoredArray:
         """Return the position for a key relative to the array's path, or `None` if it is no chunk key."""
         # Every chunk key encoding writes the indices in decimal, so extract them and check by encoding again.
         position = tuple(map(int, _CHUNK_KEY_INDEX.findall(name))) if self.grid else ()
-        is_inside = len(position) == len(self.grid) and all(map(int.__lt__, position, self.grid))
+        is_inside = len(position) == len(self.grid) and all(map(operator.lt, position, self.grid))
         return position if is_inside and self._inner.metadata.encode_chunk_key(position) == name else None
 
     def key(self, position: tuple[int, ...]) -> str:
@@ -216,16 +221,16 @@ class StoredArray:
             return self.array
         return as_handle(AsyncArrayHandle(metadata, inner.store_path))
 
-    def write_empty_chunks(self) -> None:
+    def enable_writing_empty_chunks(self) -> None:
         """Make later layouts store even the chunks that hold nothing but the fill value."""
         self._inner = self._inner.with_config({"write_empty_chunks": True})
         self._layouts.clear()
 
-    def is_large_and_sparse(self, location: StoreLocation) -> bool:
+    def is_worth_listing(self, location: StoreLocation) -> bool:
         """Say whether to list the array's keys in `location`, rather than to request each possible key.
 
-        A very large grid is assumed to be mostly empty. A `ComputedStore` lists every key, so listing one
-        would save nothing.
+        Listing pays off for a very large grid, which is probably mostly empty. It saves nothing in a
+        `ComputedStore`, which presents another format as zarr and lists every possible key.
         """
         return (
             self.object_count >= _MIN_OBJECTS_FOR_LISTING
@@ -235,7 +240,7 @@ class StoredArray:
 
     def candidate_positions(self) -> Iterator[tuple[int, ...]]:
         """Return the positions at which an object may be stored. Some of them may turn out to be empty."""
-        if self.is_large_and_sparse(self.location):
+        if self.is_worth_listing(self.location):
             return self.list_stored_positions(self.location)
         return grid_positions(self.grid)
 

@@ -198,7 +198,8 @@ class CFEncoding:
 
     def stored_bound(self, bound: float, dtype: np.dtype) -> float:
         """Return how far a stored number may move, for a bound in physical units."""
-        # Codecs see the signed numbers, and the small step from -1 to 0 spans the whole unsigned range.
+        # No error is safe with `_Unsigned`. Codecs see the signed numbers, so they might change -1 to 0,
+        # which turns the largest unsigned value into the smallest.
         if self.is_unsigned:
             return 0
         stored = min(bound / abs(self.scale), 1e300)  # the division may overflow to infinity

@@ -96,7 +96,7 @@ def walk(
     if node is None and path in consolidated_paths:
         problem = "the consolidated metadata lists this, but it is gone"
         yield Node(path, key=path, problem=problem, is_consolidated_only=True)
-    # A listing that works shows at least the group's own metadata.
+    # A listing shows at least the group's own metadata, so an empty one means that listing does not work.
     if node is not None and not children and not consolidated_paths:
         raise ConfigError(f"{location} cannot be listed: give the address of each array instead")
 

@@ -1,9 +1,13 @@
 """Find out what a store holds, without decoding any chunk.
 
 The module has four parts: the size of an array's stored objects, the *stray* keys that belong to no array,
-the parts of a sparse array that are stored, and reading encoded chunks. As in `array`, a *stored object* is a
-chunk or a shard, and a *position* is an index into a grid. Many positions are held as an integer array of
-shape `(count, ndim)`.
+the parts of a sparse array that are stored, and reading encoded chunks. A *stored object* is a chunk or a
+shard, and a *position* is an index into a grid. Many positions are held as an integer array of shape
+`(count, ndim)`.
+
+A source in another format, such as netCDF, is presented as a zarr store whose chunks are computed on demand.
+For its arrays, `get_source_storage` and `StoredArray.variable` describe what the file really stores. For a
+zarr array, both give `None`.
 """
 
 import array
@@ -33,7 +37,7 @@ MAX_REPORTED_KEYS = 1000
 _MANY_CHUNKS = 20_000
 _MANY_BYTES = 128 << 20
 _SPARSE_SHARD_RATIO = 32
-"""A shard whose data is this many times smaller than its decoded size may be mostly empty."""
+"""A shard this many times smaller than its decoded size may be mostly empty, so its index is read."""
 _INDEX_READ_COST_BYTES = 1 << 17
 """The work of reading one shard's index, in bytes, from which `run_in_batches` sizes its batches."""
 _POSITIONS_PER_BATCH = 1 << 15
@@ -207,6 +211,7 @@ def find_stored_boxes(stored: StoredArray) -> BoundingBoxes | None:
     if not (is_large and stored.object_shape and stored.location.can_list):
         return None
 
+    # Each of `whole_objects` becomes one box. A sparse shard becomes one box for each chunk that it holds.
     sparse_shards: list[tuple[int, ...]] = []
     if stored.variable is not None:
         list_offsets = stored.variable.stored_chunk_offsets
@@ -236,7 +241,8 @@ def _classify_shards(stored: StoredArray, min_full_bytes: int) -> tuple[Array, l
     sizes = stored.location.list_sizes_if_cheap(stored.path)
     if sizes is None:
         positions = positions_to_array(stored.list_stored_positions(stored.location), ndim)
-        return positions[:0], list(iter_positions(positions))
+        no_positions = positions[:0]
+        return no_positions, list(iter_positions(positions))
 
     sparse_shards = []
 

@@ -46,7 +46,7 @@ if TYPE_CHECKING:
 _UNLIMITED_ERROR = 1e300
 """Stands in for `max_error` if only `relative_error` is given. It is finite, so that arithmetic works."""
 _DEFAULT_SEARCH_MEMORY_BYTES = 1 << 30
-"""The default budget depends on the machine, so it is not used: the same data must give the same choice."""
+"""This replaces the default budget, which varies by machine, so that the same data gives the same choice."""
 _MEMORY_PER_SEARCH_BYTES = 96 << 20
 """What one array's search is assumed to take, in deciding how many arrays to search at once."""
 _SMALL_ARRAY_BYTES = 16 << 10
@@ -370,9 +370,10 @@ def _open_single_array(
 
 
 def _without_value_encoding(variable: "xarray.DataArray") -> "xarray.DataArray":
-    """Return a shallow copy that would be stored with the values that it shows, since the bound is for those.
+    """Return a shallow copy whose encoding does not pack its values or change their dtype.
 
-    The copy's encoding keeps the chunks. It also keeps the missing values, unless they are in packed units.
+    The error bound applies to the values that the user sees, so the codecs must be tried on those. The copy's
+    encoding keeps the chunks. It also keeps the missing values, unless they are in packed units.
     """
     kept_names = ["chunks", "chunksizes"]
     is_packed = any(name in variable.encoding for name in PACKING_ATTRIBUTES)

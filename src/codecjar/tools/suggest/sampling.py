@@ -105,7 +105,7 @@ def _shrink_shape(shape: Sequence[int], itemsize: int, max_bytes: int) -> list[i
 def _spread_selections(
     shape: Sequence[int], chunk_shape: Sequence[int], sample_shape: Sequence[int], count: int
 ) -> Iterator[_Selection]:
-    """Yield up to `count` selections of `sample_shape`, each within another chunk.
+    """Yield up to `count` selections of `sample_shape`, each within a different chunk.
 
     The chunks, in C order, are divided into `count` equal runs, and one is picked at random from each run.
     Evenly spaced picks could all lie at the same index of some axis. The seed is fixed.

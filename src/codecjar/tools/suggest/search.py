@@ -2,9 +2,11 @@
 
 The search has no list of codecs of its own. It asks each registered codec class what it proposes.
 
+It works on *samples*, which are chunks from all over the array, and on *probes*, which are small parts of the
+samples and so quicker to encode (see `sampling`).
+
 1. The *candidates* are built by letting the classes propose one codec after another (`Codec.propose`), until
-   a list ends in a compressor or a serializer. Each candidate is measured on the probes, which are small
-   parts of the samples.
+   a list ends in a compressor or a serializer. Each candidate is measured on the probes.
 2. For each combination of filters and serializer, the best candidate is *refined*: more filters are added
    (`Codec.refinements`) for as long as they help.
 3. The *finalists*, which are the most promising results, are measured again on the full samples.
@@ -59,7 +61,8 @@ class Suggestion:
         encode_speed: How many megabytes of the array one thread encodes in a second.
         decode_speed: How many megabytes of the array one thread decodes in a second.
         error: The largest change to a value of the samples, in physical units.
-        readers: Who can read the result without codecjar.
+        readers: The software that can read the result without codecjar, such as `"any zarr library"` or
+            `"zarr-python"`.
     """
 
     __module__ = "codecjar"
@@ -119,7 +122,7 @@ class CodecSearch:
 
     def pareto_front(self) -> list[Suggestion]:
         """Return the suggestions that no other is better than in every respect, smallest first."""
-        results = self._run(lambda results: [*_finalists_by_size(results), *_drop_dominated(results)])
+        results = self._run(lambda probed: [*_finalists_by_size(probed), *_drop_dominated(probed)])
         return list(map(self._to_physical_units, _drop_dominated(results)))
 
     def smallest(self) -> Suggestion | None:
@@ -134,7 +137,7 @@ class CodecSearch:
         """Try all candidates on the probes, then the finalists on the samples. Return the smallest first."""
         probes = shrink_samples(self.samples)
         results = self._first_round(probes)
-        if probes is self.samples:
+        if probes is self.samples:  # The samples were small enough to serve as the probes.
             return results
         pipelines = dict.fromkeys(result.pipeline for result in select_finalists(results))
         trials = self._try_each(map(list, pipelines), self.samples)
@@ -229,7 +232,7 @@ class CodecSearch:
         """
         goal = self.goal
         values = [goal.low, goal.high, *self.special_values]
-        if goal.has_gaps:
+        if goal.has_gaps:  # The array holds NaN, an infinity or a missing value.
             values += goal.sentinels
             if goal.spec.dtype.kind == "f":
                 values.append(np.nan)
@@ -274,7 +277,7 @@ class CodecSearch:
 
 def _generate_candidates(goal: Goal) -> Iterator[list[AnyCodec]]:
     """Yield lists that end in a compressor or a serializer. Only a list's first proposal may be lossy."""
-    # An array of objects is treated as strings here. Its real serializer is added when a list is tried.
+    # An array of objects is treated as NumPy strings ("T"). Its serializer is added when a list is tried.
     spec = ArraySpec(goal.spec.shape, "T") if goal.spec.dtype.hasobject else goal.spec
     return _extend_candidates(spec, replace(goal, spec=spec))
 
@@ -317,6 +320,8 @@ def _goal_after(codecs: Sequence[AnyCodec], spec: ArraySpec) -> Goal | None:
         return None
     if plan.first_error(Scope.ENCODING) is not None:
         return None
+    # Find what the last of `codecs` produces. A stage without a codec is the default serializer, which does
+    # not count, because a filter may still follow. `bytes_spec` is `None` until a serializer has run.
     context = plan.input_context
     for stage in plan.stages:
         if stage.codec is not None:
