@@ -91,7 +91,7 @@ def _iter_variables(container: Any) -> Iterator[tuple[Hashable, "_Variable"]]:
                     yield name, variable
     elif hasattr(type(container), "data_vars"):  # a Dataset
         yield from container.variables.items()
-    else:
+    else:  # a DataArray
         yield container.name, container.variable
         yield from container.coords.variables.items()
 
@@ -134,6 +134,7 @@ def _stored_dtype(variable: "_Variable") -> np.dtype:
         return np.dtype("i8")
     if native.kind in "OT" and dtype.kind in "OTU":  # strings of variable length
         return np.dtype("T")
+    # For fixed-width text, take the width of the values in memory, and not the one in the encoding.
     return native if native.kind == dtype.kind == "U" else dtype
 
 

@@ -164,6 +164,7 @@ def _is_truncated(path: str, file_size: int) -> bool:
         if next_page >= file_size or any(offset >= file_size for offset in first.subifds or ()):
             return True
 
+        # The `pages` of a page are its sub-images (SubIFDs), such as the levels of a pyramid.
         pages = [first, last, *(getattr(last, "pages", None) or ())]
         ends = [max(map(operator.add, page.dataoffsets, page.databytecounts), default=0) for page in pages]
         # A long stack may have only one page, with the pixels of all its images stored one after another.

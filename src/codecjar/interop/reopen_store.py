@@ -35,6 +35,8 @@ class _Recipe(NamedTuple):
 
 
 class _PickleState(TypedDict):
+    """A pickled `ReopenStore`. `key` is the hash of its recipe, and so its key in the registry."""
+
     opener: Callable[..., object]
     args: tuple[object, ...]
     kwargs: dict[str, object]
@@ -68,7 +70,7 @@ class _Registry:
     def __init__(self) -> None:
         self._entries: dict[bytes, _Entry] = {}
         self._lock = threading.Lock()
-        self._inherited: list[dict[bytes, _Entry]] = []
+        self._inherited: list[dict[bytes, _Entry]] = []  # only keeps a parent process's stores alive
 
     def reset_after_fork(self) -> None:
         """Start afresh in a forked child. Keep the parent's stores, as collecting them would close them."""
@@ -213,6 +215,7 @@ class ReopenStore(Store):
             store = entry.store
             if store is None:  # Open it in a thread, as the opener may block, or use zarr itself.
                 store = await asyncio.to_thread(self._open_once, entry)
+            # A stale listing in fsspec's cache would hide the keys that other processes have added.
             with without_cached_listings(store):
                 yield store
         finally:
@@ -287,9 +290,9 @@ def _hash_recipe(recipe: _Recipe) -> bytes:
     """Return a hash that is the same for equal recipes, or raise if the recipe cannot be pickled."""
     buffer = io.BytesIO()
     pickler = pickle.Pickler(buffer)
-    pickler.fast = (
-        True  # Turn off the memo, with which the bytes depend on which equal objects are identical.
-    )
+    # Turn off pickle's memo. It writes a repeated object as a back-reference, so `(a, a)` and
+    # `(a, copy_of_a)` would get different hashes.
+    pickler.fast = True
     try:
         pickler.dump(tuple(recipe))  # A plain tuple, so that the hash does not depend on the class's name.
     except Exception as error:

@@ -76,6 +76,7 @@ def _check_nodes(target: _Target, nodes: _Nodes, codecs: Sequence[AnyCodec]) -> 
     new_nodes: _Nodes = {}
     for path, array in nodes.items():
         with _add_path_to_errors(path):
+            # A group that is yet to be created has no members, so the store need not be asked.
             existing = None if _parent(path) in new_nodes else target.describe_existing(path)
             if existing is None:
                 new_nodes[path] = array
@@ -103,7 +104,7 @@ def _write_nodes(target: _Target, nodes: _Nodes, codecs: Sequence[AnyCodec]) -> 
                     target.write(target.group, path, array, _select_codecs(codecs, array))
     except BaseException:
         for path in started:
-            # Deleting a new group also deletes its members.
+            # Delete only the topmost new nodes, since deleting a group also deletes its members.
             if _parent(path) not in nodes and target.describe_existing(path):
                 del target.group[path]
         raise
@@ -155,8 +156,10 @@ def _as_array(value: object) -> Array:
     if (masked := as_masked_or_none(value)) is not None and has_masked_elements(masked):
         raise ConfigError("its mask would be lost: store array.filled(value), and the mask beside it")
     array = np.asarray(value)
-    if array.dtype.kind == "O" or (array.dtype.kind in "SUfc" and not hasattr(value, "dtype")):
-        # Look at the original items: in a mixed list, NumPy turns numbers into text, or integers into floats.
+    # From a mixed list, NumPy may make text (kinds S and U) out of numbers, or floats (f and c) out of
+    # integers. In that case, and for an array of objects, check the original items.
+    may_be_coerced = array.dtype.kind in "SUfc" and not hasattr(value, "dtype")
+    if array.dtype.kind == "O" or may_be_coerced:
         items = np.array(value, object)
         if array.dtype.kind not in "fc":
             return _as_string_array(items, type(value).__name__)
@@ -164,7 +167,9 @@ def _as_array(value: object) -> Array:
             raise ConfigError("no one dtype holds all of these numbers exactly")
     if not isinstance(value, np.ndarray):
         as_lossless_array(value, "write_tree")  # called only for its checks
-    if array.dtype.char in "qQ":  # zarr knows 64-bit integers as C's `long`, and not as `long long`
+    # NumPy can have two types of 64-bit integer, C's `long` and `long long` ("q" and "Q"), and zarr knows
+    # only one. A dtype string such as "<i8" gives that one.
+    if array.dtype.char in "qQ":
         return array.view(array.dtype.str)
     return array
 
@@ -198,7 +203,8 @@ class _ZarrTarget:
         store_path = self.group.store_path / path
         if (node := self.group.get(path)) is not None:
             return "group" if isinstance(node, zarr.Group) else "array"
-        # Consolidated metadata may be stale, and the other format's nodes aren't found at all.
+        # Ask the store too. `get` misses a node that stale consolidated metadata omits, and a node whose
+        # zarr format (2 or 3) is not the group's.
         return None if compat.sync(store_path.is_empty()) else "folder of other data"
 
     def dry_run(self, array: Array, codecs: list[AnyCodec]) -> None:
@@ -222,7 +228,8 @@ class _ZarrTarget:
                 serializer=serializer or "auto",
                 compressors=compressors,
                 write_data=write_data,
-                config={"write_empty_chunks": True},  # a reader of format 2 may know no fill value
+                # In format 2 the fill value may be null, which leaves an absent chunk undefined.
+                config={"write_empty_chunks": True},
                 **fill_argument,
             )
 
@@ -246,7 +253,8 @@ class _HDF5Target:
 
     def dry_run(self, array: Array, codecs: list[AnyCodec]) -> None:
         # Only strings can be refused for their values, so one element of any other array is enough.
-        sample = array if array.dtype.kind in "TU" else array[(slice(1),) * array.ndim + (...,)]
+        first_element = (slice(1),) * array.ndim + (...,)  # the ellipsis keeps a 0-d array an array
+        sample = array if array.dtype.kind in "TU" else array[first_element]
         with self._h5py.File(io.BytesIO(), "w") as scratch:
             self.write(scratch, "array", sample, codecs)
 

@@ -33,7 +33,7 @@ def expected_file_size(path: str) -> int:
             header.skip(header.read_count())  # the variable's name
             shape = [dimension_lengths[header.read_count()] for _ in range(header.read_count())]
             header.skip_attributes()
-            # The size of the whole variable, or of one record of a record variable.
+            # The size of the whole variable, or of one record: `filter` drops the record dimension's 0.
             nbytes = _TYPE_SIZES[header.read_integer(4)] * math.prod(filter(None, shape))
             header.read_count()  # skip the stored size, which overflows for large variables
             start = header.read_offset()

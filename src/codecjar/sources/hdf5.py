@@ -239,9 +239,9 @@ def _get_fill_value(dataset: Dataset) -> Element | None:
 def _make_reader(dataset: Dataset) -> tuple[np.dtype, Callable[[Region], Array]]:
     """Return the dtype that zarr will store, and a function that reads values of that dtype."""
     element_dtype = dataset.dtype.base
-    if element_dtype.kind == "O":
+    if element_dtype.kind == "O":  # variable-length text, as other objects were found unreadable earlier
         return np.dtype("T"), lambda region: np.asarray(dataset.asstr("utf-8")[region], object)
-    if element_dtype.names is None:
+    if element_dtype.names is None:  # going through `str` drops h5py's metadata, such as an enum's names
         return np.dtype(element_dtype.str), lambda region: np.asarray(dataset[region])
     h5py = import_library(H5PY, "hdf5")
     text_fields = [

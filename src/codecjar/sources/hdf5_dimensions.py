@@ -46,7 +46,7 @@ def name_dimensions(datasets: Mapping[str, Dataset], groups: list[str]) -> dict[
         datasets: The datasets, by path.
         groups: The paths of all groups, depth first, with each group before its subgroups.
     """
-    # netCDF numbers the dimensions that have a scale first.
+    # netCDF gives the lowest numbers to the dimensions that have a scale, so `phony_dim_N` starts after them.
     phony_numbers = itertools.count(sum(dataset.is_scale for dataset in datasets.values()))
     members: dict[str, list[str]] = {group: [] for group in groups}
     for path in datasets:

@@ -1,4 +1,4 @@
-"""The reader for NetCDF files. It gives the values as stored: packed, and with fill values for missing data.
+"""The reader for NetCDF files. It gives the values as stored, with no scaling and no masking applied.
 
 The netCDF4 library reads the variables. A NetCDF-4 file is also listed with h5py, because netCDF4 skips
 variables of types that it doesn't know, and doesn't tell which parts of a variable were never written.
@@ -54,7 +54,7 @@ class _UnwrittenChunks(NamedTuple):
 
     Attributes:
         chunk_shape: The shape of a chunk.
-        written_offsets: The index of the first element of every other chunk.
+        written_offsets: The index of the first element of each chunk that *was* written.
     """
 
     chunk_shape: tuple[int, ...]
@@ -145,7 +145,7 @@ def read_netcdf(path: str) -> SourceContents:
                 unknown = UnreadableVariable("the netCDF4 library cannot read its type", dataset.shape)
                 contents.variables[name] = dataset.problem or unknown
             elif dataset.needs_plugin:
-                contents.variables[name] = _check_filters(contents.variables[name])
+                contents.variables[name] = _probe_filters(contents.variables[name])
         on_error.pop_all()
     return contents
 
@@ -157,7 +157,7 @@ def _list_with_h5py(path: str) -> _Listing | None:
     hidden = objects.NETCDF_ATTRIBUTES | objects.DIMENSION_ATTRIBUTES
     with objects.translate_errors(path), h5py.File(path, "r") as file:
         items = dict(objects.walk(file, listing.notes))
-        if listing.notes:
+        if listing.notes:  # `walk` warns only about broken and circular links
             return None
         listing.notes.extend(objects.named_type_notes(items))
         for hdf5_path, item in items.items():
@@ -222,6 +222,7 @@ def _read_attributes(
 ) -> dict[str, object]:
     """Return the attributes of a group or variable, with text as bytes. Warn about unreadable ones."""
     attributes: dict[str, object] = {}
+    # `ncattrs` omits the attributes that netCDF4 cannot read, so add the names that h5py has found.
     for name in dict.fromkeys([*item.ncattrs(), *listing.attribute_names.get(path, ())]):
         try:
             # Latin-1 hands over the bytes as they are. By default netCDF4 replaces those that aren't UTF-8.
@@ -260,12 +261,13 @@ def _describe_variable(path: str, variable: Any, listing: _Listing, file_path: s
         return values.view(dtype) if dtype.names else values
 
     def read_within_dataset(region: Region) -> Array:
+        """Read a region that lies inside the HDF5 dataset, with zeros for its uninitialised chunks."""
         values = read_from_netcdf(region)
         if dataset is not None and dataset.unwritten is not None:
             dataset.unwritten.set_to_zero(values, region)
         return values
 
-    written_shape = shape if dataset is None or dataset.shape is None else dataset.shape
+    dataset_shape = shape if dataset is None or dataset.shape is None else dataset.shape
 
     def read(region: Region) -> Array:
         # A dataset may be shorter than its unlimited dimension, and netCDF (up to 4.10 at least) misplaces
@@ -273,7 +275,7 @@ def _describe_variable(path: str, variable: Any, listing: _Listing, file_path: s
         # with the variable's last element, which lies past that end and so holds the fill value.
         written = tuple(
             slice(axis.start, min(axis.stop, length))
-            for axis, length in zip(region, written_shape, strict=True)
+            for axis, length in zip(region, dataset_shape, strict=True)
         )
         if written == region:
             return read_within_dataset(region)
@@ -294,14 +296,13 @@ def _describe_variable(path: str, variable: Any, listing: _Listing, file_path: s
         chunks=tuple(chunks) if isinstance(chunks, list) else None,
         attributes=attributes,
         dimensions=variable.dimensions,
-        # In a variable of single bytes that isn't prefilled, netCDF4 treats the default fill value as data.
+        # This flag makes netCDF's default fill value count as missing data. As in netCDF4, that applies only
+        # to numbers, and not to one-byte numbers in a variable that was created with filling turned off.
         is_netcdf=dtype.kind in "iuf" and (dtype.itemsize > 1 or variable.get_fill_value() is not None),
     )
 
 
-def _check_filters(
-    variable: SourceVariable | UnreadableVariable,
-) -> SourceVariable | UnreadableVariable:
+def _probe_filters(variable: SourceVariable | UnreadableVariable) -> SourceVariable | UnreadableVariable:
     """Return the variable, or an `UnreadableVariable` if netCDF lacks one of its filters.
 
     netCDF reveals that only when a value is read, so this reads the first element.

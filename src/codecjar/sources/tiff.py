@@ -44,6 +44,7 @@ _LERC = 34887
 _LARGE_PAGE_BYTES = 4 << 20
 """An uncompressed page of more than this size is read in parts."""
 _MAX_PAGES_COMPARED = 10_000
+"""The tags of at most this many pages of a series are compared with those of its first."""
 
 # A sidecar is a file beside the image. These endings are appended to the image's name, as in `a.tif.ovr`.
 _SIDECAR_ENDINGS = ".aux.xml", ".msk", ".ovr"
@@ -124,6 +125,7 @@ def _add_image(
     """
     page = series.keyframe
     attributes, warnings = tiff_metadata.tag_attributes(page)
+    # The packing attributes are `scale_factor` and `add_offset`. They go on each array, and not on a group.
     packing, packing_warnings = tiff_metadata.packing_attributes(page)
     warnings += [*_differing_tag_warnings(series, attributes), *packing_warnings]
     contents.notes.extend(SourceWarning(path, text) for text in warnings)
@@ -218,6 +220,7 @@ def _with_lerc_masks(
         for offset, length in zip(page.dataoffsets, page.databytecounts, strict=True)
     ]
     grid_shape = [ceil_div(length, chunk_length) for length, chunk_length in zip(shape, chunks, strict=True)]
+    # The last axis of `shaped` counts the samples (bands) that are stored together in each pixel.
     has_interleaved_bands = series.keyframe.shaped[-1] > 1
 
     def read_masked(region: Region) -> Array:
@@ -247,7 +250,7 @@ def _find_problem(series: TiffPageSeries) -> UnreadableVariable | None:
         reason = f"NumPy has no type for {page.bitspersample}-bit samples of format {page.sampleformat}"
         return UnreadableVariable(reason, series.shape)
     try:
-        page.decode(None, 0)
+        page.decode(None, 0)  # Decoding an empty tile reads nothing, but raises if there is no decoder.
     except (ValueError, NotImplementedError) as error:
         # Only the text of tifffile's error says that the decoder would come from imagecodecs.
         needs_library = "imagecodecs" in str(error)
@@ -297,7 +300,7 @@ def _differing_tag_warnings(series: TiffPageSeries, first_page_tags: dict[str, o
     """
     names: set[str] = set()
     step = ceil_div(len(series), _MAX_PAGES_COMPARED)
-    for index in range(len(series) - 1, 0, -step):
+    for index in range(len(series) - 1, 0, -step):  # backwards, so that the last page is always included
         page = series[index]
         if page is not None and not page.is_virtual and not page.parent.filehandle.closed:
             tags, _ = tiff_metadata.tag_attributes(page.aspage())
@@ -323,9 +326,8 @@ def _memory_map_large_pages(
         data_offset: The offset of the pixels in the file, or `None` if they are compressed or not contiguous.
         byte_order: The byte order of the file.
     """
-    if data_offset is None or data_offset + math.prod(
-        variable.shape
-    ) * variable.dtype.itemsize > os.path.getsize(path):
+    nbytes = math.prod(variable.shape) * variable.dtype.itemsize
+    if data_offset is None or data_offset + nbytes > os.path.getsize(path):
         return variable
     if math.prod(variable.chunks or ()) * variable.dtype.itemsize <= _LARGE_PAGE_BYTES:
         return variable
@@ -334,4 +336,5 @@ def _memory_map_large_pages(
     def read(region: Region) -> Array:
         return np.array(np.memmap(path, dtype, "r", data_offset, variable.shape)[region], variable.dtype)
 
+    # With no chunks of its own, the variable is read in small contiguous regions.
     return replace(variable, read=read, chunks=None)

@@ -19,7 +19,10 @@ _LAYOUT_TAGS = {
     *(254, 255, 256, 257, 258, 259, 266, 273, 277, 278, 279, 284, 288, 289, 292, 293, 317),
     *(322, 323, 324, 325, 330, 339, 347, *range(512, 522), 530, 531, 32997, 32998, 50674, 50838),
 }
-"""The tags that say how the pixels are laid out and compressed in the file. zarr's metadata replaces them."""
+"""The codes of the tags that say how the pixels are laid out and compressed. zarr's metadata replaces them.
+
+Examples are ImageWidth (256), Compression (259) and TileOffsets (324). `tifffile.TIFF.TAGS` names them all.
+"""
 _MAX_TAG_BYTES = 1 << 20
 """A larger tag, such as an embedded thumbnail or a table of offsets, is left out unless it is text."""
 _ASCII_TAG_TYPE = 2

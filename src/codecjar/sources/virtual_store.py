@@ -1,7 +1,10 @@
 """`VirtualStore`: the arrays of another library, presented as a read-only zarr store.
 
+The *source* is the file or object that holds those arrays, such as a NetCDF file or an xarray `Dataset`.
+
 The store has format 3 and no compression. Its metadata documents are built when it is opened, and a chunk is
-read from the source and serialised only when its key is requested.
+read from the source and serialised only when its key is requested. Of the variable-length dtypes, kind "T"
+holds text and kind "O" holds bytes.
 """
 
 import json
@@ -105,10 +108,13 @@ class VirtualStore(ComputedStore):
             return
 
         dtype = _stored_dtype(variable.dtype)
+        # Convert the attributes `_FillValue` and `missing_value` to the forms that they have in format 3.
         attributes, fill_value, warnings = declare_from_source(
             variable.attributes, dtype, variable.fill_value
         )
         self.notes += [SourceWarning(path, text) for text in warnings]
+        # Floats default to the fill value NaN, as in xarray. A plain NumPy array, which cannot have
+        # attributes and so declares no missing values, keeps zarr's default.
         if fill_value is None and dtype.kind == "f" and variable.storage.has_attributes:
             fill_value = np.nan
         self.variables[path] = variable
@@ -137,7 +143,8 @@ class VirtualStore(ComputedStore):
         if not with_chunks:
             return
         for path, variable in self.variables.items():
-            if f"{path}/".lstrip("/").startswith(prefix):
+            array_prefix = f"{path}/".lstrip("/")  # empty for an array at the root
+            if array_prefix.startswith(prefix):
                 grid_shape = list(map(ceil_div, variable.shape, self._chunk_shapes[path]))
                 yield from (join(path, "c", *map(str, position)) for position in grid_positions(grid_shape))
 
@@ -152,11 +159,12 @@ class VirtualStore(ComputedStore):
             slice(index * chunk_length, min((index + 1) * chunk_length, length))
             for index, chunk_length, length in zip(position, chunk_shape, variable.shape, strict=True)
         )
-        chunk = values = np.asarray(variable.read(region))
+        values = np.asarray(variable.read(region))
         # An array of objects may have been taken for text on the evidence of its first element alone.
         may_hold_other_objects = variable.dtype.kind == "T" and values.dtype.kind == "O"
         if may_hold_other_objects and not all(isinstance(item, str) for item in values.flat):
             raise ConfigError(f"{path or 'the array'} holds objects other than text: convert them first")
+        chunk = values
         if values.shape != chunk_shape:  # zarr stores an edge chunk at full size
             if variable.dtype.kind == "O":
                 chunk = np.full(chunk_shape, b"", object)
@@ -175,6 +183,7 @@ def _escape_path(path: str) -> str:
     names = path.split("/") if path else []
     for index, name in enumerate(names):
         if _ILLEGAL_NAME.fullmatch(name):
+            # `quote` leaves dots alone, and has no escape for the empty name, which becomes "%".
             names[index] = quote(name, errors="surrogatepass").replace(".", "%2E") or "%"
     return "/".join(names)
 

@@ -1,8 +1,8 @@
 """The reader for xarray's objects: `Variable`, `DataArray`, `Dataset` and `DataTree`.
 
 An object can be presented in two ways. `read_xarray` gives the *encoded* values, as `to_zarr` would store
-them: packed, with fill values in place of NaN, and with dates as numbers. `read_decoded_xarray` gives the
-*decoded* values, which are those that the user sees.
+them: packed by `scale_factor` and `add_offset`, with fill values in place of NaN, and with dates as numbers.
+`read_decoded_xarray` gives the *decoded* values, which are those that the user sees.
 """
 
 from __future__ import annotations
@@ -38,6 +38,7 @@ if TYPE_CHECKING:
     XarrayVariable: TypeAlias = Variable[Any, Any]
 
 XARRAY = "xarray>=2025.9"
+"""The requirement to pass to `import_library`."""
 ENCODING_ERRORS = ValueError, TypeError, OverflowError, NotImplementedError
 """What xarray raises for a variable that it cannot encode or decode."""
 _UNNAMED = "__xarray_dataarray_variable__"
@@ -69,13 +70,15 @@ def collect_variables(
         source = source.to_dataset(name=_UNNAMED if needs_name else source.name)
     datasets = {"": source}
     if isinstance(source, xarray.DataTree):
-        # The top node has the path ".". Only that node includes the coordinates that it inherits.
+        # xarray calls the top node ".", which becomes the empty path. If that node is part of a larger tree,
+        # it brings along the coordinates that it inherits. The nodes below it need no copies of those.
         datasets = {
             path.strip("/").removesuffix("."): node.to_dataset(inherit=node is source)
             for path, node in source.subtree_with_keys
         }
     variables_by_path, groups = {}, {}
     for path, dataset in datasets.items():
+        # As in `to_zarr`, record which variables are coordinates in attributes called `coordinates`.
         variables, groups[path] = xarray.conventions.encode_dataset_coordinates(dataset)
         for name, variable in variables.items():
             if not isinstance(name, str) or not name or "/" in name:
@@ -131,7 +134,8 @@ def _build_contents(
 
 def make_variable_reader(path: str, variable: XarrayVariable) -> Callable[[Region], XarrayVariable]:
     """Return a function that gives a region of a variable, with its values in memory."""
-    base = variable.to_base_variable()
+    base = variable.to_base_variable()  # a plain `Variable`, even for an index
+    # Only a variable that is backed by a chunked array, such as dask's, has `chunks`.
     read = make_region_reader(base.data) if base.chunks else lambda region: base[region].values
 
     def read_part(region: Region) -> XarrayVariable:
@@ -179,7 +183,7 @@ def encode_variable(path: str, variable: XarrayVariable, encoding: Mapping[str, 
             variable.encoding[MISSING_VALUE] = np.ravel(missing)[0]
 
     def encode(part: XarrayVariable) -> Any:
-        # `convert` checks that the values come back, which is all that xarray's warnings are about.
+        # xarray warns that values may be lost. `xarray_encodings` checks whether they really are.
         with compat.ignore_warnings(import_library("xarray").SerializationWarning), np.errstate(all="ignore"):
             return import_library("xarray.backends.zarr").encode_zarr_variable(part, name=path, zarr_format=3)
 

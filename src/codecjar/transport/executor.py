@@ -33,13 +33,19 @@ _Call: TypeAlias = tuple[Callable[..., object], tuple[object, ...], dict[str, ob
 """A function, its positional arguments and its keyword arguments."""
 
 _MAX_MAPPED_ARGUMENT_BUFFERS = 32
-"""Buffers that are mapped together are also freed together. That suits arguments, which mostly die when the
-call returns. The parts of a result may be kept separately, so only the largest of them is mapped."""
+"""A worker maps its largest argument buffer and any that is 1/32 of the total or more, and copies the rest.
+
+Mapping saves a copy, but buffers that are mapped together can only be freed together. That suits arguments,
+which are mostly dropped when the call returns. The caller may keep just one buffer of a result, so of a
+result only the largest buffer is mapped.
+"""
 
 _filled_segment_names: set[str] = set()
 """The segments in which a result has just arrived, and which therefore cannot be used again.
 
-Asking the operating system whether a segment is still empty would slow a small call by a sixth.
+`_load_result` adds a name, and `_PendingCall.finish` removes it. The set is global because `_load_result` is
+called by pickle, and has no access to the call. Asking the operating system whether a segment is still empty
+would slow a small call by a sixth.
 """
 
 
@@ -99,7 +105,7 @@ class ProcessPoolExecutor(futures.ProcessPoolExecutor):
             RuntimeError: The executor has been shut down, or is broken because a worker has died.
         """
         call = _PendingCall((fn, args, kwargs), self._spare_segments)
-        # `call` is not callable, but the `_Task` that it unpickles as is.
+        # `call` is not callable here. In the worker it is unpickled as a `_Task`, which is callable.
         future: futures.Future[T] = super().submit(call)  # type: ignore[arg-type]
         future.add_done_callback(call.finish)
         return future
@@ -138,13 +144,14 @@ class _PendingCall:
         self._result_segment: Segment | None = None
 
     def __reduce__(self) -> tuple[object, ...]:
+        """Write large arguments to a segment, reserve another for the result, and pickle as a `_Task`."""
         call = self._call
         pickled_call = None
         if call is not None:
             function, args, kwargs = call
             if not is_small_message([function, *args, *kwargs.values()]):
                 pickled_call = SharedMemoryPickler(call).to_message(self._create_arguments_segment)
-                call = None
+                call = None  # The task gets the call in only one of its two forms.
         try:
             segment: Segment | None = self._spare_segments.pop()
         except IndexError:
@@ -169,6 +176,7 @@ class _PendingCall:
         """Drop the arguments and the segments, and keep the result's segment for reuse if it is empty.
 
         Dropping a segment closes it. This must be explicit, because a future keeps its callbacks alive.
+        The segment of a failed call is not reused, as the worker may have written to it before the failure.
         """
         segment = self._result_segment
         self._result_segment = None
@@ -195,7 +203,7 @@ class _Result:
 
 
 def _load_result(message: SharedMemoryPickle) -> object:
-    if isinstance(message, tuple):
+    if isinstance(message, tuple):  # Only a message whose data is in a segment is a tuple.
         address, _ = message
         _filled_segment_names.add(address.name)
     return load_message(message)
@@ -227,6 +235,7 @@ class _Task:
         result = function(*args, **kwargs)
         if is_small_message([result]):
             return result
+        # A reference to an array that this worker has shared would expire, so that needs its own reducer.
         pickler = SharedMemoryPickler(result, {SharedArray: reduce_worker_result})
         return _Result(pickler.to_message(self._result_address))
 

@@ -2,6 +2,10 @@
 
 This module reduces any array to plain values and a few *extras*, such as its mask or its subclass. The
 module `blocks` encodes the values. docs/transport.md specifies the format of the pickle.
+
+A pickle has no checksum, so a `Packed` also holds a *header*: JSON text that repeats the shape, dtype, codecs
+and extras, and that the blocks' checksums cover. `unpack` detects damage to those values by comparing them
+with the header.
 """
 
 import io
@@ -43,7 +47,7 @@ _MIN_SAMPLED_ARRAY_BYTES = 4 << 20
 _SAMPLE_BYTES = 1 << 16
 _SAMPLE_COUNT = 4
 _MAX_SIZE_RATIO = 1.18
-"""The faster pipeline is chosen if its samples are at most this much larger."""
+"""The faster pipeline is chosen if its samples are at most this many times the size of the other's."""
 
 _ArrayClass: TypeAlias = type[Array]
 
@@ -245,8 +249,9 @@ def _split_off_extras(array: Array, pipeline: Pipeline) -> tuple[Array, _Extras]
     """Return the array whose elements are to be encoded, and the extras that turn it back into `array`."""
     extras: _Extras = {}
     filters, serializer, _ = split_by_role(pipeline.codecs)
-    # A serializer may be able to encode a plain array of objects or strings, so then it gets the chance.
-    if _needs_pickle(array) and not (type(array) is np.ndarray and serializer is not None):
+    # The user's serializer may be able to encode a plain array of objects or strings without pickle.
+    is_left_to_serializer = type(array) is np.ndarray and serializer is not None
+    if _needs_pickle(array) and not is_left_to_serializer:
         if filters or serializer is not None:
             raise ConfigError(
                 f"pack must pickle this {type(array).__name__} of {array.dtype} before compressing it, so no "
@@ -266,9 +271,10 @@ def _split_off_extras(array: Array, pipeline: Pipeline) -> tuple[Array, _Extras]
 
 
 def _can_use_blocks(pipeline: Pipeline, values: Array, block_shape: Shape) -> bool:
-    """Return `False` if the codecs accept the whole array but not all of its blocks, as `Reshape` may.
+    """Return whether the array may be split into blocks of this shape.
 
-    If the codecs accept neither, encoding the blocks raises the error.
+    It may, unless the codecs accept the whole array but refuse one of its blocks, as `Reshape` can. If they
+    refuse the whole array too, the result is `True`, and encoding the blocks then raises the error.
     """
 
     def accepts(shape: Shape) -> bool:
@@ -298,6 +304,7 @@ def _non_default_fill_value(array: "np.ma.MaskedArray") -> object:
     if fill_value is None:
         return None
     default = np.ma.zeros(0, array.dtype).fill_value
+    # Compare the two only if both or neither have an extension dtype, such as bfloat16.
     is_comparable = is_extension_dtype(fill_value.dtype) == is_extension_dtype(np.asarray(default).dtype)
     if is_comparable and np.array_equal(array.fill_value, default):
         return None

@@ -21,6 +21,7 @@ from codecjar.spec import Array, Shape
 
 _DEFAULT_MIN_SIZE = 2
 _COLLECTIONS_PER_TRIM = 8
+"""The pool drops its surplus buffers once in this many calls of `ArrayPool._collect`."""
 
 
 class _Settings(TypedDict):

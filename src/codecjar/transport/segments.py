@@ -49,9 +49,9 @@ _open_descriptors: set[int] = set()
 _fork_lock = threading.RLock()
 """Holds off `fork` between opening or closing a descriptor and recording that in `_open_descriptors`."""
 _own_descriptors: dict[str, int] = {}
-"""The descriptors of this process's segments, by name. With these it can use them without opening another."""
+"""The open descriptors of the segments that this process owns, by name. `open_segment` reuses them."""
 _folders: list[str] = []
-"""The private temporary folders that this process has made. The last is the one in use."""
+"""The private temporary folders that this process has made. It makes another if the last is deleted."""
 
 
 class SegmentAddress(NamedTuple):
@@ -97,9 +97,8 @@ class Segment:
                 _own_descriptors[name] = descriptor
         self.address = SegmentAddress(path, name, _machine_id())
         self.close = weakref.finalize(self, _free_segment, self.owner, self.address)
-        self.close.atexit = (
-            False  # A process pool may still be finishing its work when the interpreter exits.
-        )
+        # Don't free the segment in an exit handler, as a process pool may still be finishing its work then.
+        self.close.atexit = False
 
 
 def _free_segment(owner: int, address: SegmentAddress) -> None:
@@ -120,7 +119,10 @@ def _close(descriptor: int) -> None:
 
 
 def _create_temporary_file(name: str) -> tuple[int | None, str]:
-    """Create a segment's file. Return its descriptor, if closing that would delete the file, and its path."""
+    """Create a segment's file. Return its descriptor and its path.
+
+    The descriptor stays open only on Windows, where closing it would delete the file. Elsewhere it is `None`.
+    """
     path = os.path.join(tempfile.gettempdir() if _HAS_DELETE_ON_CLOSE else _private_folder(), name)
     descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL | _OPEN_FLAGS, 0o600)
     if _HAS_DELETE_ON_CLOSE:
@@ -139,7 +141,7 @@ def _create_memfd(name: str) -> int | None:
         if os.stat("/proc/self/fd").st_uid != os.geteuid() or os.readlink("/proc/self") != str(os.getpid()):
             return None
         descriptor = os.memfd_create(name)
-    except (OSError, AttributeError):
+    except (OSError, AttributeError):  # Some builds of Python lack `os.memfd_create`.
         return None
     # A new descriptor gets the lowest free number, so a high one means that half the limit is used up.
     if descriptor > os.sysconf("SC_OPEN_MAX") // 2:
@@ -189,6 +191,7 @@ def open_segment(address: SegmentAddress, *, writable: bool) -> Iterator[FileIO]
     if own_descriptor is not None:
         yield FileIO(own_descriptor, "r+", closefd=False)
         return
+    # A temporary file is named after its segment, whereas the path of a memfd ends in a descriptor's number.
     is_memfd = not address.path.endswith(address.name)
     try:
         # The owner may have closed the memfd and reused its number, for a file that must not even be opened.

@@ -1,6 +1,6 @@
 """`ArraySerde`, which copies small arrays into and out of buffers with next to no overhead.
 
-One serialised array is called a *message*. It consists of:
+*Serde* is short for serialiser and deserialiser. One serialised array is called a *message*. It consists of:
 
 1. A header, unless the serde has a fixed shape: one byte for the number of dimensions, and then each length
    as an unsigned little-endian integer of 8 bytes.
@@ -195,7 +195,7 @@ class ArraySerde:
         if type(array) is not ndarray or array.dtype is not self._dtype or self._preprocess is not None:
             array = self._to_checked_array(array)
         shape = array.shape
-        if shape == self._shape:
+        if shape == self._shape:  # A serde with a fixed shape writes no header.
             return array.tobytes()
         if self._shape is not None:
             raise self._mismatch_error(array)
@@ -218,6 +218,7 @@ class ArraySerde:
         if type(data) is not bytes:
             with _view_as_bytes(data, 0) as view:
                 return self._load_single_message(view)
+        # The fast path is for a fixed shape, with neither a pool nor `postprocess`.
         if len(data) == self._fixed_nbytes and self._returns_plain_copy:
             return ndarray(self._shape, self._dtype, data).copy()  # type: ignore[arg-type]
         return self._load_single_message(data)

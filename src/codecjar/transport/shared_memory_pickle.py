@@ -29,7 +29,7 @@ _MIN_SEGMENT_BYTES = 384 << 10
 _PART_ALIGNMENT = 64
 """Each part starts at a multiple of this many bytes, so that mapped arrays are aligned for any dtype."""
 
-# `is_small_message` knows these types, and looks at about this many values at most.
+# The types whose size `is_small_message` can estimate.
 _ARRAY_TYPES = {np.ndarray, np.ma.MaskedArray}
 _CONTAINER_TYPES = {tuple, list, dict}
 _SMALL_TYPES = {
@@ -46,6 +46,7 @@ _SMALL_TYPES = {
     type(np.sum),  # Most of NumPy's functions are instances of a class of its own.
 }
 _MAX_INSPECTED_VALUES = 64
+"""`is_small_message` gives up when the containers hold more than about this many values."""
 
 _Reduced: TypeAlias = str | tuple[Any, ...]
 """The result of `__reduce__`."""
