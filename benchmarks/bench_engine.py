@@ -1,4 +1,4 @@
-"""The engine beside zarr's two pipelines, zarrs and tensorstore, on a local store. Times in milliseconds."""
+"""Time the engine against zarr's two pipelines, zarrs and tensorstore, on a local store, in milliseconds."""
 
 import shutil
 import tempfile
@@ -13,7 +13,7 @@ import zarrs  # noqa: F401  (registers its pipeline)
 
 import codecjar as cj
 
-from harness import MIB, enlarged, options, race, row
+from harness import MIB, enlarge, parse_options, print_row, time_interleaved
 
 PIPELINES = {
     "enable()": "codecjar.ZarrPipeline",
@@ -26,6 +26,8 @@ ENGINES = ["codecjar", "enable()", *PEERS]
 
 
 def layouts(itemsize):
+    """Return the chunks, shards and compressors of each case, as arguments of `create_array`."""
+
     def shape(rows, nbytes):
         return rows, nbytes // rows // itemsize
 
@@ -41,6 +43,8 @@ def layouts(itemsize):
 
 
 class TensorStore:
+    """A tensorstore array with blocking reads and writes, like those of a zarr array."""
+
     def __init__(self, path, *, sync=False):
         url = f"file://{path}/" if isinstance(path, Path) else f"{path}/"
         spec = {"driver": "zarr3", "kvstore": url, "context": {"file_io_sync": sync}}
@@ -67,33 +71,39 @@ def measure(folder, data, layout, engines, rounds):
     arrays = {}
     for engine in engines:
         cj.create_array(folder / engine, shape=data.shape, dtype=data.dtype, overwrite=True, **layout)
+        # tensorstore cannot read `Shuffle`.
         if engine != "tensorstore" or not isinstance(layout["compressors"][0], cj.Shuffle):
             arrays[engine] = open_with(engine, folder / engine)
 
-    def each(action):
+    def calls_by_engine(action):
+        """Return, for each engine, a function that applies `action` to that engine's array."""
         return {engine: lambda array=array: action(array) for engine, array in arrays.items()}
 
-    def empty(engine):
+    def delete_chunks(engine):
         shutil.rmtree(folder / engine / "c", ignore_errors=True)
 
-    write = each(lambda array: array.__setitem__(..., data))
-    yield "write", race(write, rounds, least=0, before=empty)
-    yield "overwrite", race(write, rounds, least=0)
+    write = calls_by_engine(lambda array: array.__setitem__(..., data))
+    yield "write", time_interleaved(write, rounds, min_seconds=0, before=delete_chunks)
+    yield "overwrite", time_interleaved(write, rounds, min_seconds=0)
     for engine, array in arrays.items():
         assert np.array_equal(array[...], data, equal_nan=True), engine
-    yield "read", race(each(lambda array: array[...]), rounds, least=0)
+    yield "read", time_interleaved(calls_by_engine(lambda array: array[...]), rounds, min_seconds=0)
     height, width = layout["chunks"]
     if height * width * data.itemsize < MIB:
         rng = np.random.default_rng(0)
-        corners = rng.integers(0, (data.shape[0] // height, data.shape[1] // width), (300, 2)) * (
-            height,
-            width,
-        )
+        grid_shape = data.shape[0] // height, data.shape[1] // width
+        corners = rng.integers(0, grid_shape, (300, 2)) * (height, width)
         parts = [np.s_[i : i + height, j : j + width] for i, j in corners.tolist()]
-        yield "300 chunks", race(each(lambda array: [array[part] for part in parts]), rounds, least=0)
+        yield (
+            "300 chunks",
+            time_interleaved(
+                calls_by_engine(lambda array: [array[part] for part in parts]), rounds, min_seconds=0
+            ),
+        )
 
 
 def draw(results, path):
+    """Save a bar chart of codecjar's speed relative to the fastest other engine's."""
     import matplotlib.pyplot as plt
 
     plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "codecjar", "font.size": 9})
@@ -114,16 +124,16 @@ def draw(results, path):
 
 
 def main():
-    args = options(
+    args = parse_options(
         __doc__,
         array={"default": "geopotential"},
         chart={"type": Path, "help": "draw the result in this file"},
         engines={"nargs": "+", "default": ENGINES},
     )
     warnings.simplefilter("ignore")
-    data = enlarged(np.load(args.data / f"{args.array}.npy"), 32 * MIB).reshape(4096, -1)
+    data = enlarge(np.load(args.data / f"{args.array}.npy"), 32 * MIB).reshape(4096, -1)
     results, ratios = {}, {}
-    row("Operation", *args.engines, "Fastest peer ÷ codecjar", header=True)
+    print_row("Operation", *args.engines, "Fastest peer ÷ codecjar", header=True)
     for name, layout in layouts(data.itemsize).items():
         if args.only not in name:
             continue
@@ -134,12 +144,12 @@ def main():
                 cells = [
                     f"{1000 * times[engine]:.0f}" if engine in times else "n/a" for engine in args.engines
                 ]
-                row(f"{operation}: {name}", *cells, ratio)
+                print_row(f"{operation}: {name}", *cells, ratio)
                 if operation != "overwrite":
                     results[f"{operation}: {name}"] = times
-    for overwrites, found in ratios.items():
+    for overwrites, group_ratios in ratios.items():
         title = "Overwrites" if overwrites else "Writes and reads"
-        print(f"\n{title}: geometric mean {geometric_mean(found):.2f}, lowest {min(found):.2f}")
+        print(f"\n{title}: geometric mean {geometric_mean(group_ratios):.2f}, lowest {min(group_ratios):.2f}")
     if args.chart:
         draw(results, args.chart)
 

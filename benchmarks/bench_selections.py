@@ -1,4 +1,4 @@
-"""Everyday selections, codecs and shapes, beside zarrs and tensorstore on a local store. In milliseconds."""
+"""Time everyday selections and codecs against zarrs and tensorstore, on a local store, in milliseconds."""
 
 import shutil
 import tempfile
@@ -12,12 +12,12 @@ import tensorstore
 import codecjar as cj
 
 from bench_engine import TensorStore, open_with
-from harness import MIB, enlarged, options, race, row
+from harness import MIB, enlarge, parse_options, print_row, time_interleaved
 
 ENGINES = ["codecjar", "zarrs", "tensorstore"]
 ZSTD = [cj.Zstd(3)]
 SHARDED = {"chunks": (64, 128), "shards": (1024, 2048)}
-CHAINS = {
+CODEC_LISTS = {
     "zstd + CRC32C": [cj.Zstd(3), cj.CRC32C()],
     "Blosc lz4": [cj.Blosc("lz4")],
     "Blosc zstd": [cj.Blosc("zstd")],
@@ -27,6 +27,7 @@ CHAINS = {
 
 
 def read_crops(array, crops):
+    """Read several regions, in one batch if the array's engine has a way to do that."""
     if isinstance(array, TensorStore):
         with tensorstore.Batch() as batch:
             reads = [array.array[crop].read(batch=batch) for crop in crops]
@@ -36,19 +37,24 @@ def read_crops(array, crops):
     return [array[crop] for crop in crops]
 
 
-def indexed(array, kind, index):
+def read_indexed(array, kind, index):
+    """Read `array.oindex[index]` or `array.vindex[index]`, as `kind` says."""
     if isinstance(array, TensorStore):
         return getattr(array.array, kind)[index].read().result()
     return getattr(array, kind)[index]
 
 
-def random_crops(shape, count, edge):
-    corners = np.random.default_rng(0).integers(0, np.subtract(shape, edge), (count, 2)).tolist()
-    return [np.s_[i : i + edge, j : j + edge] for i, j in corners]
+def random_crops(shape, count, length):
+    """Return the selections of `count` squares at random positions."""
+    corners = np.random.default_rng(0).integers(0, np.subtract(shape, length), (count, 2)).tolist()
+    return [np.s_[i : i + length, j : j + length] for i, j in corners]
 
 
 def jobs(data):
-    """Yield each array's data and layout, with its jobs: a name, the action, and what a read must give."""
+    """Yield each array's data, layout, codecs and jobs.
+
+    A job is a name, a function of the array, and the result that it must return, or `None` for a write.
+    """
     rng = np.random.default_rng(0)
     samples, crops = rng.permutation(4096)[:512], random_crops(data.shape, 128, 100)
     outer = tuple(np.sort(rng.permutation(4096)[:300]) for _ in range(2))
@@ -64,12 +70,12 @@ def jobs(data):
         layout = SHARDED if kind == "shards" else {"chunks": SHARDED["chunks"]}
         yield data, layout, ZSTD, [
             (f"128 crops, {kind}", lambda a: read_crops(a, crops), [data[crop] for crop in crops]),
-            (f"oindex 300 x 300, {kind}", lambda a: indexed(a, "oindex", outer), data[np.ix_(*outer)]),
-            (f"vindex 20,000 points, {kind}", lambda a: indexed(a, "vindex", points), data[points]),
+            (f"oindex 300 x 300, {kind}", lambda a: read_indexed(a, "oindex", outer), data[np.ix_(*outer)]),
+            (f"vindex 20,000 points, {kind}", lambda a: read_indexed(a, "vindex", points), data[points]),
             (f"every 4th row and column, {kind}", lambda a: a[::4, ::4], data[::4, ::4]),
             (f"unaligned write, {kind}", lambda a: a.__setitem__(unaligned, data[unaligned]), None),
         ]  # fmt: skip
-    for name, codecs in CHAINS.items():
+    for name, codecs in CODEC_LISTS.items():
         yield data, SHARDED, codecs, [
             (f"read: {name}, shards", lambda a: a[...], data),
             (f"write: {name}, shards", lambda a: a.__setitem__(..., data), None),
@@ -82,32 +88,35 @@ def jobs(data):
 
 
 def measure(folder, data, layout, codecs, tasks, rounds):
+    """Yield each job's name, and its time on each engine."""
     arrays = {}
     for engine in ENGINES:
         cj.create_array(folder / engine, data=data, compressors=codecs, **layout)
         arrays[engine] = open_with(engine, folder / engine)
     for name, action, expected in tasks:
         calls = {engine: lambda array=array, action=action: action(array) for engine, array in arrays.items()}
-        # As in the engine's other benchmark, a whole write goes to an empty array.
-        empty = (lambda engine: shutil.rmtree(folder / engine / "c", True)) if "write:" in name else None
-        times = race(calls, rounds, least=0, before=empty)
+        # As in bench_engine.py, a whole write goes to an empty array.
+        delete_chunks = (
+            (lambda engine: shutil.rmtree(folder / engine / "c", True)) if "write:" in name else None
+        )
+        times = time_interleaved(calls, rounds, min_seconds=0, before=delete_chunks)
         for engine, array in arrays.items():
-            found = array[...] if expected is None else action(array)
-            assert np.array_equal(found, data if expected is None else expected), (name, engine)
+            actual = array[...] if expected is None else action(array)
+            assert np.array_equal(actual, data if expected is None else expected), (name, engine)
         yield name, times
 
 
 def main():
-    args = options(__doc__)
+    args = parse_options(__doc__)
     warnings.simplefilter("ignore")
-    data, ratios = enlarged(np.load(args.data / "geopotential.npy"), 32 * MIB).reshape(4096, -1), []
-    row("Job", *ENGINES, "Fastest peer ÷ codecjar", header=True)
+    data, ratios = enlarge(np.load(args.data / "geopotential.npy"), 32 * MIB).reshape(4096, -1), []
+    print_row("Job", *ENGINES, "Fastest peer ÷ codecjar", header=True)
     for values, layout, codecs, tasks in jobs(data):
         if tasks := [task for task in tasks if any(part in task[0] for part in args.only.split("|"))]:
             with tempfile.TemporaryDirectory() as folder:
                 for name, times in measure(Path(folder), values, layout, codecs, tasks, args.rounds):
                     ratios.append(min(times[peer] for peer in ENGINES[1:]) / times["codecjar"])
-                    row(name, *(f"{1000 * times[engine]:.1f}" for engine in ENGINES), ratios[-1])
+                    print_row(name, *(f"{1000 * times[engine]:.1f}" for engine in ENGINES), ratios[-1])
     print(f"\nGeometric mean {geometric_mean(ratios):.2f}, lowest {min(ratios):.2f}")
 
 

@@ -1,4 +1,4 @@
-"""`verify` and `convert` beside the loops that a user would write with stock zarr, on 16 KiB chunks."""
+"""Time `verify` and `convert` against the loops that a user would write with plain zarr, on 16 KiB chunks."""
 
 import shutil
 import tempfile
@@ -9,53 +9,53 @@ import zarr
 
 import codecjar as cj
 
-from harness import MIB, NAMES, enlarged, extra_memory, options, race, row
+from harness import ARRAY_NAMES, MIB, enlarge, parse_options, peak_mib, print_row, time_interleaved
 
 
-def stock_verify(source):
+def verify_with_zarr(source):
     array = zarr.open_array(source, mode="r")
     for index in np.ndindex(array.cdata_shape):
         array.blocks[index]
 
 
-def stock_convert(source, target, compressors):
+def convert_with_zarr(source, target, compressors):
     old = zarr.open_array(source, mode="r")
     new = zarr.create_array(
         target, shape=old.shape, chunks=old.chunks, dtype=old.dtype, compressors=compressors
     )
-    for start in range(0, old.shape[0], old.chunks[0]):  # a row of chunks at a time, which zarr overlaps
+    for start in range(0, old.shape[0], old.chunks[0]):  # zarr copies a row's chunks concurrently
         new[start : start + old.chunks[0]] = old[start : start + old.chunks[0]]
 
 
 def main():
-    args = options(__doc__)
-    row("Array", "The first suggestion's size ÷ zarr's default", header=True)
-    for name in NAMES:
+    args = parse_options(__doc__)
+    print_row("Array", "The first suggestion's size ÷ zarr's default", header=True)
+    for name in ARRAY_NAMES:
         data = np.load(args.data / f"{name}.npy")
-        ours = zarr.create_array({}, data=data, **cj.zarr_kwargs(cj.suggest(data)[0].pipeline))
-        row(name, ours.nbytes_stored() / zarr.create_array({}, data=data).nbytes_stored())
+        suggested = zarr.create_array({}, data=data, **cj.zarr_kwargs(cj.suggest(data)[0].pipeline))
+        print_row(name, suggested.nbytes_stored() / zarr.create_array({}, data=data).nbytes_stored())
     print()
     with tempfile.TemporaryDirectory() as folder:
         small, large, target = (Path(folder, name) for name in ("32", "320", "target"))
         for path in small, large:
-            data = enlarged(np.load(args.data / "geopotential.npy"), int(path.name) * MIB).reshape(-1, 4096)
+            data = enlarge(np.load(args.data / "geopotential.npy"), int(path.name) * MIB).reshape(-1, 4096)
             cj.create_array(path, data=data, chunks=(64, 128), zarr_format=2)
         cases = {
-            "verify": (cj.verify, stock_verify),
+            "verify": (cj.verify, verify_with_zarr),
             "convert to format 3": (
                 lambda source: cj.convert(source, target, zarr_format=3),
-                lambda source: stock_convert(source, target, "auto"),
+                lambda source: convert_with_zarr(source, target, "auto"),
             ),
             "convert with new codecs": (
                 lambda source: cj.convert(source, target, zarr_format=3, codecs=cj.Blosc("zstd", 3)),
-                lambda source: stock_convert(source, target, zarr.codecs.BloscCodec(clevel=3)),
+                lambda source: convert_with_zarr(source, target, zarr.codecs.BloscCodec(clevel=3)),
             ),
         }
 
-        def empty(_=None):
+        def delete_target(_=None):
             shutil.rmtree(target, ignore_errors=True)
 
-        row(
+        print_row(
             "32 MiB",
             "codecjar, ms",
             "Stock loop, ms",
@@ -65,13 +65,17 @@ def main():
             header=True,
         )
         for title, functions in cases.items():
-            times = race({f: lambda f=f: f(small) for f in functions}, args.rounds, least=0, before=empty)
+            times = time_interleaved(
+                {f: lambda f=f: f(small) for f in functions}, args.rounds, min_seconds=0, before=delete_target
+            )
             memory = []
             for path in small, large:
-                empty()
-                memory.append(extra_memory(lambda path=path, ours=functions[0]: ours(path)))
-            ours, theirs = times.values()
-            row(title, f"{1000 * ours:.0f}", f"{1000 * theirs:.0f}", theirs / ours, *memory)
+                delete_target()
+                memory.append(peak_mib(lambda path=path, tool=functions[0]: tool(path)))
+            tool_time, loop_time = times.values()
+            print_row(
+                title, f"{1000 * tool_time:.0f}", f"{1000 * loop_time:.0f}", loop_time / tool_time, *memory
+            )
 
 
 if __name__ == "__main__":
