@@ -1,3 +1,5 @@
+"""The `codecjar` command: its output, exit statuses and error messages."""
+
 import json
 import os
 import subprocess
@@ -26,7 +28,7 @@ def run(capsys, tmp_path, monkeypatch):
     return lambda *arguments: (main(arguments), *capsys.readouterr())
 
 
-def test_what_suggest_prints_goes_into_python_and_into_convert(run):
+def test_the_pipeline_that_suggest_prints_is_valid_python_and_a_valid_codecs_option(run):
     status, printed, _ = run("suggest", "a.npy", "--max-error", "0.01")
     line = printed.splitlines()[-1]
     assert (status, type(eval(line))) == (0, cj.Pipeline)
@@ -57,7 +59,7 @@ def test_what_suggest_prints_goes_into_python_and_into_convert(run):
 @pytest.mark.parametrize(
     "codec", [*CODECS, cj.LZMA(3, filters=[{"id": 33}]), zarr.codecs.TransposeCodec(order=(0,))], ids=repr
 )
-def test_any_codec_is_spelled_and_parsed(codec):
+def test_any_codec_round_trips_through_formatting_and_parsing(codec):
     pipeline = cj.Pipeline(codec)
     for text in (
         formatting.format_pipeline(pipeline),
@@ -67,7 +69,7 @@ def test_any_codec_is_spelled_and_parsed(codec):
         assert formatting.parse_pipeline(text) == pipeline
 
 
-def test_the_status_of_verify(run):
+def test_exit_status_is_1_for_damage_and_2_for_an_unknown_codec(run):
     Path("a.zarr/0.0").unlink()
     status, printed, errors = run("verify", f"file://{Path('a.zarr').absolute()}")
     assert (status, errors) == (0, "")
@@ -120,7 +122,7 @@ def test_the_status_of_verify(run):
     ],
     ids=" ".join,
 )
-def test_a_wrong_call_is_one_line_and_status_2(arguments, run):
+def test_a_usage_error_prints_one_line_and_exits_with_status_2(arguments, run):
     status, printed, errors = run(*arguments)
     assert (status, printed, errors.count("\n")) == (2, "", 1)
     assert errors.startswith("codecjar: ")
@@ -128,26 +130,27 @@ def test_a_wrong_call_is_one_line_and_status_2(arguments, run):
 
 
 @needs_posix
-def test_on_a_terminal_there_are_bars_and_names_stay_text(tmp_path):
+def test_a_terminal_shows_progress_bars_and_escapes_array_names(tmp_path):
     import pty
 
+    # Rich markup, the escape code that clears the screen, a newline and a right-to-left override.
     name = "[red]\x1b[2J\n\u202eé"
     cj.open_group(tmp_path).create_array(name, data=DATA)
     (tmp_path / name / "c/0/0").write_text("junk")
-    near, far = pty.openpty()
-    with os.fdopen(near, "rb", buffering=0) as screen:
+    controller, terminal = pty.openpty()
+    with os.fdopen(controller, "rb", buffering=0) as screen:
         status = subprocess.run(
-            [sys.executable, "-m", "codecjar", "verify", tmp_path], stdout=far, stderr=far
+            [sys.executable, "-m", "codecjar", "verify", tmp_path], stdout=terminal, stderr=terminal
         ).returncode
         shown = screen.read(1 << 16).decode()
-        os.close(far)
+        os.close(terminal)
     assert status == 1
     assert "100%" in shown
     assert r"damaged: [red]\x1b[2J\n\u202eé/c/0/0" in shown
     assert "\x1b[2J" not in shown
 
 
-def test_without_the_extra_it_says_what_to_install():
+def test_a_missing_cli_extra_gives_the_install_command():
     script = "import sys; sys.modules['click'] = None; from codecjar.cli.main import main; sys.exit(main())"
     result = subprocess.run([sys.executable, "-c", script, "verify", "x"], capture_output=True, text=True)
     assert (result.returncode, result.stderr.count("\n")) == (2, 1)

@@ -1,1 +1,1 @@
-"""What the tests share: sample data, peers, servers, and the scripts that run in other processes."""
+"""Shared test code: sample data, other zarr implementations, servers, and scripts for subprocesses."""

@@ -9,7 +9,9 @@ from helpers.support import field
 
 
 def climate(steps=12):
-    shape, dimensions = (steps, 30, 40), ("time", "lat", "lon")
+    """Return the dataset, with `steps` time steps on a 30 x 40 grid."""
+    shape = (steps, 30, 40)
+    dimensions = ("time", "lat", "lon")
     wave = np.sin(np.add.outer(np.add.outer(np.arange(steps) / 5, np.arange(30) / 7), np.arange(40) / 9))
     land = np.add.outer(np.arange(30), np.arange(40)) % 45 > 33
     latitude = np.linspace(-60.123, 60.123, 30)
@@ -40,13 +42,16 @@ def climate(steps=12):
 
 
 def written(path, zarr_format, dataset=None):
+    """Write a dataset (by default `climate()`) with one chunk per time step, and return `path`."""
     dataset = climate() if dataset is None else dataset
     for variable in dataset.data_vars.values():
-        variable.encoding |= {"chunks": (1, 30, 40)} if variable.ndim == 3 else {}
+        if variable.ndim == 3:
+            variable.encoding |= {"chunks": (1, 30, 40)}
     dataset.to_zarr(path, zarr_format=zarr_format, consolidated=False)
     return path
 
 
 def reopened(store, **options):
+    """Load a store with xarray, with codecjar enabled."""
     with cj.enable():
         return xr.open_zarr(store, consolidated=False, chunks=None, **options).load()

@@ -36,13 +36,15 @@ EXTRA = [
 
 
 def cap_memory(extra):
+    """Limit the address space to its present size plus `extra` bytes, so that huge allocations fail."""
     in_use = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
     resource.setrlimit(resource.RLIMIT_AS, (in_use + extra, in_use + extra))
 
 
 def damaged(data, rng):
     """Return a kind of damage, and the bytes after it."""
-    kind, result = rng.choice(["cut", "flip", "header", "header word", "noise"]), bytearray(data)
+    kind = rng.choice(["cut", "flip", "header", "header word", "noise"])
+    result = bytearray(data)
     if kind == "cut":
         return kind, data[: rng.integers(len(data))]
     if kind == "flip":
@@ -60,11 +62,15 @@ def damaged(data, rng):
 
 
 def attack(codecs, array, trials, rng, counts):
+    """Decode `trials` damaged copies of an encoded array, and add the outcomes to `counts`.
+
+    Wrong data is accepted only where the format has no means of detecting the damage.
+    """
     pipeline, spec = cj.Pipeline(codecs), cj.ArraySpec.of(array)
     data = bytes(pipeline.encode(array))
     good = pipeline.decode(data, spec)
     last = codecs[-1]
-    checks_all = isinstance(last, SELF_CHECKING) or last in (cj.Zstd(checksum=True), cj.LZMA())
+    has_checksum = isinstance(last, SELF_CHECKING) or last in (cj.Zstd(checksum=True), cj.LZMA())
     cases = [damaged(data, rng) for _ in range(trials)]
     cases += [("swapped", bytes(pipeline.encode(other))) for other in (array[:-8], np.vstack([array, array]))]
     for kind, bad in cases:
@@ -77,22 +83,26 @@ def attack(codecs, array, trials, rng, counts):
         if result.tolist() == good.tolist():
             counts["harmless"] += 1
             continue
-        revealed = checks_all or kind == "swapped" or (kind == "cut" and not isinstance(last, cj.ZFPY))
-        assert not revealed, f"{pipeline} yielded wrong data after damage of kind {kind!r}: {bad.hex()}"
+        is_detectable = has_checksum or kind == "swapped" or (kind == "cut" and not isinstance(last, cj.ZFPY))
+        assert not is_detectable, f"{pipeline} yielded wrong data after damage of kind {kind!r}: {bad.hex()}"
         counts["beyond the format"] += 1
 
 
 def main(trials, seed=0):
     faulthandler.enable()
-    rng, counts, numbers = np.random.default_rng(seed), Counter(), field((24, 32))
+    rng = np.random.default_rng(seed)
+    counts = Counter()
+    numbers = field((24, 32))
     for codec in CODECS:  # load the libraries, and their threads, first
         cj.Pipeline(codec).encode(sample_for(codec))
     cap_memory(1 << 30)
     for codec in [*CODECS, *EXTRA]:
         array = numbers > 281 if isinstance(codec, cj.PackBits) else numbers
-        array = array.astype("i4") if isinstance(codec, cj.Delta) else array
-        array = (array * 9).astype("u2") if isinstance(codec, cj.JpegXL | cj.BitPack) else array
-        if not isinstance(codec, cj.SPERR):  # whose decoder trusts what follows the header
+        if isinstance(codec, cj.Delta):
+            array = array.astype("i4")
+        if isinstance(codec, cj.JpegXL | cj.BitPack):
+            array = (array * 9).astype("u2")
+        if not isinstance(codec, cj.SPERR):  # SPERR's decoder does not validate data after the header
             attack([codec], array, trials, rng, counts)
         attack([codec, cj.CRC32C()], array, trials // 4, rng, counts)
     attack([cj.PCodec()], (numbers * 10).astype("i8") * 1000, trials, rng, counts)

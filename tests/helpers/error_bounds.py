@@ -1,4 +1,4 @@
-"""The bounds of docs/guarantees.md, written out apart from the code that keeps them."""
+"""The error bounds of docs/guarantees.md, computed independently of the codecs' own code."""
 
 from fractions import Fraction
 
@@ -8,6 +8,7 @@ import codecjar as cj
 
 
 def stated_bound(codec, array):
+    """Return the documented maximum absolute error, as a scalar or per element. It is 0 if lossless."""
     size = np.abs(array.astype("f8"))
     if isinstance(codec, cj.BitRound):
         return size / 2 ** (codec.keepbits + 1)
@@ -28,7 +29,8 @@ def stated_bound(codec, array):
         underflow = float(limits.smallest_subnormal) * (1 + 1 / abs(codec.scale))
         return 2 * float(limits.eps) * size + 2 * float(limits.eps) * abs(codec.offset) + underflow
     if isinstance(codec, cj.CastValue):
-        stored, steps = np.dtype(codec.data_type), 0.5 if "nearest" in codec.rounding else 1
+        stored = np.dtype(codec.data_type)
+        steps = 0.5 if "nearest" in codec.rounding else 1
         if stored.kind != "f":
             return steps if array.dtype.kind == "f" else 0
         if stored.itemsize >= array.itemsize * (1 if array.dtype.kind == "f" else 2):
@@ -45,6 +47,7 @@ def stated_bound(codec, array):
 
 @np.errstate(all="ignore")
 def assert_within_bound(codec, array, result, fill_value=None):
+    """Check the documented bound. NaN, infinities and a nonzero fill value must be kept exactly."""
     array, result = np.atleast_1d(array), np.atleast_1d(result)
     assert result.shape == array.shape
     if array.dtype.kind not in "iuf":

@@ -22,12 +22,18 @@ class Server:
         heeds_if_match: Whether a request for another version is refused.
         before: Called with the count of chunk requests so far, before each is answered.
         requests: The path and the range of each request for a chunk or a shard.
+        most_active: The highest number of concurrent requests so far.
     """
 
     def __init__(self, folder, delay=0.0):
-        self.folder, self.delay = Path(folder), delay
-        self.ranges, self.heeds_if_match, self.before = "kept", True, lambda count: None
-        self.requests, self.active, self.most_active = [], 0, 0
+        self.folder = Path(folder)
+        self.delay = delay
+        self.ranges = "kept"
+        self.heeds_if_match = True
+        self.before = lambda count: None
+        self.requests = []
+        self.active = 0
+        self.most_active = 0
 
     def __enter__(self):
         started = threading.Event()
@@ -41,15 +47,16 @@ class Server:
         self._thread.join()
 
     async def _serve(self, started):
-        server = await asyncio.start_server(self._converse, "127.0.0.1", 0, backlog=1024)
+        server = await asyncio.start_server(self._handle_connection, "127.0.0.1", 0, backlog=1024)
         self.url = f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}"
-        stopped, loop = asyncio.Event(), asyncio.get_running_loop()
+        stopped = asyncio.Event()
+        loop = asyncio.get_running_loop()
         self._stop = lambda: loop.call_soon_threadsafe(stopped.set)
         started.set()
         await stopped.wait()
         server.close()
 
-    async def _converse(self, reader, writer):
+    async def _handle_connection(self, reader, writer):
         try:
             while True:
                 first, *lines = (await reader.readuntil(b"\r\n\r\n")).decode().strip().split("\r\n")
@@ -72,18 +79,22 @@ class Server:
             writer.close()
 
     def _reply(self, path, headers):
+        """Return the status, the header lines and the body of the response."""
         if not path.is_file():
             return 404, [], b""
         with path.open("rb") as file:
             status = os.fstat(file.fileno())
-            size, tag = status.st_size, f'"{status.st_ino}-{status.st_mtime_ns}-{status.st_size}"'
+            size = status.st_size
+            tag = f'"{status.st_ino}-{status.st_mtime_ns}-{status.st_size}"'
             if self.heeds_if_match and headers.get("if-match", tag) != tag:
                 return 412, [], b""
             if "range" not in headers or self.ranges == "ignored":
                 return 200, [f"ETag: {tag}"], file.read()
             first, last = re.fullmatch(r"bytes=(\d*)-(\d*)", headers["range"]).groups()
             start = int(first) if first else max(size - int(last), 0)
-            stop = (min(int(last) + 1, size) if first and last else size) - (self.ranges == "short")
+            stop = min(int(last) + 1, size) if first and last else size
+            if self.ranges == "short":
+                stop -= 1
             if start >= size:
                 return 416, [f"Content-Range: bytes */{size}"], b""
             file.seek(start)

@@ -16,6 +16,7 @@ from helpers.support import field
 
 
 def load(source):
+    """Load a NetCDF file or, for "made up", a synthetic sea temperature with NaN over land."""
     if source != "made up":
         return xr.open_dataset(source, engine="h5netcdf", decode_times=False).load()
     values = field((1, 330, 360)) - 270
@@ -26,7 +27,7 @@ def load(source):
 def main(source, folder):
     dataset = load(source)
     assert dataset.tos.isnull().any()
-    # So small that some chunks are all sea: ZFPY keeps the others exact.
+    # ZFPY stores chunks with missing values exactly, so make chunks small enough that some have none.
     chunked = dataset.chunk({"y": 192}).assign(tos=dataset.tos.variable.chunk({"y": 64, "x": 64}))
     with Client(n_workers=2, threads_per_worker=1, host="127.0.0.1", dashboard_address="127.0.0.1:0"):
         for zarr_format in 2, 3:

@@ -1,4 +1,4 @@
-"""The other implementations that read and write what our codecs do."""
+"""Other implementations (plain zarr, imagecodecs, zarrs) that check what codecjar's codecs store."""
 
 import importlib.util
 import json
@@ -35,6 +35,7 @@ def imagecodecs_registered(zarr_format=3):
 
 
 def read_with_zarr(store):
+    """Read an array with zarr, and check that none of codecjar's codec classes took part."""
     array = zarr.open_array(store, mode="r")
     codecs = [*(array.filters or ()), array.serializer, *array.compressors]
     assert not any(type(codec).__module__ == "codecjar" for codec in codecs)
@@ -52,6 +53,7 @@ def zarrs_array(path):
 
 
 def read_with_zarrs(store):
+    """Read an array with the Rust library zarrs. A dict store is first copied to a folder."""
     if not isinstance(store, dict):
         return np.array(zarrs_array(store)[...].to_numpy())
     with tempfile.TemporaryDirectory() as folder:
@@ -62,7 +64,7 @@ def read_with_zarrs(store):
 
 
 def write_with_zarrs(path, data, chunks, codecs):
-    """`codecs` are as in the metadata."""
+    """Write an array with zarrs. `codecs` is the JSON list as it appears in zarr.json."""
     zarr.create_array(path, shape=data.shape, dtype=data.dtype, chunks=chunks)
     document = Path(path, "zarr.json")
     document.write_text(json.dumps(json.loads(document.read_text()) | {"codecs": codecs}))
@@ -71,7 +73,7 @@ def write_with_zarrs(path, data, chunks, codecs):
 
 
 def named_reader(codec):
-    """Return what reads a store of format 3 with this codec, or `None` if this Python cannot have that."""
+    """Return a function that reads this codec in format 3 with another library, or `None` if absent."""
     if isinstance(codec, cj.SPERR | cj.JpegXL | cj.AxisDelta):
         return read_with_imagecodecs if HAS_IMAGECODECS_ZARR else None
     if isinstance(codec, cj.ScaleOffset | cj.CastValue):
@@ -80,6 +82,6 @@ def named_reader(codec):
 
 
 def _zarrs_if_it_has_the_dtype(store):
-    """zarrista gives NumPy only numbers and booleans. For any other dtype, reopening with ours must do."""
+    """Read with zarrs, or with codecjar if zarrista cannot return the dtype (only numbers and booleans)."""
     array = cj.open_array(store)
     return read_with_zarrs(store) if array.dtype.kind in "biufc" else array[...]

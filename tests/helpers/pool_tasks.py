@@ -12,7 +12,7 @@ import numpy as np
 
 
 class Holder:
-    """Keeps whatever buffer it is given."""
+    """Pickles its data as a `PickleBuffer`, and keeps whichever buffer unpickling gives it."""
 
     def __init__(self, data):
         self.data = data
@@ -43,12 +43,14 @@ def die(array):
 
 
 def wait_for(path, array):
+    """Block the worker until `path` exists, then return `array`."""
     while not os.path.exists(path):
         time.sleep(0.01)
     return array
 
 
 def share_here(length):
+    """Return a view of a shared array that the worker itself owns."""
     import codecjar as cj
 
     return cj.share(np.arange(length))[1:]
@@ -64,6 +66,7 @@ def segments_of(process="self"):
 
 
 def eventually(condition):
+    """Poll `condition` for up to 30 seconds, and return its last result."""
     deadline = time.monotonic() + 30
     while not condition() and time.monotonic() < deadline:
         time.sleep(0.01)

@@ -1,4 +1,4 @@
-"""Making source files with their own libraries, and reading the results with others than codecjar."""
+"""Write source files with their own libraries, and read conversions of them without codecjar."""
 
 import json
 import warnings
@@ -14,6 +14,7 @@ import codecjar as cj
 
 @contextmanager
 def netcdf_file(path, format="NETCDF4", **dimensions):
+    """Create a NetCDF file with the given dimension lengths, and yield it open."""
     with netCDF4.Dataset(path, "w", format=format) as file:
         for name, length in dimensions.items():
             file.createDimension(name, length)
@@ -30,8 +31,10 @@ def convert_reporting(source, target, **options):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", UserWarning)
         report = cj.convert(source, target, **options)
-    ours = [str(each.message) for each in caught if each.category.__module__.startswith("codecjar")]
-    assert ours == list(report.warnings)
+    codecjar_warnings = [
+        str(each.message) for each in caught if each.category.__module__.startswith("codecjar")
+    ]
+    assert codecjar_warnings == list(report.warnings)
     return report
 
 
@@ -44,6 +47,8 @@ def load(path, **options):
 
 
 def assert_strict_json(folder):
+    """Check that no metadata document has a bare NaN or Infinity, or text that is not valid Unicode."""
+
     def refuse(constant):
         raise AssertionError(f"a bare {constant}")
 

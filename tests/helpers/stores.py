@@ -20,10 +20,9 @@ def s3_server():
     command = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(port)]
     with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
         try:
-            endpoint, opener = (
-                f"http://127.0.0.1:{port}",
-                urllib.request.build_opener(urllib.request.ProxyHandler({})),
-            )
+            endpoint = f"http://127.0.0.1:{port}"
+            opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+            # Create the bucket, retrying for about 30 seconds while the server starts.
             for attempts_left in range(300, -1, -1):
                 try:
                     opener.open(urllib.request.Request(f"{endpoint}/bucket", method="PUT")).close()
@@ -60,12 +59,19 @@ def obstore_store(endpoint, path):
 
 
 class Watched(WrapperStore):
-    """Records chunk requests, and how many were under way at once."""
+    """A store wrapper that records requests.
+
+    `gets` has the key and size of each read under `c/`, `sets` has each key written, and `most_active` is the
+    highest number of concurrent reads.
+    """
 
     def __init__(self, store, delay=0.002):
         super().__init__(store)
         self.delay = delay
-        self.gets, self.sets, self.active, self.most_active = [], [], 0, 0
+        self.gets = []
+        self.sets = []
+        self.active = 0
+        self.most_active = 0
 
     async def get(self, key, prototype, byte_range=None):
         self.active += 1

@@ -1,4 +1,4 @@
-"""What the tests share."""
+"""Sample codecs, sample data and small utilities for all the tests."""
 
 import os
 import subprocess
@@ -33,7 +33,11 @@ REQUIRED_ARGUMENTS = {
 
 
 def example_of(cls):
-    """A codec that needs arguments and has none above gives the first that it would offer `suggest`."""
+    """Return an instance of a codec class.
+
+    If it needs arguments that `REQUIRED_ARGUMENTS` lacks, use the first candidate that it proposes to
+    `suggest`.
+    """
     try:
         return cls(**REQUIRED_ARGUMENTS.get(cls.codec_name, {}))
     except TypeError:
@@ -44,10 +48,11 @@ CODECS = list(map(example_of, built_in_classes().values()))
 """One of each registered codec, so that a new one is tested by being defined."""
 
 NUMCODECS = [codec for codec in CODECS if hasattr(numcodecs, type(codec).__name__)]
-"""Those that have a namesake in numcodecs, and so work in any stock zarr."""
+"""The codecs that numcodecs also has, and which zarr can therefore read without codecjar."""
 
 
 def name_of(value):
+    """Return a pytest id for a codec, or `None` to get pytest's default."""
     return type(value).__name__ if isinstance(value, cj.Codec) else None
 
 
@@ -69,6 +74,7 @@ def field(shape, dtype="f4", seed=0):
 
 
 def with_checksum_if_needed(*codecs):
+    """Append CRC32C after a final SPERR, whose decoder cannot detect damage by itself."""
     return [*codecs, cj.CRC32C()] if codecs and isinstance(codecs[-1], cj.SPERR) else list(codecs)
 
 
@@ -83,7 +89,8 @@ def zarr_arguments(*codecs):
 
 
 def round_trip(codecs, array, fill_value=None):
-    pipeline, spec = cj.Pipeline(codecs), cj.ArraySpec(array.shape, array.dtype, fill_value)
+    pipeline = cj.Pipeline(codecs)
+    spec = cj.ArraySpec(array.shape, array.dtype, fill_value)
     return pipeline.decode(pipeline.encode(array, spec), spec)
 
 

@@ -1,4 +1,4 @@
-"""Codecs as users would write them: on our bases, and on zarr's."""
+"""Codecs as users would write them, on codecjar's base classes and on zarr's."""
 
 import asyncio
 import os
@@ -25,6 +25,8 @@ class Xor(cj.BytesBytesCodec, codec_name="tests.xor"):
 
 
 class Widen(cj.ArrayArrayCodec, codec_name="tests.widen"):
+    """Stores int64, and declares that through codecjar's `encoded_spec`."""
+
     def encoded_spec(self, spec):
         return cj.ArraySpec(spec.shape, "i8")
 
@@ -36,6 +38,8 @@ class Widen(cj.ArrayArrayCodec, codec_name="tests.widen"):
 
 
 class WidenZarrsWay(cj.ArrayArrayCodec, codec_name="tests.widen2"):
+    """Stores int64, and declares that through zarr's `resolve_metadata`."""
+
     encode_chunk, decode_chunk = Widen.encode_chunk, Widen.decode_chunk
 
     def resolve_metadata(self, chunk_spec):
@@ -43,7 +47,7 @@ class WidenZarrsWay(cj.ArrayArrayCodec, codec_name="tests.widen2"):
 
 
 class Keep(cj.ArrayArrayCodec, codec_name="tests.keep"):
-    """Changes nothing, and describes its output afresh."""
+    """Changes nothing, but returns a new `ArraySpec` for its output."""
 
     def encoded_spec(self, spec):
         return cj.ArraySpec(spec.shape, spec.dtype, spec.fill_value)
@@ -64,7 +68,7 @@ class Negated(cj.ArrayArrayCodec, codec_name="tests.negated"):
 
 
 class Snap(Keep, codec_name="tests.snap"):
-    """Rounds to a grid, in the data's own dtype."""
+    """Rounds to multiples of `step`, in the data's own dtype."""
 
     step: float = 4
 
@@ -76,7 +80,7 @@ class Snap(Keep, codec_name="tests.snap"):
 
 
 class Steps(cj.ArrayArrayCodec, codec_name="tests.steps"):
-    """Stores whole numbers of steps, so it cannot hold NaN or a mark off its grid."""
+    """Stores multiples of 4 as integers, so it cannot hold NaN or a sentinel that is no such multiple."""
 
     def error_bound(self, data, spec):
         return 2
@@ -118,7 +122,7 @@ class Reversed(cj.ArrayBytesCodec, codec_name="tests.reversed"):
 
 @dataclass(frozen=True)
 class AsyncOnly(zarr.abc.codec.BytesBytesCodec):
-    """Someone else's codec, which knows nothing of codecjar."""
+    """A third-party codec that has only zarr's async interface."""
 
     is_fixed_size = True
 
@@ -143,7 +147,11 @@ register_codec("tests.async_only", AsyncOnly)
 
 
 class DiesOnce(cj.BytesBytesCodec, codec_name="tests.dies_once"):
-    """Kills the first worker that encodes with it."""
+    """Kills the first worker that encodes with it.
+
+    `tombstone` is the path of a file that records the kill. `client` is the id of the test's own process,
+    which is spared.
+    """
 
     tombstone: str = ""
     client: int = 0

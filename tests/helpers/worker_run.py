@@ -23,6 +23,8 @@ from helpers.support import CODECS, SHARED, field, zarr_arguments
 
 
 class Negate(cj.ArrayArrayCodec, codec_name="main.negate"):
+    """A codec defined in `__main__`, which workers cannot import by its module's name."""
+
     def encode_chunk(self, data, spec):
         return -data
 
@@ -40,7 +42,7 @@ def read(arrays):
     return [array[...] for array in arrays]
 
 
-def tokens(values):
+def dask_tokens(values):
     from dask.base import tokenize
 
     return [tokenize(value) for value in values]
@@ -83,7 +85,7 @@ def workers(engine):
             yield lambda function, items: list(pool.map(function, items))
 
 
-def cases(place):
+def cases(store_for):
     """Yield each codec, an empty array that has it, and values for it."""
     real = SHARED / "data" / "temperature.npy"
     data = np.load(real)[:12, :20, 0] if real.exists() else field((12, 20))
@@ -95,7 +97,7 @@ def cases(place):
             yield (
                 codec,
                 cj.create_array(
-                    place(f"{codec.codec_name}{bool(shards)}"), **options, **zarr_arguments(codec)
+                    store_for(f"{codec.codec_name}{bool(shards)}"), **options, **zarr_arguments(codec)
                 ),
                 values,
             )
@@ -103,61 +105,66 @@ def cases(place):
         yield (
             cj.Zlib(),
             zarr.create_array(
-                place("stock"), shape=data.shape, dtype="f4", chunks=(6, 20), compressors=cj.Zlib()
+                store_for("stock"), shape=data.shape, dtype="f4", chunks=(6, 20), compressors=cj.Zlib()
             ),
             data,
         )
 
 
-def with_dask_arrays(found):
+def check_dask_arrays(all_cases):
+    """Write each array through dask, with `to_zarr` or `store`, and read it back with `from_zarr`."""
     import dask.array as da
 
     writes = []
-    for number, (_, array, values) in enumerate(found):
+    for number, (_, array, values) in enumerate(all_cases):
         source = da.from_array(values[::-1], chunks=array.shards or array.chunks)
         write = source.to_zarr if number % 4 < 2 else partial(da.store, source, lock=False)
         writes.append(write(array, compute=False))
     da.compute(*writes)
-    results = da.compute(*(da.from_zarr(array) for _, array, _ in found))
-    for (codec, _, values), result in zip(found, results, strict=True):
+    results = da.compute(*(da.from_zarr(array) for _, array, _ in all_cases))
+    for (codec, _, values), result in zip(all_cases, results, strict=True):
         assert_within_bound(codec, values[::-1], result)
 
 
 def main(engine, folder, endpoint=None):
-    def place(name):
+    def store_for(name):
         return fsspec_store(endpoint, f"{Path(folder).name}/{name}") if endpoint else Path(folder, name)
 
-    if engine == "lithops":  # whose jobs would otherwise share one folder with those of other tests
+    if engine == "lithops":  # keep its jobs out of the temporary folder that other tests use
         tempfile.tempdir = os.environ["TMPDIR"] = folder
-    found = list(cases(place))
+    all_cases = list(cases(store_for))
     with workers(engine) as run:
         run(
             write,
             [
-                [(array, rows, values[rows]) for _, array, values in found]
+                [(array, rows, values[rows]) for _, array, values in all_cases]
                 for rows in (slice(6), slice(6, 12))
             ],
         )
-        for results in *run(read, [[case[1] for case in found]] * 2), read([case[1] for case in found]):
-            for (codec, _, values), result in zip(found, results, strict=True):
+        for results in (
+            *run(read, [[case[1] for case in all_cases]] * 2),
+            read([case[1] for case in all_cases]),
+        ):
+            for (codec, _, values), result in zip(all_cases, results, strict=True):
                 assert_within_bound(codec, values, result)
         if engine == "dask":
-            with_dask_arrays(found)
+            check_dask_arrays(all_cases)
             values = [
                 *CODECS,
                 Negate(),
                 cj.Pipeline([cj.Delta(), zarr.codecs.BytesCodec(), cj.Zlib()]),
                 cj.ArraySpec(3, "f4", np.nan),
             ]
-            assert run(tokens, [values]) == [tokens(values)]
-            assert len(set(tokens(values))) == len(values)
+            assert run(dask_tokens, [values]) == [dask_tokens(values)]
+            assert len(set(dask_tokens(values))) == len(values)
+        # A worker's DataLossError must reach the caller with its fields: 1e9 overflows the packing.
         packed = next(
-            array for codec, array, _ in found if isinstance(codec, cj.FixedScaleOffset) and array.shards
+            array for codec, array, _ in all_cases if isinstance(codec, cj.FixedScaleOffset) and array.shards
         )
         try:
             run(write, [[(packed, 7, 1e9)]] * 2)
         except cj.DataLossError as error:
-            print(len(found), error.codec, error.key, error.value)
+            print(len(all_cases), error.codec, error.key, error.value)
 
 
 if __name__ == "__main__":

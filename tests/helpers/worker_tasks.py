@@ -27,6 +27,7 @@ def read_row(array, row):
 
 
 def append_double(serde, name, offset):
+    """Read the message at `offset` in shared memory, and append one with its values doubled."""
     memory = SharedMemory(name)
     array, end = serde.retrieve(memory.buf, offset)
     serde.append(memory.buf, end, 2 * array)

@@ -29,10 +29,11 @@ import codecjar as cj
 ROLES = ["write", "write", "write", "append", "append", "read"]
 LAYOUTS = {"chunks": {"chunks": (3, 16)}, "shards": {"chunks": (1, 8), "shards": (3, 32)}}
 WIDTH = 40
-"""The writers have a row each of this many cells, and the appenders add columns beside them."""
+"""The writers have a row each of this many elements, and the appenders add columns beside them."""
 
 
 def is_free(path):
+    """Return whether nobody holds a lock on the file."""
     with open(path, "rb") as file:
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -46,13 +47,18 @@ class Log:
 
     def __init__(self, folder):
         self._writer = os.open(folder / "log", os.O_WRONLY | os.O_APPEND | os.O_CREAT)
-        self._reader, self._position = os.open(folder / "log", os.O_RDONLY), 0
-        self.counts, self.begun, self.returned, self.appends = Counter(), Counter(), Counter(), []
+        self._reader = os.open(folder / "log", os.O_RDONLY)
+        self._position = 0
+        self.counts = Counter()
+        self.begun = Counter()
+        self.returned = Counter()
+        self.appends = []
 
     def add(self, *words):
         os.write(self._writer, " ".join(map(str, words)).encode() + b"\n")
 
     def catch_up(self):
+        """Read the complete lines that were added since the last call."""
         text = os.pread(self._reader, max(os.fstat(self._reader).st_size - self._position, 0), self._position)
         text = text[: text.rfind(b"\n") + 1]
         self._position += len(text)
@@ -60,21 +66,29 @@ class Log:
             self.counts[kind] += 1
             if kind == "appends":
                 self.appends.append((words[0], *map(int, words[1:])))
-            elif kind in ("begun", "writes"):
-                (self.begun if kind == "begun" else self.returned)[words[0], int(words[1])] = int(words[2])
+            elif kind == "begun":
+                self.begun[words[0], int(words[1])] = int(words[2])
+            elif kind == "writes":
+                self.returned[words[0], int(words[1])] = int(words[2])
 
 
 def check_rows(log, name, array):
-    """Each cell must hold a value from its writer's last returned write to its last begun one."""
+    """Check that each element lies between its writer's last completed value and last started value."""
     log.catch_up()
-    least = [log.returned[name, row] for row in range(3)]
+    lowest = [log.returned[name, row] for row in range(3)]
     values = array[:, :WIDTH]
     log.catch_up()
-    for row, cells in enumerate(values):
-        assert least[row] <= cells.min() <= cells.max() <= log.begun[name, row], (name, row, least, cells)
+    for row, elements in enumerate(values):
+        assert lowest[row] <= elements.min() <= elements.max() <= log.begun[name, row], (
+            name,
+            row,
+            lowest,
+            elements,
+        )
 
 
 def check_appends(log, name, array):
+    """Check that every completed append is still where it was reported to be."""
     values = array[...]
     for appended_to, value, width, end in log.appends:
         if appended_to == name:
@@ -85,19 +99,25 @@ class Worker:
     """Runs in a process of its own. Its handles keep the shape that the arrays had at the start."""
 
     def __init__(self, number, arrays, log, folder, seed):
-        self.number, self.arrays, self.log, self.folder = number, arrays, log, folder
-        self.rng, self.is_armed, self.kept = random.Random(seed), False, []
+        self.number = number
+        self.arrays = arrays
+        self.log = log
+        self.folder = folder
+        self.rng = random.Random(seed)
+        self.is_armed = False
+        self.caught_interrupts = []
 
     def run(self):
         signal.signal(signal.SIGINT, self.interrupt)
         threading.Thread(target=self.fork_on_request, daemon=True).start()
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
         while not (self.folder / "stop").exists():
-            descriptors, interrupts = len(os.listdir("/dev/fd")), len(self.kept)
+            descriptors = len(os.listdir("/dev/fd"))
+            interrupts = len(self.caught_interrupts)
             signal.alarm(60)  # which kills a worker that waits for ever
             name = self.rng.choice(list(self.arrays))
             getattr(self, ROLES[self.number])(name, self.arrays[name])
-            assert len(os.listdir("/dev/fd")) - descriptors <= len(self.kept) - interrupts
+            assert len(os.listdir("/dev/fd")) - descriptors <= len(self.caught_interrupts) - interrupts
 
     def interrupt(self, *details):
         if self.is_armed:
@@ -111,7 +131,7 @@ class Worker:
             result = [function(*args)]
             self.is_armed = False
         except KeyboardInterrupt as interrupt:
-            self.kept.append(interrupt)  # as a notebook does
+            self.caught_interrupts.append(interrupt)  # keep its frames alive, as a notebook does
             self.log.add("interrupts")
             return []
         return result
@@ -123,7 +143,7 @@ class Worker:
             self.log.add("forks")
 
     def as_child(self):
-        """Work once with what the parent was in the middle of using, and then idle, outliving it."""
+        """In a forked child, perhaps append with the inherited handle, then check that no lock is held."""
         signal.alarm(60)
         if self.rng.random() < 0.5:
             self.log.add("children")
@@ -144,7 +164,8 @@ class Worker:
             self.log.add("writes", name, self.number, value)
 
     def append(self, name, array):
-        value, width = self.rng.randrange(1, 1 << 30), self.rng.randrange(1, 6)
+        value = self.rng.randrange(1, 1 << 30)
+        width = self.rng.randrange(1, 6)
         for shape in self.attempt(array.append, np.full((3, width), value), 1):
             self.log.add("appends", name, value, width, shape[1])
 
@@ -155,6 +176,7 @@ class Worker:
 
 
 def in_child(function):
+    """Run a function in a forked child, log any failure, and exit without returning."""
     try:
         function()
     except BaseException:
@@ -164,7 +186,8 @@ def in_child(function):
 
 
 def campaign(seconds, rng):
-    log, workers = Log(FOLDER), {}
+    log = Log(FOLDER)
+    workers = {}
     arrays = {
         name: cj.create_array(FOLDER / "arrays" / name, shape=(3, WIDTH), dtype="i4", **layout)
         for name, layout in LAYOUTS.items()
@@ -172,11 +195,16 @@ def campaign(seconds, rng):
 
     def start(number):
         worker = Worker(number, arrays, log, FOLDER, rng.random())
-        workers[number] = os.fork() or in_child(worker.run)
+        pid = os.fork()
+        if pid == 0:
+            in_child(worker.run)
+        workers[number] = pid
 
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT, signal.SIGUSR1])
-    everyone_ended, anyone_alive = os.pipe()
-    list(map(start, range(len(ROLES))))
+    # Every descendant inherits the writing end, so a read returns only when all of them have exited.
+    pipe_reader, pipe_writer = os.pipe()
+    for number in range(len(ROLES)):
+        start(number)
     end = time.monotonic() + seconds
     while time.monotonic() < end:
         time.sleep(rng.uniform(0, 0.01))
@@ -190,8 +218,8 @@ def campaign(seconds, rng):
             start(number)
     (FOLDER / "stop").touch()
     assert [os.waitpid(worker, 0)[1] for worker in workers.values()] == [0] * len(ROLES)
-    os.close(anyone_alive)
-    os.read(everyone_ended, 1)
+    os.close(pipe_writer)
+    os.read(pipe_reader, 1)
     for name in arrays:
         check_rows(log, name, array := cj.open_array(FOLDER / "arrays" / name))
         check_appends(log, name, array)

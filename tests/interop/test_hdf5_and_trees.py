@@ -1,3 +1,5 @@
+"""`hdf5_kwargs`, and `write_tree` into HDF5 and zarr groups."""
+
 import h5py
 import numpy as np
 import pytest
@@ -8,6 +10,7 @@ import codecjar as cj
 from helpers.support import field, run_python
 
 DATA = field((40, 50))
+# HDF5's registered filter ids. In the tests below, 2 is shuffle and 3 is Fletcher32.
 FILTER_IDS = {
     cj.Zlib(5): 1,
     cj.GZip(): 1,
@@ -52,15 +55,15 @@ def group(request, tmp_path):
 
 
 @pytest.mark.parametrize(("codec", "number"), FILTER_IDS.items(), ids=repr)
-def test_hdf5_applies_what_the_array_can_take(codec, number, file):
+def test_hdf5_kwargs_keeps_only_the_filters_that_suit_the_data(codec, number, file):
     words = np.array(["a", "é"] * 50, h5py.string_dtype())
-    on_words = [2] if isinstance(codec, cj.Blosc) else [2, number]
+    filters_for_text = [2] if isinstance(codec, cj.Blosc) else [2, number]
     cases = [
         (DATA, [2, number, 3]),
         (np.empty((0, 2)), [2, number, 3]),
         (np.array(42), []),
         (1.5, []),
-        (words, on_words),
+        (words, filters_for_text),
     ]
     for index, (data, expected) in enumerate(cases):
         dataset = file.create_dataset(
@@ -85,19 +88,20 @@ def test_hdf5_applies_what_the_array_can_take(codec, number, file):
     ],
     ids=str,
 )
-def test_what_hdf5_lacks_is_refused(codecs):
+def test_codecs_that_hdf5_cannot_express_are_refused(codecs):
     with pytest.raises(cj.ConfigError, match="HDF5"):
         cj.hdf5_kwargs(codecs, DATA)
 
 
 def read(group, path):
+    """Return an HDF5 dataset or a zarr array as Python values."""
     node = group[path]
     return np.asarray(
         (node.asstr() if isinstance(node, h5py.Dataset) and node.dtype == object else node)[()]
     ).tolist()
 
 
-def test_a_tree_comes_back(group):
+def test_a_tree_round_trips(group):
     cj.write_tree(group, TREE, CODECS)
     for name, value in TREE["deep"]["er"].items():
         assert read(group, f"deep/er/{name}") == value
@@ -113,11 +117,10 @@ def test_a_tree_comes_back(group):
 
 
 @pytest.mark.parametrize("zarr_format", [2, 3])
-def test_a_filter_is_skipped_where_it_does_not_apply_and_a_loss_is_found_first(zarr_format):
-    group, packing = (
-        zarr.open_group(store := {}, zarr_format=zarr_format),
-        [cj.FixedScaleOffset(200, 100, astype="u2"), cj.Zstd()],
-    )
+def test_inapplicable_filters_are_skipped_and_data_loss_is_raised_before_writing(zarr_format):
+    store = {}
+    group = zarr.open_group(store, zarr_format=zarr_format)
+    packing = [cj.FixedScaleOffset(200, 100, astype="u2"), cj.Zstd()]
     before = set(store)
     with pytest.raises(cj.DataLossError, match="'b/c'"):
         cj.write_tree(group, {"a": DATA, "b": {"c": -DATA}}, packing)
@@ -201,7 +204,7 @@ def test_a_list_of_bytes_counts_as_variable_length_and_a_dtype_as_an_array():
     assert cj.hdf5_kwargs(cj.Zlib(), np.dtype("f4")) == {"compression": "gzip", "compression_opts": 1}
 
 
-def test_lists_lose_nothing_and_any_integer_or_shuffle_size_will_do(group):
+def test_lossy_lists_are_refused_and_any_integer_type_or_shuffle_size_works(group):
     for leaf in [np.ma.masked_equal([1, 2], 2)], [2**53 + 1, 0.5], [2**63 + 1, -1]:
         with pytest.raises(cj.ConfigError, match="'a'"):
             cj.write_tree(group, {"a": leaf}, CODECS)
@@ -216,7 +219,7 @@ def test_lists_lose_nothing_and_any_integer_or_shuffle_size_will_do(group):
     assert {name: read(group, name) for name in tree} == {**tree, "long": [0, 1, 2]}
 
 
-def test_hdf5s_plugins_work_after_netcdf_has_brought_its_own(tmp_path):
+def test_hdf5_plugins_work_after_netcdf4_has_loaded_its_own_hdf5(tmp_path):
     pytest.importorskip("netCDF4")
     source = """
         import netCDF4, h5py, numpy as np, codecjar as cj

@@ -1,3 +1,5 @@
+"""`ReopenStore` and `open_tiff`: stores that pickle as a call that reopens them in each process."""
+
 import gc
 import multiprocessing
 import os
@@ -68,10 +70,10 @@ def test_writes_and_lists(tmp_path):
     np.testing.assert_array_equal(zarr.open_array(tmp_path / "a")[...], IMAGE)
 
 
-def test_a_bad_recipe_is_refused():
-    for recipe in (lambda: None,), (dict, (x for x in [lambda: None])), (dict, "path"), ("dict",):
+def test_an_invalid_opener_or_invalid_arguments_are_refused():
+    for arguments in (lambda: None,), (dict, (x for x in [lambda: None])), (dict, "path"), ("dict",):
         with pytest.raises(cj.ConfigError):
-            cj.ReopenStore(*recipe)
+            cj.ReopenStore(*arguments)
     with pytest.raises(cj.ConfigError, match="must return a zarr store"):
         zarr.open(cj.ReopenStore(dict), mode="r")
 
@@ -97,15 +99,21 @@ def test_a_tiff_is_a_picklable_read_only_array(options, tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["tifffile", "open_tiff", "another source"])
-def test_stores_that_make_whole_chunks_give_ranges(kind, tmp_path):
+def test_stores_that_generate_whole_chunks_serve_byte_ranges(kind, tmp_path):
     tifffile.imwrite(path := str(tmp_path / "a.tif"), IMAGE[0], tile=(16, 16))
-    with open_source(IMAGE[0]) as place, cj.ReopenStore(tifffile.imread, (path,), {"aszarr": True}) as plain:
-        store = {"tifffile": plain, "open_tiff": cj.open_tiff(path).store, "another source": place.store}[
-            kind
-        ]
+    with (
+        open_source(IMAGE[0]) as store_path,
+        cj.ReopenStore(tifffile.imread, (path,), {"aszarr": True}) as plain,
+    ):
+        store = {
+            "tifffile": plain,
+            "open_tiff": cj.open_tiff(path).store,
+            "another source": store_path.store,
+        }[kind]
         array = zarr.open_array(store, mode="r")
         np.testing.assert_array_equal(array[17:19, 3], IMAGE[0, 17:19, 3])
-        key, prototype = array.metadata.encode_chunk_key((0, 0)), default_buffer_prototype()
+        key = array.metadata.encode_chunk_key((0, 0))
+        prototype = default_buffer_prototype()
         whole = sync(store.get(key, prototype)).to_bytes()
         for wanted, part in [
             (RangeByteRequest(3, 9), whole[3:9]),
@@ -116,7 +124,7 @@ def test_stores_that_make_whole_chunks_give_ranges(kind, tmp_path):
             assert sync(store.get(key, prototype, wanted)).to_bytes() == part
 
 
-def test_series_and_pyramids(tmp_path):
+def test_open_tiff_selects_series_and_pyramid_levels(tmp_path):
     with tifffile.TiffWriter(tmp_path / "a.ome.tif") as writer:
         writer.write(IMAGE[0], subifds=1, tile=(16, 16))
         writer.write(IMAGE[0, ::2, ::2], subfiletype=1, tile=(16, 16))

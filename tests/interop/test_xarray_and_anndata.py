@@ -1,3 +1,5 @@
+"""`convert_encoding`, and writing with codecjar's codecs through xarray and anndata."""
+
 import copy
 from contextlib import nullcontext
 
@@ -46,21 +48,23 @@ def weather():
 
 
 def codecs_of(path, name):
+    """Return the filters and compressors of a stored array that have a codecjar equivalent."""
     array = zarr.open_array(path / name)
     found = [cj.as_codec(codec) for codec in (*array.filters, *array.compressors)]
     return [codec for codec in found if isinstance(codec, cj.Codec)]
 
 
 def refuse_to_compute(*args, **kwargs):
+    """A dask scheduler that fails the test if anything is computed."""
     raise AssertionError("data was loaded")
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("source", "target"), [(2, 3), (3, 2), (2, 2), (3, 3)])
 @pytest.mark.parametrize("chunks", [None, {}], ids=["lazy", "dask"])
-def test_between_formats(source, target, chunks, tmp_path):
+def test_convert_encoding_keeps_codecs_between_formats_without_loading_data(source, target, chunks, tmp_path):
     original = weather()
-    lists = {
+    codecs_by_name = {
         "raw": [cj.Quantize(3), *CODECS],
         "count": [cj.Delta(), cj.Blosc()],
         "station": CODECS,
@@ -68,7 +72,8 @@ def test_between_formats(source, target, chunks, tmp_path):
         "wet": [cj.Zstd(4)],
     }
     encoding = {
-        name: cj.zarr_kwargs(codecs, original[name], zarr_format=source) for name, codecs in lists.items()
+        name: cj.zarr_kwargs(codecs, original[name], zarr_format=source)
+        for name, codecs in codecs_by_name.items()
     }
     if source == 3:
         encoding["raw"] |= {"chunks": (3, 5), "shards": (6, 10) if chunks is None else (3, 5)}
@@ -87,7 +92,7 @@ def test_between_formats(source, target, chunks, tmp_path):
 
 
 @pytest.mark.parametrize("zarr_format", [2, 3])
-def test_from_netcdf(zarr_format, tmp_path):
+def test_convert_encoding_translates_netcdf_compression(zarr_format, tmp_path):
     original = weather()
     for name in "t", "raw", "time":
         original[name].encoding |= {"zlib": True, "complevel": 7, "shuffle": name != "raw"}
@@ -100,7 +105,7 @@ def test_from_netcdf(zarr_format, tmp_path):
     assert codecs_of(tmp_path / "b", "time") == [cj.Shuffle(8), cj.Zlib(7)]
 
 
-def test_a_data_array_and_a_tree(tmp_path):
+def test_convert_encoding_takes_a_data_array_and_a_tree(tmp_path):
     tree = xr.DataTree.from_dict({"/": weather(), "/child": weather()[["raw"]]})
     tree.to_zarr(tmp_path / "a", zarr_format=2)
     opened = xr.open_datatree(tmp_path / "a", engine="zarr")
@@ -123,7 +128,7 @@ def test_a_packing_filter_gets_a_fill_value_that_it_can_hold(offset, tmp_path):
     xr.testing.assert_identical(xr.open_zarr(tmp_path / "b"), original)
 
 
-def test_what_cannot_be_converted_is_named():
+def test_an_unconvertible_encoding_is_refused_with_the_variables_name():
     dataset = weather()
     dataset["raw"].encoding["filters"] = [zarr.codecs.TransposeCodec(order=(1, 0))]
     with pytest.raises(cj.ConfigError, match="'raw'"):
@@ -132,7 +137,7 @@ def test_what_cannot_be_converted_is_named():
 
 @pytest.mark.parametrize("enabled", [False, True])
 @pytest.mark.parametrize("with_dask", [False, True])
-def test_xarray_takes_our_codecs(enabled, with_dask, tmp_path):
+def test_xarray_writes_with_codecjars_codecs(enabled, with_dask, tmp_path):
     original = weather()
     encoding = {"raw": {"compressors": CODECS}, "count": {"filters": [cj.Delta()], "serializer": cj.PCodec()}}
     with cj.enable() if enabled else nullcontext():
@@ -147,7 +152,7 @@ def test_xarray_takes_our_codecs(enabled, with_dask, tmp_path):
 @pytest.mark.parametrize("enabled", [False, True])
 @pytest.mark.parametrize("zarr_format", [2, 3])
 @pytest.mark.parametrize("kind", ["sparse", "dask", "handle"])
-def test_anndata_takes_our_codecs(enabled, zarr_format, kind, tmp_path):
+def test_anndata_writes_with_codecjars_codecs(enabled, zarr_format, kind, tmp_path):
     values = np.where(field((20, 8)) > 281, field((20, 8)), 0)
     make = {
         "sparse": scipy.sparse.csr_matrix,
@@ -193,7 +198,7 @@ def test_anndata_takes_our_codecs(enabled, zarr_format, kind, tmp_path):
     ],
     ids=str,
 )
-def test_arrays_that_stock_zarr_made_with_its_default_fill_value(values, tmp_path):
+def test_convert_encoding_handles_zarrs_default_fill_values_for_text_and_dates(values, tmp_path):
     group = zarr.open_group(tmp_path / "a", zarr_format=2)
     group.create_array("v", data=values, attributes={"_ARRAY_DIMENSIONS": ["x"]})
     opened = xr.open_zarr(tmp_path / "a", consolidated=False, chunks=None)
@@ -201,7 +206,7 @@ def test_arrays_that_stock_zarr_made_with_its_default_fill_value(values, tmp_pat
     xr.testing.assert_equal(xr.open_zarr(tmp_path / "b").load(), opened.load())
 
 
-def test_netcdfs_plugins_are_carried_over(tmp_path):
+def test_hdf5_plugin_compression_is_carried_over(tmp_path):
     xr.Dataset({"v": ("x", np.arange(99.0))}).to_netcdf(
         tmp_path / "a.nc", engine="h5netcdf", encoding={"v": dict(hdf5plugin.Zstd(9))}
     )

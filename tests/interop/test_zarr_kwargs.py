@@ -1,3 +1,5 @@
+"""`zarr_kwargs`, which turns a list of codecs into arguments for plain zarr (zarr without codecjar)."""
+
 import os
 
 import numcodecs
@@ -19,7 +21,7 @@ MIXED = [
 COUNTS = np.arange(60, dtype="i4").reshape(6, 10)
 
 
-def test_what_it_returns():
+def test_codecs_are_sorted_into_filters_serializer_and_compressors():
     assert cj.zarr_kwargs(cj.Zlib()) == {"compressors": [cj.Zlib()]}
     assert cj.zarr_kwargs([]) == cj.zarr_kwargs([], zarr_format=2) == {"compressors": None}
     assert cj.zarr_kwargs(cj.Pipeline([cj.Delta(), cj.PCodec()]), COUNTS) == {
@@ -37,7 +39,7 @@ def test_what_it_returns():
 
 @pytest.mark.parametrize("codec", NUMCODECS, ids=name_of)
 @pytest.mark.parametrize("zarr_format", [2, 3])
-def test_stock_zarr_takes_every_codec(codec, zarr_format, tmp_path):
+def test_plain_zarr_takes_every_codec_that_numcodecs_has(codec, zarr_format, tmp_path):
     data = sample_for(codec)
     for codecs in [codec], [codec, cj.Zlib()]:
         arguments = cj.zarr_kwargs(codecs, data, zarr_format=zarr_format)
@@ -50,7 +52,7 @@ def test_stock_zarr_takes_every_codec(codec, zarr_format, tmp_path):
 @pytest.mark.parametrize(
     ("dtype", "values"), [(str, ["a", "é"]), (zarr.dtype.VariableLengthBytes(), [b"a", b"\0"])]
 )
-def test_strings(codecs, zarr_format, dtype, values):
+def test_variable_length_text_and_bytes_round_trip(codecs, zarr_format, dtype, values):
     data = np.array(values, object)
     for create, arguments in (
         (zarr.create_array, cj.zarr_kwargs(codecs, data, zarr_format=zarr_format)),
@@ -62,11 +64,11 @@ def test_strings(codecs, zarr_format, dtype, values):
 
 
 @pytest.mark.parametrize("zarr_format", [2, 3])
-def test_create_array_takes_any_flavour_in_either_format(zarr_format):
+def test_create_array_takes_any_implementation_in_either_format(zarr_format):
     array = cj.create_array({}, data=COUNTS, zarr_format=zarr_format, filters=MIXED[0], compressors=MIXED[1:])
-    stock = zarr.open_array(array.store)
-    np.testing.assert_array_equal(stock[...], COUNTS)
-    assert cj.Pipeline([*stock.filters, *stock.compressors]) == cj.Pipeline(MIXED)
+    plain = zarr.open_array(array.store)
+    np.testing.assert_array_equal(plain[...], COUNTS)
+    assert cj.Pipeline([*plain.filters, *plain.compressors]) == cj.Pipeline(MIXED)
 
 
 @pytest.mark.parametrize(
@@ -113,4 +115,5 @@ def test_zarr_2_reads_format_2(tmp_path):
         tmp_path,
         python=os.environ["CODECJAR_ZARR2_PYTHON"],
     )
+    # 42 arrays: 21 codecs, each in C and in F order.
     assert printed == "2.18 42 True\n"

@@ -1,4 +1,4 @@
-"""Everything in a NetCDF or HDF5 file is carried, reported or refused. Their own libraries check that."""
+"""NetCDF and HDF5 sources: everything in a file is converted, reported in a warning, or refused."""
 
 import ctypes
 import os
@@ -24,6 +24,7 @@ BOTH_FORMATS = pytest.mark.parametrize("zarr_format", [2, 3])
 
 
 def wide_integer():
+    """Return a 128-bit HDF5 integer type, which NumPy lacks."""
     wide = h5py.h5t.STD_U64LE.copy()
     wide.set_size(16)
     wide.set_precision(128)
@@ -31,6 +32,7 @@ def wide_integer():
 
 
 def tagged_bytes():
+    """Return a tagged opaque HDF5 type, which h5py cannot read."""
     opaque = h5py.h5t.create(h5py.h5t.OPAQUE, 4)
     opaque.set_tag(b"packet")
     return opaque
@@ -39,7 +41,7 @@ def tagged_bytes():
 # Refused
 
 
-def virtual(file, source_file, name="d"):
+def add_virtual_dataset(file, source_file, name="d"):
     layout = h5py.VirtualLayout((6,), "f8")
     layout[:] = h5py.VirtualSource(source_file, name, (6,))
     file.create_virtual_dataset("bad", layout)
@@ -51,30 +53,32 @@ def short_external_file(file):
     os.truncate(raw, 20)
 
 
-def low_level(type_id):
+def dataset_creator(type_id):
+    """Return a function that creates the dataset "bad" with the HDF5 type that `type_id()` gives."""
     return lambda file: h5py.h5d.create(file.id, b"bad", type_id(), h5py.h5s.create_simple((2,)))
 
 
-UNCARRIABLE = {
-    "source file left_behind.h5 is absent": lambda file: virtual(file, "left_behind.h5"),
-    "source gone is absent": lambda file: virtual(file, ".", "gone"),
+# The expected reason, and a function that adds such a dataset, named "bad", to a file.
+UNCONVERTIBLE = {
+    "source file left_behind.h5 is absent": lambda file: add_virtual_dataset(file, "left_behind.h5"),
+    "source gone is absent": lambda file: add_virtual_dataset(file, ".", "gone"),
     "absent or too short": short_external_file,
     "references": lambda file: file.create_dataset("bad", (1,), h5py.ref_dtype),
     "ragged": lambda file: file.create_dataset("bad", (1,), h5py.vlen_dtype("i4")),
     "empty HDF5 dataset": lambda file: file.create_dataset("bad", data=h5py.Empty("f")),
     "field 'at' holds an array": lambda file: file.create_dataset("bad", (2,), [("at", "f8", (3,))]),
     "not UTF-8": lambda file: file.create_dataset("bad", data=[b"caf\xe9"], dtype=h5py.string_dtype("ascii")),
-    "NumPy has nothing like": low_level(lambda: h5py.h5t.UNIX_D32LE),
-    "NumPy has nothing like its HDF5 type": low_level(wide_integer),
-    "h5py cannot convert": low_level(tagged_bytes),
+    "NumPy has nothing like": dataset_creator(lambda: h5py.h5t.UNIX_D32LE),
+    "NumPy has nothing like its HDF5 type": dataset_creator(wide_integer),
+    "h5py cannot convert": dataset_creator(tagged_bytes),
 }
 
 
-@pytest.mark.parametrize("reason", UNCARRIABLE)
-def test_an_array_that_cannot_be_carried_stops_the_job(reason, tmp_path):
+@pytest.mark.parametrize("reason", UNCONVERTIBLE)
+def test_an_unconvertible_array_is_refused_unless_excluded(reason, tmp_path):
     with h5py.File(path := tmp_path / "a.h5", "w") as file:
         file["a_good_one"] = [1, 2]
-        UNCARRIABLE[reason](file)
+        UNCONVERTIBLE[reason](file)
     listed = cj.info(path)
     assert (listed["a_good_one"].problem, listed["bad"].is_damaged) == (None, False)
     assert reason in listed["bad"].problem
@@ -96,7 +100,7 @@ def test_an_array_that_cannot_be_carried_stops_the_job(reason, tmp_path):
 
 @pytest.mark.parametrize("name", ["zarr.json", ".zattrs", "..", "a\\b"])
 @pytest.mark.parametrize("is_group", [False, True])
-def test_a_name_that_zarr_cannot_have(name, is_group, tmp_path):
+def test_a_name_that_is_invalid_in_zarr_is_refused_unless_excluded(name, is_group, tmp_path):
     with h5py.File(path := tmp_path / "a.h5", "w") as file:
         file["good"], file[f"{name}/inner" if is_group else name] = [1], [2]
     with pytest.raises(cj.ConfigError, match="cannot have an array or a group called"):
@@ -104,11 +108,11 @@ def test_a_name_that_zarr_cannot_have(name, is_group, tmp_path):
     assert list(cj.convert(path, {}, exclude="*%*").changes) == ["good"]
 
 
-def test_a_virtual_dataset_whose_sources_exist(tmp_path):
+def test_virtual_datasets_and_external_links_convert_if_their_sources_exist(tmp_path):
     with h5py.File(tmp_path / "part.h5", "w") as file:
         file["d"] = np.arange(6.0)
     with h5py.File(path := tmp_path / "a.h5", "w") as file:
-        virtual(file, "part.h5")
+        add_virtual_dataset(file, "part.h5")
         file["linked"] = h5py.ExternalLink("part.h5", "/d")
     for source in path, path.as_uri():
         cj.convert(source, target := {})
@@ -133,13 +137,15 @@ def test_a_variable_that_netcdf4_skips_is_not_lost(tmp_path):
 
 
 @pytest.mark.parametrize("suffix", ["h5", "nc"])
-def test_what_is_no_array_and_cannot_be_carried_is_named(suffix, tmp_path, capsys):
+def test_unconvertible_links_types_and_attributes_are_named_in_warnings(suffix, tmp_path, capsys):
     with netcdf_file(tmp_path / "a.nc", x=2) as file:
         file.createVariable("t", "i4", "x")[:] = [1, 2]
     with h5py.File(path := tmp_path / f"a.{suffix}", "a") as file:
         t = file.require_dataset("t", (2,), "i4", data=[1, 2])
-        file["elsewhere"], file["spare_t"] = h5py.ExternalLink("left_behind.h5", "/d"), np.dtype("i2,i2")
-        t.attrs["pointer"], t.attrs["impedance"] = t.ref, 1 + 2j
+        file["elsewhere"] = h5py.ExternalLink("left_behind.h5", "/d")
+        file["spare_t"] = np.dtype("i2,i2")
+        t.attrs["pointer"] = t.ref
+        t.attrs["impedance"] = 1 + 2j
         h5py.h5a.create(file.id, b"stamp", wide_integer(), h5py.h5s.create(h5py.h5s.SCALAR))
     report = convert_reporting(path, tmp_path / "b")
     names = "elsewhere", "spare_t", "pointer", "impedance", "stamp"
@@ -155,7 +161,7 @@ def test_what_is_no_array_and_cannot_be_carried_is_named(suffix, tmp_path, capsy
     assert capsys.readouterr().err.count("codecjar: warning: ") == len(names) - 1
 
 
-def test_an_attribute_of_a_type_that_netcdf4_lacks(tmp_path):
+def test_an_attribute_that_netcdf4_cannot_read_is_left_out_with_a_warning(tmp_path):
     with netcdf_file(path := tmp_path / "a.nc", x=2) as file:
         file.createVariable("t", "i4", "x")
         file.createVLType("i4", "row")
@@ -166,7 +172,7 @@ def test_an_attribute_of_a_type_that_netcdf4_lacks(tmp_path):
     assert "'rows' is left out" in " ".join(convert_reporting(path, {}).warnings)
 
 
-def test_the_command_prints_our_warnings_and_no_others(tmp_path, capsys):
+def test_the_command_prints_only_codecjars_warnings(tmp_path, capsys):
     shuffle = numcodecs.Shuffle(0)
     zarr.create_array(tmp_path / "a", data=np.arange(64, dtype="i4"), zarr_format=2, filters=[shuffle])
     assert main(["convert", str(tmp_path / "a"), str(tmp_path / "b"), "--codecs", "Zstd()"]) == 0
@@ -201,12 +207,13 @@ def test_metadata_is_strict_json(kind, zarr_format, tmp_path):
     assert cj.compare(path, target).ok
 
 
-# Carried
+# Converted
 
 
 @pytest.mark.parametrize("kind", ["nc", "h5", "dataset"])
 def test_an_enums_names_become_flags(kind, tmp_path):
-    names, values = {"sea_ice": 7, "sea": 0, "land": 1}, np.array([0, 1, 7], "u1")
+    names = {"sea_ice": 7, "sea": 0, "land": 1}
+    values = np.array([0, 1, 7], "u1")
     with netcdf_file(tmp_path / "a.nc", x=3) as file:
         file.createVariable("s", file.createEnumType("u1", "surface", names), "x")[:] = values
     with h5py.File(tmp_path / "a.h5", "w") as file:
@@ -224,8 +231,12 @@ def test_an_enums_names_become_flags(kind, tmp_path):
 @BOTH_FORMATS
 def test_xarray_opens_an_hdf5_files_conversion_as_it_opens_the_file(zarr_format, tmp_path):
     with h5py.File(path := tmp_path / "a.h5", "w") as file:
-        file["t"], file["square"], file["count"] = np.ones((3, 4)), np.zeros((5, 5), "i2"), 0
-        file["like_x"], file["inner/bare"], file["inner/deep/v"] = np.arange(4), np.eye(2, 5), [0, 1]
+        file["t"] = np.ones((3, 4))
+        file["square"] = np.zeros((5, 5), "i2")
+        file["count"] = 0
+        file["like_x"] = np.arange(4)
+        file["inner/bare"] = np.eye(2, 5)
+        file["inner/deep/v"] = [0, 1]
         file["names"], file["words"] = np.array([b"north", b"south"]), ["", "é"]
         file.create_dataset("packed", data=np.array([1, -1], "i2"), fillvalue=1)
         file["packed"].attrs.update(scale_factor=[0.5], _FillValue=np.array([-1], "i2"), units=[b"m"])
@@ -240,7 +251,7 @@ def test_xarray_opens_an_hdf5_files_conversion_as_it_opens_the_file(zarr_format,
     assert cj.compare(load(path), tmp_path / "b", exclude="inner").ok
 
 
-def test_every_dimension_scale_stays_exact_and_comes_along(tmp_path):
+def test_dimension_scales_are_included_and_stay_exact(tmp_path):
     scales = {"grid/y": 0, "data/wavelength": 1, "data/frequency": 1}
     with h5py.File(path := tmp_path / "a.h5", "w") as file:
         data = file.create_dataset("data/t", data=walk_field(300, 400))
@@ -248,7 +259,8 @@ def test_every_dimension_scale_stays_exact_and_comes_along(tmp_path):
             file[name] = np.cumsum(np.random.default_rng(0).uniform(0.001, 0.002, data.shape[axis]))
             file[name].make_scale()
             data.dims[axis].attach_scale(file[name])
-        data.dims[1].label, file["other"] = "band", [1]
+        data.dims[1].label = "band"
+        file["other"] = [1]
     report = cj.convert(path, tmp_path / "b", max_error=0.1, include=["data/t"])
     assert report.changes.keys() == {"data/t", *scales}
     assert report.changes["data/t"].max_error > 0
@@ -299,8 +311,9 @@ def test_anndata_reads_a_converted_h5ad_file(zarr_format, tmp_path):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="finds HDF5 through h5py's shared library")
-def test_a_dataset_whose_fill_value_is_undefined(tmp_path):
-    settings, kind = h5py.h5p.create(h5py.h5p.DATASET_CREATE), h5py.h5t.NATIVE_INT32
+def test_a_dataset_with_an_undefined_fill_value_converts(tmp_path):
+    settings = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
+    kind = h5py.h5t.NATIVE_INT32
     set_fill_value = ctypes.CDLL(h5py.h5p.__file__).H5Pset_fill_value  # h5py cannot undefine it
     set_fill_value(ctypes.c_int64(settings.id), ctypes.c_int64(kind.id), None)
     with h5py.File(path := tmp_path / "a.h5", "w") as file:
@@ -311,7 +324,7 @@ def test_a_dataset_whose_fill_value_is_undefined(tmp_path):
 
 
 @pytest.mark.parametrize("dtype", ["i4", str])
-def test_a_variable_shorter_than_its_unlimited_dimension(dtype, tmp_path):
+def test_a_variable_shorter_than_its_unlimited_dimension_is_padded_with_the_fill_value(dtype, tmp_path):
     values = np.arange(1, 10).reshape(3, 3).astype(dtype)
     with netcdf_file(path := tmp_path / "a.nc", station=3, time=None) as file:
         file.createVariable("time", "i4", "time")[:] = range(7)
@@ -340,13 +353,14 @@ def test_values_that_were_neither_written_nor_prefilled_become_zeros(chunks, tmp
 
 @pytest.mark.parametrize("format", ["NETCDF3_CLASSIC", "NETCDF3_64BIT_OFFSET", "NETCDF3_64BIT_DATA"])
 @pytest.mark.parametrize("record_variables", [0, 1, 2])
-def test_a_classic_file_is_whole_until_it_loses_a_byte_of_data(format, record_variables, tmp_path):
+def test_a_classic_file_is_corrupt_only_if_truncation_reaches_its_data(format, record_variables, tmp_path):
     with netcdf_file(path := tmp_path / "a.nc", format, time=None, x=3) as file:
         file.setncatts({"variables": "t", "dimensions": [1.5, 2]})  # names that SciPy's reader trips on
         file.createVariable("fixed", "i2", "x")[:] = 257
         for number in range(record_variables):
             file.createVariable(f"r{number}", "i2", ("time", "x"))[:] = np.full((3, 3), 257)
     data = path.read_bytes()
+    # Every value is 257, or 0x0101, so this finds where the data ends and the padding begins.
     end = data.rindex(b"\1\1") + 2
     for content in data + bytes(100), data[:end]:
         path.write_bytes(content)

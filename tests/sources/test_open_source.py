@@ -1,4 +1,4 @@
-"""Every tool on every kind of source, and `verify`'s honesty about them."""
+"""Every tool works on every kind of source, and `verify` reports damaged or unsupported ones."""
 
 import json
 import os
@@ -79,7 +79,7 @@ SOURCES = {
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", SOURCES)
-def test_every_tool_takes_it(kind, tmp_path):
+def test_every_tool_accepts_the_source(kind, tmp_path):
     source = SOURCES[kind](tmp_path)
     ((path, listed),) = cj.info(source).items()
     assert (listed.shape, listed.stored_chunks) == (DATA.shape, listed.expected_chunks)
@@ -131,7 +131,12 @@ def test_info_on_s3_lists_and_decodes_nothing(s3, tmp_path):
 def test_xarray_opens_the_result_equal_to_the_original(kind, zarr_format, tmp_path):
     climate().to_netcdf(path := tmp_path / "a.nc", format=kind if kind.isupper() else "NETCDF4")
     with xr.open_dataset(path, chunks={"time": 5} if kind == "dask" else None) as original:
-        source = path if kind.isupper() else climate() if kind == "object" else original
+        if kind.isupper():  # a NetCDF format
+            source = path
+        elif kind == "object":
+            source = climate()
+        else:
+            source = original
         cj.convert(source, tmp_path / "new", zarr_format=zarr_format)
         with xr.open_zarr(tmp_path / "new", chunks=None) as result:
             xr.testing.assert_identical(result, original)
@@ -151,15 +156,13 @@ def test_groups_are_kept(as_file, tmp_path):
     xr.testing.assert_identical(xr.open_datatree(tmp_path / "new", engine="zarr", chunks=None), tree)
 
 
-def test_what_hdf5_can_hold(tmp_path):
+def test_hdf5_text_scalars_and_records_convert_but_broken_links_and_ragged_arrays_do_not(tmp_path):
     records = np.array([(1, 2.5)], np.dtype([("a", "u1"), ("b", "f8")], align=True))
     with h5py.File(path := tmp_path / "a.h5", "w") as file:
-        file["deep/text"], file["scalar"], file["records"], file["none"] = (
-            ["é", "b"],
-            1.5,
-            records,
-            np.empty((0, 2)),
-        )
+        file["deep/text"] = ["é", "b"]
+        file["scalar"] = 1.5
+        file["records"] = records
+        file["none"] = np.empty((0, 2))
         file["deep/loop"], file["nowhere"] = h5py.SoftLink("/deep"), h5py.SoftLink("/gone")
         file.create_dataset("sparse", (9,), "i2", chunks=(2,), fillvalue=7)[0] = 1
         file["sparse"].attrs.update(unit=np.bytes_(b"m"), steps=np.arange(2), nothing=h5py.Empty("f"))
@@ -189,7 +192,7 @@ def test_a_masked_array_keeps_its_mask():
     assert not cj.compare(target, masked.data).ok
 
 
-def test_a_tiff_with_levels_and_with_several_images(tmp_path):
+def test_info_lists_every_image_and_level_of_a_tiff(tmp_path):
     with tifffile.TiffWriter(path := tmp_path / "a.tif") as writer:
         writer.write(DATA[0], subifds=1, tile=(16, 16))
         writer.write(DATA[0, ::2, ::2], subfiletype=1, tile=(16, 16))
@@ -202,7 +205,7 @@ def test_a_tiff_with_levels_and_with_several_images(tmp_path):
     assert cj.verify(path).ok
 
 
-# What `verify` must not pass
+# Problems that `verify` must report
 
 
 @pytest.mark.parametrize(
@@ -219,11 +222,11 @@ def test_a_tiff_with_levels_and_with_several_images(tmp_path):
     ],
     ids=lambda options: " ".join(options),
 )
-@pytest.mark.parametrize("share", [0.001, 0.5, 0.9])
-def test_a_tiff_that_is_cut(options, share, tmp_path):
+@pytest.mark.parametrize("fraction", [0.001, 0.5, 0.9])
+def test_a_truncated_tiff_is_corrupt(options, fraction, tmp_path):
     path = tiff(tmp_path / "a.tif", **options)
     assert cj.verify(path).ok
-    os.truncate(path, max(8, int(share * path.stat().st_size)))
+    os.truncate(path, max(8, int(fraction * path.stat().st_size)))
     assert cj.verify(path).damaged
     for read in lambda: cj.open_tiff(path)[...], lambda: cj.convert(path, {}):
         with pytest.raises(cj.CorruptDataError):
@@ -231,7 +234,7 @@ def test_a_tiff_that_is_cut(options, share, tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["TIFF", "HDF5", "NetCDF 4"])
-def test_a_bad_tile_or_chunk(kind, tmp_path):
+def test_a_damaged_tile_or_chunk_is_reported(kind, tmp_path):
     path = (
         netcdf(tmp_path / "a.nc", encoding={"a": {"zlib": True}})
         if kind == "NetCDF 4"
@@ -249,12 +252,12 @@ def test_a_bad_tile_or_chunk(kind, tmp_path):
 
 @pytest.mark.parametrize("kind", ["npy", "HDF5", "NetCDF 3", "NetCDF 4"])
 @pytest.mark.parametrize("lost", [8, 9000])
-def test_another_file_that_is_cut(kind, lost, tmp_path):
+def test_other_truncated_files_give_exit_status_1(kind, lost, tmp_path):
     os.truncate(path := SOURCES[kind](tmp_path), path.stat().st_size - lost)
     assert main(["verify", str(path)]) == main(["convert", str(path), str(tmp_path / "new")]) == 1
 
 
-def edited(path, **changes):
+def edit_metadata(path, **changes):
     document = path / "zarr.json"
     document.write_text(json.dumps(json.loads(document.read_text()) | changes))
 
@@ -273,8 +276,8 @@ def edited(path, **changes):
     ],
     ids=str,
 )
-def test_what_we_do_not_understand_is_unreadable(node, changes, tmp_path):
-    edited(group(tmp_path / "old") / node, **changes)
+def test_unknown_metadata_extensions_make_a_node_unreadable(node, changes, tmp_path):
+    edit_metadata(group(tmp_path / "old") / node, **changes)
     report = cj.verify(tmp_path / "old")
     assert (report.ok, report.damaged, list(report.unreadable)) == (False, {}, [node])
     assert not node or (
@@ -292,7 +295,7 @@ def test_short_forms_and_optional_fields_are_read(tmp_path):
     )
     shard = json.loads((old / "zarr.json").read_text())["codecs"][0]
     shard["configuration"]["codecs"][1] = shard["configuration"]["index_codecs"][1] = "crc32c"
-    edited(
+    edit_metadata(
         old,
         codecs=[shard | {"must_understand": True}],
         chunk_key_encoding="default",
@@ -303,7 +306,7 @@ def test_short_forms_and_optional_fields_are_read(tmp_path):
     np.testing.assert_array_equal(zarr.open_array(new)[...], DATA)
 
 
-def test_imagecodecs_needs_no_call_and_others_need_import(tmp_path):
+def test_the_command_finds_imagecodecs_itself_but_needs_import_for_user_codecs(tmp_path):
     zarr.create_array(tmp_path / "2", data=DATA[0], zarr_format=2, compressors=imagecodecs.numcodecs.Png())
     if HAS_IMAGECODECS_ZARR:
         png = pytest.importorskip("imagecodecs.zarr").Png()
@@ -317,7 +320,7 @@ def test_imagecodecs_needs_no_call_and_others_need_import(tmp_path):
         calls = [[name] for name in sys.argv[1:]] + [["own"], ["own", "--import", "helpers.user_codecs"]]
         print([main(["verify", *call]) for call in calls])
         """
-    names = ["2", "3"][: 1 + HAS_IMAGECODECS_ZARR]
+    names = ["2", "3"] if HAS_IMAGECODECS_ZARR else ["2"]
     assert run_python(source, *names, cwd=tmp_path).splitlines()[-1] == str([0] * len(names) + [2, 0])
 
 
@@ -332,7 +335,8 @@ def test_missing_chunks_and_stray_keys_are_named(zarr_format, tmp_path, capsys):
         report = cj.verify(tmp_path, complete=complete)
         assert (report.ok, report.missing_keys) == (not complete, {"t2m": (lost,)})
         assert report.stray_keys == {"": ("notes/a.txt",), "t2m": (lost[:-1] + "9",)}
-        assert main(["verify", str(tmp_path), *["--complete"] * complete]) == complete
+        flags = ["--complete"] if complete else []
+        assert main(["verify", str(tmp_path), *flags]) == (1 if complete else 0)
         assert f"missing in t2m: {lost}" in capsys.readouterr().out
 
 
@@ -366,12 +370,13 @@ def test_files_keep_to_max_memory(tmp_path):
             cj.convert(name, name + ".zarr", codecs=cj.LZ4(), max_memory="16MB")
         print(peak() - idle)
         """
+    # The growth of peak memory in MiB. Each file holds 80 MiB of data.
     assert int(run_python(source, cwd=tmp_path)) < 60
     np.testing.assert_array_equal(cj.open_array(tmp_path / "F.npy.zarr")[...], data.T)
     np.testing.assert_array_equal(cj.open_array(tmp_path / "page.tif.zarr")[...], data.reshape(-1, 4096))
 
 
-def test_time_follows_what_an_hdf5_file_stores(tmp_path):
+def test_a_huge_sparse_hdf5_dataset_costs_only_its_stored_chunks(tmp_path):
     with h5py.File(path := tmp_path / "a.h5", "w") as file:
         file.create_dataset("v", (2**20, 2**20), "f4", chunks=(256, 256), fillvalue=7)[5, -1] = 1
     assert cj.convert(path, tmp_path / "b", chunks=100).chunks == 1

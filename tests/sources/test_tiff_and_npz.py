@@ -20,6 +20,7 @@ IMAGE = np.random.default_rng(0).integers(0, 255, (2, 3, 65, 64), "u1")
 
 
 def pyramid(path, axes, **metadata):
+    """Write an OME-TIFF with a full and a half resolution, and return the values of both levels."""
     data = IMAGE[0].transpose(1, 2, 0) if axes == "YXS" else IMAGE[(0,) * (4 - len(axes))]
     half = data[tuple(slice(None, None, 2 if axis in "YX" else 1) for axis in axes)]
     options = {"photometric": "rgb" if "S" in axes else "minisblack", "tile": (16, 16)}
@@ -61,6 +62,8 @@ def test_an_image_without_one_of_its_levels_is_still_valid(tmp_path):
 
 
 def test_descriptive_tags_become_attributes(tmp_path):
+    # GeoTIFF's tags ModelPixelScale (33550), ModelTiepoint (33922) and GeoKeyDirectory (34735), for
+    # EPSG:32633.
     keys = (1, 1, 0, 3, 1024, 0, 1, 1, 1025, 0, 1, 1, 3072, 0, 1, 32633)
     tags = [
         (33550, "d", 3, (30.0, 30.0, 0.0)),
@@ -70,8 +73,8 @@ def test_descriptive_tags_become_attributes(tmp_path):
     tifffile.imwrite(geo := tmp_path / "geo.tif", IMAGE[0, 0], extratags=tags, metadata=None)
     metadata = {"axes": "ZCYX", "spacing": 3.5, "unit": "um"}
     tifffile.imwrite(imagej := tmp_path / "ij.tif", IMAGE, imagej=True, resolution=(4, 4), metadata=metadata)
-    for open_it in str, cj.open_tiff:
-        cj.convert(open_it(geo), target := {})
+    for make_source in str, cj.open_tiff:
+        cj.convert(make_source(geo), target := {})
         found = zarr.open_array(target).attrs
         assert (found["GeoKeyDirectoryTag"], found["ModelPixelScaleTag"]) == (list(keys), [30, 30, 0])
         assert found["geotiff"]["ProjectedCSTypeGeoKey"] == 32633
@@ -94,13 +97,13 @@ def test_tags_of_later_pages_are_reported(tmp_path):
 @pytest.mark.parametrize(
     "options", [{"count": 1, "tiled": True}, {"count": 2}, {"count": 2, "interleave": "band"}], ids=str
 )
-def test_what_gdal_writes(options, tmp_path):
+def test_a_gdal_geotiff_keeps_its_scale_and_its_world_file_is_reported(options, tmp_path):
     data = np.random.default_rng(0).random((options["count"], 301, 517), "f4")
     data[:, 250:, :300] = np.nan
-    place = {"crs": "EPSG:32633", "transform": rasterio.Affine(30, 0, 5e5, 0, -30, 46e5)}
+    georeference = {"crs": "EPSG:32633", "transform": rasterio.Affine(30, 0, 5e5, 0, -30, 46e5)}
     shape = {"height": 301, "width": 517, "dtype": "float32"}
     with rasterio.open(
-        path := tmp_path / "a.tif", "w", compress="lerc_zstd", **options, **place, **shape
+        path := tmp_path / "a.tif", "w", compress="lerc_zstd", **options, **georeference, **shape
     ) as file:
         file.write(data)
         file.scales = [10.0] * file.count
@@ -124,7 +127,7 @@ def test_deep_levels_have_their_nominal_scales(tmp_path):
     ]
 
 
-def test_a_page_outside_every_image_is_carried(tmp_path):
+def test_a_page_outside_every_image_is_converted(tmp_path):
     with tifffile.TiffWriter(path := tmp_path / "a.tif", ome=True) as file:
         file.write(IMAGE[0, 0])
     with tifffile.TiffWriter(path, append="force") as file:
@@ -180,7 +183,7 @@ def test_an_npz_file_is_a_group(save, tmp_path):
     assert cj.compare(path, target, exclude=["objects"]).ok
 
 
-def test_a_damaged_npz_file(tmp_path):
+def test_a_bit_flip_or_truncation_in_an_npz_file_is_reported(tmp_path):
     np.savez(path := tmp_path / "a.npz", a=np.tile(IMAGE, 4))
     data = bytearray(path.read_bytes())
     data[50_000] ^= 1
@@ -207,7 +210,7 @@ def website(tmp_path):
 
 
 @pytest.mark.parametrize("query", ["", "?sig=a%2Fb%3D*[1]&se=2030-01-01T00%3A00"])
-def test_a_file_at_a_url_is_fetched_afresh_and_as_signed(query, website, tmp_path):
+def test_a_url_is_fetched_each_time_with_its_query_string_unchanged(query, website, tmp_path):
     address, requests = website
     for values in [1.0] * 10, [2.0] * 12:
         np.save(tmp_path / "latest.npy", values)

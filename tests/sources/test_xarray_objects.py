@@ -1,4 +1,4 @@
-"""For an xarray object the truth is its decoded values, whatever its encodings say."""
+"""xarray objects as sources: their decoded values are kept, even where their encodings would change them."""
 
 import numpy as np
 import pandas as pd
@@ -16,7 +16,7 @@ DAYS = np.array(["2000-01-01", "2000-01-02T06", "NaT"], "M8[ns]")
 
 
 @pytest.mark.parametrize("max_error", [None, 0.01])
-def test_files_that_were_packed_differently(max_error, tmp_path):
+def test_files_with_different_packing_are_not_forced_into_the_first_ones(max_error, tmp_path):
     for name, low in ("winter", 250.0), ("summer", 290.0):
         dataset = xr.Dataset({"t": (("time", "x"), low + np.linspace(0, 20, 8)[None])}, {"time": [low]})
         dataset.to_netcdf(tmp_path / f"{name}.nc", encoding={"t": PACKING | {"add_offset": low + 10}})
@@ -28,11 +28,12 @@ def test_files_that_were_packed_differently(max_error, tmp_path):
             assert np.abs(load(tmp_path / "b").t - both.t).max() <= (max_error or 0)
         assert cj.compare(both, tmp_path / "b", max_error=max_error).ok
 
+        # xarray itself applies the first file's packing, so the second file's values overflow.
         both.to_zarr(wrapped := {}, consolidated=False)
         assert cj.compare(both, wrapped, max_error=0.01).arrays["t"].max_error > 20
 
 
-STALE = {
+UNFIT_ENCODINGS = {
     "rounding": ([1.2345, 2], {"dtype": "i2", "scale_factor": 0.01, "_FillValue": -1}),
     "a narrower float": ([0.1, 2], {"dtype": "f4"}),
     "a narrower integer": ([300, 2], {"dtype": "u1"}),
@@ -49,9 +50,9 @@ STALE = {
 
 @pytest.mark.parametrize("zarr_format", [2, 3])
 @pytest.mark.parametrize("lazy", [False, True])
-@pytest.mark.parametrize("kind", STALE)
+@pytest.mark.parametrize("kind", UNFIT_ENCODINGS)
 def test_an_encoding_that_cannot_hold_the_values_is_not_applied(kind, lazy, zarr_format, tmp_path):
-    values, encoding = STALE[kind]
+    values, encoding = UNFIT_ENCODINGS[kind]
     dataset = xr.Dataset({"v": xr.Variable("x", values, encoding=encoding)})
     source = dataset.chunk(x=1) if lazy else dataset
     (warning,) = convert_reporting(source, tmp_path, zarr_format=zarr_format).warnings
@@ -60,7 +61,7 @@ def test_an_encoding_that_cannot_hold_the_values_is_not_applied(kind, lazy, zarr
     assert cj.compare(source, tmp_path).ok
 
 
-def test_gaps_in_text_stay_gaps_and_mixed_objects_are_refused(tmp_path):
+def test_missing_text_stays_missing_and_mixed_objects_are_refused(tmp_path):
     dataset = xr.Dataset({"name": ("x", np.array(["", np.nan], object))})
     cj.convert(dataset, tmp_path)
     xr.testing.assert_identical(load(tmp_path), dataset)
@@ -72,6 +73,7 @@ def test_gaps_in_text_stay_gaps_and_mixed_objects_are_refused(tmp_path):
 
 @pytest.fixture
 def awkward_file(tmp_path):
+    """A NetCDF file with a calendar, bounds, characters, packing, two fill values and `_Unsigned`."""
     with netcdf_file(path := tmp_path / "a.nc", time=3, side=2, letters=4) as file:
         time = file.createVariable("time", "f8", "time")
         time[:] = [0.5, 1.5, 2.5]
@@ -127,7 +129,7 @@ def test_compare_sees_a_change_to_any_kind_of_variable(name, index, value, error
     assert [path for path, each in found.items() if not each.ok] == [name]
 
 
-def test_dates_are_compared_and_not_their_numbers():
+def test_dates_are_compared_after_decoding():
     dataset = xr.Dataset(
         {"when": ("x", DAYS), "span": ("x", DAYS - DAYS[0]), "kind": ("x", pd.array(["a", "b", "c"]))}
     )
@@ -147,7 +149,8 @@ def test_a_coordinate_that_has_become_data_is_a_difference():
 # include and exclude
 
 
-def taken(source, **options):
+def converted_paths(source, **options):
+    """Convert, check the result against the source, and return the paths of the converted arrays."""
     report = cj.convert(source, target := {}, **options)
     assert cj.compare(
         source, target, **{key: options[key] for key in options.keys() & {"include", "exclude"}}
@@ -163,13 +166,17 @@ def test_an_included_variable_brings_its_coordinates(kind, tmp_path):
     source = tree = xr.DataTree.from_dict(
         {"/": climate(2), "/sea/ice": xr.Dataset({"h": ("lon", np.ones(40))})}
     )
-    if kind != "object":
-        (tree.to_netcdf if kind == "file" else tree.to_zarr)(source := tmp_path / "a")
-    grid = {"time", "lat", "lat_bnds", "lon", "altitude"}
-    assert taken(source, include=["t2m"]) == {"t2m", *grid}
-    assert taken(source, include=["u1*"], exclude=["u100", "altitude"]) == {"u10", *grid} - {"altitude"}
-    assert taken(source, include=["/sea/"]) == {"sea/ice/h", "lon"}
-    assert taken(source, exclude=["sea", "[a-t]*"], codecs={"t2m": cj.Zstd()}) == {"u10", "u100"}
+    if kind == "file":
+        tree.to_netcdf(source := tmp_path / "a")
+    elif kind == "store":
+        tree.to_zarr(source := tmp_path / "a")
+    coordinates = {"time", "lat", "lat_bnds", "lon", "altitude"}
+    assert converted_paths(source, include=["t2m"]) == {"t2m", *coordinates}
+    assert converted_paths(source, include=["u1*"], exclude=["u100", "altitude"]) == {"u10", *coordinates} - {
+        "altitude"
+    }
+    assert converted_paths(source, include=["/sea/"]) == {"sea/ice/h", "lon"}
+    assert converted_paths(source, exclude=["sea", "[a-t]*"], codecs={"t2m": cj.Zstd()}) == {"u10", "u100"}
     assert cj.suggest_all(source, include="height").keys() == {"height"}
 
 
@@ -191,4 +198,4 @@ def test_a_pattern_that_matches_nothing_is_refused(options, message):
 def test_a_damaged_array_can_be_excluded(tmp_path):
     climate(2).to_zarr(tmp_path, consolidated=False)
     (tmp_path / "sst/zarr.json").write_text("{")
-    assert "sst" not in taken(tmp_path, exclude=["sst"])
+    assert "sst" not in converted_paths(tmp_path, exclude=["sst"])

@@ -23,6 +23,7 @@ from helpers.stores import s3_options
 from helpers.support import field, needs_posix, run_python
 from helpers.user_codecs import DiesOnce
 
+# A stack of maps (time, y, x), and options that rechunk it into time series in two stages.
 MAPS = field((60, 40, 50))
 SERIES = {"chunks": {"time": -1, "y": 10, "x": 10}, "max_memory": "200kB"}
 
@@ -32,6 +33,7 @@ pytestmark = pytest.mark.filterwarnings(
 
 
 def archive(store, **options):
+    """Write `MAPS` to the array "t" of a new group, and return the store."""
     root = zarr.create_group(store, **options)
     root.create_array("t", data=MAPS, chunks=(2, 40, 50), dimension_names=("time", "y", "x"))
     return store
@@ -65,19 +67,20 @@ def threads():
 @pytest.mark.parametrize(
     ("kind", "on_s3"), [("threads", False), ("pool", False), ("client", False), ("client", True)]
 )
-def test_all_three_tools(kind, on_s3, request, tmp_path):
+def test_convert_compare_and_verify_run_on_an_executor(kind, on_s3, request, tmp_path):
     options = {"storage_options": s3_options(request.getfixturevalue("s3"))} if on_s3 else {}
-    old, new, between = (
+    old, new, temp_store = (
         f"s3://bucket/{tmp_path.name}/{name}" if on_s3 else tmp_path / name for name in "abc"
     )
     archive(old, **options)
-    options["executor"], seen = request.getfixturevalue(kind), []
-    series = SERIES | {"max_memory": "900kB"} if on_s3 else SERIES  # fewer pieces, as the server is slow
+    options["executor"] = request.getfixturevalue(kind)
+    seen = []
+    series = SERIES | {"max_memory": "900kB"} if on_s3 else SERIES  # fewer requests, as the server is slow
     report = cj.convert(
         old,
         new,
         codecs=cj.BitRound(12),
-        temp_store=between if on_s3 else None,
+        temp_store=temp_store if on_s3 else None,
         progress=lambda *each: seen.append(each),
         **series,
         **options,
@@ -94,7 +97,7 @@ def test_all_three_tools(kind, on_s3, request, tmp_path):
     assert cj.verify(new, complete=True, **options) == cj.Report(1, 20, unprotected=("t",), complete=True)
     assert (
         cj.convert(
-            old, new, codecs=cj.BitRound(12), temp_store=between if on_s3 else None, **series, **options
+            old, new, codecs=cj.BitRound(12), temp_store=temp_store if on_s3 else None, **series, **options
         ).resumed
         == 20
     )
@@ -102,8 +105,8 @@ def test_all_three_tools(kind, on_s3, request, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("on_s3", [False, True])
-def test_lithops(on_s3, request, tmp_path):
-    """In a folder, each job also comes while lithops takes the last one's thread to be running."""
+def test_the_tools_run_on_lithops(on_s3, request, tmp_path):
+    """The case without S3 also makes lithops believe that its previous job's thread is still running."""
     options = s3_options(request.getfixturevalue("s3")) if on_s3 else None
     old, new = (f"s3://bucket/{tmp_path.name}/{name}" if on_s3 else str(tmp_path / name) for name in "ab")
     archive(old, storage_options=options)
@@ -128,7 +131,7 @@ def test_lithops(on_s3, request, tmp_path):
 
 
 @pytest.mark.slow
-def test_other_sources_reach_workers(pool, tmp_path):
+def test_netcdf_xarray_and_dask_sources_work_in_a_process_pool(pool, tmp_path):
     xr.Dataset({"t": (("time", "y", "x"), MAPS)}).to_netcdf(path := tmp_path / "a.nc")
     with xr.open_dataset(path, chunks={"time": 9}) as lazy:
         for number, source in enumerate(
@@ -166,7 +169,7 @@ def test_a_dask_array_is_read_while_another_thread_imports_distributed():
 
 
 @pytest.mark.parametrize("kind", ["pool", "client"])
-def test_errors_are_as_they_are_locally(kind, request, tmp_path):
+def test_workers_raise_the_same_errors_as_a_local_run(kind, request, tmp_path):
     old, executor = archive(tmp_path / "a"), request.getfixturevalue(kind)
     with pytest.raises(cj.DataLossError, match="AsType") as caught:
         cj.convert(old, tmp_path / "b", codecs=cj.AsType("i2"), chunks=9, executor=executor)
@@ -179,7 +182,7 @@ def test_errors_are_as_they_are_locally(kind, request, tmp_path):
 
 
 @needs_posix
-def test_after_a_worker_is_killed(client, tmp_path):
+def test_after_a_worker_is_killed_dask_retries_and_a_pool_job_resumes(client, tmp_path):
     old = archive(tmp_path / "a")
     codecs = [DiesOnce(str(tmp_path / "died on dask"), os.getpid()), cj.Zstd()]
     cj.convert(old, tmp_path / "b", codecs=codecs, executor=client, **SERIES)
@@ -195,11 +198,14 @@ def test_after_a_worker_is_killed(client, tmp_path):
     assert cj.compare(old, tmp_path / "c").ok
 
 
-class Recording(Executor):
-    """Runs each task twice, from its pickle, a moment after it was given."""
+class RecordingExecutor(Executor):
+    """Runs each task twice from its pickle, and records message sizes and the longest queue."""
 
     def __init__(self):
-        self.sizes, self.waiting, self.most_waiting, self.threads = [], 0, 0, ThreadPoolExecutor(1)
+        self.sizes = []
+        self.waiting = 0
+        self.max_waiting = 0
+        self.threads = ThreadPoolExecutor(1)
         self.lock = threading.Lock()
 
     def submit(self, *call):
@@ -214,25 +220,25 @@ class Recording(Executor):
         self.sizes.append(len(sent := pickle.dumps(call)))
         with self.lock:
             self.waiting += 1
-            self.most_waiting = max(self.most_waiting, self.waiting)
+            self.max_waiting = max(self.max_waiting, self.waiting)
         return self.threads.submit(run)
 
 
-def test_tasks_are_small_go_out_as_needed_and_may_run_twice(tmp_path, monkeypatch):
+def test_tasks_are_small_submitted_lazily_and_idempotent(tmp_path, monkeypatch):
     monkeypatch.setattr("codecjar.tools.executors._MAX_ITEMS_PER_TASK", 1)
-    old, executor = archive(tmp_path / "a"), Recording()
+    old, executor = archive(tmp_path / "a"), RecordingExecutor()
     cj.convert(
         old, tmp_path / "b", executor=executor, chunks=(-1, 5, 5), shards=(-1, 10, 10), max_memory="100kB"
     )
     executor.threads.shutdown()
     assert cj.compare(old, tmp_path / "b").ok
-    assert (len(executor.sizes) > 2 * 40, executor.most_waiting <= 32, max(executor.sizes) < 6000) == (
-        True,
-    ) * 3
+    assert len(executor.sizes) > 2 * 40  # two sizes for each task: the call and its result
+    assert executor.max_waiting <= 32
+    assert max(executor.sizes) < 6000
 
 
-class Elsewhere(Executor):
-    """A worker on a machine that lacks one folder."""
+class RemoteExecutor(Executor):
+    """Simulates a worker on a machine that lacks `folder`, by changing that path in each pickled task."""
 
     def __init__(self, folder):
         self.names = os.fsencode(folder), os.fsencode(folder)[:-1] + b"_"
@@ -255,9 +261,9 @@ def test_a_store_that_workers_cannot_reach_is_refused_at_the_start(pool, tmp_pat
         ("the source", np.zeros(10**6), new, {"executor": pool, "chunks": None, "max_memory": None}),
         ("the target", old, {}, {"executor": pool}),
         ("temp_store", old, new, {"executor": pool, "temp_store": {}}),
-        ("the source", old, new, {"executor": Elsewhere(old)}),
-        ("the target", old, new, {"executor": Elsewhere(new)}),
-        ("temp_store", old, new, {"executor": Elsewhere(tmp_path / "t")}),
+        ("the source", old, new, {"executor": RemoteExecutor(old)}),
+        ("the target", old, new, {"executor": RemoteExecutor(new)}),
+        ("temp_store", old, new, {"executor": RemoteExecutor(tmp_path / "t")}),
     ]:
         with pytest.raises(cj.ConfigError, match=f"workers cannot reach {what}"):
             cj.convert(source, target, **SERIES | options)

@@ -1,4 +1,4 @@
-"""`max_memory` as the system sees it, work that follows what is stored, and jobs that end early."""
+"""`max_memory` against resident memory, the cost of sparse and dask sources, and jobs that end early."""
 
 import json
 import sys
@@ -18,9 +18,11 @@ import codecjar as cj
 from helpers.stores import Watched
 from helpers.support import contents, field, needs_posix, run_python
 
-ALLOWANCE = 2 * 10
-"""MiB for two threads, as the manual says."""
+OVERHEAD_MIB = 2 * 10
+"""What the manual allows beyond `max_memory`: 10 MiB for each of two threads."""
 
+# Prints the growth of resident memory, in MiB, during `convert` and during `compare`. Writing 5 to clear_refs
+# resets the kernel's peak (VmHWM).
 MEASURE = """
     import ctypes, re, sys, numpy as np, h5py, imagecodecs, zarr, codecjar as cj
     def resident(name):
@@ -66,6 +68,7 @@ def maps(path):
     cj.create_array(path, data=data, chunks=(1, 192, 192), compressors=None)
 
 
+# A function that writes the source, `max_memory` in MiB, and the source text of arguments for `convert`.
 JOBS = {
     "text": (text, 32, "codecs=cj.LZ4()"),
     "text in shards": (lambda path: text(path, shards=(3000,)), 32, "chunks=7, shards=False"),
@@ -87,10 +90,10 @@ def test_resident_memory_keeps_to_the_limit(job, tmp_path):
     make, limit, options = JOBS[job]
     make(tmp_path / "source")
     growths = run_python(MEASURE, "source", limit, options, cwd=tmp_path).split()
-    assert max(map(int, growths)) <= limit + ALLOWANCE
+    assert max(map(int, growths)) <= limit + OVERHEAD_MIB
 
 
-def test_what_cannot_fit_is_refused_with_the_amount(tmp_path):
+def test_a_job_that_exceeds_max_memory_is_refused_with_the_amount_needed(tmp_path):
     large_chunks(tmp_path / "a")
     for codecs in [cj.SPERR(0.01), cj.CRC32C()], [cj.LZMA(preset=9)], [cj.Zstd(22)]:
         with pytest.raises(
@@ -105,10 +108,11 @@ def test_what_cannot_fit_is_refused_with_the_amount(tmp_path):
     assert not (tmp_path / "b").exists()
 
 
-def test_one_chunk_in_a_large_shard_takes_little(tmp_path):
-    cj.create_array(tmp_path / "a", shape=(8192, 8192), chunks=(256, 256), shards=(8192, 8192), dtype="f8")[
-        0, 0
-    ] = 1
+def test_one_chunk_in_a_large_shard_costs_only_that_chunk(tmp_path):
+    source = cj.create_array(
+        tmp_path / "a", shape=(8192, 8192), chunks=(256, 256), shards=(8192, 8192), dtype="f8"
+    )
+    source[0, 0] = 1
     (stage,) = cj.convert(tmp_path / "a", tmp_path / "b", codecs=cj.Blosc()).changes[""].stages
     assert stage.nbytes == 256 * 256 * 8
     assert zarr.open_array(tmp_path / "b")[0, :2].tolist() == [1, 0]
@@ -121,13 +125,16 @@ def test_a_bound_on_a_sparse_array_reads_only_what_is_stored(fill):
         array[number * 9000 : number * 9000 + 100, :100] = field((100, 100), seed=number)
     report = cj.convert(watched := Watched(array.store, delay=0), target := {}, relative_error=0.001)
     assert len(watched.gets) < 50
+    # The data spans 270 to 290. A fill value of 0 counts as data and widens that range.
     assert 0 < report.changes[""].max_error <= 0.001 * (290 if fill == 0 else 20)
     np.testing.assert_allclose(cj.open_array(target)[9000, 98:102], array[9000, 98:102], atol=0.29)
 
 
 @pytest.mark.parametrize("wrap", [lambda array: array, lambda array: xr.DataArray(array, name="v")])
 def test_a_dask_graph_is_prepared_once_and_its_shared_results_are_kept(wrap, monkeypatch):
-    values, loaded, walks = field((200, 8)), [], []
+    values = field((200, 8))
+    loaded = []
+    cull_calls = []
 
     def load(row):
         loaded.append(row)
@@ -135,17 +142,21 @@ def test_a_dask_graph_is_prepared_once_and_its_shared_results_are_kept(wrap, mon
 
     rows = da.concatenate([da.from_delayed(dask.delayed(load)(row), (1, 8), "f4") for row in range(200)])
     cull = dask.highlevelgraph.HighLevelGraph.cull
-    monkeypatch.setattr(
-        dask.highlevelgraph.HighLevelGraph, "cull", lambda *args: (walks.append(1), cull(*args))[1]
-    )
+
+    def counting_cull(*args):
+        cull_calls.append(1)
+        return cull(*args)
+
+    monkeypatch.setattr(dask.highlevelgraph.HighLevelGraph, "cull", counting_cull)
     (path,) = cj.convert(wrap(rows - rows.mean(0)), target := {}).changes
     np.testing.assert_allclose(zarr.open_array(target, path=path)[...], values - values.mean(0), atol=1e-3)
-    assert len(walks) < 10
+    assert len(cull_calls) < 10
     assert len(loaded) < 20 * 200
 
 
-def test_a_running_sum_is_not_begun_again_for_each_block():
-    values, loaded = field((100, 8), "f8"), []
+def test_a_cumulative_sum_is_not_recomputed_for_each_block():
+    values = field((100, 8), "f8")
+    loaded = []
 
     def load(row):
         loaded.append(row)
@@ -157,14 +168,14 @@ def test_a_running_sum_is_not_begun_again_for_each_block():
     assert len(loaded) < 5 * 100
 
 
-def test_one_dense_chunk_of_text_does_not_count_for_all():
+def test_one_chunk_of_long_text_does_not_inflate_the_estimate_for_all():
     text = np.array(["x"] * 39_500 + ["y" * 4000] * 500, "T")
     zarr.create_array(source := {}, data=text, chunks=(500,))
     cj.convert(source, target := {}, chunks=(40_000,), max_memory="64MiB")
     np.testing.assert_array_equal(zarr.open_array(target)[...], text)
 
 
-def test_dask_chunks_of_any_sizes():
+def test_irregular_dask_chunks_convert():
     values = np.ma.masked_greater(field((10, 9)), 280.5)
     cj.convert(da.from_array(values, chunks=((1, 5, 4), (7, 2))), target := {})
     np.testing.assert_array_equal(zarr.open_array(target)[...], values.filled())
@@ -177,13 +188,18 @@ def test_dask_chunks_of_any_sizes():
 def test_no_task_outlives_a_cancelled_call(tool, tmp_path):
     class Recording(ThreadPoolExecutor):
         def submit(self, function, *arguments):
-            submitted.append(super().submit(lambda: (time.sleep(0.02), function(*arguments))[1]))
+            def delayed():
+                time.sleep(0.02)
+                return function(*arguments)
+
+            submitted.append(super().submit(delayed))
             return submitted[-1]
 
     def cancel(*_):
         raise KeyboardInterrupt
 
-    submitted, source = [], tmp_path / "a"
+    submitted = []
+    source = tmp_path / "a"
     cj.create_array(source, data=np.ones((1000, 128, 128), "f4"), chunks=(1, 128, 128))
     staged = {"chunks": (-1, 8, 8), "max_memory": "2MB", "temp_store": tmp_path / "between"}
     arguments = {"convert": (source, tmp_path / "b"), "verify": (source,), "compare": (source, source)}[tool]
@@ -199,10 +215,10 @@ def test_no_task_outlives_a_cancelled_call(tool, tmp_path):
 
 def test_a_failed_or_resumed_job_deletes_only_its_own_files(tmp_path):
     zarr.create_group(source := {}).create_array("a", data=np.arange(600), chunks=(1,))
-    theirs = {"notes.txt": b"1", "a/c/readme": b"2", "draft.partial": b"3"}
+    user_files = {"notes.txt": b"1", "a/c/readme": b"2", "draft.partial": b"3"}
 
     def add_files(*_):
-        for name, data in theirs.items():
+        for name, data in user_files.items():
             (target / name).write_bytes(data)
 
     def add_files_and_stop(*_):
@@ -213,7 +229,7 @@ def test_a_failed_or_resumed_job_deletes_only_its_own_files(tmp_path):
     zarr.open_group(source).create_array("b", data=np.array([2**40]))
     with pytest.raises(cj.DataLossError):
         cj.convert(source, target, codecs=cj.AsType("i2"), progress=add_files)
-    assert contents(target) == theirs
+    assert contents(target) == user_files
 
     target = tmp_path / "resumed"
     with pytest.raises(KeyboardInterrupt):
@@ -221,16 +237,16 @@ def test_a_failed_or_resumed_job_deletes_only_its_own_files(tmp_path):
     (target / "a/c/7.1f-2e.partial").touch()
     cj.convert(source, target)
     assert {
-        name: data for name, data in contents(target).items() if name in theirs or "partial" in name
-    } == theirs
+        name: data for name, data in contents(target).items() if name in user_files or "partial" in name
+    } == user_files
 
 
-# Hierarchies without an end
+# Very deep or cyclic hierarchies
 
 TOOLS = cj.info, cj.verify, cj.suggest_all, lambda s: cj.convert(s, {}), lambda s: cj.compare(s, s)
 
 
-def test_a_thousand_nested_groups(tmp_path):
+def test_a_thousand_nested_groups_are_refused(tmp_path):
     group = zarr.core.buffer.cpu.Buffer.from_bytes(
         json.dumps({"zarr_format": 3, "node_type": "group"}).encode()
     )
@@ -247,9 +263,10 @@ def test_a_thousand_nested_groups(tmp_path):
 @pytest.mark.parametrize(
     "links", [{"a/up": "..", "a/again": ".."}, {"a/x": "../b", "b/y": "../a"}, {"me": "me"}], ids=str
 )
-def test_symbolic_links_in_a_loop(links, tmp_path):
+def test_a_loop_of_symbolic_links_is_refused(links, tmp_path):
     root = zarr.create_group(tmp_path)
-    root.create_group("a"), root.create_group("b")
+    root.create_group("a")
+    root.create_group("b")
     for name, target in links.items():
         (tmp_path / name).symlink_to(target)
     for tool in TOOLS:

@@ -1,4 +1,4 @@
-"""Every convention for missing data is known to the guards, `suggest`, `convert` and `compare` alike."""
+"""The lossy codecs, `suggest`, `convert` and `compare` all respect each convention for missing data."""
 
 import json
 
@@ -28,7 +28,8 @@ def test_netcdfs_default_fill_value_is_no_part_of_the_range(dtype, zarr_format, 
     with netcdf_file(path := tmp_path / "a.nc", y=60, x=80) as file:
         file.createVariable("t", dtype, ("y", "x"))[:] = data
     report = cj.convert(path, tmp_path / "b", relative_error={"t": 0.01}, zarr_format=zarr_format)
-    found, bound = cj.open_array(tmp_path / "b/t")[...], 0.01 * float(np.ptp(data.compressed()))
+    found = cj.open_array(tmp_path / "b/t")[...]
+    bound = 0.01 * float(np.ptp(data.compressed()))
     np.testing.assert_array_equal(found == np.array(netCDF4.default_fillvals[dtype], dtype), LAND)
     assert np.abs(found.astype("f8") - data).max() == report.changes["t"].max_error <= bound
     assert report.changes["t"].max_error > 0 or dtype[0] != "f"
@@ -36,11 +37,12 @@ def test_netcdfs_default_fill_value_is_no_part_of_the_range(dtype, zarr_format, 
 
 
 @pytest.mark.parametrize("route", ["an exact copy", "xarray's copy", "a dataset", "one variable"])
-def test_the_default_fill_value_is_still_known_at_second_hand(route, tmp_path):
+def test_netcdfs_default_fill_value_is_recognised_in_copies_and_xarray_objects(route, tmp_path):
     data = np.ma.masked_array(walk_field(60, 80), LAND, "f4")
     with netcdf_file(path := tmp_path / "a.nc", y=60, x=80) as file:
         file.createVariable("t", "f4", ("y", "x"))[:] = data
-    bound, source = 0.001 * np.ptp(data.compressed()), tmp_path / "copy"
+    bound = 0.001 * np.ptp(data.compressed())
+    source = tmp_path / "copy"
     if route == "one variable":
         assert 0 < cj.suggest(load(path).t, relative_error=0.001)[0].error <= bound
         return
@@ -144,7 +146,7 @@ def test_compare_knows_what_is_missing(dtype, attributes, values, missing):
     assert cj.compare(array, np.where(missing, np.nan, 1.0)).arrays[""].masks_changed == 0
 
 
-def test_a_wrong_valid_range_does_not_blind_compare():
+def test_a_wrong_valid_range_does_not_hide_differences_from_compare():
     first, second = (zarr.create_array({}, data=np.array([v]), attributes={"valid_max": 0}) for v in (1, 2))
     assert cj.compare(first, second).arrays[""].max_error == 1
 
@@ -152,8 +154,9 @@ def test_a_wrong_valid_range_does_not_blind_compare():
 @pytest.mark.parametrize(
     ("text", "nodata"), [("-3.4028234663852886e+38", LOWEST), ("-3.4028235e+38", LOWEST), ("-9999", -9999)]
 )
-def test_a_geotiffs_nodata_value(text, nodata, tmp_path):
+def test_a_geotiffs_nodata_value_stays_missing(text, nodata, tmp_path):
     height = np.where(LAND, nodata, walk_field(60, 80)).astype("f4")
+    # 42113 is the TIFF tag GDAL_NODATA.
     tifffile.imwrite(path := tmp_path / "a.tif", height, extratags=[(42113, "s", 0, text, True)])
     zarr.create_group(tmp_path / "b")
     cj.convert(path, tmp_path / "b/height", relative_error=1e-3)
@@ -164,7 +167,8 @@ def test_a_geotiffs_nodata_value(text, nodata, tmp_path):
 
 
 def test_an_absent_tile_holds_the_nodata_value(tmp_path):
-    tiles, tag = iter([np.ones((16, 16), "f4"), None]), (42113, "s", 0, "-3.4028234663852886e+38", True)
+    tiles = iter([np.ones((16, 16), "f4"), None])
+    tag = (42113, "s", 0, "-3.4028234663852886e+38", True)
     tifffile.imwrite(
         path := tmp_path / "a.tif", tiles, shape=(16, 32), dtype="f4", tile=(16, 16), extratags=[tag]
     )
@@ -206,7 +210,7 @@ def test_an_attribute_and_a_fill_value_that_differ_are_both_kept(tmp_path):
 
 
 @pytest.mark.parametrize("path", ["v", None])
-def test_a_fill_value_that_masks_nothing_does_not_start_to(path, tmp_path):
+def test_converting_to_format_2_does_not_turn_the_fill_value_into_a_mask(path, tmp_path):
     zarr.create_array(tmp_path / "a", name=path, data=np.array([7, 1]), fill_value=7, dimension_names=["x"])
     cj.convert(tmp_path / "a", tmp_path / "b", zarr_format=2)
     assert cj.compare(tmp_path / "a", tmp_path / "b").ok

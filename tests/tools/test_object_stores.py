@@ -1,4 +1,4 @@
-"""S3's directory cache, folder markers and endpoints."""
+"""The tools on S3: s3fs's directory cache, folder markers, and telling endpoints apart."""
 
 import boto3
 import numpy as np
@@ -15,7 +15,7 @@ VALUES = np.arange(1.0, 401).reshape(20, 20)
 
 @pytest.fixture
 def upload(s3, tmp_path):
-    """Puts keys in the bucket as another process would, past s3fs."""
+    """A function that writes to the bucket as another process would, without updating s3fs's cache."""
     credentials = {"aws_access_key_id": "test", "aws_secret_access_key": "test", "region_name": "us-east-1"}
     client = boto3.client("s3", endpoint_url=s3, **credentials)
 
@@ -39,12 +39,13 @@ LISTINGS = {
 
 
 @pytest.mark.parametrize("lister", LISTINGS)
-def test_no_listing_is_trusted_or_left_behind(lister, s3, upload, tmp_path):
+def test_a_cached_listing_does_not_hide_objects_written_later(lister, s3, upload, tmp_path):
     root = zarr.create_group(whole := {})
     root.create_array("a", data=VALUES, chunks=(10, 10))
     root.create_array("b", data=VALUES)
     late = {key: data for key, data in bytes_of(whole).items() if key == "a/c/1/1" or key.startswith("b/")}
-    url, options = f"s3://bucket/{tmp_path.name}", {"storage_options": s3_options(s3)}
+    url = f"s3://bucket/{tmp_path.name}"
+    options = {"storage_options": s3_options(s3)}
     upload({key: data for key, data in bytes_of(whole).items() if key not in late})
     handle = cj.open_array(f"{url}/a", **options)
     LISTINGS[lister](url, options)
@@ -57,7 +58,7 @@ def test_no_listing_is_trusted_or_left_behind(lister, s3, upload, tmp_path):
     np.testing.assert_array_equal(zarr.open_array(obstore_store(s3, f"{tmp_path.name}/a"))[...], VALUES)
 
 
-def test_a_partial_write_does_not_trust_anothers_listing(s3, upload, tmp_path):
+def test_a_partial_write_ignores_a_listing_that_zarr_cached(s3, upload, tmp_path):
     zarr.create_array(whole := {}, data=VALUES, chunks=(10, 10))
     upload({key: data for key, data in bytes_of(whole).items() if key != "c/1/1"})
     handle = cj.open_array(store := fsspec_store(s3, tmp_path.name))

@@ -1,3 +1,5 @@
+"""`verify`: damaged chunks and metadata, missing chunks, and stale consolidated metadata."""
+
 import json
 import pickle
 
@@ -15,7 +17,7 @@ from helpers.support import contents, field
 DATA = field((8, 6))
 
 
-def flip(path):
+def flip_one_bit(path):
     data = bytearray(path.read_bytes())
     data[14] ^= 1
     path.write_bytes(data)
@@ -31,8 +33,8 @@ def test_reports_each_damaged_key_and_goes_on(tmp_path):
         group.create_array(name, data=DATA, chunks=(4, 6))
     assert cj.verify(tmp_path) == cj.Report(5, 12, unprotected=("bare", "broken", "exotic"))
 
-    flip(tmp_path / "plain/c/1/0")
-    flip(tmp_path / "deep/sharded/c/0/0")
+    flip_one_bit(tmp_path / "plain/c/1/0")
+    flip_one_bit(tmp_path / "deep/sharded/c/0/0")
     (tmp_path / "deep/sharded/c/1/0").write_bytes(b"")
     (tmp_path / "plain/c/2/0").unlink()
     (tmp_path / "broken/zarr.json").write_text("{")
@@ -40,7 +42,8 @@ def test_reports_each_damaged_key_and_goes_on(tmp_path):
     (tmp_path / "exotic/zarr.json").write_text(
         json.dumps({**document, "codecs": [*document["codecs"], {"name": "rare"}]})
     )
-    before, report = contents(tmp_path), cj.verify(tmp_path)
+    before = contents(tmp_path)
+    report = cj.verify(tmp_path)
     assert list(report.damaged) == [
         "broken/zarr.json",
         "deep/sharded/c/0/0",
@@ -57,14 +60,14 @@ def test_reports_each_damaged_key_and_goes_on(tmp_path):
     "values", [DATA, np.array(2.5), np.array(["a", "b"], "T"), np.empty((0, 3))], ids=str
 )
 @pytest.mark.parametrize("zarr_format", [2, 3])
-def test_any_array(values, zarr_format):
+def test_an_intact_array_of_any_dtype_and_shape_passes(values, zarr_format):
     array = zarr.open_group({}, zarr_format=zarr_format).create_array("a/b", data=values)
     for given in array, array.store:
         report = cj.verify(given)
         assert (report.ok, report.arrays, report.chunks) == (True, 1, min(values.size, 1))
 
 
-def test_a_vast_sparse_array_is_listed(tmp_path):
+def test_a_huge_sparse_array_is_verified_by_listing_its_keys(tmp_path):
     array = cj.create_array(tmp_path, shape=(10**6, 10**6), chunks=(2, 2), dtype="f4", compressors=cj.Zlib())
     array[0, 0] = array[-1, 8] = 1
     (tmp_path / "c/0/0.abc.partial").write_text("left over")
@@ -73,14 +76,14 @@ def test_a_vast_sparse_array_is_listed(tmp_path):
     assert (report.chunks, report.missing, list(report.damaged)) == (2, 25 * 10**10 - 2, ["c/499999/4"])
 
 
-def test_s3(s3, tmp_path):
+def test_a_damaged_chunk_on_s3_is_reported(s3, tmp_path):
     store = fsspec_store(s3, tmp_path.name)
     cj.open_group(store).create_array("a", data=DATA, chunks=(2, 6))
     zarr.core.sync.sync(store.set("a/c/3/0", zarr.buffer.cpu.Buffer.from_bytes(b"junk")))
     assert list(cj.verify(store).damaged) == ["a/c/3/0"]
 
 
-def test_nothing_there_is_an_error_and_creates_nothing(tmp_path):
+def test_a_missing_store_is_an_error_and_is_not_created(tmp_path):
     with pytest.raises(FileNotFoundError):
         cj.verify(tmp_path / "nothing")
     with pytest.raises(cj.ConfigError, match="no zarr array or group"):
@@ -105,11 +108,14 @@ def test_nothing_there_is_an_error_and_creates_nothing(tmp_path):
     ],
 )
 @pytest.mark.filterwarnings("ignore:Consolidated metadata")
-def test_damaged_or_lost_metadata(zarr_format, key, change, expected, tmp_path):
+def test_damaged_or_lost_metadata_is_reported(zarr_format, key, change, expected, tmp_path):
     zarr.open_group(tmp_path, zarr_format=zarr_format).create_array("s/a", data=DATA.astype("i8"))
     zarr.consolidate_metadata(tmp_path)
     assert cj.verify(tmp_path).ok
-    (tmp_path / key).write_text(change((tmp_path / key).read_text())) if change else (tmp_path / key).unlink()
+    if change:
+        (tmp_path / key).write_text(change((tmp_path / key).read_text()))
+    else:
+        (tmp_path / key).unlink()
     assert list(cj.verify(tmp_path).damaged) == [expected]
 
 
@@ -118,12 +124,12 @@ def test_damaged_or_lost_metadata(zarr_format, key, change, expected, tmp_path):
 def test_what_zarr_does_not_consolidate_is_not_stale(zarr_format, tmp_path):
     zarr.open_group(tmp_path, zarr_format=zarr_format).create_array("a", data=DATA)
     zarr.open_group(tmp_path / "folder/deep", zarr_format=zarr_format).create_array("a", data=DATA)
-    zarr.open_group(tmp_path / "other", zarr_format=5 - zarr_format).create_array("a", data=DATA)
+    zarr.open_group(tmp_path / "other", zarr_format=3 if zarr_format == 2 else 2).create_array("a", data=DATA)
     zarr.consolidate_metadata(tmp_path)
     assert not [why for why in cj.verify(tmp_path).damaged.values() if "stale" in why]
 
 
-def test_a_damaged_member_of_a_zip_file(tmp_path):
+def test_a_damaged_member_of_a_zip_file_is_reported(tmp_path):
     with zarr.storage.ZipStore(tmp_path / "a.zip", mode="w") as store:
         zarr.create_array(store, data=DATA, chunks=(2, 6), compressors=None)
     (tmp_path / "a.zip").write_bytes((tmp_path / "a.zip").read_bytes().replace(DATA[3].tobytes(), bytes(24)))
@@ -158,7 +164,7 @@ def test_a_store_whose_listing_is_empty_is_not_taken_for_an_empty_group():
     ],
     ids=["dtype", "shape", "attribute", "group attribute", "new array"],
 )
-def test_consolidated_metadata_that_is_stale(change, zarr_format):
+def test_stale_consolidated_metadata_is_reported(change, zarr_format):
     zarr.create_group(store := {}, zarr_format=zarr_format).create_array("g/a", data=np.arange(4.0))
     zarr.consolidate_metadata(store)
     assert cj.verify(store).ok
@@ -194,7 +200,7 @@ def test_a_chunk_that_any_kind_of_shard_lacks_is_counted(options):
     assert (report.ok, report.missing, report.missing_keys) == (False, 1, {"": ("c/0/0",)})
 
 
-def test_arrays_that_disagree_on_a_dimension(tmp_path, capsys):
+def test_arrays_that_disagree_on_a_dimension_give_a_warning(tmp_path, capsys):
     root = zarr.create_group(tmp_path)
     for name, length in ("time", 3), ("t", 4), ("other/time", 5):
         root.create_array(name, data=np.ones(length), dimension_names=["time"])

@@ -1,3 +1,5 @@
+"""The fixture that checks for leaked shared-memory segments."""
+
 import gc
 import sys
 import tempfile
@@ -9,7 +11,10 @@ from helpers.pool_tasks import eventually, segments_of
 
 @pytest.fixture(params=["anonymous", "files"])
 def leftovers(request, tmp_path_factory, monkeypatch):
-    """Runs a test on both kinds of segment. It returns those that exist, and none may outlive the test."""
+    """Run a test with anonymous and with file-backed segments, and fail if any outlives it.
+
+    The value is a function that returns the names of the test's segments that still exist.
+    """
     if sys.platform != "linux":
         pytest.skip("looks at /proc")
     monkeypatch.setattr(tempfile, "tempdir", str(folder := tmp_path_factory.mktemp("temporary")))
@@ -19,8 +24,14 @@ def leftovers(request, tmp_path_factory, monkeypatch):
     gc.collect()
     before = segments_of()
 
-    def found():
+    def live_segments():
         return segments_of() - before | {path.name for path in folder.glob("codecjar-*/*")}
 
-    yield found
-    assert eventually(lambda: not found() or (gc.collect() and False))
+    def all_released():
+        if not live_segments():
+            return True
+        gc.collect()  # a reference cycle may hold one, so collect before the next poll
+        return False
+
+    yield live_segments
+    assert eventually(all_released)

@@ -1,4 +1,4 @@
-"""`cj.ProcessPoolExecutor`, with real workers."""
+"""`cj.ProcessPoolExecutor`, which sends arrays through shared memory, with real workers."""
 
 import concurrent.futures as futures
 import inspect
@@ -39,16 +39,16 @@ from helpers.pool_tasks import (
 from helpers.support import ROOT, field, needs_posix, run_python
 
 LARGE = field((700, 1001))
-FROZEN = LARGE.copy()
-FROZEN.flags.writeable = False
+READ_ONLY = LARGE.copy()
+READ_ONLY.flags.writeable = False
 ARRAYS = {
     "C": LARGE,
     "F": LARGE.T,
     "strided": LARGE[::-2, ::2],
     "one long strided row": LARGE.reshape(1, -1)[:, ::2],
     "broadcast": np.broadcast_to(np.arange(3), (90_000, 3)),
-    "read-only": FROZEN,
-    "small and read-only": FROZEN[0],
+    "read-only": READ_ONLY,
+    "small and read-only": READ_ONLY[0],
     "empty": np.empty((0, 10**9), "i2"),
     "0-d": np.array("é" * 100_000),
     "big-endian": LARGE.astype(">f8"),
@@ -69,9 +69,11 @@ def new_pool(method="fork", workers=1, **options):
 
 
 @pytest.fixture
-def piped(monkeypatch):
+def pipe_sizes(monkeypatch):
     """The sizes of the messages that this process sends and receives through pipes."""
-    sizes, send, receive = [], Connection._send_bytes, Connection._recv_bytes
+    sizes = []
+    send = Connection._send_bytes
+    receive = Connection._recv_bytes
 
     def sending(self, data):
         sizes.append(len(data))
@@ -87,6 +89,7 @@ def piped(monkeypatch):
 
 
 def check_arrays(pool):
+    """Send each of `ARRAYS` to a worker and back. It must be unchanged, writable and aligned."""
     for (name, array), result in zip(ARRAYS.items(), pool.map(echo, ARRAYS.values()), strict=True):
         found = type(result), result.dtype, result.shape, result.flags.fnc, result.flags.writeable
         assert found == (type(array), array.dtype, array.shape, array.flags.fnc, True), name
@@ -97,14 +100,14 @@ def check_arrays(pool):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
-def test_every_kind_of_array_arrives_as_if_pickled_and_avoids_the_pipe(method, leftovers, piped):
+def test_every_kind_of_array_arrives_as_if_pickled_and_avoids_the_pipe(method, leftovers, pipe_sizes):
     with new_pool(method) as pool:
         check_arrays(pool)
-    assert len(piped) > 2 * len(ARRAYS)
-    assert max(piped) < 10_000
+    assert len(pipe_sizes) > 2 * len(ARRAYS)
+    assert max(pipe_sizes) < 10_000
 
 
-def test_buffers_are_found_wherever_they_are_nested(leftovers, piped):
+def test_buffers_are_found_wherever_they_are_nested(leftovers, pipe_sizes):
     table = pd.DataFrame({"id": np.arange(99_999) + 2**53, "x": 0.5, "name": "a"})
     table["when"] = pd.date_range("2000", periods=len(table), freq="s", tz="UTC")
     dataset = xr.Dataset({"t": (("y", "x"), LARGE), "u": (("x", "y"), LARGE.T + 1)}, {"x": np.arange(1001)})
@@ -120,19 +123,20 @@ def test_buffers_are_found_wherever_they_are_nested(leftovers, piped):
     assert result["twice"][0] is result["twice"][1]
     assert [(type(each), each) for each in result["others"]] == [(type(each), each) for each in others]
     result["table"].iloc[0, 1] = result["dataset"].t[0, 0] = 7
-    assert max(piped) < 10_000
+    assert max(pipe_sizes) < 10_000
 
 
 @settings(max_examples=60)
 @given(arrays.arrays(arrays.nested_dtypes(max_leaves=3), arrays.array_shapes(min_dims=0, min_side=0)))
-def test_any_dtype_and_layout(array):
+def test_any_dtype_and_layout_round_trips_with_and_without_a_segment(array):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("codecjar.transport.shared_memory_pickle._MIN_OUT_OF_BAND_BYTES", 1)
         patch.setattr("codecjar.transport.shared_memory_pickle._MIN_SEGMENT_BYTES", 1)
         patch.setattr("codecjar.transport.memory_mapping._SLAB_BYTES", 7)
-        sent, segment = [array, array.T, np.flip(array)[...] if array.ndim else array], Segment()
-        for place in segment.address, None:
-            message = SharedMemoryPickler(sent).to_message(lambda: place)  # noqa: B023
+        sent = [array, array.T, np.flip(array)[...] if array.ndim else array]
+        segment = Segment()
+        for address in segment.address, None:
+            message = SharedMemoryPickler(sent).to_message(lambda: address)  # noqa: B023
             found = load_message(message, max_mapped_parts=1 + array.size % 9)
             for old, new in zip(sent, found, strict=True):
                 assert (new.dtype, new.shape, new.tobytes()) == (old.dtype, old.shape, old.tobytes())
@@ -140,7 +144,7 @@ def test_any_dtype_and_layout(array):
 
 def test_values_are_private_to_their_receiver(leftovers):
     with new_pool(workers=2) as pool:
-        first, second = pool.map(add_one_in_place, [FROZEN, FROZEN])
+        first, second = pool.map(add_one_in_place, [READ_ONLY, READ_ONLY])
     first[:] = 0
     child = multiprocessing.get_context("fork").Process(target=add_one_in_place, args=(second,))
     child.start()
@@ -191,6 +195,7 @@ def test_a_result_outlives_its_worker(leftovers):
     np.testing.assert_array_equal(results[1], np.arange(1, 99_999))
 
 
+# A process that owns segments and has tasks pending. It prints its worker's id and waits to be killed.
 OWNER = """
     import glob, os, sys, time, multiprocessing, numpy as np, codecjar as cj
     from helpers import pool_tasks
@@ -227,15 +232,15 @@ def test_nothing_is_left_after_the_owner_is_killed(kind, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
-def test_full_memory_means_the_pipe_and_nothing_is_printed(method, tmp_path):
+def test_full_shared_memory_falls_back_to_the_pipe_silently(method, tmp_path):
     (script := tmp_path / "script.py").write_text(
         inspect.cleandoc("""
         import multiprocessing, resource, sys, numpy as np, codecjar as cj
         if __name__ == "__main__":
             data, context = np.arange(10**6), multiprocessing.get_context(sys.argv[1])
             kept = cj.share(data)
-            for most in resource.RLIM_INFINITY, 100_000:
-                resource.setrlimit(resource.RLIMIT_FSIZE, (most, most))
+            for max_bytes in resource.RLIM_INFINITY, 100_000:
+                resource.setrlimit(resource.RLIMIT_FSIZE, (max_bytes, max_bytes))
                 with cj.ProcessPoolExecutor(1, context) as pool:
                     assert (pool.submit(np.add, data, kept).result() == 2 * data).all()
             last = cj.ProcessPoolExecutor(1, context).submit(np.add, data, kept)
@@ -272,7 +277,7 @@ def test_a_process_that_has_run_out_of_descriptors_still_gets_its_results():
 
 @pytest.mark.slow
 def test_a_fork_in_the_midst_of_calls_keeps_none_of_their_descriptors(leftovers):
-    def holds_one():
+    def holds_a_segment():
         return any("codecjar-" in str(entry.resolve()) for entry in Path("/proc/self/fd").iterdir())
 
     statuses = []
@@ -281,13 +286,14 @@ def test_a_fork_in_the_midst_of_calls_keeps_none_of_their_descriptors(leftovers)
         calls = [pool.submit(len, LARGE[:120]) for _ in range(3000)]
         for _ in range(20):
             if not (child := os.fork()):
-                os._exit(holds_one())
+                os._exit(holds_a_segment())
             statuses.append(os.waitpid(child, 0)[1])
-        list(map(futures.Future.cancel, calls))
+        for call in calls:
+            futures.Future.cancel(call)
     assert statuses == [0] * 20
 
 
-def test_the_road_that_windows_takes(monkeypatch, tmp_path):
+def test_the_windows_code_path_works(monkeypatch, tmp_path):
     monkeypatch.delattr("os.memfd_create", raising=False)
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     monkeypatch.setattr("codecjar.transport.segments._HAS_DELETE_ON_CLOSE", True)
@@ -297,19 +303,19 @@ def test_the_road_that_windows_takes(monkeypatch, tmp_path):
         assert pool.submit(np.sum, cj.share(np.arange(9))).result() == 36
 
 
-def test_it_is_the_standard_executor(leftovers):
+def test_it_behaves_like_the_standard_executor(leftovers):
     def defaults(cls):
         return [(each.name, each.kind, each.default) for each in inspect.signature(cls).parameters.values()]
 
     assert defaults(cj.ProcessPoolExecutor) == defaults(futures.ProcessPoolExecutor)
-    near, far = multiprocessing.Pipe()
-    with new_pool(workers=2, initializer=os.chdir, initargs=("/",)) as pool, near, far:
+    receiver, sender = multiprocessing.Pipe()
+    with new_pool(workers=2, initializer=os.chdir, initargs=("/",)) as pool, receiver, sender:
         assert isinstance(pool, futures.ProcessPoolExecutor)
         assert pool.submit(os.getcwd).result() == "/"
         assert pool.submit(dict, fn=1, self=2).result() == {"fn": 1, "self": 2}
         assert list(pool.map(np.sum, np.ones((9, 9000)), chunksize=4)) == [9000] * 9
-        pool.submit(Connection.send, far, "multiprocessing's own reducers hold")
-        assert near.recv().endswith("hold")
+        pool.submit(Connection.send, sender, "multiprocessing's own reducers hold")
+        assert receiver.recv().endswith("hold")
         sums = []
         threads = [
             threading.Thread(
@@ -317,8 +323,10 @@ def test_it_is_the_standard_executor(leftovers):
             )
             for n in range(4)
         ]
-        for action in threading.Thread.start, threading.Thread.join:
-            list(map(action, threads))
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            thread.join()
         assert sorted(sums) == sorted([0, 1, 2, 3] * 9)
     with pytest.raises(RuntimeError, match="shutdown"):
         pool.submit(echo, 1)

@@ -1,4 +1,4 @@
-"""What isn't a plain NumPy array: lists, tables, `Packed` itself, and the dtypes of ml_dtypes."""
+"""Packing and serialising array-likes (lists, tables, `Packed` itself) and the dtypes of ml_dtypes."""
 
 import array
 import pickle
@@ -17,44 +17,46 @@ import codecjar as cj
 
 from helpers.support import field, run_python
 
-ODD = 2**53 + 1
-CHANGING = {
-    "table": pd.DataFrame({"id": [ODD], "x": [0.5]}),
-    "table with one name twice": pd.DataFrame([[0.5, 1], [1.5, -ODD]], columns=["a", "a"]),
+# The smallest positive integer that float64 cannot represent.
+BEYOND_FLOAT64 = 2**53 + 1
+# Inputs for which `np.asarray` would silently change a value or drop a mask.
+LOSSY_AS_ARRAY = {
+    "table": pd.DataFrame({"id": [BEYOND_FLOAT64], "x": [0.5]}),
+    "table with one name twice": pd.DataFrame([[0.5, 1], [1.5, -BEYOND_FLOAT64]], columns=["a", "a"]),
     "signed beside unsigned": pd.DataFrame({"a": np.array([2**64 - 1], "u8"), "b": [-1]}),
-    "integers with a gap": pd.Series([ODD, None], dtype="Int64"),
-    "categories with a gap": pd.Categorical([ODD, None]),
-    "list": [ODD, 0.5],
-    "nested": ([1, 2], deque([0.5, ODD])),
-    "complex": [ODD, 1j],
+    "integers with a gap": pd.Series([BEYOND_FLOAT64, None], dtype="Int64"),
+    "categories with a gap": pd.Categorical([BEYOND_FLOAT64, None]),
+    "list": [BEYOND_FLOAT64, 0.5],
+    "nested": ([1, 2], deque([0.5, BEYOND_FLOAT64])),
+    "complex": [BEYOND_FLOAT64, 1j],
     "past int64": [2**63 + 1, -1],
-    "arrays": [np.array([ODD]), np.array([0.5])],
+    "arrays": [np.array([BEYOND_FLOAT64]), np.array([0.5])],
     "scalars": [np.int64(2**63 - 1), np.float32(1)],
     "number beside text": [1, "a"],
     "NaN beside text": ["a", np.nan],
     "bytes beside text": [b"a", "b"],
     "trailing zero": [b"a\0"],
     "dates of two units": [np.datetime64("3000-01-01"), np.datetime64(1, "ns")],
-    "packed": [cj.pack([ODD]), cj.pack([0.5])],
+    "packed": [cj.pack([BEYOND_FLOAT64]), cj.pack([0.5])],
     "lazy masks": [da.ma.masked_equal(da.arange(3), 1)],
     "masks": [np.ma.array([1, 2], mask=[0, 1])] * 2,
 }
-SAFE = {
+EXACT_AS_ARRAY = {
     "table": pd.DataFrame({"id": [2**53, 2**62, -3], "x": [0.5, np.nan, 1e300], "n": np.uint8(3)}),
-    "table with text": pd.DataFrame({"id": [ODD], "x": [0.5], "name": ["a"]}),
+    "table with text": pd.DataFrame({"id": [BEYOND_FLOAT64], "x": [0.5], "name": ["a"]}),
     "empty table": pd.DataFrame({"id": [], "x": []}),
     "integers with a gap": pd.Series([1, None], dtype="Int64"),
     "floats with a gap": pd.Series([1e300, None], dtype="Float64"),
     "times in a zone": pd.Series(pd.date_range("2000", periods=2, tz="UTC")),
-    "xarray": xr.DataArray([ODD]),
+    "xarray": xr.DataArray([BEYOND_FLOAT64]),
     "dask": da.arange(9, chunks=2),
     "list": [[True, 2], [0.5, 2**60], [np.nan, np.inf]],
     "scalars": [np.float32(0.1), 0.1, np.int8(3), np.True_],
     "dates": [np.datetime64("2000-01-01"), np.datetime64("NaT", "s")],
-    "objects": [ODD, 0.5, None, 10**30],
+    "objects": [BEYOND_FLOAT64, 0.5, None, 10**30],
     "text": ["a", "bcd"],
     "one text": "abc",
-    "number": ODD,
+    "number": BEYOND_FLOAT64,
     "range": range(5),
     "buffer": array.array("d", [1e300]),
     "view": memoryview(np.ones((2, 2))),
@@ -62,8 +64,8 @@ SAFE = {
 }
 
 
-@pytest.mark.parametrize("given", CHANGING.values(), ids=CHANGING)
-def test_making_an_array_must_change_no_value(given):
+@pytest.mark.parametrize("given", LOSSY_AS_ARRAY.values(), ids=LOSSY_AS_ARRAY)
+def test_input_that_changes_when_made_an_array_is_refused(given):
     for use in cj.pack, cj.Pipeline().encode, cj.ArraySerde("f8").dumps, lambda it: cj.convert(it, {}):
         with pytest.raises(cj.DataLossError, match=r"would become.*codecjar\.dumps"):
             use(given)
@@ -71,7 +73,7 @@ def test_making_an_array_must_change_no_value(given):
         cj.write_tree(cj.open_group({}), {"a": given}, [])
 
 
-@pytest.mark.parametrize("given", SAFE.values(), ids=SAFE)
+@pytest.mark.parametrize("given", EXACT_AS_ARRAY.values(), ids=EXACT_AS_ARRAY)
 def test_other_array_likes_pack(given):
     found, expected = cj.pack(given).unpack(), np.asarray(given)
     assert (found.dtype, repr(found)) == (expected.dtype, repr(expected))
@@ -90,7 +92,7 @@ def test_what_reads_as_a_masked_array_keeps_its_mask():
                     use(given)
 
 
-def test_a_packed_array_weighs_what_it_holds_and_converts_to_its_values():
+def test_a_packed_array_reports_its_size_and_converts_to_its_values():
     packed = cj.pack(data := field((500, 400)))
     for each in packed, pickle.loads(pickle.dumps(packed, 5)), cj.pack(np.ma.masked_greater(data, 280)):
         assert 100_000 < each.nbytes <= sizeof(each) < each.nbytes + 1000
@@ -108,37 +110,38 @@ DTYPES = [
 ]
 
 
-def same(first, second):
+def is_identical(first, second):
     return (first.dtype, first.shape, first.tobytes()) == (second.dtype, second.shape, second.tobytes())
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-def test_ml_dtypes_travel(dtype):
+def test_ml_dtypes_round_trip_through_pack_dumps_and_serde(dtype):
     data = np.random.default_rng(0).integers(0, 2, (400, 200 * dtype.itemsize), "u1").view(dtype)
     for values in data, data.T, data[::2, ::3], data[0, 0, ...]:
         for codecs in None, [cj.Shuffle(), cj.Zlib(), cj.CRC32C()], cj.Blosc():
-            assert same(pickle.loads(pickle.dumps(cj.pack(values, codecs))).unpack(), values)
-        assert same(
+            assert is_identical(pickle.loads(pickle.dumps(cj.pack(values, codecs))).unpack(), values)
+        assert is_identical(
             pickle.loads(cj.dumps(values, [cj.BitRound(2), cj.Delta(), cj.PCodec(), cj.Zstd()])), values
         )
         for serde in cj.ArraySerde(dtype), cj.ArraySerde(dtype, values.shape, pool=cj.ArrayPool()):
-            other, buffer = pickle.loads(pickle.dumps(serde)), bytearray(serde.nbytes(values) + 1)
+            other = pickle.loads(pickle.dumps(serde))
+            buffer = bytearray(serde.nbytes(values) + 1)
             other.append(buffer, 1, values)
             assert other == serde
-            assert same(other.loads(serde.dumps(values)), values)
-            assert same(serde.retrieve(buffer, 1)[0], values)
+            assert is_identical(other.loads(serde.dumps(values)), values)
+            assert is_identical(serde.retrieve(buffer, 1)[0], values)
     if dtype.names:  # NumPy cannot mask such records
         return
     masked = np.ma.array(data, mask=np.eye(*data.shape, dtype=bool))
     found = pickle.loads(pickle.dumps(cj.pack(masked))).unpack()
-    assert same(found.data, data)
-    assert same(found.mask, masked.mask)
+    assert is_identical(found.data, data)
+    assert is_identical(found.mask, masked.mask)
     masked.fill_value = np.ones((), dtype)
     assert pickle.loads(cj.dumps(masked)).fill_value == masked.fill_value
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-def test_ml_dtypes_in_specs(dtype):
+def test_specs_of_ml_dtypes_round_trip(dtype):
     for spec in cj.ArraySpec(3, dtype), cj.ArraySpec((2, 3), dtype, np.ones((), dtype)[()]):
         copies = pickle.loads(pickle.dumps(spec)), spec.from_dict(spec.to_dict()), eval(repr(spec), vars(cj))
         assert {(each, each.dtype) for each in copies} == {(spec, dtype)}

@@ -1,3 +1,5 @@
+"""`cj.pack` and `cj.dumps`: compressed, checksummed pickles of arrays."""
+
 import copy
 import pickle
 
@@ -20,6 +22,8 @@ class Plain(np.ndarray):
 
 
 class Tagged(np.ndarray):
+    """A subclass with its own `__reduce__`, which carries an extra attribute."""
+
     def __reduce__(self):
         return tagged, (np.asarray(self), self.tag)
 
@@ -63,17 +67,19 @@ def assert_same(result, array):
 
 
 @pytest.mark.parametrize("array", ARRAYS.values(), ids=ARRAYS)
-def test_whatever_numpy_can_pickle_comes_back(array):
+def test_any_array_that_numpy_can_pickle_round_trips(array):
     packed = cj.pack(array)
-    for twin in (
+    for duplicate in (
         copy.deepcopy(packed),
         *(pickle.loads(pickle.dumps(packed, protocol)) for protocol in range(6)),
     ):
-        assert twin == packed
-        assert hash(twin) == hash(packed)
-        assert_same(twin.unpack(), array)
+        assert duplicate == packed
+        assert hash(duplicate) == hash(packed)
+        assert_same(duplicate.unpack(), array)
     assert np.isfortran(packed.unpack()) == np.isfortran(array)
-    assert_same(pickle.loads(cj.dumps(array, [cj.BitRound(23), cj.Zstd()][array.dtype != "f4" :])), array)
+    # float32 has 23 mantissa bits, so this BitRound is lossless.
+    codecs = [cj.Zstd()] if array.dtype != "f4" else [cj.BitRound(23), cj.Zstd()]
+    assert_same(pickle.loads(cj.dumps(array, codecs)), array)
 
 
 @given(
@@ -81,14 +87,14 @@ def test_whatever_numpy_can_pickle_comes_back(array):
         arrays.nested_dtypes(max_leaves=3, max_itemsize=64), arrays.array_shapes(min_dims=0, min_side=0)
     )
 )
-def test_any_dtype(array):
+def test_any_dtype_round_trips(array):
     result = cj.pack(array).unpack()
     assert (result.dtype, result.shape) == (array.dtype, array.shape)
     assert not np.any(difference_mask(result, array))
 
 
 @pytest.mark.parametrize("name", ["C", "F", "big-endian", "objects", "masked", "0-d"])
-def test_fills_out(name):
+def test_unpack_fills_out_and_refuses_an_unsuitable_one(name):
     array = ARRAYS[name]
     out = np.zeros_like(array, order="C")
     if np.ma.isMaskedArray(out):
@@ -102,11 +108,11 @@ def test_fills_out(name):
 @pytest.mark.parametrize(
     "codecs", [[], cj.PCodec(), [zarr.codecs.TransposeCodec(order=(1, 0)), cj.LZ4()], cj.ZFPY(tolerance=0.1)]
 )
-def test_any_codecs(codecs):
+def test_any_codecs_pack_a_copy_of_the_array(codecs):
     array = LARGE.copy()
     packed = cj.pack(array, codecs)
     array[...] = 0
-    np.testing.assert_allclose(packed.unpack(), LARGE, rtol=0, atol=0.1 * isinstance(codecs, cj.ZFPY))
+    np.testing.assert_allclose(packed.unpack(), LARGE, rtol=0, atol=0.1 if isinstance(codecs, cj.ZFPY) else 0)
 
 
 @pytest.mark.parametrize("kind", ["noise", "few values"])
@@ -123,11 +129,12 @@ def test_noise_costs_under_one_percent():
 
 
 def out_of_band(packed):
+    """Pickle with protocol 5, and return the pickle and mutable copies of its out-of-band buffers."""
     buffers = []
     return pickle.dumps(packed, 5, buffer_callback=buffers.append), [bytearray(buffer) for buffer in buffers]
 
 
-def test_blocks_travel_out_of_band():
+def test_blocks_are_pickled_out_of_band():
     header, buffers = out_of_band(cj.pack(np.tile(LARGE, 3)))
     assert len(header) < 2000
     np.testing.assert_array_equal(
@@ -145,6 +152,7 @@ def test_damage_in_transit_is_found_whatever_the_codecs(damage):
     elif damage == "swap":
         buffers[:2] = buffers[1], buffers[0]
     else:
+        # In a pickle, b"KM" is the integer 77 (the scale) and b"KL" is 76.
         old, new = (b"KM", b"KL") if damage == "parameter" else (b"\x02f4", b"\x02i4")
         assert header.count(old) == 1
         header = header.replace(old, new)
@@ -153,7 +161,7 @@ def test_damage_in_transit_is_found_whatever_the_codecs(damage):
 
 
 @pytest.mark.slow
-def test_an_array_past_2_gib():
+def test_an_array_over_2_gib_round_trips():
     run_python("""
         import numpy as np, codecjar as cj
         array = np.zeros((1 << 31) + 5, "u1")

@@ -1,3 +1,5 @@
+"""`ArraySerde`, which writes arrays as messages in a buffer, and the `ArrayPool` that it reads into."""
+
 import mmap
 import multiprocessing
 import pickle
@@ -49,18 +51,24 @@ def test_messages_chain_at_any_offset(array, fixed, offset, pooled):
     serde = cj.ArraySerde(
         array.dtype, array.shape if fixed else None, pool=cj.ArrayPool() if pooled else None
     )
-    twin, buffer = pickle.loads(pickle.dumps(serde)), bytearray(offset + 2 * serde.nbytes(array))
-    assert twin == serde
+    unpickled = pickle.loads(pickle.dumps(serde))
+    buffer = bytearray(offset + 2 * serde.nbytes(array))
+    assert unpickled == serde
     middle = serde.append(buffer, offset, array)
     end = serde.append(buffer, middle, array)
     assert (middle - array.nbytes) % array.dtype.alignment == 0
     (first, after_first), (second, after_second) = (
-        twin.retrieve(buffer, offset),
-        twin.retrieve(buffer, middle),
+        unpickled.retrieve(buffer, offset),
+        unpickled.retrieve(buffer, middle),
     )
     assert (after_first, after_second) == (middle, end)
     buffer[:] = b"\xff" * len(buffer)
-    for result in first, second, twin.loads(serde.dumps(array)), twin.loads(bytearray(serde.dumps(array))):
+    for result in (
+        first,
+        second,
+        unpickled.loads(serde.dumps(array)),
+        unpickled.loads(bytearray(serde.dumps(array))),
+    ):
         assert (result.dtype, result.shape, result.tobytes()) == (array.dtype, array.shape, array.tobytes())
         assert result.flags.writeable
 
@@ -88,7 +96,7 @@ def test_shared_memory_between_processes():
         memory.unlink()
 
 
-def test_objects_go_through_the_hooks():
+def test_preprocess_and_postprocess_convert_other_objects():
     serde = pickle.loads(pickle.dumps(cj.ArraySerde("u1", preprocess=bytearray, postprocess=bytes)))
     buffer = bytearray(serde.nbytes(b"abc"))
     assert serde.append(buffer, 0, b"abc") == 12
@@ -135,7 +143,7 @@ def test_a_header_that_claims_too_much_is_refused(data, pool):
             read(data)
 
 
-def test_other_mistakes():
+def test_invalid_sizes_buffers_and_settings_are_refused():
     fixed = cj.ArraySerde("f8", 2)
     for mistake in (
         lambda: fixed.dumps(np.ones(3)),
@@ -157,7 +165,7 @@ def pooled(**settings):
     return pool, lambda value=0: serde.loads(serde.dumps(np.full(100, value)))
 
 
-def test_the_pool_reuses_only_what_nothing_holds():
+def test_the_pool_reuses_only_unreferenced_arrays():
     pool, take = pooled()
     assert len({take().ctypes.data for _ in range(50)}) == len(pool) == 1
     held = [take(1), take(2)[5:][::2], memoryview(take(3)), take(4).base, take(5).view(np.recarray)]
@@ -188,7 +196,7 @@ def test_the_pool_keeps_up_with_bursts_and_shrinks_after_them():
     assert len(pool) == 3
 
 
-def test_past_max_size_arrays_come_from_outside():
+def test_past_max_size_arrays_are_allocated_outside_the_pool():
     pool, take = pooled(max_size=3)
     assert [array[0] for array in [take(value) for value in range(9)]] == list(range(9))
     assert len(pool) == 3
@@ -207,5 +215,5 @@ def test_past_warn_size_it_warns_once_and_names_the_holders():
 def test_the_pool_pickles_as_its_settings():
     pool, take = pooled(min_size=1, max_size=7, warn_size=9)
     take()
-    twin = pickle.loads(pickle.dumps(pool))
-    assert (repr(twin), len(twin)) == ("ArrayPool(min_size=1, max_size=7, warn_size=9)", 0)
+    unpickled = pickle.loads(pickle.dumps(pool))
+    assert (repr(unpickled), len(unpickled)) == ("ArrayPool(min_size=1, max_size=7, warn_size=9)", 0)

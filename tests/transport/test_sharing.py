@@ -1,4 +1,4 @@
-"""`cj.share`."""
+"""`cj.share`: read-only arrays in shared memory that pickle as a reference."""
 
 import copy
 import multiprocessing
@@ -27,7 +27,8 @@ DATA = field((300, 200))
 pytestmark = [needs_posix, pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")]
 
 
-def travelled(array, protocol=5):
+def pickled_by_reference(array, protocol=5):
+    """Pickle and unpickle an array, and check that the pickle is too small to hold the data."""
     message = pickle.dumps(array, protocol)
     assert len(message) < 1500
     return pickle.loads(message)
@@ -52,7 +53,7 @@ def travelled(array, protocol=5):
 )
 def test_it_is_a_read_only_copy_that_pickles_as_a_reference(array, leftovers):
     shared, array = cj.share(array), np.asarray(array)
-    for found in shared, *(travelled(shared, protocol) for protocol in range(6) if array.size):
+    for found in shared, *(pickled_by_reference(shared, protocol) for protocol in range(6) if array.size):
         assert (found.dtype, found.shape, found.flags.fnc) == (array.dtype, array.shape, array.flags.fnc)
         assert np.array_equal(found, array)
         assert not np.shares_memory(found, array)
@@ -68,9 +69,10 @@ def test_it_is_a_read_only_copy_that_pickles_as_a_reference(array, leftovers):
 def test_any_view_pickles_as_a_reference(data):
     plain = np.arange(6000).reshape(10, 20, 30)
     index = data.draw(arrays.basic_indices(plain.shape, allow_newaxis=True))
-    np.testing.assert_array_equal(travelled(cj.share(plain)[index].T), plain[index].T, strict=True)
+    np.testing.assert_array_equal(pickled_by_reference(cj.share(plain)[index].T), plain[index].T, strict=True)
 
 
+# Expressions that return a view of `a`, and (RESULTS) expressions that return a new array.
 VIEWS = """a.T; a.reshape(-1); a.ravel(); a.view("u1"); a.diagonal(); a.real; np.flip(a); np.split(a, 3)[1]
     np.broadcast_to(a, (2, 300, 200)); np.lib.stride_tricks.sliding_window_view(a, 3, 0); np.moveaxis(a, 0, 1)
     next(iter(a[None])); a.astype("f4", copy=False); np.asanyarray(a)"""
@@ -84,7 +86,8 @@ RESULTS = """a + 1; -a; a > 280; a @ a.T; np.sin(a); divmod(a, 2)[1]; a.sum(0); 
     np.add.outer(a[0], a[1]); np.array(a); np.gradient(a)[0]; copy.copy(a); copy.deepcopy(a)"""
 
 
-def evaluated(expressions):
+def evaluate_on_shared(expressions):
+    """Yield each expression and its result for a shared `a`, checked against a plain array's."""
     shared = cj.share(DATA)
     for text in expressions.replace("\n", ";").split(";"):
         found, expected = (eval(text.strip(), {"a": a, "np": np, "copy": copy}) for a in (shared, DATA))
@@ -93,17 +96,18 @@ def evaluated(expressions):
 
 
 def test_numpys_views_stay_references():
-    for text, view in evaluated(VIEWS):
-        assert np.array_equal(travelled(view), view), text
+    for text, view in evaluate_on_shared(VIEWS):
+        assert np.array_equal(pickled_by_reference(view), view), text
 
 
 def test_what_is_computed_is_an_ordinary_array():
     assert not [
         text
-        for text, found in evaluated(RESULTS)
+        for text, found in evaluate_on_shared(RESULTS)
         if type(found) is not np.ndarray or not found.flags.writeable
     ]
-    shared, out = cj.share(DATA), np.zeros_like(DATA)
+    shared = cj.share(DATA)
+    out = np.zeros_like(DATA)
     assert [type(each) for each in (shared.sum(), shared[1, 2], shared[1, 2, ...] + 1)] == [np.float32] * 3
     assert np.add(shared, 1, out=out) is out
     masked = shared + np.ma.masked_greater(DATA, 280)
@@ -111,7 +115,8 @@ def test_what_is_computed_is_an_ordinary_array():
 
 
 def test_any_pool_on_this_machine_can_use_it(leftovers):
-    shared, context = cj.share(DATA), multiprocessing.get_context("forkserver")
+    shared = cj.share(DATA)
+    context = multiprocessing.get_context("forkserver")
     views = [shared, shared[5:, ::-3]]
     expected = [("SharedArray", False, describe(view)[2]) for view in views]
     with context.Pool(1) as pool:
@@ -132,7 +137,7 @@ def test_dask_and_joblib_can_use_it():
     joblib.externals.loky.get_reusable_executor().shutdown()
 
 
-def test_it_lasts_while_the_owner_holds_any_view_and_then_says_that_it_has_expired(leftovers):
+def test_a_reference_expires_when_the_owner_drops_its_last_view(leftovers):
     view = np.asarray(shared := cj.share(DATA))[5]
     message = pickle.dumps(shared)
     del shared
@@ -151,15 +156,15 @@ def test_it_lasts_while_the_owner_holds_any_view_and_then_says_that_it_has_expir
 def test_an_expired_reference_is_an_error_of_the_task_and_hangs_no_pool(leftovers, tmp_path):
     with multiprocessing.get_context("fork").Pool(1) as pool:
         pool.apply_async(wait_for, (tmp_path / "go", None))
-        doomed = pool.apply_async(np.sum, (cj.share(DATA),))
+        expired_task = pool.apply_async(np.sum, (cj.share(DATA),))
         pool.apply_async(os.getpid)  # the pool holds on to the last task that it has sent
         assert eventually(lambda: not leftovers())
         (tmp_path / "go").touch()
         with pytest.raises(cj.ConfigError, match="has expired"):
-            doomed.get(60)
-    near, far = multiprocessing.Pipe()
-    near.send(cj.share(DATA))
-    result = far.recv()
+            expired_task.get(60)
+    sender, receiver = multiprocessing.Pipe()
+    sender.send(cj.share(DATA))
+    result = receiver.recv()
     for use in (
         np.asarray,
         np.sum,
@@ -175,7 +180,7 @@ def test_an_expired_reference_is_an_error_of_the_task_and_hangs_no_pool(leftover
             use(result)
 
 
-def test_on_another_machine_it_says_so(monkeypatch):
+def test_unpickling_on_another_machine_gives_a_clear_error(monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr("codecjar.transport.segments._machine_id", lambda: "elsewhere 1")
         message = pickle.dumps(cj.share(DATA))
@@ -200,7 +205,7 @@ def test_a_forked_child_neither_frees_it_nor_keeps_it(leftovers):
     )
 
 
-def test_more_arrays_than_descriptors_and_no_room_at_all():
+def test_sharing_survives_running_out_of_descriptors_and_of_space():
     run_python("""
         import os, pickle, resource, numpy as np, pytest, codecjar as cj
         resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))

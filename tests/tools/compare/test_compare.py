@@ -1,3 +1,5 @@
+"""`compare`: its error statistics, the differences that it lists, and its cost."""
+
 import json
 import pickle
 import tracemalloc
@@ -16,19 +18,19 @@ from helpers.climate_dataset import climate, written
 from helpers.support import field
 
 
-def stored(data, **options):
+def in_memory_array(data, **options):
     return zarr.create_array({}, data=np.asarray(data), **options)
 
 
 @pytest.mark.slow
 @given(data=st.data(), shape=arrays.array_shapes(min_dims=0, max_side=7))
-def test_the_figures_are_numpys(data, shape):
+def test_error_statistics_match_numpy(data, shape):
     values = st.sampled_from([0, 1, 2.5, -7, np.nan, -999])
     first, second = (data.draw(arrays.arrays("f4", shape, elements=values)) for _ in range(2))
     chunks = [tuple(data.draw(st.integers(1, length)) for length in shape) for _ in range(2)]
     pair = (
-        stored(each, chunks=edges, attributes={"missing_value": -999})
-        for each, edges in zip((first, second), chunks, strict=True)
+        in_memory_array(each, chunks=chunk_shape, attributes={"missing_value": -999})
+        for each, chunk_shape in zip((first, second), chunks, strict=True)
     )
     found = cj.compare(*pair, max_error=2).arrays[""]
     masks = [np.isnan(each) | (each == -999) for each in (first, second)]
@@ -63,16 +65,16 @@ def test_the_figures_are_numpys(data, shape):
         (np.empty((0, 3)), np.empty((0, 3)), 0),
     ],
 )
-def test_any_dtype(first, second, error):
-    comparison = cj.compare(first, stored(second))
+def test_max_error_is_right_for_any_dtype(first, second, error):
+    comparison = cj.compare(first, in_memory_array(second))
     assert (comparison.arrays[""].max_error, comparison.ok) == (error, error == 0)
 
 
-def test_errors_are_physical_even_if_the_packing_differs():
-    first = stored(
+def test_errors_are_in_physical_units_even_if_the_packing_differs():
+    first = in_memory_array(
         np.array([10, 20, -1], "i2"), attributes={"scale_factor": 0.5, "add_offset": 100, "_FillValue": -1}
     )
-    found = cj.compare(first, stored([105, 110.25, np.nan])).arrays[""]
+    found = cj.compare(first, in_memory_array([105, 110.25, np.nan])).arrays[""]
     assert (found.max_error, found.masks_changed, found.worst) == (0.25, 0, (1,))
     assert [text.split()[0] for text in found.differences] == ["dtype", "attribute", "attribute", "attribute"]
 
@@ -87,10 +89,12 @@ def test_a_change_of_format_is_no_difference(formats, tmp_path):
     assert pickle.loads(pickle.dumps(comparison)) == comparison
 
 
-def test_it_names_all_else_that_differs(tmp_path, capsys):
+def test_differences_in_members_metadata_and_masks_are_listed(tmp_path, capsys):
     changed = climate().drop_vars("u100").rename_dims(site="place").assign(extra=1).isel(side=[0])
-    changed["region"], changed["lon"] = changed.region.astype("i4"), changed.lon + 0.001
-    changed.t2m.attrs["units"], changed.attrs["title"] = "\x1b[31mC", "other"
+    changed["region"] = changed.region.astype("i4")
+    changed["lon"] = changed.lon + 0.001
+    changed.t2m.attrs["units"] = "\x1b[31mC"
+    changed.attrs["title"] = "other"
     changed.sst[2, 3, 4] = np.nan
     paths = str(written(tmp_path / "a", 2)), str(written(tmp_path / "b", 3, changed))
     found = cj.compare(*paths, max_error=1)
@@ -116,7 +120,7 @@ def test_it_names_all_else_that_differs(tmp_path, capsys):
 
 
 def test_an_array_is_not_a_group():
-    assert not cj.compare(stored([1]), zarr.create_group({})).ok
+    assert not cj.compare(in_memory_array([1]), zarr.create_group({})).ok
 
 
 def test_damage_is_an_error_and_not_a_difference():
@@ -126,9 +130,10 @@ def test_damage_is_an_error_and_not_a_difference():
         cj.compare(field(99), store)
 
 
-def test_time_follows_what_is_stored():
+def test_huge_sparse_arrays_cost_only_their_stored_chunks():
     pair = [
-        zarr.create_array({}, shape=(2**20, 2**20), chunks=(edge, edge), dtype="f4") for edge in (100, 64)
+        zarr.create_array({}, shape=(2**20, 2**20), chunks=(length, length), dtype="f4")
+        for length in (100, 64)
     ]
     pair[0][5, 7] = pair[1][5, 7] = 3
     pair[1][999_999, 12] = 2**20
@@ -136,7 +141,7 @@ def test_time_follows_what_is_stored():
     assert (found.worst, found.changed, found.rms_error) == ((999_999, 12), 1, 1)
 
 
-def test_memory_does_not_follow_the_data(tmp_path):
+def test_peak_memory_is_under_half_the_size_of_the_data(tmp_path):
     data = np.tile(field((100, 1000)), (160, 1))
     pair = [
         cj.create_array(tmp_path / str(rows), data=data, chunks=(rows, 500), compressors=None)

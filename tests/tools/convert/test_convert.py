@@ -1,3 +1,5 @@
+"""`convert` between zarr stores: what it preserves, when it copies bytes, resuming, and invalid targets."""
+
 import subprocess
 import sys
 
@@ -17,6 +19,7 @@ from helpers.support import contents, field, needs_posix, run_python
 pytestmark = pytest.mark.filterwarnings("ignore:Consolidated metadata")
 
 DATA = field((13, 10)).astype("i4")
+# The tests use 7 as the fill value, so the first row of chunks is not stored.
 DATA[:4] = 7
 SOURCES = {
     "format 2": {"zarr_format": 2, "filters": [numcodecs.Delta("i4")], "compressors": numcodecs.Blosc()},
@@ -24,6 +27,7 @@ SOURCES = {
     "format 3": {"compressors": [cj.Shuffle(), cj.Zstd()], "dimension_names": ["y", "x"]},
     "sharded": {"shards": (8, 10), "serializer": cj.PCodec(), "compressors": None},
 }
+# Arguments of `convert`, and whether chunks are copied without decoding (None: not checked).
 CHANGES = [
     ({}, True),
     ({"zarr_format": 2}, True),
@@ -57,7 +61,7 @@ def test_keeps_what_is_not_changed(options, changes, verbatim, tmp_path):
             "x",
         ]
     assert report.chunks == new.nchunks_initialized or new.shards
-    assert verbatim is None or report.copied == report.chunks * verbatim
+    assert verbatim is None or report.copied == (report.chunks if verbatim else 0)
     assert contents(tmp_path / "a") == before
     assert cj.convert(tmp_path / "a", tmp_path / "b", **changes).resumed == report.chunks
     assert not [name for name in contents(tmp_path / "b") if "codecjar" in name]
@@ -87,7 +91,7 @@ def test_bytes_that_need_no_change_are_not_decoded(changes, tmp_path):
 )
 @pytest.mark.parametrize(("source", "target"), [(2, 3), (3, 2)])
 @pytest.mark.parametrize("codecs", [None, [cj.Shuffle(), cj.Zlib()]], ids=["kept", "new"])
-def test_any_array(values, source, target, codecs, tmp_path):
+def test_any_dtype_and_shape_converts_between_formats(values, source, target, codecs, tmp_path):
     zarr.create_array(tmp_path / "a", data=values, zarr_format=source)
     cj.convert(tmp_path / "a", tmp_path / "b", zarr_format=target, codecs=codecs)
     np.testing.assert_array_equal(zarr.open_array(tmp_path / "b")[...], values)
@@ -121,7 +125,7 @@ def test_xarray_opens_the_result(source, target, changes, tmp_path):
     xr.testing.assert_identical(new, old)
 
 
-def test_a_store_that_we_would_not_create_converts(tmp_path):
+def test_a_store_whose_filter_cannot_hold_the_fill_value_converts(tmp_path):
     packing = numcodecs.FixedScaleOffset(200, 100, "f4", "u2")
     old = zarr.create_array(tmp_path / "a", data=field(8), zarr_format=2, filters=[packing])
     cj.convert(old, tmp_path / "b", zarr_format=3)
@@ -131,7 +135,7 @@ def test_a_store_that_we_would_not_create_converts(tmp_path):
 @pytest.mark.slow
 @needs_posix
 @pytest.mark.parametrize("changes", ["zarr_format=2", "codecs=cj.Zlib()"])
-def test_finishes_after_a_kill(changes, tmp_path):
+def test_resumes_after_the_process_is_killed(changes, tmp_path):
     data = field((3000, 20))
     cj.create_array(tmp_path / "a", data=data, chunks=(1, 20))
     script = "import os, zarr, codecjar as cj\nzarr.config.set({'threading.max_workers': 2})\n"
@@ -147,7 +151,8 @@ def test_finishes_after_a_kill(changes, tmp_path):
     report = cj.convert(tmp_path / "a", tmp_path / "b", **eval(f"dict({changes})"))
     assert (report.chunks, report.resumed) == (3000, before - 1)
     np.testing.assert_array_equal(cj.open_array(tmp_path / "b")[...], data)
-    assert len(contents(tmp_path / "b")) == 3001 + ("format" in changes)
+    metadata_files = 2 if "format" in changes else 1
+    assert len(contents(tmp_path / "b")) == 3000 + metadata_files
 
 
 def test_refuses_a_target_with_other_data_or_an_overlap(tmp_path):
@@ -186,13 +191,13 @@ def test_impossible_changes_are_refused_before_the_target_exists(changes, tmp_pa
     assert list(tmp_path.iterdir()) == []
 
 
-def test_checks_what_it_wrote():
-    class Forgetful(zarr.storage.MemoryStore):
+def test_a_chunk_that_the_target_truncates_is_detected():
+    class TruncatingStore(zarr.storage.MemoryStore):
         async def set(self, key, value):
             await super().set(key, value[:-1] if key == "c/1/0" else value)
 
     with pytest.raises(cj.CorruptDataError, match="c/1/0"):
-        cj.convert(cj.create_array({}, data=DATA, chunks=(4, 5)), Forgetful())
+        cj.convert(cj.create_array({}, data=DATA, chunks=(4, 5)), TruncatingStore())
 
 
 def test_to_s3_and_back(s3, tmp_path):
@@ -206,7 +211,7 @@ def test_to_s3_and_back(s3, tmp_path):
     not hasattr(zarr.errors, "ChunkNotFoundError"), reason="this zarr has no rectilinear grids"
 )
 @pytest.mark.parametrize("chunks", [None, 2])
-def test_a_rectilinear_grid(chunks, tmp_path):
+def test_a_rectilinear_grid_converts(chunks, tmp_path):
     with zarr.config.set({"array.rectilinear_chunks": True}):
         zarr.create_array(tmp_path / "a", data=np.arange(1, 7), chunks=[[2, 3, 1]])
         cj.convert(tmp_path / "a", tmp_path / "b", chunks=chunks)
@@ -222,7 +227,7 @@ def test_an_emptied_chunk_does_not_become_a_missing_one(tmp_path):
 
 
 @pytest.mark.parametrize("changes", [{}, {"codecs": cj.Zlib(), "chunks": 70}, {"shards": 200}], ids=str)
-def test_a_vast_sparse_array(changes, tmp_path):
+def test_a_huge_sparse_array_converts_and_resumes(changes, tmp_path):
     cj.create_array(tmp_path / "a", shape=(10**7, 10**7), chunks=(100, 100), dtype="u1")[-1, 5000:5003] = 4
     for resumed in 0, 1:
         report = cj.convert(tmp_path / "a", tmp_path / "b", **changes)
@@ -247,7 +252,7 @@ def test_a_target_behind_a_link_in_the_source_overlaps_it(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["zip", "wrapped"])
-def test_conversions_side_by_side_do_not_wait_for_each_other(kind, tmp_path):
+def test_concurrent_conversions_do_not_deadlock(kind, tmp_path):
     run_python(
         """
         import faulthandler, sys, numpy as np, zarr, codecjar as cj

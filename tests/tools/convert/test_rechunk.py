@@ -20,6 +20,7 @@ from codecjar.tools.convert.rechunk import plan_rechunk
 from helpers.stores import Watched
 from helpers.support import ROOT, bytes_of, contents, field
 
+# A stack of maps (time, y, x), and options that rechunk it into time series in two stages.
 MAPS = field((240, 40, 50))
 SERIES = {"chunks": (-1, 5, 5), "max_memory": "400kB"}
 
@@ -29,7 +30,8 @@ def stages(report):
 
 
 @pytest.fixture(autouse=True)
-def temporary(tmp_path_factory, monkeypatch):
+def temporary_folder(tmp_path_factory, monkeypatch):
+    """Give each test its own temporary folder, and check that `convert` leaves nothing in it."""
     monkeypatch.setattr(tempfile, "tempdir", str(folder := tmp_path_factory.mktemp("temporary")))
     yield folder
     assert not list(folder.iterdir())
@@ -41,8 +43,8 @@ def temporary(tmp_path_factory, monkeypatch):
     data=st.data(), ndim=st.integers(1, 3), is_sparse=st.booleans(), dtype=st.sampled_from(["i4", "f8", "T"])
 )
 def test_any_grid_to_any_other_in_any_memory(data, ndim, is_sparse, dtype):
-    def lengths(most):
-        return tuple(data.draw(st.integers(1, most)) for _ in range(ndim))
+    def lengths(max_length):
+        return tuple(data.draw(st.integers(1, max_length)) for _ in range(ndim))
 
     def grid(chunks):
         return {
@@ -50,27 +52,31 @@ def test_any_grid_to_any_other_in_any_memory(data, ndim, is_sparse, dtype):
             "shards": data.draw(st.sampled_from([None, tuple(np.multiply(chunks, lengths(3)).tolist())])),
         }
 
-    shape, old = lengths([200, 30, 12][ndim - 1]), grid(lengths(7))
+    shape = lengths([200, 30, 12][ndim - 1])
+    old = grid(lengths(7))
     new = grid(data.draw(st.sampled_from([old["chunks"], lengths(7)])))
     values = (np.arange(math.prod(shape)).reshape(shape) + 1).astype(dtype)
     if is_sparse:
         values[np.random.default_rng(0).random(shape) > 2 / values.size] = "" if dtype == "T" else 0
     source = cj.create_array({}, data=values, **old)
-    unit = max(math.prod(old["chunks"]), math.prod(new["chunks"])) * (
+    # Estimate the largest chunk and the shard, so that max_memory is always enough for the job.
+    chunk_bytes = max(math.prod(old["chunks"]), math.prod(new["chunks"])) * (
         128 if dtype == "T" else values.itemsize
     )
-    shard = math.prod(new["shards"] or (0,)) * (256 if dtype == "T" else 16) + 2000 * bool(new["shards"])
+    shard_bytes = math.prod(new["shards"] or (0,)) * (256 if dtype == "T" else 16)
+    if new["shards"]:
+        shard_bytes += 2000
     options = new | {
         "shards": new["shards"] or False,
-        "max_memory": max(shard, unit * data.draw(st.sampled_from([4, 9, 40, 9999]))),
+        "max_memory": max(shard_bytes, chunk_bytes * data.draw(st.sampled_from([4, 9, 40, 9999]))),
     }
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("codecjar.tools.dataset.listing._MANY_CHUNKS", 1)
         patch.setattr("codecjar.tools.convert.rechunk._MAX_SMALL_PARTS", data.draw(st.sampled_from([3, 256])))
-        first = cj.convert(source, target := {}, temp_store=(between := {}), **options)
+        first = cj.convert(source, target := {}, temp_store=(temp_store := {}), **options)
         np.testing.assert_array_equal(zarr.open_array(target)[...], values)
         assert first.chunks == len(target) - 1 == cj.convert(source, target, **options).resumed
-    assert not between
+    assert not temp_store
 
 
 @pytest.mark.slow
@@ -87,16 +93,17 @@ def test_any_grid_to_any_other_in_any_memory(data, ndim, is_sparse, dtype):
 )
 def test_each_chunk_is_read_once(options, count, tmp_path):
     cj.create_array(tmp_path / "a", data=MAPS, chunks=(2, 40, 50))
-    source, between = Watched(LocalStore(tmp_path / "a")), Watched(MemoryStore())
-    report = cj.convert(source, tmp_path / "b", temp_store=between, **options)
+    source = Watched(LocalStore(tmp_path / "a"))
+    temp_store = Watched(MemoryStore())
+    report = cj.convert(source, tmp_path / "b", temp_store=temp_store, **options)
     np.testing.assert_array_equal(zarr.open_array(tmp_path / "b")[...], MAPS)
     reads = Counter(key for key, _ in source.gets if key.startswith("c/"))
     assert (len(reads), set(reads.values()), len(stages(report))) == (120, {1}, count)
-    assert len(between.sets) == (report.changes[""].stages[0].tasks if count > 1 else 0) < 120
-    assert not between._store._store_dict
+    assert len(temp_store.sets) == (report.changes[""].stages[0].tasks if count > 1 else 0) < 120
+    assert not temp_store._store._store_dict
 
 
-def test_the_intermediate_store_goes_whatever_happens_and_only_its_own_part(tmp_path):
+def test_the_intermediate_store_is_always_removed_and_other_files_are_kept(tmp_path):
     def fail(path, done, total):
         if done > total / 2:
             raise KeyboardInterrupt
@@ -123,14 +130,15 @@ def test_a_lossy_codec_is_applied_once():
     assert bytes_of(results[0]) == bytes_of(results[1])
 
 
-def test_a_vast_archive_takes_three_stages():
-    shape, cells = (24_000_000, 721, 1440), 300_000_000
-    found = plan_rechunk(shape, (1, 721, 1440), (shape[0], 1, 1), (shape[0], 1, 1), cells, 4, grow=True)
+def test_a_huge_archive_takes_three_stages():
+    shape = (24_000_000, 721, 1440)
+    elements = 300_000_000
+    found = plan_rechunk(shape, (1, 721, 1440), (shape[0], 1, 1), (shape[0], 1, 1), elements, 4, grow=True)
     assert len(found.blocks) == 3
-    assert all(math.prod(block) <= cells for block in found.blocks)
+    assert all(math.prod(block) <= elements for block in found.blocks)
 
 
-def test_the_manuals_100_tb_are_what_a_dry_run_gives(monkeypatch):
+def test_the_100_tb_table_in_the_manual_matches_a_dry_run(monkeypatch):
     monkeypatch.setattr(
         "codecjar.tools.convert.plan.find_stored_boxes", lambda _: None
     )  # as if it were all stored
@@ -147,7 +155,8 @@ def test_the_manuals_100_tb_are_what_a_dry_run_gives(monkeypatch):
     assert "\n".join(rows) in (ROOT / "docs/scaling.md").read_text("utf-8")
 
 
-def peak_of(function):
+def peak_memory(function):
+    """Return the peak of traced allocations, in bytes, while `function` runs with two threads."""
     tracemalloc.start()
     try:
         with zarr.config.set({"threading.max_workers": 2}):
@@ -173,7 +182,7 @@ def peak_of(function):
 def test_memory_follows_max_memory_and_not_the_array_or_the_shard(old, new, tmp_path):
     data = np.random.default_rng(0).integers(0, 2**32, (400, 200, 200), "u4")
     cj.create_array(tmp_path / "a", data=data, chunks=(1, 200, 200), compressors=cj.CRC32C(), **old)
-    assert peak_of(lambda: cj.convert(tmp_path / "a", tmp_path / "b", max_memory="16MB", **new)) < 24e6
+    assert peak_memory(lambda: cj.convert(tmp_path / "a", tmp_path / "b", max_memory="16MB", **new)) < 24e6
     np.testing.assert_array_equal(cj.open_array(tmp_path / "b")[...], data)
 
 
@@ -190,21 +199,24 @@ def test_memory_follows_max_memory_and_not_the_array_or_the_shard(old, new, tmp_
     ],
     ids=str,
 )
-def test_one_value_in_vast_shards(changes, tmp_path):
+def test_one_value_in_huge_shards_converts_in_little_memory(changes, tmp_path):
     options = {"shape": (2**20, 2**20), "chunks": (128, 128), "shards": (2**13, 2**14), "dtype": "f4"}
     cj.create_array(tmp_path / "a", **options)[-1, 77_777] = 4
-    assert peak_of(lambda: cj.convert(tmp_path / "a", tmp_path / "b", max_memory="64MB", **changes)) < 40e6
+    assert (
+        peak_memory(lambda: cj.convert(tmp_path / "a", tmp_path / "b", max_memory="64MB", **changes)) < 40e6
+    )
     assert cj.open_array(tmp_path / "b")[-1, 77_776:77_778].tolist() == [0, 4]
     assert cj.verify(tmp_path / "b").chunks == 1
     assert cj.compare(tmp_path / "a", tmp_path / "b").ok
 
 
 @pytest.mark.slow
-def test_many_scattered_chunks():
+def test_many_scattered_chunks_convert():
     source = cj.create_array({}, shape=2**40, chunks=(4,), dtype="u1", compressors=None)
-    source[cells := np.arange(50_100) * 9_999_991] = 1
-    assert cj.convert(source, target := {}, chunks=6).chunks == len(cells)
-    assert cj.open_array(target)[cells].all()
+    indices = np.arange(50_100) * 9_999_991
+    source[indices] = 1
+    assert cj.convert(source, target := {}, chunks=6).chunks == len(indices)
+    assert cj.open_array(target)[indices].all()
 
 
 @pytest.mark.parametrize(
@@ -264,7 +276,7 @@ def test_a_failed_job_does_not_block_the_corrected_one(tmp_path):
 def test_long_text_keeps_to_max_memory(tmp_path):
     source = cj.create_array(tmp_path / "a", shape=(100, 200), chunks=(1, 200), dtype=str)
     source[...] = "é" + "x" * 2000
-    assert peak_of(lambda: cj.convert(source, tmp_path / "b", chunks=(-1, 2), max_memory="12MB")) < 18e6
+    assert peak_memory(lambda: cj.convert(source, tmp_path / "b", chunks=(-1, 2), max_memory="12MB")) < 18e6
     assert cj.compare(source, tmp_path / "b").ok
 
 

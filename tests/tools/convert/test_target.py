@@ -1,4 +1,4 @@
-"""Icechunk, OME-Zarr, files that aren't zarr's, and other libraries' codecs."""
+"""`convert` with Icechunk, OME-Zarr, non-zarr files in a store, and third-party codecs."""
 
 import os
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
@@ -32,7 +32,8 @@ def test_icechunk_is_a_target_and_a_source(zarr_format, repository, tmp_path):
         if path == "t2m":
             raise KeyboardInterrupt
 
-    old, session = written(tmp_path / "old", zarr_format), repository.writable_session("main")
+    old = written(tmp_path / "old", zarr_format)
+    session = repository.writable_session("main")
     (old / "README").write_text("notes")
     options = {"chunks": {"time": -1, "lat": 10}, "max_memory": "200kB"}
     with pytest.raises(KeyboardInterrupt):
@@ -52,7 +53,7 @@ def test_icechunk_is_a_target_and_a_source(zarr_format, repository, tmp_path):
     assert cj.convert(store, {}).ok
 
 
-def test_what_icechunk_cannot_do_is_said_first(repository, tmp_path):
+def test_unsupported_icechunk_options_are_refused_before_writing(repository, tmp_path):
     session = repository.writable_session("main")
     with ProcessPoolExecutor(1) as pool:
         for options, message in (
@@ -84,7 +85,7 @@ def test_icechunk_takes_new_paths_and_keeps_what_it_has(repository):
 
 
 @needs_posix
-def test_other_files_are_copied_or_named(tmp_path):
+def test_non_zarr_files_are_copied_or_reported_as_skipped(tmp_path):
     old = tmp_path / "old"
     zarr.create_group(old).create_array("deep/a", data=IMAGE, chunks=(1, 64, 48))
     kept = {
@@ -108,6 +109,7 @@ def test_other_files_are_copied_or_named(tmp_path):
 
 
 def add_image(group, data, **attributes):
+    """Make `group` an OME-Zarr 0.4 image with two resolution levels."""
     axes = [
         {"name": "c", "type": "channel"},
         *({"name": name, "type": "space", "unit": "micrometer"} for name in "yx"),
@@ -160,7 +162,7 @@ def test_ome_zarr_stays_valid_both_ways(kind, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("codec", ["Png()", "Jpeg2k(reversible=True)", "Jpeg(level=60)"])
-def test_another_librarys_codec_is_taken_and_carried_between_formats(codec, tmp_path):
+def test_a_third_party_codec_is_applied_and_carried_between_formats(codec, tmp_path):
     dataset = xr.Dataset(
         {"image": (("y", "x"), IMAGE[0]), "weights": (("y", "x"), field((64, 48), "f8"))},
         {"x": np.arange(48, dtype="u1")},
@@ -169,13 +171,14 @@ def test_another_librarys_codec_is_taken_and_carried_between_formats(codec, tmp_
     source = """
         import importlib, sys, warnings, zarr, codecjar as cj
         warnings.simplefilter("error")
-        codec, formats = sys.argv[1], [2, 3][: 1 + (sys.argv[2] == "True")]
+        codec = sys.argv[1]
+        formats = [2, 3] if sys.argv[2] == "True" else [2]
         for first in formats:
             module = importlib.import_module("imagecodecs." + {2: "numcodecs", 3: "zarr"}[first])
             given = eval(codec, vars(module))
             changes = cj.convert("old", f"{first}", zarr_format=first, codecs=given).changes
             assert "imagecodecs_" in changes["image"].codecs[0] and changes["x"].max_error == 0
-            assert cj.compare("old", f"{first}", max_error=99 * ("level" in codec)).ok
+            assert cj.compare("old", f"{first}", max_error=99 if "level" in codec else 0).ok
             if len(formats) == 2:
                 report = cj.convert(f"{first}", f"{first}-other", zarr_format=5 - first)
                 assert report.copied == report.chunks and "imagecodecs_" in report.changes["image"].codecs[0]

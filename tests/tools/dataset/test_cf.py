@@ -1,4 +1,4 @@
-"""Lossy codecs that are given for a group leave its grid alone."""
+"""Lossy codecs that are given for a whole group leave its coordinates, bounds and flags exact."""
 
 import numpy as np
 import pytest
@@ -20,6 +20,11 @@ LOSSY = [
 
 
 def tree():
+    """Return a tree that uses each way in which CF identifies a coordinate.
+
+    Only `data`, `child/t` and `child/spread` are data variables.
+    """
+
     def variable(dims, **attributes):
         return dims, field((6,) * len(dims.split()), "f8"), attributes
 
@@ -54,6 +59,7 @@ def tree():
 
 
 def changed(first, second):
+    """Return the paths of the arrays whose values differ between two stores."""
     old, new = (dict(zarr.open_group(path, mode="r").members(None)) for path in (first, second))
     arrays = [name for name, node in old.items() if isinstance(node, zarr.Array)]
     return {name for name in arrays if not np.array_equal(old[name][...], new[name][...], equal_nan=True)}
@@ -72,7 +78,7 @@ def test_only_the_data_changes(source, target, codecs, tmp_path):
     assert changed(tmp_path / "a", tmp_path / "b") == {"data", "child/t", "child/spread"}
 
 
-def test_a_users_codecs_go_by_their_bounds(tmp_path):
+def test_a_user_codec_counts_as_lossy_if_it_declares_an_error_bound(tmp_path):
     tree().to_zarr(tmp_path / "a", zarr_format=3)
     cj.convert(tmp_path / "a", tmp_path / "b", codecs=[Keep(), Snap()])
     assert changed(tmp_path / "a", tmp_path / "b") == {"data", "child/t", "child/spread"}
@@ -80,6 +86,8 @@ def test_a_users_codecs_go_by_their_bounds(tmp_path):
 
 
 class Hides(Keep, codec_name="tests.hides"):
+    """A lossy codec that declares no error bound."""
+
     def encode_chunk(self, data, spec):
         return np.round(data)
 
@@ -90,7 +98,7 @@ def test_a_loss_that_a_codec_does_not_declare_never_reaches_a_coordinate(tmp_pat
         cj.convert(tmp_path / "a", tmp_path / "b", codecs=Hides())
 
 
-def test_an_array_that_is_named_alone_gets_what_was_asked_for(tmp_path):
+def test_a_coordinate_converted_on_its_own_gets_the_lossy_codec(tmp_path):
     tree().to_zarr(tmp_path / "a", zarr_format=3)
     cj.convert(tmp_path / "a/time", tmp_path / "b", codecs=cj.BitRound(14))
     assert len(set(zarr.open_array(tmp_path / "b")[...])) < 30
@@ -101,7 +109,7 @@ def test_an_array_that_is_named_alone_gets_what_was_asked_for(tmp_path):
     ("name", "data"), [("nemo_sst", "tos"), ("hybrid_height", "air_potential_temperature")]
 )
 @pytest.mark.parametrize("zarr_format", [2, 3])
-def test_real_datasets(name, data, zarr_format, tmp_path):
+def test_only_the_data_variable_changes_in_real_datasets(name, data, zarr_format, tmp_path):
     with xr.open_dataset(SHARED / "datasets" / f"{name}.nc", decode_times=False) as dataset:
         dataset.to_zarr(tmp_path / "a", zarr_format=zarr_format)
         cj.convert(tmp_path / "a", tmp_path / "b", codecs=LOSSY[0])

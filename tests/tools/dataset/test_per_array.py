@@ -1,4 +1,4 @@
-"""Settings by name, `suggest_all`, and the three commands on whole datasets."""
+"""Per-array settings, `suggest_all`, and the `convert`, `compare` and `info` commands on whole datasets."""
 
 import json
 import pickle
@@ -15,7 +15,8 @@ from helpers.climate_dataset import climate, reopened, written
 from helpers.peers import imagecodecs_registered
 from helpers.support import SHARED, contents, field, needs_shared
 
-GRID = "time", "lat", "lon", "lat_bnds", "altitude", "quality", "region", "station", "is_land"
+# Coordinates, bounds, flags and labels, which a bound for the whole dataset must not change.
+EXACT_ARRAYS = "time", "lat", "lon", "lat_bnds", "altitude", "quality", "region", "station", "is_land"
 
 
 @pytest.fixture(scope="module", params=[2, 3])
@@ -33,18 +34,21 @@ def small(tmp_path_factory):
 
 
 @pytest.mark.slow
-def test_one_bound_for_all_is_physical_and_spares_the_grid(old):
+def test_a_global_bound_is_in_physical_units_and_leaves_coordinates_exact(old):
     choices = cj.suggest_all(old, max_error=0.05)
     assert pickle.loads(pickle.dumps(choices)) == choices
     report = cj.convert(old, new := {}, codecs=choices)
-    before, after, comparison = reopened(old), reopened(new), cj.compare(old, new, max_error=0.05)
+    before = reopened(old)
+    after = reopened(new)
+    comparison = cj.compare(old, new, max_error=0.05)
     assert comparison.ok
     assert not cj.compare(old, new).ok
     assert not report.unprotected
-    for name in GRID:
+    for name in EXACT_ARRAYS:
         xr.testing.assert_identical(after[name], before[name])
     for name in "t2m", "sst", "u10", "u100":
-        error, found = np.abs(after[name].astype("f8") - before[name]), comparison.arrays[name]
+        error = np.abs(after[name].astype("f8") - before[name])
+        found = comparison.arrays[name]
         np.testing.assert_array_equal(after[name].isnull(), before[name].isnull())
         assert 0.01 < found.max_error == report.changes[name].max_error <= 0.05
         assert (found.max_error, found.rms_error) == pytest.approx(
@@ -57,8 +61,9 @@ def test_one_bound_for_all_is_physical_and_spares_the_grid(old):
 
 
 @pytest.mark.slow
-def test_the_three_commands(old, tmp_path, capsys):
-    new, bounds = str(tmp_path / "new"), ["--max-error", "t2m=0.01", "--max-error", "u*=0.05"]
+def test_convert_compare_and_info_commands_agree(old, tmp_path, capsys):
+    new = str(tmp_path / "new")
+    bounds = ["--max-error", "t2m=0.01", "--max-error", "u*=0.05"]
     command = ["convert", str(old), new, *bounds, "--chunks", "time=-1,lat=20,lon=20"]
     assert main(command) == 0
     printed = capsys.readouterr().out
@@ -90,7 +95,7 @@ def test_the_three_commands(old, tmp_path, capsys):
 
 
 @pytest.mark.slow
-def test_the_same_choice_resumes_whatever_the_clock_says(small, tmp_path, monkeypatch):
+def test_resuming_chooses_the_same_codecs_whatever_the_timings(small, tmp_path, monkeypatch):
     def interrupt(path, done, total):
         if path == "u10":
             raise KeyboardInterrupt
@@ -103,15 +108,16 @@ def test_the_same_choice_resumes_whatever_the_clock_says(small, tmp_path, monkey
     assert report.changes["t2m"].max_error == cj.compare(small, tmp_path).arrays["t2m"].max_error > 0
 
 
-def test_a_path_wins_over_patterns_and_only_it_reaches_the_grid(small):
+def test_an_exact_path_overrides_patterns_and_is_needed_to_change_a_coordinate(small):
     choices = cj.suggest_all(small, max_error={"*": 0.5, "u1*": 0.1, "u10": 0, "l*": 1, "/lon": 5})
     errors = {path: entry.error for path, entry in choices.items()}
     assert errors["u10"] == errors["lat"] == errors["lat_bnds"] == 0
     assert 0.01 < errors["u100"] <= 0.1 < errors["t2m"] <= 0.5 < errors["lon"] <= 5
 
 
-def test_integers_that_may_be_labels_change_only_if_they_are_picked():
-    image, root = (field((200, 200)) * 9).astype("u2"), zarr.create_group({})
+def test_integers_that_may_be_labels_change_only_if_selected_by_name():
+    image = (field((200, 200)) * 9).astype("u2")
+    root = zarr.create_group({})
     root.create_array("counts", data=image)
     root.create_group("image", attributes={"multiscales": []}).create_array("0", data=image)
     root.create_group(
@@ -221,14 +227,14 @@ def test_a_wrong_name_or_value_is_refused_before_anything_is_written(small, argu
         (["--codecs", "codecs=[GZip()]"], "u10", {"codecs": ["GZip()"]}),
     ],
 )
-def test_the_command_line_spells_them(small, options, path, expected, tmp_path, capsys):
+def test_the_command_line_takes_per_array_settings(small, options, path, expected, tmp_path, capsys):
     assert main(["convert", str(small), str(tmp_path), *options]) == 0
     assert capsys.readouterr().out.count("no checksum protects") == ("--chunks" in options)
     main(["info", str(tmp_path), "--json"])
     assert expected.items() <= json.loads(capsys.readouterr().out)["arrays"][path].items()
 
 
-def test_suggest_draws_and_takes_a_dataset(small, tmp_path, capsys):
+def test_the_suggest_commands_plot_and_take_a_dataset(small, tmp_path, capsys):
     for number, source in enumerate([small, small / "t2m"]):
         picture = tmp_path / f"{number}.svg"
         assert main(["suggest", str(source), "--max-error", "0.1", "--plot", str(picture)]) == 0
@@ -238,7 +244,7 @@ def test_suggest_draws_and_takes_a_dataset(small, tmp_path, capsys):
     assert set(json.loads(capsys.readouterr().out)) == set(cj.info(small))
 
 
-def test_a_change_that_nobody_asked_for_gets_a_warning(tmp_path, capsys):
+def test_re_encoding_with_the_sources_lossy_codec_warns(tmp_path, capsys):
     image = ((field((64, 64)) - 270) * 12).astype("u1")
     with imagecodecs_registered(2) as module:
         zarr.create_array(
@@ -267,8 +273,9 @@ def test_a_change_that_nobody_asked_for_gets_a_warning(tmp_path, capsys):
     ],
 )
 @pytest.mark.filterwarnings("ignore:variable .* has non-conforming")
-def test_the_three_commands_on_real_files(name, bounds, chunks, tmp_path):
-    source, bounds = str(SHARED / "datasets" / name), [f"--max-error={bound}" for bound in bounds]
+def test_convert_compare_and_info_commands_on_real_files(name, bounds, chunks, tmp_path):
+    source = str(SHARED / "datasets" / name)
+    bounds = [f"--max-error={bound}" for bound in bounds]
     assert main(["convert", source, str(tmp_path), *bounds, "--chunks", chunks]) == 0
     assert main(["compare", source, str(tmp_path), *bounds]) == main(["info", str(tmp_path)]) == 0
     assert main(["compare", source, str(tmp_path)]) == 1

@@ -1,3 +1,5 @@
+"""`suggest`: the ranking of pipelines, their error bounds, missing values and who can read them."""
+
 import itertools
 import pickle
 from statistics import geometric_mean
@@ -36,7 +38,7 @@ def stored_size(data, **arguments):
     ],
     ids=lambda array: str(array.dtype),
 )
-def test_lossless_smallest_first_and_none_beaten(array):
+def test_default_suggestions_are_lossless_sorted_by_ratio_and_pareto_optimal(array):
     found = cj.suggest(array)
     assert pickle.loads(pickle.dumps(found)) == found
     assert [entry.ratio for entry in found] == sorted((entry.ratio for entry in found), reverse=True)
@@ -60,7 +62,7 @@ def test_lossless_smallest_first_and_none_beaten(array):
         ("f2", 65504, 1),
     ],
 )
-def test_the_bound_holds_on_values_that_no_sample_holds(dtype, rare, max_error, monkeypatch):
+def test_the_bound_holds_for_outliers_outside_the_samples(dtype, rare, max_error, monkeypatch):
     monkeypatch.setattr("codecjar.tools.suggest.sampling._MAX_SAMPLES", 2)
     data = DATA.astype(dtype)
     data[33, 77] = rare
@@ -70,11 +72,11 @@ def test_the_bound_holds_on_values_that_no_sample_holds(dtype, rare, max_error, 
         assert entry.error <= max_error
 
 
-def test_a_bound_buys_space():
+def test_an_error_bound_improves_the_ratio():
     assert cj.suggest(DATA, max_error=0.1)[0].ratio > 2 * cj.suggest(DATA)[0].ratio
 
 
-def test_a_vast_array_is_only_sampled():
+def test_a_huge_array_is_only_sampled():
     array = zarr.create_array(
         store := Watched(zarr.storage.MemoryStore()), shape=(10**7, 10**7), chunks=(50, 50), dtype="f4"
     )
@@ -109,13 +111,13 @@ SMOOTH = (
 LAND = np.broadcast_to(np.add.outer(np.arange(41), np.arange(53)) % 60 > 45, SMOOTH.shape)
 
 
-def kinds(entry):
+def codec_types(entry):
     return [type(codec) for codec in entry.pipeline]
 
 
 def test_the_first_entry_matches_the_best_libraries():
-    bare = len(imagecodecs.sperr_encode(SMOOTH, 0.01, "pwe"))
-    assert cj.suggest(SMOOTH, max_error=0.01)[0].ratio >= 0.99 * SMOOTH.nbytes / bare
+    sperr_bytes = len(imagecodecs.sperr_encode(SMOOTH, 0.01, "pwe"))
+    assert cj.suggest(SMOOTH, max_error=0.01)[0].ratio >= 0.99 * SMOOTH.nbytes / sperr_bytes
     image = np.moveaxis((SMOOTH[:3] - 270) * 12 + field((41, 53)) % 1 * 3, 0, -1).astype("u1")
     assert cj.suggest(image)[0].ratio >= image.nbytes / len(imagecodecs.jpegxl_encode(image.copy(), effort=3))
 
@@ -129,14 +131,12 @@ def test_it_finds_the_axis_along_which_values_change_least():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("gap", [np.nan, -np.inf, -9999.9, 1e20, 9.969209968386869e36, 0])
-def test_gaps_are_packed_into_integers_and_come_back(gap):
-    data, attributes = (
-        np.where(LAND, np.float32(gap), SMOOTH),
-        {"_FillValue": gap} if np.isfinite(gap) else {},
-    )
+@pytest.mark.parametrize("missing_value", [np.nan, -np.inf, -9999.9, 1e20, 9.969209968386869e36, 0])
+def test_missing_values_survive_packing_into_integers(missing_value):
+    data = np.where(LAND, np.float32(missing_value), SMOOTH)
+    attributes = {"_FillValue": missing_value} if np.isfinite(missing_value) else {}
     found = cj.suggest(zarr.create_array({}, data=data, attributes=attributes), max_error=0.01)
-    assert cj.CastValue in kinds(found[0])
+    assert cj.CastValue in codec_types(found[0])
     for entry in found:
         options = {"chunks": (8, 30, 30), "fill_value": np.nan, "attributes": attributes}
         result = cj.create_array({}, data=data, **options, **cj.zarr_kwargs(entry.pipeline))[...]
@@ -155,7 +155,7 @@ def test_every_entry_works_through_xarray_and_in_format_2(data):
             np.testing.assert_allclose(array[...], data.astype("f8"), rtol=0, atol=0.01)
 
 
-def test_a_relative_error_is_a_share_of_the_range_without_marks():
+def test_a_relative_error_is_a_fraction_of_the_range_without_missing_values():
     array = zarr.create_array({}, data=np.where(LAND, 1e20, SMOOTH), attributes={"missing_value": 1e20})
     bound = 0.001 * float(np.ptp(SMOOTH[~LAND]))
     assert 0.9 * bound < cj.suggest(array, relative_error=0.001)[0].error <= bound
@@ -177,14 +177,14 @@ def test_readers_limit_the_choice(readers, allowed):
         cj.suggest(SMOOTH, readers="everyone")
 
 
-def test_an_array_of_format_2_gets_what_that_can_store():
+def test_a_format_2_array_gets_only_codecs_that_format_2_can_store():
     array = zarr.create_array({}, data=(SMOOTH * 99).astype("i2"), zarr_format=2)
     for entry in cj.suggest(array, max_error=5):
         assert cj.convert(array, {}, codecs=entry.pipeline).ok
 
 
 @pytest.mark.parametrize("kind", ["masked", "attribute", "encoding"])
-def test_marks_of_other_libraries_are_no_data(kind):
+def test_missing_values_of_masked_arrays_and_xarray_are_outside_the_range(kind):
     raw = np.where(LAND, np.float32(1e20), SMOOTH)
     given = {
         "masked": np.ma.masked_values(raw, 1e20),
@@ -192,5 +192,6 @@ def test_marks_of_other_libraries_are_no_data(kind):
         "encoding": xr.decode_cf(xr.DataArray(raw, attrs={"_FillValue": 1e20}).to_dataset(name="t")).t,
     }[kind]
     best = cj.suggest(given, relative_error=0.001)[0]
+    # SMOOTH has a range of 18, so the bound is 0.018.
     assert 0 < best.error <= 0.018
     np.testing.assert_allclose(round_trip(best.pipeline, raw), raw, rtol=0, atol=0.018)
