@@ -38,7 +38,8 @@ _MIN_ITEM_BYTES = 1 << 12
 _IO_LOCK_TIMEOUT_SECONDS = 0.002
 
 _in_job = ContextVar("in_job", default=False)
-"""True while a thread works on a job, and also in a coroutine that such a thread runs on zarr's loop."""
+"""True while a thread works on a job. Unlike `_this_thread.job`, a context variable also reaches a coroutine
+that such a thread runs on zarr's event loop, which is in another thread."""
 
 
 class JobStopped(BaseException):
@@ -279,7 +280,7 @@ def _work_on(job: _Job, *, is_owner: bool = False) -> None:
 def _process_next_item(job: _Job) -> bool:
     """Call the job's function on its next item. Return false if there was no item left."""
     with job.items_lock:
-        taken = list(itertools.islice(job.items, 1))
+        taken = list(itertools.islice(job.items, 1))  # A list, because even `None` may be an item.
     if not taken:
         return False
     raise_if_stopped()

@@ -13,14 +13,18 @@ Terms:
         is padding.
     caller's array: The result of a read, or the values of a write. As in zarr, names that begin with `out`
         refer to it in both cases.
-    task: The work on one chunk. A `ChunkTasks` object holds all tasks of a selection, sorted by stored
+    task: The work on one chunk. A `ChunkTasks` object holds the tasks of a selection, sorted by stored
         object, and a task's id is its position in that order.
+    plan: One `ChunkTasks` object. A large selection is split into several plans. (A `CodecPlan`, such as
+        `chain.plan`, is something else: a validated list of codecs.)
     batch: The tasks of some consecutive stored objects, which one thread or coroutine takes on.
     stack: Decoded chunks in one array of shape `(count, *chunk_shape)`. A chunk's slot is its index on the
         first axis.
     region: Elements to copy between a stack and the caller's array. Most regions are boxes: a slice for
         each axis, within one chunk.
     direct store: A local directory or memory, which the engine accesses from threads, without an event loop.
+        Every other store is remote, and is accessed through its own async methods.
+    layout: A `layout.ChunkLayout`: whether the stored objects are chunks or shards, and their codecs.
 
 One read, step by step. Take `array[3:9]`, where the array has shape `(16,)`, chunks of 4 and shards of 8:
 

@@ -2,6 +2,8 @@
 
 With each read or write, zarr passes a pipeline little more than the spec of a chunk. The engine also needs
 the array's attributes and key format, and keeps layouts and caches from one call to the next.
+
+The terms (stored object, layout, direct store) are defined in `engine/__init__.py`.
 """
 
 import json
@@ -150,6 +152,8 @@ class ArrayState:
             return resolve_shuffle_sizes(metadata, self._provenance())
 
     def _provenance(self) -> Provenance:
+        """Return the clues to which library wrote the array. They may raise `_StoredMetadataNeeded`."""
+
         def get_names() -> set[str]:
             if self._zarray_field_names is None:
                 raise _StoredMetadataNeeded

@@ -98,7 +98,7 @@ async def write(state: ArrayState, batch: list[BatchItem], value: Array, drop_ax
             # from data without the array's shape. If it lacked the shape, fetch that and try once more.
             if read_stored_shape is not None or parsed.prefix is None:
                 raise
-            store_io = parsed.make_store_io()  # the error has stopped the first one
+            store_io = parsed.make_store_io()  # after an error, a remote `StoreIO` refuses further requests
             (document,) = await store_io.get([parsed.prefix + state.metadata.shape_key])
             shape = state.parse_stored_shape(document)
             if not shape or not _has_padding(shape, layout.object_shape):
@@ -198,7 +198,7 @@ def _plan(
         array: The caller's array.
         drop_axes: Axes of length 1 that the selections in the objects have and `array` lacks.
         pending_copies: `None` for a write. For a read, a list to which an entry is added for each shard
-            whose part of `array` cannot be had as a view.
+            whose part of `array` is not a view, as with an index array.
     """
     if layout.shard is None or not layout.object_shape:
         yield ListedTasks(tasks, layout.chunk_shape, array, drop_axes)

@@ -30,7 +30,8 @@ ExtentLookup: TypeAlias = Callable[[int], Shape | None]
 class ChunkLayout:
     """Whether an array's stored objects are chunks or shards, and the codecs for them.
 
-    A shard that other codecs wrap cannot be accessed in parts, so it counts as one chunk.
+    If there are codecs before or after the sharding codec, a shard cannot be accessed in parts. It then
+    counts as one chunk.
 
     Args:
         chain: The codecs of a stored object.
@@ -150,6 +151,7 @@ class ChunkLayout:
         slots_to_store = range(len(stack)) if self.write_empty else self.fill.find_nonempty_chunks(stack)
         results: list[BytesLike | None] = [None] * len(stack)
         chain = self.chain
+        # Rewriting old values may need other codecs or a check for added error, which `_encode_one` handles.
         old_values_matter = chain.rewrite_chain is not chain or chain.round_trip.may_accumulate_error
         if len(slots_to_store) > 1 and not (old_values_matter and any(old_chunks)):
             with suppress(CodecError):  # the loop below finds the chunk at fault, and tries other padding

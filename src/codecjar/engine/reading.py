@@ -1,6 +1,7 @@
 """`ChunkReader`, the general read path: fetch a batch's bytes, decode them, and copy the selected elements.
 
 To "deliver" a task is to put its elements into the caller's array. A chunk is "absent" if it isn't stored.
+The other terms (task, plan, batch, stack, slot, direct store) are defined in `engine/__init__.py`.
 """
 
 import itertools
@@ -38,8 +39,9 @@ class ChunkReader:
         store_io: The store.
         layout: The layout of its stored objects.
         cache: The cache for chunks and shard indexes, if the user has asked for one.
-        index_cache: The cache for shard indexes when there is no `cache`. It takes only indexes with a
-            version, which are always safe to cache, since a later request reveals that they are stale.
+        index_cache: The cache for shard indexes when there is no `cache`. It takes only the indexes of
+            shards that have a version, such as an ETag. Those are safe to reuse, because each request for
+            chunks checks the version, and fails if the shard has been rewritten.
 
     Attributes:
         missing_keys: The keys that turned out not to exist in the store.
@@ -56,12 +58,14 @@ class ChunkReader:
         self._layout = layout
         self._cache = cache
         self._index_cache = cache or index_cache
+        # The cache ignores what this read puts in it if a write has invalidated the cache since this point.
         self._generation = 0 if self._index_cache is None else self._index_cache.generation
         self.missing_keys: set[str] = set()
 
     async def run(self, plans: Iterable[ChunkTasks]) -> None:
         """Read the plans' chunks into the arrays that the plans were made for."""
         is_direct = self._store_io.is_direct
+        # `_read_shards` and `plan_range_batches` rely on a remote batch having only one shard.
         max_shards = _MAX_OPEN_SHARDS if is_direct else 1
         batches = split_into_batches(plans, self._layout, is_direct=is_direct, max_shards=max_shards)
         await self._store_io.for_each(self._read_batch, batches)
@@ -88,7 +92,7 @@ class ChunkReader:
         task_ids = batch.task_ids
         entries = cache.get(_cache_keys(batch, task_ids))
         for position, entry in enumerate(entries):
-            if entry is not None:
+            if entry is not None:  # an entry without an array records that the chunk is absent
                 stack = self._layout.fill_value_chunks(1) if entry.array is None else entry.array[None]
                 regions.copy(batch.tasks.regions(task_ids[position : position + 1]), stack, to_stack=False)
         return task_ids[[entry is None for entry in entries]]
@@ -157,7 +161,7 @@ class ChunkReader:
                 await self._try_read_shards(shard, batch, task_ids, whole=False, may_use_cache=attempt == 0)
                 return
             except ObjectChangedError as error:
-                fetch_whole = not error.try_ranges
+                fetch_whole = not error.try_ranges  # the store may be unable to serve ranges at all
         async with self._store_io.reserve_bytes(self._layout.object_bytes):
             await self._try_read_shards(shard, batch, task_ids, whole=True, may_use_cache=False)
 
@@ -223,7 +227,9 @@ class ChunkReader:
             self.missing_keys.add(key)
             return None
         reader, index = opened
-        if self._index_cache is not None and not self._store_io.is_direct and (self._cache or reader.version):
+        # An index without a version can go stale unnoticed, which only the user's own cache may risk.
+        may_cache = self._cache is not None or bool(reader.version)
+        if may_cache and self._index_cache is not None and not self._store_io.is_direct:
             entry = CacheEntry(index.copy(), reader.version)
             self._index_cache.put([((key, SHARD_INDEX_ENTRY), entry)], self._generation)
         return reader, index
@@ -261,6 +267,7 @@ class ChunkReader:
         async def read_range_batch(range_batch: RangeBatch) -> None:
             replies: list[BytesLike] = []
             chunk_indices = range_batch.chunk_indices
+            # For a whole shard, `_read_shards` has reserved the memory already.
             async with store_io.reserve_bytes(0 if whole else len(chunk_indices) * layout.chunk_bytes):
                 for key_index, ranges in range_batch.requests:
                     replies += await readers[key_index].read(ranges)
@@ -272,6 +279,8 @@ class ChunkReader:
 
         has_high_latency = not (store_io.is_direct or whole)
         stack_length = batch.stack_length(len(task_ids), layout)
+        # A run is neighbouring chunks that are fetched as one byte range. Where requests are slow, make runs
+        # as long as a request may be. Elsewhere, fetch one stack at a time, so that threads share the work.
         if has_high_latency:
             max_run_length = max(MAX_REQUEST_BYTES // max(layout.chunk_bytes, 1), 1)
         else:

@@ -1,11 +1,14 @@
 """`Resizer`: resizing an array, appending to it, and updating its attributes.
 
 Unlike zarr, these operations start from the metadata in the store, so they don't undo what other handles have
-changed. They also see to it that elements that a resize adds read as the fill value:
+changed. They also ensure that, after an array has grown, its new elements read as the fill value:
 
 - Shrinking deletes the stored objects beyond the new shape, and resets the cut-off part of edge chunks.
 - Growing first checks the padding of the edge chunks, which may not be the fill value (see
   `ChunkLayout.would_expose_padding`).
+
+A "stored object" is a shard, or without sharding a chunk, and `shard_shape` is its shape in both cases. Its
+"extent" is the shape of its part that lies inside the array, and the rest of it is padding.
 """
 
 import itertools
@@ -66,8 +69,8 @@ class Resizer:
         """Give the array a new shape. With `clear`, erase the elements that are cut off."""
         handle_shape = self._array_io.shape
         stored_shape = await self._refresh_shape()
-        # Another handle may have added elements that the caller knows nothing about. Erase those only along
-        # an axis that the caller means to shorten.
+        # Only elements beyond `kept_shape` are erased. It exceeds `shape` where another handle has added
+        # elements that the caller knows nothing about, along an axis that the caller doesn't mean to shorten.
         kept_shape = tuple(
             new_length if new_length < handle_length else max(new_length, stored_length)
             for new_length, handle_length, stored_length in zip(
@@ -102,7 +105,8 @@ class Resizer:
             await self._save_shape(new_shape)
             await self._array_io.write(self._store_io, OrthogonalSelection(region, values.shape), values)
         except BaseException:
-            self._store_io = self._array_io.get_store_io(writing=True)  # the error has stopped the old one
+            # After an error, a remote `StoreIO` refuses further requests, so the undoing needs a new one.
+            self._store_io = self._array_io.get_store_io(writing=True)
             with suppress(Exception):
                 if await self._refresh_shape() == new_shape:
                     await self._clear_beyond(old_shape)
@@ -355,5 +359,5 @@ def _trim_chunk(layout: ChunkLayout, key: str, extent: Shape, encoded: BytesLike
     stack = np.array(layout.fill_value_chunks(1), layout.dtype)
     kept_region = tuple(map(slice, (1, *extent)))
     stack[kept_region] = layout.decode([encoded], lambda _: key)[kept_region]
-    # Without an extent, `encode` cannot fall back on other padding.
+    # Give no extent. Otherwise, if the codecs refused the fill value, `encode` would pad with other values.
     return layout.encode(stack, old_chunks=[encoded], extent_of=lambda _: None, key_of=lambda _: key)[0]

@@ -2,6 +2,8 @@
 
 A task is the work on one chunk. There is no object for a single task: the classes here keep arrays with a row
 for each task, and their methods take `task_ids`, an array of positions in those rows.
+
+The other terms (stored object, extent, region, stack, slot) are defined in `engine/__init__.py`.
 """
 
 import math
@@ -104,7 +106,7 @@ class GridTasks(ChunkTasks):
             self.chunk_numbers = np.zeros(len(chunk_coords), np.intp)
             self.key_starts = np.arange(len(chunk_coords) + 1)
             return
-        ranks = grid.sort_ranks(chunk_coords)
+        ranks = grid.sort_ranks(chunk_coords)  # each is `shard_rank * chunks_per_shard + chunk_number`
         # The sort is stable so that, of several writes to one element, the last still wins.
         self._part_order = ranks.argsort(kind="stable")
         first_parts = self._part_order  # the first part of each task
@@ -124,6 +126,7 @@ class GridTasks(ChunkTasks):
         return self.grid.extents(self.chunk_coords[task_ids])
 
     def covers_shard(self, task_ids: Array) -> bool:
+        # A chunk that the selection misses has no task, so also count the shard's chunks inside the array.
         grid = self.grid
         per_shard = grid.chunks_per_shard_axis
         first_chunk = self.chunk_coords[task_ids[0]] // per_shard * per_shard

@@ -1,7 +1,11 @@
 """`ChunkWriter`, the general write path: gather a batch's values into stacks, encode them, and store them.
 
-A task "covers" its chunk if it selects all of the chunk that lies inside the array. A stored object whose
-chunks are all covered is replaced without being read. The rest are updated: read, merged and written back.
+A chunk's "extent" is the shape of its part that lies inside the array, and the rest of it is padding. The
+other terms (task, plan, batch, stack, slot, stored object) are defined in `engine/__init__.py`.
+
+A task "covers" its chunk if it selects the chunk's whole extent. It also "fills" the chunk if there is no
+padding. A stored object whose chunks are all covered is replaced without being read. The rest are updated:
+read, merged and written back.
 
 Another process may have enlarged the array since this one opened it. An edge chunk that seems covered may
 then hold new elements, which replacing it would erase. Where the stored shape is cheap to read, the writer
@@ -123,6 +127,7 @@ class ChunkWriter:
         """
         raise_if_stopped()
         if edge_tasks and self._read_stored_shape is not None and isinstance(self._store_io, DirectStoreIO):
+            # The check runs under each object's lock, so no writer can add elements between it and the write.
             return self._store_io.put_unless_kept(
                 items, lambda key: key in edge_tasks and bool(self._have_grown(batch, edge_tasks[key]).any())
             )
@@ -144,7 +149,8 @@ class ChunkWriter:
             edge_slots = np.flatnonzero(is_replaced & ~self._fills_chunks(batch, task_ids)).tolist()
             edge_tasks = {batch.store_keys[slot]: task_ids[slot : slot + 1] for slot in edge_slots}
             for grown_key in await self._replace_unless_grown(batch, items, edge_tasks):
-                is_replaced[edge_tasks[grown_key] - task_ids[0]] = False
+                grown_slot = edge_tasks[grown_key] - task_ids[0]  # a batch's task ids are consecutive
+                is_replaced[grown_slot] = False
 
         async def update_chunk(slot: int) -> None:
             raise_if_stopped()
@@ -183,6 +189,7 @@ class ChunkWriter:
 
         def merge(old_shard: BytesLike | None) -> Payload | None:
             if old_shard is not None and self._field is None and batch.tasks.covers_shard(task_ids):
+                # The old shard may hold elements beyond the shape that this writer knows, so try to keep it.
                 with suppress(CorruptDataError):
                     return build_shard(old_shard)
                 old_shard = None  # writing all values of a damaged shard must repair it
@@ -221,13 +228,15 @@ class ChunkWriter:
             return batch.key_of(int(task_ids[slot]))
 
         def extent_of(slot: int) -> Shape | None:
+            """Tell data from padding in a chunk that the codecs refused, so that it can be padded anew."""
             one_task = task_ids[slot : slot + 1]
             extents = batch.tasks.extents(one_task)
-            # The planned extent is enough for an edge chunk without old values. Otherwise prefer the stored
-            # shape, so that elements that another process has added are not mistaken for padding.
-            if extents is None or old_chunks[slot] is not None or (extents == self._layout.chunk_shape).all():
+            # The planned extent is enough for an edge chunk without old values. Otherwise ask the store: the
+            # plan may lack the extent, and old values may include elements that another process has added.
+            is_edge_chunk = extents is not None and (extents != self._layout.chunk_shape).any()
+            if not is_edge_chunk or old_chunks[slot] is not None:
                 stored_extents = self._stored_extents(batch, one_task)
-                if stored_extents is not None and stored_extents.all():
+                if stored_extents is not None and stored_extents.all():  # 0 means outside the stored shape
                     extents = stored_extents
             return None if extents is None else tuple(extents[0].tolist())
 

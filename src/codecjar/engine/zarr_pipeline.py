@@ -107,7 +107,7 @@ class ZarrPipeline(CodecPipeline):
 
     @property
     def facts(self) -> ArrayState:
-        """The engine's state for the array: its metadata, layouts and caches."""
+        """The array's `ArrayState`, for codecjar's internal use: its metadata, layouts and caches."""
         if self._array.state is None:
             from codecjar.engine.array_state import ArrayState
 

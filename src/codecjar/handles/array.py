@@ -64,10 +64,10 @@ def _get(kind: str, inner: AsyncArrayHandle, /, selection: object = Ellipsis, **
     """Implement `get_<kind>_selection`."""
     fields = options.pop("fields", None)
     selection = options.pop("mask", selection)  # the name of the argument in `get_mask_selection`
-    access = inner.get_access() if not options or _are_defaults(options) else None
-    if access is not None and (parsed := parse_selection(kind, selection, access, fields)) is not None:
-        store_io = access.get_store_io()
-        return as_zarr_result(kind, store_io.run(access.read(store_io, parsed)), fields)
+    array_io = inner.get_array_io() if not options or _are_defaults(options) else None
+    if array_io is not None and (parsed := parse_selection(kind, selection, array_io, fields)) is not None:
+        store_io = array_io.get_store_io()
+        return as_zarr_result(kind, store_io.run(array_io.read(store_io, parsed)), fields)
     return _through_zarr(f"get_{kind}_selection", inner, _own_copy(selection), fields=fields, **options)
 
 
@@ -78,11 +78,11 @@ def _set(
     fields = options.pop("fields", None)
     selection = options.pop("mask", selection)  # the name of the argument in `set_mask_selection`
     value = inner.make_storable(value, fields)
-    access = inner.get_access(writing=True) if _are_defaults(options) else None
-    if access is not None and (parsed := parse_selection(kind, selection, access)) is not None:
-        store_io = access.get_store_io(writing=True)
-        field = parse_single_field(fields, access.dtype)
-        store_io.run(access.write(store_io, parsed, access.prepare_values(parsed, value, field), field))
+    array_io = inner.get_array_io(writing=True) if _are_defaults(options) else None
+    if array_io is not None and (parsed := parse_selection(kind, selection, array_io)) is not None:
+        store_io = array_io.get_store_io(writing=True)
+        field = parse_single_field(fields, array_io.dtype)
+        store_io.run(array_io.write(store_io, parsed, array_io.prepare_values(parsed, value, field), field))
     else:
         _through_zarr(f"set_{kind}_selection", inner, _own_copy(selection), value, fields=fields, **options)
 

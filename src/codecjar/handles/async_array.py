@@ -1,4 +1,7 @@
-"""`AsyncArrayHandle`: zarr's async array on codecjar's engine. Every blocking handle wraps one.
+"""`AsyncArrayHandle`: zarr's async array on codecjar's engine.
+
+A handle is an array or a group that uses the engine. The `zarr.Array` that users get (see `array.py`) is a
+blocking wrapper around this class.
 
 A read or a write takes one of two paths. On the fast path, codecjar parses the selection and an `ArrayIO`
 does the work. Otherwise zarr's indexers parse the selection, and zarr hands the chunks to the array's
@@ -62,11 +65,11 @@ class AsyncArrayHandle(compat.AsyncArrayBase):
         store_path: The store, and the array's path in it.
         config: zarr's run-time settings for the array.
         cache: The cache of decoded chunks, if the user asked for one.
-        like: The array that this handle is made from. The handle inherits its codecjar settings.
+        like: An open array whose codecjar settings, such as `codecjar.sync`, this handle inherits.
     """
 
-    _access: ArrayIO | None
-    """The fast path for the current metadata, once a read or a write has needed it."""
+    _array_io: ArrayIO | None
+    """The `ArrayIO` for the current metadata, once a read or a write has needed it."""
     _process: int | None
     """The id of the process in which the store is safe to use. `None` from unpickling until first use."""
 
@@ -83,7 +86,7 @@ class AsyncArrayHandle(compat.AsyncArrayBase):
         if not isinstance(self.codec_pipeline, ZarrPipeline):
             pipeline = ZarrPipeline.from_array_metadata_and_store(self.metadata, store_path.store)
             object.__setattr__(self, "codec_pipeline", pipeline)
-        self._access = None
+        self._array_io = None
         self._process = os.getpid()
         self.facts.cache = cache
         if like is not None and isinstance(like.codec_pipeline, ZarrPipeline):
@@ -91,7 +94,7 @@ class AsyncArrayHandle(compat.AsyncArrayBase):
 
     @property
     def facts(self) -> ArrayState:
-        """The engine's state for this array, which both paths share."""
+        """The array's metadata, layouts and caches, which the fast path shares with the `ZarrPipeline`."""
         assert isinstance(self.codec_pipeline, ZarrPipeline)
         return self.codec_pipeline.facts
 
@@ -128,7 +131,7 @@ class AsyncArrayHandle(compat.AsyncArrayBase):
         if (process := self._process) != os.getpid():
             store_path = reopen_in_this_process(self.store_path, forked=process is not None)
             object.__setattr__(self, "store_path", store_path)
-            self._access = None
+            self._array_io = None
             self._process = os.getpid()  # last, so that no other thread goes ahead with the old store
 
     @contextmanager
@@ -140,8 +143,8 @@ class AsyncArrayHandle(compat.AsyncArrayBase):
 
     # Reading and writing.
 
-    def get_access(self, *, writing: bool = False) -> ArrayIO | None:
-        """Return the fast path, or `None` if the operation must go through zarr's indexers.
+    def get_array_io(self, *, writing: bool = False) -> ArrayIO | None:
+        """Return the `ArrayIO` for the fast path, or `None` if the operation must go through zarr's indexers.
 
         zarr is needed for a rectilinear grid, for metadata that zarr wants to repair in the store, for
         buffers that are not in main memory, and for reads that must raise if a chunk is missing.
@@ -149,8 +152,8 @@ class AsyncArrayHandle(compat.AsyncArrayBase):
         self._reopen_if_needed()
         if not writing and not compat.fills_missing_chunks(self.config):
             return None
-        access = self._access
-        if access is None or access.metadata is not self.metadata:
+        array_io = self._array_io
+        if array_io is None or array_io.metadata is not self.metadata:
             object_shape = compat.stored_chunk_shape(self.metadata)
             if (
                 object_shape is None
@@ -158,9 +161,9 @@ class AsyncArrayHandle(compat.AsyncArrayBase):
                 or not compat.is_cpu_prototype()
             ):
                 return None
-            access = ArrayIO(self.metadata, self.config, self.store_path, self.facts, object_shape)
-            self._access = access
-        return access
+            array_io = ArrayIO(self.metadata, self.config, self.store_path, self.facts, object_shape)
+            self._array_io = array_io
+        return array_io
 
     def make_storable(self, value: object, field: Fields | None = None) -> Any:
         """Check an assigned value, and replace its masked elements with the array's missing value."""
@@ -173,13 +176,13 @@ class AsyncArrayHandle(compat.AsyncArrayBase):
         """Read a selection of one of the `SELECTION_KINDS`. `options` are the keywords of zarr's method."""
         with self._operation():
             fields = options.pop("fields", None)
-            access = self.get_access() if all(value is None for value in options.values()) else None
+            array_io = self.get_array_io() if all(value is None for value in options.values()) else None
             if (
-                access is not None
-                and (parsed := parse_selection(kind, selection, access, fields)) is not None
+                array_io is not None
+                and (parsed := parse_selection(kind, selection, array_io, fields)) is not None
             ):
-                store_io = access.get_store_io()
-                return as_zarr_result(kind, await store_io.run_async(access.read(store_io, parsed)), fields)
+                store_io = array_io.get_store_io()
+                return as_zarr_result(kind, await store_io.run_async(array_io.read(store_io, parsed)), fields)
             if kind == "basic":
                 return await super().getitem(selection, **options)
             method = getattr(super(), f"get_{kind}_selection")
@@ -203,12 +206,12 @@ class AsyncArrayHandle(compat.AsyncArrayBase):
     ) -> None:
         value = self.make_storable(value)
         with self._operation():
-            access = self.get_access(writing=True) if prototype is None else None
-            if access is None or (parsed := parse_selection("basic", selection, access)) is None:
+            array_io = self.get_array_io(writing=True) if prototype is None else None
+            if array_io is None or (parsed := parse_selection("basic", selection, array_io)) is None:
                 return await super().setitem(selection, value, prototype)
-            store_io = access.get_store_io(writing=True)
-            values = access.prepare_values(parsed, value)
-            return await store_io.run_async(access.write(store_io, parsed, values))
+            store_io = array_io.get_store_io(writing=True)
+            values = array_io.prepare_values(parsed, value)
+            return await store_io.run_async(array_io.write(store_io, parsed, values))
 
     async def read_indexed(
         self,
@@ -217,19 +220,24 @@ class AsyncArrayHandle(compat.AsyncArrayBase):
         out: compat.NDBuffer | None = None,
         fields: Fields | None = None,
     ) -> Any:
+        """Read a selection that one of zarr's indexers has parsed. zarr calls this, off the fast path."""
         with self._operation():
             if not fields or out is not None:
                 return await super().read_indexed(indexer, prototype, out, fields)
             # zarr casts whole records to the fields' dtype, which works only if there is one field. So read
             # whole records, and pick the fields here.
             records = await super().read_indexed(indexer, prototype)
-            kind = "orthogonal" if isinstance(records, np.ndarray) else "basic"  # a scalar stays a scalar
+            # Only the kind "basic" turns a 0-d result into a scalar, so use it just if zarr returned one.
+            kind = "orthogonal" if isinstance(records, np.ndarray) else "basic"
             return as_zarr_result(kind, np.asarray(records), fields)
 
     async def write_indexed(
         self, indexer: Any, value: Any, prototype: compat.BufferPrototype, fields: Fields | None = None
     ) -> None:
-        if fields:  # zarr would copy the value into all the other fields
+        """Write a selection that one of zarr's indexers has parsed. zarr calls this, off the fast path."""
+        # zarr would copy the value into all the other fields. The fast path writes single fields itself, so
+        # the usual reason to get here with one is a rectilinear grid.
+        if fields:
             raise NotImplementedError("on a rectilinear grid, write whole records instead of one field")
         with self._operation():
             await super().write_indexed(indexer, value, prototype)
@@ -238,47 +246,47 @@ class AsyncArrayHandle(compat.AsyncArrayBase):
     # caller to run. It returns `None` if the array has no fast path, and the caller then falls back on zarr.
 
     def _prepare_change(
-        self, access: ArrayIO, change: Callable[[Resizer], StoreCoroutine[T]]
+        self, array_io: ArrayIO, change: Callable[[Resizer], StoreCoroutine[T]]
     ) -> MetadataChange[T]:
         """Arrange for `change` to be called with a `Resizer`, and to run under the array's metadata lock."""
-        compat.check_writable(access.store)
-        store_io = access.get_store_io(writing=True)
+        compat.check_writable(array_io.store)
+        store_io = array_io.get_store_io(writing=True)
 
         def set_shape(shape: Shape) -> ArrayIO:
             compat.set_shape_in_memory(self, shape)
             for cache in self.facts.caches:
                 cache.invalidate()
-            return self.get_access(writing=True) or access
+            return self.get_array_io(writing=True) or array_io
 
         def start_under_lock() -> StoreCoroutine[T]:
             # Look at the handle's shape again, as another thread may have changed it before the lock was won.
-            return change(Resizer(self.get_access(writing=True) or access, store_io, set_shape))
+            return change(Resizer(self.get_array_io(writing=True) or array_io, store_io, set_shape))
 
-        return MetadataChange(store_io, store_io.with_metadata_lock(access.prefix, start_under_lock))
+        return MetadataChange(store_io, store_io.with_metadata_lock(array_io.prefix, start_under_lock))
 
     def prepare_resize(self, new_shape: NewShape, delete_outside_chunks: bool) -> MetadataChange[None] | None:
-        if (access := self.get_access(writing=True)) is None:
+        if (array_io := self.get_array_io(writing=True)) is None:
             return None
         shape = check_axis_lengths(compat.as_shape(new_shape))
         if len(shape) != self.ndim:
             raise ValueError(f"the new shape {shape} must have the same number of dimensions as {self.shape}")
         return self._prepare_change(
-            access, lambda resizer: resizer.resize(shape, clear=delete_outside_chunks)
+            array_io, lambda resizer: resizer.resize(shape, clear=delete_outside_chunks)
         )
 
     def prepare_append(self, data: object, axis: int) -> MetadataChange[Shape] | None:
-        if (access := self.get_access(writing=True)) is None:
+        if (array_io := self.get_array_io(writing=True)) is None:
             return None
         if not -self.ndim <= axis < self.ndim:
             raise ValueError(f"an array of shape {self.shape} has no axis {axis} to append along")
-        array = data if hasattr(data, "shape") else np.asarray(data, access.dtype)
-        values = broadcast_values(array, access.dtype, tuple(array.shape))
-        return self._prepare_change(access, lambda resizer: resizer.append(values, axis % self.ndim))
+        array = data if hasattr(data, "shape") else np.asarray(data, array_io.dtype)
+        values = broadcast_values(array, array_io.dtype, tuple(array.shape))
+        return self._prepare_change(array_io, lambda resizer: resizer.append(values, axis % self.ndim))
 
     def prepare_attributes_update(self, new_attributes: JSONObject) -> MetadataChange[None] | None:
-        if (access := self.get_access(writing=True)) is None:
+        if (array_io := self.get_array_io(writing=True)) is None:
             return None
-        return self._prepare_change(access, lambda resizer: resizer.update_attributes(dict(new_attributes)))
+        return self._prepare_change(array_io, lambda resizer: resizer.update_attributes(dict(new_attributes)))
 
     async def _before_saving_metadata(self) -> None:
         """Make ambiguous codec settings of format 2 explicit, before zarr rewrites the metadata.
@@ -327,6 +335,5 @@ def _restore_async_array(state: HandleState) -> AsyncArrayHandle:
     return array
 
 
-_restore_async_array.__module__ = (
-    "codecjar"  # Pickles refer to it by this module, so that this file can move.
-)
+# Pickles refer to the function by this module, so that this file can move.
+_restore_async_array.__module__ = "codecjar"

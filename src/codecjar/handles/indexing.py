@@ -18,20 +18,20 @@ Fields: TypeAlias = str | list[str] | tuple[str, ...]
 
 
 def parse_selection(
-    kind: str, selection: object, access: ArrayIO, fields: Fields | None = None
+    kind: str, selection: object, array_io: ArrayIO, fields: Fields | None = None
 ) -> Selection | None:
     """Parse a selection of one of the `SELECTION_KINDS`, and check that the array has the `fields`.
 
     Return `None` to leave the selection to zarr. Most such selections are invalid, and the user then gets
     zarr's usual error.
     """
-    shape = access.shape
+    shape = array_io.shape
     if fields:
-        compat.check_fields(fields, access.dtype)
+        compat.check_fields(fields, array_io.dtype)
     if kind == "orthogonal":
         return parse_orthogonal(selection, shape)
     if kind == "block":
-        return parse_blocks(selection, shape, access.shard_shape)
+        return parse_blocks(selection, shape, array_io.shard_shape)
     items = selection if type(selection) is tuple else (selection,)
     if kind != "basic":
         # A mask selection must be one boolean array, and a coordinate selection must not be.

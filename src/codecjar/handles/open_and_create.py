@@ -293,7 +293,7 @@ def _peek_at_store(store: StoreLike | None, storage_options: dict[str, object] |
 
 
 async def _make_fsspec_store(url: str, storage_options: dict[str, object] | None) -> FsspecStore:
-    """fsspec keeps a file system for each thread, so this must run on zarr's loop as zarr's own call does."""
+    """Open a URL. Run this on zarr's loop, as zarr does, since fsspec keeps a file system for each thread."""
     return FsspecStore.from_url(url, storage_options)
 
 

@@ -59,7 +59,7 @@ def store_path_to_state(
     """Describe where a node is. With `copy_memory_store`, a memory store is copied, not shared."""
     recipe = make_store_recipe(store_path.store, store_path.path)
     if copy_memory_store and recipe["kind"] == "memory":
-        recipe["loan"] = None
+        recipe["loan"] = None  # drop the reference to the original store
         recipe["own"] = True
     state: HandleState = {"version": _STATE_VERSION, "store": recipe, "path": store_path.path}
     if cache is not None:

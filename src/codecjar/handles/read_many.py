@@ -47,8 +47,8 @@ def read_many(
     handle = as_handle(array)
     selections = list(selections)
     targets = None if out is None else _split_out(out, len(selections))
-    access: ArrayIO | None = handle.async_array.get_access()  # type: ignore[attr-defined]
-    if access is None:  # only zarr can index this array, perhaps because its grid is rectilinear
+    array_io: ArrayIO | None = handle.async_array.get_array_io()  # type: ignore[attr-defined]
+    if array_io is None:  # only zarr can index this array, perhaps because its grid is rectilinear
         results = [np.asarray(handle[selection]) for selection in selections]
         if targets is None:
             return results
@@ -56,7 +56,7 @@ def read_many(
             _copy_into(target, values)
         return targets
 
-    parsed = [parse_like_getitem(selection, access.shape) for selection in selections]
+    parsed = [parse_like_getitem(selection, array_io.shape) for selection in selections]
     # Nearly every selection that codecjar cannot parse is invalid. Give those to zarr first, so that zarr
     # raises its usual error before the engine reads anything.
     read_by_zarr = {
@@ -72,17 +72,17 @@ def read_many(
             results.append(read_by_zarr[number])
             continue
         if targets is not None:
-            _check_target(targets[number], selection.shape, access.dtype)
+            _check_target(targets[number], selection.shape, array_io.dtype)
         # The engine needs a contiguous array for points, which a target may not be.
         if targets is None or isinstance(selection, PointSelection):
-            values = access.allocate_result(selection)
+            values = array_io.allocate_result(selection)
         else:
             values = np.asarray(targets[number])
         results.append(values)
         engine_selections.append(selection)
         engine_results.append(values)
-    store_io = access.get_store_io()
-    store_io.run(access.read_many(store_io, engine_selections, engine_results))
+    store_io = array_io.get_store_io()
+    store_io.run(array_io.read_many(store_io, engine_selections, engine_results))
 
     if targets is None:
         return results

@@ -79,7 +79,7 @@ class _InheritedMemory(MutableMapping[str, compat.Buffer]):
     It does not refuse the write, as the child may well mean to change only its own copy.
     """
 
-    __module__ = "codecjar"
+    __module__ = "codecjar"  # Pickles refer to the class by this module, so that this file can move.
 
     def __init__(self, items: dict[str, compat.Buffer]) -> None:
         self._items = items

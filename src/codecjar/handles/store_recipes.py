@@ -1,7 +1,7 @@
 """Describes a store in plain values, a *recipe*, for the pickle of a handle.
 
-zarr's own pickles of stores hold `pathlib` paths, which don't load across Python versions. They also let a
-copy of a memory store swallow writes, and a copy of a zip store overwrite the archive.
+zarr's own pickles of stores hold `pathlib` paths, which don't load across Python versions. Also, writes
+to an unpickled memory store are silently lost, and an unpickled zip store may overwrite the archive.
 
 Some stores cannot be shared with another process: those in memory, and a zip file that is being written.
 Their recipes carry a *reference*, with which the process that made the recipe finds the original store
@@ -41,7 +41,7 @@ class Recipe(TypedDict, total=False):
         path: The path of a zip file, of an fsspec store within its file system, or of the kind `"path"`.
         items: The contents of a memory store.
         own: The memory store is a deliberate copy, so it is writable in any process.
-        loan: The reference to the original store, if there is one.
+        loan: The `_Reference` to the original store, if there is one.
         writing: The zip file was open for writing.
         fs: The file system of an fsspec store.
         allowed: The exceptions that an fsspec store takes to mean that a key is missing.

@@ -7,5 +7,6 @@ A *stored object* is the value under one key of a store: a chunk, a shard or a m
 - `location` wraps that interface in blocking methods for the tools, and `listing` lists keys and sizes.
 - `exit_stack`, `locking`, `local_files`, `staged_files`, `replaced_files` and `durability` are the
   file-system operations from which `local` is built.
-- `interrupts` and `listing_cache` work around two habits of zarr and fsspec.
+- `interrupts` makes Ctrl-C stop the work on zarr's event loop, and `listing_cache` keeps fsspec from using
+  stale directory listings.
 """

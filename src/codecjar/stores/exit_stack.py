@@ -1,6 +1,6 @@
-"""A stack for each thread that owns the descriptors, locks and temporary files of local I/O.
+"""Per-thread stacks that own the descriptors, locks and temporary files of local I/O.
 
-An entry of the stack is either a descriptor to close or a *cleanup*, which is a function to call. A *scope*
+An entry of a stack is either a descriptor to close or a *cleanup*, which is a function to call. A *scope*
 is a call of `run_in_scope`: however that call ends, it releases the entries that were pushed meanwhile, as a
 `contextlib.ExitStack` would. The stacks are global so that a forked child can find the descriptors of every
 thread and close its copies. Otherwise the child would share the parent's file locks for as long as it lives.

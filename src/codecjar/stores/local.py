@@ -67,6 +67,7 @@ class LocalStoreIO(DirectStoreIO):
         return run_with_io_lock(lambda: list(map(self.read, keys)))
 
     async def open(self, key: str, length: int, *, at_start: bool) -> tuple[RangeReader, BytesLike] | None:
+        # The file stays open until the enclosing scope of `exit_stack` ends, which `run` provides.
         try:
             file = FileRangeReader(exit_stack.open_descriptor(self._root + key, os.O_RDONLY))
             return file, file.read_range(*prefix_or_suffix_range(file.size, length, at_start=at_start))
@@ -86,7 +87,7 @@ class LocalStoreIO(DirectStoreIO):
             raise
         except ObjectChangedError as error:  # On a network file system, the open file has been replaced.
             if not retries_left:
-                raise error.__cause__ or error from None
+                raise error.__cause__ or error from None  # The cause is the file system's own `OSError`.
         finally:
             exit_stack.release(start_depth)
         return self.read(key, retries_left - 1)
@@ -112,6 +113,7 @@ class LocalStoreIO(DirectStoreIO):
         self, items: Sequence[tuple[str, Payload | None]], keep: Callable[[str], bool] | None
     ) -> list[str]:
         kept_keys: list[str] = []
+        # Freeing an overwritten file is slow. Holding the files open defers that, to do it in parallel.
         old_files = ReplacedFiles()
 
         def put_all() -> None:
@@ -140,6 +142,9 @@ class LocalStoreIO(DirectStoreIO):
         self, key: str, data: Payload | None, keep: Callable[[str], bool] | None, *, likely_exists: bool
     ) -> Literal["absent", "replaced", "kept"]:
         """Write one file, or delete it if `data` is `None`. The caller releases the lock.
+
+        A new file is created without a lock, and an existing file is locked and replaced. `likely_exists`
+        only says which of the two to try first.
 
         Returns:
             What became of the old file: there was none, it was replaced or deleted, or `keep` kept it.
@@ -212,6 +217,7 @@ class LocalStoreIO(DirectStoreIO):
         return file.read_range(0, file.size)
 
     def _stage(self, path: str, data: Payload, *, likely_replaces: bool = False) -> StagedFile:
+        # Replacing is a rename, so the staged file needs a temporary name. A new file can do without one.
         return StagedFile(path, data, sync=self._directory_syncer is not None, named=likely_replaces)
 
     def _create(self, staged: StagedFile, path: str, *, force: bool) -> bool:

@@ -93,7 +93,7 @@ class StoreLocation:
 
     @property
     def can_list(self) -> bool:
-        """Whether a listing can be trusted. A web server without index pages seems to hold nothing."""
+        """Whether a listing can be trusted. A web server without index pages would list as empty."""
         if isinstance(self.store, ObjectStore) and type(self.store.store).__name__ == "HTTPStore":
             return False
         return self.store.supports_listing and self._canonical_path().namespace not in ("http", "https")

@@ -37,6 +37,7 @@ _DEFAULT_CONCURRENCY = 64
 _UNLIMITED_CONCURRENCY = 1000
 """The limit on concurrent requests when `async.concurrency` asks for no limit."""
 _MAX_BYTES_IN_FLIGHT = 128 << 20
+"""The limit for `reserve_bytes`: the decoded size of all chunks that one call is fetching or storing."""
 _MAX_INLINE_BYTES = 1 << 16
 """Less than this is encoded or decoded on the event loop, which is quicker than handing it to a thread."""
 _RANGE_ERROR_PATTERN = re.compile(
@@ -58,6 +59,9 @@ class AsyncStore(Protocol):
 
 class RemoteStoreIO(StoreIO):
     """I/O through a store's async methods, with limits on the requests and on the bytes in flight.
+
+    An instance serves one call. Once that call is cancelled, or its outermost `for_each` has failed, the
+    instance is stopped for good: every further request raises `JobStopped`.
 
     Args:
         store: A zarr store, or another object with its `get`, `set` and `delete`.
@@ -110,16 +114,20 @@ class RemoteStoreIO(StoreIO):
                 return None
             if len(data) == length:
                 return RemoteRangeReader(self, key, version=None), data
-            # Too many bytes mean that the server ignores ranges. With too few, the object may be truncated.
-            # In either case, read the whole object.
-            self._has_ranges = len(data) < length
+            # Too many bytes mean that the server ignores ranges, so stop asking for them. With too few, the
+            # object may be truncated. In either case, read the whole object.
+            server_ignores_ranges = len(data) > length
+            self._has_ranges = not server_ignores_ranges
         return await self.open_whole(key, length, at_start=at_start)
 
     def reopen(self, key: str, version: str | None) -> RangeReader | None:
         return RemoteRangeReader(self, key, version) if self._has_ranges else None
 
     async def get_range(self, key: str, start: int, stop: int, version: str | None) -> BytesLike:
-        """Return the bytes of an object from `start` to `stop`. Only a subclass can check the `version`.
+        """Return the bytes of an object from `start` to `stop`.
+
+        `version` is the ETag that the object had when it was opened. zarr's store interface has no ETags, so
+        only the subclass `ObjectStoreIO` checks it.
 
         Raises:
             ObjectChangedError: The object has gone, or the store did not return exactly that many bytes.
