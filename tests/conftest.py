@@ -1,6 +1,7 @@
+"""Fixtures, the Hypothesis profile and the `--slow` option that all tests share."""
+
 import gc
 import os
-from contextlib import nullcontext
 
 import pytest
 import zarr
@@ -10,6 +11,7 @@ import codecjar as cj
 
 from helpers.stores import s3_server
 
+# Stop the S3 clients from asking the EC2 metadata service for credentials.
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 
 settings.register_profile(
@@ -42,6 +44,12 @@ def s3():
 
 @pytest.fixture(params=["handle", "enabled"])
 def engine(request):
-    """The module whose `create_array`, `open_array` and `open_group` give arrays on our engine."""
-    with cj.enable() if request.param == "enabled" else nullcontext():
-        yield zarr if request.param == "enabled" else cj
+    """A module whose `create_array`, `open_array` and `open_group` give arrays on codecjar's engine.
+
+    A test that uses this runs twice: with codecjar itself, and with zarr under `cj.enable()`.
+    """
+    if request.param == "enabled":
+        with cj.enable():
+            yield zarr
+    else:
+        yield cj

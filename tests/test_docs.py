@@ -1,4 +1,4 @@
-"""The manual's examples run."""
+"""The examples in the manual run, and its reference pages and figures are complete and consistent."""
 
 import re
 import shlex
@@ -24,20 +24,26 @@ PAGES = [
 ]
 
 
+# Maps the title of each recipe to the text of its section.
 RECIPES = dict(
     re.findall(r"^## (.*)\n((?:(?!## ).*\n)*)", (ROOT / "docs/recipes.md").read_text("utf-8"), re.M)
 )
 
 
 def code_in(text, language="python"):
+    """Join the fenced code blocks in `language` from a Markdown text."""
     return "\n".join(re.findall(rf"^```{language}\n(.*?)^```", text, re.S | re.M))
 
 
 def test_every_trait_and_hook_of_a_codec_is_documented():
     roles = cj.ArrayArrayCodec, cj.ArrayBytesCodec, cj.BytesBytesCodec
-    ours = [base for role in roles for base in role.__mro__ if base.__module__.startswith("codecjar")]
-    of_zarr = {*dir(zarr.abc.codec.ArrayArrayCodec), "is_fixed_size", "to_numcodecs"}
-    hooks = {name for base in ours for name in vars(base) if not name.startswith("_")} - of_zarr
+    codecjar_bases = [
+        base for role in roles for base in role.__mro__ if base.__module__.startswith("codecjar")
+    ]
+    zarr_interface = {*dir(zarr.abc.codec.ArrayArrayCodec), "is_fixed_size", "to_numcodecs"}
+    hooks = {
+        name for base in codecjar_bases for name in vars(base) if not name.startswith("_")
+    } - zarr_interface
     page = (ROOT / "docs/own-codec.md").read_text("utf-8")
     names = [*hooks, *Traits.__dataclass_fields__]
     assert [name for name in names if not re.search(rf"[`.]{name}[`(]", page)] == []
@@ -45,9 +51,10 @@ def test_every_trait_and_hook_of_a_codec_is_documented():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_a_pages_python_runs_from_top_to_bottom(page, tmp_path, monkeypatch):
-    run_python(code_in(text := page.read_text("utf-8")), cwd=tmp_path)
-    if page.name == "tutorial.md":  # and its commands do the same
+def test_the_python_code_of_a_page_runs_from_top_to_bottom(page, tmp_path, monkeypatch):
+    text = page.read_text("utf-8")
+    run_python(code_in(text), cwd=tmp_path)
+    if page.name == "tutorial.md":  # The tutorial repeats its steps as two shell commands.
         monkeypatch.chdir(tmp_path)
         shutil.rmtree("weather.zarr")
         assert [main(shlex.split(line)[1:]) for line in code_in(text, "console").splitlines()] == [0, 0]
@@ -87,10 +94,11 @@ def test_the_reference_has_every_codec(page):
     assert [cls for cls in built_in_classes().values() if f"`{cls.__name__}" not in text] == []
 
 
-def test_the_readmes_speeds_are_those_of_all_the_benchmarks_rows():
+def test_the_speedups_in_the_readme_summarise_every_row_of_the_benchmarks():
     text = (ROOT / "docs/benchmarks.md").read_text("utf-8")
 
     def ratios(start, columns):
+        """Return the numbers in the last `columns` columns of the table whose header begins with `start`."""
         rows = text[text.index(start) :].partition("\n\n")[0].splitlines()[2:]
         return [float(cell) for row in rows for cell in row.strip("| ").split("|")[-columns:]]
 

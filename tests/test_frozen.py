@@ -1,4 +1,4 @@
-"""What earlier releases stored still opens, whole."""
+"""The stores and pickles that earlier releases wrote can still be read in full."""
 
 import pickle
 
@@ -23,7 +23,7 @@ def test_a_frozen_release_opens(folder):
 
 
 @pytest.mark.parametrize("release", ["0.1.0", "0.2.0"])
-def test_a_pickle_that_names_a_module_which_has_moved_loads_in_a_new_process(release):
+def test_an_old_pickle_that_names_a_moved_module_loads_in_a_new_process(release):
     folder = ROOT / "tests" / "frozen_references" / release
     source = """
         import pathlib, pickle, sys
@@ -41,7 +41,8 @@ def test_a_pickle_that_names_a_module_which_has_moved_loads_in_a_new_process(rel
     run_python(source, folder)
 
 
-def test_a_new_pickle_names_no_module_but_the_package():
+def test_a_new_pickle_names_only_the_top_level_package():
+    """Internal modules can then be moved without breaking users' pickles."""
     public = [getattr(cj, name) for name in cj.__all__ if name not in ("testing", "BytesLike")]
     parameters = cj.LZMA(format=3, filters=[{"id": 33}]).filters
     assert b"codecjar." not in pickle.dumps([public, parameters])

@@ -1,3 +1,5 @@
+"""The package as a whole: side effects of importing it, optional dependencies, public names and errors."""
+
 import ast
 import graphlib
 import pickle
@@ -16,7 +18,7 @@ from codecjar.core.registry import built_in_classes
 from helpers.support import ROOT, run_python
 
 
-def test_importing_loads_nothing_new_and_changes_nothing():
+def test_importing_loads_no_other_package_and_changes_no_global_state():
     run_python("""
         import copy, sys, threading, zarr, numcodecs.registry
         def state():
@@ -43,7 +45,7 @@ def test_a_repr_evaluates_in_the_packages_namespace():
     """)
 
 
-def test_no_entry_point_takes_a_name_from_zarr():
+def test_no_entry_point_overrides_a_codec_name_in_zarr():
     assert not [entry for entry in distribution("codecjar").entry_points if "codecs" in entry.group]
 
 
@@ -61,6 +63,7 @@ def test_a_missing_library_is_named_when_it_is_needed(module, codec, advice):
         import sys; sys.modules["{module}"] = None
         import numpy as np, codecjar as cj
         pipeline = cj.Pipeline(cj.{codec}())
+        # A valid zfp header, so that decoding gets as far as needing the library.
         header = b"zfp\\5" + (3 | 3 << 4 | 2176 << 52).to_bytes(12, "little")
         spec = cj.ArraySpec(4, "f8")
         for use in lambda: pipeline.encode(np.ones(4)), lambda: pipeline.decode(header, spec):
@@ -89,17 +92,18 @@ def test_a_library_that_is_too_old_is_named_with_its_version(module, version, co
     """)
 
 
-def test_the_source_asks_for_the_versions_that_the_package_admits():
+def test_minimum_versions_in_the_source_match_pyproject():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     lists = project["dependencies"], *project["optional-dependencies"].values()
-    admitted = {requirement.partition(",")[0] for requirements in lists for requirement in requirements}
+    declared = {requirement.partition(",")[0] for requirements in lists for requirement in requirements}
     source = "".join(path.read_text("utf-8") for path in Path(cj.__file__).parent.rglob("*.py"))
-    asked = set(re.findall(r'"(\w+>=[\d.]+)"', source))
-    assert len(asked) > 5
-    assert asked <= admitted
+    required = set(re.findall(r'"(\w+>=[\d.]+)"', source))
+    assert len(required) > 5
+    assert required <= declared
 
 
 def test_the_lists_of_public_names_agree():
+    """`__all__`, the imports for type checkers and the lazily loaded names are the same set."""
     module = ast.parse(Path(cj.__file__).read_text("utf-8"))
     for_type_checkers = {
         alias.name: node.module
@@ -123,16 +127,19 @@ def test_the_package_works_from_a_zip_file(tmp_path):
     assert run_python(script, archive).startswith(archive)
 
 
-def test_no_files_import_each_other_in_a_circle():
-    root, imports = Path(cj.__file__).parent, {}
+def test_there_are_no_import_cycles():
+    root = Path(cj.__file__).parent
+    imports = {}
     for path in root.rglob("*.py"):
         name = ".".join(path.relative_to(root.parent).with_suffix("").parts).removesuffix(".__init__")
         nodes = [
             node for node in ast.walk(ast.parse(path.read_text("utf-8"))) if isinstance(node, ast.ImportFrom)
         ]
-        imports[name] = {
-            found for n in nodes for a in n.names for found in (n.module, f"{n.module}.{a.name}")
-        }
+        imports[name] = set()
+        for node in nodes:
+            # In `from a import b`, either `a` or `a.b` may be the module that is imported.
+            for alias in node.names:
+                imports[name].update([node.module, f"{node.module}.{alias.name}"])
     del imports["codecjar"]  # it imports for type checkers only
     order = graphlib.TopologicalSorter({name: found & set(imports) for name, found in imports.items()})
     assert len(list(order.static_order())) == len(imports)
@@ -147,7 +154,7 @@ def test_every_public_name_is_listed_and_pickles_under_its_public_path():
 
 
 @pytest.mark.parametrize(
-    ("kind", "also"),
+    ("error_class", "builtin_base"),
     [
         (cj.ConfigError, ValueError),
         (cj.DataLossError, ValueError),
@@ -155,9 +162,9 @@ def test_every_public_name_is_listed_and_pickles_under_its_public_path():
         (cj.MissingDependencyError, ImportError),
     ],
 )
-def test_errors_pickle_with_their_details(kind, also):
-    error = pickle.loads(pickle.dumps(kind("no", codec="Zlib", key="c/0", value=3.5)))
-    assert type(error) is kind
+def test_errors_pickle_with_their_details(error_class, builtin_base):
+    error = pickle.loads(pickle.dumps(error_class("no", codec="Zlib", key="c/0", value=3.5)))
+    assert type(error) is error_class
     assert isinstance(error, cj.CodecError)
-    assert isinstance(error, also)
+    assert isinstance(error, builtin_base)
     assert (str(error), error.codec, error.key, error.value) == ("no (in chunk 'c/0')", "Zlib", "c/0", 3.5)

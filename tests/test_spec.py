@@ -1,3 +1,5 @@
+"""`ArraySpec`: an immutable, hashable description of an array's shape, dtype and fill value."""
+
 import copy
 import dataclasses
 import json
@@ -28,22 +30,27 @@ SPECS = [
 
 
 @pytest.mark.parametrize("spec", SPECS, ids=repr)
-def test_a_spec_is_a_value(spec):
-    twins = [pickle.loads(pickle.dumps(spec, protocol)) for protocol in range(6)]
-    twins += [copy.copy(spec), copy.deepcopy(spec), dataclasses.replace(spec), eval(repr(spec), vars(cj))]
-    twins.append(cj.ArraySpec.from_dict(json.loads(json.dumps(spec.to_dict()))))
-    for twin in twins:
-        assert twin == spec
-        assert hash(twin) == hash(spec)
+def test_a_copied_or_serialised_spec_equals_the_original(spec):
+    duplicates = [pickle.loads(pickle.dumps(spec, protocol)) for protocol in range(6)]
+    duplicates += [
+        copy.copy(spec),
+        copy.deepcopy(spec),
+        dataclasses.replace(spec),
+        eval(repr(spec), vars(cj)),
+    ]
+    duplicates.append(cj.ArraySpec.from_dict(json.loads(json.dumps(spec.to_dict()))))
+    for duplicate in duplicates:
+        assert duplicate == spec
+        assert hash(duplicate) == hash(spec)
     assert [other for other in SPECS if other == spec] == [spec]
 
 
-def test_a_spec_has_one_spelling():
+def test_equivalent_arguments_give_equal_specs():
     assert cj.ArraySpec([np.int64(3)], np.float32, np.float64(1)) == cj.ArraySpec(3, "<f4", 1)
     assert cj.ArraySpec(3, "f4", 0.0) != cj.ArraySpec(3, "f4", -0.0)
 
 
-def test_a_spec_cannot_change():
+def test_a_spec_is_immutable():
     fill = np.zeros((), RECORD)
     spec = cj.ArraySpec(3, RECORD, fill[()])
     fill["a"] = 1
@@ -54,7 +61,7 @@ def test_a_spec_cannot_change():
         spec.shape = (4,)
 
 
-def test_only_a_zarr_array_brings_a_fill_value():
+def test_of_takes_the_fill_value_of_a_zarr_array_but_not_of_a_masked_array():
     assert cj.ArraySpec.of(zarr.create_array({}, shape=4, dtype="i2", fill_value=7)) == cj.ArraySpec(
         4, "i2", 7
     )
@@ -73,6 +80,6 @@ def test_only_a_zarr_array_brings_a_fill_value():
         (1, "U1", "ab"),
     ],
 )
-def test_a_wrong_spec_is_refused(arguments):
+def test_invalid_arguments_are_refused(arguments):
     with pytest.raises(cj.ConfigError):
         cj.ArraySpec(*arguments)

@@ -10,6 +10,8 @@ from codecjar.testing import check_codec
 
 
 class Forgets(cj.ArrayArrayCodec, codec_name="tests.forgets"):
+    """Rounds to whole numbers without declaring an error bound."""
+
     def encode_chunk(self, data, spec):
         return np.round(data)
 
@@ -18,12 +20,16 @@ class Forgets(cj.ArrayArrayCodec, codec_name="tests.forgets"):
 
 
 class Scribbles(Forgets, codec_name="tests.scribbles"):
+    """Modifies its input in place."""
+
     def encode_chunk(self, data, spec):
         data += 1
         return data
 
 
 class Salts(cj.BytesBytesCodec, codec_name="tests.salts"):
+    """Prepends random bytes, so that equal inputs give different outputs."""
+
     def encode_chunk(self, data, spec):
         return os.urandom(8) + data
 
@@ -32,11 +38,15 @@ class Salts(cj.BytesBytesCodec, codec_name="tests.salts"):
 
 
 class AssumesCOrder(Forgets, codec_name="tests.assumes"):
+    """Flattens in memory order, which scrambles an array in Fortran order."""
+
     def encode_chunk(self, data, spec):
         return data.ravel("K")
 
 
 class HoldsAnObject(Forgets, codec_name="tests.holds"):
+    """Has a field whose value may not compare equal to its own copy."""
+
     thing: object = None
 
 
@@ -64,18 +74,20 @@ def test_a_lossy_codec_is_held_to_its_bound():
 @pytest.mark.parametrize(
     "array", [np.arange(4, dtype=">i4"), np.array([(1, np.nan)], "i1,f8"), np.array(["a"], "T")]
 )
-def test_a_sound_codec_passes_on_any_dtype(array):
+def test_a_valid_codec_passes_on_any_dtype(array):
     check_codec(cj.Zlib(), array)
 
 
 class Overpromises(Forgets, codec_name="tests.overpromises"):
+    """Declares `bound` as its error bound, although rounding errs by up to 0.5."""
+
     bound: float = 0.1
 
     def error_bound(self, data, spec):
         return np.full(data.shape[-1:], self.bound)
 
 
-def test_a_declared_bound_is_the_one_that_counts():
+def test_both_the_declared_bound_and_max_error_are_enforced():
     values = np.arange(12).reshape(3, 4) / 3
     check_codec(Overpromises(0.5), values)
     for codec, max_error in (Overpromises(), None), (Overpromises(), 9), (Overpromises(0.5), 0.1):
@@ -83,10 +95,10 @@ def test_a_declared_bound_is_the_one_that_counts():
             check_codec(codec, values, max_error=max_error)
 
 
-def test_our_own_codecs_are_held_to_their_bounds(monkeypatch):
+def test_built_in_codecs_are_held_to_their_bounds(monkeypatch):
     values = np.arange(12) / 3
     check_codec(cj.BitRound(3), values)
-    honest = cj.BitRound.encode_chunk
-    monkeypatch.setattr(cj.BitRound, "encode_chunk", lambda self, *rest: honest(cj.BitRound(1), *rest))
+    encode_chunk = cj.BitRound.encode_chunk
+    monkeypatch.setattr(cj.BitRound, "encode_chunk", lambda self, *rest: encode_chunk(cj.BitRound(1), *rest))
     with pytest.raises(AssertionError, match="more than"):
         check_codec(cj.BitRound(3), values)

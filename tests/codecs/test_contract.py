@@ -1,4 +1,4 @@
-"""What every codec does."""
+"""The contract that every built-in codec keeps: round trips, arguments, equality and pickling."""
 
 import dataclasses
 import inspect
@@ -54,7 +54,7 @@ def test_keeps_the_contract(codec):
 @pytest.mark.parametrize("codec", CODECS, ids=name_of)
 @pytest.mark.parametrize("shape", [(), (0,), (3, 0), (1,), (5, 3, 2, 2, 3), (70_001,)])
 @pytest.mark.parametrize("order", "<>")
-def test_takes_any_chunk(codec, shape, order):
+def test_round_trips_any_shape_in_either_byte_order(codec, shape, order):
     array = sample_for(codec, shape)
     array = array.astype(array.dtype.newbyteorder(order))
     array.flags.writeable = False
@@ -92,19 +92,21 @@ def test_shuffle_writes_numcodecs_bytes(width, count):
 
 
 @pytest.mark.parametrize("codec", NUMCODECS, ids=name_of)
-def test_has_numcodecs_arguments(codec):
+def test_has_the_same_arguments_and_defaults_as_numcodecs(codec):
     bound = codec.resolve(cj.ArraySpec.of(sample_for(codec)))
-    theirs = getattr(numcodecs, type(codec).__name__)
-    assert type(bound.to_numcodecs()) is theirs
+    numcodecs_class = getattr(numcodecs, type(codec).__name__)
+    assert type(bound.to_numcodecs()) is numcodecs_class
     assert cj.as_codec(bound.to_numcodecs()) == bound
-    if theirs.__init__ is object.__init__:
+    if numcodecs_class.__init__ is object.__init__:
         return
-    expected = [p for p in inspect.signature(theirs).parameters.values() if p.name != "compression_kwargs"]
-    ours = list(inspect.signature(type(codec)).parameters.values())
-    assert [p.name for p in ours] == [p.name for p in expected]
-    for mine, other in zip(ours, expected, strict=True):
-        assert mine.default == (
-            None if mine.name in ("dtype", "decode_dtype", "elementsize") else other.default
+    expected = [
+        p for p in inspect.signature(numcodecs_class).parameters.values() if p.name != "compression_kwargs"
+    ]
+    actual = list(inspect.signature(type(codec)).parameters.values())
+    assert [p.name for p in actual] == [p.name for p in expected]
+    for parameter, expected_parameter in zip(actual, expected, strict=True):
+        assert parameter.default == (
+            None if parameter.name in ("dtype", "decode_dtype", "elementsize") else expected_parameter.default
         )
 
 
@@ -116,7 +118,7 @@ def test_a_pickle_holds_the_public_path_and_plain_fields(codec):
         codec.level = 3
 
 
-def test_one_spelling():
+def test_equivalent_arguments_give_equal_codecs():
     assert cj.Zlib() == cj.Zlib(1) == cj.Zlib(level=np.int64(1)) != cj.GZip(1)
     assert (
         cj.Delta(dtype="<i4") == cj.Delta(dtype=np.int32) == cj.Delta(np.dtype("i4"), "int32") != cj.Delta()
@@ -164,19 +166,25 @@ def test_a_wrong_keyword_is_a_type_error():
         cj.Zlib(levle=3)
 
 
-def test_gzip_has_no_clock(monkeypatch):
+def test_gzip_output_has_no_timestamp(monkeypatch):
     first = bytes(cj.Pipeline(cj.GZip()).encode(np.arange(9)))
     monkeypatch.setattr(time, "time", lambda: 5e8)
     assert bytes(cj.Pipeline(cj.GZip()).encode(np.arange(9))) == first
+    # Bytes 4 to 7 of a gzip header are the modification time.
     assert first[4:8] == bytes(4)
 
 
 @pytest.mark.parametrize("codec", CODECS, ids=name_of)
 def test_equal_codecs_store_equal_metadata(codec):
-    traits, config = codec._traits, codec.to_dict().get("configuration", {})
+    traits = codec._traits
+    config = codec.to_dict().get("configuration", {})
     for name in traits.stored_as, *traits.also_read_as:
         read = cj.as_codec({"name": name, "configuration": config})
         assert (read == codec) == (read.to_dict() == codec.to_dict())
         assert (read == codec) == (repr(read) == repr(codec))
-        for twin in dataclasses.replace(read), pickle.loads(pickle.dumps(read)), eval(repr(read), vars(cj)):
-            assert (twin, twin.to_dict()) == (read, read.to_dict())
+        for duplicate in (
+            dataclasses.replace(read),
+            pickle.loads(pickle.dumps(read)),
+            eval(repr(read), vars(cj)),
+        ):
+            assert (duplicate, duplicate.to_dict()) == (read, read.to_dict())

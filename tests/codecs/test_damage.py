@@ -1,4 +1,4 @@
-"""Damaged chunks raise, and every valid one reads."""
+"""Decoding raises for a damaged chunk, and accepts every valid stream, however unusual its framing."""
 
 import ast
 import bz2
@@ -21,12 +21,15 @@ from helpers.support import CODECS, HELPERS, field, name_of, run_python, sample_
 
 needs_linux = pytest.mark.skipif(sys.platform != "linux", reason="reads the process's memory from /proc")
 DATA = field(80_000)
-RAW, SPEC = DATA.tobytes(), cj.ArraySpec.of(DATA)
+RAW = DATA.tobytes()
+SPEC = cj.ArraySpec.of(DATA)
 HALVES = RAW[:160_000], RAW[160_000:]
+# A skippable zstd frame: its magic number, its length and three bytes of content.
 SKIPPABLE = struct.pack("<II", 0x184D2A53, 3) + b"abc"
 
 
 def unsized_zstd(data, **parameters):
+    """Compress as a stream, so that the frame's header does not state the decoded size."""
     stream = zstandard.ZstdCompressor(
         compression_params=zstandard.ZstdCompressionParameters(**parameters)
     ).compressobj()
@@ -34,6 +37,7 @@ def unsized_zstd(data, **parameters):
 
 
 def named_gzip(data):
+    """Compress with a file name in the gzip header."""
     with gzip.GzipFile("name.bin", "wb", fileobj=(buffer := io.BytesIO())) as file:
         file.write(data)
     return buffer.getvalue()
@@ -76,7 +80,7 @@ def test_every_valid_stream_reads_whole(codec, stream):
 
 @pytest.mark.parametrize("codec", [cj.GZip(), cj.Zstd(), cj.BZ2(), cj.LZMA(preset=0)], ids=name_of)
 @pytest.mark.parametrize("size", [100, 80_000])
-def test_a_stream_that_goes_on_is_too_long(codec, size):
+def test_a_stream_that_decodes_to_more_than_the_chunk_is_corrupt(codec, size):
     data = bytes(cj.Pipeline(codec).encode(DATA[:size]))
     with pytest.raises(cj.CorruptDataError, match="more than"):
         cj.Pipeline(codec).decode(data + data, cj.ArraySpec(size, "f4"))
@@ -87,20 +91,21 @@ def test_a_stream_that_goes_on_is_too_long(codec, size):
     [unsized_zstd(RAW, write_checksum=True), zstandard.ZstdCompressor(write_checksum=True).compress(RAW)],
     ids=["unsized", "sized"],
 )
-def test_zstd_cut_in_its_checksum_is_damage(stream):
+def test_a_zstd_stream_truncated_within_its_checksum_is_corrupt(stream):
     with pytest.raises(cj.CorruptDataError, match="cut short"):
         cj.Pipeline(cj.Zstd()).decode(stream[:-2], SPEC)
 
 
 @pytest.mark.parametrize("serializer", [cj.PCodec(), cj.ZFPY()], ids=name_of)
 def test_integer_streams_are_floats_only_after_bitround(serializer):
+    """numcodecs' BitRound hands integers to the serializer, so such streams are valid after it."""
     store = {}
-    ours = zarr.create_array(
+    created = zarr.create_array(
         store, shape=DATA.shape, dtype="f4", **zarr_arguments(cj.BitRound(9), serializer)
     )
     zarr.open_array(store)[...] = DATA
     expected = zarr.open_array(store)[...]
-    np.testing.assert_array_equal(ours[...], expected)
+    np.testing.assert_array_equal(created[...], expected)
     integers = serializer.to_numcodecs().encode(expected.view("i4"))
     np.testing.assert_array_equal(cj.Pipeline([cj.BitRound(9), serializer]).decode(integers, SPEC), expected)
     with pytest.raises(cj.CorruptDataError):
@@ -110,10 +115,12 @@ def test_integer_streams_are_floats_only_after_bitround(serializer):
 @pytest.mark.parametrize(
     "codec", [c for c in CODECS if not isinstance(c, cj.ArrayArrayCodec | cj.Shuffle)], ids=name_of
 )
-def test_a_stock_array_names_the_codec_and_keeps_the_cause(codec):
+def test_an_error_under_zarrs_pipeline_names_the_codec_and_keeps_the_cause(codec):
     store = {}
-    alone = zarr_arguments(codec) | ({"compressors": None} if isinstance(codec, cj.SPERR) else {})
-    array = zarr.create_array(store, data=sample_for(codec), **alone)
+    arguments = zarr_arguments(codec)
+    if isinstance(codec, cj.SPERR):
+        arguments["compressors"] = None  # Otherwise the checksum would find the damage first.
+    array = zarr.create_array(store, data=sample_for(codec), **arguments)
     store["c/0/0"] = store["c/0/0"][:9]
     with pytest.raises(cj.CorruptDataError, match=name_of(codec)) as caught:
         array[...]
@@ -125,7 +132,8 @@ def test_a_stock_array_names_the_codec_and_keeps_the_cause(codec):
     "codec", [cj.Zlib(), cj.GZip(), cj.Zstd(), cj.Blosc(), cj.LZ4(), cj.BZ2(), cj.LZMA()], ids=name_of
 )
 def test_data_of_unknown_size_has_a_settable_limit(codec):
-    words, pipeline = np.array(["x" * 500_000] * 2, "T"), cj.Pipeline(codec)
+    words = np.array(["x" * 500_000] * 2, "T")
+    pipeline = cj.Pipeline(codec)
     data = pipeline.encode(words)
     np.testing.assert_array_equal(pipeline.decode(data, cj.ArraySpec.of(words)), words)
     with (
@@ -137,7 +145,7 @@ def test_data_of_unknown_size_has_a_settable_limit(codec):
 
 @pytest.mark.slow
 @needs_linux
-def test_a_bomb_is_refused_in_little_memory(tmp_path):
+def test_a_decompression_bomb_is_refused_in_little_memory(tmp_path):
     zeros = np.zeros(1 << 27, "u1")
     for codec in cj.Zlib(), cj.GZip(), cj.Zstd(), cj.Blosc(), cj.LZ4(), cj.BZ2(), cj.LZMA(preset=0):
         data = bytes(cj.Pipeline(codec).encode(zeros))
@@ -164,20 +172,21 @@ def test_a_bomb_is_refused_in_little_memory(tmp_path):
         """,
         tmp_path,
     )
-    assert int(printed.split()[0]) == 18
-    assert float(printed.split()[1]) < 48
+    assert int(printed.split()[0]) == 18  # nine files, each read in two ways
+    assert float(printed.split()[1]) < 48  # MiB
 
 
 @pytest.mark.slow
 @needs_linux
-def test_a_quick_damage_campaign():
+def test_a_short_fuzzing_run_with_damaged_chunks_passes():
     counts = ast.literal_eval(run_python(HELPERS / "damage_campaign.py", 300))
     assert counts["raised"] > counts["beyond the format"] > 0
 
 
 @pytest.mark.skipif("snappy" in numcodecs.blosc.list_compressors(), reason="this numcodecs has snappy")
-def test_a_blosc_frame_that_needs_snappy_is_not_taken_for_damage():
-    data, pipeline = np.zeros(1000, "u1"), cj.Pipeline(cj.Blosc("lz4"))
+def test_a_blosc_frame_that_needs_snappy_reports_a_missing_dependency():
+    data = np.zeros(1000, "u1")
+    pipeline = cj.Pipeline(cj.Blosc("lz4"))
     frame = bytearray(pipeline.encode(data))
     frame[2] = frame[2] & 0x1F | 2 << 5  # the top three bits of the flags name the compressor
     with pytest.raises(cj.MissingDependencyError, match="snappy"):

@@ -1,4 +1,4 @@
-"""`SPERR`, `JpegXL` and `AxisDelta`, beside stock zarr with imagecodecs."""
+"""`SPERR`, `JpegXL` and `AxisDelta`, and their compatibility with the zarr codecs of imagecodecs."""
 
 import json
 import pickle
@@ -41,6 +41,7 @@ def assert_close(result, data, codecs):
 
 
 def chunks_for(data):
+    """Return a chunk shape that leaves a partial edge chunk along each axis longer than 2."""
     return tuple(length - length // 3 for length in data.shape)
 
 
@@ -49,17 +50,21 @@ def chunks_for(data):
     "layout", [{}, {"shards": 2}, {"zarr_format": 2}, {"zarr_format": 2, "order": "F"}], ids=str
 )
 @pytest.mark.parametrize("create", [cj.create_array, zarr.create_array])
-def test_stock_zarr_with_imagecodecs_reads_ours(codecs, data, layout, create):
-    store, chunks, zarr_format = {}, chunks_for(data), layout.get("zarr_format", 3)
+def test_zarr_with_imagecodecs_reads_what_codecjar_writes(codecs, data, layout, create):
+    store = {}
+    chunks = chunks_for(data)
+    zarr_format = layout.get("zarr_format", 3)
     options = cj.zarr_kwargs(with_checksum_if_needed(*codecs), data, zarr_format=zarr_format, chunks=chunks)
-    options |= layout | ({"shards": tuple(2 * edge for edge in chunks)} if "shards" in layout else {})
+    options |= layout
+    if "shards" in layout:
+        options["shards"] = tuple(2 * length for length in chunks)
     array = create(store, data=data, fill_value=np.nan if data.dtype.kind == "f" else 0, **options)
     for result in pickle.loads(pickle.dumps(array))[...], cj.open_array(store)[...]:
         assert_close(result, data, codecs)
     np.testing.assert_array_equal(read_with_imagecodecs(store, zarr_format), result)
 
 
-THEIRS = [
+IMAGECODECS_CASES = [
     ("Sperr", {"level": 0.01, "mode": "pwe"}, FIELD),
     ("Sperr", {"level": 0.01, "mode": "pwe", "chunks": (4, 8, 8)}, FIELD),
     ("Sperr", {"level": 0.01, "mode": "pwe", "header": False}, FIELD[0]),
@@ -76,8 +81,10 @@ THEIRS = [
 ]
 
 
-def written_by_them(name, config, data, zarr_format):
-    store, chunks = {}, chunks_for(data)
+def write_with_imagecodecs(name, config, data, zarr_format):
+    """Write `data` with the imagecodecs codec `name`. Return the store and the values that zarr reads."""
+    store = {}
+    chunks = chunks_for(data)
     if zarr_format == 2 and (name == "Delta" or config.get("header") is False):
         config = config | {"shape": chunks, "dtype": data.dtype.str}
     with imagecodecs_registered(zarr_format) as module:
@@ -89,11 +96,13 @@ def written_by_them(name, config, data, zarr_format):
         return store, read_with_zarr(store)
 
 
-@pytest.mark.parametrize(("name", "config", "data"), THEIRS)
+@pytest.mark.parametrize(("name", "config", "data"), IMAGECODECS_CASES)
 @pytest.mark.parametrize("zarr_format", [2, 3])
 @pytest.mark.parametrize("registered", [False, True])
-def test_we_read_and_write_their_arrays(name, config, data, zarr_format, registered):
-    store, expected = written_by_them(name, config, data, zarr_format)
+def test_codecjar_reads_and_writes_arrays_created_with_imagecodecs(
+    name, config, data, zarr_format, registered
+):
+    store, expected = write_with_imagecodecs(name, config, data, zarr_format)
     with imagecodecs_registered(zarr_format) if registered else nullcontext():
         array = cj.open_array(store)
         np.testing.assert_array_equal(pickle.loads(pickle.dumps(array))[...], expected)
@@ -152,7 +161,7 @@ def test_without_imagecodecs_only_axis_delta_works(tmp_path):
     assert run_python(source, tmp_path).split() == [str(IMAGE.sum()), "True"]
 
 
-def test_an_enabled_sharded_array_reaches_a_new_process(tmp_path):
+def test_a_sharded_array_created_under_enable_unpickles_in_a_new_process(tmp_path):
     with cj.enable():
         array = zarr.create_array(
             tmp_path / "a", data=IMAGE, chunks=(4, 7, 19), shards=(8, 21, 19), serializer=cj.JpegXL()
@@ -170,12 +179,10 @@ def test_an_enabled_sharded_array_reaches_a_new_process(tmp_path):
 
 
 @given(data=st.data(), dtype=st.sampled_from(["u1", "i2", ">i4", "u8", "f2", "f4", ">f8"]))
-def test_axis_delta_keeps_every_bit_and_writes_their_bytes(data, dtype):
+def test_axis_delta_keeps_every_bit_and_writes_the_same_bytes_as_imagecodecs(data, dtype):
     array = data.draw(arrays.arrays(dtype, arrays.array_shapes(max_dims=4, max_side=12)))
-    codec, native = (
-        cj.AxisDelta(data.draw(st.integers(-array.ndim, array.ndim - 1))),
-        array.astype(dtype.lstrip(">")),
-    )
+    codec = cj.AxisDelta(data.draw(st.integers(-array.ndim, array.ndim - 1)))
+    native = array.astype(dtype.lstrip(">"))
     assert round_trip(codec, array).tobytes() == array.tobytes()
     assert (
         bytes(cj.Pipeline(codec).encode(array)) == imagecodecs.delta_encode(native, axis=codec.axis).tobytes()
@@ -193,14 +200,14 @@ def test_axis_delta_on_large_chunks(axis, has_imagecodecs, monkeypatch):
 
 @pytest.mark.parametrize("zarr_format", [2, 3, None])
 @pytest.mark.parametrize("chunks", [None, (5, 6, 7)])
-def test_convert_keeps_axis_delta_right(zarr_format, chunks):
+def test_axis_delta_survives_conversion_between_formats_and_chunk_shapes(zarr_format, chunks):
     old = cj.create_array({}, data=IMAGE, chunks=(4, 8, 8), zarr_format=2, filters=[cj.AxisDelta(1)])
     cj.convert(old, middle := {}, zarr_format=zarr_format, chunks=chunks)
     cj.convert(middle, last := {}, zarr_format=2)
     np.testing.assert_array_equal(read_with_imagecodecs(last, 2), IMAGE)
 
 
-def test_an_axis_that_is_not_there_is_refused():
+def test_axis_delta_refuses_an_axis_out_of_range():
     with pytest.raises(cj.ConfigError, match="from -3 to 2"):
         cj.create_array({}, data=IMAGE, filters=[cj.AxisDelta(3)])
 
@@ -217,7 +224,7 @@ def test_jpeg_xl_keeps_every_bit_of_floats_or_raises(dtype):
 
 
 @pytest.mark.parametrize("codec", [cj.JpegXL(), cj.SPERR(1)], ids=repr)
-def test_a_stream_of_another_size_or_dtype_is_damage(codec):
+def test_a_stream_of_another_size_or_dtype_is_corrupt(codec):
     data = IMAGE if isinstance(codec, cj.JpegXL) else FIELD
     stream = cj.Pipeline(codec).encode(data)
     for other in data[1:], np.vstack([data, data]), data.astype(f"{data.dtype.kind}{2 * data.itemsize}"):
@@ -225,17 +232,18 @@ def test_a_stream_of_another_size_or_dtype_is_damage(codec):
             cj.Pipeline(codec).decode(stream, other)
 
 
-# SPERR's traps
+# Shortcomings of the SPERR library that the codec works around
 
 
 @pytest.mark.parametrize("dtype", ["f4", "f8"])
 def test_sperr_keeps_its_bound_where_the_library_does_not(dtype):
     missed = 0
     for seed in range(12):
-        data, bound = field((40, 50), dtype, seed), 1e-5 * 2.2**seed
+        data = field((40, 50), dtype, seed)
+        bound = 1e-5 * 2.2**seed
         assert np.abs(round_trip(cj.SPERR(bound), data).astype("f8") - data).max() <= bound
-        bare = imagecodecs.sperr_decode(imagecodecs.sperr_encode(data, bound, "pwe"))
-        missed += np.abs(bare.astype("f8") - data).max() > bound
+        unguarded = imagecodecs.sperr_decode(imagecodecs.sperr_encode(data, bound, "pwe"))
+        missed += np.abs(unguarded.astype("f8") - data).max() > bound
     assert missed or dtype == "f8"
 
 
@@ -263,7 +271,7 @@ def test_sperr_takes_values_of_any_size(dtype, size):
 
 @pytest.mark.parametrize("value", [np.nan, np.inf, -9999])
 @pytest.mark.parametrize("where", [np.s_[3, 4, 5], np.s_[-1, -1, -1], np.s_[6:8]], ids=str)
-def test_sperr_refuses_what_it_cannot_keep_and_names_the_way_out(value, where, engine):
+def test_sperr_refuses_missing_values_and_suggests_other_codecs(value, where, engine):
     data = FIELD.copy()
     data[where] = value
     with pytest.raises(cj.DataLossError, match=r"ScaleOffset, CastValue.*AxisDelta"):
@@ -275,7 +283,8 @@ def test_sperr_refuses_what_it_cannot_keep_and_names_the_way_out(value, where, e
 @pytest.mark.parametrize("fill", [np.nan, -9999])
 @pytest.mark.parametrize("shape", [(13,), (13, 16), (16, 15), (15, 13), (13, 9, 15), (9, 15, 9, 13)])
 def test_under_zarrs_pipeline_what_looks_like_padding_comes_back_exactly(fill, shape):
-    store, data = {}, field(shape)
+    store = {}
+    data = field(shape)
     array = zarr.create_array(
         store, data=data, chunks=(8,) * len(shape), fill_value=fill, **zarr_arguments(cj.SPERR(0.1))
     )
@@ -291,13 +300,14 @@ def test_under_zarrs_pipeline_what_looks_like_padding_comes_back_exactly(fill, s
 
 
 @pytest.mark.parametrize("fill", [1e20, 9.969209968386869e36])
-def test_a_vast_fill_value_pads_in_stock_format_2_too(fill):
+def test_a_huge_fill_value_can_pad_edge_chunks_under_zarrs_pipeline_in_format_2(fill):
+    """These are the usual fill values of CMIP and of netCDF."""
     options = cj.zarr_kwargs([cj.SPERR(0.01), cj.CRC32C()], FIELD, zarr_format=2, chunks=(8, 21, 8))
     array = zarr.create_array({}, data=FIELD, fill_value=fill, zarr_format=2, **options)
     np.testing.assert_allclose(array[...], FIELD, rtol=0, atol=0.01)
 
 
-def test_padding_costs_little_on_our_engine():
+def test_padding_of_edge_chunks_costs_little_space_on_codecjars_engine():
     def size(shape):
         options = {"chunks": (32, 32), "fill_value": np.nan, **zarr_arguments(cj.SPERR(0.01))}
         smooth = np.sin(np.add.outer(np.arange(shape[0]) / 9, np.arange(shape[1]) / 7), dtype="f4")
@@ -309,7 +319,9 @@ def test_padding_costs_little_on_our_engine():
 @pytest.mark.parametrize("zarr_format", [2, 3])
 @pytest.mark.parametrize("compressors", ["auto", None, [cj.Zstd()]], ids=str)
 def test_a_new_sperr_array_needs_a_checksum(zarr_format, compressors):
-    store, codec = {}, cj.SPERR(0.1)
+    """The library cannot safely decode a damaged stream."""
+    store = {}
+    codec = cj.SPERR(0.1)
     with pytest.raises(cj.ConfigError, match="checksum"):
         cj.create_array(store, data=FIELD, serializer=codec, compressors=compressors, zarr_format=zarr_format)
     with pytest.raises(cj.ConfigError, match="checksum"):
@@ -328,6 +340,7 @@ def test_a_new_sperr_array_needs_a_checksum(zarr_format, compressors):
 def test_without_a_checksum_sperrs_framing_is_checked(data):
     pipeline = cj.Pipeline(cj.SPERR(0.1))
     stream = bytes(pipeline.encode(data))
+    # The length of the stream's header. The bytes changed in `counts` belong to size fields after it.
     start = 10 if data.ndim == 2 else 18
     flipped = [stream[:at] + bytes([stream[at] ^ 0x42]) + stream[at + 1 :] for at in range(start + 1)]
     counts = [stream[:at] + b"\xff" + stream[at + 1 :] for at in (start + 17, start + 21, start + 25)]
@@ -341,7 +354,7 @@ def test_without_a_checksum_sperrs_framing_is_checked(data):
             pipeline.decode(bad, data)
 
 
-def test_appending_to_sperr_never_moves_what_is_there():
+def test_appending_to_a_sperr_array_leaves_existing_values_unchanged():
     array = cj.create_array(
         {}, data=FIELD[:5], chunks=(8, 21, 19), fill_value=np.nan, **zarr_arguments(cj.SPERR(0.1))
     )
@@ -353,7 +366,7 @@ def test_appending_to_sperr_never_moves_what_is_there():
 
 @pytest.mark.parametrize("zarr_format", [2, 3])
 @pytest.mark.parametrize("enabled", [False, True])
-def test_xarray_writes_sperr_with_edges(zarr_format, enabled, tmp_path):
+def test_xarray_writes_sperr_with_partial_edge_chunks(zarr_format, enabled, tmp_path):
     dataset = xr.Dataset({"t": (("z", "y", "x"), FIELD)})
     encoding = cj.zarr_kwargs(
         [cj.SPERR(0.01), cj.CRC32C()], FIELD, zarr_format=zarr_format, chunks=(8, 8, 19)
@@ -364,18 +377,20 @@ def test_xarray_writes_sperr_with_edges(zarr_format, enabled, tmp_path):
         xr.testing.assert_allclose(xr.open_zarr(tmp_path, consolidated=False), dataset, rtol=0, atol=0.01)
 
 
-def test_sperr_never_crashes_on_a_part_of_two_values():
+def test_sperr_never_crashes_on_a_chunk_with_two_values():
     source = """
         import contextlib, numpy as np, zarr, codecjar as cj
         rng, stored = np.random.default_rng(0), 0
         for number in range(1500):
-            size, dtype = (2, 10, 2)[number % 3], "fd"[number % 2]
+            size = (2, 10, 2)[number % 3]
+            dtype = "fd"[number % 2]
             values = (rng.normal(0, 10.0 ** rng.integers(-3, 14), size) + rng.choice([0, 1e6])).astype(dtype)
             bound = 10.0 ** rng.integers(-14, 1)
             codecs = {"serializer": cj.SPERR(bound), "compressors": [cj.CRC32C()]}
             with contextlib.suppress(cj.DataLossError):
                 if size == 2:
-                    pipeline, spec = cj.Pipeline([cj.SPERR(bound)]), cj.ArraySpec.of(values)
+                    pipeline = cj.Pipeline([cj.SPERR(bound)])
+                    spec = cj.ArraySpec.of(values)
                     found = pipeline.decode(pipeline.encode(values), spec)
                 elif number % 10 == 1:  # zarr's own pipeline, with two real values in the edge chunk
                     found = zarr.create_array({}, data=values, chunks=(8,), fill_value=np.nan, **codecs)[...]

@@ -1,4 +1,4 @@
-"""Defining a codec of one's own."""
+"""User-defined codecs: their registration, configuration and pickling."""
 
 import pickle
 
@@ -23,12 +23,15 @@ class {title}(cj.BytesBytesCodec, codec_name={name!r}):
 
 
 def define(title, name, step=1):
+    """Define a codec class called `title`, registered as `name`, as if at the top level of this module."""
     namespace = {"__name__": __name__}
     exec(SOURCE.format(title=title, name=name, step=step), namespace)
     return namespace[title]
 
 
 class Faster(cj.Zstd):
+    """A subclass that changes a default and has no codec name of its own."""
+
     level: int = -3
 
 
@@ -44,7 +47,7 @@ def test_a_users_codec_keeps_the_contract_and_reopens(codec, tmp_path):
     np.testing.assert_array_equal(reopened[...], data)
 
 
-def test_a_users_fields_lose_their_numpy_types():
+def test_numpy_values_in_fields_are_serialised_as_plain_json():
     assert Xor(np.uint8(3), np.arange(2), {"a": np.dtype("f4")}).to_dict() == {
         "name": "tests.xor",
         "configuration": {"key": 3, "tags": [0, 1], "options": {"a": "<f4"}},
@@ -52,12 +55,13 @@ def test_a_users_fields_lose_their_numpy_types():
 
 
 @pytest.mark.parametrize("name", ["zlib", "numcodecs.zlib", "transpose", "tests.xor", "tests.async_only"])
-def test_a_taken_name_is_refused(name):
+def test_a_name_that_is_already_registered_is_refused(name):
     with pytest.raises(cj.ConfigError, match="belongs to"):
         define("Thief", name)
 
 
 def test_defining_a_class_again_replaces_it():
+    """This is what happens when a notebook cell is run again."""
     define("Cell", "tests.cell", 1)
     second = define("Cell", "tests.cell", 2)
     assert cj.as_codec({"name": "tests.cell"}) == second(2)
@@ -77,11 +81,12 @@ def test_a_subclass_without_a_name_is_not_registered():
 
 
 def test_a_pickle_from_before_a_field_was_added_loads():
+    # A pickle of Zstd whose state is {"level": 7}, with no `checksum`.
     old = b"ccopyreg\n__newobj__\n(ccodecjar\nZstd\ntR(dVlevel\nI7\nsb."
     assert pickle.loads(old) == cj.Zstd(7, checksum=False)
 
 
-def test_a_codec_defined_in_main_travels_by_cloudpickle(tmp_path):
+def test_a_codec_defined_in_main_loads_in_another_process_with_cloudpickle(tmp_path):
     path = tmp_path / "pickle"
     run_python(
         SOURCE.format(title="Mine", name="mine", step=1)

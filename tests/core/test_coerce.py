@@ -1,4 +1,4 @@
-"""Reading other people's configurations and chunks."""
+"""Converting codecs and configurations from zarr and numcodecs, and exchanging chunks with numcodecs."""
 
 import json
 
@@ -14,7 +14,7 @@ from helpers.support import NUMCODECS, SHARED, name_of, needs_shared, sample_for
 
 
 @pytest.mark.parametrize(
-    ("thing", "expected"),
+    ("make_codec_like", "expected"),
     [
         (lambda: numcodecs.Zlib(3), cj.Zlib(3)),
         (lambda: numcodecs.Blosc(typesize=4), cj.Blosc(typesize=4)),
@@ -36,12 +36,12 @@ from helpers.support import NUMCODECS, SHARED, name_of, needs_shared, sample_for
         ),
     ],
 )
-def test_as_codec_takes_every_flavour(thing, expected):
-    assert cj.as_codec(thing()) == expected
+def test_as_codec_accepts_zarr_codecs_numcodecs_codecs_and_dicts(make_codec_like, expected):
+    assert cj.as_codec(make_codec_like()) == expected
 
 
 @pytest.mark.parametrize(
-    "thing",
+    "value",
     [
         3,
         "zlib",
@@ -53,9 +53,9 @@ def test_as_codec_takes_every_flavour(thing, expected):
         numcodecs.Base64(),
     ],
 )
-def test_as_codec_refuses_the_rest(thing):
+def test_as_codec_refuses_what_it_cannot_convert(value):
     with pytest.raises(cj.ConfigError):
-        cj.as_codec(thing)
+        cj.as_codec(value)
 
 
 def test_to_numcodecs_asks_for_what_it_cannot_infer():
@@ -64,20 +64,23 @@ def test_to_numcodecs_asks_for_what_it_cannot_infer():
 
 
 @pytest.mark.parametrize("codec", NUMCODECS, ids=name_of)
-def test_numcodecs_and_we_read_each_other(codec):
+def test_numcodecs_and_codecjar_read_each_others_chunks(codec):
     array = sample_for(codec)
-    theirs = codec.resolve(cj.ArraySpec.of(array)).to_numcodecs()
+    numcodecs_codec = codec.resolve(cj.ArraySpec.of(array)).to_numcodecs()
     np.testing.assert_array_equal(
-        cj.Pipeline(codec).decode(theirs.encode(array), cj.ArraySpec.of(array)), array
+        cj.Pipeline(codec).decode(numcodecs_codec.encode(array), cj.ArraySpec.of(array)), array
     )
-    assert bytes(memoryview(theirs.decode(bytes(cj.Pipeline(codec).encode(array))))) == array.tobytes()
+    assert (
+        bytes(memoryview(numcodecs_codec.decode(bytes(cj.Pipeline(codec).encode(array))))) == array.tobytes()
+    )
 
 
 def test_reads_what_numcodecs_wrote_with_a_big_endian_filter():
-    array, theirs = np.arange(300, dtype=">i4") ** 2, numcodecs.Delta(">i4")
+    array = np.arange(300, dtype=">i4") ** 2
+    numcodecs_codec = numcodecs.Delta(">i4")
     array = array.astype(">i4")
     np.testing.assert_array_equal(
-        cj.Pipeline(theirs).decode(theirs.encode(array), cj.ArraySpec.of(array)), array
+        cj.Pipeline(numcodecs_codec).decode(numcodecs_codec.encode(array), cj.ArraySpec.of(array)), array
     )
 
 
@@ -91,6 +94,7 @@ def test_reads_the_chunks_of_past_numcodecs_releases():
         array = np.load(path.parent.parent / f"array.{path.name.split('.')[1]}.npy")
         array = array.T if np.isfortran(array) else array
         expected = array.tobytes()
+        # These codecs may be lossy, so compare with what numcodecs decodes.
         if config["id"] in ("astype", "delta", "fixedscaleoffset", "quantize", "zfpy"):
             expected = numcodecs.get_codec(config).decode(path.read_bytes()).tobytes()
         result = cj.Pipeline([cj.as_codec(config)]).decode(path.read_bytes(), cj.ArraySpec.of(array))

@@ -1,3 +1,5 @@
+"""The cache of decoded chunks and shard indexes that `cache_bytes` turns on."""
+
 import pickle
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
@@ -17,6 +19,7 @@ layouts = pytest.mark.parametrize("shards", [None, (20, 60)])
 
 
 def watched(shards, **options):
+    """Return a store that records its requests, and an array in it that was opened with `options`."""
     store = Watched(MemoryStore())
     cj.create_array(store, data=DATA, chunks=(10, 10), shards=shards)
     return store, cj.open_array(store, **options)
@@ -24,7 +27,7 @@ def watched(shards, **options):
 
 @layouts
 @pytest.mark.parametrize("options", [{}, {"cache_bytes": 1 << 20}], ids=["off", "on"])
-def test_a_second_read_needs_no_request(shards, options):
+def test_a_second_read_needs_no_request_only_with_a_cache(shards, options):
     store, array = watched(shards, **options)
     array[:15, :15].fill(0)
     store.gets.clear()
@@ -35,15 +38,16 @@ def test_a_second_read_needs_no_request(shards, options):
 def test_a_shards_index_is_fetched_once():
     store, array = watched((20, 60), cache_bytes=1 << 20)
     assert [array[0, 0], array[0, 30], array[15, 50]] == [DATA[0, 0], DATA[0, 30], DATA[15, 50]]
-    assert len(store.gets) == 1 + 3
+    assert len(store.gets) == 1 + 3  # the index once, and three chunks
 
 
 @layouts
 @pytest.mark.parametrize("in_folder", [False, True])
-def test_sees_its_own_writes(shards, in_folder, tmp_path):
+def test_a_cached_array_sees_its_own_writes_and_resizes(shards, in_folder, tmp_path):
     store = tmp_path if in_folder else Watched(MemoryStore())
     cj.create_array(store, shape=DATA.shape, dtype="f4", chunks=(10, 10), shards=shards)
-    array, model = cj.open_array(store, cache_bytes=1 << 20), np.zeros_like(DATA)
+    array = cj.open_array(store, cache_bytes=1 << 20)
+    model = np.zeros_like(DATA)
     for value, selection in enumerate([np.s_[:10, :10], np.s_[5:25], ([0, 39], [1, 2]), np.s_[...]], -3):
         np.testing.assert_array_equal(array[...], model)
         array.with_config({"write_empty_chunks": False})[selection] = model[selection] = value
@@ -55,7 +59,7 @@ def test_sees_its_own_writes(shards, in_folder, tmp_path):
     np.testing.assert_array_equal(array[...], np.concatenate([DATA[:20], DATA[:10] * 0, DATA[:5]]))
 
 
-def test_stays_within_its_bound(tmp_path):
+def test_the_cache_stays_within_cache_bytes(tmp_path):
     cj.create_array(tmp_path, data=field((512, 4096)), chunks=(1, 4096), shards=(64, 4096))[...]
     array = cj.open_array(tmp_path, cache_bytes=1 << 20)
     tracemalloc.start()
@@ -78,10 +82,11 @@ def test_a_thread_never_reads_what_it_has_replaced(tmp_path):
     assert (array[...] == 60).all()
 
 
-def test_travels_as_a_setting_only(tmp_path):
+def test_a_pickle_keeps_the_size_of_the_cache_but_not_its_contents(tmp_path):
     writer = cj.create_array(tmp_path, name="a", data=DATA, chunks=(10, 10))
     group = cj.open_group(tmp_path, cache_bytes=1 << 20)
-    array, empty = group["a"], pickle.dumps(group["a"])
+    array = group["a"]
+    empty = pickle.dumps(group["a"])
     array[...]
     assert pickle.dumps(array) == empty
     writer[0, 0] = 1
@@ -126,7 +131,8 @@ def test_a_bad_size_is_refused(size):
 @pytest.mark.parametrize("value", [7, 0, np.arange(4.0)])
 def test_writing_exactly_one_chunk_replaces_what_is_cached(tmp_path, value):
     cj.create_array(tmp_path, data=np.ones((4, 8), "i4"), chunks=(1, 4))
-    array, expected = cj.open_array(tmp_path, cache_bytes=1 << 20), np.ones((4, 8), "i4")
+    array = cj.open_array(tmp_path, cache_bytes=1 << 20)
+    expected = np.ones((4, 8), "i4")
     array[...]
     array[2, 4:] = expected[2, 4:] = value
     np.testing.assert_array_equal(array[...], expected)

@@ -1,4 +1,4 @@
-"""The guards reach any store that is opened through us."""
+"""The checks for data loss and corruption apply to any store that codecjar opens, whoever wrote it."""
 
 import pickle
 
@@ -16,7 +16,7 @@ PACKING = {"offset": 200, "scale": 100, "dtype": "f4", "astype": "u2"}
 LAYOUTS = [{}, {"shards": (8, 8)}, {"zarr_format": 2}, {"zarr_format": 2, "order": "F"}]
 
 
-def stock_array(path, name, parameters, layout, **options):
+def create_with_plain_zarr(path, name, parameters, layout, **options):
     """Make an array as someone without codecjar would."""
     codec = getattr(numcodecs if "zarr_format" in layout else wrappers, name)(**parameters)
     with zarr.config.set({"codec_pipeline.path": "zarr.core.codec_pipeline.BatchedCodecPipeline"}):
@@ -27,7 +27,7 @@ def stock_array(path, name, parameters, layout, **options):
 
 @pytest.mark.parametrize("layout", LAYOUTS, ids=str)
 def test_an_existing_store_is_guarded_and_errors_name_the_key(engine, layout, tmp_path):
-    stock_array(tmp_path, "FixedScaleOffset", PACKING, layout, fill_value=200)[...] = 280
+    create_with_plain_zarr(tmp_path, "FixedScaleOffset", PACKING, layout, fill_value=200)[...] = 280
     array = pickle.loads(pickle.dumps(engine.open_array(tmp_path, mode="r+")))
     key = "0.0" if "zarr_format" in layout else "c/0/0"
     with pytest.raises(cj.DataLossError, match=key) as caught:
@@ -50,11 +50,14 @@ def test_an_existing_store_is_guarded_and_errors_name_the_key(engine, layout, tm
         ("Delta", {"dtype": "f4"}, np.nan),
     ],
 )
-def test_padding_is_no_reason_to_refuse(engine, layout, name, parameters, fill_value, tmp_path):
-    stock_array(tmp_path, name, parameters, layout, fill_value=fill_value)
-    array, data = engine.open_array(tmp_path, mode="r+"), np.round(field((14, 7)))
+def test_a_fill_value_that_cannot_be_encoded_is_allowed_in_the_padding_of_edge_chunks(
+    engine, layout, name, parameters, fill_value, tmp_path
+):
+    create_with_plain_zarr(tmp_path, name, parameters, layout, fill_value=fill_value)
+    array = engine.open_array(tmp_path, mode="r+")
+    data = np.round(field((14, 7)))
     with pytest.raises(cj.DataLossError):
-        array[0, 0] = 280  # here real cells would hold the fill value
+        array[0, 0] = 280  # elements inside the array would hold the fill value
     array[:, :4] = data[:10, :4]
     array.oindex[list(range(10)), 4:] = data[:10, 4:]
     array.append(data[10:])
@@ -75,7 +78,7 @@ def test_padding_is_no_reason_to_refuse(engine, layout, name, parameters, fill_v
     ],
     ids=str,
 )
-def test_refusals_come_at_creation_on_every_zarr(engine, codecs, shards):
+def test_invalid_codecs_are_refused_at_creation_with_every_zarr_version(engine, codecs, shards):
     store = {}
     with pytest.raises(cj.ConfigError):
         engine.create_array(store, shape=16, chunks=(4,), shards=shards, dtype="f4", **codecs)
@@ -90,8 +93,9 @@ def test_a_refused_creation_overwrites_nothing(tmp_path):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS, ids=str)
-def test_each_codec_is_filled_in_from_what_reaches_it(layout, tmp_path):
-    data, filters = field((10, 7)), [cj.FixedScaleOffset(200, 100, astype="u2"), cj.Delta()]
+def test_each_codec_infers_its_parameters_from_its_own_input(layout, tmp_path):
+    data = field((10, 7))
+    filters = [cj.FixedScaleOffset(200, 100, astype="u2"), cj.Delta()]
     array = cj.create_array(
         tmp_path,
         data=data,
@@ -121,7 +125,7 @@ def test_lossy_errors_do_not_add_up_over_partial_writes(engine, shards):
 
 
 @pytest.mark.parametrize("at", ["start", "end"])
-def test_a_shard_index_that_points_outside_is_damage(engine, at, tmp_path):
+def test_an_invalid_entry_in_a_shard_index_is_reported_as_corrupt(engine, at, tmp_path):
     sharding = zarr.codecs.ShardingCodec(
         chunk_shape=(2,), index_codecs=[zarr.codecs.BytesCodec()], index_location=at
     )
@@ -129,8 +133,10 @@ def test_a_shard_index_that_points_outside_is_damage(engine, at, tmp_path):
         tmp_path, data=np.arange(4), chunks=(4,), serializer=sharding, compressors=None
     )
     good = (tmp_path / "c/0").read_bytes()
+    # Each entry is an offset and a length. The index has two entries, of 16 bytes each.
     for entry in (0, 2**40), (2**64 - 1, 16), (2**63, 2**63), (0, 0):
-        bad, position = bytearray(good), 0 if at == "start" else len(good) - 32
+        bad = bytearray(good)
+        position = 0 if at == "start" else len(good) - 32
         bad[position : position + 16] = np.array(entry, "<u8").tobytes()
         (tmp_path / "c/0").write_bytes(bad)
         for reader in array, engine.open_array(zarr.storage.WrapperStore(array.store)):
@@ -139,14 +145,14 @@ def test_a_shard_index_that_points_outside_is_damage(engine, at, tmp_path):
 
 
 @pytest.mark.parametrize("codec", [cj.Zstd(), cj.Zstd(7, checksum=True)], ids=repr)
-def test_small_chunks_coded_together_are_the_same_as_apart(codec, tmp_path):
+def test_small_chunks_encoded_in_a_batch_get_the_same_bytes_as_alone(codec, tmp_path):
     data = field((8, 500))
     cj.create_array(tmp_path, data=data, chunks=(1, 500), compressors=codec)
     for index, values in enumerate(data):
         assert (tmp_path / f"c/{index}/0").read_bytes() == bytes(cj.Pipeline(codec).encode(values))
 
 
-def test_a_cut_chunk_cannot_swallow_its_neighbour(tmp_path):
+def test_a_truncated_chunk_is_not_completed_by_the_next_chunk_in_its_batch(tmp_path):
     data = np.stack([np.random.default_rng(0).integers(0, 256, 500, "u1"), np.ones(500, "u1")])
     array = cj.create_array(tmp_path, data=data, chunks=(1, 500), compressors=cj.Zstd())
     first, second = tmp_path / "c/0/0", tmp_path / "c/1/0"

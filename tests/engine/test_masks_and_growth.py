@@ -1,4 +1,7 @@
-"""Nothing that is assigned changes its meaning, and no element that was never written shows a value."""
+"""Masked data, partial writes and growing arrays.
+
+Masked elements are stored as missing values, and an element that was never written shows the fill value.
+"""
 
 import asyncio
 import os
@@ -21,29 +24,31 @@ MASK = [False, True, False]
 
 
 def masked(dtype, values=(1, 2, 3)):
+    """Return three values, of which the middle one is masked."""
     return np.ma.masked_array(np.array(values).astype(dtype), MASK)
 
 
-def assign(way, array, values):
-    if way == "append":
+def assign(method, array, values):
+    """Write `values` to the whole of `array` by the given method."""
+    if method == "append":
         array.resize(0)
         array.append(values)
-    elif way == "async":
+    elif method == "async":
         asyncio.run(array.async_array.setitem(..., values))
-    elif way == "points":
+    elif method == "points":
         array.vindex[[0, 1, 2]] = values
-    elif way == "enabled":
+    elif method == "enabled":
         with cj.enable():
             zarr.open_array(array.store)[...] = values
-    elif way == "one by one":
+    elif method == "one by one":
         for index, value in enumerate(values):
             array[index] = value
     else:
-        array[...] = {"dask": da.from_array, "list": list, "slice": np.ma.asarray}[way](values)
+        array[...] = {"dask": da.from_array, "list": list, "slice": np.ma.asarray}[method](values)
 
 
 @pytest.mark.parametrize(
-    "way", ["slice", "points", "append", "async", "enabled", "one by one", "dask", "list"]
+    "method", ["slice", "points", "append", "async", "enabled", "one by one", "dask", "list"]
 )
 @pytest.mark.parametrize(
     ("dtype", "attributes", "expected"),
@@ -54,13 +59,13 @@ def assign(way, array, values):
         ("i2", {}, None),
     ],
 )
-def test_masked_elements_become_the_missing_value(way, dtype, attributes, expected):
+def test_masked_elements_become_the_missing_value(method, dtype, attributes, expected):
     array = cj.create_array(store := {}, shape=3, dtype=dtype, attributes=attributes)
     if expected is None:
         with pytest.raises(cj.DataLossError, match="no missing value"):
-            assign(way, array, masked("i4"))
+            assign(method, array, masked("i4"))
     else:
-        assign(way, array, masked("i4"))
+        assign(method, array, masked("i4"))
         np.testing.assert_array_equal(zarr.open_array(store)[...], expected)
 
 
@@ -89,7 +94,7 @@ def test_a_mask_that_cannot_be_kept_is_refused_before_the_store_is_touched():
         assert not store
 
 
-def test_the_masked_constant_leaves_its_neighbours_as_they_are():
+def test_the_masked_constant_in_a_list_does_not_round_the_other_values():
     array = cj.create_array(store := {}, shape=(2, 2), dtype="i8", attributes={"_FillValue": -1})
     array[...] = [[2**60 + 1, np.ma.masked], [np.ma.masked, np.ma.masked]]
     assert zarr.open_array(store)[...].tolist() == [[2**60 + 1, -1], [-1, -1]]
@@ -105,7 +110,7 @@ def test_xarray_sees_a_mask_in_format_2(dtype, tmp_path):
         np.testing.assert_array_equal(dataset.a, [0, np.nan, 2])
 
 
-def test_a_mask_that_dask_does_not_announce_is_kept_or_refused():
+def test_masked_blocks_in_a_dask_array_of_plain_type_are_kept_or_refused():
     def lazy(dtype):
         return da.concatenate(
             [da.ones(2, dtype=dtype), da.from_delayed(dask.delayed(masked)(dtype), (3,), dtype)]
@@ -120,11 +125,11 @@ def test_a_mask_that_dask_does_not_announce_is_kept_or_refused():
 
 
 @pytest.mark.parametrize(
-    ("values", "theirs", "dtype", "missing"),
+    ("values", "pandas_dtype", "dtype", "missing"),
     [([2**60 + 1, None], "Int64", "i8", -1), (["a", None], "string", "T", "?"), ([7, np.nan], "f8", "u1", 0)],
 )
-def test_pandas_missing_values_are_a_mask(values, theirs, dtype, missing):
-    series = pd.Series(values, dtype=theirs)
+def test_pandas_missing_values_are_a_mask(values, pandas_dtype, dtype, missing):
+    series = pd.Series(values, dtype=pandas_dtype)
     cj.create_array(store := {}, shape=2, dtype=dtype, attributes={"missing_value": missing})[:] = series
     assert zarr.open_array(store)[...].tolist() == [values[0], missing]
     with pytest.raises(cj.DataLossError, match="no missing value"):
@@ -149,7 +154,7 @@ def test_an_empty_mask_is_plain_data():
 
 
 @pytest.mark.parametrize("dtype", ["f8", "?", "T", "U9"])
-def test_no_value_is_not_a_value(dtype):
+def test_assigning_none_or_an_arbitrary_object_is_a_type_error(dtype):
     array = cj.create_array(store := {}, data=np.ones(3, dtype))
     before = bytes_of(store)
     calls = [
@@ -188,7 +193,7 @@ CODECS = [
         st.tuples(st.sampled_from(["write", "grow"]), st.integers(0, 9), st.integers(0, 9)), max_size=3
     ),
 )
-def test_writing_or_growing_moves_nothing_else_or_raises(codecs, fill, shards, steps):
+def test_writing_or_growing_leaves_all_other_elements_unchanged_or_raises(codecs, fill, shards, steps):
     data = np.round(field((12, 10), "f8") * 64) / 64
     options = {"chunks": (8, 8), "shards": shards, "fill_value": fill} | zarr_arguments(*codecs)
     array = cj.create_array({}, data=data, **options)
@@ -206,7 +211,7 @@ def test_writing_or_growing_moves_nothing_else_or_raises(codecs, fill, shards, s
         np.testing.assert_array_equal(cj.open_array(array.store)[...], expected)
 
 
-def test_what_can_be_mended_is_not_refused():
+def test_a_resize_and_a_partial_write_succeed_when_lossy_codecs_can_keep_the_old_values():
     data = field((12, 10), "f8")
     array = cj.create_array(
         {}, data=data, chunks=(8, 8), **zarr_arguments(cj.Quantize(0), cj.ZFPY(tolerance=4))
@@ -217,7 +222,7 @@ def test_what_can_be_mended_is_not_refused():
     np.testing.assert_array_equal(zarr.open_array(array.store)[...], expected)
 
 
-def test_a_resize_that_would_invent_values_says_so():
+def test_growing_raises_if_the_new_elements_cannot_hold_the_fill_value():
     array = cj.create_array({}, data=np.arange(5.0), chunks=(4,), fill_value=np.nan, filters=[cj.Delta()])
     with pytest.raises(cj.DataLossError, match=r"cannot grow.*c/1"):
         array.resize(6)
@@ -226,15 +231,21 @@ def test_a_resize_that_would_invent_values_says_so():
 
 def test_a_chunk_is_replaced_by_a_rename(tmp_path, monkeypatch):
     array = cj.create_array(tmp_path, data=np.ones(300), chunks=(1,))
-    renamed, replace = [], os.replace
-    monkeypatch.setattr(os, "replace", lambda old, new: (renamed.append(new), replace(old, new)))
+    renamed = []
+    replace = os.replace
+
+    def record_replace(old, new):
+        renamed.append(new)
+        replace(old, new)
+
+    monkeypatch.setattr(os, "replace", record_replace)
     array[...] = 2
     assert len(set(renamed)) == 300 == len(contents(tmp_path)) - 1
     assert (zarr.open_array(tmp_path)[...] == 2).all()
 
 
 @pytest.mark.parametrize("length", [2**63, 2**70])
-def test_a_length_that_numpy_cannot_index(length):
+def test_a_length_that_numpy_cannot_index_is_refused_everywhere(length):
     with pytest.raises(cj.ConfigError, match=r"2\*\*63"):
         cj.create_array(store := {}, shape=(length, 2), chunks=(9, 2), dtype="f4")
     assert not store

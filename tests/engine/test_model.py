@@ -1,4 +1,4 @@
-"""Random arrays and selections, against a NumPy model and stock zarr."""
+"""Random arrays and selections behave as they do in NumPy and in zarr without codecjar (plain zarr)."""
 
 import tempfile
 from contextlib import nullcontext
@@ -30,12 +30,14 @@ MISSING = 9
 
 @st.composite
 def layouts(draw):
+    """Draw the arguments of `create_array` for a small array."""
     ndim = draw(st.integers(0, 3))
 
-    def lengths(most):
-        return tuple(draw(st.integers(1, most)) for _ in range(ndim))
+    def lengths(max_length):
+        return tuple(draw(st.integers(1, max_length)) for _ in range(ndim))
 
-    dtype, chunks = draw(st.sampled_from(list(FILLS))), lengths(3)
+    dtype = draw(st.sampled_from(list(FILLS)))
+    chunks = lengths(3)
     options = {
         "shape": lengths(9),
         "dtype": dtype,
@@ -45,16 +47,19 @@ def layouts(draw):
     if np.dtype(dtype).kind in "iuf":
         options["attributes"] = {"missing_value": MISSING}
     options["config"] = {"write_empty_chunks": draw(st.booleans()), "order": draw(st.sampled_from("CF"))}
-    kind = draw(
-        st.sampled_from(["plain", "format 2", "sharded", "nested", "wrapped shard"][: 5 if ndim else 2])
-    )
+    kinds = ["plain", "format 2"]
+    if ndim:
+        kinds += ["sharded", "nested", "wrapped shard"]
+    kind = draw(st.sampled_from(kinds))
     if kind == "format 2":
         options |= {
             "zarr_format": 2,
             "order": options["config"].pop("order"),
             "compressors": numcodecs.Zlib(),
         }
-        return options | ({"filters": [numcodecs.Delta(dtype)]} if dtype in ("i4", ">u2") else {})
+        if dtype in ("i4", ">u2"):
+            options["filters"] = [numcodecs.Delta(dtype)]
+        return options
     options["compressors"] = draw(
         st.sampled_from([None, [cj.Shuffle(), cj.Zstd()], [AsyncOnly(), Xor(), cj.CRC32C()]])
     )
@@ -64,9 +69,9 @@ def layouts(draw):
     if kind in ("nested", "wrapped shard") and dtype != "T":
         options["serializer"] = ShardingCodec(chunk_shape=chunks, codecs=[BytesCodec(), cj.LZ4()])
         options["compressors"] = [cj.Zstd()]
-        options["chunks"] = chunks = tuple(2 * edge for edge in chunks)
+        options["chunks"] = chunks = tuple(2 * length for length in chunks)
     if kind in ("sharded", "nested"):
-        shape = tuple(edge * count for edge, count in zip(chunks, lengths(3), strict=True))
+        shape = tuple(length * count for length, count in zip(chunks, lengths(3), strict=True))
         options["shards"] = {"shape": shape, "index_location": draw(st.sampled_from(["start", "end"]))}
     return options
 
@@ -80,11 +85,9 @@ def selections(draw, shape):
 
     def simple(length):
         bound = st.none() | st.integers(-length, length + 1)
-        return (
-            index(length)
-            if draw(st.integers(0, 3)) == 0
-            else slice(draw(bound), draw(bound), draw(st.none() | st.integers(1, 4)))
-        )
+        if draw(st.integers(0, 3)) == 0:
+            return index(length)
+        return slice(draw(bound), draw(bound), draw(st.none() | st.integers(1, 4)))
 
     kind = draw(st.sampled_from(["basic", "basic", "orthogonal", "points", "mask"])) if shape else "basic"
     if kind == "basic":
@@ -105,30 +108,29 @@ def selections(draw, shape):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("way", ["handle", "enabled"])
+@pytest.mark.parametrize("opened_as", ["handle", "enabled"])
 @pytest.mark.parametrize("store_kind", ["memory", "local", "async"])
 @given(options=layouts(), data=st.data())
-def test_reads_and_writes_match_numpy_and_stock_zarr(way, store_kind, options, data):
+def test_reads_and_writes_match_numpy_and_plain_zarr(opened_as, store_kind, options, data):
     with tempfile.TemporaryDirectory() as folder:
-        store = {"memory": MemoryStore(), "local": LocalStore(folder), "async": WrapperStore(MemoryStore())}[
-            store_kind
-        ]
-        with cj.enable() if way == "enabled" else nullcontext():
-            ours = (zarr if way == "enabled" else cj).create_array(store, **options)
+        stores = {"memory": MemoryStore(), "local": LocalStore(folder), "async": WrapperStore(MemoryStore())}
+        store = stores[store_kind]
+        with cj.enable() if opened_as == "enabled" else nullcontext():
+            codecjar_array = (zarr if opened_as == "enabled" else cj).create_array(store, **options)
         model = np.full(options["shape"], options["fill_value"], options["dtype"])
         for step in range(3):
-            indexer, selection, plain = data.draw(selections(model.shape))
-            shape = () if data.draw(st.booleans()) else np.shape(model[plain])
+            indexer, selection, numpy_selection = data.draw(selections(model.shape))
+            shape = () if data.draw(st.booleans()) else np.shape(model[numpy_selection])
             values = np.asarray(np.random.default_rng(step).choice([0, 7, 3], shape)).astype(model.dtype)
             if shape and "attributes" in options and data.draw(st.booleans()):
                 values = np.ma.masked_equal(values, 3)
-            (getattr(ours, indexer) if indexer else ours)[selection] = values
-            model[plain] = np.ma.filled(values, MISSING)[()]
-            indexer, selection, plain = data.draw(selections(model.shape))
-            result = (getattr(ours, indexer) if indexer else ours)[selection]
-            np.testing.assert_array_equal(result, model[plain])
+            (getattr(codecjar_array, indexer) if indexer else codecjar_array)[selection] = values
+            model[numpy_selection] = np.ma.filled(values, MISSING)[()]
+            indexer, selection, numpy_selection = data.draw(selections(model.shape))
+            result = (getattr(codecjar_array, indexer) if indexer else codecjar_array)[selection]
+            np.testing.assert_array_equal(result, model[numpy_selection])
             if indexer is None:
-                expected = zarr.open_array(store).with_config(ours.config)[selection]
+                expected = zarr.open_array(store).with_config(codecjar_array.config)[selection]
                 assert type(result) is type(expected)
                 if isinstance(result, np.ndarray):
                     assert (result.shape, np.isfortran(result)) == (expected.shape, np.isfortran(expected))
@@ -138,14 +140,14 @@ def test_reads_and_writes_match_numpy_and_stock_zarr(way, store_kind, options, d
 @pytest.mark.parametrize("fill_value", [0.0, np.nan, 2.0])
 @pytest.mark.parametrize("write_empty_chunks", [False, True])
 @pytest.mark.parametrize("shards", [None, (4,)])
-def test_stores_the_same_bytes_as_stock_zarr(engine, fill_value, write_empty_chunks, shards):
+def test_stores_the_same_bytes_as_plain_zarr(engine, fill_value, write_empty_chunks, shards):
     options = {"shape": 11, "chunks": (2,), "shards": shards, "dtype": "f4", "fill_value": fill_value}
     options |= {"compressors": None, "config": {"write_empty_chunks": write_empty_chunks}}
-    ours, theirs = {}, {}
+    codecjar_store, zarr_store = {}, {}
     with zarr.config.set({"codec_pipeline.path": "zarr.core.codec_pipeline.BatchedCodecPipeline"}):
-        stock = zarr.create_array(theirs, **options)
-    for array in engine.create_array(ours, **options), stock:
+        zarr_array = zarr.create_array(zarr_store, **options)
+    for array in engine.create_array(codecjar_store, **options), zarr_array:
         array[...] = 5
         array[...] = [0, 0, -0.0, 0, np.nan, np.nan, np.nan, np.nan, 2, 2, 2]
         array[9] = fill_value
-    assert bytes_of(ours) == bytes_of(theirs)
+    assert bytes_of(codecjar_store) == bytes_of(zarr_store)

@@ -1,4 +1,7 @@
-"""Missing cells stay missing, untouched cells stay put, and lossless means the same bits."""
+"""No write loses data silently.
+
+Missing values stay missing, elements outside a write keep their values, and lossless codecs keep every bit.
+"""
 
 import base64
 import pickle
@@ -20,6 +23,7 @@ from helpers.user_codecs import Creep, Negated, Snap, Steps
 
 pytestmark = pytest.mark.filterwarnings("ignore:Consolidated metadata")
 
+# Lossy chains that can always keep a missing value, and (below) those that may have to raise instead.
 NEVER_RAISE = [
     [cj.BitRound(4)],
     [cj.Quantize(-1)],
@@ -40,21 +44,26 @@ MAY_RAISE = [
 
 
 def in_base64(number):
+    """Encode a float as xarray stores `_FillValue` in format 3."""
     return base64.b64encode(struct.pack("<d", number)).decode()
 
 
-def around(*marks):
-    return np.array([mark + step for mark in marks for step in (0, 0.25, -0.5, 3)] + [1, 2, 30, 40], "f4")
+def values_around(*sentinels):
+    """Return each sentinel with three values close to it, and then some ordinary values."""
+    return np.array(
+        [sentinel + step for sentinel in sentinels for step in (0, 0.25, -0.5, 3)] + [1, 2, 30, 40], "f4"
+    )
 
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:Combining a")
 @pytest.mark.parametrize("codecs", NEVER_RAISE + MAY_RAISE, ids=lambda codecs: str(codecs)[:60])
 @given(
-    marks=st.lists(st.sampled_from([0, -999, -1024, 2.5, 1e20]), min_size=1, max_size=2), shards=st.booleans()
+    sentinels=st.lists(st.sampled_from([0, -999, -1024, 2.5, 1e20]), min_size=1, max_size=2),
+    shards=st.booleans(),
 )
-def test_a_mark_comes_back_and_nothing_else_becomes_it(codecs, marks, shards):
-    data = around(*marks)
+def test_a_missing_value_round_trips_and_no_other_value_becomes_it(codecs, sentinels, shards):
+    data = values_around(*sentinels)
     layout = {
         "chunks": (4,),
         "shards": (8,) if shards and not isinstance(codecs[-1], ShardingCodec) else None,
@@ -62,15 +71,15 @@ def test_a_mark_comes_back_and_nothing_else_becomes_it(codecs, marks, shards):
     arguments = {"filters": codecs[:-1], "serializer": codecs[-1]}
     if isinstance(codecs[-1], cj.ArrayArrayCodec):
         arguments = {"filters": codecs}
-    attributes = {"missing_value": marks}
+    attributes = {"missing_value": sentinels}
     array = cj.create_array({}, shape=data.shape, dtype="f4", attributes=attributes, **layout, **arguments)
     try:
         array[...] = data
     except cj.DataLossError:
         assert codecs in MAY_RAISE
         return
-    for mark in np.float32(marks):
-        np.testing.assert_array_equal(array[...] == mark, data == mark)
+    for sentinel in np.float32(sentinels):
+        np.testing.assert_array_equal(array[...] == sentinel, data == sentinel)
 
 
 @pytest.mark.parametrize(
@@ -89,22 +98,26 @@ def test_a_mark_comes_back_and_nothing_else_becomes_it(codecs, marks, shards):
     "wrap", [LocalStore, lambda path: WrapperStore(LocalStore(path))], ids=["local", "other"]
 )
 @pytest.mark.parametrize("setter", ["itself", "after resizing", "another handle"])
-def test_a_mark_that_is_set_later_counts(engine, attributes, zarr_format, wrap, setter, tmp_path):
+def test_a_missing_value_that_is_set_after_creation_is_respected(
+    engine, attributes, zarr_format, wrap, setter, tmp_path
+):
     arguments = cj.zarr_kwargs(cj.BitRound(4), np.float32, zarr_format=zarr_format)
     array = engine.create_array(
         wrap(tmp_path), name="a/b", shape=4, dtype="f4", zarr_format=zarr_format, **arguments
     )
     array[...] = 1
-    traveller = pickle.loads(pickle.dumps(array))
+    unpickled = pickle.loads(pickle.dumps(array))
     if setter == "after resizing":
         array.resize(5)
-    (zarr.open_array(tmp_path / "a/b") if setter == "another handle" else array).attrs.update(attributes)
-    array[0] = array.vindex[[1]] = traveller[2] = -999
+    target = zarr.open_array(tmp_path / "a/b") if setter == "another handle" else array
+    target.attrs.update(attributes)
+    array[0] = array.vindex[[1]] = unpickled[2] = -999
     array[3] = 999
+    # BitRound(4) rounds 999 to 992, and would round -999 too if it were not the missing value.
     assert array[:4].tolist() == [-999, -999, -999, 992]
 
 
-def test_marks_of_integers_and_complex_numbers():
+def test_integer_and_complex_missing_values_are_protected():
     counts = np.array([-32767, -32766, 5, 900], "i4")
     array = cj.create_array(
         {}, data=counts, serializer=cj.ZFPY(tolerance=64), attributes={"_FillValue": -32767}
@@ -115,24 +128,24 @@ def test_marks_of_integers_and_complex_numbers():
         cj.create_array({}, data=np.array([1, 0.1 - 0.1j]), filters=[cj.AsType("c8")], attributes=attributes)
 
 
-def test_someone_elses_lossy_codec_is_checked_too():
+def test_a_third_party_lossy_codec_is_checked_for_missing_values():
     imagecodecs = pytest.importorskip("imagecodecs.numcodecs")
     image = np.random.default_rng(0).integers(0, 256, (16, 16), "u1")
-    run = {"data": image, "zarr_format": 2, "compressors": imagecodecs.Jpeg(level=50)}
-    cj.create_array({}, **run)
+    options = {"data": image, "zarr_format": 2, "compressors": imagecodecs.Jpeg(level=50)}
+    cj.create_array({}, **options)
     with pytest.raises(cj.DataLossError, match="value for missing data"):
-        cj.create_array({}, attributes={"missing_value": int(image[0, 0])}, **run)
+        cj.create_array({}, attributes={"missing_value": int(image[0, 0])}, **options)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("zarr_format", [2, 3])
-@pytest.mark.parametrize("mark", [1e20, 280, 0])
+@pytest.mark.parametrize("sentinel", [1e20, 280, 0])
 @pytest.mark.parametrize("codec", [cj.BitRound(5), cj.Quantize(0), cj.ZFPY(tolerance=1)], ids=repr)
-def test_xarrays_mask_survives_writing_appending_and_converting(zarr_format, mark, codec, tmp_path):
-    values = field(2000) + np.float32(0.001 if mark else -280.001)
+def test_xarrays_mask_survives_writing_appending_and_converting(zarr_format, sentinel, codec, tmp_path):
+    values = field(2000) + np.float32(0.001 if sentinel else -280.001)
     values[::4] = np.nan
     dataset = xr.Dataset({"sst": ("x", values)})
-    encoding = {"_FillValue": np.float32(mark), "chunks": (300,)}
+    encoding = {"_FillValue": np.float32(sentinel), "chunks": (300,)}
     lossy = encoding | cj.zarr_kwargs(codec, values, zarr_format=zarr_format)
     dataset.to_zarr(tmp_path / "plain", zarr_format=zarr_format, encoding={"sst": encoding})
     with cj.enable():
@@ -140,7 +153,7 @@ def test_xarrays_mask_survives_writing_appending_and_converting(zarr_format, mar
         dataset.isel(x=slice(1000, None)).to_zarr(tmp_path / "a", append_dim="x")
     for target in 2, 3:
         cj.convert(tmp_path / "plain", tmp_path / str(target), codecs=codec, zarr_format=target)
-    for name in "a23":
+    for name in "a", "2", "3":
         result = xr.open_zarr(tmp_path / name).sst.values
         np.testing.assert_allclose(result, values, rtol=2**-6, atol=1)
         assert not np.array_equal(result, values, equal_nan=True) or isinstance(codec, cj.ZFPY)
@@ -160,11 +173,11 @@ def test_a_dataset_written_by_dask_workers_keeps_its_mask(source, tmp_path):
     [[Snap()], [Steps()], [cj.BitRound(7), cj.Quantize(0)], [cj.FixedScaleOffset(0, 3, astype="i2")]],
     ids=str,
 )
-def test_column_by_column_errs_no_more_than_at_once(engine, layout, codecs):
+def test_writing_column_by_column_gives_the_same_values_as_one_write(engine, layout, codecs):
     data = field((8, 30))
     arrays = [
         engine.create_array({}, shape=data.shape, dtype="f4", **layout, **zarr_arguments(*codecs))
-        for _ in "ab"
+        for _ in range(2)
     ]
     arrays[0][...] = data
     for column in range(30):
@@ -174,7 +187,7 @@ def test_column_by_column_errs_no_more_than_at_once(engine, layout, codecs):
 
 @pytest.mark.parametrize("shards", [None, (16, 8)])
 @pytest.mark.parametrize("selection", [np.s_[:, 1], ([0, 1], [1, 1])], ids=["slice", "points"])
-def test_a_partial_write_that_would_move_other_cells_raises(engine, shards, selection):
+def test_a_partial_write_that_would_change_other_elements_raises(engine, shards, selection):
     data = field((7, 7))
     array = engine.create_array({}, data=data, chunks=(8, 8), shards=shards, serializer=Creep())
     with pytest.raises(cj.DataLossError, match="Write whole chunks"):
@@ -184,7 +197,7 @@ def test_a_partial_write_that_would_move_other_cells_raises(engine, shards, sele
     np.testing.assert_array_equal(array[...], data + 1 + 1)
 
 
-def test_integer_packing_does_not_creep():
+def test_a_partial_write_that_would_make_packed_integers_drift_raises():
     codec = cj.FixedScaleOffset(0, 0.9)
     array = cj.create_array({}, data=np.arange(200), filters=[codec])
     first = array[...]
@@ -197,6 +210,7 @@ def test_integer_packing_does_not_creep():
 @pytest.mark.parametrize(
     ("dtype", "bits"), [("f4", 0x7F800001), (">f4", 0xFFC00000), ("f8", 0x7FF00000000007A2)]
 )
+# The bits are a signalling NaN, a negative NaN and R's NA.
 @pytest.mark.parametrize("fill", ["usual", "the same"])
 def test_a_nan_keeps_its_bits(engine, options, dtype, bits, fill, tmp_path):
     unsigned = dtype.replace("f", "u")
@@ -205,7 +219,7 @@ def test_a_nan_keeps_its_bits(engine, options, dtype, bits, fill, tmp_path):
     fill_value = np.nan if fill == "usual" else data[0]
     engine.create_array(tmp_path / "a", data=data, chunks=(4,), fill_value=fill_value, **options)
     cj.convert(tmp_path / "a", tmp_path / "b", codecs=cj.Zlib(), chunks=2)
-    for name in "ab":
+    for name in "a", "b":
         assert zarr.open_array(tmp_path / name)[...].astype(dtype).tobytes() == data.tobytes()
     if fill == "usual":
         assert cj.verify(tmp_path / "a").chunks == 1

@@ -1,4 +1,4 @@
-"""Selections mean what they do in NumPy, and cost what they touch."""
+"""Selections mean the same as in NumPy, and their memory use depends only on the chunks they touch."""
 
 import tracemalloc
 
@@ -35,11 +35,14 @@ def array(request, engine):
     ],
     ids=repr,
 )
-def test_index_arrays(index):
-    before, count = list(index), len(index)
-    columns, values = np.arange(count) % 2 - 1, -np.arange(count * 23).reshape(count, 23)
+def test_integer_array_indices_read_and_write_as_in_numpy(index):
+    before = list(index)
+    count = len(index)
+    columns = np.arange(count) % 2 - 1
+    values = -np.arange(count * 23).reshape(count, 23)
     for layout in LAYOUTS.values():
-        array, model = cj.create_array({}, data=DATA, **layout), DATA.copy()
+        array = cj.create_array({}, data=DATA, **layout)
+        model = DATA.copy()
         np.testing.assert_array_equal(array[index], model[index], strict=True)
         array[index] = model[index] = values
         np.testing.assert_array_equal(array[...], model)
@@ -53,7 +56,8 @@ def test_index_arrays(index):
 
 
 def test_the_last_of_repeated_writes_wins(array):
-    rng, model = np.random.default_rng(0), DATA.copy()
+    rng = np.random.default_rng(0)
+    model = DATA.copy()
     rows, columns = rng.integers(0, 37, 300), rng.integers(0, 23, 300)
     array.vindex[rows, columns] = model[rows, columns] = np.arange(300)
     np.testing.assert_array_equal(array[...], model)
@@ -62,10 +66,11 @@ def test_the_last_of_repeated_writes_wins(array):
     np.testing.assert_array_equal(array[...], model)
 
 
-def test_blocks(array):
-    edges, model = array.shards or array.chunks, DATA.copy()
-    np.testing.assert_array_equal(array.blocks[1, -1], model[edges[0] : 2 * edges[0], 20:])
-    array.blocks[1:, 0] = model[edges[0] :, : edges[1]] = -5
+def test_block_selections_address_shards_or_else_chunks(array):
+    block_shape = array.shards or array.chunks
+    model = DATA.copy()
+    np.testing.assert_array_equal(array.blocks[1, -1], model[block_shape[0] : 2 * block_shape[0], 20:])
+    array.blocks[1:, 0] = model[block_shape[0] :, : block_shape[1]] = -5
     np.testing.assert_array_equal(array[...], model)
 
 
@@ -83,7 +88,8 @@ def test_an_index_out_of_bounds_changes_nothing(index):
 @pytest.mark.parametrize("shards", [None, (30, 40, 2)])
 @pytest.mark.parametrize("wrap", [lambda store: store, WrapperStore], ids=["direct", "async"])
 def test_selections_of_thousands_of_chunks(shards, wrap):
-    model, rng = field((150, 190, 3)), np.random.default_rng(1)
+    model = field((150, 190, 3))
+    rng = np.random.default_rng(1)
     array = cj.create_array(wrap(MemoryStore()), data=model, chunks=(3, 4, 2), shards=shards)
     for selection in np.s_[1:-1, 2:], np.s_[5::2, ::3, 1:], np.s_[:, rng.permutation(190)[:170]]:
         array[selection] = model[selection] = rng.random(model[selection].shape)
@@ -94,6 +100,7 @@ def test_selections_of_thousands_of_chunks(shards, wrap):
 
 
 def peak_mib(function):
+    """Call `function` and return its peak memory use in MiB."""
     tracemalloc.start()
     try:
         function()
@@ -103,8 +110,9 @@ def peak_mib(function):
 
 
 @pytest.mark.parametrize("wrap", [lambda store: store, WrapperStore], ids=["direct", "async"])
-def test_memory_follows_the_chunks_touched_in_a_vast_shard(engine, wrap, tmp_path):
-    shape, ends = (65536, 65536), [0, 65535]
+def test_memory_use_depends_on_the_chunks_touched_in_a_large_sparse_shard(engine, wrap, tmp_path):
+    shape = (65536, 65536)
+    ends = [0, 65535]
     array = engine.create_array(
         wrap(LocalStore(tmp_path)), shape=shape, chunks=(256, 256), shards=shape, dtype="f8"
     )
@@ -120,7 +128,8 @@ def test_memory_follows_the_chunks_touched_in_a_vast_shard(engine, wrap, tmp_pat
 
 @pytest.mark.slow
 @pytest.mark.parametrize("target", [{}, {"chunks": (300, 1000)}, {"chunks": (64, 64), "shards": (512, 512)}])
-def test_an_array_made_from_another_streams(target, tmp_path):
+def test_creating_an_array_from_another_never_loads_it_whole(target, tmp_path):
+    """The source holds 256 MiB, of which less than a third may be in memory at once."""
     source = zarr.create_array(tmp_path / "a", shape=(8192, 4096), chunks=(256, 1024), dtype="f8")
     cj.open_array(source)[...] = np.arange(4096)
     with zarr.config.set({"threading.max_workers": 2}):

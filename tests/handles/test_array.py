@@ -1,4 +1,7 @@
-"""Our handles and our pipeline are zarr's arrays in every other way."""
+"""Handles, and arrays opened under `cj.enable()`, behave like any other zarr array.
+
+A handle is an array or a group from one of codecjar's functions. "Plain zarr" is zarr without codecjar.
+"""
 
 import asyncio
 import pickle
@@ -20,7 +23,7 @@ from helpers.support import field, run_python
 RECORDS = np.array([("a", "bcd"), ("é", ""), ("", "")] * 5, [("a", "U4"), ("b", "U4")])
 
 
-def is_ours(array):
+def uses_codecjar_engine(array):
     return isinstance(array.async_array.codec_pipeline, cj.ZarrPipeline)
 
 
@@ -34,9 +37,9 @@ def test_a_handle_keeps_the_engine(tmp_path):
     others += [cj.open_array(tmp_path), cj.open_array(zarr.open_array(tmp_path))]
     for other in array, *others:
         assert type(other) is zarr.Array
-        assert is_ours(other)
+        assert uses_codecjar_engine(other)
         assert other[3:6].tolist() == [3, 4, 5]
-    assert not is_ours(zarr.open_array(tmp_path))
+    assert not uses_codecjar_engine(zarr.open_array(tmp_path))
 
 
 @pytest.mark.parametrize("shards", [None, (8, 4)])
@@ -51,7 +54,7 @@ def test_resize_and_append(engine, shards, tmp_path):
     np.testing.assert_array_equal(array[...], np.pad(data[:8, :4], (0, 1)))
 
 
-def test_a_shard_keeps_what_lies_beyond_the_array_as_in_stock_zarr(engine):
+def test_a_shard_keeps_elements_beyond_the_array_as_in_plain_zarr(engine):
     array = engine.create_array({}, data=np.arange(1, 5), chunks=(1,), shards=(4,))
     zarr.core.sync.sync(array.async_array.resize(2, delete_outside_chunks=False))
     array[:] = 9
@@ -66,9 +69,9 @@ def test_enable_is_scoped_and_nests():
     with cj.enable():
         cj.enable().disable()
         inside = new()
-    assert is_ours(inside)
-    assert is_ours(pickle.loads(pickle.dumps(inside)))
-    assert not is_ours(new())
+    assert uses_codecjar_engine(inside)
+    assert uses_codecjar_engine(pickle.loads(pickle.dumps(inside)))
+    assert not uses_codecjar_engine(new())
 
 
 def test_zarrs_configuration_finds_the_pipeline_without_an_import():
@@ -83,7 +86,7 @@ def test_zarrs_configuration_finds_the_pipeline_without_an_import():
     """)
 
 
-def test_a_groups_arrays_are_ours(tmp_path):
+def test_every_array_from_a_group_handle_uses_codecjars_engine(tmp_path):
     group = cj.open_group(tmp_path, mode="w")
     made = group.create_group("a").create_array("b", data=np.arange(4), compressors=numcodecs.Zlib())
     group = pickle.loads(pickle.dumps(cj.open_group(tmp_path)))
@@ -96,7 +99,7 @@ def test_a_groups_arrays_are_ours(tmp_path):
     ]
     found.append(group.require_array("a/b", shape=(4,), dtype="i8"))
     for array in found:
-        assert is_ours(array)
+        assert uses_codecjar_engine(array)
         assert array[...].tolist() == [0, 1, 2, 3]
     assert isinstance(group, zarr.Group)
 
@@ -135,7 +138,7 @@ def test_one_field_reads_and_writes(options):
     assert array["f1", "f0", 2:4].tolist() == [(9.5, 2), (9.5, 3)]
 
 
-def test_the_async_api(engine, tmp_path):
+def test_concurrent_writes_through_the_async_api_lose_no_data(engine, tmp_path):
     array = engine.create_array(tmp_path, shape=(300, 500), chunks=(100, 250), dtype="f4").async_array
     data = field((300, 500))
 
@@ -146,7 +149,7 @@ def test_the_async_api(engine, tmp_path):
     np.testing.assert_array_equal(asyncio.run(main()), data)
 
 
-def test_blocks_out_and_zarrs_own_errors():
+def test_block_selections_out_buffers_and_index_errors_work_as_in_zarr():
     data = field((6, 4))
     array = cj.create_array({}, data=data, chunks=(2, 2), shards=(2, 4))
     np.testing.assert_array_equal(array.blocks[1], data[2:4])
@@ -175,7 +178,7 @@ def test_missing_chunks_and_rectilinear_grids(engine):
 
 
 @pytest.mark.filterwarnings("ignore:The Pickle codec is deprecated")
-def test_a_refusal_to_unpickle_stays_in_force(engine):
+def test_the_pickle_codec_stays_disabled_for_decoding(engine):
     array = engine.create_array({}, data=np.arange(3), zarr_format=2, filters=[numcodecs.Pickle()])
     with pytest.raises(PICKLE_DISABLED_ERRORS):
         array[...]
@@ -198,17 +201,18 @@ def test_a_refusal_to_unpickle_stays_in_force(engine):
     ids=str,
 )
 @pytest.mark.parametrize("order", "CF")
-def test_format_2_with_any_filters(dtype, filters, order):
+def test_format_2_with_numcodecs_filters_agrees_with_plain_zarr(dtype, filters, order):
     if order == "F" and filters in ([numcodecs.Delta("i8")], [numcodecs.JSON()]) and dtype == "i4":
-        pytest.skip("stock zarr cannot write this itself")
+        pytest.skip("plain zarr cannot write this itself")
     data = np.arange(24).reshape(4, 6).astype(dtype)
-    stock = zarr.create_array({}, data=data, chunks=(2, 4), zarr_format=2, filters=filters, order=order)
-    expected, ours = stock[...], cj.open_array(stock)
-    np.testing.assert_array_equal(ours[...], expected)
-    ours[1:] = data[:3]
-    written = stock[...]
-    stock[1:] = data[:3]
-    np.testing.assert_array_equal(written[1:], stock[1:])
+    zarr_array = zarr.create_array({}, data=data, chunks=(2, 4), zarr_format=2, filters=filters, order=order)
+    expected = zarr_array[...]
+    handle = cj.open_array(zarr_array)
+    np.testing.assert_array_equal(handle[...], expected)
+    handle[1:] = data[:3]
+    written = zarr_array[...]
+    zarr_array[1:] = data[:3]
+    np.testing.assert_array_equal(written[1:], zarr_array[1:])
 
 
 @pytest.mark.parametrize(
@@ -225,12 +229,12 @@ def test_blocks_of_small_chunks_in_a_shard(engine, selection, tmp_path):
 
 
 @pytest.mark.parametrize("dtype", ["M8[D]", "m8[s]", "f4", "U2"])
-def test_format_2_without_a_fill_value_agrees_with_stock_zarr(dtype):
-    stock = zarr.create_array({}, shape=4, chunks=(2,), dtype=dtype, fill_value=None, zarr_format=2)
-    ours = cj.open_array(stock)
-    np.testing.assert_array_equal(ours[...], stock[...])
-    ours[:2] = np.zeros(2, dtype)
-    np.testing.assert_array_equal(stock[:2], np.zeros(2, dtype))
+def test_format_2_without_a_fill_value_agrees_with_plain_zarr(dtype):
+    zarr_array = zarr.create_array({}, shape=4, chunks=(2,), dtype=dtype, fill_value=None, zarr_format=2)
+    handle = cj.open_array(zarr_array)
+    np.testing.assert_array_equal(handle[...], zarr_array[...])
+    handle[:2] = np.zeros(2, dtype)
+    np.testing.assert_array_equal(zarr_array[:2], np.zeros(2, dtype))
 
 
 def test_byte_strings_in_shards_and_strings_after_a_filter(engine):
@@ -245,7 +249,7 @@ def test_byte_strings_in_shards_and_strings_after_a_filter(engine):
 def test_an_open_group_can_be_made_read_only_and_requires_arrays_with_any_codec(tmp_path):
     group = cj.open_group(tmp_path, zarr_format=2)
     for _ in range(2):
-        assert is_ours(
+        assert uses_codecjar_engine(
             group.require_array("a", shape=(2,), dtype="i4", compressors=[cj.Shuffle(), cj.Zlib()])
         )
     with pytest.raises(ValueError, match="read-only"):

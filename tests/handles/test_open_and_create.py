@@ -38,9 +38,14 @@ def contents(store):
         (TEXT, [], None, []),
     ],
 )
-def test_codecs_stores_what_its_three_parts_do(data, filters, serializer, compressors, form, zarr_format):
+def test_the_codecs_argument_equals_separate_filters_serializer_and_compressors(
+    data, filters, serializer, compressors, form, zarr_format
+):
     whole, in_parts = {}, {}
-    codecs = [*filters, *([serializer] if serializer else []), *compressors]
+    codecs = list(filters)
+    if serializer:
+        codecs.append(serializer)
+    codecs.extend(compressors)
     cj.create_array(whole, data=data, zarr_format=zarr_format, codecs=form(codecs))
     parts = {"filters": filters or "auto", "serializer": serializer or "auto", "compressors": compressors}
     cj.create_array(in_parts, data=data, zarr_format=zarr_format, **parts)
@@ -64,7 +69,7 @@ def test_format_2_takes_codecs_that_only_numcodecs_has():
     np.testing.assert_array_equal(array[...], NUMBERS)
 
 
-def test_codecs_takes_a_suggestion():
+def test_the_codecs_argument_accepts_a_suggestion():
     data = field((40, 50))
     best = cj.suggest(data, max_error=0.01, readers="zarr-python")[0]
     array = cj.create_array(store := {}, data=data, codecs=best)
@@ -74,7 +79,7 @@ def test_codecs_takes_a_suggestion():
 
 @pytest.mark.parametrize("part", ["filters", "serializer", "compressors"])
 @pytest.mark.parametrize("value", [None, cj.Zlib()])
-def test_codecs_beside_one_of_its_parts_is_refused(part, value):
+def test_codecs_cannot_be_combined_with_filters_serializer_or_compressors(part, value):
     group = cj.open_group(store := {}, mode="w")
     for create in lambda **more: cj.create_array(store, **more), group.create_array:
         with pytest.raises(cj.ConfigError, match=f"takes the place of {part}"):
@@ -83,19 +88,22 @@ def test_codecs_beside_one_of_its_parts_is_refused(part, value):
 
 
 @pytest.mark.parametrize("codecs", ["zstd", "auto", [cj.Zstd], [cj.Zstd(), cj.Delta()], 3])
-def test_what_is_no_list_of_codecs_is_refused(codecs):
+def test_an_invalid_codecs_argument_is_refused(codecs):
     with pytest.raises(cj.ConfigError):
         cj.create_array(store := {}, data=NUMBERS, codecs=codecs)
     assert not store
 
 
 def test_create_array_has_zarrs_arguments_and_defaults():
-    ours = inspect.signature(cj.create_array).parameters
-    for name, theirs in inspect.signature(zarr.create_array).parameters.items():
-        assert (ours[name].kind, ours[name].default) == (theirs.kind, theirs.default)
+    parameters = inspect.signature(cj.create_array).parameters
+    for name, zarr_parameter in inspect.signature(zarr.create_array).parameters.items():
+        assert (parameters[name].kind, parameters[name].default) == (
+            zarr_parameter.kind,
+            zarr_parameter.default,
+        )
 
 
 @pytest.mark.parametrize("name", ["open_array", "open_group"])
 def test_opening_declares_zarrs_arguments(name):
-    ours = {*inspect.signature(getattr(cj, name)).parameters, *OpenGroupOptions.__annotations__}
-    assert set(inspect.signature(getattr(zarr, name)).parameters) - ours <= {"kwargs"}
+    parameters = {*inspect.signature(getattr(cj, name)).parameters, *OpenGroupOptions.__annotations__}
+    assert set(inspect.signature(getattr(zarr, name)).parameters) - parameters <= {"kwargs"}

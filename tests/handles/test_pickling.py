@@ -1,4 +1,4 @@
-"""Handles that travel."""
+"""Pickling, copying and forking array and group handles, with each kind of store."""
 
 import copy
 import os
@@ -18,7 +18,8 @@ from helpers.http_server import Server, through_fsspec
 from helpers.stores import fsspec_store, obstore_store
 from helpers.support import needs_posix, run_python
 
-DATA = np.arange(1, 13)
+DATA = np.arange(1, 13)  # Its sum is 78, which the worker prints.
+# Loads a pickled array, and prints the result or the error of a read, a write and an attribute write.
 WORKER = """
 import os, pickle, sys, codecjar as cj
 array = pickle.load(open(sys.argv[1], "rb"))
@@ -51,9 +52,13 @@ def test_a_pickle_is_small_and_plain_and_loads_without_io(options, dtype, tmp_pa
     assert len(data) < 2000
     assert {arg.split()[0] for op, arg, _ in pickletools.genops(data) if op.name == "GLOBAL"} == {"codecjar"}
     shutil.move(tmp_path / "a", tmp_path / "b")
-    twin = pickle.loads(data)
-    assert (twin.metadata, twin.config, twin.store) == (array.metadata, array.config, array.store)
-    for use in lambda: twin[...], lambda: twin[[0]], lambda: twin.__setitem__(0, 1):
+    unpickled = pickle.loads(data)
+    assert (unpickled.metadata, unpickled.config, unpickled.store) == (
+        array.metadata,
+        array.config,
+        array.store,
+    )
+    for use in lambda: unpickled[...], lambda: unpickled[[0]], lambda: unpickled.__setitem__(0, 1):
         with pytest.raises(FileNotFoundError, match="not on this machine"):
             use()
     assert not (tmp_path / "a").exists()
@@ -69,7 +74,7 @@ def test_a_relative_path_means_the_same_in_a_worker(wrap, tmp_path, monkeypatch)
 
 @pytest.mark.slow
 @pytest.mark.parametrize("make", [fsspec_store, obstore_store])
-def test_s3_travels(make, s3, tmp_path):
+def test_an_array_on_s3_is_read_and_written_in_a_worker(make, s3, tmp_path):
     array = cj.create_array(make(s3, tmp_path.name), data=DATA)
     assert in_worker(array, tmp_path) == ["78", "None", "None"]
     assert array[0] == 101
@@ -91,9 +96,9 @@ def test_a_memory_url_never_reads_as_empty_in_a_worker(tmp_path):
 def test_within_a_process_a_pickle_is_the_same_memory_and_a_deep_copy_is_not():
     array = cj.create_array({}, data=DATA)
     pickle.loads(pickle.dumps(array))[0] = 50
-    own = copy.deepcopy(array)
-    own[1] = 60
-    assert (array[:2].tolist(), own[:2].tolist()) == ([50, 2], [50, 60])
+    deep_copy = copy.deepcopy(array)
+    deep_copy[1] = 60
+    assert (array[:2].tolist(), deep_copy[:2].tolist()) == ([50, 2], [50, 60])
 
 
 @pytest.mark.slow
@@ -125,13 +130,13 @@ def test_a_forked_child_cannot_harm_what_it_inherits(tmp_path):
         writing = cj.create_array(zipped("open", "w"), data=data)
         memory = cj.create_array({}, data=data)
         with cj.enable():
-            stock = zarr.create_array({}, data=data)
+            enabled = zarr.create_array({}, data=data)
         child = os.fork()
         assert all((done[...] == data).all() for _ in range(5))
         if child == 0:
             with pytest.raises(cj.ConfigError, match="open for writing"):
                 writing[...] = 1
-            for array in memory, stock:
+            for array in memory, enabled:
                 with pytest.warns(RuntimeWarning, match="will not see it"):
                     array[0] = 1
             os._exit(0)
@@ -174,13 +179,13 @@ def test_a_group_keeps_its_folder_and_notices_its_absence(tmp_path, monkeypatch)
     data = pickle.dumps(group)
     assert list(pickle.loads(data)) == ["a"]
     shutil.rmtree(tmp_path / "relative")
-    twin = pickle.loads(data)
+    unpickled = pickle.loads(data)
     with pytest.raises(FileNotFoundError):
-        list(twin)
+        list(unpickled)
 
 
 @needs_posix
-def test_a_forked_child_is_told_what_its_groups_and_obstore_cannot_do(tmp_path):
+def test_a_forked_child_gets_errors_or_warnings_from_unsafe_groups_and_obstore(tmp_path):
     run_python(
         """
         import os, pickle, sys, numpy as np, obstore, pytest, zarr, codecjar as cj
@@ -208,13 +213,13 @@ def test_a_forked_child_is_told_what_its_groups_and_obstore_cannot_do(tmp_path):
     )
 
 
-def test_a_codec_of_format_2_that_the_worker_has_not_registered_travels(tmp_path):
+def test_an_array_unpickles_in_a_worker_that_has_not_registered_its_format_2_codec(tmp_path):
     run_python(
         """
-        import pickle, sys, imagecodecs.numcodecs as theirs, numpy as np, codecjar as cj
-        theirs.register_codecs(verbose=False)
+        import pickle, sys, imagecodecs.numcodecs as image_codecs, numpy as np, codecjar as cj
+        image_codecs.register_codecs(verbose=False)
         data = np.arange(1, 13, dtype="u1").reshape(3, 4)
-        array = cj.create_array(sys.argv[1] + "/a", data=data, zarr_format=2, compressors=theirs.Png())
+        array = cj.create_array(sys.argv[1] + "/a", data=data, zarr_format=2, compressors=image_codecs.Png())
         pickle.dump(pickle.loads(pickle.dumps(array)), open(sys.argv[1] + "/pickle", "wb"))
         """,
         tmp_path,

@@ -1,3 +1,5 @@
+"""`read_many`, which reads several selections while fetching and decoding each chunk only once."""
+
 import numpy as np
 import pytest
 import zarr
@@ -14,6 +16,7 @@ CROPS = [np.s_[3:9, 2:8], np.s_[4:10, 3:9], np.s_[3:9, 2:8], np.s_[24:, 14:]]
 
 
 def along(length):
+    """Return a strategy for an integer or a slice along an axis of this length."""
     bound = st.none() | st.integers(-length, length)
     return st.integers(-length, length - 1) | st.builds(slice, bound, bound, st.none() | st.integers(1, 7))
 
@@ -43,6 +46,8 @@ def test_equals_reading_one_by_one(dtype, shards, wanted):
 
 
 class Counting(cj.BytesBytesCodec, codec_name="tests.counting"):
+    """Records every chunk that it decodes in the list `decoded`."""
+
     def encode_chunk(self, data, spec):
         return data
 
@@ -66,18 +71,20 @@ def test_each_chunk_and_index_is_fetched_and_decoded_once(shards):
 
 
 @pytest.mark.parametrize("make", [np.asarray, np.asfortranarray, list])
-def test_out(make):
-    array, batch = cj.create_array({}, data=DATA, chunks=(4, 3)), make(np.zeros((4, 6, 6), DATA.dtype))
+def test_results_are_written_into_out(make):
+    array = cj.create_array({}, data=DATA, chunks=(4, 3))
+    batch = make(np.zeros((4, 6, 6), DATA.dtype))
     found = cj.read_many(array, CROPS, out=batch)
     np.testing.assert_array_equal(batch, [DATA[crop] for crop in CROPS])
     assert all(map(np.shares_memory, found, batch))
 
 
-def test_out_for_points_and_single_cells():
-    array, cells = cj.create_array({}, data=DATA, chunks=(4, 3)), np.zeros((2, 4), DATA.dtype)
-    cj.read_many(array, [([0, 1], [2, 3]), ([5, 6], [0, 0])], out=cells[:, ::2])
-    cj.read_many(array, [(0, 0), (1, 0)], out=cells[:, 1])
-    assert cells.tolist() == [[3, 1, 24, 0], [101, 21, 121, 0]]
+def test_out_receives_point_selections_and_single_elements():
+    array = cj.create_array({}, data=DATA, chunks=(4, 3))
+    out = np.zeros((2, 4), DATA.dtype)
+    cj.read_many(array, [([0, 1], [2, 3]), ([5, 6], [0, 0])], out=out[:, ::2])
+    cj.read_many(array, [(0, 0), (1, 0)], out=out[:, 1])
+    assert out.tolist() == [[3, 1, 24, 0], [101, 21, 121, 0]]
 
 
 @pytest.mark.parametrize(
@@ -98,8 +105,9 @@ def test_a_bad_call_reads_nothing(wanted, out, error):
     assert store.gets == []
 
 
-def test_a_mask_beside_a_list_means_what_it_does_to_zarr():
-    array, selection = cj.create_array({}, data=DATA, chunks=(4, 3)), (np.arange(30) % 15 == 0, [0, 1])
+def test_a_boolean_index_combined_with_a_list_selects_as_in_zarr():
+    array = cj.create_array({}, data=DATA, chunks=(4, 3))
+    selection = (np.arange(30) % 15 == 0, [0, 1])
     out = np.zeros((2, 2, 2), DATA.dtype)
     cj.read_many(array, [selection, np.s_[:2, :2]], out=out)
     np.testing.assert_array_equal(out, [zarr.open_array(array.store)[selection], DATA[:2, :2]])
@@ -109,7 +117,7 @@ def test_an_array_with_no_dimensions():
     assert cj.read_many(cj.create_array({}, data=np.array(4)), [(), ...]) == [4, 4]
 
 
-def test_damage_names_its_key(tmp_path):
+def test_the_error_for_a_corrupt_chunk_names_its_key(tmp_path):
     array = cj.create_array(tmp_path, data=DATA, chunks=(10, 10))
     (tmp_path / "c/2/1").write_bytes(b"nonsense")
     with pytest.raises(cj.CorruptDataError, match="c/2/1"):

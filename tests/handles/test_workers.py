@@ -1,9 +1,12 @@
+"""Arrays with every codec work in multiprocessing, Dask and Lithops workers."""
+
 import multiprocessing
 
 import pytest
 
 from helpers.support import CODECS, HELPERS, run_python
 
+# What helpers/worker_run.py prints: a count of arrays, then the codec, key and value of a worker's error.
 EXPECTED = f"{2 * len(CODECS) + 3} FixedScaleOffset c/1/0 1000000000.0"
 METHODS = multiprocessing.get_all_start_methods()
 

@@ -1,4 +1,4 @@
-"""Arrays of format 2 as netCDF and GDAL write them."""
+"""Reading, writing and converting format 2 arrays with the nonstandard metadata of netCDF and GDAL."""
 
 import json
 import lzma
@@ -20,6 +20,7 @@ SETTING = "codecjar.shuffle_elementsize_zero"
 
 
 def write(folder, chunk, compressor=None, filters=None, attributes=None, **extra):
+    """Write a one-chunk array by hand. `extra` adds keys to its `.zarray`."""
     folder.mkdir(exist_ok=True)
     document = {"zarr_format": 2, "shape": [300], "chunks": [300], "dtype": "<i4", "fill_value": None}
     document |= {"order": "C", "compressor": compressor, "filters": filters, **extra}
@@ -42,7 +43,9 @@ def write(folder, chunk, compressor=None, filters=None, attributes=None, **extra
     ],
     ids=str,
 )
-def test_they_read_write_and_convert(engine, stored, writer, tmp_path):
+def test_arrays_with_nonstandard_codec_settings_are_read_written_and_converted(
+    engine, stored, writer, tmp_path
+):
     path = write(tmp_path / "a", writer.encode(DATA), stored)
     array = engine.open_array(path, mode="r+")
     np.testing.assert_array_equal(array[...], DATA)
@@ -52,7 +55,7 @@ def test_they_read_write_and_convert(engine, stored, writer, tmp_path):
     np.testing.assert_array_equal(cj.open_array(tmp_path / "b")[...], DATA)
 
 
-def test_words_keep_their_meaning():
+def test_settings_stored_as_strings_are_parsed():
     assert cj.as_codec({"id": "zstd", "level": "4", "checksum": "YES"}) == cj.Zstd(4, True)
     assert cj.as_codec({"id": "blosc", "shuffle": "BIT"}) == cj.Blosc(shuffle=2)
     assert cj.as_codec({"id": "shuffle", "elementsize": "4"}) == cj.Shuffle(4)
@@ -63,7 +66,8 @@ def test_words_keep_their_meaning():
 @pytest.mark.parametrize("junk", ["junk", "7", None, -3, 1e99, 2.5, [1], float("nan")], ids=repr)
 def test_a_setting_that_only_matters_for_encoding_never_stops_a_read(codec, junk):
     data = sample_for(codec)
-    stored, encoded = codec.resolve(cj.ArraySpec.of(data)).to_dict(), cj.Pipeline(codec).encode(data)
+    stored = codec.resolve(cj.ArraySpec.of(data)).to_dict()
+    encoded = cj.Pipeline(codec).encode(data)
     config = stored.get("configuration", {})
     for name in {*codec._traits.encoding_only, "keepbits", "digits"}.intersection(config):
         odd = cj.Pipeline({**stored, "configuration": {**config, name: junk}})
@@ -81,10 +85,17 @@ def test_a_setting_that_decoding_needs_is_never_guessed():
     "wrap", [LocalStore, lambda path: WrapperStore(LocalStore(path))], ids=["local", "other"]
 )
 @pytest.mark.parametrize(
-    "mark", [{"attributes": {"_nczarr_array": {}}}, {"_nczarr_array": {}}, {"_NCZARR_ARRAY": {}}], ids=str
+    "netcdf_metadata",
+    [{"attributes": {"_nczarr_array": {}}}, {"_nczarr_array": {}}, {"_NCZARR_ARRAY": {}}],
+    ids=str,
 )
-def test_netcdfs_shuffle_reads_rightly(engine, size, wrap, mark, tmp_path):
-    path = write(tmp_path / "a", SHUFFLED, filters=[{"id": "shuffle", "elementsize": size}], **mark)
+def test_elementsize_zero_means_the_item_size_in_an_array_from_netcdf(
+    engine, size, wrap, netcdf_metadata, tmp_path
+):
+    """To numcodecs, the same setting means no shuffle at all."""
+    path = write(
+        tmp_path / "a", SHUFFLED, filters=[{"id": "shuffle", "elementsize": size}], **netcdf_metadata
+    )
     array = engine.open_array(wrap(path), mode="r+")
     np.testing.assert_array_equal(pickle.loads(pickle.dumps(array))[...], DATA)
     array[1] = 1
@@ -98,14 +109,14 @@ def test_netcdfs_shuffle_reads_rightly(engine, size, wrap, mark, tmp_path):
 @pytest.mark.parametrize(
     "change", [lambda a: a.attrs.update(units="K"), lambda a: a.append(DATA), lambda a: a.resize(301)]
 )
-def test_a_handle_that_rewrites_the_metadata_keeps_its_meaning(change, tmp_path):
+def test_netcdfs_shuffle_is_still_read_correctly_after_the_metadata_is_rewritten(change, tmp_path):
     write(tmp_path, SHUFFLED, filters=[{"id": "shuffle", "elementsize": 0}], _nczarr_array={})
     change(cj.open_array(tmp_path, mode="r+"))
     np.testing.assert_array_equal(cj.open_array(tmp_path)[:300], DATA)
 
 
 @pytest.mark.filterwarnings("ignore:numpy.ndarray size changed")
-def test_what_netcdf_itself_writes(engine, tmp_path):
+def test_reads_a_store_written_by_the_netcdf_library(engine, tmp_path):
     netcdf = pytest.importorskip("netCDF4")
     with netcdf.Dataset(f"{(tmp_path / 'a').as_uri()}#mode=nczarr,file", "w") as dataset:
         dataset.createDimension("x", DATA.size)
@@ -115,7 +126,7 @@ def test_what_netcdf_itself_writes(engine, tmp_path):
         np.testing.assert_array_equal(array[...], DATA)
 
 
-def test_without_the_mark_it_warns_and_a_setting_chooses(engine, tmp_path):
+def test_elementsize_zero_without_netcdf_metadata_warns_unless_configured(engine, tmp_path):
     write(tmp_path, SHUFFLED, filters=[{"id": "shuffle", "elementsize": 0}])
     as_numcodecs = np.frombuffer(SHUFFLED, "i4")
     with pytest.warns(UserWarning, match=f"elementsize 0.*netCDF.*{SETTING}"):

@@ -1,4 +1,4 @@
-"""Chunks that are coded together get the bytes, the values and the errors that they get alone."""
+"""Encoding or decoding chunks in a batch gives the same bytes, values and errors as one at a time."""
 
 import numpy as np
 import pytest
@@ -35,9 +35,12 @@ def create(store, codecs, data, **options):
 
 @pytest.mark.parametrize("codecs", CHAINS, ids=lambda codecs: "+".join(type(c).__name__ for c in codecs))
 @pytest.mark.parametrize("transposed", [False, True])
-def test_same_bytes_and_values(codecs, transposed):
-    data, together, alone = chunks_for(codecs), {}, {}
-    filters = [TransposeCodec(order=(2, 0, 1))] * transposed + zarr_arguments(*codecs)["filters"]
+def test_a_batch_gives_the_same_bytes_and_values_as_single_chunks(codecs, transposed):
+    data = chunks_for(codecs)
+    together, alone = {}, {}
+    filters = zarr_arguments(*codecs)["filters"]
+    if transposed:
+        filters = [TransposeCodec(order=(2, 0, 1)), *filters]
     create(together, codecs, data, filters=filters)[...] = data
     array = create(alone, codecs, data, filters=filters)
     for row in range(len(data)):
@@ -48,6 +51,7 @@ def test_same_bytes_and_values(codecs, transposed):
 
 
 def outcome(read):
+    """Return the bytes that `read` gives, or the key of the chunk that it reports as corrupt."""
     try:
         return read().tobytes()
     except cj.CorruptDataError as error:
@@ -55,16 +59,19 @@ def outcome(read):
 
 
 @pytest.mark.parametrize("codecs", CHAINS, ids=lambda codecs: "+".join(type(c).__name__ for c in codecs))
-def test_same_outcome_for_damage(codecs):
-    data, store, rng = chunks_for(codecs), {}, np.random.default_rng(0)
+def test_a_damaged_chunk_has_the_same_outcome_in_a_batch_as_alone(codecs):
+    data = chunks_for(codecs)
+    store = {}
+    rng = np.random.default_rng(0)
     array = create(store, codecs, data)
     array[...] = data
-    key, buffer = "c/2/0/0", zarr.core.buffer.cpu.Buffer
-    sound = store[key].to_bytes()
-    flips = {*range(min(24, len(sound))), *rng.integers(0, len(sound), 24).tolist(), len(sound) - 1}
-    damaged = [sound[:at] + bytes([sound[at] ^ 1 << at % 8]) + sound[at + 1 :] for at in flips]
-    for piece in [*damaged, b"", sound[:-1], sound[:9], sound + b"\0", sound + sound]:
-        store[key] = buffer.from_bytes(piece)
+    key = "c/2/0/0"
+    buffer = zarr.core.buffer.cpu.Buffer
+    intact = store[key].to_bytes()
+    flips = {*range(min(24, len(intact))), *rng.integers(0, len(intact), 24).tolist(), len(intact) - 1}
+    damaged = [intact[:at] + bytes([intact[at] ^ 1 << at % 8]) + intact[at + 1 :] for at in flips]
+    for chunk in [*damaged, b"", intact[:-1], intact[:9], intact + b"\0", intact + intact]:
+        store[key] = buffer.from_bytes(chunk)
         assert outcome(lambda: array[...][2]) == outcome(lambda: array[2])
         assert outcome(lambda: array[...][3]) in (key, data[3].tobytes())
 

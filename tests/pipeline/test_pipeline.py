@@ -1,3 +1,5 @@
+"""`Pipeline`, which encodes and decodes a NumPy array without a zarr store."""
+
 import asyncio
 import copy
 import dataclasses
@@ -26,36 +28,38 @@ CHAINS = [
 
 
 @pytest.mark.parametrize("codecs", CHAINS)
-def test_a_pipeline_is_a_value(codecs):
-    pipeline, data = cj.Pipeline(codecs), np.arange(24).reshape(4, 6)
+def test_a_copied_or_serialised_pipeline_is_equal_and_writes_the_same_bytes(codecs):
+    pipeline = cj.Pipeline(codecs)
+    data = np.arange(24).reshape(4, 6)
     before = pickle.dumps(pipeline)
     encoded = bytes(pipeline.encode(data))
     np.testing.assert_array_equal(pipeline.decode(encoded, cj.ArraySpec.of(data)), data)
     assert pickle.dumps(pipeline) == before
     assert b"zarr" not in before
-    twins = [pickle.loads(pickle.dumps(pipeline, protocol)) for protocol in range(6)]
-    twins += [
+    duplicates = [pickle.loads(pickle.dumps(pipeline, protocol)) for protocol in range(6)]
+    duplicates += [
         copy.copy(pipeline),
         copy.deepcopy(pipeline),
         dataclasses.replace(pipeline),
         cj.Pipeline(pipeline),
     ]
-    twins.append(eval(repr(pipeline), {**vars(cj), "Xor": Xor, "AsyncOnly": AsyncOnly}))
-    twins.append(cj.Pipeline.from_dict(json.loads(json.dumps(pipeline.to_dict()))))
-    for twin in twins:
-        assert twin == pipeline
-        assert hash(twin) == hash(pipeline)
-        assert bytes(twin.encode(data)) == encoded
+    duplicates.append(eval(repr(pipeline), {**vars(cj), "Xor": Xor, "AsyncOnly": AsyncOnly}))
+    duplicates.append(cj.Pipeline.from_dict(json.loads(json.dumps(pipeline.to_dict()))))
+    for duplicate in duplicates:
+        assert duplicate == pipeline
+        assert hash(duplicate) == hash(pipeline)
+        assert bytes(duplicate.encode(data)) == encoded
 
 
 @pytest.mark.parametrize("codecs", CHAINS[2:4])
 def test_writes_the_bytes_that_zarr_does(codecs):
-    data, store = np.arange(1, 25).reshape(4, 6), {}
+    data = np.arange(1, 25).reshape(4, 6)
+    store = {}
     zarr.create(data.shape, chunks=data.shape, dtype=data.dtype, store=store, codecs=codecs)[...] = data
     assert bytes(cj.Pipeline(codecs).encode(data)) == store["c/0/0"].to_bytes()
 
 
-def test_one_spelling():
+def test_equivalent_codec_lists_give_equal_pipelines():
     assert (
         cj.Pipeline(cj.Zlib()) == cj.Pipeline([BytesCodec(), numcodecs.Zlib()]) == cj.Pipeline({"id": "zlib"})
     )
@@ -79,7 +83,7 @@ def test_the_order_is_checked(codecs):
         ([VLenBytesCodec()], np.array([b"a\0", b""], object)),
     ],
 )
-def test_variable_length_data(serializer, array):
+def test_variable_length_data_round_trips(serializer, array):
     np.testing.assert_array_equal(
         round_trip([*serializer, cj.Shuffle(), cj.Zstd()], array), array, strict=True
     )
@@ -102,7 +106,8 @@ def test_objects_are_not_stored_as_pointers_or_dropped():
 )
 @pytest.mark.parametrize("dtype", ["<i4", ">i4"])
 def test_decodes_into_out(codecs, layout, dtype):
-    data, pipeline = field((300, 200), dtype), cj.Pipeline(codecs)
+    data = field((300, 200), dtype)
+    pipeline = cj.Pipeline(codecs)
     out = layout(data).astype(dtype, copy=False)
     out[...] = 0
     assert pipeline.decode(pipeline.encode(data), cj.ArraySpec.of(data), out=out) is out
@@ -116,7 +121,7 @@ def test_a_mismatched_spec_or_out_is_refused():
         cj.Pipeline().decode(bytes(12), cj.ArraySpec(3, "f4"), out=np.empty(3))
 
 
-def test_blocks_inside_a_running_event_loop():
+def test_an_async_codec_can_be_called_synchronously_inside_a_running_event_loop():
     async def main():
         return round_trip(AsyncOnly(), np.arange(5))
 
@@ -124,12 +129,14 @@ def test_blocks_inside_a_running_event_loop():
 
 
 def test_an_array_serves_as_the_spec():
-    data, pipeline = np.array([1.234, -9999]), cj.Pipeline(cj.BitRound(3))
+    data = np.array([1.234, -9999])
+    pipeline = cj.Pipeline(cj.BitRound(3))
     assert bytes(pipeline.encode(data, data)) == bytes(pipeline.encode(data))
     like = zarr.create_array({}, shape=2, dtype="f8", fill_value=-9999)
     assert pipeline.decode(pipeline.encode(data, like), data).tolist() == [1.25, -9999]
 
 
-def test_a_serializer_that_undoes_a_big_endian_filter_is_another_pipeline():
+def test_an_explicit_bytes_codec_affects_equality_only_after_a_big_endian_filter():
     assert cj.Pipeline(cj.Delta(">i4")) != cj.Pipeline([cj.Delta(">i4"), BytesCodec()])
+    # This field only looks like a big-endian dtype in the repr.
     assert cj.Pipeline(Xor(tags=["'>"])) == cj.Pipeline([BytesCodec(), Xor(tags=["'>"])])

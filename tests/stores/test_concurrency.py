@@ -1,4 +1,4 @@
-"""Threads, processes, forks, kills and full disks."""
+"""Concurrent writers lose no data, and errors, interrupts, kills and full disks leave chunks intact."""
 
 import errno
 import multiprocessing
@@ -24,6 +24,7 @@ LAYOUTS = [{"chunks": (60, 8)}, {"chunks": (4, 8), "shards": (60, 8)}]
 
 
 def stray_files(folder):
+    """Return the files that are neither metadata nor chunks, such as leftover temporary files."""
     return [
         path
         for path in folder.rglob("*")
@@ -31,7 +32,8 @@ def stray_files(folder):
     ]
 
 
-def race(array, pool):
+def check_concurrent_writes(array, pool):
+    """Have three workers write interleaved rows of one chunk or shard, and check that none is lost."""
     list(pool.map(write_rows, [array] * 3, [range(start, 60, 3) for start in range(3)]))
     assert array[:, 0].tolist() == list(range(1, 61))
 
@@ -39,22 +41,28 @@ def race(array, pool):
 @pytest.mark.slow
 @pytest.mark.parametrize("layout", LAYOUTS, ids=["chunk", "shard"])
 @pytest.mark.parametrize("in_memory", [False, True])
-def test_threads_in_one_chunk_keep_their_data(engine, layout, in_memory, tmp_path):
+def test_threads_that_write_to_one_chunk_lose_no_data(engine, layout, in_memory, tmp_path):
     with ThreadPoolExecutor(3) as pool:
-        race(engine.create_array({} if in_memory else tmp_path, shape=(60, 8), dtype="i4", **layout), pool)
+        check_concurrent_writes(
+            engine.create_array({} if in_memory else tmp_path, shape=(60, 8), dtype="i4", **layout), pool
+        )
     assert stray_files(tmp_path) == []
 
 
 @pytest.mark.slow
 @needs_posix
-def test_processes_in_one_chunk_keep_their_data(engine, tmp_path):
+def test_processes_that_write_to_one_chunk_lose_no_data(engine, tmp_path):
     with ProcessPoolExecutor(3, multiprocessing.get_context("spawn")) as pool:
         for number, layout in enumerate(LAYOUTS):
-            race(engine.create_array(tmp_path / str(number), shape=(60, 8), dtype="i4", **layout), pool)
+            check_concurrent_writes(
+                engine.create_array(tmp_path / str(number), shape=(60, 8), dtype="i4", **layout), pool
+            )
     assert stray_files(tmp_path) == []
 
 
-def refuse(code):
+def failing_call(code):
+    """Return a function that raises `OSError` with the errno `code`."""
+
     def call(*args, **kwargs):
         raise OSError(code, os.strerror(code))
 
@@ -66,11 +74,13 @@ def test_works_without_each_posix_call(lacking, monkeypatch, tmp_path):
     if lacking == "fcntl":
         monkeypatch.setattr(locking, "fcntl", None)
     elif lacking == "link":
-        monkeypatch.setattr(os, "link", refuse(errno.EPERM))
+        monkeypatch.setattr(os, "link", failing_call(errno.EPERM))
     else:
         monkeypatch.delattr(os, lacking, raising=False)
     with ThreadPoolExecutor(3) as pool:
-        race(cj.create_array(tmp_path / "a", shape=(60, 8), dtype="i4", **LAYOUTS[1]), pool)
+        check_concurrent_writes(
+            cj.create_array(tmp_path / "a", shape=(60, 8), dtype="i4", **LAYOUTS[1]), pool
+        )
     data = field((900, 300))
     array = cj.create_array(tmp_path / "b", data=data + 1, chunks=(30, 300), shards=(450, 300))
     array[...] = data
@@ -80,19 +90,18 @@ def test_works_without_each_posix_call(lacking, monkeypatch, tmp_path):
 
 @needs_posix
 @pytest.mark.parametrize("change", ["replace", "delete", "resize"])
-def test_every_change_takes_the_lock_and_readers_none(change, tmp_path):
+def test_every_change_waits_for_the_file_lock_but_a_read_does_not(change, tmp_path):
     import fcntl
 
     array = cj.create_array(tmp_path, data=np.arange(1, 9), chunks=(4,))
     with ThreadPoolExecutor(1) as pool, open(tmp_path / "c/1", "rb") as held:
         fcntl.flock(held, fcntl.LOCK_EX)
         assert array[4] == 5
-        arguments = (
-            (array.resize, 4)
-            if change == "resize"
-            else (array.__setitem__, slice(4, 8), int(change == "replace"))
-        )
-        future = pool.submit(*arguments)
+        if change == "resize":
+            future = pool.submit(array.resize, 4)
+        else:
+            value = 1 if change == "replace" else 0  # Writing the fill value deletes the chunk.
+            future = pool.submit(array.__setitem__, slice(4, 8), value)
         with pytest.raises(TimeoutError):
             future.result(0.3)
         assert os.path.samestat(os.fstat(held.fileno()), os.stat(tmp_path / "c/1"))
@@ -154,6 +163,8 @@ def test_works_in_a_forked_child_after_use(tmp_path):
 
 
 class Slow(cj.BytesBytesCodec, codec_name="tests.slow"):
+    """Takes 10 ms to encode a chunk, and fails on the chunk that starts with 13."""
+
     def encode_chunk(self, data, spec):
         time.sleep(0.01)
         if data[0] == 13:
@@ -211,7 +222,7 @@ def test_ctrl_c_stops_the_rest_and_nothing_is_written_afterwards(tmp_path):
 
 
 @pytest.mark.slow
-def test_many_callers_share_one_pool(engine, tmp_path):
+def test_many_calling_threads_share_one_thread_pool(engine, tmp_path):
     data = field((32, 1 << 15))
     array = engine.create_array(
         tmp_path, data=data, chunks=(1, 1 << 15), shards=(8, 1 << 15), compressors=AsyncOnly()
@@ -224,11 +235,11 @@ def test_many_callers_share_one_pool(engine, tmp_path):
 def test_the_pool_is_lazy_and_follows_max_workers():
     run_python("""
         import threading, numpy as np, zarr, codecjar as cj
-        def ours():
+        def pool_threads():
             return sum(thread.name.startswith("codecjar") for thread in threading.enumerate())
         cj.create_array({}, data=np.arange(100), chunks=(10,))[...]
-        assert ours() == 0
+        assert pool_threads() == 0
         zarr.config.set({"threading.max_workers": 1})
         cj.create_array({}, data=np.arange(1 << 20), chunks=(1 << 14,))[...]
-        assert ours() == 0
+        assert pool_threads() == 0
     """)

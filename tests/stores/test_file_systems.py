@@ -1,4 +1,8 @@
-"""A write that succeeds in stock zarr succeeds with us, and none waits for a lock that nobody is using."""
+"""Local stores on awkward file systems: NFS, SMB, Windows, and those without locks or hard links.
+
+A write that succeeds in zarr without codecjar also succeeds with it, and no write waits for a lock that
+nobody holds.
+"""
 
 import errno
 import itertools
@@ -19,7 +23,8 @@ from helpers.worker_tasks import write_rows
 
 fcntl = pytest.importorskip("fcntl")
 file_systems = pytest.importorskip("helpers.file_systems")
-refusal = file_systems.refusal
+failing_call = file_systems.refusal
+ENOTSUPP = 524  # Linux's internal "not supported", which some network file systems return
 
 layouts = pytest.mark.parametrize(
     "layout", [{"chunks": (60, 8)}, {"chunks": (4, 8), "shards": (60, 8)}], ids=["chunk", "shard"]
@@ -45,9 +50,9 @@ def use_from_threads(array):
 
 @pytest.mark.slow
 @layouts
-@pytest.mark.parametrize("code", [524, errno.ENOSYS, errno.ENOLCK, errno.EIO, errno.ESTALE])
-def test_any_refusal_of_flock_leaves_the_thread_lock_and_one_warning(layout, code, monkeypatch, tmp_path):
-    monkeypatch.setattr(fcntl, "flock", refusal(code))
+@pytest.mark.parametrize("code", [ENOTSUPP, errno.ENOSYS, errno.ENOLCK, errno.EIO, errno.ESTALE])
+def test_if_flock_fails_threads_are_still_safe_and_one_warning_is_given(layout, code, monkeypatch, tmp_path):
+    monkeypatch.setattr(fcntl, "flock", failing_call(code))
     with pytest.warns(RuntimeWarning, match="processes are no longer") as caught:
         use_from_threads(cj.create_array(tmp_path, shape=(60, 8), dtype="i4", **layout))
     assert len(caught) == 1
@@ -56,15 +61,18 @@ def test_any_refusal_of_flock_leaves_the_thread_lock_and_one_warning(layout, cod
 @pytest.mark.slow
 @layouts
 @pytest.mark.parametrize("system", [file_systems.nfs, file_systems.smb])
-def test_nfs_and_smb_keep_their_locks(engine, layout, system, monkeypatch, tmp_path):
+def test_file_locks_work_on_nfs_and_smb(engine, layout, system, monkeypatch, tmp_path):
     system(monkeypatch)
     use_from_threads(engine.create_array(tmp_path, shape=(60, 8), dtype="i4", **layout))
 
 
 @pytest.mark.slow
 @layouts
-def test_a_colleagues_chunk_on_nfs(engine, layout, monkeypatch, tmp_path):
-    array, turns = engine.create_array(tmp_path, shape=(60, 8), dtype="i4", **layout), itertools.count()
+def test_a_chunk_owned_by_another_user_on_nfs_is_written_with_one_warning(
+    engine, layout, monkeypatch, tmp_path
+):
+    array = engine.create_array(tmp_path, shape=(60, 8), dtype="i4", **layout)
+    turns = itertools.count()
     file_systems.nfs(monkeypatch, colleagues=lambda path: "/c/" in path and next(turns) % 2 == 0)
     with pytest.warns(RuntimeWarning, match="processes are no longer") as caught:
         use_from_threads(array)
@@ -72,10 +80,17 @@ def test_a_colleagues_chunk_on_nfs(engine, layout, monkeypatch, tmp_path):
 
 
 def test_a_chunk_that_cannot_be_opened_can_still_be_replaced(monkeypatch, tmp_path):
-    array, plain_open = cj.create_array(tmp_path, data=np.ones(4)), os.open
+    array = cj.create_array(tmp_path, data=np.ones(4))
+    plain_open = os.open
     with monkeypatch.context() as patch:
-        denied = refusal(errno.EACCES)
-        patch.setattr(os, "open", lambda p, *args: (denied if p.endswith("c/0") else plain_open)(p, *args))
+        denied = failing_call(errno.EACCES)
+
+        def open_all_but_the_chunk(path, *args):
+            if path.endswith("c/0"):
+                return denied(path, *args)
+            return plain_open(path, *args)
+
+        patch.setattr(os, "open", open_all_but_the_chunk)
         with pytest.warns(RuntimeWarning, match="cannot lock"):
             array[...] = 2
         with pytest.raises(PermissionError):
@@ -85,14 +100,14 @@ def test_a_chunk_that_cannot_be_opened_can_still_be_replaced(monkeypatch, tmp_pa
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:This process .* is multi-threaded")
-@pytest.mark.parametrize("code", [errno.EPERM, errno.EACCES, 524])
+@pytest.mark.parametrize("code", [errno.EPERM, errno.EACCES, ENOTSUPP])
 def test_processes_create_one_chunk_safely_without_hard_links(code, monkeypatch, tmp_path):
-    monkeypatch.setattr(os, "link", refusal(code))
+    monkeypatch.setattr(os, "link", failing_call(code))
     array = cj.create_array(tmp_path, shape=(3, 400), chunks=(3, 2), dtype="i4")
     with ProcessPoolExecutor(3, multiprocessing.get_context("fork")) as pool:
         list(pool.map(write_rows, [array] * 3, [[0], [1], [2]]))
     assert (array[...] == [[1], [2], [3]]).all()
-    assert len(contents(tmp_path)) == 201
+    assert len(contents(tmp_path)) == 201  # 200 chunks and zarr.json
 
 
 def test_a_reader_waits_for_as_long_as_a_mandatory_lock_is_held(monkeypatch, tmp_path):
@@ -108,7 +123,9 @@ def test_a_reader_waits_for_as_long_as_a_mandatory_lock_is_held(monkeypatch, tmp
 
 
 def test_the_metadata_is_never_locked_against_readers(monkeypatch, tmp_path):
-    array, real, locked = cj.create_array(tmp_path, data=np.arange(8)), fcntl.flock, []
+    array = cj.create_array(tmp_path, data=np.arange(8))
+    real = fcntl.flock
+    locked = []
 
     def flock(descriptor, operation):
         locked.append(os.path.samestat(os.fstat(descriptor), os.stat(tmp_path / "zarr.json")))
@@ -120,9 +137,9 @@ def test_the_metadata_is_never_locked_against_readers(monkeypatch, tmp_path):
     assert set(locked) == {False}
 
 
-def test_a_read_that_is_denied_for_good_raises(monkeypatch, tmp_path):
+def test_a_read_that_is_permanently_denied_raises(monkeypatch, tmp_path):
     array = cj.create_array(tmp_path, data=np.arange(8))
-    monkeypatch.setattr(os, "pread", refusal(errno.EACCES))
+    monkeypatch.setattr(os, "pread", failing_call(errno.EACCES))
     with pytest.raises(PermissionError):
         array[3]
 
@@ -130,11 +147,15 @@ def test_a_read_that_is_denied_for_good_raises(monkeypatch, tmp_path):
 @layouts
 @pytest.mark.parametrize("call", ["pread", "fstat"])
 def test_a_stale_nfs_handle_is_opened_again(layout, call, monkeypatch, tmp_path):
-    array, real, calls = cj.create_array(tmp_path, data=np.ones((60, 8)), **layout), getattr(os, call), []
+    array = cj.create_array(tmp_path, data=np.ones((60, 8)), **layout)
+    real = getattr(os, call)
+    calls = []
 
     def stale_at_first(*args):
         calls.append(args)
-        return (refusal(errno.ESTALE) if len(calls) == 1 else real)(*args)
+        if len(calls) == 1:
+            return failing_call(errno.ESTALE)(*args)
+        return real(*args)
 
     monkeypatch.setattr(os, call, stale_at_first)
     array[0] = 2
@@ -143,7 +164,7 @@ def test_a_stale_nfs_handle_is_opened_again(layout, call, monkeypatch, tmp_path)
     assert array[:2, 0].tolist() == [2, 1]
 
 
-def test_inode_numbers_that_are_made_up(monkeypatch, tmp_path):
+def test_writes_work_where_inode_numbers_are_not_stable(monkeypatch, tmp_path):
     array = cj.create_array(tmp_path, data=np.ones(4))
     monkeypatch.setattr(os.path, "samestat", lambda first, second: False)
     array[0] = 2
@@ -155,9 +176,14 @@ def test_inode_numbers_that_are_made_up(monkeypatch, tmp_path):
     ("code", "failures", "succeeds"), [(5, 3, True), (32, 3, True), (5, 99, False), (2, 1, False)]
 )
 @pytest.mark.parametrize("value", [0, 2], ids=["delete", "replace"])
-def test_windows_refuses_now_and_then(code, failures, succeeds, value, monkeypatch, tmp_path):
-    array, name = cj.create_array(tmp_path, data=np.ones(4)), "replace" if value else "unlink"
-    real, tries = getattr(os, name), itertools.count()
+def test_transient_windows_errors_are_retried_a_limited_number_of_times(
+    code, failures, succeeds, value, monkeypatch, tmp_path
+):
+    """Windows error 5 is "access denied", 32 is "sharing violation" and 2 is "file not found"."""
+    array = cj.create_array(tmp_path, data=np.ones(4))
+    name = "replace" if value else "unlink"
+    real = getattr(os, name)
+    tries = itertools.count()
 
     def busy(*paths):
         if next(tries) >= failures:
@@ -180,7 +206,9 @@ def test_windows_refuses_now_and_then(code, failures, succeeds, value, monkeypat
 @layouts
 @pytest.mark.parametrize("selection", [..., 0])
 @pytest.mark.parametrize("system", [lambda patch: None, file_systems.smb], ids=["local", "smb"])
-def test_a_folder_at_a_chunks_key(engine, layout, selection, system, monkeypatch, tmp_path):
+def test_a_directory_at_a_chunks_key_is_never_overwritten_or_deleted(
+    engine, layout, selection, system, monkeypatch, tmp_path
+):
     system(monkeypatch)
     array = engine.create_array(tmp_path, shape=(60, 8), dtype="i4", **layout)
     (tmp_path / "c/0/0").mkdir(parents=True)
@@ -213,10 +241,14 @@ def test_a_refused_conversion_leaves_no_folders(tmp_path):
 
 
 class TestSync:
+    """With the setting `codecjar.sync`, a call returns only once its changes have been flushed to disk."""
+
     @pytest.fixture
     def synced(self, monkeypatch):
-        """The inode of all that has been synced, with what a folder listed at the time."""
-        found, real, lock = {}, os.fsync, threading.Lock()
+        """Map the inode of each synced file to `None`, and of each synced folder to its entries then."""
+        found = {}
+        real = os.fsync
+        lock = threading.Lock()
 
         def fsync(descriptor):
             status = os.fstat(descriptor)
@@ -231,6 +263,7 @@ class TestSync:
         return found
 
     def check(self, synced, top):
+        """Assert that every file and non-empty folder under `top` was synced, as was its directory entry."""
         for path in top.rglob("*"):
             if not path.is_dir() or any(path.iterdir()):
                 assert path.stat().st_ino in synced, path
@@ -238,7 +271,7 @@ class TestSync:
 
     @layouts
     @pytest.mark.parametrize("zarr_format", [2, 3])
-    def test_what_returns_is_on_the_disk(self, engine, layout, zarr_format, synced, tmp_path):
+    def test_every_write_is_on_disk_when_it_returns(self, engine, layout, zarr_format, synced, tmp_path):
         options = {"chunks": layout["chunks"]} if zarr_format == 2 else layout
         with zarr.config.set({"codecjar.sync": True}):
             array = engine.create_array(
@@ -247,14 +280,14 @@ class TestSync:
         for selection, value in (..., 1), (..., 2), (3, 4), (np.s_[:60, :8], 0):
             array[selection] = value
             self.check(synced, tmp_path)
-        listed = itertools.chain.from_iterable(filter(None, synced.values()))
-        assert (
-            ("0.0" not in listed)
-            if zarr_format == 2
-            else "0" not in synced[(tmp_path / "x/y/g/a/c/0").stat().st_ino]
-        )
+        # The last write deleted the first chunk, and that was synced too.
+        if zarr_format == 2:
+            listed = itertools.chain.from_iterable(filter(None, synced.values()))
+            assert "0.0" not in listed
+        else:
+            assert "0" not in synced[(tmp_path / "x/y/g/a/c/0").stat().st_ino]
 
-    def test_metadata_and_conversions_too(self, synced, tmp_path):
+    def test_metadata_changes_and_conversions_are_synced(self, synced, tmp_path):
         with zarr.config.set({"codecjar.sync": True}):
             array = cj.create_array(tmp_path / "a", shape=5, chunks=(4,), dtype="i4")
             for step in (
@@ -276,7 +309,7 @@ class TestSync:
 
     def test_a_failure_leaves_the_old_chunk(self, monkeypatch, tmp_path):
         array = cj.create_array(tmp_path, data=np.arange(5))
-        monkeypatch.setattr(os, "fsync", refusal(errno.EIO))
+        monkeypatch.setattr(os, "fsync", failing_call(errno.EIO))
         with zarr.config.set({"codecjar.sync": True}), pytest.raises(OSError, match="Input/output"):
             array[...] = 9
         assert array[...].tolist() == list(range(5))

@@ -1,4 +1,8 @@
-"""No lock outlives its call or passes to a child. Only Ctrl-C may leak a descriptor, and only one."""
+"""Interrupts, kills and forks while an array is in use.
+
+No lock outlives its call or passes to a child process. Only Ctrl-C may leak a file descriptor, and only one
+each time.
+"""
 
 import ast
 import sys
@@ -15,7 +19,7 @@ pytestmark = needs_posix
 
 @pytest.mark.slow
 @pytest.mark.parametrize("system", ["local", "without links"])
-def test_ctrl_c_at_any_moment_leaves_nothing_held(system, tmp_path):
+def test_ctrl_c_at_any_moment_leaves_no_lock_or_temporary_file(system, tmp_path):
     run_python(
         """
         import faulthandler, os, pathlib, random, signal, sys, threading, time
@@ -23,7 +27,9 @@ def test_ctrl_c_at_any_moment_leaves_nothing_held(system, tmp_path):
         from helpers import file_systems
         from helpers.writer_campaign import is_free
         faulthandler.dump_traceback_later(100, exit=True)
-        folder, rng, kept = pathlib.Path(sys.argv[1]), random.Random(0), []
+        folder = pathlib.Path(sys.argv[1])
+        rng = random.Random(0)
+        kept = []  # Keeping each interrupt alive stops garbage collection from cleaning up after it.
         if sys.argv[2] == "without links":
             vars(os).pop("O_TMPFILE", None)
             os.link = file_systems.refusal(1)
@@ -31,13 +37,22 @@ def test_ctrl_c_at_any_moment_leaves_nothing_held(system, tmp_path):
         tape = cj.create_array(folder / "tape", shape=(0,), chunks=(500,), dtype="i4")
         large = cj.create_array(folder / "large", shape=(8, 1 << 15), chunks=(1, 1 << 15),
                                 shards=(4, 1 << 15), dtype="i4", compressors=cj.Blosc())
-        def overwrite(): small[...] = 1; small[2] = 2; small[...] = 0; small[5] = 3
-        def threaded(): large[:, 1:] = 4; large[...]
-        def append(): tape.append([1, 2])
+        def overwrite():
+            small[...] = 1
+            small[2] = 2
+            small[...] = 0
+            small[5] = 3
+        def threaded():
+            large[:, 1:] = 4
+            large[...]
+        def append():
+            tape.append([1, 2])
         signal.signal(signal.SIGALRM, signal.default_int_handler)
         for action, rounds in (overwrite, 1500), (append, 500), (threaded, 300):
             action()
-            start = time.perf_counter(); action(); length = time.perf_counter() - start
+            start = time.perf_counter()
+            action()
+            length = time.perf_counter() - start
             for _ in range(rounds):
                 descriptors, interrupts = len(os.listdir("/dev/fd")), len(kept)
                 try:
@@ -63,50 +78,58 @@ def test_ctrl_c_at_any_moment_leaves_nothing_held(system, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("way", ["handle", "enabled", "pickled handle", "pickled enabled"])
-def test_nothing_is_first_imported_in_a_read_or_a_write(way, tmp_path):
+@pytest.mark.parametrize("opened_as", ["handle", "enabled", "pickled handle", "pickled enabled"])
+def test_reads_and_writes_import_no_new_modules(opened_as, tmp_path):
+    """An interrupt or a fork during an import could leave the module half loaded or locked."""
     run_python(
         """
         import pickle, sys, numpy as np, zarr, codecjar as cj
         from helpers.support import CODECS, sample_for, with_checksum_if_needed, zarr_arguments
-        folder, way = sys.argv[1:]
+        folder, opened_as = sys.argv[1:]
         for number, codec in enumerate(CODECS):
             dtype = sample_for(codec).dtype
             sharded = zarr_arguments(codec) | {"chunks": (128, 128), "shards": (256, 256)}
-            version, codecs = 2 if codec._traits.format_2_id else 3, with_checksum_if_needed(codec)
+            version = 2 if codec._traits.format_2_id else 3
+            codecs = with_checksum_if_needed(codec)
             plain = cj.zarr_kwargs(codecs, dtype, zarr_format=version, chunks=(100, 128))
             plain["zarr_format"] = version
             for name, options in enumerate([sharded, plain]):
                 cj.create_array(path := f"{folder}/{number}-{name}", shape=(512, 256), dtype=dtype, **options)
                 with cj.enable(), open(f"{path}/pickle", "wb") as file:
-                    pickle.dump((zarr if "enabled" in way else cj).open_array(path), file)
+                    pickle.dump((zarr if "enabled" in opened_as else cj).open_array(path), file)
         """,
         tmp_path,
-        way,
+        opened_as,
     )
     imported = run_python(
         """
         import pathlib, pickle, sys, warnings, numpy as np, zarr, codecjar as cj
         warnings.simplefilter("ignore")
-        way, is_busy = sys.argv[2], False
-        sys.addaudithook(lambda event, args: is_busy and event == "import" and print(args[0]))
+        opened_as = sys.argv[2]
+        is_busy = False
+        def report_import(event, args):
+            if is_busy and event == "import":
+                print(args[0])
+        sys.addaudithook(report_import)
         read_many = cj.read_many
-        cj.enable() if way == "enabled" else None
+        if opened_as == "enabled":
+            cj.enable()
         for path in sorted(pathlib.Path(sys.argv[1]).iterdir()):
-            opener, saved = zarr if way == "enabled" else cj, (path / "pickle").read_bytes()
-            array = pickle.loads(saved) if "pickled" in way else opener.open_array(path)
+            opener = zarr if opened_as == "enabled" else cj
+            saved = (path / "pickle").read_bytes()
+            array = pickle.loads(saved) if "pickled" in opened_as else opener.open_array(path)
             is_busy = True
             array[...] = 1
             array[3:9] = array.oindex[[9, 300], [1, 0]] = array.vindex[[1, 400], [2, 2]] = 1
             array[...], array[0, 0], array.oindex[[5, 1, 5], [3, 200]], array.vindex[[1], [2]]
-            if "handle" in way:  # any other array would be opened anew
+            if "handle" in opened_as:  # any other array would be opened anew
                 read_many(array, [0, ([1], [2])])
             array.append(np.ones((3, 256), array.dtype))
             array.resize((500, 256))
             is_busy = False
         """,
         tmp_path,
-        way,
+        opened_as,
     )
     assert imported.split() == []
 
@@ -142,7 +165,9 @@ def test_an_idle_child_holds_none_of_its_killed_parents_locks(call, moment, tmp_
         import fcntl, os, pathlib, signal, sys, codecjar as cj
         from helpers.writer_campaign import is_free
         folder, call, moment = sys.argv[1:]
-        array, (idle_until, alive), (ready, is_ready) = cj.open_array(folder), os.pipe(), os.pipe()
+        array = cj.open_array(folder)
+        idle_until, alive = os.pipe()
+        ready, is_ready = os.pipe()
         def fork_an_idle_child():
             if os.fork() == 0:
                 os.close(alive)
@@ -177,6 +202,6 @@ def test_an_idle_child_holds_none_of_its_killed_parents_locks(call, moment, tmp_
 
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="it looks at locks in /proc")
-def test_a_short_campaign():
+def test_a_short_stress_run_of_writers_interrupts_kills_and_forks_passes():
     counts = ast.literal_eval(run_python(HELPERS / "writer_campaign.py", 6))
     assert all(counts[name] for name in ("writes", "appends", "reads", "interrupts", "kills", "forks"))

@@ -1,3 +1,5 @@
+"""Reading and writing through each kind of zarr store: S3, zip, memory, read-only and subclasses."""
+
 import numpy as np
 import pytest
 import zarr
@@ -16,8 +18,9 @@ DATA = field((200, 300))
 @pytest.mark.parametrize(
     "layout", [{"chunks": (100, 200)}, {"chunks": (20, 50), "shards": (100, 200)}], ids=["plain", "sharded"]
 )
-def test_s3(engine, make, layout, s3, tmp_path):
-    store, model = make(s3, tmp_path.name), DATA.copy()
+def test_reads_writes_and_deletes_chunks_on_s3(engine, make, layout, s3, tmp_path):
+    store = make(s3, tmp_path.name)
+    model = DATA.copy()
     array = engine.create_array(store, data=DATA, compressors=[cj.Shuffle(), cj.Zlib()], **layout)
     array[90:110, ::7] = model[90:110, ::7] = 1
     array[100:, 200:] = model[100:, 200:] = 0
@@ -27,7 +30,7 @@ def test_s3(engine, make, layout, s3, tmp_path):
     assert not zarr.core.sync.sync(store.exists("c/1/1"))
 
 
-def test_zip(engine, tmp_path):
+def test_writes_and_reads_a_zip_store(engine, tmp_path):
     with ZipStore(tmp_path / "a.zip", mode="w") as store:
         engine.create_array(store, data=DATA, chunks=(20, 50), shards=(100, 100))
     with ZipStore(tmp_path / "a.zip") as store:
@@ -48,6 +51,7 @@ def test_a_partial_shard_read_fetches_its_ranges_with_neighbours_merged(engine):
         store, data=np.arange(1, 10_001), chunks=(100,), shards=(10_000,), compressors=None
     )
     array.oindex[[150, 250, 350, 9000]]
+    # One chunk alone, the index (16 bytes per chunk and a checksum), and three adjacent chunks.
     assert sorted(size for _, size in store.gets) == [800, 100 * 16 + 4, 3 * 800]
 
 
@@ -56,6 +60,7 @@ def test_many_scattered_chunks_take_few_requests():
     array = cj.create_array(store, data=DATA, chunks=(10, 10), shards=(200, 300), compressors=None)
     np.testing.assert_array_equal(array[15:125, 35:145], DATA[15:125, 35:145])
     assert len(store.gets) <= 5
+    # The selection touches 12 by 12 chunks of 400 bytes. At most twice as much may be fetched.
     assert sum(size for _, size in store.gets[1:]) <= 2 * 12 * 12 * 400
 
 
@@ -73,7 +78,7 @@ def test_a_subclass_of_a_local_store_keeps_its_methods(engine, tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["local", "memory", "wrapped"])
-def test_a_read_only_store_stays_so(engine, kind, tmp_path):
+def test_a_read_only_store_refuses_every_change(engine, kind, tmp_path):
     store = LocalStore(tmp_path) if kind == "local" else MemoryStore()
     writable = engine.create_array(store, data=DATA)
     arrays = [
@@ -88,7 +93,7 @@ def test_a_read_only_store_stays_so(engine, kind, tmp_path):
     np.testing.assert_array_equal(writable[...], DATA)
 
 
-def test_a_stores_failure_is_not_called_damage(engine):
+def test_a_store_error_is_not_reported_as_corrupt_data(engine):
     class Failing(MemoryStore):
         async def get(self, key, prototype=None, byte_range=None):
             if key.startswith("c/"):

@@ -1,4 +1,4 @@
-"""Values come back exactly, or within the stated bound, or the write raises."""
+"""Guards against data loss: values come back exactly or within the stated bound, or the write raises."""
 
 import re
 
@@ -18,6 +18,7 @@ from helpers.support import SHARED, field, needs_shared, round_trip, zarr_argume
 FLOATS = st.sampled_from(["f2", "f4", "f8", ">f4"])
 INTEGERS = st.sampled_from(["i1", "u1", "i2", "u2", "i4", ">u4", "i8", "u8"])
 SHAPES = arrays.array_shapes(min_dims=0, max_dims=5, max_side=5)
+# Stores 200 to 855.35 in steps of 0.01, so it can hold neither 0 nor NaN.
 PACKING = cj.FixedScaleOffset(200, 100, astype="u2")
 
 
@@ -36,7 +37,7 @@ def test_delta_is_exact(array):
 
 
 @pytest.mark.parametrize(
-    ("codec", "values", "dtype", "words"),
+    ("codec", "values", "dtype", "message"),
     [
         (cj.Delta(), [1, np.nan, 2], "f4", "nan.*Shuffle or PCodec"),
         (cj.Delta(), [1, np.inf, 2], "f4", "2.0.*Shuffle or PCodec"),
@@ -66,9 +67,9 @@ def test_delta_is_exact(array):
         (cj.AsType("S3"), ["é"], "U3", "encode"),
     ],
 )
-def test_a_value_that_would_not_come_back_raises_before_it_is_stored(codec, values, dtype, words):
+def test_a_value_that_would_not_come_back_raises_before_it_is_stored(codec, values, dtype, message):
     array = zarr.create_array({}, shape=len(values), dtype=dtype, filters=[codec])
-    with pytest.raises(cj.DataLossError, match=f"{type(codec).__name__} cannot store.*{words}"):
+    with pytest.raises(cj.DataLossError, match=f"{type(codec).__name__} cannot store.*{message}"):
         array[...] = np.array(values, dtype)
     assert array.nchunks_initialized == 0
 
@@ -104,14 +105,16 @@ def test_delta_refuses_a_nan_fill_value_in_a_chunk():
     ids=str,
 )
 @pytest.mark.parametrize("shards", [None, (12,)])
-def test_what_the_configuration_rules_out_is_refused_early(codecs, dtype, options, shards):
+def test_a_configuration_that_cannot_work_is_refused_before_any_chunk_is_stored(
+    codecs, dtype, options, shards
+):
     store = {}
 
     def create_and_write():
         array = zarr.create_array(
             store, shape=24, chunks=(6,), shards=shards, dtype=dtype, **zarr_arguments(*codecs), **options
         )
-        assert not evolve_gets_filtered_dtype(), "this zarr shows enough to refuse at creation"
+        assert not evolve_gets_filtered_dtype(), "this zarr lets the codecs refuse at creation"
         array[...] = np.ones(24, dtype)
 
     with pytest.raises(cj.ConfigError):
@@ -120,6 +123,7 @@ def test_what_the_configuration_rules_out_is_refused_early(codecs, dtype, option
 
 
 def test_a_pipeline_counts_the_bytes_that_reach_shuffle():
+    """48 bytes of data and 4 of checksum are not a multiple of Shuffle's element size."""
     with pytest.raises(cj.ConfigError, match="52 bytes"):
         cj.Pipeline([cj.CRC32(), cj.Shuffle(8)]).encode(np.ones(6))
 
@@ -132,7 +136,7 @@ def test_a_chunk_past_2_gib_is_refused_at_creation(codec):
 
 @pytest.mark.parametrize("fill_value", [0, np.nan, 250.004, -9999])
 @pytest.mark.parametrize("codec", [PACKING, cj.FixedScaleOffset(273.15, 7, astype="i1")], ids=repr)
-def test_the_error_advises_no_fill_value_that_looks_like_data(codec, fill_value):
+def test_the_fixed_scale_offset_error_suggests_no_fill_value_that_looks_like_data(codec, fill_value):
     with pytest.raises(cj.ConfigError, match="CastValue") as caught:
         zarr.create_array({}, shape=4, dtype="f4", filters=[codec], fill_value=fill_value)
     assert not re.search(r"fill_value=[-\d]", str(caught.value))
@@ -141,7 +145,7 @@ def test_the_error_advises_no_fill_value_that_looks_like_data(codec, fill_value)
 @pytest.mark.parametrize(
     ("dtype", "stored", "fill_value"), [("f8", "f4", 0.1), ("f4", "u1", np.nan), ("i4", "i1", 999)]
 )
-def test_nor_does_astypes(dtype, stored, fill_value):
+def test_the_astype_error_suggests_no_fill_value_that_looks_like_data(dtype, stored, fill_value):
     with pytest.raises(cj.ConfigError) as caught:
         cj.create_array({}, shape=4, dtype=dtype, filters=[cj.AsType(stored)], fill_value=fill_value)
     assert not re.search(r"fill_value=[-\d]", str(caught.value))
@@ -163,7 +167,8 @@ def test_the_fill_value_stays_exact(codecs):
     [cj.Quantize(2), cj.Quantize(-37), cj.BitRound(0), cj.BitRound(5), cj.ZFPY(tolerance=0.1)],
     ids=repr,
 )
-def test_extreme_floats_keep_their_meaning(codec):
+def test_nans_infinities_and_extreme_floats_stay_within_the_bound(codec):
+    # NaNs with unusual payloads, which careless rounding would turn into infinities or zeros.
     odd_nans = np.array([0x7F800001, 0x7FFFFFFF, 0xFFFFFFFF], "u4").view("f4")
     largest = np.finfo("f4").max
     array = np.append(
@@ -172,7 +177,8 @@ def test_extreme_floats_keep_their_meaning(codec):
     assert_within_bound(codec, array, round_trip(codec, array))
 
 
-def survives(codec, array, fill_value=None, *, may_raise):
+def check_round_trip(codec, array, fill_value=None, *, may_raise):
+    """Assert that a round trip stays within the codec's bound. With `may_raise`, an error passes too."""
     try:
         result = round_trip(codec, array, fill_value)
     except (cj.DataLossError, cj.ConfigError):
@@ -183,8 +189,8 @@ def survives(codec, array, fill_value=None, *, may_raise):
 
 
 @given(arrays.arrays(FLOATS, SHAPES), st.integers(0, 10), st.booleans())
-def test_bitround_bound(array, keepbits, has_fill):
-    survives(cj.BitRound(keepbits), array, array.flat[0] if has_fill else None, may_raise=False)
+def test_bitround_stays_within_its_bound(array, keepbits, has_fill):
+    check_round_trip(cj.BitRound(keepbits), array, array.flat[0] if has_fill else None, may_raise=False)
 
 
 @given(
@@ -193,8 +199,8 @@ def test_bitround_bound(array, keepbits, has_fill):
     st.none() | FLOATS,
     st.booleans(),
 )
-def test_quantize_bound(array, digits, astype, has_fill):
-    survives(
+def test_quantize_stays_within_its_bound(array, digits, astype, has_fill):
+    check_round_trip(
         cj.Quantize(digits, astype=astype), array, array.flat[0] if has_fill else None, may_raise=bool(astype)
     )
 
@@ -205,8 +211,8 @@ def test_quantize_bound(array, digits, astype, has_fill):
     st.floats(1e-300, 1e300),
     FLOATS | INTEGERS,
 )
-def test_fixed_scale_offset_bound(array, offset, scale, astype):
-    survives(cj.FixedScaleOffset(offset, scale, astype=astype), array, may_raise=True)
+def test_fixed_scale_offset_stays_within_its_bound_or_raises(array, offset, scale, astype):
+    check_round_trip(cj.FixedScaleOffset(offset, scale, astype=astype), array, may_raise=True)
 
 
 @given(
@@ -216,10 +222,10 @@ def test_fixed_scale_offset_bound(array, offset, scale, astype):
     st.floats(0.1, 100),
     st.sampled_from(["u1", "i2", "i4"]),
 )
-def test_fixed_scale_offset_takes_all_in_its_range(data, dtype, offset, scale, astype):
+def test_fixed_scale_offset_accepts_every_value_in_its_range(data, dtype, offset, scale, astype):
     limits = np.iinfo(astype)
     codes = data.draw(arrays.arrays("f8", 9, elements=st.floats(max(limits.min, -1e9), min(limits.max, 1e9))))
-    survives(
+    check_round_trip(
         cj.FixedScaleOffset(offset, scale, astype=astype),
         (codes / scale + offset).astype(dtype),
         may_raise=False,
@@ -231,8 +237,8 @@ def test_fixed_scale_offset_takes_all_in_its_range(data, dtype, offset, scale, a
     FLOATS | INTEGERS,
     st.sampled_from([cj.AsType, lambda to: cj.Delta(astype=to)]),
 )
-def test_conversions_bound(array, target, make):
-    survives(make(target), array, may_raise=True)
+def test_dtype_conversions_stay_within_their_bound_or_raise(array, target, make):
+    check_round_trip(make(target), array, may_raise=True)
 
 
 @given(
@@ -242,8 +248,8 @@ def test_conversions_bound(array, target, make):
     | st.builds(cj.ZFPY, st.just(3), precision=st.integers(0, 64)),
     st.booleans(),
 )
-def test_zfp_bound(array, codec, has_fill):
-    survives(codec, array, array.flat[0] if has_fill else None, may_raise=False)
+def test_zfp_stays_within_its_bound(array, codec, has_fill):
+    check_round_trip(codec, array, array.flat[0] if has_fill else None, may_raise=False)
 
 
 @given(
@@ -255,7 +261,7 @@ def test_zfp_bound(array, codec, has_fill):
 )
 def test_zfp_bound_on_noise_near_the_limit_of_its_precision(ndim, relative, magnitude, dtype, seed):
     noise = np.random.default_rng(seed).uniform(-1, 1, (round(4096 ** (1 / ndim)),) * ndim)
-    survives(
+    check_round_trip(
         cj.ZFPY(tolerance=2.0 ** (magnitude + relative)),
         (noise * 2.0**magnitude).astype(dtype),
         may_raise=False,
@@ -274,7 +280,7 @@ def test_zfp_still_compresses_five_dimensions():
         *(pytest.param(name, marks=needs_shared) for name in ("temperature", "geopotential", "basins")),
     ],
 )
-def test_the_guards_take_ordinary_data(name):
+def test_the_guards_accept_realistic_data(name):
     if name == "made up":
         data = np.where(field((9, 50, 70), seed=1) > 285, np.nan, field((9, 50, 70)))
     else:
@@ -283,7 +289,12 @@ def test_the_guards_take_ordinary_data(name):
     low, high = np.floor(np.nanmin(data)), np.nanmax(data)
     packing = cj.FixedScaleOffset(low, 65_535 / (high - low), astype="u2")
     for codec in cj.Quantize(2), cj.BitRound(9), cj.ZFPY(tolerance=0.01), packing:
-        fill_value, values = (low, np.nan_to_num(data, nan=low)) if codec is packing else (np.nan, data)
+        if codec is packing:  # Integer packing cannot store NaN.
+            fill_value = low
+            values = np.nan_to_num(data, nan=low)
+        else:
+            fill_value = np.nan
+            values = data
         array = zarr.create_array(
             {}, data=values, chunks=chunks, fill_value=fill_value, **zarr_arguments(codec)
         )
@@ -334,4 +345,4 @@ def test_chains_with_a_transpose_that_would_be_misread_are_refused(create, filte
 
 
 def test_fixed_scale_offset_takes_a_narrower_float():
-    survives(cj.FixedScaleOffset(0, 1000, astype="f4"), field(9999, "f8"), may_raise=False)
+    check_round_trip(cj.FixedScaleOffset(0, 1000, astype="f4"), field(9999, "f8"), may_raise=False)

@@ -1,4 +1,7 @@
-"""Every way of using a list of codecs gets the same verdict on it."""
+"""Validation of codec lists: every function that takes one accepts and refuses the same lists.
+
+"Plain zarr" means zarr with its default codec pipeline.
+"""
 
 import pickle
 import shutil
@@ -21,14 +24,15 @@ from helpers.user_codecs import Creep, Keep, Negated, Snap, Steps, WidenZarrsWay
 DATA = np.round(field((8, 8), "f8"))
 
 
-def under_enable(codecs, **options):
+def create_under_enable(codecs, **options):
     with cj.enable():
         return zarr.create_array({}, shape=DATA.shape, dtype="f8", **zarr_arguments(*codecs), **options)
 
 
-def under_stock_zarr(codecs, **options):
+def write_with_plain_zarr(codecs, **options):
+    """Create an array and write to it, because older zarr lets a codec object only at the first write."""
     array = zarr.create_array({}, shape=DATA.shape, dtype="f8", **zarr_arguments(*codecs), **options)
-    assert not evolve_gets_filtered_dtype(), "this zarr shows enough to refuse at creation"
+    assert not evolve_gets_filtered_dtype(), "this zarr lets the codecs refuse at creation"
     array[...] = DATA
 
 
@@ -38,10 +42,10 @@ CALLERS = {
     "handle": lambda codecs: cj.create_array({}, shape=DATA.shape, dtype="f8", **zarr_arguments(*codecs)),
     "zarr_kwargs": lambda codecs: cj.zarr_kwargs(codecs, DATA),
     "convert": lambda codecs: cj.convert(zarr.create_array({}, data=DATA), {}, codecs=codecs),
-    "enable": under_enable,
-    "enable, sharded": lambda codecs: under_enable(codecs, chunks=(4, 4), shards=(8, 8)),
-    "stock": under_stock_zarr,
-    "stock, sharded": lambda codecs: under_stock_zarr(codecs, chunks=(4, 4), shards=(8, 8)),
+    "enable": create_under_enable,
+    "enable, sharded": lambda codecs: create_under_enable(codecs, chunks=(4, 4), shards=(8, 8)),
+    "plain": write_with_plain_zarr,
+    "plain, sharded": lambda codecs: write_with_plain_zarr(codecs, chunks=(4, 4), shards=(8, 8)),
 }
 
 
@@ -58,20 +62,23 @@ CALLERS = {
     ids=str,
 )
 def test_a_lossy_codec_anywhere_after_delta_is_refused(caller, codecs):
+    """Decoding sums the differences, so their errors would add up without bound."""
     with pytest.raises(cj.ConfigError, match="after Delta"):
         caller(codecs)
 
 
-def test_a_filter_that_describes_itself_in_zarrs_way_hides_nothing():
+def test_a_filter_that_uses_zarrs_metadata_hook_does_not_hide_a_lossy_codec_after_delta():
     with pytest.raises(cj.ConfigError, match="after Delta"):
         zarr.create_array({}, data=DATA.astype("i2"), filters=[cj.Delta(), WidenZarrsWay(), Snap()])
 
 
-def test_a_bound_of_zero_is_exact():
+def test_a_codec_with_a_bound_of_zero_may_follow_delta():
     np.testing.assert_array_equal(round_trip([cj.Delta(), Snap(0)], DATA), DATA)
 
 
 class LossyWhenLarge(Keep, codec_name="tests.lossy_when_large"):
+    """Is exact for values up to 1000, and rounds larger ones down to a multiple of 8."""
+
     def error_bound(self, data, spec):
         return np.where(abs(data) > 1000, 8, 0)
 
@@ -79,13 +86,13 @@ class LossyWhenLarge(Keep, codec_name="tests.lossy_when_large"):
         return np.where(abs(data) > 1000, data // 8 * 8, data)
 
 
-def test_a_loss_that_only_some_values_suffer_still_never_follows_delta():
+def test_a_codec_that_is_lossy_only_for_some_values_loses_nothing_after_delta():
     values = np.cumsum(np.full(99, 1007))
     np.testing.assert_array_equal(round_trip([cj.Delta(), LossyWhenLarge()], values), values)
 
 
 @pytest.mark.parametrize("zarr_format", [2, 3])
-@pytest.mark.parametrize("shuffle", [cj.Shuffle(4), numcodecs.Shuffle(4)], ids=["ours", "numcodecs"])
+@pytest.mark.parametrize("shuffle", [cj.Shuffle(4), numcodecs.Shuffle(4)], ids=["codecjar", "numcodecs"])
 def test_a_shuffle_after_a_compressor_is_refused_in_both_formats(zarr_format, shuffle):
     codecs = [cj.Zstd(), shuffle]
     for use in (
@@ -105,7 +112,7 @@ def test_a_users_filter_may_replace_the_dtype_in_its_spec(create, fill_value):
     assert abs(array[...] - DATA).max() <= 2
 
 
-def test_a_transpose_that_stock_zarr_would_misread_stores_nothing():
+def test_a_transpose_that_plain_zarr_would_misread_stores_nothing():
     store = {}
     with pytest.raises(cj.ConfigError, match="transpose"):
         zarr.create_array(store, data=DATA, filters=[cj.Delta(), Keep(), TransposeCodec(order=(1, 0))])
@@ -113,7 +120,7 @@ def test_a_transpose_that_stock_zarr_would_misread_stores_nothing():
 
 
 @pytest.mark.parametrize("codec", [*CODECS, cj.ZFPY(tolerance=0.5), cj.ZFPY(2, rate=4)], ids=name_of)
-def test_the_declared_bound_is_the_manuals(codec):
+def test_the_declared_bound_matches_the_manual(codec):
     data = sample_for(codec)
     np.testing.assert_allclose(codec.error_bound(data, cj.ArraySpec.of(data)), stated_bound(codec, data))
 
@@ -137,6 +144,8 @@ def test_a_users_codec_that_misses_its_bound_raises(create, value):
 
 
 class Truncates(cj.BytesBytesCodec, codec_name="tests.truncates"):
+    """Keeps only the top 16 bits of each float64, and declares `bound` as its error."""
+
     bound: float
 
     def error_bound(self, data, spec):
@@ -166,9 +175,11 @@ def test_a_refused_dtype_is_named_at_creation_whatever_the_fill_value(create):
         create({}, shape=4, dtype="c8", fill_value=7, filters=[cj.FixedScaleOffset(0, 10, astype="i4")])
 
 
-def test_a_filter_that_takes_hardly_any_booleans_is_skipped_for_them():
+def test_delta_is_skipped_for_boolean_arrays_in_a_tree():
     arrays = {"flags": np.resize([True, False], 1 << 17), "counts": np.arange(1 << 15)}
-    codecs, source, tree = [cj.Delta(), cj.Zstd()], zarr.open_group({}), zarr.open_group({})
+    codecs = [cj.Delta(), cj.Zstd()]
+    source = zarr.open_group({})
+    tree = zarr.open_group({})
     for name, values in arrays.items():
         source.create_array(name, data=values)
     cj.convert(source, target := {}, codecs=codecs)
@@ -179,7 +190,7 @@ def test_a_filter_that_takes_hardly_any_booleans_is_skipped_for_them():
     assert [len(zarr.open_group(target)[name].filters) for name in arrays] == [0, 1]
 
 
-def test_specs_are_plain_wherever_a_codec_meets_them():
+def test_a_codec_is_given_specs_that_equal_a_plain_array_spec():
     seen = []
 
     def encoded_spec(self, spec):
@@ -192,7 +203,7 @@ def test_specs_are_plain_wherever_a_codec_meets_them():
     assert set(seen) == {cj.ArraySpec.of(DATA)}
 
 
-NEW_FAMILY = '''
+NEW_CODEC_SOURCE = '''
 import numpy as np
 from codecjar.codecs.roles import BytesBytesCodec
 
@@ -210,9 +221,9 @@ class Halve(BytesBytesCodec, codec_name="halve", stored_as="example_halve", form
 '''
 
 
-def test_a_new_built_in_is_one_file_and_may_have_a_name_that_zarr_lacks(tmp_path):
+def test_a_new_built_in_codec_needs_one_file_and_may_have_a_name_unknown_to_zarr(tmp_path):
     shutil.copytree(ROOT / "src" / "codecjar", tmp_path / "codecjar")
-    (tmp_path / "codecjar/codecs/compressors/halve.py").write_text(NEW_FAMILY)
+    (tmp_path / "codecjar/codecs/compressors/halve.py").write_text(NEW_CODEC_SOURCE)
     run_python(
         """
         import pickle, warnings, numcodecs.registry, numpy as np, pytest, zarr, codecjar as cj

@@ -1,4 +1,4 @@
-"""Our codecs in stock zarr arrays, and other readers of what they write."""
+"""codecjar's codecs under zarr's default pipeline, and other libraries' reading of what they write."""
 
 import json
 import multiprocessing
@@ -35,7 +35,7 @@ def stored_codecs(path):
     return json.loads((path / "zarr.json").read_text())["codecs"]
 
 
-def test_the_smallest_case_pickles():
+def test_an_array_with_a_codecjar_compressor_pickles():
     array = zarr.create_array(store={}, shape=(10, 10), dtype="f8", compressors=[cj.Zlib()])
     assert pickle.loads(pickle.dumps(array)).compressors == (cj.Zlib(),)
 
@@ -48,7 +48,7 @@ def test_workers_read_every_codec(tmp_path):
 
 
 @pytest.mark.slow
-def test_stock_zarr_reads_every_codec_without_codecjar(tmp_path):
+def test_zarr_reads_every_numcodecs_codec_without_codecjar(tmp_path):
     for codec in [*NUMCODECS, cj.CRC32C("start"), cj.Blosc(shuffle=-1), cj.Delta(">f8")]:
         for shards in None, (8, 20):
             path = tmp_path / f"{codec!r}{shards}".replace(">", "")
@@ -67,7 +67,7 @@ print(len(paths))
     "codec", [cj.Zstd(), cj.GZip(), cj.Blosc(), cj.Blosc(shuffle=-1), cj.CRC32C()], ids=repr
 )
 @pytest.mark.parametrize("shards", [None, (8, 20)])
-def test_tensorstore_reads_the_specifications_codecs(codec, shards, tmp_path):
+def test_tensorstore_reads_the_codecs_of_the_zarr_specification(codec, shards, tmp_path):
     write(tmp_path, codec, shards)
     opened = tensorstore.open({"driver": "zarr3", "kvstore": tmp_path.as_uri() + "/"}).result()
     np.testing.assert_array_equal(opened.read().result(), sample_for(codec, (13, 20)))
@@ -91,7 +91,7 @@ def test_tensorstore_reads_the_specifications_codecs(codec, shards, tmp_path):
     ids=name_of,
 )
 @pytest.mark.parametrize("dtype", ["<f4", ">f4"])
-def test_the_array_fills_in_what_it_knows(codec, name, configuration, dtype, tmp_path):
+def test_omitted_parameters_are_inferred_from_the_array(codec, name, configuration, dtype, tmp_path):
     zarr.create_array(tmp_path, shape=8, dtype=dtype, **zarr_arguments(codec))
     assert {"name": name, "configuration": configuration} in stored_codecs(tmp_path)
 
@@ -104,7 +104,8 @@ def test_shuffle_takes_strings_byte_by_byte(tmp_path):
 
 
 def test_a_filter_after_another_infers_its_dtype_or_asks_for_it(tmp_path):
-    data, packing = field((40, 6)), cj.FixedScaleOffset(200, 100, astype="u2")
+    data = field((40, 6))
+    packing = cj.FixedScaleOffset(200, 100, astype="u2")
     options = {"shape": data.shape, "dtype": "f4", "fill_value": 200, "overwrite": True}
     array = zarr.create_array(tmp_path, filters=[packing, cj.Delta()], **options)
     if not evolve_gets_filtered_dtype():
@@ -117,6 +118,7 @@ def test_a_filter_after_another_infers_its_dtype_or_asks_for_it(tmp_path):
 
 
 def test_a_large_array_of_small_chunks_is_not_mistaken_for_one_chunk():
+    """The whole array would exceed Blosc's limit of 2 GiB, and its size is no multiple of 3."""
     array = zarr.create_array(
         {}, shape=2**40 + 1, chunks=6, dtype="u1", compressors=[cj.Shuffle(3), cj.Blosc()]
     )
@@ -136,7 +138,7 @@ def test_a_large_array_of_small_chunks_is_not_mistaken_for_one_chunk():
     ],
     ids=repr,
 )
-def test_what_tensorstore_reads_of_format_2(codec, reads, tmp_path):
+def test_tensorstore_reads_only_some_compressors_in_format_2(codec, reads, tmp_path):
     cj.create_array(tmp_path, data=np.arange(9), zarr_format=2, compressors=codec)
     opening = tensorstore.open({"driver": "zarr", "kvstore": tmp_path.as_uri() + "/"})
     if reads:

@@ -25,7 +25,10 @@ SETTING = "codec_pipeline.path"
 
 
 def keeps_a_missing_value():
-    """Only our engine knows the attribute. Without it, BitRound turns -999 into -992."""
+    """Return whether codecjar's engine is in use, which alone honours `_FillValue`.
+
+    Under zarr's pipeline, BitRound turns -999 into -992.
+    """
     array = zarr.create_array(
         {}, shape=1, dtype="f4", filters=[cj.BitRound(4)], attributes={"_FillValue": -999.0}
     )
@@ -34,8 +37,9 @@ def keeps_a_missing_value():
 
 
 @pytest.mark.parametrize("order", list(itertools.permutations(range(3))))
-def test_calls_of_enable_end_in_any_order(order):
-    before, calls = zarr.config.get(SETTING), [cj.enable() for _ in range(3)]
+def test_nested_calls_of_enable_can_be_disabled_in_any_order(order):
+    before = zarr.config.get(SETTING)
+    calls = [cj.enable() for _ in range(3)]
     for index in order:
         assert keeps_a_missing_value()
         calls[index].disable()
@@ -53,8 +57,9 @@ def test_enable_restores_a_setting_that_was_made_between_two_calls():
         assert not keeps_a_missing_value()
 
 
-def test_threads_enable_side_by_side():
-    before, results = zarr.config.get(SETTING), []
+def test_threads_can_call_enable_concurrently():
+    before = zarr.config.get(SETTING)
+    results = []
 
     def work():
         for _ in range(10):
@@ -70,13 +75,14 @@ def test_threads_enable_side_by_side():
     assert zarr.config.get(SETTING) == before
 
 
-def registered():
+def registered_classes():
+    """Return what the registries of zarr and of numcodecs hold for the names that codecjar adds."""
     (registries,) = (value for name, value in vars(zarr.registry).items() if "codec_registries" in name)
-    names = {name: dict(classes) for name, classes in registries.items() if name in ONLY_OURS}
-    return names, {name: numcodecs.registry.codec_registry.get(name) for name in ONLY_OURS}
+    names = {name: dict(classes) for name, classes in registries.items() if name in CODECJAR_ONLY_NAMES}
+    return names, {name: numcodecs.registry.codec_registry.get(name) for name in CODECJAR_ONLY_NAMES}
 
 
-ONLY_OURS = {
+CODECJAR_ONLY_NAMES = {
     "reshape",
     "packbits",
     "bitround",
@@ -90,8 +96,8 @@ ONLY_OURS = {
     ("zarr_format", "codec", "shards"),
     [(3, "Reshape([-1])", None), (3, "AxisDelta(1)", (4, 6)), (2, "AxisDelta(1)", None)],
 )
-def test_our_functions_leave_the_registries_alone(zarr_format, codec, shards, tmp_path):
-    """In a new process, where nothing else has registered these names."""
+def test_codecjars_functions_register_no_codec_names(zarr_format, codec, shards, tmp_path):
+    """This runs in a new process, where nothing else has registered these names."""
     run_python(
         f"""
         import pickle, sys, numpy as np, xarray as xr, zarr, codecjar as cj
@@ -101,7 +107,8 @@ def test_our_functions_leave_the_registries_alone(zarr_format, codec, shards, tm
             raise AssertionError("a name was registered")
 
         _zarr_compat.lend_to_format_2 = _zarr_compat.lend_to_format_3 = refuse
-        data, old, new = np.arange(24, dtype="i4").reshape(4, 6), sys.argv[1] + "/old", sys.argv[1] + "/new"
+        data = np.arange(24, dtype="i4").reshape(4, 6)
+        old, new = sys.argv[1] + "/old", sys.argv[1] + "/new"
         options = dict(chunks=(2, 3), shards={shards}, zarr_format={zarr_format})
         tree = xr.DataTree.from_dict({{"g": xr.Dataset({{"a": (("y", "x"), data)}})}})
         cj.convert(tree, old, codecs={{"g/a": [cj.{codec}, cj.Zstd()]}}, **options)
@@ -120,18 +127,20 @@ def test_our_functions_leave_the_registries_alone(zarr_format, codec, shards, tm
     )
 
 
-def test_a_sharded_array_of_zarrs_registers_only_its_own_names_while_it_is_unpickled():
-    class Look:
+def test_unpickling_a_sharded_zarr_array_temporarily_registers_only_its_own_codecs():
+    class RegistrySnapshot:
+        """Unpickles as the state of the registries at that moment."""
+
         def __reduce__(self):
-            return registered, ()
+            return registered_classes, ()
 
     data = np.arange(24, dtype="i4").reshape(4, 6)
     array = zarr.create_array({}, data=data, chunks=(2, 3), shards=(4, 6), filters=[cj.Reshape([-1])])
-    before = registered()
-    copy, during = pickle.loads(pickle.dumps([array, Look()]))
+    before = registered_classes()
+    copy, during = pickle.loads(pickle.dumps([array, RegistrySnapshot()]))
     assert during[0].keys() - before[0].keys() == {"reshape"}
     assert during[1] == before[1]
-    assert registered() == before
+    assert registered_classes() == before
     np.testing.assert_array_equal(copy[...], data)
 
 
@@ -172,12 +181,12 @@ def test_a_hierarchy_is_created_beside_codecs_that_zarr_lacks(tmp_path):
     group = cj.open_group(tmp_path)
     known = []
 
-    class Watching(zarr.storage.WrapperStore):
+    class RecordsRegistrations(zarr.storage.WrapperStore):
         async def set(self, key, value):
             known.append(any(count for count in registration._users.values()))
             await super().set(key, value)
 
-    watched = cj.open_group(store := Watching(group.store))
+    watched = cj.open_group(store := RecordsRegistrations(group.store))
     created = dict(watched.create_hierarchy({"new": GroupMetadata(), "b/c": group["a"].metadata}))
     assert sorted(created) == ["b", "b/c", "new"]
     assert all(node.store is store for node in created.values())
@@ -187,8 +196,8 @@ def test_a_hierarchy_is_created_beside_codecs_that_zarr_lacks(tmp_path):
         dict(group.create_hierarchy({"a": GroupMetadata()}))
 
 
-def test_what_runs_while_an_array_is_opened_is_still_validated():
-    class Creating(zarr.storage.MemoryStore):
+def test_an_array_created_while_another_is_being_opened_is_still_validated():
+    class CreatesArrayOnGet(zarr.storage.MemoryStore):
         async def get(self, *arguments, **options):
             codec = cj.FixedScaleOffset(0, 1, dtype="f4", astype="u1")
             with pytest.raises(cj.ConfigError, match="fill_value"):
@@ -198,7 +207,7 @@ def test_what_runs_while_an_array_is_opened_is_still_validated():
             return await super().get(*arguments, **options)
 
     zarr.create_array(items := {}, shape=1, dtype="u1", fill_value=7)
-    assert cj.open_array(Creating(items))[0] == 7
+    assert cj.open_array(CreatesArrayOnGet(items))[0] == 7
 
 
 def test_the_mode_w_replaces_an_array_whose_codecs_zarr_lacks(tmp_path):
@@ -227,8 +236,8 @@ def test_the_entry_point_loads_nothing_but_itself():
     run_python("""
         import sys, zarr
         zarr.create_array({}, shape=1, dtype="u1")
-        ours = sorted(name for name in sys.modules if name.startswith("codecjar"))
-        assert ours == ["codecjar", "codecjar.engine", "codecjar.engine.zarr_pipeline"], ours
+        loaded = sorted(name for name in sys.modules if name.startswith("codecjar"))
+        assert loaded == ["codecjar", "codecjar.engine", "codecjar.engine.zarr_pipeline"], loaded
     """)
 
 
@@ -243,7 +252,7 @@ def test_the_entry_point_loads_nothing_but_itself():
         ("del zarr.storage.ZipStore.__annotations__['_zf']", "_zf"),
     ],
 )
-def test_a_zarr_that_lacks_a_name_works_until_our_pipeline_is_selected(removal, named):
+def test_a_zarr_that_lacks_a_private_name_works_until_codecjars_pipeline_is_selected(removal, named):
     printed = run_python(f"""
         import sys, zarr, zarr.storage._utils
         {removal}
@@ -285,8 +294,8 @@ def test_a_renamed_method_is_noticed(owner, name, monkeypatch):
         check_private_attributes()
 
 
-def test_the_mark_of_repaired_metadata_has_its_name_wherever_zarr_repairs():
-    """It is absent from older zarr, so only a test can tell that from a rename."""
+def test_zarr_has_the_stored_document_attribute_exactly_if_it_repairs_metadata():
+    """Older zarr lacks the attribute, so codecjar could not notice at run time that it had been renamed."""
     metadata = zarr.create_array({}, shape=1, dtype="u1").metadata
     repairs = importlib.util.find_spec("zarr.core.metadata.repair") is not None
     assert repairs or Version(zarr.__version__) < Version("3.5")
