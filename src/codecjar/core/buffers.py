@@ -42,12 +42,12 @@ def max_decoded_bytes() -> int:
     return int(limit)
 
 
-def raise_decoding_error(error: Exception, title: str, limit: int | None) -> NoReturn:
+def raise_decoding_error(error: Exception, display_name: str, limit: int | None) -> NoReturn:
     """Raise the error that the user should see for an exception from a decoder.
 
     Args:
         error: What the decoder raised.
-        title: The codec's name, for the message.
+        display_name: The codec's name, for the message.
         limit: The most bytes that a valid chunk can decode to, or `None` if that is unknown and the
             decoder was given `max_decoded_bytes()`.
 
@@ -57,20 +57,24 @@ def raise_decoding_error(error: Exception, title: str, limit: int | None) -> NoR
         ConfigError: The chunk exceeded `max_decoded_bytes()`, which a valid chunk can do.
     """
     if isinstance(error, CodecError):
-        error.codec = error.codec or title
+        error.codec = error.codec or display_name
     if isinstance(
         error, (CodecError, MemoryError, ImportError, NotImplementedError, *PICKLE_DISABLED_ERRORS)
     ):
         raise error
     if not isinstance(error, TooLarge):
-        raise CorruptDataError(f"{title} cannot decode this chunk: {error}", codec=title) from error
+        raise CorruptDataError(
+            f"{display_name} cannot decode this chunk: {error}", codec=display_name
+        ) from error
     if limit is not None:
-        message = f"{title} cannot decode this chunk: it holds more than the {limit} bytes that can fit"
-        raise CorruptDataError(message, codec=title) from error
+        message = (
+            f"{display_name} cannot decode this chunk: it holds more than the {limit} bytes that can fit"
+        )
+        raise CorruptDataError(message, codec=display_name) from error
     raise ConfigError(
-        f"{title}: this chunk decodes to more than {max_decoded_bytes()} bytes, the limit for data of "
+        f"{display_name}: this chunk decodes to more than {max_decoded_bytes()} bytes, the limit for data of "
         f"unknown size. If you trust it, raise the limit: zarr.config.set({{{LIMIT_SETTING!r}: ...}})",
-        codec=title,
+        codec=display_name,
     ) from None
 
 

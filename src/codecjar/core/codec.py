@@ -60,6 +60,8 @@ class Codec:
 
     codec_name: ClassVar[str]
     _traits: ClassVar[Traits] = Traits()
+    # An instance gets a `Validation` once its array is known to exist or has passed validation. The methods
+    # that zarr calls then skip the checks that are meant for new arrays.
     _validation: ClassVar[Validation | None] = None
 
     def __init_subclass__(cls, *, codec_name: str | None = None, **keywords: object) -> None:
@@ -83,14 +85,14 @@ class Codec:
             cls._traits = _replace_traits(cls._traits, _traits_to_reset(cls, codec_name) | declared)
             if codec_name is not None:
                 cls.codec_name = codec_name
-            _drop_inherited_proposals(cls)
+            _reset_inherited_factories(cls)
         if registry.is_built_in(cls):
             cls.__module__ = "codecjar"  # Pickles refer to the class there, so its own module can move.
         if "codec_name" in vars(cls) and cls._traits.stored_as is not None:
             registry.register(cls)
 
     def declare(self, **traits: object) -> None:
-        """Declare traits that depend on the fields. Call this only in `__post_init__`.
+        """Set traits that depend on the fields, in place. Call this only in `__post_init__`.
 
         Args:
             **traits: The same keywords that the class statement takes.
@@ -99,7 +101,7 @@ class Codec:
         object.__setattr__(self, "_traits", _replace_traits(self._traits, _with_current_names(traits)))
 
     def declaring(self, **traits: object) -> Self:
-        """Declare traits that depend on the data. Call this in `resolve`.
+        """Return this codec with traits that depend on the data, leaving `self` as it is. For `resolve`.
 
         Args:
             **traits: The same keywords that the class statement takes.
@@ -128,7 +130,8 @@ class Codec:
     def load_libraries(cls) -> None:
         """Import everything that encoding and decoding will need.
 
-        The engine calls this when it opens an array, so that no import is under way if a read is forked.
+        codecjar calls this when it opens an array, so that a process that forks during a read doesn't
+        inherit a half-finished import.
 
         Raises:
             MissingDependencyError: A library is not installed, or is too old.
@@ -185,7 +188,7 @@ class Codec:
         return 0
 
     def adapted_to(self, spec: ArraySpec) -> Self | None:
-        """Adapt this codec to one of many arrays that share a list of codecs.
+        """Adapt this codec to one of many arrays that share a list of codecs, like a dataset's variables.
 
         Args:
             spec: The codec's input in that array.
@@ -197,7 +200,7 @@ class Codec:
 
     @classmethod
     def propose(cls, goal: Goal) -> "Iterable[Self | Sequence[Codec]]":
-        """Offer configurations of this codec for `suggest` to try.
+        """Offer configurations of this codec for `codecjar.suggest` to try.
 
         Args:
             goal: The data and the error that is allowed.
@@ -259,7 +262,7 @@ class Codec:
             zarr_format: The new array's format, 2 or 3.
 
         Raises:
-            ConfigError: The codec's `readers` could not read the array back.
+            ConfigError: The libraries that the trait `readers` names could not read the array back.
         """
 
     # How the codec is stored
@@ -440,6 +443,7 @@ def _with_current_names(traits: dict[str, object]) -> dict[str, object]:
 
 
 def _replace_traits(traits: Traits, changes: Mapping[str, Any]) -> Traits:
+    # This function exists for the type checker, which would refuse keyword arguments of type `object`.
     return dataclasses.replace(traits, **changes)
 
 
@@ -453,7 +457,7 @@ def _traits_to_reset(cls: type, codec_name: str | None) -> dict[str, object]:
     return reset
 
 
-def _drop_inherited_proposals(cls: type) -> None:
+def _reset_inherited_factories(cls: type) -> None:
     """Reset the hooks that construct a codec, if a subclass inherits them from a parent with a `codec_name`.
 
     The parent cannot know which arguments the subclass needs.

@@ -144,7 +144,7 @@ class MissingValues:
 
     @property
     def has_implicit(self) -> bool:
-        """Whether any value is missing without being named by an attribute."""
+        """Whether there is a default fill value or a valid range, neither of which xarray masks."""
         return self.default_fill is not None or self.valid_range is not None
 
     def explicit_mask(self, values: Array) -> Array:
@@ -164,7 +164,7 @@ class MissingValues:
 
 
 def is_nan_or_infinite(value: object) -> bool:
-    """Say whether a missing value is NaN or infinite. A codec that keeps its bound keeps these too."""
+    """Say whether a missing value is NaN or infinite, and so is protected by the error bound itself."""
     return isinstance(value, float | complex | np.inexact) and not np.isfinite(value)
 
 
@@ -307,8 +307,9 @@ def _valid_range(attributes: Mapping[str, object], dtype: np.dtype) -> ValidRang
 def _packed_limits(limits: list[float], scale: float, offset: float, dtype: np.dtype) -> list[float]:
     """Return the limits of a packed array's valid range in terms of the stored integers.
 
-    CF asks for the limits in those terms, but many files give them as unpacked floats. So floats are taken
-    to be unpacked, unless they are whole numbers that would lie beyond the dtype's range once packed.
+    CF asks for the limits in those terms, but many files give floats in physical units, which have to be
+    packed here. Limits count as packed already if they are integers, or if they are whole-numbered floats
+    that packing would move beyond the dtype's range.
     """
     finite = [limit for limit in limits if math.isfinite(limit)]
     if all(isinstance(limit, int) for limit in finite):

@@ -74,8 +74,10 @@ def set_fields(codec: object, **fields: object) -> None:
 
 def raise_invalid(codec: object, name: str, allowed: str) -> NoReturn:
     """Raise `ConfigError` for a field. `allowed` completes the sentence "The field must be ..."."""
-    title = type(codec).__name__
-    raise ConfigError(f"{title} {name} must be {allowed}, not {getattr(codec, name)!r}", codec=title)
+    display_name = type(codec).__name__
+    raise ConfigError(
+        f"{display_name} {name} must be {allowed}, not {getattr(codec, name)!r}", codec=display_name
+    )
 
 
 def check_integer(codec: object, name: str, low: int, high: int, *, optional: bool = False) -> None:
@@ -156,11 +158,11 @@ def gather_settings(config: JSONObject, *, own: Sequence[str], dropped: Sequence
 def require_inferred(codec: object, name: str) -> None:
     """Refuse to store a codec whose field has not been inferred yet."""
     if getattr(codec, name) is None:
-        title = type(codec).__name__
+        display_name = type(codec).__name__
         raise ConfigError(
-            f"{title} has not been applied to an array yet, so its {name} is unknown: pass {name}=, "
+            f"{display_name} has not been applied to an array yet, so its {name} is unknown: pass {name}=, "
             "or give zarr_kwargs the array as like=",
-            codec=title,
+            codec=display_name,
         )
 
 

@@ -117,5 +117,5 @@ def raise_data_loss(codec: object, data: Array, wrong: Array, how: str) -> NoRet
     value = np.asarray(data).reshape(-1)[np.argmax(np.asarray(wrong).reshape(-1))]
     # Dates stay NumPy scalars, since `item` turns some of them into bare integers.
     plain_value = value.item() if isinstance(value, np.generic) and value.dtype.kind not in "mM" else value
-    title = codec if isinstance(codec, str) else type(codec).__name__
-    raise DataLossError(f"{title} cannot store {value!s} {how}", codec=title, value=plain_value)
+    display_name = codec if isinstance(codec, str) else type(codec).__name__
+    raise DataLossError(f"{display_name} cannot store {value!s} {how}", codec=display_name, value=plain_value)

@@ -65,7 +65,8 @@ def plan_existing_array(
     Args:
         codecs: The codecs as zarr hands them to a pipeline. In format 2 that is a single `V2Codec`.
         like: zarr's spec for a chunk.
-        provenance: Clues to which library wrote the array. They decide what a shuffle of size 0 means.
+        provenance: Clues to which library wrote the array. They decide what a shuffle with an `elementsize`
+            of 0 means, on which netCDF and numcodecs disagree.
         missing: The values that stand for missing data in the array.
     """
     if len(codecs) != 1 or type(codecs[0]) is not compat.V2Codec:
@@ -128,7 +129,10 @@ def _map_to_format_3(stored: Sequence[compat.Numcodec], ndim: int, order: str) -
 
 
 def _equivalent_or_none(codec: Any) -> Any:
-    """Return a numcodecs codec's format 3 equivalent, or `None`. Any other codec comes back as it is."""
+    """Return a numcodecs codec's format 3 equivalent, or `None`. Any other codec comes back as it is.
+
+    A third party's subclass of a known codec has no equivalent, since it may encode differently.
+    """
     if not is_numcodec(codec):
         return codec
     is_known = registry.find_by_format_2_id(codec.codec_id) or type(codec) in _VLEN_CODECS.values()
@@ -161,7 +165,7 @@ def resolve_for_format_3(
         sets_byte_order: True if the caller will choose a serializer that suits the filters' output dtype, and
             false if it leaves the choice to zarr.
         in_shard: True if the codecs will be inside a sharding codec.
-        keeps_chunks: True if the new array only takes over the chunks of an existing array.
+        keeps_chunks: True if the new array's chunks will be copied, still encoded, from an existing array.
     """
     parsed = list(map(_as_format_3_codec, codecs))
     filters, serializer, bytes_codecs = split_by_role(parsed)
@@ -196,10 +200,11 @@ def resolve_for_format_2(
         codecs: Codecs from any library, or their metadata, in order.
         spec: The spec of a chunk. Without it, no field is filled in, and only the checks that hold for any
             array are made.
-        keeps_chunks: True if the new array only takes over the chunks of an existing array.
+        keeps_chunks: True if the new array's chunks will be copied, still encoded, from an existing array.
     """
     built = map(_build_if_unknown, codecs)
     parsed: list[Any] = [codec if is_numcodec(codec) else as_codec(codec) for codec in built]
+    # Format 2 lacks `ScaleOffset` and `CastValue`, has no `bytes` codec, and uses numcodecs' string codecs.
     parsed = [codec for codec in merge_into_fixed_scale_offset(parsed) if not _is_default_serializer(codec)]
     parsed = [_VLEN_CODECS[type(codec)]() if type(codec) in _VLEN_CODECS else codec for codec in parsed]
     check_format_2_supports(codec for codec in parsed if not is_numcodec(codec))
@@ -235,9 +240,9 @@ def depends_on_chunk_shape(codec: object) -> bool:
     """Say whether a codec's format 2 configuration includes the chunk shape, by trying two shapes."""
     equivalent = as_built_in_if_known(codec) if is_numcodec(codec) else codec
     small, large = ArraySpec(1, "u1"), ArraySpec(2, "u1")
-    return isinstance(equivalent, Codec) and equivalent.for_format(2, small) != equivalent.for_format(
-        2, large
-    )
+    if not isinstance(equivalent, Codec):
+        return False
+    return equivalent.for_format(2, small) != equivalent.for_format(2, large)
 
 
 def _validate_for_format_2(
@@ -258,7 +263,8 @@ def _validate_for_format_2(
 
     resolved: list[AnyCodec | None] = []
     if spec is not None and leading:
-        # A codec may require a checksum after it, which may well be in the rest of the list.
+        # A codec may require a checksum after it, which may well be in the rest of the list. `keeps_chunks`
+        # turns that one check off.
         scope = _new_array_scope(keeps_chunks=keeps_chunks or bool(rest)) | Scope.FORMAT_2
         for stage in validate_codecs(leading, spec, in_format_2=True).require(scope).stages:
             if isinstance(stage.codec, Codec):

@@ -1,5 +1,8 @@
 """`Chain`: a list of codecs bound to one chunk spec, ready to encode and decode.
 
+A *step* is an object with `encode_chunk` and `decode_chunk` methods, which runs one codec. A chain holds each
+step inside a `BoundStep`, which adds the spec and the size limit at that position.
+
 The constructor works out everything that does not depend on a chunk's values, so that the methods, which run
 for every chunk, do as little as possible.
 """
@@ -71,13 +74,15 @@ class Chain:
 
         self.signature = [self.spec.shape, *(step.identity for step in steps if step.identity is not None)]
         self.is_native = all(step.is_native for step in steps)
+        # A built-in serializer or bytes codec (only those have `traits`) returns new memory, except that a
+        # codec that adds no bytes may return its input.
         self.always_copies = any(
             step.traits and not step.is_filter and step.traits.overhead != 0 for step in steps
         )
         self.rewrite_chain = self
         self.round_trip = RoundTripCheck(plan)
         self._cannot_encode = plan.first_error(Scope.ENCODING) is not None
-        self._encoders = [(step.step.encode_chunk, step.spec) for step in steps]
+        self._encoders = [(bound_step.step.encode_chunk, bound_step.spec) for bound_step in steps]
 
         decoding_filters = [step for step in self.filters if not step.decodes_as_is]
         self._decoders: list[_Decoder] = [
@@ -100,8 +105,8 @@ class Chain:
 
         Args:
             array: The chunk, with the shape of `spec`.
-            kept: A boolean array of the same shape. It is true for the elements that were decoded from the
-                store, which must come back exactly so that rounding errors do not add up.
+            kept: For a partial write, a mask of the elements that are kept from the stored chunk. They must
+                come back exactly, so that rounding errors do not add up.
         """
         if self._cannot_encode:
             self.plan.require(Scope.ENCODING)

@@ -3,6 +3,8 @@
 - `UsersCodec` protects a user's codec's input from changes, and checks the form of its output.
 - `_LossGuard` decodes each chunk that a lossy codec encodes, and checks that no protected value has changed.
 - `_IntegerBitsFallback` reads floats that zarr without codecjar has stored as integers.
+
+Only the last two count as *guards* in the names of this module's functions.
 """
 
 from contextlib import suppress
@@ -70,9 +72,9 @@ class UsersCodec:
         try:
             return buffers.conform_to_spec(result, self._encoded_spec)
         except ValueError as error:  # If it were stored, the chunk could not be read back.
-            title = self._codec._display_name
-            message = f"{title}.encode_chunk returned the wrong array: {error}. Override encoded_spec"
-            raise ConfigError(message, codec=title) from error
+            display_name = self._codec._display_name
+            message = f"{display_name}.encode_chunk returned the wrong array: {error}. Override encoded_spec"
+            raise ConfigError(message, codec=display_name) from error
 
     def decode_chunk(
         self, data: Array | BytesLike, spec: ArraySpec, *, limit: int, out: Array | BytesLike | None = None
@@ -94,7 +96,7 @@ def _read_only(data: Array | BytesLike, spec: ArraySpec) -> Array | BytesLike:
 
 
 class _IntegerBitsFallback:
-    """Runs a serializer that follows a filter with the trait `"gives_integer_bits"`, such as `BitRound`.
+    """Runs a serializer that follows a filter with `zarrs_own_class="gives_integer_bits"`, like `BitRound`.
 
     zarr's own class for that filter passes floats on as integers with the same bits, so a chunk that zarr
     wrote may hold integers. If a chunk cannot be decoded as floats, it is decoded as integers.
@@ -142,6 +144,7 @@ class _LossGuard:
             # An elementwise filter treats a value alike in every chunk, so one trial shows which are safe.
             self._fills = [value for value, _ in find_changed_fills(stage.codec, context)]
         else:
+            # A built-in codec protects the fill value of its own spec, so only a user's codec needs that one.
             spec_fill = finite_nonzero_fill(context.spec)
             self._fills = [value for value in context.protected_fills if value != spec_fill]
             if not is_built_in and spec_fill is not None:
@@ -153,7 +156,8 @@ class _LossGuard:
     def encode_chunk(self, data: Array, spec: ArraySpec) -> object:
         encoded = self._step.encode_chunk(data, spec)
         decoded = self._decode(encoded, spec)
-        violations = to_repair = self._find_violations(data, decoded, spec)
+        violations = self._find_violations(data, decoded, spec)
+        to_repair = violations
         if self._valid_range is not None:
             # An invalid value is often a code such as -999. It is allowed to change as long as it stays
             # invalid, but keep it exact if the codec has a way to.

@@ -6,6 +6,10 @@ output, which says what the data looks like at that point and which values must 
 The plan also lists every `ValidationFailure`, each with the `Scope` that it rules out. Codecs that must not
 be used for a new array may still have to read an existing array, so each caller asks the plan only about the
 scopes that concern it.
+
+A filter's trait `output` says what it produces: *values* (the same numbers, perhaps rounded), *codes* (one
+number that stands for each value, such as a scaled integer), or *entangled* numbers (such as running
+differences, in which an error would grow on decoding).
 """
 
 import enum
@@ -46,7 +50,8 @@ class CodecContext:
         is_size_known: True if `spec.shape` is a chunk's shape, and not a whole array's or a placeholder.
         after_third_party: True if the previous codec is a third-party bytes codec that was given a known
             number of bytes and doesn't state the size of its output. `bytes_spec` is then only a guess.
-        protected_fills: Values that must come back exactly, because they stand for the array's fill value.
+        protected_fills: What the earlier filters have made of the array's fill value, which must come back
+            exactly. It has at most one item. Only a finite fill value other than zero is protected this way.
         sentinels: Values that stand for missing data. Each must come back exactly, and no other value may
             turn into a sentinel.
         valid_range: The range outside which values are missing, so that no value may enter or leave it.
@@ -143,6 +148,7 @@ class CodecContext:
         if traits.passes_fill:
             zarr_fill = encode_fill_value(codec, self.spec, zarr_fill)
 
+        # Integer bits from an earlier filter can get past this filter, unless it sets a dtype of its own.
         passes_dtype_on = output is None or (input_dtype == output_dtype and traits.input_dtype is None)
         gives_integer_bits = traits.zarrs_own_class == "gives_integer_bits"
         reads_memory_order = traits.zarrs_own_class == "reads_memory_order"
@@ -235,7 +241,7 @@ def find_changed_fills(codec: Any, context: CodecContext) -> list[tuple[Element,
 
 
 class Scope(enum.Flag):
-    """The use of a list of codecs that a validation failure rules out. No failure rules out reading."""
+    """The use of a list of codecs that a validation failure rules out. Reading is always allowed."""
 
     ENCODING = enum.auto()
     """Encoding any chunk, even for an existing array."""
@@ -250,7 +256,7 @@ class Scope(enum.Flag):
     IN_SHARD = enum.auto()
     """A new array whose shards are to hold these codecs."""
     NEW_CHUNKS = enum.auto()
-    """A new array of either format, unless it only takes over the chunks of an existing one."""
+    """A new array of either format, unless its chunks are copied, still encoded, from an existing array."""
 
 
 NEW_DATA = Scope.ENCODING | Scope.NEW_ARRAY
@@ -361,7 +367,7 @@ class CodecPlan:
 
     @property
     def finds_damage(self) -> bool:
-        """Whether decoding reveals any change to a chunk's values."""
+        """Whether some codec, such as a checksum, detects damage to a chunk when it decodes."""
         return any(
             isinstance(stage.codec, Codec) and stage.codec._traits.finds_damage for stage in self.all_stages()
         )

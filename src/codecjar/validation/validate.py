@@ -42,7 +42,7 @@ _STRING_SERIALIZERS: dict[type, tuple[str, str]] = {
     VLenUTF8Codec: ("vlen-utf8", "OTU"),
     VLenBytesCodec: ("vlen-bytes", "OSV"),
 }
-"""For each of zarr's variable-length serializers, its stored name and the kinds of dtype that it takes."""
+"""For each of zarr's variable-length serializers, its stored name and each `dtype.kind` that it takes."""
 
 PLACEHOLDER_BYTES_SPEC = ArraySpec(0, "u1")
 """Takes the place of an array when only bytes codecs are validated: bytes of unknown length."""
@@ -65,7 +65,8 @@ def validate_codecs(
         spec: The chunk. A shape with a zero in it stands for an unknown shape.
         missing: The values that mean missing data.
         in_format_2: Keep the array's byte order. In format 3 the codecs see little-endian data.
-        like: zarr's spec for the same chunk, if there is one.
+        like: zarr's spec for the same chunk, if there is one. It supplies the array's configuration to the
+            codecs that are called through zarr's interface.
 
     Returns:
         The plan. Call its `require` with the scopes that matter, to raise any failure in them.
@@ -81,7 +82,7 @@ def validate_codecs(
 
 def validate_one_codec(codec: Codec, context: CodecContext) -> CodecPlan:
     """Validate a single codec, for zarr's own pipeline, which never shows a codec the whole list."""
-    validator = _Validator(in_format_2=False, like=None, under_zarr=True)
+    validator = _Validator(in_format_2=False, like=None, in_zarr_pipeline=True)
     stage = validator.build_stage(codec, context)
     return CodecPlan(context, stages=(stage,), failures=tuple(validator.failures), like=None)
 
@@ -95,7 +96,8 @@ def check_without_array(codecs: Sequence[object], scope: Scope, *, keeps_chunks:
     Args:
         codecs: Filters, at most one serializer, and bytes codecs.
         scope: The scopes in which the bytes codecs must have no failure.
-        keeps_chunks: The new array only takes over existing chunks, so no checksum can be demanded.
+        keeps_chunks: The new array's chunks will be copied from an existing array, still encoded, so a
+            checksum cannot be demanded.
     """
     _, serializer, bytes_codecs = split_by_role(codecs)
     bytes_codecs = [codec for codec in bytes_codecs if isinstance(codec, Codec)]
@@ -119,7 +121,7 @@ class _Validator:
     Args:
         in_format_2: The array is in format 2.
         like: zarr's spec for the same chunk, if there is one.
-        under_zarr: zarr's own pipeline is running the codec, and calls zarr's methods on it by itself.
+        in_zarr_pipeline: zarr's own pipeline is running the codec, and calls zarr's methods on it by itself.
         in_shard_index: The codecs encode a shard's index.
         has_later_checksum: A codec that detects damage comes after the shard that holds these codecs.
     """
@@ -129,13 +131,13 @@ class _Validator:
         *,
         in_format_2: bool,
         like: compat.ZarrSpec | None,
-        under_zarr: bool = False,
+        in_zarr_pipeline: bool = False,
         in_shard_index: bool = False,
         has_later_checksum: bool = False,
     ) -> None:
         self._in_format_2 = in_format_2
         self._like = like
-        self._under_zarr = under_zarr
+        self._in_zarr_pipeline = in_zarr_pipeline
         self._in_shard_index = in_shard_index
         self._has_later_checksum = has_later_checksum
         self._unfiltered_spec: ArraySpec | None = None  # Only `build_plan` knows the first codec's input.
@@ -166,7 +168,8 @@ class _Validator:
     def _check_zero_fill(self, stages: list[Stage]) -> None:
         """Check that the filters can encode zero.
 
-        Whenever plain zarr opens a sharded array, it passes a fill value of zero through the filters.
+        Whenever plain zarr opens a sharded array, it passes zero through the filters in place of the array's
+        real fill value.
         """
         fill: Element | None = 0
         for stage in stages:
@@ -211,21 +214,23 @@ class _Validator:
             self.failures.append(ValidationFailure(scope, error.with_traceback(None)))
 
     def _add_failure(self, scope: Scope, message: str, codec: object = None) -> None:
-        title = None if codec is None else type(codec).__name__
-        self.failures.append(ValidationFailure(scope, ConfigError(message, codec=title)))
+        display_name = None if codec is None else type(codec).__name__
+        self.failures.append(ValidationFailure(scope, ConfigError(message, codec=display_name)))
 
     def _uses_zarrs_hook(self, codec: object, method: str) -> bool:
         """Say whether to call a method of zarr's codec interface, such as `resolve_metadata`.
 
         That is needed for a codec that is not a `Codec`, and for a user's `Codec` that overrides the method.
+        It is never needed in zarr's own pipeline, where zarr calls the method itself.
         """
-        return not self._under_zarr and (not isinstance(codec, Codec) or _overrides(codec, method))
+        return not self._in_zarr_pipeline and (not isinstance(codec, Codec) or _overrides(codec, method))
 
     def _resolve(self, codec: Any, context: CodecContext) -> object:
         """Return the codec with the fields that it infers from its input filled in."""
         if self._uses_zarrs_hook(codec, "evolve_from_array_spec"):
             if isinstance(codec, Codec):
                 # The user's method may call the base class's, which would validate the codec a second time.
+                # A `Validation` without an array marks the codec as already validated for every array.
                 codec = codec._with_validation(Validation())
             codec = codec.evolve_from_array_spec(compat.to_zarr_spec(context.spec, self._like))
         return codec.resolve(context.bytes_spec or context.spec) if isinstance(codec, Codec) else codec
@@ -236,7 +241,9 @@ class _Validator:
         Returns:
             The codec's effect on values, and whether it is lossy for this input.
         """
-        default_effect = Effect.UNDECLARED if context.bytes_spec is None else Effect.EXACT
+        # Without an error bound, a bytes codec is taken to be exact, but a filter or a serializer may not be.
+        takes_array = context.bytes_spec is None
+        default_effect = Effect.UNDECLARED if takes_array else Effect.EXACT
         if not isinstance(codec, Codec):
             return default_effect, False
         can_encode = self._check_encoding(codec, context)
@@ -269,7 +276,7 @@ class _Validator:
             if context.is_size_known and context.bytes_spec is None:
                 codec.check_shape(input_spec.shape)
             return True
-        return False
+        return False  # The block raised, and the error has been recorded.
 
     def _check_unfiltered_dtype(self, codec: Codec) -> None:
         """Check a filter against the dtype from before all filters, if zarr's class for it does that."""
@@ -291,7 +298,7 @@ class _Validator:
         with self._record_errors(Scope.FORMAT_3):
             codec.check_stored(input_spec, 3)
         with self._record_errors(Scope.FORMAT_3):
-            codec.to_dict()
+            codec.to_dict()  # This raises if the codec cannot be written as metadata.
 
     # Filters
 
@@ -319,10 +326,10 @@ class _Validator:
             return context
         dtype = codec._traits.input_dtype
         spec = context.spec
-        if dtype is None or dtype == spec.dtype or spec.dtype.hasobject or self._under_zarr:
+        if dtype is None or dtype == spec.dtype or spec.dtype.hasobject or self._in_zarr_pipeline:
             return context
         if to_little_endian(dtype) == to_little_endian(spec.dtype):
-            if not self._in_format_2:
+            if not self._in_format_2:  # In format 3, only the serializer has a byte order.
                 return context
             message = (
                 f"{codec!r} differs in byte order from the data, {spec.dtype.str!r}: leave its dtype out"
@@ -343,9 +350,11 @@ class _Validator:
             encoded = codec.encoded_spec(spec)
         except ConfigError:  # The filter's output dtype cannot hold the fill value.
             encoded = codec.encoded_spec(ArraySpec(spec.shape, spec.dtype))
-        # A byte order of "|" means that the dtype has none, as for single bytes.
-        declares_input = codec._traits.input_dtype == spec.dtype or codec._traits.passes_fill
-        if declares_input and spec.dtype.byteorder == "|" and encoded.dtype.byteorder != "|":
+        # zarr chooses the serializer for the unfiltered dtype. If that has no byte order ("|", as for single
+        # bytes), the serializer records none, although the filter's wider output needs one. This is checked
+        # for filters that name their input dtype, such as `AsType`, or pass the fill value on (`CastValue`).
+        is_checked = codec._traits.input_dtype == spec.dtype or codec._traits.passes_fill
+        if is_checked and spec.dtype.byteorder == "|" and encoded.dtype.byteorder != "|":
             advice = "cj.create_array"
             if not compat.evolve_gets_filtered_dtype():
                 advice = "a newer zarr with cj.create_array"

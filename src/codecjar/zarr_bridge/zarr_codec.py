@@ -5,6 +5,10 @@ alone, and attaches its output's `CodecContext` to the spec that zarr passes on 
 
 codecjar's engine and `Pipeline` see the whole list of codecs, and call `encode_chunk` and `decode_chunk`
 directly.
+
+zarr calls the same methods whether it creates an array or opens one, but some checks apply only to new
+arrays. They are skipped if the codec's `_validation` is set, which means that the array exists already or has
+passed codecjar's own validation.
 """
 
 import asyncio
@@ -46,7 +50,7 @@ class _ZarrDataType(Protocol):
 class ZarrCodec(Codec):
     """Derives zarr's codec methods from a codec's `encode_chunk`, `decode_chunk` and traits."""
 
-    is_fixed_size = False
+    is_fixed_size = False  # Part of zarr's interface: whether the output's size is independent of the values.
 
     def __init_subclass__(cls, *, codec_name: str | None = None, **keywords: object) -> None:
         super().__init_subclass__(codec_name=codec_name, **keywords)
@@ -56,11 +60,12 @@ class ZarrCodec(Codec):
     def to_dict(self) -> dict[str, Any]:
         metadata = super().to_dict()
         if zarr_needs_codecjar_class(type(self), metadata["name"]):
+            # zarr pickles a shard's codecs as their metadata, and must find this class to unpickle them.
             return RegisteringMetadata(metadata)
         return metadata
 
     def _build_numcodec(self, config: JSONObject) -> Numcodec:
-        if needs_numcodecs_adapter(type(self)):
+        if needs_numcodecs_adapter(type(self)):  # numcodecs has no class for this codec.
             return NumcodecsAdapter(config)
         return super()._build_numcodec(config)
 
@@ -109,7 +114,8 @@ class ZarrCodec(Codec):
         numpy_dtype = to_little_endian(dtype.to_native_dtype())
         if not isinstance(self, zarr.abc.codec.BytesBytesCodec) or chunk_shape is None or self._validation:
             return
-        # If evolving leaves a shard's codecs equal, zarr keeps the originals, which remember no context.
+        # `_evolved_context` may be absent inside a shard. If `evolve_from_array_spec` returns codecs that
+        # equal the originals, zarr keeps the originals.
         array = ArraySpec(shape, numpy_dtype)
         context = vars(self).get("_evolved_context") or CodecContext(array, array, bytes_spec=array)
         if context.bytes_spec is None or context.bytes_spec.dtype.hasobject:
@@ -206,6 +212,7 @@ class ZarrCodec(Codec):
         if not isinstance(attached, CodecContext):
             context = CodecContext.start(spec)
         elif attached.spec.dtype == spec.dtype and attached.zarr_fill is chunk_spec.fill_value:
+            # `is` shows that no codec has replaced the fill value, and unlike `==` it works for NaN.
             context = attached.reshaped(spec.shape)
         else:  # A filter from another library has changed the dtype or the fill value since.
             context = attached.after_filter(None, spec)
@@ -237,7 +244,8 @@ class ZarrCodec(Codec):
 
     def _encode_sync(self, chunk_data: Buffer | NDBuffer, chunk_spec: ZarrSpec) -> Buffer | NDBuffer:
         plan = self._get_plan(chunk_spec)
-        # Repeat the checks for a new array, because older zarr ran them without knowing the true input.
+        # Unless the codec is marked as validated, repeat the checks for a new array, because older zarr ran
+        # them without knowing the true input.
         if self._validation:
             plan.require(Scope.ENCODING)
         elif plan.input_context.after_third_party:

@@ -193,7 +193,7 @@ class Blosc(
         if size == 0:
             return b""
         if flags >> 5 == _BLOSC_SNAPPY and not flags & _BLOSC_UNCOMPRESSED:
-            replace(self, cname="snappy").check_spec(spec)  # The frame decides, whatever `cname` is.
+            replace(self, cname="snappy").check_spec(spec)  # The header, not `cname`, names the compressor.
         target = output_buffer(size, out)
         _call_blosc(blosc.decompress, data, target)
         return out if out is not None and len(out) == size else target.data

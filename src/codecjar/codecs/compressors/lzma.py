@@ -82,7 +82,7 @@ class LZMA(
     def normalise_stored_config(cls, config: JSONObject) -> None:
         params.parse_numbers(config, "format", "check", "preset")
         if config.get("format") == _FORMAT_AUTO:
-            # That format cannot write. It reads both XZ and ALONE, as `decode_chunk` does anyway.
+            # `FORMAT_AUTO` cannot write. It reads both XZ and ALONE, as `decode_chunk` does anyway.
             config["format"] = _FORMAT_XZ
         if config.get("filters") is not None:
             config["preset"] = None

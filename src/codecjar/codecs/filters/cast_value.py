@@ -96,7 +96,8 @@ class CastValue(
             if json_scalars.to_numpy_scalar(stored, code) is None:
                 message = f"CastValue scalar_map has the code {code!r}, which {stored} cannot hold"
                 raise ConfigError(message, codec=self._display_name)
-        # A later lossy codec could turn a value into a finite reserved code. (The others are strings.)
+        # A later lossy codec could turn a value into a finite reserved code. The codes that are not finite
+        # are held as strings, such as "NaN".
         if not all(isinstance(code, str) for code in codes):
             self.declare(output="entangled")
 

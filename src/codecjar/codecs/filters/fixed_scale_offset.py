@@ -81,7 +81,8 @@ class FixedScaleOffset(
             params.raise_invalid(self, "scale", "a number other than zero")
         super().__post_init__()
         if self.dtype is not None and np.dtype(self.dtype).char not in "fd":
-            # If a later lossy codec changed a code, that could decode to a value outside the dtype's range.
+            # Integers and float16 have a narrow range. If a later lossy codec changed a code, the result
+            # could decode to a value outside that range.
             self.declare(output="entangled")
 
     @classmethod
@@ -91,12 +92,13 @@ class FixedScaleOffset(
     @classmethod
     def propose(cls, goal: Goal) -> Iterator[Self]:
         dtype = goal.spec.dtype
+        # Reserve the part of `error_bound` that comes on top of half a step.
         margin = 2 * float(np.finfo(dtype).eps) * goal.largest if dtype.kind == "f" else 1
         if not goal.max_error or (scale := choose_scale(goal, margin=margin)) is None:
             return
         if dtype.kind == "f":  # store the whole numbers as floats, so that NaN can be stored too
             yield cls(0, scale)
-        elif scale <= 0.5:
+        elif scale <= 0.5:  # Each code then stands for at least two integers.
             # The offset always comes back exactly, so a single missing value makes a good offset.
             offset = int(goal.sentinels[0]) if len(goal.sentinels) == 1 else 0
             extreme_codes = [(value - offset) * scale for value in (0, goal.low, goal.high)]
@@ -113,9 +115,9 @@ class FixedScaleOffset(
             return 0 if abs(self.scale) >= 1 else half_step + 1
         if stored_dtype.kind == "f" and stored_dtype.itemsize < data_dtype.itemsize:
             half_step *= 1.1  # numcodecs decodes in the narrower type
-        eps = 2 * float(np.finfo(data_dtype).eps)
+        relative_error = 2 * float(np.finfo(data_dtype).eps)
         magnitude = np.abs(np.where(np.isfinite(data), data, 0), dtype=np.float64)
-        bound: Array = eps * magnitude + (half_step + eps * abs(self.offset))
+        bound: Array = relative_error * magnitude + (half_step + relative_error * abs(self.offset))
         return bound
 
     def check_fill_value(self, spec: ArraySpec) -> None:
@@ -146,6 +148,8 @@ class FixedScaleOffset(
             advice = "widen astype, lower scale or move offset" if is_finite else _SPECIAL_VALUE_ADVICE
             raise_data_loss(self, values, is_lost, f"as {self._describe_stored_dtype(spec)}: {advice}")
         stored: Array = codes.astype(stored_dtype, copy=False)
+        # The range check above is enough only for ordinary parameters that pack float32 or float64 into
+        # integers.
         if (
             data_dtype.kind != "f"
             or stored_dtype.kind == "f"
@@ -175,6 +179,7 @@ class FixedScaleOffset(
     def _check_fill_elements(self, values: Array, stored: Array, fill: np.generic) -> None:
         """Raise if the chunk holds the fill value, and its code does not decode to exactly that value."""
         is_fill = (values == fill).reshape(-1)
+        # All such elements have the same code, so check the first. A slice works for an empty chunk too.
         first = int(np.argmax(is_fill)) if is_fill.size else 0
         if is_fill[first : first + 1].any():
             decoded = self._unscale(stored.reshape(-1)[first : first + 1], values.dtype)[0]

@@ -84,7 +84,7 @@ class ScaleOffset(
     def resolve(self, spec: ArraySpec) -> Self:
         if spec.dtype.kind not in "iu":
             return self
-        # If a later lossy codec changed a code, that might no longer be a multiple of the scale.
+        # If a later lossy codec changed a code, the result might no longer be a multiple of the scale.
         return self.declaring(
             refuses_some_codes=True, output="codes" if abs(self.scale) == 1 else "entangled"
         )
@@ -110,10 +110,10 @@ class ScaleOffset(
         if spec.dtype.kind != "f" or (self.offset, self.scale) == (0, 1):
             return 0
         limits = np.finfo(spec.dtype)
-        eps = 2 * float(limits.eps)
+        relative_error = 2 * float(limits.eps)
         underflow = float(limits.smallest_subnormal) * (1 + 1 / abs(self.scale))
         magnitude = np.abs(np.where(np.isfinite(data), data, 0), dtype=np.float64)
-        bound: Array = eps * magnitude + (eps * abs(self.offset) + underflow)
+        bound: Array = relative_error * magnitude + (relative_error * abs(self.offset) + underflow)
         return bound
 
     def encoded_spec(self, spec: ArraySpec) -> ArraySpec:

@@ -72,7 +72,7 @@ class JpegXL(
 
     @classmethod
     def load_libraries(cls) -> None:
-        # imagecodecs imports each of its codecs when that is first looked up.
+        # imagecodecs imports each of its codecs on the first lookup, which `hasattr` triggers.
         hasattr(cls._traits.import_library(), "jpegxl_decode")
 
     def stored_config(self, zarr_format: int) -> JSONObject:

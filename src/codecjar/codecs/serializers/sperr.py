@@ -123,7 +123,7 @@ class SPERR(
 
     @classmethod
     def load_libraries(cls) -> None:
-        # imagecodecs imports each of its codecs when that is first looked up.
+        # imagecodecs imports each of its codecs on the first lookup, which `hasattr` triggers.
         hasattr(cls._traits.import_library(), "sperr_decode")
 
     def stored_config(self, zarr_format: int) -> JSONObject:
@@ -134,6 +134,7 @@ class SPERR(
     @classmethod
     def propose(cls, goal: Goal) -> Iterator[list[Codec]]:
         dtype = goal.spec.dtype
+        # Offer SPERR only as the first codec, and only where it need not keep any missing value intact.
         if not goal.max_error or goal.before or goal.has_gaps or goal.borders_missing:
             return
         if dtype.char in "fd":
@@ -159,7 +160,7 @@ class SPERR(
         return math.inf if self.max_error is None else self.max_error
 
     def lossless_twin(self) -> Self:
-        """Return a codec with the finest bound. SPERR has no exact mode, but this is often exact."""
+        """Return a codec with the finest bound. SPERR has no exact mode, so it may raise `DataLossError`."""
         return type(self)(_EXACT, settings=None if self._settings.get("header", True) else {"header": False})
 
     def largest_encoded_size(self, spec: ArraySpec) -> int:
@@ -233,8 +234,8 @@ class SPERR(
             )
 
         def compress(level: float, mode: str) -> bytes:
-            # The library crashes on an error of 2**63. So for a huge tolerance, divide the values by a power
-            # of two, and multiply the finished stream by it.
+            # The library crashes if the error of a value reaches 2**63. So for a huge tolerance, divide the
+            # values by a power of two, and make the finished stream decode to that many times as much.
             unit = 2.0 ** math.frexp(level)[1] if mode == "pwe" and level > 2.0**48 else 1
             scaled = values if unit == 1 else (values / np.float64(unit)).astype(values.dtype)
             stream = imagecodecs.sperr_encode(scaled, level / unit, mode, chunks=part_shape, numthreads=1)
@@ -308,7 +309,7 @@ def _stream_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
     """Return the shape of the slice or volume that stores a chunk. Readers reshape what they decode."""
     lengths = tuple(length for length in shape if length != 1)
     if len(lengths) == 1 and len(shape) > 1 and shape[-1] == 1:
-        return (*lengths, 1)
+        return (*lengths, 1)  # A single column stays a column. Any other single axis becomes a row below.
     if len(lengths) > 3:
         return (math.prod(lengths[:-2]), *lengths[-2:])
     return (1,) * (2 - len(lengths)) + lengths
@@ -335,6 +336,7 @@ def _tolerances(values: Array, low: float, high: float, bound: float, *, has_par
     The library keeps its tolerance in float64, and the result is then rounded to the data's dtype. So the
     tolerance must be below `bound` by that rounding error. `low` and `high` are the extremes of `values`.
     """
+    # Rounding costs half the spacing of floats at the largest decoded value. 1e38 keeps that within float32.
     rounding = float(np.spacing(values.dtype.type(min(max(-low, high) + bound, 1e38)))) / 2
     rounding = max(rounding, float(np.finfo(values.dtype).eps) * max(-low, high) / 4)
     # Half the bound is always enough: the original value is representable, so rounding at most doubles an
@@ -347,7 +349,8 @@ def _tolerances(values: Array, low: float, high: float, bound: float, *, has_par
     # It also crashes on a part of two values, if the step is near the last bits of their difference.
     min_fraction = 2.0**-48 if values.size == 2 or has_parts else 2.0**-52
     finest = max(spread * max(min_fraction, math.sqrt(values.size) * 2.0**-59), 1e-290)
-    yield from dict.fromkeys(max(min(first, 1e150) * fraction, finest) for fraction in (1, 0.9, 0.4))
+    tolerances = (max(min(first, 1e150) * fraction, finest) for fraction in (1, 0.9, 0.4))
+    yield from dict.fromkeys(tolerances)  # Several may equal `finest`, which is worth only one try.
 
 
 def _is_within(values: Array, decoded: Array, bound: float) -> bool:
@@ -361,8 +364,8 @@ def _is_within(values: Array, decoded: Array, bound: float) -> bool:
 def _volume_shape(is_padding: Array) -> tuple[int, ...] | None:
     """Return a three-dimensional shape for a padded chunk, as only a volume can be cut into parts.
 
-    The library transforms a thin part along its first axis only, so that axis is given the data. The result
-    is `None` for a single element.
+    The library transforms a thin part along its first axis only, so the added axes of length 1 never come
+    first. The result is `None` for a single element.
     """
     shape = _stream_shape(is_padding.shape)
     if len(shape) == 3:
@@ -380,12 +383,14 @@ def _longest_part(is_padding: Array, axis: int) -> int:
     borders = (np.flatnonzero((slices[1:] != slices[:-1]).any(axis=1)) + 1).tolist()
     if not borders:
         return len(slices) if len(slices) <= streams.MAX_PART_LENGTH else _MAX_NOMINAL_PART_LENGTH
+    # A part must start at every border between data and padding, so its length must divide them all.
     common = math.gcd(*borders)
     divisors = (
         part_length
         for part_length in range(min(common, _MAX_NOMINAL_PART_LENGTH), 0, -1)
         if common % part_length == 0
     )
+    # A short remainder joins the part before it, which would remove the last border.
     return next(
         part_length
         for part_length in divisors
