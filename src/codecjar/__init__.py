@@ -1,6 +1,6 @@
 """Fast, picklable array codecs for zarr, which raise an error rather than lose data silently.
 
-Example:
+Examples:
     >>> import numpy as np
     >>> import codecjar as cj
     >>> array = cj.create_array("example.zarr", data=np.arange(6), codecs=[cj.Delta(), cj.Zstd()])

@@ -14,7 +14,7 @@ class CodecError(Exception):
         key: The store key of the chunk or shard, if the error came from a store.
         value: For a `DataLossError`, a value that could not be stored.
 
-    Example:
+    Examples:
         >>> import codecjar as cj
         >>> try:
         ...     cj.Zlib(level=99)

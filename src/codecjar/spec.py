@@ -44,7 +44,7 @@ class ArraySpec:
     Raises:
         ConfigError: The shape or the dtype is invalid, or the dtype cannot hold the fill value.
 
-    Example:
+    Examples:
         >>> import codecjar as cj
         >>> spec = cj.ArraySpec((100, 200), "float32", fill_value=-999)
         >>> spec

@@ -46,7 +46,7 @@ def check_codec(codec: Codec, *arrays: ArrayLike, max_error: float | None = None
         ConfigError: The codec refuses the dtype or the shape of one of `arrays`.
         DataLossError: The codec refuses a value in one of `arrays`.
 
-    Example:
+    Examples:
         >>> import numpy as np
         >>> import codecjar as cj
         >>> cj.testing.check_codec(cj.Zlib(level=5))

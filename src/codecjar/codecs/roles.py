@@ -17,7 +17,7 @@ class ArrayArrayCodec(ZarrCodec, zarr.abc.codec.ArrayArrayCodec):
     Declare the parameters as annotated fields, and implement `encode_chunk` and `decode_chunk`. If the filter
     changes the dtype or the shape, override `encoded_spec`. If it is lossy, override `error_bound`.
 
-    Example:
+    Examples:
         >>> import numpy as np
         >>> import codecjar as cj
         >>> class Invert(cj.ArrayArrayCodec):
@@ -138,7 +138,7 @@ class BytesBytesCodec(ZarrCodec, zarr.abc.codec.BytesBytesCodec):
 
     Declare the parameters as annotated fields, and implement `encode_chunk` and `decode_chunk`.
 
-    Example:
+    Examples:
         >>> import numpy as np
         >>> import codecjar as cj
         >>> class Xor(cj.BytesBytesCodec):

@@ -43,7 +43,7 @@ class Codec:
     Raises:
         ConfigError: A subclass is defined inside a function, or its `codec_name` is invalid or taken.
 
-    Example:
+    Examples:
         >>> import pickle
         >>> import codecjar as cj
         >>> codec = cj.Zlib(level=3)

@@ -60,7 +60,7 @@ def as_codec(thing: object) -> Any:
     Raises:
         ConfigError: `thing` is not a codec, or zarr's format 3 has no class for it.
 
-    Example:
+    Examples:
         >>> import numcodecs
         >>> import codecjar as cj
         >>> cj.as_codec(numcodecs.Zlib(level=3))

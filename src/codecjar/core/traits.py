@@ -124,7 +124,7 @@ class Goal:
         has_gaps: True if the array holds NaN, an infinity or a missing value.
         borders_missing: True if an error within the bound could turn a valid value into a missing value.
 
-    Example:
+    Examples:
         >>> import codecjar as cj
         >>> goal = cj.Goal(cj.ArraySpec(1000, "float32"), max_error=0.01, low=-40, high=25)
         >>> goal.largest

@@ -138,7 +138,7 @@ class ArrayState:
             layout = self._layouts[key] = ChunkLayout(build_chain(plan), write_empty=write_empty)
         return layout
 
-    async def as_meant(
+    async def with_explicit_shuffle_sizes(
         self, metadata: compat.ZarrMetadata, store_io: StoreIO, prefix: str
     ) -> compat.ZarrMetadata:
         """Return the metadata with an ambiguous shuffle size of format 2 replaced by what its writer meant.

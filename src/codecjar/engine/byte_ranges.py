@@ -71,7 +71,7 @@ def plan_range_batches(
         max_run_length: The most chunks in a run.
         has_high_latency: Whether to fetch more unwanted bytes in order to make fewer requests.
 
-    Example:
+    Examples:
         Two neighbouring chunks share a request, and a distant chunk gets its own:
 
         >>> byte_ranges = np.array([[10, 10], [500, 10], [0, 10]])

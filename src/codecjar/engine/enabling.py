@@ -63,7 +63,7 @@ def enable() -> Enabled:
     Returns:
         An object that undoes the call, at the end of a `with` block or when its `disable()` is called.
 
-    Example:
+    Examples:
         >>> import zarr
         >>> import codecjar as cj
         >>> with cj.enable():

@@ -67,7 +67,9 @@ async def read(
             reader = ChunkReader(parsed.store_io, layout)
         pending_copies: list[_PendingCopy] = []
         plans = _plan(layout, tasks, out, drop_axes, pending_copies)
-        run_inline = layout.object_chain.is_native and len(tasks) * layout.object_bytes <= _MAX_INLINE_BYTES
+        run_inline = (
+            layout.object_chain.is_built_in_only and len(tasks) * layout.object_bytes <= _MAX_INLINE_BYTES
+        )
         await parsed.store_io.run_async(reader.run(plans), run_inline=run_inline)
         for task, values in pending_copies:
             out[task.out_selection] = values

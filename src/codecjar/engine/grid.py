@@ -93,7 +93,7 @@ def run_starts(values: Array) -> Array:
 
     So run `i` is `values[starts[i] : starts[i + 1]]`.
 
-    Example:
+    Examples:
         >>> run_starts(np.array([5, 5, 7, 9, 9])).tolist()
         [0, 2, 3, 5]
     """
@@ -107,7 +107,7 @@ def enumerate_groups(sizes: Array) -> tuple[Array, Array]:
 
     This is the vectorised form of `for group, size in enumerate(sizes): for position in range(size)`.
 
-    Example:
+    Examples:
         >>> groups, positions = enumerate_groups(np.array([2, 3]))
         >>> groups.tolist(), positions.tolist()
         ([0, 0, 1, 1, 1], [0, 1, 0, 1, 2])
@@ -122,7 +122,7 @@ def enumerate_boxes(shapes: Array) -> tuple[Array, Array]:
     `shapes` has the shape of one box in each row. This is the vectorised form of
     `for box, shape in enumerate(shapes): for coordinates in np.ndindex(shape)`.
 
-    Example:
+    Examples:
         >>> boxes, coordinates = enumerate_boxes(np.array([[1, 2], [2, 1]]))
         >>> boxes.tolist(), coordinates.tolist()
         ([0, 0, 1, 1], [[0, 0], [0, 1], [0, 0], [1, 0]])
@@ -172,7 +172,7 @@ def grow_block_shape(chunk_shape: Sequence[int], shape: Sequence[int], itemsize:
     The block grows along the last axes first, where memory is contiguous, and stops growing along an axis
     once it covers the array's `shape` there.
 
-    Example:
+    Examples:
         >>> grow_block_shape((10, 10), (100, 30), itemsize=1, nbytes=700)
         (20, 30)
     """

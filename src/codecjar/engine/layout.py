@@ -66,7 +66,7 @@ class ChunkLayout:
 
         The result is `None` if a third-party codec is involved, since that may take any time.
         """
-        if not self.object_chain.is_native:
+        if not self.object_chain.is_built_in_only:
             return None
         return count * self.chunk_bytes // (_UNCOMPRESSED_SPEEDUP if self.chain.decodes_to_view else 1)
 

@@ -80,7 +80,7 @@ class ListedTasks(ChunkTasks):
 def covered_shape(chunk_selection: object, chunk_shape: Shape) -> Shape:
     """Return a chunk's extent, given a selection of all of the chunk that lies inside the array.
 
-    Example:
+    Examples:
         >>> covered_shape((slice(0, 10), slice(0, 3)), chunk_shape=(10, 10))
         (10, 3)
     """

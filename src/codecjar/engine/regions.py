@@ -187,7 +187,7 @@ def _sliding_windows(array: Array, box_shape: Sequence[int], steps: Sequence[int
     This is like NumPy's `sliding_window_view`, but a window may have steps. The boxes span the axes from
     `first_axis` on. Axes before and after those stay as they are.
 
-    Example:
+    Examples:
         >>> _sliding_windows(np.arange(5), box_shape=[2], steps=[2], first_axis=0).tolist()
         [[0, 2], [1, 3], [2, 4]]
     """

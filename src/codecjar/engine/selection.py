@@ -58,7 +58,7 @@ def parse_orthogonal(selection: object, shape: Shape, *, arrays: bool = True) ->
     Raises:
         IndexError: An array holds a position that is out of bounds.
 
-    Example:
+    Examples:
         >>> parse_orthogonal((-1, slice(2, None)), shape=(3, 5))
         OrthogonalSelection(axes=[range(2, 3), range(2, 5)], shape=(3,))
     """

@@ -28,7 +28,7 @@ async def open_shard(
     if opened is None:
         return None
     reader, encoded_index = opened
-    cost = 0 if shard.index.is_native else None  # a third-party codec may take any time
+    cost = 0 if shard.index.is_built_in_only else None  # a third-party codec may take any time
     with add_key_to_errors(key):
         return reader, await store_io.compute(partial(shard.read_index, encoded_index), cost)
 

@@ -112,7 +112,7 @@ def intersect_with_chunk(
         first selected element, the number of selected elements in the chunk, and the number of elements
         that the range has before the chunk.
 
-    Example:
+    Examples:
         With chunks of 4, `range(1, 11, 2)` selects 1 and 3, then 5 and 7, and then 9:
 
         >>> start, step, length, chunk_length = np.array([1, 2, 5, 4])

@@ -56,7 +56,7 @@ class ZarrPipeline(CodecPipeline):
     loss. zarr creates the pipeline and calls its methods; you only select it, with `enable` or through
     zarr's configuration. The attributes are those of zarr's default pipeline.
 
-    Example:
+    Examples:
         >>> import zarr
         >>> import codecjar as cj
         >>> with zarr.config.set({"codec_pipeline.path": "codecjar.ZarrPipeline"}):
@@ -106,7 +106,7 @@ class ZarrPipeline(CodecPipeline):
         return pipeline
 
     @property
-    def facts(self) -> ArrayState:
+    def array_state(self) -> ArrayState:
         """The array's `ArrayState`, for codecjar's internal use: its metadata, layouts and caches."""
         if self._array.state is None:
             from codecjar.engine.array_state import ArrayState
@@ -137,7 +137,7 @@ class ZarrPipeline(CodecPipeline):
         array = from_zarr.as_numpy_or_none(batch, out)
         if array is None:
             return await self._default_pipeline().read(batch, out, drop_axes)
-        return await from_zarr.read(self.facts, batch, array, drop_axes)
+        return await from_zarr.read(self.array_state, batch, array, drop_axes)
 
     async def write(
         self, batch_info: Iterable[BatchItem], value: NDBuffer, drop_axes: tuple[int, ...] = ()
@@ -161,7 +161,7 @@ class ZarrPipeline(CodecPipeline):
         array = from_zarr.as_numpy_or_none(batch, value)
         if array is None:
             return await self._default_pipeline().write(batch, value, drop_axes)
-        return await from_zarr.write(self.facts, batch, array, drop_axes)
+        return await from_zarr.write(self.array_state, batch, array, drop_axes)
 
     def __iter__(self) -> Iterator[Codec]:
         return iter((*self.array_array_codecs, self.array_bytes_codec, *self.bytes_bytes_codecs))
@@ -169,7 +169,7 @@ class ZarrPipeline(CodecPipeline):
     def __getstate__(self) -> dict[str, object]:
         # Existing pickles use these keys, so they must not be renamed.
         return _shared_fields(self) | {
-            "_travelling_facts": self.facts.to_pickle_state(),
+            "_travelling_facts": self.array_state.to_pickle_state(),
             "_memory_owner": self._array.memory_owner,
         }
 

@@ -88,15 +88,15 @@ class AsyncArrayHandle(compat.AsyncArrayBase):
             object.__setattr__(self, "codec_pipeline", pipeline)
         self._array_io = None
         self._process = os.getpid()
-        self.facts.cache = cache
+        self.array_state.cache = cache
         if like is not None and isinstance(like.codec_pipeline, ZarrPipeline):
-            self.facts.settings |= like.codec_pipeline.facts.settings
+            self.array_state.settings |= like.codec_pipeline.array_state.settings
 
     @property
-    def facts(self) -> ArrayState:
+    def array_state(self) -> ArrayState:
         """The array's metadata, layouts and caches, which the fast path shares with the `ZarrPipeline`."""
         assert isinstance(self.codec_pipeline, ZarrPipeline)
-        return self.codec_pipeline.facts
+        return self.codec_pipeline.array_state
 
     @property
     def prefix(self) -> str:
@@ -106,8 +106,8 @@ class AsyncArrayHandle(compat.AsyncArrayBase):
     def with_config(self, config: ConfigLike) -> Self:
         # zarr validates the mapping, and builds the new array with `type(self)`.
         array: Self = super().with_config(config)  # type: ignore[arg-type,assignment]
-        array.facts.cache = self.facts.cache
-        array.facts.settings = self.facts.settings
+        array.array_state.cache = self.array_state.cache
+        array.array_state.settings = self.array_state.settings
         return array
 
     # Pickling, and use in another process.
@@ -115,12 +115,12 @@ class AsyncArrayHandle(compat.AsyncArrayBase):
     def pickle_state(self, *, copy_memory_store: bool) -> HandleState:
         """Describe this array in plain values. With `copy_memory_store`, a memory store is not shared."""
         state = pickling.store_path_to_state(
-            self.store_path, self.facts.cache, copy_memory_store=copy_memory_store
+            self.store_path, self.array_state.cache, copy_memory_store=copy_memory_store
         )
         state |= pickling.metadata_to_state(self.metadata)
         state["config"] = dataclasses.asdict(self.config)
-        if self.facts.settings:
-            state["settings"] = self.facts.settings
+        if self.array_state.settings:
+            state["settings"] = self.array_state.settings
         return state
 
     def __reduce__(self) -> tuple[Callable[[HandleState], "AsyncArrayHandle"], tuple[HandleState]]:
@@ -161,7 +161,7 @@ class AsyncArrayHandle(compat.AsyncArrayBase):
                 or not compat.is_cpu_prototype()
             ):
                 return None
-            array_io = ArrayIO(self.metadata, self.config, self.store_path, self.facts, object_shape)
+            array_io = ArrayIO(self.metadata, self.config, self.store_path, self.array_state, object_shape)
             self._array_io = array_io
         return array_io
 
@@ -254,7 +254,7 @@ class AsyncArrayHandle(compat.AsyncArrayBase):
 
         def set_shape(shape: Shape) -> ArrayIO:
             compat.set_shape_in_memory(self, shape)
-            for cache in self.facts.caches:
+            for cache in self.array_state.caches:
                 cache.invalidate()
             return self.get_array_io(writing=True) or array_io
 
@@ -294,9 +294,13 @@ class AsyncArrayHandle(compat.AsyncArrayBase):
         The meaning of a shuffle's element size can depend on a field that netCDF adds to `.zarray`, and zarr
         drops the fields that it does not know.
         """
-        metadata = await self.facts.as_meant(self.metadata, make_store_io(self.store_path.store), self.prefix)
+        metadata = await self.array_state.with_explicit_shuffle_sizes(
+            self.metadata, make_store_io(self.store_path.store), self.prefix
+        )
         object.__setattr__(self, "metadata", metadata)
-        self.facts.metadata = dataclasses.replace(self.facts.metadata, attributes=metadata.attributes)
+        self.array_state.metadata = dataclasses.replace(
+            self.array_state.metadata, attributes=metadata.attributes
+        )
 
     async def update_attributes(self, new_attributes: JSONObject) -> Self:
         with self._operation():
@@ -322,7 +326,7 @@ class AsyncArrayHandle(compat.AsyncArrayBase):
             try:
                 await super().resize(new_shape, delete_outside_chunks)
             finally:
-                for cache in self.facts.caches:
+                for cache in self.array_state.caches:
                     cache.invalidate()
 
 
@@ -330,7 +334,7 @@ def _restore_async_array(state: HandleState) -> AsyncArrayHandle:
     store_path, cache = pickling.store_path_from_state(state)
     metadata = pickling.array_metadata_from_state(state)
     array = AsyncArrayHandle(metadata, store_path, compat.drop_unknown_config(state["config"]), cache)
-    array.facts.settings |= state.get("settings", {})
+    array.array_state.settings |= state.get("settings", {})
     array._process = None  # so that its first use checks the store
     return array
 

@@ -98,7 +98,7 @@ def create_array(
             touched.
         DataLossError: The codecs would change a value of `data` by more than they promise.
 
-    Example:
+    Examples:
         >>> import numpy as np
         >>> import codecjar as cj
         >>> array = cj.create_array(
@@ -171,7 +171,7 @@ def open_array(
         ConfigError: `cache_bytes` is not a number of bytes.
         TypeError: `store` is an open array, and an argument does not apply to it.
 
-    Example:
+    Examples:
         >>> import numpy as np
         >>> import zarr
         >>> import codecjar as cj
@@ -242,7 +242,7 @@ def open_group(
         FileNotFoundError: There is no group, and the mode does not allow creating one.
         ConfigError: `cache_bytes` is not a number of bytes.
 
-    Example:
+    Examples:
         >>> import numpy as np
         >>> import codecjar as cj
         >>> group = cj.open_group("group.zarr", mode="w")

@@ -33,7 +33,7 @@ def read_many(
         IndexError: A selection is invalid. Nothing has been read then.
         ConfigError: `array` is not a zarr array, or `out` has the wrong length, shape or dtype.
 
-    Example:
+    Examples:
         >>> import numpy as np
         >>> import codecjar as cj
         >>> array = cj.create_array({}, data=np.arange(100), chunks=(10,))

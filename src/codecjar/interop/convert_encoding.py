@@ -60,7 +60,7 @@ def convert_encoding(dataset: T, zarr_format: int) -> T:
     Raises:
         ConfigError: The format cannot express a variable's codecs, or an argument is invalid.
 
-    Example:
+    Examples:
         >>> import xarray as xr
         >>> import codecjar as cj
         >>> dataset = xr.Dataset({"t": ("x", [1.0, 2.0, 3.0])})

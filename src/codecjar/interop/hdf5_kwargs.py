@@ -37,7 +37,7 @@ def hdf5_kwargs(codecs: CodecsLike | None, like: object) -> dict[str, Any]:
         ConfigError: HDF5 lacks one of the codecs, or cannot apply them in this order.
         MissingDependencyError: The compressor needs `hdf5plugin`, which is not installed.
 
-    Example:
+    Examples:
         >>> import numpy as np
         >>> import codecjar as cj
         >>> cj.hdf5_kwargs([cj.Shuffle(), cj.Zlib(level=5)], np.arange(100))

@@ -51,7 +51,7 @@ def open_tiff(path: str | os.PathLike[str], **options: object) -> compat.ZarrArr
         CorruptDataError: When the file is read, a tile or a strip is damaged, or the file is truncated.
         MissingDependencyError: tifffile is not installed, or cannot decode the file's compression.
 
-    Example:
+    Examples:
         >>> import numpy as np
         >>> import tifffile
         >>> import codecjar as cj

@@ -135,7 +135,7 @@ class ReopenStore(Store):
     Raises:
         ConfigError: `opener` or its arguments cannot be pickled, or would open a zip file for writing.
 
-    Example:
+    Examples:
         >>> import os, pickle
         >>> import numpy as np
         >>> from zarr.storage import ZipStore

@@ -53,7 +53,7 @@ def write_tree(
         ConfigError: A key or a value cannot be stored, or its name is taken. The message gives its path.
         DataLossError: A value would not be read back as it was given.
 
-    Example:
+    Examples:
         >>> import numpy as np
         >>> import codecjar as cj
         >>> group = cj.open_group("tree.zarr", mode="w")

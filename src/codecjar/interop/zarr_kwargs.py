@@ -39,7 +39,7 @@ def zarr_kwargs(
     Raises:
         ConfigError: The format cannot express the codecs, or the codecs cannot encode that dtype.
 
-    Example:
+    Examples:
         >>> import numpy as np
         >>> import zarr
         >>> import codecjar as cj

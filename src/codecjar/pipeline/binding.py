@@ -76,7 +76,9 @@ def _bind_stage(stage: Stage, like: compat.ZarrSpec | None) -> BoundStep:
     spec = context.spec
     takes_bytes = context.bytes_spec is not None
 
-    def bind(step: ChunkCodec, display_name: str, *, identity: object, is_native: bool = True) -> BoundStep:
+    def bind(
+        step: ChunkCodec, display_name: str, *, identity: object, is_built_in_only: bool = True
+    ) -> BoundStep:
         return BoundStep(
             step=step,
             display_name=display_name,
@@ -86,12 +88,14 @@ def _bind_stage(stage: Stage, like: compat.ZarrSpec | None) -> BoundStep:
             is_filter=stage.output_context.bytes_spec is None,
             takes_bytes=takes_bytes,
             has_exact_size=takes_bytes and context.bytes_spec is not VARIABLE_LENGTH_BYTES,
-            is_native=is_native,
+            is_built_in_only=is_built_in_only,
         )
 
     if isinstance(codec, Codec):
         is_built_in = registry.is_built_in(type(codec))
-        bound_step = bind(wrap_with_guards(stage), codec._display_name, identity=codec, is_native=is_built_in)
+        bound_step = bind(
+            wrap_with_guards(stage), codec._display_name, identity=codec, is_built_in_only=is_built_in
+        )
         return replace(bound_step, traits=codec._traits) if is_built_in else bound_step
 
     if type(codec) is zarr.codecs.TransposeCodec:
@@ -111,7 +115,7 @@ def _bind_stage(stage: Stage, like: compat.ZarrSpec | None) -> BoundStep:
             shard,
             ShardFormat.CODEC_NAME,
             identity=(shard.inner.signature, shard.index.signature, shard.index_at_start),
-            is_native=shard.inner.is_native and shard.index.is_native,
+            is_built_in_only=shard.inner.is_built_in_only and shard.index.is_built_in_only,
         )
 
     # A codec of `None` stands for the default serializer of a list that names no serializer.
@@ -127,4 +131,6 @@ def _bind_stage(stage: Stage, like: compat.ZarrSpec | None) -> BoundStep:
 
     zarr_spec = compat.to_zarr_spec(spec, like)
     third_party = steps.ThirdPartyStep(codec, zarr_spec, may_be_integers=context.may_be_integers)
-    return bind(third_party, type(codec).__name__, identity=(codec, zarr_spec.config.order), is_native=False)
+    return bind(
+        third_party, type(codec).__name__, identity=(codec, zarr_spec.config.order), is_built_in_only=False
+    )

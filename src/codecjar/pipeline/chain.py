@@ -52,7 +52,7 @@ class Chain:
         bound: A length in bytes that no encoded chunk exceeds, or `None` if there is no such bound.
         signature: If two chains have equal signatures, each can decode the other's chunks.
         always_copies: True if an encoded chunk never shares memory with the array that it came from.
-        is_native: True if no step runs third-party code.
+        is_built_in_only: True if no step runs third-party code.
         decodes_to_view: True if a decoded chunk is a view of its encoded bytes.
         rewrite_chain: The chain to use for a chunk that holds values decoded from the store, as after a
             partial write. It changes those values as little as possible. Usually it is this same chain.
@@ -73,7 +73,7 @@ class Chain:
             self.size = output.bytes_spec.nbytes
 
         self.signature = [self.spec.shape, *(step.identity for step in steps if step.identity is not None)]
-        self.is_native = all(step.is_native for step in steps)
+        self.is_built_in_only = all(step.is_built_in_only for step in steps)
         # A built-in serializer or bytes codec (only those have `traits`) returns new memory, except that a
         # codec that adds no bytes may return its input.
         self.always_copies = any(
@@ -134,7 +134,7 @@ class Chain:
 
     def decode_many(self, encoded_chunks: EncodedChunks) -> Array:
         """Decode small chunks and stack them along a new first axis, with the same results as `decode`."""
-        if self.spec.shape and self.is_native and not self.spec.dtype.hasobject:
+        if self.spec.shape and self.is_built_in_only and not self.spec.dtype.hasobject:
             with suppress(Exception):  # The loop below then finds the faulty chunk and raises a clear error.
                 return batching.decode(self._steps, encoded_chunks)
         stack = np.empty((len(encoded_chunks), *self.spec.shape), self.spec.dtype)

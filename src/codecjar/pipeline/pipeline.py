@@ -72,7 +72,7 @@ class Pipeline:
     Raises:
         ConfigError: An item is not a codec, or the codecs are out of order.
 
-    Example:
+    Examples:
         >>> import numpy as np
         >>> import codecjar as cj
         >>> pipeline = cj.Pipeline([cj.Delta(), cj.Zstd(), cj.CRC32C()])
@@ -193,7 +193,7 @@ class Pipeline:
         Raises:
             ConfigError: A codec cannot be stored, because its class has no `codec_name`.
 
-        Example:
+        Examples:
             >>> import codecjar as cj
             >>> pipeline = cj.Pipeline(cj.GZip(level=5))
             >>> pipeline.to_dict()

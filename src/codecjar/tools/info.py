@@ -87,7 +87,7 @@ def info(
         ConfigError: `source` holds no array or group.
         FileNotFoundError: `source` is a path that does not exist.
 
-    Example:
+    Examples:
         >>> import numpy as np
         >>> import codecjar as cj
         >>> group = cj.open_group("described.zarr", mode="w")

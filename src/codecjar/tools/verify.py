@@ -73,7 +73,7 @@ def verify(
         ConfigError: `store` holds no array or group, or the executor's workers cannot reach it.
         OSError: The store cannot be read. The store's other errors pass through too.
 
-    Example:
+    Examples:
         >>> from pathlib import Path
         >>> import numpy as np
         >>> import codecjar as cj

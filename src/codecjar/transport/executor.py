@@ -65,7 +65,7 @@ class ProcessPoolExecutor(futures.ProcessPoolExecutor):
         initargs: The arguments of `initializer`. They do not go through shared memory.
         max_tasks_per_child: The number of calls after which a worker is replaced. By default, it never is.
 
-    Example:
+    Examples:
         >>> import numpy as np
         >>> import codecjar as cj
         >>> with cj.ProcessPoolExecutor(1) as pool:

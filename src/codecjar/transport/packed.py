@@ -209,7 +209,7 @@ def pack(array: object, codecs: Codec | CodecLike | Iterable[Codec | CodecLike] 
         ConfigError: The codecs cannot encode this array.
         DataLossError: A value would not survive the codecs, or the conversion of `array` to a single dtype.
 
-    Example:
+    Examples:
         >>> import pickle
         >>> import numpy as np
         >>> import codecjar as cj
@@ -358,7 +358,7 @@ def dumps(obj: object, codecs: Codec | CodecLike | Iterable[Codec | CodecLike] |
     Raises:
         DataLossError: A value would not survive the codecs.
 
-    Example:
+    Examples:
         >>> import pickle
         >>> import numpy as np
         >>> import codecjar as cj

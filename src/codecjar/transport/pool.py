@@ -46,7 +46,7 @@ class ArrayPool:
     Raises:
         ConfigError: A size is not an integer of 0 or more, or `min_size` is above `max_size`.
 
-    Example:
+    Examples:
         >>> import numpy as np
         >>> import codecjar as cj
         >>> pool = cj.ArrayPool()

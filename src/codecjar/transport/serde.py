@@ -47,7 +47,7 @@ class ArraySerde:
     Raises:
         ConfigError: The dtype has no fixed size, or another argument is invalid.
 
-    Example:
+    Examples:
         >>> import numpy as np
         >>> import codecjar as cj
         >>> serde = cj.ArraySerde("int32")

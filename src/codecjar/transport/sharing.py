@@ -162,7 +162,7 @@ def share(array: object) -> Array:
             values, such as a mask.
         DataLossError: The argument is not a NumPy array, and converting it would change a value.
 
-    Example:
+    Examples:
         >>> import pickle
         >>> import numpy as np
         >>> import codecjar as cj

@@ -21,7 +21,7 @@ class Adler32(
 
     It is stored as `numcodecs.adler32`, which zarr-python reads without codecjar.
 
-    Args:
+    Attributes:
         location: Where the four bytes go: `"start"` (the default) or `"end"`.
 
     Raises:

@@ -20,7 +20,7 @@ class CRC32(
     It is stored as `numcodecs.crc32`, which zarr-python reads without codecjar. For a new array, prefer
     `CRC32C`, which every zarr library reads.
 
-    Args:
+    Attributes:
         location: Where the four bytes go: `"start"` (the default) or `"end"`.
 
     Raises:

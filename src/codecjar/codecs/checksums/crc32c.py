@@ -27,14 +27,14 @@ class CRC32C(
     With the default location it is stored as `crc32c`, which every zarr library reads. At the start it is
     stored as `numcodecs.crc32c`, which zarr-python reads without codecjar.
 
-    Args:
+    Attributes:
         location: Where the four bytes go: `"end"` (the default) or `"start"`.
 
     Raises:
         ConfigError: `location` is invalid.
         CorruptDataError: On reading, the checksum does not match.
 
-    Example:
+    Examples:
         >>> import numpy as np
         >>> import codecjar as cj
         >>> values = np.arange(4, dtype="uint8")

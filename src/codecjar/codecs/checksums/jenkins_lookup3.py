@@ -22,7 +22,7 @@ class JenkinsLookup3(
     It is stored as `numcodecs.jenkins_lookup3`, which zarr-python reads without codecjar. For a new array,
     prefer `CRC32C`, which every zarr library reads.
 
-    Args:
+    Attributes:
         initval: The seed of the hash, from 0 to `2**32 - 1`.
         prefix: Bytes that are hashed before the data, but are not stored in the chunk. A prefix works in a
             `Pipeline`, but not in a new zarr array, because zarr cannot read it back from the metadata.

@@ -63,7 +63,7 @@ class Blosc(
 
     It is stored as `blosc`, which every zarr library reads.
 
-    Args:
+    Attributes:
         cname: The compressor: `"lz4"`, `"lz4hc"`, `"blosclz"`, `"zlib"` or `"zstd"`. `"snappy"` works only if
             numcodecs was built with it.
         clevel: From 0 (no compression) to 9.
@@ -77,7 +77,7 @@ class Blosc(
         MissingDependencyError: numcodecs was built without the compressor `cname`.
         CorruptDataError: On reading, a chunk cannot be decompressed.
 
-    Example:
+    Examples:
         >>> import numpy as np
         >>> import codecjar as cj
         >>> codec = cj.Blosc("zstd", clevel=3, shuffle="bitshuffle")

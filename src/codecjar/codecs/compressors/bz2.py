@@ -30,7 +30,7 @@ class BZ2(
 
     It is stored as `numcodecs.bz2`, which zarr-python reads without codecjar.
 
-    Args:
+    Attributes:
         level: The block size in units of 100 kB, from 1 to 9. Larger blocks usually compress better.
 
     Raises:

@@ -43,14 +43,14 @@ class GZip(
 
     It is stored as `gzip`, which every zarr library reads.
 
-    Args:
+    Attributes:
         level: From 0 (no compression) to 9 (smallest and slowest).
 
     Raises:
         ConfigError: `level` is out of range.
         CorruptDataError: On reading, a chunk is damaged.
 
-    Example:
+    Examples:
         >>> import numpy as np
         >>> import codecjar as cj
         >>> array = cj.create_array({}, data=np.arange(1000), compressors=[cj.GZip(level=5)])

@@ -31,7 +31,7 @@ class LZ4(
     It is stored as `numcodecs.lz4`, which zarr-python reads without codecjar. For LZ4 that every zarr library
     reads, use `Blosc(cname="lz4")`.
 
-    Args:
+    Attributes:
         acceleration: 1 or more. A higher value is faster and compresses less.
 
     Raises:

@@ -43,7 +43,7 @@ class LZMA(
 
     It is stored as `numcodecs.lzma`, which zarr-python reads without codecjar.
 
-    Args:
+    Attributes:
         format: `lzma.FORMAT_XZ` (1), `lzma.FORMAT_ALONE` (2) or `lzma.FORMAT_RAW` (3).
         check: The checksum, such as `lzma.CHECK_CRC32`. Only the XZ format has a checksum, and there the
             default of -1 means CRC-64.

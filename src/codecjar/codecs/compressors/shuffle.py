@@ -58,14 +58,14 @@ class Shuffle(
     It is stored as `numcodecs.shuffle`, which zarr-python reads without codecjar. For a shuffle that every
     zarr library reads, use `Blosc`.
 
-    Args:
+    Attributes:
         elementsize: The size of an element in bytes. By default it is the item size of the data, or 1 for
             variable-length data.
 
     Raises:
         ConfigError: `elementsize` is not positive, or does not divide the length of a chunk.
 
-    Example:
+    Examples:
         >>> import numpy as np
         >>> import codecjar as cj
         >>> list(cj.Pipeline([cj.Shuffle()]).encode(np.array([1, 2, 3], "uint16")))

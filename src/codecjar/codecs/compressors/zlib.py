@@ -22,14 +22,14 @@ class Zlib(
     This is the compression that HDF5 and NetCDF-4 files usually have. It is stored as `numcodecs.zlib`, which
     zarr-python reads without codecjar. `GZip` compresses in the same way, and every zarr library reads that.
 
-    Args:
+    Attributes:
         level: From 0 (no compression) to 9 (smallest and slowest).
 
     Raises:
         ConfigError: `level` is out of range.
         CorruptDataError: On reading, a chunk is damaged.
 
-    Example:
+    Examples:
         >>> import numpy as np
         >>> import codecjar as cj
         >>> values = np.arange(1000)

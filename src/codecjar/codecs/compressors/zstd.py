@@ -65,7 +65,7 @@ class Zstd(
 
     It is stored as `zstd`, which every zarr library reads.
 
-    Args:
+    Attributes:
         level: From -131072 (fastest) to 22 (smallest). 0 means the library's default, which is 3.
         checksum: Whether to store a checksum of the content, so that reading detects damage to it.
 
@@ -73,7 +73,7 @@ class Zstd(
         ConfigError: An argument is invalid.
         CorruptDataError: On reading, a chunk cannot be decompressed or fails its checksum.
 
-    Example:
+    Examples:
         >>> import numpy as np
         >>> import codecjar as cj
         >>> array = cj.create_array({}, data=np.arange(1000), compressors=[cj.Zstd(level=5, checksum=True)])

@@ -42,7 +42,7 @@ class AsType(
 
     It is stored as `numcodecs.astype`, which zarr-python reads without codecjar.
 
-    Args:
+    Attributes:
         encode_dtype: The dtype to store.
         decode_dtype: The dtype of the data. By default it is inferred.
 
@@ -50,7 +50,7 @@ class AsType(
         ConfigError: The two dtypes cannot be converted, or the fill value would not convert exactly.
         DataLossError: On writing, a float would overflow, or a value of another conversion would change.
 
-    Example:
+    Examples:
         >>> import numpy as np
         >>> import codecjar as cj
         >>> values = np.array([1, 2, 300], "int64")

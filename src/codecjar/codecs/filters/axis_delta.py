@@ -40,7 +40,7 @@ class AxisDelta(
 
     It is stored as `imagecodecs_delta`, which zarr-python reads with imagecodecs. codecjar needs no library.
 
-    Args:
+    Attributes:
         axis: The axis of the chunk. A negative axis counts from the end.
         shape: The chunk's shape, which only format 2 stores. By default it is inferred.
         dtype: The chunk's dtype, which only format 2 stores. By default it is inferred.
@@ -49,7 +49,7 @@ class AxisDelta(
         ConfigError: The data is neither integer nor float, lacks `axis`, or does not match `shape` or
             `dtype`.
 
-    Example:
+    Examples:
         >>> import numpy as np
         >>> import codecjar as cj
         >>> values = np.array([[10, 50], [11, 52]], "uint8")

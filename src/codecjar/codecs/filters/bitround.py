@@ -47,13 +47,13 @@ class BitRound(
     integers. Such an array is stored under that name, which zarrs reads. An integer keeps its `keepbits`
     highest significant bits, so its error is at most `abs(x) / 2 ** keepbits`.
 
-    Args:
+    Attributes:
         keepbits: From 0 to the length of the mantissa: 10 for float16, 23 for float32 or 52 for float64.
 
     Raises:
         ConfigError: The data is not float, or `keepbits` is out of range for its dtype.
 
-    Example:
+    Examples:
         >>> import numpy as np
         >>> import codecjar as cj
         >>> array = cj.create_array({}, data=np.array([3.14159, 1000.1]), filters=[cj.BitRound(keepbits=6)])

@@ -50,7 +50,7 @@ class CastValue(
 
     It is stored as the format 3 extension `cast_value`, which zarr-python 3.4 reads with cast-value-rs.
 
-    Args:
+    Attributes:
         data_type: The dtype to store.
         rounding: `"nearest-even"`, `"nearest-away"`, `"towards-zero"`, `"towards-positive"` or
             `"towards-negative"`.
@@ -66,7 +66,7 @@ class CastValue(
         DataLossError: On writing, a value is out of range, `scalar_map` would not decode it back, or it would
             be stored as a code that is reserved for another value.
 
-    Example:
+    Examples:
         >>> import numpy as np
         >>> import codecjar as cj
         >>> codec = cj.CastValue("uint8", scalar_map={"encode": [["NaN", 255]], "decode": [[255, "NaN"]]})

@@ -30,7 +30,7 @@ class Delta(
 
     It is stored as `numcodecs.delta`, which zarr-python reads without codecjar.
 
-    Args:
+    Attributes:
         dtype: The dtype of the data. By default it is inferred.
         astype: The dtype of the stored differences. By default it is `dtype`.
 
@@ -38,7 +38,7 @@ class Delta(
         ConfigError: The data is not numeric, or does not match `dtype` or `astype`.
         DataLossError: On writing, summing the stored differences would not give a value back exactly.
 
-    Example:
+    Examples:
         >>> import numpy as np
         >>> import codecjar as cj
         >>> list(cj.Pipeline([cj.Delta()]).encode(np.array([100, 101, 103], "uint8")))

@@ -48,7 +48,7 @@ class FixedScaleOffset(
 
     It is stored as `numcodecs.fixedscaleoffset`, which zarr-python reads without codecjar.
 
-    Args:
+    Attributes:
         offset: The value that is stored as zero.
         scale: The number of stored steps in one unit of the data. It must not be zero.
         dtype: The dtype of the data. By default it is inferred.
@@ -58,7 +58,7 @@ class FixedScaleOffset(
         ConfigError: The data is neither integer nor float, or the fill value would not come back exactly.
         DataLossError: On writing, `astype` cannot hold a value within the bound.
 
-    Example:
+    Examples:
         >>> import numpy as np
         >>> import codecjar as cj
         >>> codec = cj.FixedScaleOffset(offset=0, scale=10, astype="int16")

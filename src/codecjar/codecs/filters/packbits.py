@@ -30,7 +30,7 @@ class PackBits(
         ConfigError: The array's dtype is not `bool`.
         CorruptDataError: On reading, a chunk holds the wrong number of bits.
 
-    Example:
+    Examples:
         >>> import numpy as np
         >>> import codecjar as cj
         >>> len(cj.Pipeline([cj.PackBits()]).encode(np.ones(800, bool)))

@@ -35,7 +35,7 @@ class Quantize(
 
     It is stored as `numcodecs.quantize`, which zarr-python reads without codecjar.
 
-    Args:
+    Attributes:
         digits: The decimal places to keep, from -300 to 300. A negative number keeps only the tens, the
             hundreds, and so on.
         dtype: The dtype of the data. By default it is inferred.
@@ -47,7 +47,7 @@ class Quantize(
             has an `astype` other than `dtype`.
         DataLossError: On writing, `astype` cannot hold a value within the bound.
 
-    Example:
+    Examples:
         >>> import numpy as np
         >>> import codecjar as cj
         >>> array = cj.create_array({}, data=np.array([3.14159, 2.71828]), filters=[cj.Quantize(digits=1)])

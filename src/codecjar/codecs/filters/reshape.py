@@ -18,7 +18,7 @@ class Reshape(ArrayArrayCodec, codec_name="reshape", readers=ZARRS, output="valu
 
     It is stored as the format 3 extension `reshape`, which zarrs reads.
 
-    Args:
+    Attributes:
         shape: An entry for each new axis. An entry is either a length, or a list of the input axes to merge,
             such as `[0, 1]`. One entry may be -1, which stands for the length that remains.
 

@@ -41,7 +41,7 @@ class ScaleOffset(
 
     It is stored as the format 3 extension `scale_offset`, which zarr-python 3.4 reads without codecjar.
 
-    Args:
+    Attributes:
         offset: The value that is stored as zero. For integer data it must be an integer.
         scale: The number of stored steps in one unit of the data. It must not be zero, and for integer data
             it must be an integer.
@@ -52,7 +52,7 @@ class ScaleOffset(
         DataLossError: On writing, a scaled value does not fit the dtype.
         CorruptDataError: On reading, a stored integer is not the code of any value.
 
-    Example:
+    Examples:
         >>> import numpy as np
         >>> import codecjar as cj
         >>> filters = [cj.ScaleOffset(scale=10), cj.CastValue("int16")]

@@ -30,7 +30,7 @@ class BitPack(ArrayBytesCodec, codec_name="bitpack", stored_as="packbits", reade
     It is stored as the format 3 extension `packbits`, which zarrs reads. numcodecs' filter of that name is a
     different codec, `PackBits`.
 
-    Args:
+    Attributes:
         padding_encoding: Where to store the number of padding bits that fill the last byte: `"none"`,
             `"first_byte"` or `"last_byte"`.
         first_bit: The lowest bit to store. By default it is 0.
@@ -42,7 +42,7 @@ class BitPack(ArrayBytesCodec, codec_name="bitpack", stored_as="packbits", reade
         DataLossError: On writing, a value needs bits outside the range.
         CorruptDataError: On reading, a chunk has the wrong length or the wrong padding byte.
 
-    Example:
+    Examples:
         >>> import numpy as np
         >>> import codecjar as cj
         >>> len(cj.Pipeline([cj.BitPack(last_bit=11)]).encode(np.arange(100, dtype="uint16")))

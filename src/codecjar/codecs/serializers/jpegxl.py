@@ -40,7 +40,7 @@ class JpegXL(
     It is stored as `imagecodecs_jpegxl`, which zarr-python reads with imagecodecs. codecjar needs that
     library too: install `codecjar[imagecodecs]`.
 
-    Args:
+    Attributes:
         effort: From 1 to 10. Above 3, encoding is far slower, and decoding is several times slower.
         settings: Further options of imagecodecs' own codec, as found in an array from another writer. If
             these select lossy compression, there is no error bound.

@@ -39,7 +39,7 @@ class PCodec(
     It is stored as `numcodecs.pcodec`, which zarr-python reads if pcodec is installed. codecjar needs that
     library too: install `codecjar[pcodec]`.
 
-    Args:
+    Attributes:
         level: From 0 (fastest) to 12 (smallest).
         mode_spec: `"auto"` looks for structure in the values, such as a common factor. `"classic"` does not.
         delta_spec: The delta encoding: `"auto"`, `"no_op"`, `"try_consecutive"` or `"try_lookback"`.
@@ -53,7 +53,7 @@ class PCodec(
         MissingDependencyError: pcodec is not installed.
         CorruptDataError: On reading, a chunk cannot be decompressed.
 
-    Example:
+    Examples:
         >>> import numpy as np
         >>> import codecjar as cj
         >>> array = cj.create_array({}, data=np.arange(1000), serializer=cj.PCodec(), compressors=None)

@@ -67,7 +67,7 @@ class SPERR(
     It is stored as `imagecodecs_sperr`, which zarr-python reads with imagecodecs. codecjar needs that library
     too: install `codecjar[imagecodecs]`.
 
-    Args:
+    Attributes:
         max_error: The maximum absolute error, above zero. It is `None` only if `settings` has a `mode`.
         settings: Further options of imagecodecs' own codec, as found in an array from another writer. If
             these select another `mode`, such as a fixed bit rate, there is no error bound.
@@ -80,7 +80,7 @@ class SPERR(
         MissingDependencyError: imagecodecs is not installed.
         CorruptDataError: On reading, a chunk's header or framing is wrong.
 
-    Example:
+    Examples:
         >>> import numpy as np
         >>> import codecjar as cj
         >>> values = np.sin(np.arange(4096) / 500).reshape(64, 64)

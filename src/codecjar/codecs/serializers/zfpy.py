@@ -52,7 +52,7 @@ class ZFPY(
     It is stored as `numcodecs.zfpy`, which zarr-python reads if zfpy is installed. codecjar needs that
     library too: install `codecjar[zfp]`.
 
-    Args:
+    Attributes:
         mode: 4 (`zfpy.mode_fixed_accuracy`), 2 (`mode_fixed_rate`) or 3 (`mode_fixed_precision`).
         tolerance: The maximum absolute error, for mode 4. -1 means lossless.
         rate: The number of stored bits for each value, for mode 2. -1 means lossless.
@@ -63,7 +63,7 @@ class ZFPY(
         MissingDependencyError: zfpy is not installed.
         CorruptDataError: On reading, a chunk has the wrong header or is too short for it.
 
-    Example:
+    Examples:
         >>> import numpy as np
         >>> import codecjar as cj
         >>> values = np.sin(np.arange(1000) / 50)

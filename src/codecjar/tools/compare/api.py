@@ -134,7 +134,7 @@ def compare(
         CorruptDataError: A chunk or a metadata document is damaged.
         MissingDependencyError: An array needs a codec or a library that is not installed.
 
-    Example:
+    Examples:
         >>> import numpy as np
         >>> import codecjar as cj
         >>> original = np.array([1.0, 2.0, 3.0])

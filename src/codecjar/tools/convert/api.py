@@ -121,7 +121,7 @@ def convert(
         CorruptDataError: A chunk that had to be decoded is damaged.
         DataLossError: The new codecs would lose a value, or change it by more than is allowed.
 
-    Example:
+    Examples:
         >>> import numpy as np
         >>> import codecjar as cj
         >>> values = np.arange(10_000).reshape(100, 100)

@@ -279,7 +279,7 @@ class ConversionStrategy:
         The two lists of codecs cannot be compared directly, so this tries both on the first stored chunk.
         """
         old, new, source = self.source_layout, self.target_layout, self.source
-        has_third_party = not old.chain.is_native
+        has_third_party = not old.chain.is_built_in_only
         if not self.constraints.keeps_codecs or not has_third_party or old.chunk_shape != new.chunk_shape:
             return False
         for position in source.candidate_positions():

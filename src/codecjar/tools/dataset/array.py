@@ -152,7 +152,9 @@ class StoredArray:
         """The parsed metadata. The attributes and names are the node's, which a tool may have added to."""
         has_names = bool(get_dimension_names(self.node))
         return replace(
-            self._inner.facts.metadata, attributes=get_attributes(self.node), has_dimension_names=has_names
+            self._inner.array_state.metadata,
+            attributes=get_attributes(self.node),
+            has_dimension_names=has_names,
         )
 
     @cached_property
@@ -203,7 +205,7 @@ class StoredArray:
             store_io = make_store_io(self.location.store)
             prefix = self._inner.prefix
             self._layouts[shape] = store_io.run(
-                self._inner.facts.layout(
+                self._inner.array_state.layout(
                     spec, store_io, prefix, writing=self._writing, also_missing=self._also_missing
                 )
             )
@@ -216,7 +218,9 @@ class StoredArray:
         """
         store_io = make_store_io(self.location.store)
         inner = self._inner
-        metadata = store_io.run(inner.facts.as_meant(inner.metadata, store_io, inner.prefix))
+        metadata = store_io.run(
+            inner.array_state.with_explicit_shuffle_sizes(inner.metadata, store_io, inner.prefix)
+        )
         if metadata is inner.metadata:
             return self.array
         return as_handle(AsyncArrayHandle(metadata, inner.store_path))

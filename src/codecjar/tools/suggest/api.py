@@ -96,7 +96,7 @@ def suggest(
             a group.
         CorruptDataError: The array's metadata or one of the chunks that were read is damaged.
 
-    Example:
+    Examples:
         >>> import numpy as np
         >>> import codecjar as cj
         >>> values = np.linspace(0, 1, 1000, dtype="float32")
@@ -161,7 +161,7 @@ def suggest_all(
         ConfigError: An argument is invalid, or a path or pattern matches no array.
         CorruptDataError: Metadata or one of the chunks that were read is damaged.
 
-    Example:
+    Examples:
         >>> import numpy as np
         >>> import codecjar as cj
         >>> group = cj.open_group("data.zarr", mode="w")
