@@ -1,11 +1,14 @@
 """Names for the types of values that appear all over the package."""
 
 from collections.abc import Mapping, Sequence
-from typing import TypeAlias
+from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
 
-JSON: TypeAlias = "bool | int | float | str | Sequence[JSON] | Mapping[str, JSON] | None"
+if TYPE_CHECKING:
+    JSON: TypeAlias = "bool | int | float | str | Sequence[JSON] | Mapping[str, JSON] | None"
+else:  # `typing.get_type_hints` could not resolve the recursion from another module.
+    JSON = bool | int | float | str | Sequence | Mapping | None
 """Any value that JSON can hold."""
 
 JSONObject: TypeAlias = dict[str, JSON]

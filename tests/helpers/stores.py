@@ -79,7 +79,7 @@ class Watched(WrapperStore):
         await asyncio.sleep(self.delay if key.startswith("c/") else 0)
         result = await super().get(key, prototype, byte_range)
         self.active -= 1
-        if key.startswith("c/"):
+        if "/c/" in f"/{key}":
             self.gets.append((key, 0 if result is None else len(result)))
         return result
 

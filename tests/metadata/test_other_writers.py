@@ -69,6 +69,7 @@ def test_a_setting_that_only_matters_for_encoding_never_stops_a_read(codec, junk
     stored = codec.resolve(cj.ArraySpec.of(data)).to_dict()
     encoded = cj.Pipeline(codec).encode(data)
     config = stored.get("configuration", {})
+    np.testing.assert_array_equal(cj.Pipeline(stored).decode(encoded, data), data)
     for name in {*codec._traits.encoding_only, "keepbits", "digits"}.intersection(config):
         odd = cj.Pipeline({**stored, "configuration": {**config, name: junk}})
         np.testing.assert_array_equal(odd.decode(encoded, data), data)
@@ -122,8 +123,9 @@ def test_reads_a_store_written_by_the_netcdf_library(engine, tmp_path):
         dataset.createDimension("x", DATA.size)
         for dtype in "i2", "f8":
             dataset.createVariable(dtype, dtype, ("x",), zlib=True, shuffle=True, fletcher32=True)[:] = DATA
-    for _, array in engine.open_group(tmp_path / "a", mode="r").arrays():
-        np.testing.assert_array_equal(array[...], DATA)
+    group = engine.open_group(tmp_path / "a", mode="r")
+    for name in "i2", "f8":
+        np.testing.assert_array_equal(group[name][...], DATA)
 
 
 def test_elementsize_zero_without_netcdf_metadata_warns_unless_configured(engine, tmp_path):

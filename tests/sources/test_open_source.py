@@ -120,8 +120,11 @@ def test_info_on_s3_lists_and_decodes_nothing(s3, tmp_path):
     )
     assert (found["ab"].ratio, found["ab"].checksum, found["ab"].readers) == (None, False, "any zarr library")
     assert found["a"].ratio == 324 / found["a"].stored_bytes
-    assert cj.info(watched := Watched(store)) == pickle.loads(pickle.dumps(found))
-    assert not [key for key, _ in watched.gets if "/c/" in key]
+    watched = Watched(store)
+    assert cj.info(watched) == pickle.loads(pickle.dumps(found))
+    assert not watched.gets
+    zarr.open_array(watched, path="a", mode="r")[0, 0]
+    assert watched.gets
 
 
 @pytest.mark.slow

@@ -162,6 +162,7 @@ def test_a_stale_nfs_handle_is_opened_again(layout, call, monkeypatch, tmp_path)
     if call == "pread":
         calls.clear()
     assert array[:2, 0].tolist() == [2, 1]
+    assert len(calls) > 1
 
 
 def test_writes_work_where_inode_numbers_are_not_stable(monkeypatch, tmp_path):

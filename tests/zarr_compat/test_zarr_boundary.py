@@ -309,6 +309,7 @@ def test_the_pipeline_offers_all_of_zarrs_interface():
     pipeline = pickle.loads(pickle.dumps(array.async_array.codec_pipeline))
     assert pipeline == array.async_array.codec_pipeline
     assert list(pipeline) == list(array.metadata.codecs)
+    assert callable(pipeline.read_batch)
 
     prototype = zarr.buffer.default_buffer_prototype()
     spec = ArraySpec(data.shape, array.metadata.dtype, 0, array.async_array.config, prototype)

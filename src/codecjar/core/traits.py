@@ -150,6 +150,11 @@ class Goal:
         return self.sentinels
 
     @property
+    def has_mark_in_range(self) -> bool:
+        """The name that `has_sentinel_in_range` had in codecjar 0.2.0."""
+        return self.has_sentinel_in_range
+
+    @property
     def largest(self) -> float:
         """The greatest absolute value between `low` and `high`."""
         return max(-self.low, self.high)

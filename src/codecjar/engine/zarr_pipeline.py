@@ -166,6 +166,12 @@ class ZarrPipeline(CodecPipeline):
     def __iter__(self) -> Iterator[Codec]:
         return iter((*self.array_array_codecs, self.array_bytes_codec, *self.bytes_bytes_codecs))
 
+    def __getattr__(self, name: str) -> object:
+        """Offer `read_batch` and the like. Up to codecjar 0.2.0 they were inherited from zarr's pipeline."""
+        if not name.endswith("_batch"):
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        return getattr(self._default_pipeline(), name)
+
     def __getstate__(self) -> dict[str, object]:
         # Existing pickles use these keys, so they must not be renamed.
         return _shared_fields(self) | {

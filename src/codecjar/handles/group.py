@@ -158,7 +158,7 @@ def _wrap_method(method: Callable[..., object], *, changes_members: bool) -> Cal
 
     @functools.wraps(method)
     def wrapper(group: GroupHandle, /, *args: Any, **kwargs: Any) -> object:
-        cache = group._cache
+        cache = getattr(group, "_cache", None)  # A plain `zarr.Group` has none.
         if method.__name__ in _METHODS_THAT_TAKE_DATA:
             masked = (as_masked_or_none(value) for value in (*args, kwargs.get("data")))
             if any(value is not None and has_masked_elements(value) for value in masked):

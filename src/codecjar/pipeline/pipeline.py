@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 import zarr.codecs
 from numpy.typing import ArrayLike
+from typing_extensions import Buffer
 
 from codecjar._array_likes import as_lossless_array
 from codecjar._backports import cached_property
@@ -30,9 +31,6 @@ from codecjar.pipeline.chain import Chain
 from codecjar.spec import Array, ArraySpec, BytesLike, parse_dtype
 from codecjar.validation.plan import NEW_DATA
 from codecjar.validation.validate import validate_codecs
-
-if TYPE_CHECKING:
-    from typing_extensions import Buffer
 
 _MAX_CACHED_CHAINS = 64
 
@@ -141,9 +139,7 @@ class Pipeline:
             )
         return build_chain(validate_codecs(self.codecs, spec).require(NEW_DATA))
 
-    def decode(
-        self, data: "Buffer | Array", spec: ArraySpec | ArrayLike, *, out: Array | None = None
-    ) -> Array:
+    def decode(self, data: Buffer | Array, spec: ArraySpec | ArrayLike, *, out: Array | None = None) -> Array:
         """Decode bytes into the array that `spec` describes.
 
         Args:

@@ -37,7 +37,8 @@ class BoundStep:
         is_filter: True if the step comes before the serializer.
         takes_bytes: True if the step comes after the serializer.
         has_exact_size: True if the input is always exactly `limit` bytes.
-        is_built_in_only: True if the step runs no third-party code, which might need an event loop or take long.
+        is_built_in_only: True if the step runs no third-party code, which might need an event loop or take
+            long.
         traits: The codec's traits if it is a built-in codec, and otherwise `None`.
     """
 
