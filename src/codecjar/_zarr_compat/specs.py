@@ -58,6 +58,9 @@ class _UntransposableBuffer(cpu.NDBuffer):
 def forbid_transpose(buffer: NDBuffer) -> NDBuffer:
     """Wrap a filter's output, so that a `TransposeCodec` after the filter raises `ConfigError`.
 
+    This is for filters that zarr without codecjar decodes in memory order, such as `Delta`. A transpose
+    after one of those would scramble the values.
+
     zarr does not tell a codec which codecs follow it. But `TransposeCodec` calls the `transpose` method of
     the buffer that it gets, so the buffer can object.
     """
@@ -89,6 +92,8 @@ def get_attached_context(spec: ZarrSpec) -> object:
 
 def attach_context(like: ZarrSpec, encoded: ArraySpec, context: object) -> ZarrSpec:
     """Return zarr's spec for a filter's output, with `context` attached for the next of codecjar's codecs.
+
+    `context` is the `CodecContext` that validation has worked out for that next codec.
 
     The result has the shape and dtype of `encoded`, and everything else from `like`, the spec of the filter's
     input. That includes the fill value, which zarr's wrappers of numcodecs filters leave unchanged too. A
@@ -128,7 +133,7 @@ def chunk_spec(metadata: ZarrMetadata, config: ArrayConfig | None, shape: Shape)
 
 def _to_zarr_dtype(dtype: np.dtype) -> "ZDType[TBaseDType, TBaseScalar]":
     try:
-        if dtype.kind == "O":  # zarr does not guess what an object array holds. Its only objects are bytes.
+        if dtype.kind == "O":  # zarr won't guess what an object array holds. In codecjar, it holds bytes.
             return VariableLengthBytes()
         return parse_dtype(dtype, zarr_format=3)
     except ValueError as error:

@@ -15,6 +15,7 @@ Terms:
         refer to it in both cases.
     task: The work on one chunk. A `ChunkTasks` object holds the tasks of a selection, sorted by stored
         object, and a task's id is its position in that order.
+    part: A box or a point of a selection, within one chunk. A task has one or more (see `tasks.GridTasks`).
     plan: One `ChunkTasks` object. A large selection is split into several plans. (A `CodecPlan`, such as
         `chain.plan`, is something else: a validated list of codecs.)
     batch: The tasks of some consecutive stored objects, which one thread or coroutine takes on.

@@ -77,7 +77,8 @@ class ArrayIO:
             self._layout_and_grid = layout, grid
         layout, grid = self._layout_and_grid
         if writing and not layout.object_chain.plan.is_exact:
-            # Lossy codecs must preserve the missing values that are declared now, so ask again.
+            # Lossy codecs must preserve the missing values that the array declares now. The cached layout is
+            # for reading, and does not know them.
             return await self.state.layout(self._spec, store_io, self.prefix, writing=True), grid
         return self._layout_and_grid
 

@@ -43,10 +43,12 @@ class RangeBatch(NamedTuple):
             encoded_size: The size of every encoded chunk, if the codecs make it fixed.
         """
         runs, starts, stops = self.spans
-        if len(replies) > 1 or starts[1:] != stops[:-1] or stops[-1] != len(replies[0]):
+        fills_one_reply = len(replies) <= 1 and starts[1:] == stops[:-1] and stops[-1] == len(replies[0])
+        if not fills_one_reply:
             views = [memoryview(reply) for reply in replies]
             return [views[run][start:stop] for run, start, stop in zip(runs, starts, stops, strict=True)]
-        # The chunks fill one reply without gaps. Both forms below let codecs use it without joining them.
+        # Both forms below let codecs use the reply as it is, without joining the chunks again. If every chunk
+        # has the expected size, it becomes a row of a 2-d array.
         if encoded_size and stops == [*range(encoded_size, stops[-1] + 1, encoded_size)]:
             return np.frombuffer(replies[0], np.uint8).reshape(-1, encoded_size)
         chunks = ContiguousChunks(map(memoryview(replies[0]).__getitem__, map(slice, starts, stops)))
@@ -69,7 +71,8 @@ def plan_range_batches(
         byte_ranges: Each chunk's offset and length in its shard, with shape `(chunks, 2)`.
         batch_length: The most chunks in a batch. A run that is longer makes a batch by itself.
         max_run_length: The most chunks in a run.
-        has_high_latency: Whether to fetch more unwanted bytes in order to make fewer requests.
+        has_high_latency: Whether to fetch more unwanted bytes in order to make fewer requests. If true, all
+            chunks must lie in the same shard.
 
     Examples:
         Two neighbouring chunks share a request, and a distant chunk gets its own:
@@ -88,17 +91,17 @@ def plan_range_batches(
     stops = starts + sizes
 
     gaps = starts[1:] - stops[:-1]
-    starts_run = np.ones(len(order), bool)
-    # Fetching a small gap too saves a request, and adds at most half as many bytes again.
-    starts_run[1:] = (gaps > sizes[1:] // 2) | (shard_indices[1:] != shard_indices[:-1])
-    if has_high_latency and np.count_nonzero(starts_run) > _MAX_RUNS_WITHOUT_BRIDGING:
-        _bridge_smallest_gaps(starts_run, gaps, min(int(sizes.sum()), _MAX_BRIDGED_BYTES))
-    starts_run[::max_run_length] = True
+    is_first_in_run = np.ones(len(order), bool)
+    # To save a request, a run continues across a gap of up to half the size of the chunk that follows.
+    is_first_in_run[1:] = (gaps > sizes[1:] // 2) | (shard_indices[1:] != shard_indices[:-1])
+    if has_high_latency and np.count_nonzero(is_first_in_run) > _MAX_RUNS_WITHOUT_BRIDGING:
+        _bridge_smallest_gaps(is_first_in_run, gaps, min(int(sizes.sum()), _MAX_BRIDGED_BYTES))
+    is_first_in_run[::max_run_length] = True
 
-    first_chunks = starts_run.nonzero()[0]  # the first chunk of each run
-    run_of_chunk = starts_run.cumsum() - 1
+    first_chunks = is_first_in_run.nonzero()[0]  # the first chunk of each run
+    run_of_chunk = is_first_in_run.cumsum() - 1
     run_offsets = starts[first_chunks]
-    run_stops = np.maximum.reduceat(stops, first_chunks)
+    run_stops = np.maximum.reduceat(stops, first_chunks)  # the highest stop in each run
     run_ranges = list(zip(run_offsets.tolist(), run_stops.tolist(), strict=True))
     run_shards = shard_indices[first_chunks].tolist()
     spans = np.stack([run_of_chunk, starts - run_offsets[run_of_chunk], stops - run_offsets[run_of_chunk]])
@@ -119,11 +122,11 @@ def plan_range_batches(
         first_run = stop_run
 
 
-def _bridge_smallest_gaps(starts_run: Array, gaps: Array, max_bytes: int) -> None:
-    """Join runs across their smallest gaps, up to `max_bytes` in all, by clearing entries of `starts_run`.
+def _bridge_smallest_gaps(is_first_in_run: Array, gaps: Array, max_bytes: int) -> None:
+    """Join runs across their smallest gaps, up to `max_bytes` in all. This changes `is_first_in_run`.
 
     `gaps[i]` is the number of bytes between chunk `i` and the next. All chunks must lie in the same shard.
     """
-    breaks = starts_run[1:].nonzero()[0]
+    breaks = is_first_in_run[1:].nonzero()[0]
     breaks = breaks[gaps[breaks].argsort(kind="stable")]
-    starts_run[1:][breaks[gaps[breaks].cumsum() <= max_bytes]] = False
+    is_first_in_run[1:][breaks[gaps[breaks].cumsum() <= max_bytes]] = False

@@ -3,6 +3,8 @@
 zarr passes a list with one `BatchItem` for each stored object that a selection touches. In this module,
 "batch" means that list, as it does in zarr, and not a `TaskBatch`. The items become tasks for the same
 `ChunkReader` and `ChunkWriter` that codecjar's array handles use.
+
+The other terms (stored object, task, plan, layout, direct store) are defined in `engine/__init__.py`.
 """
 
 from collections.abc import Iterator, Sequence

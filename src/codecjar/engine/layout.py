@@ -1,4 +1,9 @@
-"""`ChunkLayout`: what a stored object holds, and how stacks of chunks are encoded and decoded. No I/O."""
+"""`ChunkLayout`: what a stored object holds, and how stacks of chunks are encoded and decoded. No I/O.
+
+A stored object is the chunk or shard under one key. Its "extent", like a chunk's, is the shape of its part
+that lies inside the array, and the rest of it is "padding". The other terms (stack, slot, chunk number) are
+defined in `engine/__init__.py`.
+"""
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -73,7 +78,7 @@ class ChunkLayout:
     def chunk_extents(self, object_extent: Sequence[int], chunk_numbers: Array) -> Array:
         """Return the extents of some chunks of a stored object, one in each row, given the object's extent.
 
-        `object_extent` is clipped to the object's shape, so it may be negative or too large.
+        The lengths in `object_extent` may be negative or exceed the object's shape, as this clips them.
         """
         if self.shard is not None:
             return self.shard.chunk_extents(object_extent, chunk_numbers)
@@ -87,13 +92,16 @@ class ChunkLayout:
     def can_store_any_padding(self) -> bool:
         """Whether chunks are only serialised and compressed, so that no value is refused or rounded."""
         plan = self.object_chain.plan
+        # The filters and the serializer: the stages whose input is still an array, and not yet bytes.
         array_codecs = (stage.codec for stage in plan.all_stages() if stage.input_context.bytes_spec is None)
+        # `Codec` is the base class of codecjar's codecs, which may refuse values even if they are exact.
+        # zarr's transpose and `bytes` codecs are not instances of it.
         return plan.is_exact and not any(isinstance(codec, Codec) for codec in array_codecs)
 
     def would_expose_padding(
         self, encoded: BytesLike, old_extent: Sequence[int], new_extent: Sequence[int]
     ) -> bool:
-        """Say whether growing an edge chunk's extent would reveal padding other than the fill value.
+        """Say whether growing an edge chunk's extent would reveal padding that `encode` has made up.
 
         `encode` pads a chunk with copies of its own values when the codecs cannot store the fill value there.
         Those copies must never become visible. Values that were left behind by shrinking the array with
@@ -151,7 +159,8 @@ class ChunkLayout:
         slots_to_store = range(len(stack)) if self.write_empty else self.fill.find_nonempty_chunks(stack)
         results: list[BytesLike | None] = [None] * len(stack)
         chain = self.chain
-        # Rewriting old values may need other codecs or a check for added error, which `_encode_one` handles.
+        # Rounding old values a second time could add to their error. To prevent that, `_encode_one` may
+        # switch to other codecs (`rewrite_chain`), or have the codecs check for added error.
         old_values_matter = chain.rewrite_chain is not chain or chain.round_trip.may_accumulate_error
         if len(slots_to_store) > 1 and not (old_values_matter and any(old_chunks)):
             with suppress(CodecError):  # the loop below finds the chunk at fault, and tries other padding
@@ -180,12 +189,12 @@ class ChunkLayout:
                 raise
 
         # Perhaps the codecs refuse only the padding. The best padding depends on whether they see the chunk
-        # as a grid or as one long row. So try the nearest value in the array, then the previous value in C
-        # order, and then the previous value in Fortran order.
-        is_in_array = np.zeros(chunk.shape, bool)
-        is_in_array[tuple(map(slice, extent))] = True
+        # as a grid or as one long row. So make three attempts, which pad with the nearest value within the
+        # extent, with the previous such value in C order, and with the previous one in Fortran order.
+        is_in_extent = np.zeros(chunk.shape, bool)
+        is_in_extent[tuple(map(slice, extent))] = True
         if is_unchanged is not None:
-            is_unchanged = is_unchanged & is_in_array
+            is_unchanged = is_unchanged & is_in_extent
         with suppress(DataLossError):
             nearest_positions = (
                 np.minimum(np.arange(length), stop - 1)
@@ -193,11 +202,12 @@ class ChunkLayout:
             )
             return chain.encode(chunk[np.ix_(*nearest_positions)], is_unchanged)
         with suppress(DataLossError):
-            return chain.encode(_pad_with_previous(chunk, is_in_array), is_unchanged)
-        return chain.encode(_pad_with_previous(chunk.T, is_in_array.T).T, is_unchanged)
+            return chain.encode(_pad_with_previous(chunk, is_in_extent), is_unchanged)
+        return chain.encode(_pad_with_previous(chunk.T, is_in_extent.T).T, is_unchanged)
 
 
-def _pad_with_previous(chunk: Array, is_in_array: Array) -> Array:
-    """Return a copy in which each padding element repeats the last value in the array before it (C order)."""
-    sources = np.maximum.accumulate(np.where(is_in_array.reshape(-1), np.arange(chunk.size), 0))
+def _pad_with_previous(chunk: Array, is_in_extent: Array) -> Array:
+    """Return a copy in which each padding element repeats the last non-padding value before it in C order."""
+    # Each element's own flat index, or for padding the highest index so far that is not padding.
+    sources = np.maximum.accumulate(np.where(is_in_extent.reshape(-1), np.arange(chunk.size), 0))
     return chunk.reshape(-1)[sources].reshape(chunk.shape)

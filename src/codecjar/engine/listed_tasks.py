@@ -1,6 +1,7 @@
 """Tasks that need no planning, because each comes with its key and its NumPy indices.
 
-They come from zarr's indexers, or stand for the single chunk of a 0-d array.
+They come from zarr's indexers, or stand for the single chunk of a 0-d array. The base class in `tasks`
+documents the methods, and `engine/__init__.py` defines the terms.
 """
 
 from collections.abc import Iterator, Sequence

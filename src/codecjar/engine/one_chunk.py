@@ -1,5 +1,7 @@
 """Shortcuts for reading or writing one chunk of a direct store, where planning would take most of the time.
 
+A direct store is one that the engine accesses without an event loop, such as a local directory or memory.
+
 Each function returns `False` if it doesn't apply to the selection. The caller then takes the general path.
 """
 

@@ -3,6 +3,8 @@
 Each axis is split into runs by itself. A run is a slice within one chunk: a range makes one run in each chunk
 that it touches, and an array makes a run of length 1 for each of its positions. Every combination of one run
 from each axis is then a box.
+
+The other terms (task, box, slot, caller's array) are defined in `engine/__init__.py`.
 """
 
 import math
@@ -58,16 +60,22 @@ class _AxisRuns:
         self.step = 1
         if isinstance(axis, range):
             self.step = axis.step if len(axis) > 1 else 1
-            start, step, length, chunk_size = map(np.array, (axis.start, self.step, len(axis), chunk_length))
-            nth_chunk = np.arange(int(chunk_counts(start, step, length, chunk_size)))
-            chunk_of_run, *fields = intersect_with_chunk(start, step, length, chunk_size, nth_chunk)
+            # The two functions below are vectorised, so they take these numbers as 0-d arrays.
+            start, step, length = map(np.array, (axis.start, self.step, len(axis)))
+            chunk_length_array = np.array(chunk_length)
+            nth_chunk = np.arange(int(chunk_counts(start, step, length, chunk_length_array)))
+            chunk_of_run, chunk_starts, lengths, out_starts = intersect_with_chunk(
+                start, step, length, chunk_length_array, nth_chunk
+            )
         else:
             out_starts = axis.argsort(kind="stable")
             if last_only:
-                out_starts = out_starts[run_starts(axis[out_starts])[1:] - 1]
+                # The stable sort has put equal positions side by side, in the caller's order.
+                last_occurrences = run_starts(axis[out_starts])[1:] - 1
+                out_starts = out_starts[last_occurrences]
             chunk_of_run, chunk_starts = np.divmod(axis[out_starts], chunk_length)
-            fields = [chunk_starts, np.ones_like(chunk_starts), out_starts]
-        self.runs = np.stack(fields)
+            lengths = np.ones_like(chunk_starts)
+        self.runs = np.stack([chunk_starts, lengths, out_starts])
         self.first_runs = run_starts(chunk_of_run)
         self.chunks = chunk_of_run[self.first_runs[:-1]]
         self.runs_per_chunk = np.diff(self.first_runs)
@@ -98,7 +106,8 @@ def plan_orthogonal_tasks(grid: ChunkGrid, axes: Sequence[Axis], array: Array, *
     chunk_coords = np.stack(
         [axis.chunks[nth] for axis, nth in zip(axis_runs, nth_chunks, strict=True)], axis=1
     )
-    if any(len(axis.chunks) < axis.runs.shape[1] for axis in axis_runs):
+    some_chunk_has_several_boxes = any(axis.runs.shape[1] > len(axis.chunks) for axis in axis_runs)
+    if some_chunk_has_several_boxes:
         return _OrthogonalTasks(grid, chunk_coords, axis_runs, nth_chunks, array)
     # Each chunk has a single box, as when the selection picks samples that are stored one to a chunk.
     boxes = np.stack([axis.runs.T[nth] for axis, nth in zip(axis_runs, nth_chunks, strict=True)], axis=2)
@@ -128,6 +137,7 @@ class _OrthogonalTasks(GridTasks):
 
     def regions(self, task_ids: Array) -> Iterator[Region]:
         nth_chunks = self._nth_chunks[:, task_ids]
+        # Boxes of variable-length strings would be copied one by one (see `regions.copy`), so list none.
         if not (self._has_many_boxes or self._array.dtype.hasobject):
             yield self._list_boxes(nth_chunks)
             return
@@ -150,7 +160,7 @@ class _OrthogonalTasks(GridTasks):
 
         table = np.empty((3, len(runs_by_axis), len(slots)), np.intp)
         for axis_index, (axis, run_indices) in enumerate(zip(self._axes, runs_by_axis, strict=True)):
-            # No index is out of bounds, but in the default mode `take` always writes to a buffer first.
+            # Nothing needs clipping. "clip" only avoids the extra copy that `take` makes in its default mode.
             axis.runs.take(run_indices, axis=1, out=table[:, axis_index], mode="clip")
         steps = [axis.step for axis in self._axes]
         return BoxRegions(

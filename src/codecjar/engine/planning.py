@@ -1,4 +1,7 @@
-"""Turning selections into tasks, and cutting tasks into batches. A "plan" is one `ChunkTasks` object."""
+"""Turning selections into tasks, and cutting tasks into batches. A "plan" is one `ChunkTasks` object.
+
+The other terms (task, batch, stack, stored object, direct store) are defined in `engine/__init__.py`.
+"""
 
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple

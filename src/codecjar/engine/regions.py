@@ -1,8 +1,11 @@
 """Regions: the elements to copy between a stack of chunks and the caller's arrays. `copy` copies them.
 
+A stack is an array of shape `(count, *chunk_shape)`, and a chunk's slot is its index on the first axis. The
+caller's array is the result of a read or the values of a write. Names that begin with `out` refer to it.
+
 Every kind of selection is described as regions. Most are boxes, listed in a `BoxRegions` table so that one
-call to NumPy can copy many of them. Points, selections that would make too many boxes, and selections that
-come from zarr's indexers are an `IndexedRegion` instead.
+call to NumPy can copy many of them. An `IndexedRegion` holds the rest: points (as in `vindex`), selections
+that would make too many boxes, and selections that come from zarr's indexers.
 """
 
 from collections.abc import Iterable, Sequence
@@ -143,6 +146,7 @@ def _copy_shape_by_shape(boxes: BoxRegions, stack: Array, to_stack: bool) -> Non
         has_shape = (shapes == shapes[0]).all(axis=1)
         is_last_shape = bool(has_shape.all())
         # `slots` stays `None` only if the boxes are exactly the stack's chunks, which then need no indexing.
+        # The stack has further axes after the chunk's if it is a view of a field that has a shape.
         if slots is None and not (is_last_shape and tuple(box_shape) == stack.shape[1 : len(box_shape) + 1]):
             slots = np.arange(len(shapes))
         rows = slice(None) if is_last_shape else has_shape
@@ -161,8 +165,9 @@ def _copy_shape_by_shape(boxes: BoxRegions, stack: Array, to_stack: bool) -> Non
         else:
             out_windows[out_selection] = stack_windows[stack_selection]
 
-        if is_last_shape or slots is None:
+        if is_last_shape:
             return
+        assert slots is not None
         remaining = ~has_shape
         slots, shapes = slots[remaining], shapes[remaining]
         chunk_starts, out_starts = chunk_starts[remaining], out_starts[remaining]

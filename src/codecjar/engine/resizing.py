@@ -357,7 +357,7 @@ def _trim_chunk(layout: ChunkLayout, key: str, extent: Shape, encoded: BytesLike
     """Encode a stored chunk again with the fill value beyond `extent`. `None` if it need not be stored."""
     assert encoded is not None
     stack = np.array(layout.fill_value_chunks(1), layout.dtype)
-    kept_region = tuple(map(slice, (1, *extent)))
+    kept_region = tuple(map(slice, (1, *extent)))  # the first axis is the stack's, of length 1
     stack[kept_region] = layout.decode([encoded], lambda _: key)[kept_region]
     # Give no extent. Otherwise, if the codecs refused the fill value, `encode` would pad with other values.
     return layout.encode(stack, old_chunks=[encoded], extent_of=lambda _: None, key_of=lambda _: key)[0]

@@ -1,4 +1,8 @@
-"""Tasks for selections of integers and slices, which select one box in each chunk that they touch."""
+"""Tasks for selections of integers and slices, which select one box in each chunk that they touch.
+
+A task is the work on one chunk. The base classes in `tasks` document the methods that are overridden here,
+and how boxes ("parts") are sorted into tasks. The other terms are defined in `engine/__init__.py`.
+"""
 
 from collections.abc import Sequence
 
@@ -58,8 +62,10 @@ class BoxTasks(GridTasks):
         is_single = len(selections) == 1
         if not is_single:  # the one row of a single selection broadcasts, and need not be repeated
             start, step, length = start[array_indices], step[array_indices], length[array_indices]
-        chunk_coords, *fields = intersect_with_chunk(start, step, length, grid.chunk_shape_array, nth_chunk)
-        boxes = np.stack(fields, axis=1)
+        chunk_coords, chunk_starts, shapes, out_starts = intersect_with_chunk(
+            start, step, length, grid.chunk_shape_array, nth_chunk
+        )
+        boxes = np.stack([chunk_starts, shapes, out_starts], axis=1)
         return cls(grid, chunk_coords, boxes, arrays, steps, None if is_single else array_indices)
 
     def regions(self, task_ids: Array) -> list[BoxRegions]:
@@ -89,7 +95,7 @@ class BoxTasks(GridTasks):
         return view
 
     def stack(self, task_ids: Array) -> Array | None:
-        if len(task_ids) == 1:
+        if len(task_ids) == 1:  # a single chunk can be a view, which needs no copy
             return super().stack(task_ids)
         return stack_whole_chunks(self.regions(task_ids)[0], self.grid.chunk_shape)
 
@@ -121,7 +127,7 @@ def intersect_with_chunk(
     """
     chunk = start // chunk_length + nth_chunk
     if (step == 1).all():  # the usual case needs no further division
-        origin = chunk * chunk_length
+        origin = chunk * chunk_length  # the position in the array of the chunk's first element
         out_start = np.maximum(origin - start, 0)
         chunk_start = start + out_start - origin
         return chunk, chunk_start, np.minimum(length - out_start, chunk_length - chunk_start), out_start

@@ -1,6 +1,8 @@
 """The group handle: a `zarr.Group` whose arrays and subgroups are handles too.
 
-Most of its methods are zarr's own, wrapped by `_wrap_method` and installed at the end of this module.
+A handle is an array or a group that reads and writes through codecjar's engine, and that pickles safely.
+
+Most of the group's methods are zarr's own, wrapped by `_wrap_method` and installed at the end of this module.
 """
 
 import copy
@@ -58,7 +60,7 @@ class GroupHandle(compat.GroupBase, metaclass=_SameAsGroup):
     Args:
         group: The group to wrap.
         cache: The cache of decoded chunks that all the group's arrays share.
-        unpickled: The group comes from a pickle, so its first use must check the store.
+        unpickled: The group comes from a pickle, so its first use checks that the store is usable here.
     """
 
     def __init__(
@@ -67,10 +69,14 @@ class GroupHandle(compat.GroupBase, metaclass=_SameAsGroup):
         # zarr's base class is a frozen dataclass, but that forbids only assignments to its own fields.
         self._group = AsyncGroup(group.metadata, pin_store_path(group.store_path))
         self._cache = cache
-        self._process = None if unpickled else os.getpid()  # the process in which the store is safe to use
+        # The id of the process in which the store is known to be safe to use.
+        self._process = None if unpickled else os.getpid()
 
     def current_async_group(self) -> zarr.AsyncGroup:
-        """Return the async group, after reopening its store if this is the first use in this process."""
+        """Return the async group, after reopening its store if this is the first use in this process.
+
+        zarr's methods all reach the store through this method (see `compat.GroupBase`).
+        """
         if self._process != os.getpid():
             store_path = reopen_in_this_process(self._group.store_path, forked=self._process is not None)
             self._group = replace(self._group, store_path=store_path)
@@ -105,7 +111,7 @@ class GroupHandle(compat.GroupBase, metaclass=_SameAsGroup):
         """Open an array as `zarr.Group.require_array` does, or call `create_array` if there is none."""
         if name in self:
             return as_handle(super().require_array(name, **options), cache=self._cache)
-        options.pop("exact", None)
+        options.pop("exact", None)  # this only says how to compare the dtype of an existing array
         return self.create_array(name, **options)
 
     def _pickle_state(self, *, copy_memory_store: bool) -> HandleState:
@@ -154,7 +160,11 @@ def _make_durable(group: GroupHandle, name: str | None) -> None:
 
 
 def _wrap_method(method: Callable[..., object], *, changes_members: bool) -> Callable[..., object]:
-    """Wrap a method of `zarr.Group` so that it returns handles, loses no mask, and leaves no stale cache."""
+    """Wrap a method of `zarr.Group` so that it returns handles and leaves no stale cache.
+
+    zarr would drop the mask of a masked array. So if the data has masked elements, `group[name] = data` goes
+    to `create_array`, which stores them as missing values, and the other methods raise `DataLossError`.
+    """
 
     @functools.wraps(method)
     def wrapper(group: GroupHandle, /, *args: Any, **kwargs: Any) -> object:
@@ -164,7 +174,8 @@ def _wrap_method(method: Callable[..., object], *, changes_members: bool) -> Cal
             if any(value is not None and has_masked_elements(value) for value in masked):
                 if method.__name__ != "__setitem__":
                     raise DataLossError(f"zarr's {method.__name__} would drop this mask: use create_array")
-                return group.create_array(args[0], data=args[1], overwrite=True)
+                name, data = args[0], args[1]
+                return group.create_array(name, data=data, overwrite=True)
         try:
             with without_cached_listings(group.store), compat.ignore_numcodecs_warning():
                 result = method(group, *args, **kwargs)

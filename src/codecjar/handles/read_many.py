@@ -87,7 +87,8 @@ def read_many(
     if targets is None:
         return results
     for selection, target, values in zip(parsed, targets, results, strict=True):
-        if not isinstance(selection, OrthogonalSelection):  # the others were read straight into the target
+        # Only orthogonal selections were read straight into their targets.
+        if not isinstance(selection, OrthogonalSelection):
             _copy_into(target, values)
     return targets
 

@@ -1,4 +1,4 @@
-"""Describes a store in plain values, a *recipe*, for the pickle of a handle.
+"""Describes a store in plain values, a *recipe*, for the pickle of an array or a group.
 
 zarr's own pickles of stores hold `pathlib` paths, which don't load across Python versions. Also, writes
 to an unpickled memory store are silently lost, and an unpickled zip store may overwrite the archive.
@@ -26,21 +26,28 @@ if TYPE_CHECKING:
     from fsspec.asyn import AsyncFileSystem
 
 _Reference: TypeAlias = tuple[str, int, str]
-"""The token of a process, the `id` of a store there, and the store's token, as an `id` can be reused."""
+"""`(process token, id(store), store token)`, where a token is a random UUID.
+
+The store needs a token as well as its `id`, because Python may reuse the `id` once the store is gone.
+"""
 
 
 class Recipe(TypedDict, total=False):
-    """A store, or a part of a store, in plain values. Stored pickles depend on these keys.
+    """A store, or a part of a store, in plain values. Existing pickles use these keys, so they must stay.
 
     Attributes:
-        kind: What to build, which decides the other keys. Most kinds name a class of store. `"private"` is
-            fsspec's in-memory file system, and `"object"` is a store that is pickled itself. `"mapping"` and
-            `"path"` are parts of such a store: the contents of a memory store, and a `pathlib` path.
+        kind: What to build, which decides the other keys. Most kinds name one of zarr's classes of store.
+            The others are:
+
+            - `"private"`: a store on fsspec's `memory://` file system, which only its own process can reach.
+            - `"object"`: a store of any other class, which is pickled as it is.
+            - `"mapping"`: the contents of a memory store of the kind `"object"`.
+            - `"path"`: the `pathlib` root of a local store of the kind `"object"`.
         read_only: The store refuses writes.
         root: The absolute folder of a local store.
         path: The path of a zip file, of an fsspec store within its file system, or of the kind `"path"`.
         items: The contents of a memory store.
-        own: The memory store is a deliberate copy, so it is writable in any process.
+        own: The memory store is a copy made by `copy.deepcopy`, so it is writable in any process.
         loan: The `_Reference` to the original store, if there is one.
         writing: The zip file was open for writing.
         fs: The file system of an fsspec store.
@@ -89,7 +96,7 @@ if hasattr(os, "register_at_fork"):
 
 
 def make_store_recipe(store: Store, prefix: str = "", *, allow_reference: bool = True) -> Recipe:
-    """Describe a store in plain values.
+    """Describe a store in plain values. Paths become absolute, as a worker may run in another folder.
 
     Args:
         store: A store of any class.
@@ -128,6 +135,7 @@ def _memory_recipe(store: MemoryStore, prefix: str, reference: _Reference | None
 
 def _copy_items(store: MemoryStore, prefix: str) -> dict[str, bytes]:
     """Return the keys under `prefix` with their bytes, relative to the store's own `path` if it has one."""
+    # Each path gets a trailing slash, unless it is empty.
     base = f"{getattr(store, 'path', '')}/".lstrip("/")
     start = base + f"{prefix}/".lstrip("/")
     mapping = dict(compat.get_store_dict(store))  # a copy, as another thread may be writing
@@ -262,7 +270,10 @@ class _Refusing:
 
 
 class _FinishedZip(compat.LazyZipStore):
-    """A zip file that is reopened for reading. It equals any other zip store for the same file."""
+    """A zip file that is reopened for reading. It equals any other zip store for the same file.
+
+    zarr's `__eq__` demands that the other store be of this class, which the store that was pickled is not.
+    """
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, ZipStore) and self.path == other.path

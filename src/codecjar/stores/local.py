@@ -23,7 +23,7 @@ from codecjar.stores import exit_stack
 from codecjar.stores.durability import DirectorySyncer, sync_path
 from codecjar.stores.listing import walk_files
 from codecjar.stores.local_files import FileRangeReader
-from codecjar.stores.locking import LockResult, acquire_lock_file, lock_file
+from codecjar.stores.locking import LockResult, create_lock_file, lock_existing_file
 from codecjar.stores.replaced_files import ReplacedFiles
 from codecjar.stores.staged_files import StagedFile, with_retries
 from codecjar.stores.store_io import (
@@ -107,7 +107,7 @@ class LocalStoreIO(DirectStoreIO):
     # Writing
 
     def lock_metadata(self, prefix: str) -> None:
-        acquire_lock_file(self._real_root + prefix + LOCK_SUFFIX, self._real_root)
+        create_lock_file(self._real_root + prefix + LOCK_SUFFIX, self._real_root)
 
     def put_unless_kept(
         self, items: Sequence[tuple[str, Payload | None]], keep: Callable[[str], bool] | None
@@ -162,7 +162,7 @@ class LocalStoreIO(DirectStoreIO):
                 break
             likely_exists = False
             start_depth = exit_stack.depth()
-            if lock_file(path, self._real_root).exists:
+            if lock_existing_file(path, self._real_root).exists:
                 if keep is not None and keep(key):
                     return "kept"
                 if staged is None:
@@ -191,7 +191,7 @@ class LocalStoreIO(DirectStoreIO):
     def _try_update(self, key: str, change: UpdateFunction, *, is_last_try: bool) -> bool:
         """Lock, read, change and replace a file. Return `False` if another writer got in between."""
         path = self._real_root + key
-        lock = lock_file(path, self._real_root)
+        lock = lock_existing_file(path, self._real_root)
         try:
             old_data = self._read_locked(key, lock)
         except ObjectChangedError as error:
@@ -210,7 +210,7 @@ class LocalStoreIO(DirectStoreIO):
         return True
 
     def _read_locked(self, key: str, lock: LockResult) -> BytesLike | None:
-        """Read a locked file through the descriptor that holds the lock, as SMB allows no other to read."""
+        """Read a locked file through the descriptor that holds the lock, since on SMB only that one can."""
         if lock.descriptor is None:
             return self.read(key) if lock.exists else None
         file = FileRangeReader(lock.descriptor)
@@ -229,7 +229,7 @@ class LocalStoreIO(DirectStoreIO):
 
         def create_by_renaming() -> bool:
             # A rename overwrites silently, so a lock file makes checking and renaming a single step.
-            acquire_lock_file(path + LOCK_SUFFIX, self._real_root)
+            create_lock_file(path + LOCK_SUFFIX, self._real_root)
             if force or not os.path.lexists(path):
                 staged.replace()
                 return True

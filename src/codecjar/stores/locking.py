@@ -6,8 +6,9 @@ is unavailable, as on Windows and some network file systems, only threads are pr
 `flock` locks an inode, and replacing a file puts another inode at its path. So a writer that has waited for
 the lock checks that the file it holds is still the one at the path, and starts again if not.
 
-Every lock lasts until the enclosing scope of `exit_stack` ends. Each cleanup is registered before the step
-that it undoes, so that Ctrl-C between the two cannot leave a lock held.
+There is no function to unlock: a lock lasts until the enclosing "scope", a call of `exit_stack.run_in_scope`,
+ends. Each cleanup is registered before the step that it undoes, so that Ctrl-C between the two cannot leave a
+lock held.
 """
 
 import errno
@@ -46,13 +47,13 @@ class LockResult(NamedTuple):
     descriptor: int | None = None
 
 
-def lock_file(path: str, root: str) -> LockResult:
+def lock_existing_file(path: str, root: str) -> LockResult:
     """Lock the file at `path`, if there is one. `root` is the store's folder, for the sake of warnings."""
     exit_stack.acquire_thread_lock(path)
     return _lock_among_processes(path, root, create=False)
 
 
-def acquire_lock_file(path: str, root: str) -> None:
+def create_lock_file(path: str, root: str) -> None:
     """Create and lock an empty file at `path`, which is removed when the lock is released."""
     exit_stack.acquire_thread_lock(path)
     if fcntl is None:
@@ -69,6 +70,7 @@ def acquire_lock_file(path: str, root: str) -> None:
 def _lock_among_processes(path: str, root: str, *, create: bool) -> LockResult:
     """Take `flock` on the file that is now at `path`, creating it if `create` is true."""
     start_depth = exit_stack.depth()
+    # One limit covers three quirks that could make the loop endless: those of SMB, NFS and inodes, below.
     inconclusive_tries = 0
     while fcntl is not None:  # Without `fcntl` the loop is skipped. With it, each pass is one try.
         exit_stack.release(start_depth)  # Unlock and close the file of the previous try.
@@ -98,7 +100,9 @@ def _lock_among_processes(path: str, root: str, *, create: bool) -> LockResult:
             exit_stack.release(start_depth)
             # A circular link has no file to lock. In a read-only folder, the write is about to fail with an
             # error of its own. Neither says that the file system lacks locks.
-            if error.errno != errno.ELOOP and not (create and descriptor is None and _is_unwritable(path)):
+            is_circular_link = error.errno == errno.ELOOP
+            could_not_create = create and descriptor is None
+            if not (is_circular_link or (could_not_create and _is_unwritable(path))):
                 _warn_once(root, error)
             break
         # Some mounts invent inode numbers, so `samestat` never holds. There the locked file is accepted once
@@ -117,7 +121,7 @@ def _lock_among_processes(path: str, root: str, *, create: bool) -> LockResult:
 
 
 def _open_for_locking(path: str, *, create: bool) -> int:
-    """Open a file for writing, as NFS locks no other. Settle for reading if the file is read-only."""
+    """Open a file for writing, which an exclusive lock needs on NFS. Open a read-only file for reading."""
     flags = os.O_CREAT if create else 0
     try:
         return exit_stack.open_fork_safe(path, os.O_RDWR | flags)

@@ -9,7 +9,8 @@ There are two families of implementation:
 - A `RemoteStoreIO` awaits the store's own methods on an event loop.
 
 A caller builds a coroutine out of the methods of one `StoreIO`, and passes it to `run` or `run_async` of the
-same `StoreIO`, which know how to drive it.
+same `StoreIO`, which know how to drive it. A parameter named `work` is such a coroutine, and one named
+`routine` is a function that returns one.
 """
 
 from abc import ABC, abstractmethod
@@ -147,7 +148,8 @@ class StoreIO(ABC):
     def make_durable(self, prefix: str, *, with_contents: bool = False) -> None:  # noqa: B027
         """Sync to the disk the metadata that zarr has written for the array or group at `prefix`.
 
-        `with_contents` also syncs every file below it. Only a local store with `sync` does anything here.
+        `with_contents` also syncs every file below it. This does nothing except in a `LocalStoreIO` that was
+        made with `sync=True`.
         """
 
     async def open(self, key: str, length: int, *, at_start: bool) -> tuple[RangeReader, BytesLike] | None:
@@ -171,7 +173,8 @@ class StoreIO(ABC):
     def reopen(self, key: str, version: str | None) -> RangeReader | None:
         """Return a reader for an object that was opened earlier, without making a request.
 
-        The result is `None` if the store does not offer this, and the caller must then use `open`.
+        Only a remote store that serves byte ranges can do this. Otherwise the result is `None`, and the
+        caller must use `open`.
         """
         return None
 
@@ -186,7 +189,8 @@ class StoreIO(ABC):
     async def compute(self, function: Callable[[], T], nbytes: int | None) -> T:
         """Call a blocking function, such as a decoder, in a thread if it would hold up an event loop.
 
-        `nbytes` is the amount of data that the function works on, or `None` if it may take any time.
+        `nbytes` estimates how long the call takes, as the amount of data that it works on. `None` means that
+        there is no estimate, so the call is treated as slow.
         """
 
     def reserve_bytes(self, nbytes: int) -> AbstractAsyncContextManager[None]:
