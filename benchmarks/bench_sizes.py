@@ -97,7 +97,7 @@ def compare_lossless(args):
         image = getattr(skimage.data, name)()
         stream, result, chosen, _ = encode_with_suggestion(image)
         np.testing.assert_array_equal(result, image)
-        peer_stream = imagecodecs.jpegxl_encode(image, effort=3, compare_lossless=True)
+        peer_stream = imagecodecs.jpegxl_encode(image, effort=3, lossless=True)
         gains.append(len(peer_stream) / len(stream))
         print_row(name, image.nbytes / len(stream), image.nbytes / len(peer_stream), chosen)
     if gains:
