@@ -20,9 +20,12 @@ from codecjar.spec import dtype_literal, parse_dtype
 
 
 class FrozenDict(dict[str, object]):
-    """A hashable dict with sorted keys, for a parameter that is a mapping."""
+    """An immutable, hashable dict, for a parameter that is a mapping.
 
-    __module__ = "codecjar"
+    The hash depends on the order of the keys, so build one with `freeze`, which sorts them.
+    """
+
+    __module__ = "codecjar"  # Pickles then use this name, which holds even if the class moves.
 
     def __hash__(self) -> int:  # type: ignore[override]
         return hash(tuple(self.items()))
@@ -177,7 +180,8 @@ def parse_numbers(config: JSONObject, *names: str) -> None:
 def clamp_stored(config: JSONObject, name: str, low: int, high: int, *, below: int | None = None) -> None:
     """Bring a stored integer into the range from `low` to `high`.
 
-    A value under `low` becomes `below`, if that is given: zlib, for example, reads level -1 as level 6.
+    If `below` is given, a value under `low` becomes that instead of `low`. zlib, for example, reads level -1
+    as level 6.
     """
     parse_numbers(config, name)
     value = config.get(name)

@@ -1,4 +1,7 @@
-"""Runs the steps of a chain on many small chunks at once.
+"""Runs a list of codecs on many small chunks at once.
+
+A *step* runs one codec. The filters come first, then the serializer (`BytesStep` is zarr's `bytes`), and then
+the steps that take bytes, such as compressors. `steps.BoundStep` adds what is known about a step's input.
 
 For small chunks, Python's overhead for each call outweighs the work. So wherever a step allows it, the step
 is called once for all the chunks. Between steps, the chunks are either a list, or a stack: one array with a
@@ -43,8 +46,8 @@ def encode(bound_steps: Sequence[BoundStep], stack: Array) -> list[BytesLike]:
 def decode(bound_steps: Sequence[BoundStep], encoded_chunks: EncodedChunks) -> Array:
     """Decode chunks into a stack of shape `(count, *chunk_shape)`.
 
-    The steps' errors are not translated, and do not say which chunk is at fault. After an error, the caller
-    should decode the chunks one by one.
+    A step's error is raised as it is, not as a `CorruptDataError`, and does not say which chunk is at fault.
+    After an error, the caller should decode the chunks one by one.
     """
     count = len(encoded_chunks)
     chunks: Any = encoded_chunks  # Bytes until the serializer has run, and a stack of arrays from then on.
@@ -66,7 +69,7 @@ def decode(bound_steps: Sequence[BoundStep], encoded_chunks: EncodedChunks) -> A
             chunks = chunks.transpose(0, *(axis + 1 for axis in step.inverse))
         elif _is_elementwise(bound_step):
             chunks = step.decode_chunk(chunks, _stack_spec(spec, count), limit=limit * count)
-        elif not bound_step.decodes_as_is:
+        elif not bound_step.decodes_as_is:  # A filter whose decoding changes nothing is skipped.
             inputs = chunks if bound_step.is_filter else as_chunk_list(chunks)
             chunks = np.empty((count, *spec.shape), spec.dtype)
             for data, out in zip(inputs, chunks, strict=True):
@@ -87,7 +90,8 @@ def _check_sizes(chunks: EncodedChunks, expected_size: int | None) -> None:
 def _is_elementwise(bound_step: BoundStep) -> bool:
     """Say whether a step is a filter that treats each element on its own, and so can take a whole stack.
 
-    A filter that is wrapped in a guard does not qualify, as the wrapper is not an `ArrayArrayCodec`.
+    A filter that is wrapped in a guard (a check against data loss) does not qualify, as the wrapper is not an
+    `ArrayArrayCodec`.
     """
     return isinstance(bound_step.step, ArrayArrayCodec) and bound_step.step._traits.elementwise
 

@@ -4,6 +4,9 @@ A shard is the bytes of its encoded chunks, with an index at the start or the en
 and length of every chunk. Here it is a uint64 array of shape `(chunk count, 2)`, and its rows are called
 *byte ranges*. A chunk's *number* is its row in the index: its position in the shard's grid of chunks, counted
 in C order. That need not be the order in which the chunks lie in the bytes, which is the *write order*.
+
+A `Chain` is a list of codecs that is ready to run on chunks of one shape and dtype. Its `bound` is the most
+bytes that an encoded chunk can have, or `None` if nothing limits that.
 """
 
 import itertools
@@ -76,7 +79,7 @@ class ShardFormat:
     def __init__(
         self, inner: Chain, index: Chain, *, index_at_start: bool, write_order: str, write_empty: bool
     ) -> None:
-        assert index.size is not None
+        assert index.size is not None  # An encoded index has a fixed length, or it could not be found.
         self.inner = inner
         self.index = index
         self.index_at_start = index_at_start
@@ -111,6 +114,7 @@ class ShardFormat:
             (lengths - np.uint64(1) >= max_length) | (offsets > max_end) | (offsets + lengths > max_end)
         )
         if is_suspect.any():
+            # `ABSENT_CHUNK` has all bits set, so the AND equals it only if both columns do.
             is_stored = (offsets & lengths) != ABSENT_CHUNK
             for offset, length in byte_ranges[is_suspect & is_stored].tolist():
                 self.check_byte_range(offset, length, size)
@@ -169,8 +173,8 @@ class ShardFormat:
         positions = [position for position, chunk in enumerate(encoded_chunks) if chunk is not None]
         new_chunks = cast("list[BytesLike]", [encoded_chunks[position] for position in positions])
         new_numbers = numbers[positions]
-        is_new = np.zeros(self.count, bool)
-        is_new[new_numbers] = True
+        is_new_by_number = np.zeros(self.count, bool)
+        is_new_by_number[new_numbers] = True
 
         # `sources` says where each chunk's bytes come from. It is the old index, except that for a new chunk
         # the first column holds the chunk's position in `new_chunks`.
@@ -186,7 +190,7 @@ class ShardFormat:
         # chunk is a run of its own. `is_boundary[i]` is true if a run ends just before the i-th chunk.
         starts, lengths = sources[order].T
         stops = starts + lengths
-        is_new = is_new[order]
+        is_new = is_new_by_number[order]
         is_boundary = np.ones(len(order) + 1, bool)
         is_boundary[1:-1] = is_new[1:] | is_new[:-1] | (starts[1:] != stops[:-1])
         run_firsts = is_boundary[:-1].nonzero()[0]
@@ -234,9 +238,9 @@ class ShardFormat:
         return extents
 
     def regions(self) -> Iterator[tuple[slice | EllipsisType, ...]]:
-        """Yield the index that selects each chunk from a decoded shard, in order of chunk number.
+        """Yield the slices that select each chunk from a decoded shard, in order of chunk number.
 
-        Each index ends with an ellipsis, so that it gives an array and not a scalar for a 0-d shard.
+        Each tuple ends with an ellipsis, so that it gives an array and not a scalar for a 0-d shard.
         """
         slices_by_axis = [
             [slice(i * chunk_length, (i + 1) * chunk_length) for i in range(count)]

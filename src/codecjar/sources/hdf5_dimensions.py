@@ -1,9 +1,9 @@
 """Names for the axes of HDF5 datasets, without which xarray cannot open a zarr array.
 
 A *dimension scale* is a dataset that HDF5 attaches to an axis of another dataset, like a coordinate. An axis
-takes the name of its dimension scale, or else its label. Any other axis gets the name that netCDF would give
-it if xarray opened the HDF5 file directly: that of a dimension of the same length in its group, or else
-`phony_dim_N`.
+takes the name of its dimension scale (the last, if it has several), or else its label. Any other axis gets
+the name that netCDF would give it if xarray opened the HDF5 file directly: that of a dimension of the same
+length in its group, or else `phony_dim_N`.
 """
 
 from __future__ import annotations
@@ -87,11 +87,11 @@ def _name_axes(
     group, dataset_name = posixpath.split(path)
     scales = [_get_scale_paths(axis) for axis in dataset.dims]
     labels = [axis.label for axis in dataset.dims]
-    is_own_dimension = dataset.is_scale and dataset.ndim == 1
+    is_1d_scale = dataset.is_scale and dataset.ndim == 1
     names: list[str] = []
     for axis, extent in enumerate(_get_extents(dataset)):
         # List the possible names, with the best first.
-        candidates = [dataset_name] if is_own_dimension and axis == 0 else []
+        candidates = [dataset_name] if is_1d_scale and axis == 0 else []
         if axis < dataset.ndim:
             if scales[axis]:
                 candidates.append(posixpath.basename(scales[axis][-1]))
@@ -107,6 +107,7 @@ def _name_axes(
         group_dimensions.setdefault(names[-1], extent)
 
     attributes: dict[str, object] = {}
+    # `names` can be longer than `scales` and `labels`, as it includes the axes of an array-valued element.
     scales_and_names = zip(scales, names, strict=False)
     if any(paths and paths != [posixpath.join("/", group, name)] for paths, name in scales_and_names):
         attributes["DIMENSION_LIST"] = scales

@@ -1,4 +1,8 @@
-"""`verify`: decodes everything in a store, and reports what is damaged or missing."""
+"""`verify`: decodes everything in a store, and reports what is damaged or missing.
+
+A *stored object* is what one key holds: a shard if the array is sharded, and otherwise a chunk. In an array's
+`ChunkLayout`, `object_chain` is the codecs of a stored object, and `chain` is those of one chunk inside it.
+"""
 
 import itertools
 import zipfile
@@ -38,7 +42,7 @@ _UNREADABLE_ERRORS: tuple[type[Exception], ...] = (
 )
 """The errors which mean that an array cannot be checked here, and not that it is damaged."""
 
-# Limits on the stored objects that are fetched together. Bytes are counted before compression.
+# Limits on the stored objects that are fetched together. The byte limits apply to their decoded size.
 _MAX_BATCH_OBJECTS = 64
 _MAX_LOCAL_BATCH_BYTES = 512 << 10
 _MAX_REMOTE_BATCH_BYTES = 16 << 20
@@ -130,10 +134,12 @@ def _add_array_to_report(
         report.missing_keys[node.path] = tuple(map(array.key, findings.incomplete))
     if stray := find_stray_array_keys(array):
         report.stray_keys[node.path] = tuple(stray)
-    storage = get_source_storage(location, node.path)
+    file_storage = get_source_storage(location, node.path)  # `None` for zarr, as opposed to HDF5 and the like
     unprotected = report.unprotected
     if array.object_count:
-        has_checksum = storage.checksum if storage else array.layout().object_chain.plan.finds_damage
+        has_checksum = (
+            file_storage.checksum if file_storage else array.layout().object_chain.plan.finds_damage
+        )
         if not has_checksum:
             unprotected += (node.path,)
     return replace(
@@ -214,7 +220,9 @@ def _check_batch(array: StoredArray, positions: list[Position]) -> _Findings:
                 findings.incomplete.append(position)
             elif key not in findings.damaged:
                 layout = array.layout(position)
-                if array.object_shape is None:  # a rectilinear grid
+                # `extent` is the shape of the part of the object that lies inside the array. That is worked
+                # out only for a regular grid. In a rectilinear grid, the whole object counts.
+                if array.object_shape is None:
                     extent = layout.object_shape
                 else:
                     extent = tuple(map(len, array.region(position)))
@@ -243,9 +251,9 @@ def _count_absent_chunks(chain: Chain, data: BytesLike, extent: Shape) -> int:
     shard = chain.serializer.step
     if not isinstance(shard, ShardFormat):
         return 0
-    for link in chain.filters:
-        if isinstance(link.step, TransposeStep):
-            extent = tuple(extent[axis] for axis in link.step.order)
+    for bound_step in chain.filters:
+        if isinstance(bound_step.step, TransposeStep):
+            extent = tuple(extent[axis] for axis in bound_step.step.order)
     if len(extent) != len(shard.grid):  # a filter has reshaped the shard, so any chunk may hold array data
         extent = chain.serializer.spec.shape
     stored = shard.parse(chain.decode_bytes_codecs(data))

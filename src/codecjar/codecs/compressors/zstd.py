@@ -97,7 +97,7 @@ class Zstd(
 
     @classmethod
     def propose(cls, goal: Goal) -> Iterator[Self]:
-        if not goal.before:
+        if not goal.before:  # no other codec comes first
             yield from (cls(3), cls(15))
         elif goal.spec.dtype.itemsize == 1:  # wider elements compress better if Shuffle comes first
             if goal.has_lossy_before:
@@ -120,7 +120,7 @@ class Zstd(
             )
         # The HDF5 filter takes the level as an unsigned integer. The options are built by hand because
         # hdf5plugin's `Zstd` class refuses a negative level before version 7.
-        level = (self.level or 3) % 2**32
+        level = (self.level or 3) % 2**32  # 0 stands for the default level, 3
         return {"compression": import_hdf5plugin("zstd").ZSTD_ID, "compression_opts": (level,)}
 
     @classmethod
@@ -135,11 +135,9 @@ class Zstd(
 
     def _encode_many(self, chunks: EncodedChunks) -> EncodedChunks | None:
         chunk_list = as_chunk_list(chunks)
-        has_batches = "multi_compress_to_buffer" in import_library(_ZSTANDARD).backend_features
-        if (
-            not has_batches
-            or not 0 < min(map(len, chunk_list)) <= max(map(len, chunk_list)) <= _MAX_BLOCK_BYTES
-        ):
+        if "multi_compress_to_buffer" not in import_library(_ZSTANDARD).backend_features:
+            return None
+        if min(map(len, chunk_list)) == 0 or max(map(len, chunk_list)) > _MAX_BLOCK_BYTES:
             return None
         # zstandard's stubs don't say that this returns buffers, and they ask for a `list`.
         frames: Any = self._compressor().multi_compress_to_buffer(chunk_list)  # type: ignore[arg-type]
@@ -150,7 +148,8 @@ class Zstd(
         if size is None or set(map(import_library(_ZSTANDARD).frame_content_size, chunk_list)) != {size}:
             return None
         # Decode all the frames in one call. A truncated frame could swallow the next frame and leave the
-        # output short. To detect that, append a marker frame, whose byte must land at the very end.
+        # output short. To detect that, append a frame that decodes to the single byte 1, and check that this
+        # byte lands at the very end of the output.
         out = np.empty(size * len(chunk_list) + 1, BYTE)
         out[-1] = 0
         zstd.decompress(join_chunks(chunk_list, after=_END_MARKER_FRAME), out)
@@ -173,6 +172,8 @@ class Zstd(
         decompressor = _contexts.decompressor
         if decompressor is None:
             decompressor = _contexts.decompressor = zstandard.ZstdDecompressor()
+        # The usual chunk is a single frame that declares its size, and is decoded in one call. Any other
+        # chunk goes to `_decode_frames`, which streams it.
         size = zstandard.frame_content_size(data)
         if 0 < size <= limit and data[:4] == _MAGIC:
             if size <= _MAX_BLOCK_BYTES:

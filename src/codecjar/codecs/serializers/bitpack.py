@@ -1,8 +1,8 @@
 """`BitPack`: stores only some bits of each value, as the zarr extension `packbits` specifies.
 
 The bits of consecutive values are stored end to end, least significant bit first. A *component* is a real
-value, or one half of a complex value. In this module, `count` is the number of bits that are stored for each
-component, and `width` is the number that it has in memory.
+value, or one half of a complex value. In this module, `stored_bits` is the number of bits that are stored
+for each component, and `width` is the number that it has in memory.
 """
 
 import math
@@ -84,7 +84,7 @@ class BitPack(ArrayBytesCodec, codec_name="bitpack", stored_as="packbits", reade
         return first, last - first + 1, width
 
     def check_spec(self, spec: ArraySpec) -> None:
-        if spec.dtype.kind not in "biufc" or spec.dtype.char in "gG":
+        if spec.dtype.kind not in "biufc" or spec.dtype.char in "gG":  # "gG": the long doubles
             message = f"BitPack needs booleans or numbers, not {spec.dtype}: leave it out"
             raise ConfigError(message, codec=self._display_name)
         self._bit_range(spec.dtype)
@@ -103,14 +103,15 @@ class BitPack(ArrayBytesCodec, codec_name="bitpack", stored_as="packbits", reade
     def check_stored(self, spec: ArraySpec, zarr_format: int) -> None:
         if spec.dtype.kind not in "biufc":
             return
-        first, count, width = self._bit_range(spec.dtype)
-        if count == width > 1 and self.padding_encoding != "none":
+        first, stored_bits, width = self._bit_range(spec.dtype)
+        if _is_byte_copy(stored_bits, width) and self.padding_encoding != "none":
             message = (
                 f"zarrs expects no padding byte when BitPack keeps all of {spec.dtype}: "
                 "leave out padding_encoding"
             )
             raise ConfigError(message, codec=self._display_name)
-        if spec.dtype.kind == "i" and first + count <= width - 8:
+        # zarrs restores negative values correctly only if the stored sign bit lies in the highest byte.
+        if spec.dtype.kind == "i" and first + stored_bits <= width - 8:
             raise ConfigError(
                 f"zarrs would misread negative {spec.dtype} in {self._describe_range(spec.dtype)}: "
                 "give the array a narrower or an unsigned dtype",
@@ -121,63 +122,76 @@ class BitPack(ArrayBytesCodec, codec_name="bitpack", stored_as="packbits", reade
         return spec.nbytes + 1
 
     def _describe_range(self, dtype: np.dtype) -> str:
-        first, count, _ = self._bit_range(dtype)
-        return f"bits {first} to {first + count - 1}"
+        first, stored_bits, _ = self._bit_range(dtype)
+        return f"bits {first} to {first + stored_bits - 1}"
 
     def _lost_mask(self, data: Array) -> Array | None:
         """Return a flat mask of the values that need bits outside the range, or `None` if no value does."""
-        first, count, width = self._bit_range(data.dtype)
-        if count == width or not data.size:
+        first, stored_bits, width = self._bit_range(data.dtype)
+        if stored_bits == width or not data.size:
             return None
         bits = _as_unsigned(data)
-        bits_above = (1 << width) - (1 << (first + count))
+        bits_above = (1 << width) - (1 << (first + stored_bits))
         bits_below = (1 << first) - 1
         unused = bits.dtype.type(bits_above | bits_below)
-        if data.dtype.kind == "i":  # this moves the signed range onto the unsigned one
-            bits = bits + bits.dtype.type(1 << (first + count - 1))
+        if data.dtype.kind == "i":
+            # Adding half the range makes every value that fits non-negative, so its upper bits become zero.
+            bits = bits + bits.dtype.type(1 << (first + stored_bits - 1))
         if not np.bitwise_or.reduce(bits) & unused:
             return None
         lost: Array = (bits & unused).reshape(data.size, -1).any(axis=1)
         return lost
 
     def encode_chunk(self, data: Array, spec: ArraySpec) -> BytesLike:
-        first, count, width = self._bit_range(data.dtype)
+        first, stored_bits, width = self._bit_range(data.dtype)
         if (lost := self._lost_mask(data)) is not None:
             raise_data_loss(self, data, lost, f"in {self._describe_range(data.dtype)}: widen that range")
         bits = _as_unsigned(data)
-        if count < width and (first or data.dtype.kind == "i"):
-            bits = (bits >> first) & ((1 << count) - 1)
-        packed = _pack(bits, count).data
+        if stored_bits < width and (first or data.dtype.kind == "i"):
+            bits = (bits >> first) & ((1 << stored_bits) - 1)
+        packed = _pack(bits, stored_bits).data
         if self.padding_encoding == "none":
             return bytes(packed)
-        padding = bytes([-bits.size * count % 8])
+        padding = bytes([_count_padding_bits(bits.size * stored_bits)])
         return b"".join((padding, packed) if self.padding_encoding == "first_byte" else (packed, padding))
 
     def decode_chunk(
         self, data: BytesLike, spec: ArraySpec, *, limit: int, out: Array | None = None
     ) -> Array:
-        first, count, width = self._bit_range(spec.dtype)
+        first, stored_bits, width = self._bit_range(spec.dtype)
         component = _component_dtype(spec.dtype)
-        size = spec.nbytes // component.itemsize
+        component_count = spec.nbytes // component.itemsize
         packed = np.frombuffer(data, BYTE)
-        length = (size * count + 7) // 8
+        total_bits = component_count * stored_bits
+        packed_bytes = (total_bits + 7) // 8
         # zarrs leaves the padding byte out if all bits are kept.
-        if self.padding_encoding != "none" and not (count == width > 1 and len(data) == length):
+        is_padding_omitted = len(data) == packed_bytes and _is_byte_copy(stored_bits, width)
+        if self.padding_encoding != "none" and not is_padding_omitted:
             at_start = self.padding_encoding == "first_byte"
-            if len(data) == 0 or packed[0 if at_start else -1] != -size * count % 8:
+            if len(data) == 0 or packed[0 if at_start else -1] != _count_padding_bits(total_bits):
                 raise ValueError("its padding byte is wrong")
             packed = packed[1:] if at_start else packed[:-1]
-        if len(packed) != length:
-            raise ValueError(f"it holds {len(packed)} bytes instead of {length}")
-        bits = _unpack(packed, count, size, component)
-        if spec.dtype.kind == "i" and count < width:
+        if len(packed) != packed_bytes:
+            raise ValueError(f"it holds {len(packed)} bytes instead of {packed_bytes}")
+        bits = _unpack(packed, stored_bits, component_count, component)
+        if spec.dtype.kind == "i" and stored_bits < width:
             # Move the sign to the top bit, so that the arithmetic shift back extends it.
-            bits <<= width - count
+            bits <<= width - stored_bits
             signed = bits.view(f"<i{component.itemsize}")
-            signed >>= width - count - first
+            signed >>= width - stored_bits - first
         elif first:
             bits <<= first
         return bits.view(spec.dtype.newbyteorder("<")).reshape(spec.shape)
+
+
+def _is_byte_copy(stored_bits: int, width: int) -> bool:
+    """Return whether packing leaves the bytes as they are. It never does for booleans, whose width is 1."""
+    return stored_bits == width and width > 1
+
+
+def _count_padding_bits(total_bits: int) -> int:
+    """Return the number of bits that are needed to fill the last byte."""
+    return -total_bits % 8
 
 
 def _component_dtype(dtype: np.dtype) -> np.dtype:
@@ -194,51 +208,52 @@ def _as_unsigned(data: Array) -> Array:
     )
 
 
-def _overlaps(count: int) -> Iterator[tuple[int, int, int]]:
+def _overlaps(stored_bits: int) -> Iterator[tuple[int, int, int]]:
     """Describe how one group of values maps onto bytes.
 
-    A group is the fewest values of `count` bits that fill a whole number of bytes.
+    A group is the fewest values of `stored_bits` bits that fill a whole number of bytes.
 
     Yields:
         For each value and byte that share bits: the value's index in the group, the byte's index in the
         group, and the bit of the value at which the byte begins. That is negative if the byte begins before
         the value.
     """
-    for value in range(8 // math.gcd(count, 8)):
-        for byte in range(value * count // 8, ((value + 1) * count + 7) // 8):
-            yield value, byte, 8 * byte - value * count
+    for value_index in range(8 // math.gcd(stored_bits, 8)):
+        start_bit = value_index * stored_bits
+        for byte_index in range(start_bit // 8, (start_bit + stored_bits + 7) // 8):
+            yield value_index, byte_index, 8 * byte_index - start_bit
 
 
-def _pack(bits: Array, count: int) -> Array:
-    """Return the low `count` bits of each value, packed into bytes. All higher bits must be zero."""
-    if count == 1:
+def _pack(bits: Array, stored_bits: int) -> Array:
+    """Return the low `stored_bits` bits of each value, packed into bytes. All higher bits must be zero."""
+    if stored_bits == 1:
         return np.packbits(bits, bitorder="little")
-    if count == 8 * bits.itemsize:
+    if stored_bits == 8 * bits.itemsize:
         return bits.view(BYTE)
-    group_size = 8 // math.gcd(count, 8)
+    group_size = 8 // math.gcd(stored_bits, 8)
     padded = np.pad(bits, (0, -bits.size % group_size)) if bits.size % group_size else bits
     values = padded.reshape(-1, group_size)
-    packed = np.zeros((len(values), group_size * count // 8), BYTE)
-    for value, byte, shift in _overlaps(count):
-        column = values[:, value]
-        packed[:, byte] |= (column >> shift if shift >= 0 else column << -shift).astype(BYTE)
-    return packed.reshape(-1)[: (bits.size * count + 7) // 8]
+    packed = np.zeros((len(values), group_size * stored_bits // 8), BYTE)
+    for value_index, byte_index, shift in _overlaps(stored_bits):
+        column = values[:, value_index]
+        packed[:, byte_index] |= (column >> shift if shift >= 0 else column << -shift).astype(BYTE)
+    return packed.reshape(-1)[: (bits.size * stored_bits + 7) // 8]
 
 
-def _unpack(packed: Array, count: int, size: int, dtype: np.dtype) -> Array:
+def _unpack(packed: Array, stored_bits: int, size: int, dtype: np.dtype) -> Array:
     """Undo `_pack`, and return a new array of `size` values of the unsigned `dtype`."""
-    if count == 1:
+    if stored_bits == 1:
         return np.unpackbits(packed, count=size, bitorder="little").astype(dtype, copy=False)
-    if count == 8 * dtype.itemsize:
+    if stored_bits == 8 * dtype.itemsize:
         return packed.view(dtype).copy()
-    group_size = 8 // math.gcd(count, 8)
-    group_bytes = group_size * count // 8
+    group_size = 8 // math.gcd(stored_bits, 8)
+    group_bytes = group_size * stored_bits // 8
     if packed.size % group_bytes:
         packed = np.pad(packed, (0, -packed.size % group_bytes))
     rows = packed.reshape(-1, group_bytes)
     values = np.zeros((len(rows), group_size), dtype)
-    for value, byte, shift in _overlaps(count):
-        column = rows[:, byte].astype(dtype)
-        values[:, value] |= column << shift if shift >= 0 else column >> -shift
-    values &= (1 << count) - 1
+    for value_index, byte_index, shift in _overlaps(stored_bits):
+        column = rows[:, byte_index].astype(dtype)
+        values[:, value_index] |= column << shift if shift >= 0 else column >> -shift
+    values &= (1 << stored_bits) - 1
     return values.reshape(-1)[:size]

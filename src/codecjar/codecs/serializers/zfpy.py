@@ -93,12 +93,12 @@ class ZFPY(
 
     @classmethod
     def normalise_stored_config(cls, config: JSONObject) -> None:
-        config.pop("compression_kwargs", None)
+        config.pop("compression_kwargs", None)  # an argument of numcodecs' class, which has no field here
         params.parse_numbers(config, "mode", *_OPTION_BY_MODE.values())
-        mode = config.get("mode", _ACCURACY)
-        for option, name in _OPTION_BY_MODE.items():
+        stored_mode = config.get("mode", _ACCURACY)
+        for mode, name in _OPTION_BY_MODE.items():
             value = config.get(name)
-            if option != mode or not isinstance(value, int | float) or value < 0:
+            if mode != stored_mode or not isinstance(value, int | float) or value < 0:
                 config[name] = -1
         params.clamp_stored(config, "precision", -1, 64)
 
@@ -152,9 +152,16 @@ class ZFPY(
         in the chunk. The inverse transform magnifies those by up to 15/4 for each axis. They must fit in a
         quarter of the tolerance.
         """
-        if self.mode != _ACCURACY or values.dtype.kind != "f" or self.tolerance < 1e-20 or largest > 1e30:
+        if self.mode != _ACCURACY or values.dtype.kind != "f":
             return False
-        transform_error = 16 * values.ndim * 3.75**values.ndim * 2.0 ** (2 - 8 * values.itemsize)
+        # That proof ignores underflow and overflow, so stay well away from the limits of float32.
+        if self.tolerance < 1e-20 or largest > 1e30:
+            return False
+        # zfp turns a block into integers of the dtype's width, less two bits. `integer_step` is the value of
+        # their last bit, relative to the power of two above the block's values, which is at most
+        # `2 * largest`. Allow 16 such steps of rounding for each axis, and `eps` for the return to floats.
+        integer_step = 2.0 ** (2 - 8 * values.itemsize)
+        transform_error = 16 * values.ndim * 3.75**values.ndim * integer_step
         if 2 * largest * (transform_error + float(np.finfo(values.dtype).eps)) > self.tolerance / 4:
             return False
         fill = finite_nonzero_fill(spec)
@@ -162,7 +169,9 @@ class ZFPY(
 
     def _lossy_options(self, ndim: int) -> dict[str, float]:
         """Return the keyword argument for `zfpy.compress_numpy` that selects this codec's mode."""
-        if self.mode == _RATE:  # zfpy overruns its buffer if a block has no room for its exponent
+        if self.mode == _RATE:
+            # zfpy overruns its buffer if a block, which has `4**ndim` values, has no room for its exponent.
+            # That takes up to 12 bits: a flag, and the 11 bits of a float64's exponent.
             return {"rate": max(self.rate, 12 / 4**ndim)}
         return {_OPTION_BY_MODE[self.mode]: getattr(self, _OPTION_BY_MODE[self.mode])}
 
@@ -171,14 +180,15 @@ class ZFPY(
     ) -> Array:
         if spec.size == 0 and len(data) == 0:
             return np.empty(spec.shape, spec.dtype)
-        dtype, shape, block_bits = _read_header(data)
-        if math.prod(shape) != spec.size or dtype.str[1:] != spec.dtype.str[1:]:
+        dtype, shape, min_block_bits = _read_header(data)
+        is_same_type = dtype.str[1:] == spec.dtype.str[1:]  # the first character is the byte order
+        if math.prod(shape) != spec.size or not is_same_type:
             raise ValueError(f"it holds {dtype} of shape {shape} instead of {spec.dtype} of {spec.shape}")
-        if _HEADER_BITS + _count_blocks(shape) * block_bits > 8 * len(data):
+        if _HEADER_BITS + _count_blocks(shape) * min_block_bits > 8 * len(data):
             raise ValueError("the stream is cut short")
         # zfp never checks for the end of its input, so pad that to the most that any stream could read.
         size = max(
-            len(data), _max_stream_bytes(shape, dtype.itemsize) + _count_blocks(shape) * block_bits // 8
+            len(data), _max_stream_bytes(shape, dtype.itemsize) + _count_blocks(shape) * min_block_bits // 8
         )
         return _decompress_padded(self._traits.import_library(), data, size).reshape(spec.shape)
 
@@ -199,7 +209,7 @@ def _decompress_padded(zfpy: ModuleType, data: BytesLike, size: int) -> Array:
     """
     # Take the buffer out of the cache, so that an exception cannot leave it there with data in it.
     padded = _padding.zeros
-    _padding.zeros = _PaddingBuffer.zeros
+    _padding.zeros = _PaddingBuffer.zeros  # the empty default
     if len(padded) < size:
         padded = np.zeros(size, BYTE)
     padded.data[: len(data)] = data
@@ -234,8 +244,10 @@ def _count_blocks(shape: tuple[int, ...]) -> int:
 
 def _max_stream_bytes(shape: tuple[int, ...], itemsize: int) -> int:
     """Return an upper bound on the size of a stream, apart from the padding of a fixed rate."""
-    block_size = int(4 ** len(shape))
-    return 32 + _count_blocks(shape) * (_BLOCK_HEADER_BITS + 64 + block_size * (8 * itemsize + 2)) // 8
+    values_per_block = int(4 ** len(shape))
+    # Allow each value 2 bits beyond its width, each block a spare 64-bit word, and the header 32 bytes.
+    max_block_bits = _BLOCK_HEADER_BITS + 64 + values_per_block * (8 * itemsize + 2)
+    return 32 + _count_blocks(shape) * max_block_bits // 8
 
 
 def _read_header(data: BytesLike) -> tuple[np.dtype, tuple[int, ...], int]:

@@ -1,5 +1,7 @@
 """The intermediate store, which carries values from one stage of a rechunking to the next.
 
+A *stage* is one pass over an array, and a *block* is a box of values that it holds in memory at once.
+
 A stage writes each of its blocks as one object. The block is cut into *parts*, one for each block of the next
 stage that it overlaps. The object holds the encoded parts in C order, followed by an index: a zero and then
 the offset at which each part ends. A part that holds only the fill value has no bytes.
@@ -54,8 +56,11 @@ def overlap_slices(region: Sequence[range], outer: Sequence[range]) -> tuple[sli
 
     The index ends in an ellipsis so that it gives an array, and not a scalar, when there are no dimensions.
     """
-    axes = zip(region, outer, strict=True)
-    return (*(slice(max(a.start - b.start, 0), min(a.stop, b.stop) - b.start) for a, b in axes), ...)
+    slices = (
+        slice(max(axis.start - outer_axis.start, 0), min(axis.stop, outer_axis.stop) - outer_axis.start)
+        for axis, outer_axis in zip(region, outer, strict=True)
+    )
+    return (*slices, ...)
 
 
 def read_regions(array: compat.ZarrArray, regions: Sequence[Sequence[range]]) -> list[Array]:
@@ -143,12 +148,12 @@ class IntermediateArray:
 
         self.location.put({self._key(position): ByteStream(iter_bytes)})
 
-    def get(self, position: Shape, stored_sources: Iterable[Shape] | None, fill: FillValue) -> Array:
+    def get(self, position: Shape, sparse_positions: Iterable[Shape] | None, fill: FillValue) -> Array:
         """Assemble the values of the next stage's block at `position`.
 
         Args:
             position: The position of the block to read.
-            stored_sources: The positions of the written blocks that overlap it, if the array is sparse.
+            sparse_positions: The positions of the written blocks that overlap it, if the array is sparse.
                 `None` means that all the blocks that overlap it were written.
             fill: The fill value, for the elements that no part covers.
         """
@@ -156,17 +161,17 @@ class IntermediateArray:
         dtype = fill.value.dtype
         values = empty_block(list(map(len, region)), dtype)
         pipeline = self._pipeline(dtype)
-        if stored_sources is None:
-            sources = list(positions_overlapping(region, self.write_block_shape))
+        if sparse_positions is None:
+            write_positions = list(positions_overlapping(region, self.write_block_shape))
         else:
-            sources = list(stored_sources)
+            write_positions = list(sparse_positions)
             values[...] = fill.value
 
         def copy_parts(batch: list[Shape]) -> None:
-            for source, data in zip(batch, self._fetch_parts(position, batch), strict=True):
-                source_region = block_region(source, self.write_block_shape, self.shape)
-                part = values[overlap_slices(source_region, region)]
-                with add_key_to_errors(f"{self.location}/{self._key(source)}"):
+            for write_position, data in zip(batch, self._fetch_parts(position, batch), strict=True):
+                write_region = block_region(write_position, self.write_block_shape, self.shape)
+                part = values[overlap_slices(write_region, region)]
+                with add_key_to_errors(f"{self.location}/{self._key(write_position)}"):
                     if len(data):
                         part[...] = pipeline.decode(data, ArraySpec(part.shape, dtype))
                     else:
@@ -174,10 +179,11 @@ class IntermediateArray:
 
         batch_length = 1
         if self.location.is_remote:  # Several requests at once hide the latency.
-            part_bytes = values.nbytes // max(len(sources), 1) + 1
+            part_bytes = values.nbytes // max(len(write_positions), 1) + 1
+            # Fetched parts take memory on top of the block, so limit a batch to an eighth of its size.
             fetch_bytes = min(_MAX_FETCH_BYTES, values.nbytes // 8)
             batch_length = max(1, min(_MAX_FETCH_PARTS, fetch_bytes // part_bytes))
-        run_in_parallel(copy_parts, batched(sources, batch_length))
+        run_in_parallel(copy_parts, batched(write_positions, batch_length))
         return values
 
     def _key(self, position: Shape) -> str:
@@ -191,21 +197,23 @@ class IntermediateArray:
             codecs.append(Zstd(1))
         return Pipeline([*codecs, CRC32C()])
 
-    def _fetch_parts(self, position: Shape, sources: list[Shape]) -> list[BytesLike]:
-        """From each written block in `sources`, fetch the encoded part for the read block at `position`."""
-        results = self.location.read_indexed_ranges([self._part_request(position, each) for each in sources])
+    def _fetch_parts(self, position: Shape, write_positions: list[Shape]) -> list[BytesLike]:
+        """From each of these written blocks, fetch the encoded part for the read block at `position`."""
+        results = self.location.read_indexed_ranges(
+            [self._part_request(position, each) for each in write_positions]
+        )
         if None in results:  # Treating a missing block as empty would silently lose its values.
             raise FileNotFoundError(
                 f"an intermediate block has disappeared from {self.location}: run the conversion again"
             )
         return [parts[0] if parts else b"" for parts in results]
 
-    def _part_request(self, position: Shape, source: Shape) -> tuple[str, int, Locate]:
+    def _part_request(self, position: Shape, write_position: Shape) -> tuple[str, int, Locate]:
         """Return a written block's key, the size of its index, and a function that finds the part in it."""
-        source_region = block_region(source, self.write_block_shape, self.shape)
+        write_region = block_region(write_position, self.write_block_shape, self.shape)
         part_counts = []
         part_position = []
-        for axis, length, index in zip(source_region, self.read_block_shape, position, strict=True):
+        for axis, length, index in zip(write_region, self.read_block_shape, position, strict=True):
             first_index = axis.start // length
             part_counts.append(ceil_div(axis.stop, length) - first_index)
             part_position.append(index - first_index)
@@ -216,4 +224,4 @@ class IntermediateArray:
             return [(start, stop)] if stop > start else []
 
         index_bytes = (int(np.prod(part_counts)) + 1) * _OFFSET_DTYPE.itemsize
-        return self._key(source), index_bytes, locate
+        return self._key(write_position), index_bytes, locate

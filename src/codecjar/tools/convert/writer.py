@@ -1,7 +1,8 @@
 """Writes the encoded chunks of a conversion to the target, and reads each stored object back to check it.
 
-`TargetArray` writes whole stored objects. `ChunkSink` takes single chunks, and assembles them into shards if
-the target is sharded.
+A *stored object* is a shard if the array is sharded, and otherwise a chunk. `TargetArray` writes whole stored
+objects. `ChunkSink` takes single chunks, and assembles them into shards if the target is sharded. The
+package's docstring defines the other terms.
 """
 
 import tempfile
@@ -115,7 +116,9 @@ def _read_back_error(key: str) -> CorruptDataError:
 
 
 def _have_same_bytes(first: BytesLike | None, second: BytesLike | None) -> bool:
-    return first is second or (first is not None and second is not None and bytes(first) == bytes(second))
+    if first is second:  # This includes two `None`s.
+        return True
+    return first is not None and second is not None and bytes(first) == bytes(second)
 
 
 class ChunkSink:
@@ -132,8 +135,8 @@ class ChunkSink:
         self._target = target
         self._shard_format = target.planned.layout().shard
         self.statistics = WriteStatistics()
-        # For the position of each shard, three integers for each of its chunks: the chunk's flat index within
-        # the shard, its offset in the spool, and its length. A flat array keeps this small for many chunks.
+        # For the position of each shard, three integers for each of its chunks: the chunk's number (its row
+        # in the shard's index), its offset in the spool, and its length. A flat array keeps this small.
         self._entries: dict[Shape, array[int]] = {}
         # A limit of 0 would mean no limit.
         self._spool = tempfile.SpooledTemporaryFile(max(target.max_buffer_bytes, 1))  # noqa: SIM115
@@ -148,15 +151,15 @@ class ChunkSink:
             return
         for position, data in chunks.items():
             shard_position = []
-            flat_index = 0
+            chunk_number = 0
             for index, chunks_per_shard in zip(position, self._shard_format.grid, strict=True):
                 shard_position.append(index // chunks_per_shard)
-                flat_index = flat_index * chunks_per_shard + index % chunks_per_shard
+                chunk_number = chunk_number * chunks_per_shard + index % chunks_per_shard
             if data is not None:
                 offset = self._spool.tell()
                 length = self._spool.write(data)
                 entries = self._entries.setdefault(tuple(shard_position), array("q"))
-                entries.extend((flat_index, offset, length))
+                entries.extend((chunk_number, offset, length))
 
     def finish(self, shard_positions: Iterable[Shape]) -> WriteStatistics:
         """Write the shards at these positions, and make sure that a shard with no chunks is not stored."""
@@ -183,16 +186,16 @@ class ChunkSink:
     def _assemble_shard(self, shard_format: ShardFormat, entries: "array[int]") -> tuple[ByteStream, int]:
         """Return a stream of a shard's bytes, which reads its chunks from the spool, and the shard's size."""
         table = np.frombuffer(entries, np.int64).reshape(-1, 3)
-        table[:] = table[table[:, 0].argsort()]
-        flat_indices, lengths = table[:, 0], table[:, 2]
-        write_order, shard_index = shard_format.lay_out_chunks(flat_indices, lengths.astype(np.uint64))
+        table[:] = table[table[:, 0].argsort()]  # `lay_out_chunks` needs ascending chunk numbers.
+        chunk_numbers, lengths = table[:, 0], table[:, 2]
+        write_order, shard_index = shard_format.lay_out_chunks(chunk_numbers, lengths.astype(np.uint64))
 
         def iter_parts() -> Iterator[BytesLike]:
             if shard_format.index_at_start:
                 yield shard_index
             part = bytearray()
             for start in range(0, len(write_order), _MAX_ENTRIES_AT_ONCE):
-                rows = table[flat_indices.searchsorted(write_order[start : start + _MAX_ENTRIES_AT_ONCE])]
+                rows = table[chunk_numbers.searchsorted(write_order[start : start + _MAX_ENTRIES_AT_ONCE])]
                 for _, offset, length in rows.tolist():
                     self._spool.seek(offset)
                     part += self._spool.read(length)
