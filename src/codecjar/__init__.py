@@ -45,6 +45,7 @@ if TYPE_CHECKING:
     from codecjar.codecs.serializers.bitpack import BitPack
     from codecjar.codecs.serializers.jpegxl import JpegXL
     from codecjar.codecs.serializers.pcodec import PCodec
+    from codecjar.codecs.serializers.round import Round
     from codecjar.codecs.serializers.sperr import SPERR
     from codecjar.codecs.serializers.zfpy import ZFPY
     from codecjar.core.codec import Codec
@@ -132,6 +133,7 @@ __all__ = [
     "ReopenStore",
     "Report",
     "Reshape",
+    "Round",
     "ScaleOffset",
     "Shuffle",
     "Stage",

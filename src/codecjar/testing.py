@@ -12,6 +12,7 @@ import numpy as np
 import zarr
 from numpy.typing import ArrayLike
 
+from codecjar.codecs.serializers.round import Round
 from codecjar.core import registry
 from codecjar.core.codec import Codec
 from codecjar.core.coerce import split_by_role
@@ -88,6 +89,8 @@ def _check_value_semantics(codec: Codec) -> None:
         "JSON": lambda: type(codec).from_dict(json.loads(json.dumps(codec.to_dict()))),
         "repr": lambda: eval(repr(codec), {type(codec).__name__: type(codec), "nan": np.nan, "inf": np.inf}),
     }
+    if isinstance(codec, Round):  # Its metadata leaves no trace of it, on purpose.
+        del rebuilders["JSON"]
     for name, rebuild in rebuilders.items():
         try:
             rebuilt = rebuild()

@@ -174,7 +174,7 @@ def test_gzip_output_has_no_timestamp(monkeypatch):
     assert first[4:8] == bytes(4)
 
 
-@pytest.mark.parametrize("codec", CODECS, ids=name_of)
+@pytest.mark.parametrize("codec", [codec for codec in CODECS if codec._traits.stored_as], ids=name_of)
 def test_equal_codecs_store_equal_metadata(codec):
     traits = codec._traits
     config = codec.to_dict().get("configuration", {})

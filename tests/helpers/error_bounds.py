@@ -38,7 +38,7 @@ def stated_bound(codec, array):
         return steps * np.maximum(
             size * float(np.finfo(stored).eps), float(np.finfo(stored).smallest_subnormal)
         )
-    if isinstance(codec, cj.SPERR):
+    if isinstance(codec, cj.SPERR | cj.Round):
         return codec.max_error
     if isinstance(codec, cj.ZFPY):
         return max(codec.tolerance, 0) if max(codec.rate, codec.precision) < 0 else size.max(initial=0)

@@ -27,6 +27,7 @@ REQUIRED_ARGUMENTS = {
     "fixedscaleoffset": {"offset": 0, "scale": 4, "astype": "i2"},
     "quantize": {"digits": 2},
     "reshape": {"shape": [-1]},
+    "round": {"max_error": 0.1},
     "scale_offset": {"offset": 0, "scale": 4},
     "sperr": {"max_error": 1e-9},
 }

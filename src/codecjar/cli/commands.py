@@ -89,7 +89,10 @@ def _suggest_all(source: str, plot: str | None, as_json: bool, arguments: dict[s
         plots.check_plot_path(plot)
     with _progress_bars(default_label="choosing") as progress:
         choices = suggest_all(source, progress=progress, **arguments)
-    _print_result(choices, output.format_choices(choices), as_json)
+    lines = list(output.format_choices(choices))
+    if "readers" not in arguments:
+        lines.append(output.format_plugins_hint())
+    _print_result(choices, lines, as_json)
     if plot:
         labelled = [
             (f"{path or 'the array'}: {formatting.format_pipeline_label(entry.pipeline)}", entry)
@@ -178,12 +181,16 @@ def convert_command(source: str, target: str, as_json: bool, scheduler: str | No
     """Copy SOURCE to TARGET, a zarr store. If it is interrupted, run it again.
 
     If you give an error bound, --readers or --prefer, it chooses codecs for the arrays that --codecs does not
-    cover, and prints its choices.
+    cover, and prints its choices. Without --readers, it chooses codecs that any zarr library reads.
     """
     with _connect_to_cluster(scheduler) as executor, _progress_bars(default_label="array") as progress:
         report = convert(source, target, progress=progress, executor=executor, **_without_none(arguments))
     format_report = output.format_dry_run if arguments["dry_run"] else output.format_conversion
-    _print_result(report, format_report(report), as_json)
+    lines = list(format_report(report))
+    chose_codecs = any(arguments[name] is not None for name in ("max_error", "relative_error", "prefer"))
+    if chose_codecs and arguments["readers"] is None:
+        lines.insert(-1, output.format_plugins_hint())  # The last line stays the summary.
+    _print_result(report, lines, as_json)
     return 0
 
 

@@ -18,6 +18,7 @@ import click
 from codecjar.pipeline.pipeline import Pipeline
 from codecjar.spec import Shape
 from codecjar.tools import formatting
+from codecjar.tools.dataset.recorded_error import RECORDED
 
 T = TypeVar("T")
 
@@ -59,11 +60,13 @@ def _split_entries(texts: tuple[str, ...]) -> Iterator[tuple[str, str | None, st
             yield entry, name.strip() if equals_sign else None, value
 
 
-def _parse_bounds(context: click.Context, option: click.Parameter, texts: tuple[str, ...]) -> _PerName[float]:
-    pairs: list[tuple[str | None, float]] = []
+def _parse_bounds(
+    context: click.Context, option: click.Parameter, texts: tuple[str, ...]
+) -> _PerName[float | str]:
+    pairs: list[tuple[str | None, float | str]] = []
     for entry, name, value in _split_entries(texts):
         try:
-            pairs.append((name, float(value)))
+            pairs.append((name, RECORDED if value.strip() == RECORDED else float(value)))
         except ValueError:
             raise click.BadParameter(f"{entry!r} is not a number, or NAME=NUMBER.") from None
     return _combine_values(pairs)
@@ -191,7 +194,8 @@ max_error = _per_name_option(
     "--max-error",
     _parse_bounds,
     "ERROR",
-    "The error allowed, in physical units. NAME is a path or a pattern.",
+    "The error allowed, in physical units. NAME is a path or a pattern. For compare, ERROR may be the word "
+    "recorded, for the bounds that convert stored.",
 )
 zarr_format = click.option(
     "--zarr-format", type=click.IntRange(2, 3), metavar="2|3", help="The zarr format to write."
@@ -206,8 +210,9 @@ codec_selection = _option_group(
     ),
     click.option(
         "--readers",
-        metavar="any|zarr-python",
-        help="Use only codecs that this software reads with nothing else installed.",
+        metavar="any|zarr-python|plugins",
+        help="Who must be able to read the chosen codecs. For a dataset the default is any zarr library, and "
+        "plugins stores the least.",
     ),
     click.option(
         "--prefer",

@@ -12,7 +12,7 @@ from codecjar.core.traits import ZARR_PYTHON
 from codecjar.pipeline.pipeline import Pipeline
 from codecjar.tools import formatting
 from codecjar.tools.compare.api import Comparison
-from codecjar.tools.formatting import escape_unprintable, format_size, portability_rank
+from codecjar.tools.formatting import escape_unprintable, format_size, portability_rank, shorten_codecs
 from codecjar.tools.info import ArrayInfo
 from codecjar.tools.results import Report, Stage
 from codecjar.tools.suggest.search import Suggestion
@@ -100,7 +100,7 @@ def _suggestion_columns(suggestion: Suggestion) -> list[str]:
         f"{suggestion.decode_speed:.0f}",
         f"{suggestion.error:.3g}",
         suggestion.readers,
-        formatting.format_pipeline(suggestion.pipeline),
+        formatting.format_pipeline_label(suggestion.pipeline),
     ]
 
 
@@ -114,9 +114,10 @@ def format_suggestions(suggestions: Sequence[Suggestion]) -> Iterator[str]:
 
 
 def format_choices(choices: Mapping[str, Suggestion]) -> Iterator[str]:
-    """Return the output of `suggest-all`: a table of the codecs chosen for each array."""
+    """Yield the output of `suggest-all`: a table of the codecs chosen for each array."""
     rows = [[_array_name(path), *_suggestion_columns(suggestion)] for path, suggestion in choices.items()]
-    return _format_table(("array", *_SUGGESTION_HEADER), rows, right_aligned=range(1, 5))
+    yield from _format_table(("array", *_SUGGESTION_HEADER), rows, right_aligned=range(1, 5))
+    yield from _format_needed_readers({path: choice.readers for path, choice in choices.items()})
 
 
 def compute_totals(arrays: Mapping[str, ArrayInfo]) -> Totals:
@@ -160,6 +161,7 @@ def format_info(arrays: Mapping[str, ArrayInfo]) -> Iterator[str]:
         "keys",
         "checksum",
         "readers",
+        "max error",
         "codecs",
     )
     rows = [
@@ -172,7 +174,8 @@ def format_info(arrays: Mapping[str, ArrayInfo]) -> Iterator[str]:
             *_storage_columns(array.stored_bytes, array.ratio, array.stored_chunks, array.expected_chunks),
             {True: "yes", False: "no", None: "-"}[array.checksum],
             array.readers or "-",
-            ", ".join(array.codecs) or "none",
+            "-" if array.max_error is None else f"{array.max_error:.4g}",
+            shorten_codecs(array.codecs) or "none",
         ]
         for path, array in arrays.items()
     ]
@@ -180,7 +183,7 @@ def format_info(arrays: Mapping[str, ArrayInfo]) -> Iterator[str]:
     total_storage = _storage_columns(
         totals["stored_bytes"], totals["ratio"], totals["stored_chunks"], totals["expected_chunks"]
     )
-    rows.append(["total", format_size(totals["nbytes"]), "", "", "", *total_storage, "", "", ""])
+    rows.append(["total", format_size(totals["nbytes"]), "", "", "", *total_storage, "", "", "", ""])
     yield from _format_table(header, rows, right_aligned=range(5, 8))
 
 
@@ -214,6 +217,12 @@ def format_comparison(comparison: Comparison) -> Iterator[str]:
     for note in comparison.not_compared:
         yield f"not compared: {note}"
 
+    for path, array in comparison.arrays.items():
+        if array.recorded_error is not None and array.max_error > array.bound:
+            advice = "which it exceeds"
+            if array.max_error <= array.recorded_error:
+                advice = "which --max-error recorded would allow"
+            yield f"{_array_name(path)} records an error of up to {array.recorded_error:.4g}, {advice}"
     if not comparison.ok:
         yield "they differ"
         return
@@ -255,7 +264,7 @@ def format_dry_run(report: Report) -> Iterator[str]:
     rows.append(["total", "", *_stage_columns(all_stages)])
     yield from _format_table(header, rows, right_aligned=range(2, 6))
     for path, change in report.changes.items():
-        yield f"{_array_name(path)}: {', '.join(change.codecs) or 'no codecs'}"
+        yield f"{_array_name(path)}: {shorten_codecs(change.codecs) or 'no codecs'}"
     yield from _format_other_files(report)
     yield "nothing was written"
 
@@ -277,7 +286,7 @@ def format_conversion(report: Report) -> Iterator[str]:
             format_size(change.bytes_before),
             format_size(change.bytes_after),
             f"{change.max_error:.4g}",
-            ", ".join(change.codecs) or "none",
+            shorten_codecs(change.codecs) or "none",
         ]
         for path, change in report.changes.items()
     ]
@@ -289,15 +298,28 @@ def format_conversion(report: Report) -> Iterator[str]:
     yield from _format_table(header, rows, right_aligned=range(1, 4))
     yield from _format_other_files(report)
 
-    less_portable = [
-        _array_name(path)
-        for path, change in report.changes.items()
-        if portability_rank(change.readers) < portability_rank(ZARR_PYTHON)
-    ]
-    if less_portable:
-        yield f"zarr alone cannot read {_format_names(less_portable)}: see codecjar info, and --readers"
+    yield from _format_needed_readers({path: change.readers for path, change in report.changes.items()})
     outcome = f"{report.copied:,} copied without decoding, {report.resumed:,} already there"
     yield from _format_summary(report, outcome)
+
+
+def _format_needed_readers(readers_by_path: Mapping[str, str]) -> Iterator[str]:
+    """Yield what a reader needs, for the arrays that zarr-python cannot read by itself."""
+    names: dict[str, list[str]] = {}
+    for path, readers in readers_by_path.items():
+        if portability_rank(readers) < portability_rank(ZARR_PYTHON):
+            names.setdefault(readers, []).append(_array_name(path))
+    for readers, arrays in names.items():
+        yield f"zarr alone cannot read {_format_names(arrays)}: a reader needs {readers}"
+
+
+def format_plugins_hint() -> str:
+    """Return the line that follows a choice of codecs that was made with the default `--readers`."""
+    *others, last = formatting.plugin_libraries()
+    return (
+        "any zarr library reads the chosen codecs. --readers plugins usually stores less, but a reader may "
+        f"then need zarr-python with {', '.join(others)} or {last}"
+    )
 
 
 def _format_summary(report: Report, outcome: str) -> Iterator[str]:

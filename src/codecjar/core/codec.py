@@ -88,7 +88,7 @@ class Codec:
             _reset_inherited_factories(cls)
         if registry.is_built_in(cls):
             cls.__module__ = "codecjar"  # Pickles refer to the class there, so its own module can move.
-        if "codec_name" in vars(cls) and cls._traits.stored_as is not None:
+        if "codec_name" in vars(cls) and (cls._traits.stored_as is not None or registry.is_built_in(cls)):
             registry.register(cls)
 
     def declare(self, **traits: object) -> None:

@@ -39,7 +39,8 @@ class Traits:
         finds_damage: Decoding detects any change to the stored bytes.
         needs_checksum: Damaged bytes can crash the decoder, so a new array must have a checksum after it.
         is_slow: The codec runs at tens of megabytes a second, so it is left out where speed is preferred.
-        overhead: How many bytes a bytes codec adds, if that is fixed.
+        overhead: How many bytes a bytes codec adds, if that is fixed. For a serializer, 0 means that it
+            writes the plain bytes of the elements.
         output: The kind of numbers that a filter produces.
             `"values"`: the same numbers, perhaps rounded, converted or moved.
             `"codes"`: one number that stands for each value, such as a scaled integer.

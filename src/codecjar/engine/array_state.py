@@ -16,6 +16,7 @@ import zarr
 from codecjar import _zarr_compat as compat
 from codecjar._types import JSONObject
 from codecjar.codecs.compressors.shuffle import Provenance
+from codecjar.codecs.serializers.round import Round
 from codecjar.core.coerce import AnyCodec
 from codecjar.core.missing_values import MissingValues
 from codecjar.engine.assigned_values import make_storable
@@ -51,12 +52,14 @@ class ArrayState:
     Attributes:
         metadata: The parts of the array's metadata that resizing doesn't change.
         settings: The `codecjar` section of zarr's configuration, as it was when the array was opened.
+        rounding: The `Round` to apply in writes, if the metadata cannot hold it. Set it before any write.
         cache: The cache for chunks and shard indexes, if the user has asked for one.
         index_cache: The cache for versioned shard indexes, which is used when there is no `cache`.
     """
 
     metadata: ArrayMetadata
     settings: dict[str, object] = field(default_factory=dict)
+    rounding: Round | None = None
     cache: Cache | None = None
     index_cache: Cache = field(default_factory=lambda: Cache(_INDEX_CACHE_BYTES))
     _layouts: dict[Hashable, ChunkLayout] = field(default_factory=dict)
@@ -76,18 +79,21 @@ class ArrayState:
 
     def to_pickle_state(self) -> dict[str, object]:
         """Return the fields that go into the pickle of a `ZarrPipeline`."""
-        return {
+        fields: dict[str, object] = {
             "zarr_format": self.metadata.zarr_format,
             "attributes": self.metadata.attributes,
             "key_depth": self.metadata.key_depth,
             "settings": self.settings,
         }
+        return fields if self.rounding is None else fields | {"rounding": self.rounding}
 
     @classmethod
     def from_pickle_state(cls, codecs: Iterable[AnyCodec], fields: dict[str, Any]) -> Self:
         """Undo `to_pickle_state`. With empty `fields`, the state knows nothing but the codecs."""
-        metadata_fields = {name: value for name, value in fields.items() if name != "settings"}
-        return cls(ArrayMetadata(tuple(codecs), **metadata_fields), fields.get("settings", {}))
+        metadata_fields = dict(fields)
+        settings = metadata_fields.pop("settings", {})
+        rounding = metadata_fields.pop("rounding", None)
+        return cls(ArrayMetadata(tuple(codecs), **metadata_fields), settings, rounding)
 
     def make_storable(self, value: Array, spec: compat.ZarrSpec) -> object:
         """Check what is assigned to the array, and put its missing value in place of masked elements."""
@@ -134,7 +140,7 @@ class ArrayState:
         if (layout := self._layouts.get(key)) is None:
             if len(self._layouts) >= _MAX_LAYOUTS:
                 self._layouts.clear()
-            plan = plan_existing_array(self.metadata.codecs, spec, self._provenance(), missing)
+            plan = plan_existing_array(self.metadata.codecs, spec, self._provenance(), missing, self.rounding)
             layout = self._layouts[key] = ChunkLayout(build_chain(plan), write_empty=write_empty)
         return layout
 

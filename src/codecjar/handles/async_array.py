@@ -91,6 +91,7 @@ class AsyncArrayHandle(compat.AsyncArrayBase):
         self.array_state.cache = cache
         if like is not None and isinstance(like.codec_pipeline, ZarrPipeline):
             self.array_state.settings |= like.codec_pipeline.array_state.settings
+            self.array_state.rounding = like.codec_pipeline.array_state.rounding
 
     @property
     def array_state(self) -> ArrayState:
@@ -108,6 +109,7 @@ class AsyncArrayHandle(compat.AsyncArrayBase):
         array: Self = super().with_config(config)  # type: ignore[arg-type,assignment]
         array.array_state.cache = self.array_state.cache
         array.array_state.settings = self.array_state.settings
+        array.array_state.rounding = self.array_state.rounding
         return array
 
     # Pickling, and use in another process.
@@ -121,6 +123,8 @@ class AsyncArrayHandle(compat.AsyncArrayBase):
         state["config"] = dataclasses.asdict(self.config)
         if self.array_state.settings:
             state["settings"] = self.array_state.settings
+        if self.array_state.rounding is not None:
+            state["rounding"] = self.array_state.rounding
         return state
 
     def __reduce__(self) -> tuple[Callable[[HandleState], "AsyncArrayHandle"], tuple[HandleState]]:
@@ -335,6 +339,7 @@ def _restore_async_array(state: HandleState) -> AsyncArrayHandle:
     metadata = pickling.array_metadata_from_state(state)
     array = AsyncArrayHandle(metadata, store_path, compat.drop_unknown_config(state["config"]), cache)
     array.array_state.settings |= state.get("settings", {})
+    array.array_state.rounding = state.get("rounding")
     array._process = None  # so that its first use checks the store
     return array
 

@@ -1,8 +1,9 @@
 """Creating an array and storing its initial data. The arguments are validated before the store is touched."""
 
+import itertools
 import math
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import zarr
@@ -11,6 +12,8 @@ from zarr.storage import StorePath
 from codecjar import _zarr_compat as compat
 from codecjar._array_likes import as_masked_or_none, has_masked_elements
 from codecjar._backports import ceil_div
+from codecjar.codecs.serializers.round import Round
+from codecjar.core.coerce import as_codec_list
 from codecjar.core.missing_values import (
     FILL_VALUE,
     choose_unused_value,
@@ -22,7 +25,9 @@ from codecjar.engine.cache import Cache
 from codecjar.engine.grid import grow_block_shape, iter_tiles
 from codecjar.errors import ConfigError
 from codecjar.handles.array import as_handle
+from codecjar.handles.async_array import AsyncArrayHandle
 from codecjar.metadata import codec_arguments
+from codecjar.metadata.rounding import find_rounding
 from codecjar.spec import check_axis_lengths, parse_shape
 from codecjar.stores import durability
 from codecjar.stores.io_for_store import make_store_io
@@ -64,10 +69,12 @@ def create_validated_array(
             raise ConfigError(
                 "the new array would overwrite its own data before reading it: pass data=array[...]"
             )
-    _resolve_codec_arguments(options)
+    rounding = _resolve_codec_arguments(options)
 
     with compat.ignore_numcodecs_warning():
         array = as_handle(create(**options, write_data=False), cache=cache)
+    if array.metadata.zarr_format == 2:  # Its metadata has no place for the codec.
+        cast(AsyncArrayHandle, array.async_array).array_state.rounding = rounding
     if cache is not None:  # it may hold chunks of an earlier array at the same path
         cache.invalidate()
     if durability.is_sync_enabled():
@@ -80,8 +87,12 @@ def create_validated_array(
     return array
 
 
-def _resolve_codec_arguments(options: dict[str, Any]) -> None:
-    """Validate the codecs in `options`, and replace them with the arguments that zarr needs."""
+def _resolve_codec_arguments(options: dict[str, Any]) -> Round | None:
+    """Validate the codecs in `options`, and replace them with the arguments that zarr needs.
+
+    Returns:
+        The `Round` among them, if there is one.
+    """
     explicit = {}
     for name in _CODEC_ARGUMENTS:
         value = options.get(name, "auto")
@@ -91,8 +102,11 @@ def _resolve_codec_arguments(options: dict[str, Any]) -> None:
         if explicit:
             raise ConfigError(f"codecs= takes the place of {' and '.join(explicit)}: give one or the other")
         explicit = codec_arguments.split_codecs(codecs)
-    if explicit:
-        options.update(codec_arguments.resolve_for_new_array(_dry_run(options), explicit))
+    # An argument may be an iterator, which can be read only once.
+    lists = {name: as_codec_list(value) for name, value in explicit.items()}
+    if lists:
+        options.update(codec_arguments.resolve_for_new_array(_dry_run(options), lists))
+    return find_rounding(itertools.chain.from_iterable(lists.values()))
 
 
 def _fill_masked_elements(masked: np.ma.MaskedArray, options: dict[str, Any]) -> object:

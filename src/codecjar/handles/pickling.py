@@ -11,6 +11,7 @@ from zarr.storage import StorePath
 
 from codecjar import _zarr_compat as compat
 from codecjar._types import JSONObject
+from codecjar.codecs.serializers.round import Round
 from codecjar.core.coerce import AnyCodec, is_defined_by_metadata, to_picklable_codec
 from codecjar.engine.cache import Cache
 from codecjar.errors import ConfigError
@@ -34,6 +35,7 @@ class HandleState(TypedDict, total=False):
         classes: In format 2, the classes of the array's third-party codecs, by their ids.
         config: zarr's run-time settings for the array.
         settings: codecjar's settings for the array, if there are any.
+        rounding: The array's `Round`, if its metadata cannot hold it.
         zarr_format: A group's format.
         attributes: A group's attributes.
         members: The metadata of a group's children, by name, if it is consolidated.
@@ -48,6 +50,7 @@ class HandleState(TypedDict, total=False):
     classes: dict[str, type[compat.Numcodec]]
     config: dict[str, object]
     settings: dict[str, object]
+    rounding: Round
     zarr_format: compat.ZarrFormat
     attributes: JSONObject
     members: "dict[str, HandleState]"

@@ -22,6 +22,7 @@ from codecjar.metadata.formats import (
     resolve_for_format_3,
 )
 from codecjar.metadata.parsing import mark_validated
+from codecjar.metadata.rounding import find_rounding
 from codecjar.metadata.third_party import has_third_party_codec, is_third_party, translate_codec
 from codecjar.spec import ArraySpec, Shape
 from codecjar.validation.plan import Scope
@@ -107,6 +108,11 @@ def resolve_for_plain_zarr(
         filters, serializer, compressors = split_by_role(list(map(as_codec, codecs)))
         check_without_array([*as_codec_list(serializer), *compressors], Scope.FORMAT_3)
         return filters, serializer, compressors
+    if find_rounding(codecs) is not None:
+        raise ConfigError(
+            "in format 2, only codecjar's own arrays can round: use cj.create_array, or zarr_format=3",
+            codec="Round",
+        )
     stored = resolve_for_format_2(codecs, spec)
     # zarr adds the codec for strings by itself, but only if it is given no filters.
     is_text = spec is not None and spec.dtype.hasobject

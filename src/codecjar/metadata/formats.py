@@ -21,6 +21,7 @@ from zarr.codecs import BytesCodec, ShardingCodec, TransposeCodec, VLenBytesCode
 from codecjar import _zarr_compat as compat
 from codecjar.codecs.compressors.shuffle import Provenance, resolve_shuffle_element_size
 from codecjar.codecs.filters.scale_offset import merge_into_fixed_scale_offset
+from codecjar.codecs.serializers.round import Round
 from codecjar.core import registry
 from codecjar.core.codec import Codec
 from codecjar.core.coerce import (
@@ -33,6 +34,7 @@ from codecjar.core.coerce import (
 )
 from codecjar.core.missing_values import MissingValues
 from codecjar.errors import CodecError, ConfigError
+from codecjar.metadata.rounding import find_rounding, with_rounding
 from codecjar.spec import ArraySpec
 from codecjar.validation.plan import NEW_DATA, CodecPlan, Scope
 from codecjar.validation.validate import (
@@ -59,6 +61,7 @@ def plan_existing_array(
     like: compat.ZarrSpec,
     provenance: Provenance,
     missing: MissingValues | None = None,
+    rounding: Round | None = None,
 ) -> CodecPlan:
     """Validate the codecs of an existing array of either format, and return their plan.
 
@@ -68,15 +71,17 @@ def plan_existing_array(
         provenance: Clues to which library wrote the array. They decide what a shuffle with an `elementsize`
             of 0 means, on which netCDF and numcodecs disagree.
         missing: The values that stand for missing data in the array.
+        rounding: The array's `Round`, if `codecs` cannot show it.
     """
     if len(codecs) != 1 or type(codecs[0]) is not compat.V2Codec:
+        codecs = with_rounding(codecs, rounding)
         return validate_codecs(codecs, compat.from_zarr_spec(like), missing=missing, like=like)
     dtype = like.dtype.to_native_dtype()
     stored = [resolve_shuffle_element_size(codec, dtype, provenance) for codec in format_2_codecs(codecs[0])]
     # Without a fill value, zarr reads the data type's default, which for dates is NaT and not zero.
     fill_value = like.dtype.default_scalar() if like.fill_value is None else like.fill_value
     spec = ArraySpec(like.shape, dtype, fill_value)
-    in_format_3 = _map_to_format_3(stored, len(spec.shape), like.config.order)
+    in_format_3 = with_rounding(_map_to_format_3(stored, len(spec.shape), like.config.order), rounding)
     return validate_codecs(in_format_3, spec, missing=missing, in_format_2=True, like=like)
 
 
@@ -207,8 +212,13 @@ def resolve_for_format_2(
     # Format 2 lacks `ScaleOffset` and `CastValue`, has no `bytes` codec, and uses numcodecs' string codecs.
     parsed = [codec for codec in merge_into_fixed_scale_offset(parsed) if not _is_default_serializer(codec)]
     parsed = [_VLEN_CODECS[type(codec)]() if type(codec) in _VLEN_CODECS else codec for codec in parsed]
-    check_format_2_supports(codec for codec in parsed if not is_numcodec(codec))
+    rounding = find_rounding(parsed)
+    check_format_2_supports(codec for codec in parsed if not is_numcodec(codec) and codec is not rounding)
     equivalents = [_equivalent_or_none(codec) for codec in parsed]
+    if rounding is not None and None in equivalents and parsed[0] is not rounding:
+        raise ConfigError(
+            "in format 2, Round must come first in a list with third-party codecs", codec="Round"
+        )
 
     # Strings need a serializer. If the list has an unknown codec, that may be the serializer.
     if spec is not None and spec.dtype.hasobject and None not in equivalents:
@@ -228,6 +238,8 @@ def resolve_for_format_2(
 
     stored = []
     for original, resolved in zip(parsed, equivalents, strict=True):
+        if original is rounding:  # Format 2 stores nothing for it, so the caller has to keep it.
+            continue
         # Keep the user's own numcodecs object, unless it describes chunks of another shape.
         is_up_to_date = is_numcodec(original) and (
             not depends_on_chunk_shape(resolved) or resolved == _equivalent_or_none(original)

@@ -5,6 +5,7 @@ from dataclasses import replace
 import zarr.codecs
 
 from codecjar import _zarr_compat as compat
+from codecjar.codecs.serializers.round import Round
 from codecjar.core import registry
 from codecjar.core.buffers import VARIABLE_LENGTH_BYTES
 from codecjar.core.codec import Codec
@@ -22,6 +23,7 @@ def build_chain(plan: CodecPlan) -> Chain:
     If a lossy codec of the plan has a lossless counterpart (its `lossless_twin`), the chain also gets a
     `rewrite_chain` that uses the counterpart, so that a partial write does not round old values again.
     """
+    plan = _with_rounding_as_filter(plan)
     chain = _bind_plan(plan)
     if any(stage.effect is Effect.BOUNDED and stage.codec.lossless_twin() for stage in plan.all_stages()):
         rewrite_plan = _least_lossy_plan(plan)
@@ -30,6 +32,20 @@ def build_chain(plan: CodecPlan) -> Chain:
         # count on them being values that it has already rounded.
         chain.rewrite_chain.round_trip.may_accumulate_error = not rewrite_plan.is_exact
     return chain
+
+
+def _with_rounding_as_filter(plan: CodecPlan) -> CodecPlan:
+    """Split the stage of a `Round` into a filter and plain bytes, for which a chain has faster paths."""
+    stages = []
+    for stage in plan.stages:
+        if stage.inner is not None:
+            stages.append(replace(stage, inner=_with_rounding_as_filter(stage.inner)))
+        elif type(stage.codec) is Round:
+            stages.append(replace(stage, codec=stage.codec.as_filter(), output_context=stage.input_context))
+            stages.append(Stage(None, stage.input_context, stage.output_context))
+        else:
+            stages.append(stage)
+    return replace(plan, stages=tuple(stages))
 
 
 def _least_lossy_plan(plan: CodecPlan) -> CodecPlan:

@@ -12,6 +12,7 @@ from typing import Any
 from zarr.codecs import BytesCodec
 
 from codecjar._zarr_compat import enum_value
+from codecjar.codecs.serializers.round import Round
 from codecjar.core import registry
 from codecjar.core.codec import Codec
 from codecjar.core.coerce import CodecLike, is_numcodec, to_picklable_codec
@@ -24,7 +25,8 @@ _SIZE_UNITS = "B", "kB", "MB", "GB", "TB", "PB"
 _MAX_LABEL_ARGUMENT_LENGTH = 10
 
 _ZARR_PYTHON_WITH = f"{ZARR_PYTHON} with "
-_READER_ALIASES = {
+_READER_ALIASES: dict[str, str | None] = {
+    "plugins": None,
     **dict.fromkeys((ANY_ZARR, "any", "any zarr"), ANY_ZARR),
     **dict.fromkeys((ZARR_PYTHON, "zarr", "stock", "stock zarr"), ZARR_PYTHON),
 }
@@ -62,18 +64,33 @@ def format_pipeline(pipeline: Pipeline, prefix: str = "") -> str:
 
 
 def format_pipeline_label(pipeline: Pipeline) -> str:
-    """Return the codecs for a label, with only the values of their short arguments."""
+    """Return the codecs briefly, for a table or a plot."""
+    return shorten_codecs(describe_codecs(pipeline.codecs))
 
-    def format_codec(codec: CodecLike) -> str:
-        name = type(codec).__name__
-        if not isinstance(codec, Codec):
-            return name
-        values = _non_default_arguments(codec).values()
-        texts = [f"{value:.4g}" if isinstance(value, float) else str(value) for value in values]
-        short = [text for text in texts if len(text) <= _MAX_LABEL_ARGUMENT_LENGTH]
-        return f"{name}({', '.join(short)})" if short else name
 
-    return ", ".join(map(format_codec, pipeline))
+def shorten_codecs(descriptions: Sequence[str]) -> str:
+    """Join the results of `describe_codecs`, without the arguments that are long or usually inferred."""
+    return ", ".join(map(_shorten_codec, descriptions))
+
+
+def _shorten_codec(description: str) -> str:
+    try:
+        (codec,) = _parse_codecs(ast.parse(description, mode="eval").body)
+    except (SyntaxError, ValueError, TypeError):  # It is a name already, such as that of a netCDF filter.
+        return description
+    if isinstance(codec, dict):
+        return str(codec.get("name", codec.get("id")))
+    assert isinstance(codec, Codec)
+    fields, changed = dataclasses.fields(codec), _non_default_arguments(codec)
+    arguments = []
+    for field in fields:
+        if field.name in changed and field.default is not None:
+            value = changed[field.name]
+            text = f"{value:.4g}" if isinstance(value, float) else str(value)
+            if len(text) <= _MAX_LABEL_ARGUMENT_LENGTH:
+                arguments.append(text if field is fields[0] else f"{field.name}={text}")
+    name = type(codec).__name__
+    return f"{name}({', '.join(arguments)})" if arguments else name
 
 
 def _non_default_arguments(codec: Codec) -> dict[str, object]:
@@ -150,7 +167,8 @@ def common_readers(codecs: Sequence[object], zarr_format: int = 3) -> str:
     """Return the readers of an array with these codecs, by joining what each codec requires."""
     required = set(map(_readers_of_codec, codecs)) - {ANY_ZARR}
     # In format 2, other libraries support one compressor, and no checksum but gzip's own.
-    if zarr_format == 2 and (len(codecs) > 1 or any(map(_adds_checksum, codecs))):
+    stored = [codec for codec in codecs if not isinstance(codec, Round)]
+    if zarr_format == 2 and (len(stored) > 1 or any(map(_adds_checksum, stored))):
         required.add(ZARR_PYTHON)
     with_library = {name for name in required if name.startswith(_ZARR_PYTHON_WITH)}
     parts = []
@@ -189,10 +207,20 @@ def portability_rank(readers: str) -> int:
     return -2 - readers.count(",")  # lower still for each further library that a reader must install
 
 
-def parse_readers(readers: object) -> str | None:
-    """Normalise the user's `readers` argument to `ANY_ZARR`, `ZARR_PYTHON` or `None`."""
+def plugin_libraries() -> list[str]:
+    """Return the libraries that a reader may need for the codecs that `readers="plugins"` allows."""
+    readers = (codec_class._traits.readers for codec_class in registry.built_in_classes().values())
+    return sorted(
+        {text.removeprefix(_ZARR_PYTHON_WITH) for text in readers if text.startswith(_ZARR_PYTHON_WITH)}
+    )
+
+
+def parse_readers(readers: object, *, default: str | None) -> str | None:
+    """Normalise the user's `readers` argument to `ANY_ZARR`, `ZARR_PYTHON`, or `None` for no restriction."""
     if readers is None:
-        return None
+        return default
     if isinstance(readers, str) and readers.lower() in _READER_ALIASES:
         return _READER_ALIASES[readers.lower()]
-    raise ConfigError(f"readers must be {ANY_ZARR!r} (or 'any'), {ZARR_PYTHON!r} or None, not {readers!r}")
+    raise ConfigError(
+        f"readers must be {ANY_ZARR!r} (or 'any'), {ZARR_PYTHON!r} or 'plugins', not {readers!r}"
+    )

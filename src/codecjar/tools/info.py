@@ -17,6 +17,7 @@ from codecjar.tools.dataset.array import StoredArray
 from codecjar.tools.dataset.cf import get_dimension_names
 from codecjar.tools.dataset.hierarchy import METADATA_KEYS, Node, walk
 from codecjar.tools.dataset.listing import measure_stored_objects
+from codecjar.tools.dataset.recorded_error import get_recorded_error
 from codecjar.tools.formatting import common_readers, describe_codecs
 from codecjar.tools.results import Progress
 
@@ -43,6 +44,7 @@ class ArrayInfo:
         readers: The software that can read the array without codecjar.
         problem: Why the array cannot be read, or `None` if it can be.
         is_damaged: Whether the problem is invalid metadata, and not, for example, a missing codec.
+        max_error: The error bound that `convert` recorded when it stored the array, in physical units.
     """
 
     __module__ = "codecjar"
@@ -61,6 +63,7 @@ class ArrayInfo:
     readers: str | None = None
     problem: str | None = None
     is_damaged: bool = False
+    max_error: float | None = None
 
     @property
     def ratio(self) -> float | None:
@@ -106,7 +109,7 @@ def info(
         by_path: dict[str, ArrayInfo] = {}
 
         def describe(node: Node) -> None:
-            by_path[node.path] = _describe_array(location, node)
+            by_path[node.path] = replace(_describe_array(location, node), max_error=get_recorded_error(node))
 
         for batch in batched(nodes, _ARRAYS_PER_BATCH):
             run_in_parallel(describe, batch)

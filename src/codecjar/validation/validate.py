@@ -384,6 +384,8 @@ class _Validator:
     def _after_serializer(self, codec: object, context: CodecContext) -> CodecContext:
         spec = context.spec
         max_bytes = None
+        if isinstance(codec, Codec) and codec._traits.overhead == 0:  # It writes the elements' plain bytes.
+            return context.after_serializer(spec.nbytes, raw=True)
         if isinstance(codec, Codec):
             max_bytes = codec.largest_encoded_size(spec)  # type: ignore[attr-defined]
             if not spec.dtype.isnative:

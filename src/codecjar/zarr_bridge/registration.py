@@ -131,7 +131,7 @@ def all_stored_names() -> list[_StoredName]:
     """Return the names of all built-in codecs, in both formats."""
     names = []
     for cls in registry.built_in_classes().values():
-        names += [(3, name) for name in (cls._traits.stored_as, *cls._traits.also_read_as)]
+        names += [(3, name) for name in (cls._traits.stored_as, *cls._traits.also_read_as) if name]
         if cls._traits.format_2_id is not None:
             names.append((2, cls._traits.format_2_id))
     return names

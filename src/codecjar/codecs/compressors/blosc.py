@@ -16,6 +16,7 @@ from codecjar._backports import ceil_div
 from codecjar._libraries import import_hdf5plugin
 from codecjar._types import JSONObject
 from codecjar.codecs.compressors._sized_block import SizedBlockCodec, output_buffer
+from codecjar.codecs.roles import ArrayBytesCodec
 from codecjar.core import params
 from codecjar.core.buffers import (
     BYTE,
@@ -127,7 +128,8 @@ class Blosc(
 
     @classmethod
     def propose(cls, goal: Goal) -> Iterator[Self]:
-        if not goal.before:
+        # Blosc shuffles by itself, so it is tried on an array's own bytes, which may have been rounded.
+        if all(isinstance(codec, ArrayBytesCodec) for codec in goal.before):
             yield cls("lz4")
             if not goal.spec.dtype.hasobject:
                 yield cls("zstd", shuffle="bitshuffle")

@@ -9,6 +9,8 @@ decoder checks that the first member's trailer occurs at the end of the stream a
 import itertools
 import struct
 import zlib
+from collections.abc import Iterator
+from typing import Self
 
 import numpy as np
 
@@ -19,8 +21,9 @@ from codecjar.codecs.compressors._deflate import (
     inflate,
     inflate_at_once,
 )
+from codecjar.codecs.roles import ArrayBytesCodec
 from codecjar.core.buffers import EncodedChunks, as_chunk_list, join_chunks
-from codecjar.core.traits import ANY_ZARR
+from codecjar.core.traits import ANY_ZARR, Goal
 from codecjar.spec import ArraySpec, BytesLike
 
 _GZIP_WBITS = 16 + zlib.MAX_WBITS  # adding 16 makes `zlib` use gzip's header and trailer
@@ -57,6 +60,12 @@ class GZip(
         >>> array[:3]
         array([0, 1, 2])
     """
+
+    @classmethod
+    def propose(cls, goal: Goal) -> Iterator[Self]:
+        # It is rarely the smallest. But in format 2, nothing else is both portable and able to detect damage.
+        if all(isinstance(codec, ArrayBytesCodec) for codec in goal.before):
+            yield cls(7)
 
     def encode_chunk(self, data: BytesLike, spec: ArraySpec) -> BytesLike:
         return self._compress("gzip_compress", _GZIP_WBITS, data)

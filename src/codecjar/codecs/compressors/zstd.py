@@ -16,7 +16,7 @@ from numcodecs import zstd
 
 from codecjar._libraries import import_hdf5plugin, import_library
 from codecjar._types import JSONObject
-from codecjar.codecs.roles import BytesBytesCodec
+from codecjar.codecs.roles import ArrayBytesCodec, BytesBytesCodec
 from codecjar.core import params
 from codecjar.core.buffers import BYTE, EncodedChunks, TooLarge, as_chunk_list, join_chunks
 from codecjar.core.traits import ANY_ZARR, Goal
@@ -97,7 +97,7 @@ class Zstd(
 
     @classmethod
     def propose(cls, goal: Goal) -> Iterator[Self]:
-        if not goal.before:  # no other codec comes first
+        if all(isinstance(codec, ArrayBytesCodec) for codec in goal.before):  # plain or rounded values
             yield from (cls(3), cls(15))
         elif goal.spec.dtype.itemsize == 1:  # wider elements compress better if Shuffle comes first
             if goal.has_lossy_before:

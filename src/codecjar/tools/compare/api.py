@@ -3,8 +3,8 @@
 import math
 from collections.abc import Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass, field
-from typing import NamedTuple, TypeAlias
+from dataclasses import dataclass, field, replace
+from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -22,12 +22,18 @@ from codecjar.tools.compare.statistics import ErrorStatistics, TileComparer
 from codecjar.tools.dataset import ome
 from codecjar.tools.dataset.array import StoredArray
 from codecjar.tools.dataset.hierarchy import Node, require_readable_nodes, walk
-from codecjar.tools.dataset.per_array import check_error_bounds, resolve_error_bounds
+from codecjar.tools.dataset.per_array import (
+    check_error_bounds,
+    resolve_recorded_or_given_bounds,
+    without_recorded,
+)
+from codecjar.tools.dataset.recorded_error import largest_recorded_errors
 from codecjar.tools.dataset.subset import Patterns, Subset, all_paths
 from codecjar.tools.executors import TaskRunner
 from codecjar.tools.memory_budget import MemoryBudget
 from codecjar.tools.results import Progress
 
+Bound: TypeAlias = float | Literal["recorded"]
 ErrorMaps: TypeAlias = dict[str, tuple[Array, Shape]]
 """For each array's path, its error map (see `statistics`) and the array's shape."""
 
@@ -48,6 +54,8 @@ class ArrayComparison:
             is missing on one side only, and if there is none, it is `None`.
         bound: The error that is allowed.
         differences: Descriptions of what else differs: the shape, the dtype, the dimensions or attributes.
+        recorded_error: The bound that `convert` recorded on either side, if any. It is allowed only with
+            `max_error="recorded"`.
     """
 
     __module__ = "codecjar"
@@ -59,6 +67,7 @@ class ArrayComparison:
     worst: tuple[int, ...] | None = None
     bound: float = 0.0
     differences: tuple[str, ...] = ()
+    recorded_error: float | None = None
 
     @property
     def ok(self) -> bool:
@@ -100,7 +109,7 @@ def compare(
     *,
     include: Patterns = None,
     exclude: Patterns = None,
-    max_error: float | Mapping[str, float] | None = None,
+    max_error: Bound | Mapping[str, Bound] | None = None,
     progress: Progress | None = None,
     max_memory: int | str | None = None,
     executor: object = None,
@@ -118,7 +127,8 @@ def compare(
         exclude: Paths or glob patterns of the arrays and groups to leave out.
         max_error: The absolute error allowed, in physical units: one bound for all arrays, or a mapping from
             paths or glob patterns to bounds. Coordinates, bounds, flags and labels must be equal unless they
-            are named. By default all values must be equal.
+            are named. `"recorded"` in place of a number means the bound that `convert` recorded in the array.
+            By default all values must be equal.
         progress: Called periodically with an array's path, the number of its elements that are done, and
             their total.
         max_memory: A number of bytes, or text such as `"2GB"`, as for `convert`.
@@ -155,7 +165,7 @@ def compare_with_error_maps(
     first: object,
     second: object,
     subset: Subset,
-    max_error: float | Mapping[str, float] | None,
+    max_error: Bound | Mapping[str, Bound] | None,
     progress: Progress | None,
     max_memory: int | str | None,
     executor: object,
@@ -163,7 +173,7 @@ def compare_with_error_maps(
     maps: ErrorMaps | None,
 ) -> Comparison:
     """Do the work of `compare`. If `maps` is given, also fill it with error maps, for plotting."""
-    check_error_bounds("max_error", max_error)
+    check_error_bounds("max_error", without_recorded(max_error))
     runner = TaskRunner(executor)
     budget = MemoryBudget.parse(max_memory)
     comparer = _ArrayComparer(runner, budget, progress, maps)
@@ -179,9 +189,9 @@ def compare_with_error_maps(
             subset.select_nodes(first_side.nodes, paths), subset.select_nodes(second_side.nodes, paths)
         )
         runner.check_workers_can_read(first_side.location, second_side.location)
-        bounds = resolve_error_bounds(
-            "max_error", max_error, [*second_side.nodes, *first_side.nodes], skip_categorical=False
-        )
+        all_nodes = [*second_side.nodes, *first_side.nodes]
+        bounds = resolve_recorded_or_given_bounds("max_error", max_error, all_nodes)
+        recorded_errors = largest_recorded_errors(all_nodes)
         unsupported = {
             node.path: find_read_error(node.document)
             for node in (*first_nodes.values(), *second_nodes.values())
@@ -203,12 +213,13 @@ def compare_with_error_maps(
                     max_error=math.inf, rms_error=math.inf, differences=("it could not be compared",)
                 )
             elif first_node.is_array:
-                arrays[path] = comparer.compare(
+                result = comparer.compare(
                     StoredArray(first_side.location, first_node),
                     StoredArray(second_side.location, second_node),
                     bounds.get(path, 0.0),
                     stored_nodes,
                 )
+                arrays[path] = replace(result, recorded_error=recorded_errors.get(path))
             elif differences := metadata.diff_groups(first_node, second_node, from_xarray=has_xarray):
                 groups[path] = differences
         if has_xarray:

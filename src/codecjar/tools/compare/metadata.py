@@ -24,6 +24,7 @@ from codecjar.tools.compare.decoded_values import decoded_shape
 from codecjar.tools.dataset.array import StoredArray
 from codecjar.tools.dataset.cf import get_attributes, get_dimension_names
 from codecjar.tools.dataset.hierarchy import Node
+from codecjar.tools.dataset.recorded_error import RECORDED_ERROR_ATTRIBUTE
 
 _MIDNIGHT_UTC = re.compile(r"(?<=\d)[ T]00:00(:00(\.0*)?)?(?=$| *(Z|UTC|\+00:?00)$).*")
 """The time of day in units such as "days since 2000-01-01 00:00:00 UTC", which mean the same without it."""
@@ -76,7 +77,8 @@ def diff_arrays(first: StoredArray, second: StoredArray) -> tuple[str, ...]:
     second_names = _dimension_names(second, len(second_shape))
     if first_names != second_names and (any(first_names) or any(second_names)):
         differences.append(f"dimensions {first_names} and {second_names}")
-    ignored = _ignored_attributes(first, second)
+    # The record describes how the values differ, and those are compared directly.
+    ignored = {RECORDED_ERROR_ATTRIBUTE, *_ignored_attributes(first, second)}
     differences += _diff_attributes(_normalise_attributes(first), _normalise_attributes(second), ignored)
     return tuple(differences)
 

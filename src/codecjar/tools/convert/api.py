@@ -14,7 +14,6 @@ from dataclasses import replace
 import zarr
 
 from codecjar.core.coerce import CodecsLike
-from codecjar.core.missing_values import MissingValues
 from codecjar.errors import CodecWarning, ConfigError
 from codecjar.handles.arguments import HasPipeline, StoreLike
 from codecjar.interop.zarr_kwargs import check_zarr_format
@@ -29,14 +28,15 @@ from codecjar.tools.convert.chunking import (
     merge_tiny_chunks,
 )
 from codecjar.tools.convert.plan import Constraints, ConversionStrategy, describe_stages, run_stages
+from codecjar.tools.convert.recording import plan_recorded_errors
 from codecjar.tools.convert.target import TargetClaim, copy_extra_files, is_icechunk
-from codecjar.tools.convert.target_metadata import MetadataFiles, RequestedChanges, plan_target_metadata
+from codecjar.tools.convert.target_metadata import RequestedChanges, plan_target_metadata
 from codecjar.tools.convert.temp_store import clear_on_exit, temp_store_location
 from codecjar.tools.convert.writer import WriteStatistics
 from codecjar.tools.dataset import ome
 from codecjar.tools.dataset.array import StoredArray
 from codecjar.tools.dataset.cf import find_lossless_paths
-from codecjar.tools.dataset.hierarchy import Node, require_readable_nodes, walk
+from codecjar.tools.dataset.hierarchy import Node, require_readable_nodes
 from codecjar.tools.dataset.listing import get_stored_bytes
 from codecjar.tools.dataset.per_array import ArraySetting, resolve_error_bounds, resolve_settings
 from codecjar.tools.dataset.subset import Patterns, Subset, open_subset
@@ -44,7 +44,7 @@ from codecjar.tools.executors import TaskRunner
 from codecjar.tools.formatting import common_readers, describe_codecs
 from codecjar.tools.memory_budget import MemoryBudget
 from codecjar.tools.results import ArrayChange, Progress, Report
-from codecjar.tools.suggest.api import CodecChooser
+from codecjar.tools.suggest.api import Choice, CodecChooser
 
 
 def convert(
@@ -75,7 +75,9 @@ def convert(
     unfinished target cannot be opened. To finish an interrupted conversion, run the same call again.
 
     If any of `max_error`, `relative_error`, `readers` and `prefer` is given, the arrays that `codecs` does
-    not cover get the codecs that `suggest_all` would choose for their new chunks.
+    not cover get the codecs that `suggest_all` would choose for their new chunks. An array that is stored
+    within a bound records it in the attribute `codecjar_max_error`, added to any bound that its source
+    records.
 
     Args:
         source: A zarr array, group or store, a path or URL of one, an xarray object, an array of another
@@ -96,7 +98,8 @@ def convert(
         max_error: The absolute error allowed, in physical units: one bound for all arrays, or a mapping from
             paths or glob patterns to bounds. No value may change by more, whichever codecs its array has.
         relative_error: The error allowed, as a fraction of the range of each array's values.
-        readers: Who must be able to read the chosen codecs, as for `suggest`.
+        readers: Who must be able to read the chosen codecs, as for `suggest_all`. By default any zarr library
+            can. `"plugins"` gives the smallest result.
         prefer: `"size"` for the smallest result, or `"speed"` for the smallest among the fast codecs.
         progress: Called periodically with an array's path, the number of its chunks or shards that are done,
             and their total.
@@ -161,23 +164,31 @@ def convert(
         )
         runner.check_workers_can_read(source_location)
         lossless_paths = find_lossless_paths(all_nodes)
-        bounds: dict[str, float] = {}
+        bounds = resolve_error_bounds("max_error", max_error, all_nodes, skip_categorical=False)
+        chosen_bounds: dict[str, float] = {}
         if any(option is not None for option in (max_error, relative_error, readers, prefer)):
             chooser = CodecChooser(all_nodes, max_error, relative_error, readers, prefer or "size")
-            bounds = resolve_error_bounds("max_error", max_error, all_nodes, skip_categorical=False)
-            changes = _add_chosen_codecs(source_location, nodes, arrays, changes, chooser, budget, progress)
-        metadata, metadata_notes = plan_target_metadata(
-            source_location, nodes, arrays, changes, lossless_paths
-        )
-        planned_arrays = _open_planned_arrays(metadata, arrays)
+            choices = _choose_codecs(source_location, nodes, arrays, changes, chooser, budget, progress)
+            chosen_bounds = {path: choice.bound for path, choice in choices.items()}
+            chosen_codecs = {
+                path: ArraySetting(choice.suggestion, is_exact_path=True, is_picked=True)
+                for path, choice in choices.items()
+            }
+            changes = replace(changes, codecs=changes.codecs | chosen_codecs)
+        planned = plan_target_metadata(source_location, nodes, arrays, changes, lossless_paths)
+        # Only the planned arrays show which are lossy, so the metadata is planned again with their records.
+        records, record_notes = plan_recorded_errors(arrays, planned.arrays, changes, bounds | chosen_bounds)
+        if records:
+            changes = replace(changes, recorded_errors=records)
+            planned = plan_target_metadata(source_location, nodes, arrays, changes, lossless_paths)
 
         # Check the target, and decide how to convert each array.
-        claim = TargetClaim(source_location, target_location, metadata, planned_arrays)
+        claim = TargetClaim(source_location, target_location, planned.files, planned.arrays)
         temp_location = temp_store_location(temp_store, _temp_name(claim, target_location), storage_options)
         if temp_location.overlaps(target_location, "") or source_location.overlaps(temp_location, ""):
             raise ConfigError("temp_store overlaps the source or the target: choose one outside both")
         strategies = {}
-        for path, planned in planned_arrays.items():
+        for path, planned_array in planned.arrays.items():
             setting = changes.codecs.get(path)
             constraints = Constraints(
                 keeps_codecs=setting is None,
@@ -185,7 +196,7 @@ def convert(
                 max_error=bounds.get(path, math.inf),
             )
             strategies[path] = ConversionStrategy(
-                arrays[path], planned, target_location, temp_location, budget, constraints
+                arrays[path], planned_array, target_location, temp_location, budget, constraints
             )
 
         # Write the chunks, then the files that are not part of zarr, and the metadata last.
@@ -207,7 +218,7 @@ def convert(
         for node in orphans:
             message = f"{node.path} seems to hold chunks without metadata, and is copied as plain files"
             notes.append(SourceWarning("", message))
-        report = _build_report(strategies, statistics, changes, [*notes, *metadata_notes])
+        report = _build_report(strategies, statistics, changes, [*notes, *planned.notes, *record_notes])
     for warning in report.warnings:
         warnings.warn(warning, CodecWarning, stacklevel=2)
     return replace(report, copied_files=copied_files, skipped_files=skipped_files)
@@ -247,7 +258,7 @@ def _request_chunks_and_shards(
     return new_chunks, new_shards
 
 
-def _add_chosen_codecs(
+def _choose_codecs(
     source: StoreLocation,
     nodes: list[Node],
     arrays: dict[str, StoredArray],
@@ -255,34 +266,17 @@ def _add_chosen_codecs(
     chooser: CodecChooser,
     budget: MemoryBudget,
     progress: Progress | None,
-) -> RequestedChanges:
-    """Return `changes` with codecs chosen for every array that the caller gave no codecs for.
+) -> dict[str, Choice]:
+    """Choose codecs for every array that the caller gave no codecs for, and return the choices by path.
 
     The choice must suit the chunks, fill values and missing values that the arrays will have in the target.
     So this first plans a draft of the target in which no array has any codecs.
     """
     no_codecs = ArraySetting([], is_exact_path=True, is_picked=True)
     draft_changes = replace(changes, codecs=dict.fromkeys(arrays, no_codecs), may_consolidate=False)
-    draft_metadata, _ = plan_target_metadata(source, nodes, arrays, draft_changes, lossless_paths=set())
-    drafts = _open_planned_arrays(draft_metadata, arrays)
+    drafts = plan_target_metadata(source, nodes, arrays, draft_changes, lossless_paths=set()).arrays
     pairs = [(arrays[path], draft) for path, draft in drafts.items() if path not in changes.codecs]
-    chosen = {
-        path: ArraySetting(suggestion, is_exact_path=True, is_picked=True)
-        for path, suggestion in chooser.choose_all(pairs, changes.zarr_format, progress, budget).items()
-    }
-    return replace(changes, codecs=changes.codecs | chosen)
-
-
-def _open_planned_arrays(metadata: MetadataFiles, sources: dict[str, StoredArray]) -> dict[str, StoredArray]:
-    """Return the arrays that the planned metadata describes, by path."""
-    location = StoreLocation(metadata, writable=False)
-    arrays = {}
-    for node in walk(location):
-        if node.is_array:
-            # No attribute declares netCDF's default fill value, so the array inherits it from its source.
-            implied = MissingValues(default_fill=sources[node.path].missing_values.default_fill)
-            arrays[node.path] = StoredArray(location, node, writing=True, also_missing=implied)
-    return arrays
+    return chooser.choose_all(pairs, changes.zarr_format, progress, budget)
 
 
 def _temp_name(claim: TargetClaim, target: StoreLocation) -> str | None:

@@ -80,7 +80,9 @@ class TargetClaim:
         # root cannot be opened until everything under it is complete.
         order = sorted(metadata, key=lambda key: (-key.count("/"), key.endswith((".zarray", ".zgroup")), key))
         self._documents = {key: metadata[key].to_bytes() for key in order}
-        self.job_id = hashlib.sha256(repr((source.name, self._documents)).encode()).hexdigest()
+        roundings = {path: array.rounding for path, array in arrays.items() if array.rounding is not None}
+        job = (source.name, self._documents, roundings) if roundings else (source.name, self._documents)
+        self.job_id = hashlib.sha256(repr(job).encode()).hexdigest()
         self._uses_marker_file = target.store.supports_deletes and not self._is_icechunk
         if target.store.read_only:
             raise ConfigError(f"the target {target} is read-only")

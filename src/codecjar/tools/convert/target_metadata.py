@@ -4,8 +4,8 @@ An array that does not change keeps its metadata files byte for byte. Every othe
 is created anew in a memory store, so that the usual checks on a new array apply to it.
 """
 
-from dataclasses import dataclass, replace
-from typing import Any, TypeAlias
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import zarr
@@ -15,8 +15,10 @@ from codecjar import _zarr_compat as compat
 from codecjar.codecs.checksums.crc32c import CRC32C
 from codecjar.codecs.compressors.blosc import Blosc
 from codecjar.codecs.compressors.zstd import Zstd
+from codecjar.codecs.serializers.round import Round
 from codecjar.core import missing_values
 from codecjar.core.coerce import CodecLike, as_codec_list
+from codecjar.core.missing_values import MissingValues
 from codecjar.errors import ConfigError
 from codecjar.handles.async_group import consolidate_metadata
 from codecjar.handles.open_and_create import create_array
@@ -24,6 +26,7 @@ from codecjar.metadata import codec_arguments
 from codecjar.metadata.array_metadata import ARRAY_METADATA_KEYS
 from codecjar.metadata.documents import normalise_for_zarr
 from codecjar.metadata.labels import ArrayConventions
+from codecjar.metadata.rounding import find_rounding
 from codecjar.metadata.third_party import can_store, has_third_party_codec, translate_codec
 from codecjar.sources.attributes import attributes_to_strict_json, is_strict_json
 from codecjar.sources.open_source import get_source_storage
@@ -39,10 +42,11 @@ from codecjar.tools.convert.chunking import (
 )
 from codecjar.tools.dataset.array import StoredArray
 from codecjar.tools.dataset.cf import get_attributes, get_dimension_names
-from codecjar.tools.dataset.hierarchy import Node
+from codecjar.tools.dataset.hierarchy import Node, walk
 from codecjar.tools.dataset.listing import find_stored_boxes
 from codecjar.tools.dataset.ome import PYRAMID_LEVEL_KEY
 from codecjar.tools.dataset.per_array import ArraySetting
+from codecjar.tools.dataset.recorded_error import with_recorded_error
 from codecjar.tools.suggest.search import Suggestion
 from codecjar.validation.applicable import select_applicable_codecs
 
@@ -61,6 +65,7 @@ class RequestedChanges:
         shards: The new shards, by path.
         may_consolidate: The target may get consolidated metadata.
         needs_default_keys: The target accepts only format 3's default chunk keys, such as `c/0/0`.
+        recorded_errors: The error bounds to record, by path. `None` removes an array's record.
     """
 
     zarr_format: int
@@ -69,6 +74,21 @@ class RequestedChanges:
     shards: dict[str, ShardsRequest]
     may_consolidate: bool
     needs_default_keys: bool
+    recorded_errors: dict[str, float | None] = field(default_factory=dict)
+
+
+class TargetMetadata(NamedTuple):
+    """The planned metadata of a conversion's target.
+
+    Attributes:
+        files: The documents, by key.
+        arrays: The arrays that these documents describe, by path, ready to encode chunks.
+        notes: Warnings about values that the metadata cannot keep as they were.
+    """
+
+    files: MetadataFiles
+    arrays: dict[str, StoredArray]
+    notes: list[SourceWarning]
 
 
 def plan_target_metadata(
@@ -77,8 +97,8 @@ def plan_target_metadata(
     arrays: dict[str, StoredArray],
     changes: RequestedChanges,
     lossless_paths: set[str],
-) -> tuple[MetadataFiles, list[SourceWarning]]:
-    """Return all of the target's metadata, and warnings about values that it cannot keep as they were.
+) -> TargetMetadata:
+    """Return all of the target's metadata.
 
     Args:
         source: The source of the conversion.
@@ -89,6 +109,7 @@ def plan_target_metadata(
     """
     metadata: MetadataFiles = {}
     notes: list[SourceWarning] = []
+    roundings: dict[str, Round | None] = {}
     root = nodes[0]
     for_xarray = not root.is_array and _is_xarray_dataset(source, arrays)
     for node in nodes:
@@ -102,7 +123,7 @@ def plan_target_metadata(
         else:
             is_lossless = node.path in lossless_paths
             try:
-                warnings = _create_array_metadata(
+                warnings, roundings[node.path] = _create_array_metadata(
                     files, arrays[node.path], changes, for_xarray=for_xarray, is_lossless=is_lossless
                 )
             except (ValueError, TypeError, NotImplementedError) as error:
@@ -112,7 +133,22 @@ def plan_target_metadata(
     if changes.may_consolidate and not root.is_array and _should_consolidate(source, root):
         with compat.ignore_warnings(zarr.errors.ZarrUserWarning), compat.ignore_unstable_dtype_warning():
             compat.sync(consolidate_metadata(metadata))
-    return metadata, notes
+    return TargetMetadata(metadata, _open_planned_arrays(metadata, arrays, roundings), notes)
+
+
+def _open_planned_arrays(
+    metadata: MetadataFiles, sources: dict[str, StoredArray], roundings: dict[str, Round | None]
+) -> dict[str, StoredArray]:
+    location = StoreLocation(metadata, writable=False)
+    arrays = {}
+    for node in walk(location):
+        if node.is_array:
+            # No attribute declares netCDF's default fill value, so the array inherits it from its source.
+            implied = MissingValues(default_fill=sources[node.path].missing_values.default_fill)
+            arrays[node.path] = StoredArray(
+                location, node, writing=True, also_missing=implied, rounding=roundings.get(node.path)
+            )
+    return arrays
 
 
 def _is_xarray_dataset(source: StoreLocation, arrays: dict[str, StoredArray]) -> bool:
@@ -169,8 +205,8 @@ def _create_array_metadata(
     *,
     for_xarray: bool,
     is_lossless: bool,
-) -> list[str]:
-    """Create one array's new metadata in `files`, and return warnings about its attributes."""
+) -> tuple[list[str], Round | None]:
+    """Create one array's new metadata in `files`. Return warnings about its attributes, and its `Round`."""
     source = stored.resolve_ambiguous_metadata()
     path, zarr_format = stored.path, changes.zarr_format
     chunking = resolve_chunks_and_shards(
@@ -184,6 +220,8 @@ def _create_array_metadata(
         **chunking,
         **convention_options,
     }
+    if path in changes.recorded_errors:
+        options["attributes"] = with_recorded_error(options["attributes"], changes.recorded_errors[path])
     is_same_format = zarr_format == source.metadata.zarr_format
     if is_same_format and zarr_format == 2:
         options["order"] = source.order
@@ -197,7 +235,7 @@ def _create_array_metadata(
         if setting is None and storage is None:  # The source is zarr, and the array keeps its codecs.
             options |= codec_arguments.translate_for_copy(source, zarr_format, chunking["chunks"])
             zarr.create_array(files, **options)
-            return warnings
+            return warnings, None
         requested = _default_codecs(source.dtype, storage) if setting is None else setting.value
         if isinstance(requested, Suggestion):
             requested = requested.pipeline
@@ -206,7 +244,7 @@ def _create_array_metadata(
             spec = ArraySpec(chunking["chunks"], np.dtype("T") if source.dtype.hasobject else source.dtype)
             codecs = _select_suitable_codecs(codecs, spec, zarr_format, is_lossless=is_lossless)
         create_array(files, codecs=codecs, **options)
-    return warnings
+    return warnings, find_rounding(codecs)
 
 
 def _default_codecs(dtype: np.dtype, storage: SourceStorage | None) -> list[CodecLike]:

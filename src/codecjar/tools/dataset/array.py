@@ -11,10 +11,12 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, TypeAlias
 
+from zarr.abc.codec import ArrayArrayCodec
 from zarr.storage import StorePath
 
 from codecjar import _zarr_compat as compat
 from codecjar._backports import cached_property
+from codecjar.codecs.serializers.round import Round
 from codecjar.core.missing_values import MissingValues
 from codecjar.engine.grid import grid_positions
 from codecjar.engine.layout import ChunkLayout
@@ -56,6 +58,7 @@ class StoredArray:
         node: The array's metadata, and its path below that root.
         writing: Make layouts for writing, which check that the codecs preserve missing values.
         also_missing: Further missing values to preserve, which the attributes don't declare.
+        rounding: The `Round` to apply in writes, which no metadata can name.
 
     Attributes:
         array: The handle through which the values are read and written.
@@ -76,6 +79,7 @@ class StoredArray:
         *,
         writing: bool = False,
         also_missing: MissingValues | None = None,
+        rounding: Round | None = None,
     ) -> None:
         document = node.document
         if problem := find_read_error(document):
@@ -94,6 +98,7 @@ class StoredArray:
             if is_well_formed(document) and not isinstance(error, ArithmeticError):
                 raise MissingDependencyError(f"this zarr cannot parse {node.key!r}: {error}") from error
             raise CorruptDataError(f"zarr cannot read the metadata {node.key!r}: {error}") from error
+        inner.array_state.rounding = rounding
         self._set_attributes(inner, location, node, writing, also_missing)
 
     def _set_attributes(
@@ -176,7 +181,15 @@ class StoredArray:
 
         If sharding is the array's only codec, these are the codecs inside the shards.
         """
-        return codec_arguments.list_array_codecs(self.array)
+        codecs = codec_arguments.list_array_codecs(self.array)
+        if self.rounding is None:
+            return codecs
+        position = sum(isinstance(codec, ArrayArrayCodec) for codec in codecs)
+        return [*codecs[:position], self.rounding, *codecs[position:]]
+
+    @property
+    def rounding(self) -> Round | None:
+        return self._inner.array_state.rounding
 
     def region(self, position: tuple[int, ...]) -> list[range]:
         """Return, for each axis, the indices of the elements in a stored object. The grid must be regular."""

@@ -16,6 +16,7 @@ import numpy as np
 from codecjar.errors import ConfigError
 from codecjar.tools.dataset.cf import find_lossless_paths, is_categorical
 from codecjar.tools.dataset.hierarchy import Node
+from codecjar.tools.dataset.recorded_error import RECORDED, largest_recorded_errors
 
 
 class ArraySetting(NamedTuple):
@@ -102,6 +103,10 @@ def check_error_bound(option: str, bound: object) -> None:
     """Raise `ConfigError` unless `bound` is `None` or a finite number that is not negative."""
     if bound is None:
         return
+    if _is_recorded(bound):
+        raise ConfigError(
+            f"{option}={RECORDED!r} needs an existing store to take the bounds from: give numbers"
+        )
     if (
         isinstance(bound, bool)
         or not isinstance(bound, int | float | np.integer | np.floating)
@@ -115,6 +120,28 @@ def check_error_bounds(option: str, value: object) -> None:
     bounds = value.values() if is_by_name(value) else [value]
     for bound in bounds:
         check_error_bound(option, bound)
+
+
+def resolve_recorded_or_given_bounds(option: str, value: object, nodes: Sequence[Node]) -> dict[str, float]:
+    """Like `resolve_error_bounds`, but "recorded" may stand for the bound that each of the arrays records."""
+    paths = {node.path for node in nodes if node.is_array}
+    settings = resolve_settings(option, value, paths)
+    bounds = resolve_error_bounds(option, without_recorded(value), nodes, skip_categorical=False)
+    recorded = largest_recorded_errors(nodes)
+    return bounds | {
+        path: recorded.get(path, 0.0) for path, setting in settings.items() if _is_recorded(setting.value)
+    }
+
+
+def without_recorded(value: object) -> object:
+    """Return an option's value with no bound wherever it says "recorded"."""
+    if is_by_name(value):
+        return {key: without_recorded(bound) for key, bound in value.items()}
+    return None if _is_recorded(value) else value
+
+
+def _is_recorded(value: object) -> bool:
+    return isinstance(value, str) and value == RECORDED
 
 
 def resolve_error_bounds(

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import TYPE_CHECKING, TypeAlias, cast
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias, cast
 
 import numpy as np
 import zarr
@@ -22,7 +22,7 @@ from codecjar.sources.open_source import open_source
 from codecjar.sources.xarray_objects import is_xarray
 from codecjar.spec import Array, ArraySpec, Shape
 from codecjar.tools.dataset.array import StoredArray
-from codecjar.tools.dataset.cf import CFEncoding
+from codecjar.tools.dataset.cf import CFEncoding, find_lossless_paths
 from codecjar.tools.dataset.hierarchy import Node, require_readable_nodes, walk
 from codecjar.tools.dataset.listing import find_stored_boxes
 from codecjar.tools.dataset.per_array import check_error_bound, resolve_error_bounds
@@ -38,7 +38,7 @@ from codecjar.tools.memory_budget import (
 )
 from codecjar.tools.results import Progress
 from codecjar.tools.suggest.sampling import sample_chunks, scan_values
-from codecjar.tools.suggest.search import CodecSearch, MemoryLimit, Suggestion
+from codecjar.tools.suggest.search import CodecSearch, MemoryLimit, Suggestion, count_drawbacks
 
 if TYPE_CHECKING:
     import xarray
@@ -51,6 +51,9 @@ _MEMORY_PER_SEARCH_BYTES = 96 << 20
 """What one array's search is assumed to take, in deciding how many arrays to search at once."""
 _SMALL_ARRAY_BYTES = 16 << 10
 """Up to this size, the few bytes that a rarer codec saves are not worth making every reader install it."""
+_MAX_PORTABLE_COORDINATE_BYTES = 16 << 20
+"""Every reader needs the coordinates, whichever variable it wants. So up to this size they stay portable."""
+_WORTHWHILE_SHARE = 0.01
 
 _SourceAndTarget: TypeAlias = tuple[StoredArray, StoredArray | None]
 
@@ -83,7 +86,7 @@ def suggest(
         relative_error: The same kind of bound, as a fraction of the range of the values. If both bounds are
             given, the tighter one applies.
         readers: `"any zarr library"` (or `"any"`) or `"zarr-python"`, to get only pipelines that these can
-            read with nothing else installed.
+            read with nothing else installed. By default, as with `"plugins"`, all pipelines are tried.
         zarr_format: The format that must be able to store the pipelines. By default it is a zarr array's own
             format, and otherwise 3.
         storage_options: Options for a URL, as in zarr.
@@ -107,7 +110,7 @@ def suggest(
     """
     check_error_bound("max_error", max_error)
     check_error_bound("relative_error", relative_error)
-    required_readers = parse_readers(readers)
+    required_readers = parse_readers(readers, default=None)
     with _open_single_array(array, storage_options) as source:
         values = source.array if isinstance(source, StoredArray) else source
         if zarr_format is None:
@@ -137,7 +140,9 @@ def suggest_all(
 ) -> dict[str, Suggestion]:
     """Choose codecs for every array of a dataset. Every choice can detect damage, by a checksum.
 
-    The same data gives the same choices every time. Only the speeds in the result depend on timing.
+    A longer, slower or less portable list of codecs is chosen only if it saves a worthwhile share of the
+    whole dataset. The same data gives the same choices every time. Only the speeds in the result depend on
+    timing.
 
     Args:
         source: A zarr array, group or store, a path or URL of one, an xarray object, an array of another
@@ -148,7 +153,9 @@ def suggest_all(
             patterns to bounds. It is in physical units, after `scale_factor`, as are the errors in the
             result. Coordinates, bounds, flags and labels stay exact unless they are named.
         relative_error: The same kind of bound, as a fraction of the range of each array's values.
-        readers: Who must be able to read the chosen codecs, as for `suggest`.
+        readers: Who must be able to read the chosen codecs. By default it is `"any zarr library"` (or
+            `"any"`). `"zarr-python"` also allows numcodecs' codecs. `"plugins"` gives the smallest result,
+            for which a reader may have to install more than zarr.
         prefer: `"size"` for the smallest result, or `"speed"` for the smallest among the fast codecs.
         zarr_format: The format that must be able to store the choices. By default it is the source's.
         progress: Called periodically with `""`, the number of arrays that are done, and their total.
@@ -177,7 +184,26 @@ def suggest_all(
         check_zarr_format(zarr_format)
         chooser = CodecChooser(opened.all_nodes, max_error, relative_error, readers, prefer)
         pairs = [(StoredArray(opened.location, node), None) for node in nodes if node.is_array]
-        return chooser.choose_all(pairs, zarr_format, progress, MemoryBudget.parse(None))
+        choices = chooser.choose_all(pairs, zarr_format, progress, MemoryBudget.parse(None))
+    return {path: choice.suggestion for path, choice in choices.items()}
+
+
+class Choice(NamedTuple):
+    """The codecs for one array, and the error in physical units that they were allowed, which may be 0."""
+
+    suggestion: Suggestion
+    bound: float
+
+
+class _Shortlist(NamedTuple):
+    """The suggestions for one array, with its size in memory, and the error that they were allowed."""
+
+    suggestions: list[Suggestion]
+    nbytes: int
+    bound: float
+
+    def stored_bytes(self, suggestion: Suggestion) -> float:
+        return self.nbytes / suggestion.ratio
 
 
 class CodecChooser:
@@ -196,7 +222,8 @@ class CodecChooser:
     ) -> None:
         if prefer not in ("size", "speed"):
             raise ConfigError(f"prefer must be 'size' or 'speed', not {prefer!r}")
-        self._readers = parse_readers(readers)
+        self._readers = parse_readers(readers, default=ANY_ZARR)
+        self._lossless_paths = find_lossless_paths(nodes)
         self._only_fast = prefer == "speed"
         self._max_errors = resolve_error_bounds("max_error", max_error, nodes, skip_categorical=True)
         self._relative_errors = resolve_error_bounds(
@@ -209,45 +236,71 @@ class CodecChooser:
         zarr_format: int,
         progress: Progress | None,
         budget: MemoryBudget,
-    ) -> dict[str, Suggestion]:
+    ) -> dict[str, Choice]:
         """Return the choice for each array, by path and in the order of `pairs`.
 
         Each pair has an array, and the planned array that `convert` will make of it. If the second is `None`,
         the codecs are chosen for the array's present chunks.
         """
-        choices: dict[str, Suggestion] = {}
+        shortlists: dict[str, _Shortlist] = {}
 
-        def choose(pair: _SourceAndTarget) -> tuple[str, Suggestion]:
+        def search(pair: _SourceAndTarget) -> tuple[str, _Shortlist]:
             source, target = pair
-            return source.path, self._choose(source, target, zarr_format, budget)
+            return source.path, self._search(source, target, zarr_format, budget)
 
-        def record(result: tuple[str, Suggestion]) -> None:
-            path, suggestion = result
-            choices[path] = suggestion
+        def record(result: tuple[str, _Shortlist]) -> None:
+            path, shortlist = result
+            shortlists[path] = shortlist
             if progress:
-                progress("", len(choices), len(pairs))
+                progress("", len(shortlists), len(pairs))
 
         max_concurrent = budget.total // _MEMORY_PER_SEARCH_BYTES
-        TaskRunner(None).run(choose, pairs, 0, record, max_concurrent=max_concurrent)
-        return {source.path: choices[source.path] for source, _ in pairs}
+        TaskRunner(None).run(search, pairs, 0, record, max_concurrent=max_concurrent)
+        return _choose_from({source.path: shortlists[source.path] for source, _ in pairs})
 
-    def _choose(
+    def _search(
         self, source: StoredArray, target: StoredArray | None, zarr_format: int, budget: MemoryBudget
-    ) -> Suggestion:
-        element_count = math.prod(source.array.shape)
-        if not element_count:
-            return _fallback_suggestion(zarr_format)
+    ) -> _Shortlist:
+        nbytes = math.prod(source.array.shape) * source.array.dtype.itemsize
+        if not math.prod(source.array.shape):
+            return _Shortlist([_fallback_suggestion(zarr_format)], nbytes, bound=0)
         max_error = self._max_errors.get(source.path)
         relative_error = self._relative_errors.get(source.path)
         search = _prepare_search(source, max_error, relative_error, target, budget)
         if target is not None and budget.is_explicit:
             search = replace(search, memory_limit=_codec_memory_limit(source, target, budget))
-        is_small = element_count * source.array.dtype.itemsize <= _SMALL_ARRAY_BYTES
-        readers = ANY_ZARR if is_small and not search.goal.max_error else self._readers
+
+        bound = search.goal.max_error * search.scale
+        if bound and max_error is not None:  # Prefer the user's own number to one that was converted twice.
+            bound = max_error if relative_error is None else min(max_error, bound)
+        portable_up_to = (
+            _MAX_PORTABLE_COORDINATE_BYTES if source.path in self._lossless_paths else _SMALL_ARRAY_BYTES
+        )
+        readers = ANY_ZARR if nbytes <= portable_up_to and not bound else self._readers
         search = replace(
             search, checksum=True, readers=readers, zarr_format=zarr_format, only_fast=self._only_fast
         )
-        return search.smallest() or _fallback_suggestion(zarr_format)
+        return _Shortlist(search.shortlist() or [_fallback_suggestion(zarr_format)], nbytes, bound)
+
+
+def _choose_from(shortlists: Mapping[str, _Shortlist]) -> dict[str, Choice]:
+    """Choose one suggestion for each array, weighing its stored size against its drawbacks.
+
+    Each drawback must pay for itself by saving a share of the dataset's *typical* array: the mean of the
+    arrays' stored sizes, weighted by those sizes. For a dataset with one large array, that is nearly the
+    whole dataset. For one with many equal arrays it is one of them, since each of them then saves as much.
+    """
+    sizes = [shortlist.stored_bytes(shortlist.suggestions[0]) for shortlist in shortlists.values()]
+    typical_bytes = sum(size * size for size in sizes) / (sum(sizes) or 1)
+    bytes_per_drawback = _WORTHWHILE_SHARE * typical_bytes
+
+    def choose(shortlist: _Shortlist) -> Choice:
+        def cost(suggestion: Suggestion) -> float:
+            return shortlist.stored_bytes(suggestion) + bytes_per_drawback * count_drawbacks(suggestion)
+
+        return Choice(min(shortlist.suggestions, key=cost), shortlist.bound)
+
+    return {path: choose(shortlist) for path, shortlist in shortlists.items()}
 
 
 def _codec_memory_limit(source: StoredArray, target: StoredArray, budget: MemoryBudget) -> MemoryLimit:

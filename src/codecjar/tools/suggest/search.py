@@ -24,6 +24,7 @@ import zarr.codecs
 
 from codecjar._types import Element
 from codecjar.codecs.checksums.crc32c import CRC32C
+from codecjar.codecs.serializers.round import Round
 from codecjar.core import registry
 from codecjar.core.codec import Codec
 from codecjar.core.coerce import AnyCodec, split_by_role
@@ -125,10 +126,13 @@ class CodecSearch:
         results = self._run(lambda probed: [*_finalists_by_size(probed), *_drop_dominated(probed)])
         return list(map(self._to_physical_units, _drop_dominated(results)))
 
-    def smallest(self) -> Suggestion | None:
-        """Return the smallest suggestion, if there is any. Timing plays no part in this choice."""
-        results = self._run(_finalists_by_size)
-        return self._to_physical_units(results[0]) if results else None
+    def shortlist(self) -> list[Suggestion]:
+        """Return the smallest suggestion, and then each that is the smallest with fewer drawbacks.
+
+        Timing plays no part in this choice.
+        """
+        results = self._run(lambda results: [*_finalists_by_size(results), *_best_by_drawbacks(results)])
+        return list(map(self._to_physical_units, _best_by_drawbacks(results)))
 
     def _to_physical_units(self, result: Suggestion) -> Suggestion:
         return replace(result, error=result.error * self.scale)
@@ -206,7 +210,8 @@ class CodecSearch:
             if portability_rank(readers) < portability_rank(self.readers):
                 return False
         all_traits = [codec._traits for codec in codecs if isinstance(codec, Codec)]
-        if self.zarr_format != 3 and not all(traits.format_2_id for traits in all_traits):
+        stored = [codec for codec in codecs if isinstance(codec, Codec) and not isinstance(codec, Round)]
+        if self.zarr_format == 2 and not all(codec._traits.format_2_id for codec in stored):
             return False
         if self.only_fast and any(traits.is_slow for traits in all_traits):
             return False
@@ -350,6 +355,23 @@ def _finalists_by_size(results: list[Suggestion]) -> list[Suggestion]:
         if result.ratio >= _MIN_FINALIST_SHARE * results[0].ratio:
             best_by_classes.setdefault((*map(type, filters[:1]), type(serializer)), result)
     return [*results[:_OVERALL_FINALISTS], *best_by_classes.values()]
+
+
+def count_drawbacks(suggestion: Suggestion) -> int:
+    """Count what speaks against a suggestion: each codec, each slow one again, and each demand on readers."""
+    traits = [codec._traits for codec in suggestion.pipeline if isinstance(codec, Codec)]
+    # Every suggestion for a dataset detects damage, so a separate checksum is not held against it.
+    codec_count = sum(not (each.finds_damage and each.overhead) for each in traits)
+    return codec_count + sum(each.is_slow for each in traits) - portability_rank(suggestion.readers)
+
+
+def _best_by_drawbacks(results: list[Suggestion]) -> list[Suggestion]:
+    """From results that are sorted by size, return each that has fewer drawbacks than all before it."""
+    best: list[Suggestion] = []
+    for result in results:
+        if not best or count_drawbacks(result) < count_drawbacks(best[-1]):
+            best.append(result)
+    return best
 
 
 def _drop_dominated(results: list[Suggestion]) -> list[Suggestion]:
