@@ -123,7 +123,7 @@ def test_info_on_s3_lists_and_decodes_nothing(s3, tmp_path):
     watched = Watched(store)
     assert cj.info(watched) == pickle.loads(pickle.dumps(found))
     assert not watched.gets
-    zarr.open_array(watched, path="a", mode="r")[0, 0]
+    cj.verify(watched)  # This does read the chunks, which shows that the wrapper would have seen them.
     assert watched.gets
 
 

@@ -158,8 +158,11 @@ def test_every_entry_works_through_xarray_and_in_format_2(data):
 def test_a_relative_error_is_a_fraction_of_the_range_without_missing_values():
     array = zarr.create_array({}, data=np.where(LAND, 1e20, SMOOTH), attributes={"missing_value": 1e20})
     bound = 0.001 * float(np.ptp(SMOOTH[~LAND]))
-    assert 0.9 * bound < cj.suggest(array, relative_error=0.001)[0].error <= bound
-    assert 0.9e-3 < cj.suggest(array, relative_error=0.001, max_error=1e-3)[0].error <= 1e-3
+    for options, expected in ({}, bound), ({"max_error": 1e-3}, 1e-3):
+        suggestions = cj.suggest(array, relative_error=0.001, **options)
+        (rounded, *_) = (entry for entry in suggestions if isinstance(entry.pipeline.codecs[0], cj.Round))
+        assert rounded.pipeline.codecs[0].max_error == pytest.approx(expected, rel=1e-6)
+        assert expected / 2 < suggestions[0].error <= expected
     assert cj.suggest(np.ones((9, 9)), relative_error=0.1)[0].error == 0
 
 
