@@ -3,13 +3,13 @@
 `Validation` records that a codec needs no more checks, and `Goal` tells a codec what `suggest` wants.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import numpy as np
 
 from codecjar._libraries import import_library
-from codecjar.spec import ArraySpec, to_little_endian
+from codecjar.spec import Array, ArraySpec, to_little_endian
 
 # The values of `Traits.readers` that the built-in codecs use.
 ANY_ZARR = "any zarr library"
@@ -123,6 +123,9 @@ class Goal:
         infinities: The infinities that the array holds: positive, negative, both or neither.
         has_gaps: True if the array holds NaN, an infinity or a missing value.
         borders_missing: True if an error within the bound could turn a valid value into a missing value.
+        distinct_values: Every value of the whole array, once for each bit pattern and in this machine's byte
+            order. It is known only if `max_error` is 0 and the array holds floats that seem to have been
+            unpacked from integers of up to 16 bits. Otherwise it is `None`.
 
     Examples:
         >>> import codecjar as cj
@@ -143,6 +146,7 @@ class Goal:
     infinities: tuple[float, ...] = ()
     has_gaps: bool = False
     borders_missing: bool = False
+    distinct_values: Array | None = field(default=None, compare=False, repr=False)
 
     @property
     def marks(self) -> tuple[np.number, ...]:

@@ -1,14 +1,16 @@
 """`ScaleOffset`: shifts and scales numbers within their dtype, as the zarr extension `scale_offset` does."""
 
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import lru_cache
-from typing import Self, TypeVar
+from typing import NamedTuple, Self, TypeVar
 
 import numpy as np
 
 from codecjar._types import JSONObject
 from codecjar.codecs.filters._fill_value import encode_fill_or_none
+from codecjar.codecs.filters._grid import Grid, divisors_for, find_grid, fit_in_float64, fit_in_own_dtype
 from codecjar.codecs.filters._scale import choose_scale
 from codecjar.codecs.filters.cast_value import CastValue
 from codecjar.codecs.filters.fixed_scale_offset import FixedScaleOffset
@@ -16,11 +18,14 @@ from codecjar.codecs.roles import ArrayArrayCodec
 from codecjar.core import json_scalars, params
 from codecjar.core.codec import Codec
 from codecjar.core.traits import Goal
-from codecjar.core.value_checks import integer_range, raise_data_loss
-from codecjar.errors import ConfigError
+from codecjar.core.value_checks import has_same_bits, integer_range, raise_data_loss
+from codecjar.errors import ConfigError, DataLossError
 from codecjar.spec import Array, ArraySpec
 
 T = TypeVar("T")
+
+_MAX_EXCEPTIONS = 12
+"""The most values that exact packing gives a reserved code. Each costs a pass over every chunk."""
 
 
 class ScaleOffset(
@@ -80,6 +85,8 @@ class ScaleOffset(
     def propose(cls, goal: Goal) -> Iterator[Sequence[Codec]]:
         if goal.max_error and goal.spec.dtype.kind == "f" and not goal.before:
             yield from _propose_packing(goal)
+        elif goal.distinct_values is not None and (filters := _pack_exactly(goal, goal.distinct_values)):
+            yield filters
 
     def resolve(self, spec: ArraySpec) -> Self:
         if spec.dtype.kind not in "iu":
@@ -252,32 +259,173 @@ def _propose_packing(goal: Goal) -> Iterator[list[Codec]]:
     if not typed_scale:  # the scale overflows or underflows the dtype
         return
 
-    # The values that need a reserved code, as they are after scaling.
-    special_values = {"NaN", *map(json_scalars.to_json_scalar, goal.infinities)}
-    unused_infinities = [name for name in ("-Infinity", "Infinity") if name not in special_values]
-    substitutions = []
-    for sentinel in goal.sentinels:
-        with np.errstate(all="ignore"):
-            scaled = sentinel * typed_scale
-        if scaled / typed_scale == sentinel:
-            special_values.add(json_scalars.to_json_scalar(scaled.item()))
-        elif unused_infinities:
-            # Scaling would change this missing value, so it passes through ScaleOffset as an infinity.
-            infinity = unused_infinities.pop(0)
-            substitutions.append((sentinel.item(), infinity))
-            special_values.add(infinity)
-        else:
-            return
-    substitute = [CastValue(dtype, scalar_map=_two_way_map(substitutions))] if substitutions else []
-
-    max_code = goal.largest * scale * 1.001 + 2 + len(special_values)
+    scaling = _protect(goal.sentinels, [ScaleOffset(0, scale)], dtype, goal.infinities)
+    if scaling is None:
+        return
+    max_code = goal.largest * scale * 1.001 + 2 + len(scaling.special_values)
     for data_type in ("int16", "int32", "int64"):
         lowest, highest = integer_range(np.dtype(data_type))
         if max_code < highest:
             # Reserve the lowest integers. They are far from the data, which leaves room for later values.
-            pairs = list(zip(sorted(special_values, key=str), range(lowest, 0), strict=False))
-            yield [*substitute, ScaleOffset(0, scale), CastValue(data_type, scalar_map=_two_way_map(pairs))]
+            yield scaling.cast_to(data_type, reserved_codes=range(lowest, 0))
             return
+
+
+@np.errstate(all="ignore")
+def pack_into_unsigned(goal: Goal) -> list[Codec] | None:
+    """Return filters that pack floats into uint8 or uint16 within the goal's error, if that is possible.
+
+    NaN, each infinity and each missing value get a reserved code just below the data's codes, since an image
+    codec pays for every large jump. Zero comes back exactly, by a reserved code if it is far from the data.
+    """
+    dtype = goal.spec.dtype.newbyteorder("=")
+    # Subtracting the offset and scaling, and undoing both, round numbers as large as the data's range.
+    margin = float(np.finfo(dtype).eps) * (1.01 * goal.largest + 2 * (goal.high - goal.low))
+    scale = choose_scale(goal, margin=margin)
+    if scale is None or not (typed_scale := json_scalars.to_numpy_scalar(dtype, scale)):
+        return None
+    # Here a code counts steps from zero. There is a code to spare at each end, for rounding errors.
+    low_code, high_code = math.floor(goal.low * scale) - 1, math.ceil(goal.high * scale) + 1
+    reserved_count = 2 + len(goal.infinities) + len(goal.sentinels)  # The two are for NaN and zero.
+    if low_code - reserved_count <= 0 <= high_code:
+        low_code = min(low_code, 0)  # The code of zero must not be reserved for another value.
+    first_code = low_code - reserved_count
+    max_code = integer_range(np.dtype("uint16"))[1]
+    # The offset is a whole number of steps, so that zero lies on a step. It is left out if it is not needed.
+    origin = 0 if first_code > 0 and high_code <= max_code else first_code
+    offset = dtype.type(origin) / typed_scale
+    if high_code - origin > max_code or not np.isfinite(offset):
+        return None
+    exact_values = list(goal.sentinels)
+    if origin > 0 or high_code < 0:
+        exact_values.append(dtype.type(0))
+    scaling = _protect(exact_values, [ScaleOffset(float(offset), scale)], dtype, goal.infinities)
+    if scaling is None:
+        return None
+    data_type = "uint8" if high_code - origin <= 255 else "uint16"
+    filters = scaling.cast_to(data_type, reserved_codes=range(low_code - origin - 1, -1, -1))
+    # In a narrow float, the rounding errors can exceed the spare codes.
+    if not _keeps_bits(filters, np.array([0, *exact_values], dtype)):
+        return None
+    return filters
+
+
+@np.errstate(all="ignore")
+def _pack_exactly(goal: Goal, distinct: Array) -> list[Codec] | None:
+    """Return filters that turn unpacked floats back into integers, if they keep every bit of every value.
+
+    The filters treat each element separately, so a check of the distinct values holds for the whole array.
+    """
+    grid = find_grid(distinct)
+    if grid is None:
+        return None
+    # Any of these may be the fill value, even if the array does not hold it.
+    values = np.append(distinct, np.array([0, np.nan, *goal.sentinels], distinct.dtype))
+    finite = np.unique(values[np.isfinite(values)])
+    infinities = values[np.isinf(values)].tolist()
+    for filters in _guess_exact_filters(grid):
+        with suppress(ConfigError, DataLossError):
+            scaled, specs = _encode(filters, finite)
+            codes = np.rint(scaled)
+            is_exception = _decode(filters, codes, specs) != finite
+            is_exception |= (finite < grid.values[0]) | (finite > grid.values[-1])
+            if is_exception.sum() > _MAX_EXCEPTIONS:
+                continue
+            scaling = _protect(finite[is_exception], filters, distinct.dtype, infinities)
+            if scaling is None:
+                continue
+            low_code, high_code = codes[~is_exception][[0, -1]].tolist()
+            for data_type in "int16", "int32":
+                lowest, highest = integer_range(np.dtype(data_type))
+                ends = [*range(lowest, lowest + 16), *range(highest, highest - 16, -1)]
+                free_codes = [code for code in ends if not low_code <= code <= high_code]
+                has_room = len(free_codes) >= len(scaling.special_values)
+                if has_room and lowest <= low_code and high_code <= highest:
+                    packing = scaling.cast_to(data_type, reserved_codes=free_codes)
+                    if _keeps_bits(packing, values):
+                        return packing
+                    break
+    return None
+
+
+def _guess_exact_filters(grid: Grid) -> Iterator[list[Codec]]:
+    """Yield filters that may decode whole numbers to exactly the grid's values. The simplest come first."""
+    yield [ScaleOffset(0, float(f"{1 / grid.step:.4g}"))]  # For values that were rounded to some decimals.
+    is_float32 = grid.values.dtype == np.float32
+    if is_float32 and (fit := fit_in_float64(grid)):
+        step, offset = fit
+        yield [CastValue("float64"), ScaleOffset(offset, 1 / step)]
+    if fit := fit_in_own_dtype(grid):
+        step, offset = fit
+        for divisors in divisors_for(step):
+            *inner_scales, outer_scale = divisors
+            inner = [ScaleOffset(0, scale) for scale in inner_scales]
+            if is_float32:  # Decoding multiplies exactly in float64, then rounds, and then adds the offset.
+                shift = [ScaleOffset(offset)] if offset else []
+                yield [*shift, CastValue("float64"), ScaleOffset(0, outer_scale), *inner]
+            else:
+                yield [ScaleOffset(offset, outer_scale), *inner]
+
+
+class _Scaling(NamedTuple):
+    """Filters that scale floats, and the values in their output that need a reserved integer code."""
+
+    filters: list[Codec]
+    special_values: list[json_scalars.Scalar]
+
+    def cast_to(self, data_type: str, *, reserved_codes: Iterable[int]) -> list[Codec]:
+        """Return the filters and a final cast, which uses as many of `reserved_codes` as it needs."""
+        pairs = list(zip(self.special_values, reserved_codes, strict=False))
+        return [*self.filters, CastValue(data_type, scalar_map=_two_way_map(pairs))]
+
+
+def _protect(
+    exact_values: Iterable[np.number], filters: list[Codec], dtype: np.dtype, infinities: Iterable[float]
+) -> _Scaling | None:
+    """Arrange for NaN, `infinities` and the finite `exact_values` to pass through `filters` unchanged.
+
+    A value that scaling would change passes through as an infinity that the array does not hold. The result
+    is `None` if there are too few of those.
+    """
+    special_values = {"NaN", *map(json_scalars.to_json_scalar, infinities)}
+    unused_infinities = [name for name in ("-Infinity", "Infinity") if name not in special_values]
+    substitutions = []
+    for value in dict.fromkeys(exact_values):
+        element = np.array([value], dtype)
+        if _keeps_bits(filters, element):
+            special_values.add(json_scalars.to_json_scalar(_encode(filters, element)[0].item()))
+        elif unused_infinities:
+            infinity = unused_infinities.pop(0)
+            substitutions.append((value.item(), infinity))
+            special_values.add(infinity)
+        else:
+            return None
+    substitute = [CastValue(dtype, scalar_map=_two_way_map(substitutions))] if substitutions else []
+    return _Scaling([*substitute, *filters], sorted(special_values, key=str))
+
+
+def _encode(filters: Sequence[Codec], values: Array) -> tuple[Array, list[ArraySpec]]:
+    """Run the filters on some values. Return the result, and the spec of each filter's input."""
+    specs = []
+    for codec in filters:
+        assert isinstance(codec, ArrayArrayCodec)
+        specs.append(ArraySpec(values.shape, values.dtype))
+        values = codec.encode_chunk(values, specs[-1])
+    return values, specs
+
+
+def _decode(filters: Sequence[Codec], codes: Array, specs: Sequence[ArraySpec]) -> Array:
+    for codec, spec in zip(reversed(filters), reversed(specs), strict=True):
+        assert isinstance(codec, ArrayArrayCodec)
+        codes = codec.decode_chunk(codes, spec, limit=spec.nbytes)
+    return codes
+
+
+def _keeps_bits(filters: Sequence[Codec], values: Array) -> bool:
+    """Return whether the filters accept the values, and give every bit of them back."""
+    with suppress(ConfigError, DataLossError):
+        return has_same_bits(values, _decode(filters, *_encode(filters, values)))
+    return False
 
 
 def _two_way_map(pairs: Sequence[tuple[json_scalars.Scalar, json_scalars.Scalar]]) -> JSONObject:

@@ -37,7 +37,7 @@ from codecjar.tools.memory_budget import (
     text_size_factor,
 )
 from codecjar.tools.results import Progress
-from codecjar.tools.suggest.sampling import sample_chunks, scan_values
+from codecjar.tools.suggest.sampling import looks_packed, sample_chunks, scan_distinct_values, scan_values
 from codecjar.tools.suggest.search import CodecSearch, MemoryLimit, Suggestion
 
 if TYPE_CHECKING:
@@ -313,17 +313,23 @@ def _prepare_search(
     physical_bound = _UNLIMITED_ERROR if max_error is None else float(max_error)
     allows_error = (max_error is not None or relative_error is not None) and relative_error != 0
     is_real_number = spec.dtype.kind in "iuf" and spec.dtype.itemsize <= 8
+    source_chunk_shape = _get_chunk_shape(source, allow_synthetic=True)
+    # Codecs that round must keep the fill value exact, just as they keep the missing values.
+    fill_value = finite_nonzero_fill(spec)
+    exact_values = missing.merge(MissingValues(() if fill_value is None else (fill_value,)))
     if allows_error and is_real_number and (bound := encoding.stored_bound(physical_bound, spec.dtype)):
-        # Lossy codecs must keep the fill value exact, just as they keep the missing values.
-        fill_value = finite_nonzero_fill(spec)
-        exact_values = missing.merge(MissingValues(() if fill_value is None else (fill_value,)))
-        source_chunk_shape = _get_chunk_shape(source, allow_synthetic=True)
         summary = scan_values(array, source_chunk_shape, stored_boxes, exact_values, memory)
         if relative_error is not None:
             half_range = summary.high / 2 - summary.low / 2  # The whole range might overflow.
             bound = min(bound, 2 * float(relative_error) * half_range)
         goal = summary.goal(goal.spec, bound, exact_values)
         special_values = summary.special_values
+    elif looks_packed(samples):
+        goal = replace(
+            goal,
+            sentinels=tuple(value for value in exact_values.declared if np.isfinite(value)),
+            distinct_values=scan_distinct_values(array, source_chunk_shape, stored_boxes, memory),
+        )
 
     common_fill_values = (np.nan, 0) if spec.dtype.kind == "f" else ()
     return CodecSearch(

@@ -1,11 +1,13 @@
-"""Reads what `suggest` needs to know about an array: samples from all over it, and the range of its values.
+"""Reads what `suggest` needs to know about an array: samples from all over it, and facts about its values.
 
 A *sample* is a chunk of the array, or a part of a chunk if chunks are large. A *probe* is a smaller part of a
 sample. The search tries every candidate on the probes, and only the best candidates on the samples.
 """
 
+import itertools
 import math
-from collections.abc import Iterator, Sequence
+import threading
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from types import EllipsisType
 from typing import TypeAlias
@@ -16,6 +18,7 @@ import zarr
 from codecjar import _zarr_compat as compat
 from codecjar._backports import ceil_div
 from codecjar._threads import thread_count
+from codecjar.codecs.filters._grid import MAX_GRID_POINTS, find_grid
 from codecjar.core.missing_values import MissingValues, ValidRange
 from codecjar.core.traits import Goal
 from codecjar.engine.grid import chunk_grid_shape, grow_block_shape, iter_tiles
@@ -32,6 +35,8 @@ _MAX_SAMPLES = 48
 _TOTAL_PROBE_BYTES = 512 << 10
 _PROBE_COUNT = 4
 _MAX_SCAN_BLOCK_BYTES = 8 << 20
+_MAX_DISTINCT_VALUES = MAX_GRID_POINTS + 16
+"""Packed data may also hold a few values that are not on its grid, such as NaN."""
 _SEARCH_BYTES_PER_ELEMENT = 128
 """The working memory of the most demanding codec, together with the arrays in which errors are measured."""
 
@@ -184,29 +189,97 @@ def scan_values(
         missing: The values that do not count towards the range.
         memory: How many bytes the scan may take.
     """
+    scanner = _ValueScanner(missing)
+    _scan_blocks(array, chunk_shape, stored_boxes, memory, scanner.add)
+    return scanner.summarise(array.dtype)
+
+
+def looks_packed(samples: Sequence[Array]) -> bool:
+    """Return whether the samples are floats that are evenly spaced, as if unpacked from small integers."""
+    if samples[0].dtype.char not in "fd":
+        return False
+    scanner = _DistinctValueScanner(samples[0].dtype)
+    for sample in samples:
+        scanner.add(sample)
+    distinct = scanner.result()
+    return distinct is not None and find_grid(distinct) is not None
+
+
+def scan_distinct_values(
+    array: Array | compat.ZarrArray,
+    chunk_shape: Sequence[int] | None,
+    stored_boxes: BoundingBoxes | None,
+    memory: int,
+) -> Array | None:
+    """Return each bit pattern of a float array once, or `None` if there are too many for packed data.
+
+    The arguments are those of `scan_values`. The scan stops as soon as it has found too many.
+    """
+    scanner = _DistinctValueScanner(array.dtype)
+    _scan_blocks(array, chunk_shape, stored_boxes, memory, scanner.add, is_done=scanner.has_too_many)
+    return scanner.result()
+
+
+class _DistinctValueScanner:
+    """Collects the bit patterns of floats. Several threads may call `add` at once."""
+
+    def __init__(self, dtype: np.dtype) -> None:
+        self._dtype = dtype.newbyteorder("=")
+        self._bits: Array = np.empty(0, f"u{dtype.itemsize}")
+        self._lock = threading.Lock()
+
+    def has_too_many(self) -> bool:
+        return len(self._bits) > _MAX_DISTINCT_VALUES
+
+    def add(self, values: Array) -> None:
+        if self.has_too_many():
+            return
+        bits = _sorted_distinct(values.astype(self._dtype, copy=False).view(self._bits.dtype))
+        with self._lock:
+            self._bits = _sorted_distinct(np.append(self._bits, bits[: _MAX_DISTINCT_VALUES + 1]))
+
+    def result(self) -> Array | None:
+        return None if self.has_too_many() else self._bits.view(self._dtype)
+
+
+def _sorted_distinct(integers: Array) -> Array:
+    """Do the same as `np.unique`, whose hash table is far slower than sorting if most values differ."""
+    ordered = np.sort(integers, axis=None)
+    distinct: Array = ordered[np.append(True, ordered[1:] != ordered[:-1])]
+    return distinct
+
+
+def _scan_blocks(
+    array: Array | compat.ZarrArray,
+    chunk_shape: Sequence[int] | None,
+    stored_boxes: BoundingBoxes | None,
+    memory: int,
+    add: Callable[[Array], None],
+    is_done: Callable[[], bool] = lambda: False,
+) -> None:
+    """Call `add` with each block of the array, from several threads, until `is_done` returns true."""
     if isinstance(array, np.ndarray) and np.isfortran(array):
         array = array.T  # This makes the blocks contiguous in memory.
     # In a sparse array a block is a single chunk, since a larger block might be mostly empty.
     max_bytes = 0 if stored_boxes is not None else min(_MAX_SCAN_BLOCK_BYTES, memory // (4 * thread_count()))
     itemsize = array.dtype.itemsize
     block_shape = grow_block_shape(list(chunk_shape or (1,) * array.ndim), array.shape, itemsize, max_bytes)
-    scanner = _ValueScanner(missing)
 
     def scan_block(slices: tuple[slice, ...]) -> None:
         selection: _Selection = (*slices, ...)
-        scanner.add(np.asarray(array[selection]))
+        add(np.asarray(array[selection]))
 
     if stored_boxes is None:
         blocks = iter_tiles(array.shape, block_shape)
     else:
         assert isinstance(array, zarr.Array)
-        scanner.add(np.full(1, array.fill_value or 0, array.dtype))  # This stands for all that is not stored.
+        add(np.full(1, array.fill_value or 0, array.dtype))  # This stands for all that is not stored.
         positions = iter_positions(stored_boxes.overlapping_blocks(block_shape))
         blocks = (_box_slices(np.multiply(each, block_shape).tolist(), block_shape) for each in positions)
     block_bytes = math.prod(block_shape) * itemsize
     max_concurrent = memory // (4 * block_bytes)
-    TaskRunner(None).run(scan_block, blocks, block_bytes, lambda _: None, max_concurrent=max_concurrent)
-    return scanner.summarise(array.dtype)
+    needed = itertools.takewhile(lambda _: not is_done(), blocks)
+    TaskRunner(None).run(scan_block, needed, block_bytes, lambda _: None, max_concurrent=max_concurrent)
 
 
 class _ValueScanner:
