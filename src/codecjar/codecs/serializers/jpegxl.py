@@ -1,24 +1,29 @@
 """`JpegXL`: lossless JPEG XL, for images."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY
 from typing import Any, Self
 
 import numpy as np
 
 from codecjar._types import JSONObject
+from codecjar.codecs.filters.fixed_scale_offset import FixedScaleOffset
+from codecjar.codecs.filters.scale_offset import pack_into_unsigned
 from codecjar.codecs.roles import ArrayBytesCodec
 from codecjar.core import params
 from codecjar.core.buffers import BYTE, conform_to_spec
+from codecjar.core.codec import Codec
 from codecjar.core.traits import IMAGECODECS, IMAGECODECS_LIBRARY, Goal
-from codecjar.core.value_checks import difference_mask, has_same_bits, raise_data_loss
+from codecjar.core.value_checks import difference_mask, has_same_bits, integer_range, raise_data_loss
 from codecjar.errors import ConfigError, DataLossError
 from codecjar.spec import Array, ArraySpec, BytesLike
 
 _DECODING_SETTINGS = "index", "keeporientation"
 _IMAGECODECS_DEFAULT_EFFORT = 5
 _MAX_CHANNELS = 4
+_EFFORT_FOR_SIGNED = 5
+_EFFORT_FOR_FLOATS = 6
 
 
 class JpegXL(
@@ -80,10 +85,18 @@ class JpegXL(
         return {"effort": self.effort, **params.thaw(self.settings or {}), **lossless}
 
     @classmethod
-    def propose(cls, goal: Goal) -> Iterator[Self]:
+    def propose(cls, goal: Goal) -> Iterator[Sequence[Codec]]:
         dtype = goal.spec.dtype
-        if not goal.before and dtype.kind == "u" and sum(length > 1 for length in goal.spec.shape) > 1:
-            yield cls()
+        if goal.before or sum(length > 1 for length in goal.spec.shape) < 2:
+            return
+        if dtype.kind == "u":
+            yield [cls()]
+        elif dtype.kind == "i" and dtype.itemsize <= 2:
+            # Shifting the dtype's whole range is exact for any value, and costs the image codec nothing.
+            shift = FixedScaleOffset(integer_range(dtype)[0], 1, astype=f"u{dtype.itemsize}")
+            yield [shift, cls(_EFFORT_FOR_SIGNED)]
+        elif dtype.kind == "f" and goal.max_error and (filters := pack_into_unsigned(goal)):
+            yield [*filters, cls(_EFFORT_FOR_FLOATS)]
 
     def check_spec(self, spec: ArraySpec) -> None:
         if spec.dtype.char not in "BHef":

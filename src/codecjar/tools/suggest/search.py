@@ -151,6 +151,8 @@ class CodecSearch:
         refined_combinations = set()
         for trial in trials:
             filters, serializer, _ = split_by_role(trial.codecs)
+            if filters and isinstance(serializer, Codec) and serializer._traits.is_slow:
+                continue  # It was proposed with the filters that suit it, and each further trial is costly.
             combination = (*filters, serializer)
             if combination not in refined_combinations:
                 refined_combinations.add(combination)
