@@ -279,14 +279,15 @@ def pack_into_unsigned(goal: Goal) -> list[Codec] | None:
     codec pays for every large jump. Zero comes back exactly, by a reserved code if it is far from the data.
     """
     dtype = goal.spec.dtype.newbyteorder("=")
-    # Subtracting the offset and scaling, and undoing both, round numbers as large as the data's range.
-    margin = float(np.finfo(dtype).eps) * (1.01 * goal.largest + 2 * (goal.high - goal.low))
+    reserved_count = 2 + len(goal.infinities) + len(goal.sentinels)  # The two are for NaN and zero.
+    # Subtracting the offset and scaling, and undoing both, round numbers as large as the span of all codes.
+    span = goal.high - goal.low + 2 * goal.max_error * (2 * reserved_count + 3)
+    margin = float(np.finfo(dtype).eps) * (1.01 * goal.largest + 2 * span)
     scale = choose_scale(goal, margin=margin)
     if scale is None or not (typed_scale := json_scalars.to_numpy_scalar(dtype, scale)):
         return None
     # Here a code counts steps from zero. There is a code to spare at each end, for rounding errors.
     low_code, high_code = math.floor(goal.low * scale) - 1, math.ceil(goal.high * scale) + 1
-    reserved_count = 2 + len(goal.infinities) + len(goal.sentinels)  # The two are for NaN and zero.
     if low_code - reserved_count <= 0 <= high_code:
         low_code = min(low_code, 0)  # The code of zero must not be reserved for another value.
     first_code = low_code - reserved_count
