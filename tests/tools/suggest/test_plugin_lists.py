@@ -1,5 +1,7 @@
 """The lists that need a plug-in to read: floats or signed integers as JPEG XL, and exact repacking."""
 
+import pickle
+
 import numpy as np
 import pytest
 import xarray as xr
@@ -203,6 +205,25 @@ def test_a_value_outside_the_samples_is_never_changed(rare, monkeypatch):
         assert_same_bits(cj.open_array(store)[...], data)
 
 
+@pytest.mark.parametrize("name", ["float64", "float32", "narrowed", "decimals"])
+@pytest.mark.parametrize("library", [cj, zarr])
+def test_repacking_refuses_later_values_that_are_off_the_grid(suggest_with, name, library):
+    data = UNPACKED[name]
+    entry = pickle.loads(pickle.dumps(suggest_with(cj.ScaleOffset, data)))
+    array = library.create_array({}, data=data, **cj.zarr_kwargs(entry.pipeline))
+    with pytest.raises(cj.DataLossError, match="tolerance"):
+        array[...] = data + np.array(SCALE / 3, data.dtype)
+    assert_same_bits(array[...], data)
+    assert "tolerance" not in str(array.metadata.to_dict())
+
+
+def test_without_a_bound_convert_stores_no_codec_that_would_round_later_values():
+    cj.convert(UNPACKED["float64"], store := {}, readers="plugins")
+    array = cj.open_array(store, mode="r+")
+    array[...] = WAVES
+    assert_same_bits(array[...], WAVES)
+
+
 def test_repacking_keeps_the_fill_value_of_a_sparse_array(suggest_with):
     source = zarr.create_array({}, shape=(900, 120), chunks=(90, 120), dtype="f4", fill_value=-999.9)
     source[:80] = unpack("f4")[:80]
@@ -221,7 +242,7 @@ def test_floats_that_do_not_look_packed_are_only_sampled():
 def test_choices_for_a_dataset_keep_unpacked_floats_and_coordinates_exact(zarr_format):
     dataset = xr.Dataset({"t": ("x", unpack("f8").reshape(-1))}, {"x": np.arange(CODES.size) * SCALE})
     dataset.to_zarr(source := {}, zarr_format=zarr_format, consolidated=False)
-    report = cj.convert(source, store := {}, codecs=cj.suggest_all(source))
+    report = cj.convert(source, store := {}, codecs=cj.suggest_all(source, readers="plugins"))
     assert report.ok
     for name in "t", "x":
         assert_same_bits(cj.open_group(store)[name][...], dataset[name].values)

@@ -59,12 +59,14 @@ class CastValue(
             bits, and needs an integer dtype.
         scalar_map: Reserved codes for particular values. Give each direction as pairs or as a mapping:
             `{"encode": [["NaN", 0]], "decode": [[0, "NaN"]]}`.
+        tolerance: If given, floats that become integers must already be this close to whole numbers. The
+            specification has no such setting, so it is not stored, and a reopened array rounds any value.
 
     Raises:
         ConfigError: An argument is invalid, the data is neither integer nor float, or the fill value cannot
             be stored.
-        DataLossError: On writing, a value is out of range, `scalar_map` would not decode it back, or it would
-            be stored as a code that is reserved for another value.
+        DataLossError: On writing, a value is out of range or exceeds `tolerance`, `scalar_map` would not
+            decode it back, or it would be stored as a code that is reserved for another value.
 
     Examples:
         >>> import numpy as np
@@ -78,8 +80,13 @@ class CastValue(
     rounding: str = "nearest-even"
     out_of_range: Literal["clamp", "wrap"] | None = None
     scalar_map: Mapping[str, Any] | None = None
+    tolerance: float | None = None
 
     def __post_init__(self) -> None:
+        if self.tolerance is not None:
+            params.check_number(self, "tolerance")
+            if self.tolerance < 0:
+                params.raise_invalid(self, "tolerance", "a number of 0 or more")
         params.check_dtype(self, "data_type", "iuf", "an integer or float dtype", optional=False)
         stored = np.dtype(self.data_type).newbyteorder("=")
         params.set_fields(self, data_type=stored.name, _stored=stored)
@@ -110,6 +117,7 @@ class CastValue(
 
     def stored_config(self, zarr_format: int) -> JSONObject:
         config = super().stored_config(zarr_format)
+        del config["tolerance"]
         return {name: value for name, value in config.items() if value not in (None, "nearest-even")}
 
     def resolve(self, spec: ArraySpec) -> Self:
@@ -167,6 +175,14 @@ class CastValue(
             stored, mapped = self._convert(values, stored_dtype, encoding)
         except OutOfRange as error:
             self._raise_out_of_range(values, error.mask)
+
+        if self.tolerance is not None and data_dtype.kind == "f" and stored_dtype.kind != "f":
+            is_fractional = np.abs(values - np.rint(values)) > self.tolerance
+            for mask in mapped.values():
+                is_fractional &= ~mask
+            if is_fractional.any():
+                reason = "without rounding it by more than its tolerance: choose codecs for this data"
+                raise_data_loss(self, values, is_fractional, reason)
 
         # Each mapped value must decode back to itself.
         for (value, code), mask in mapped.items():

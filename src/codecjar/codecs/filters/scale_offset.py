@@ -316,6 +316,7 @@ def _pack_exactly(goal: Goal, distinct: Array) -> list[Codec] | None:
     """Return filters that turn unpacked floats back into integers, if they keep every bit of every value.
 
     The filters treat each element separately, so a check of the distinct values holds for the whole array.
+    The cast's tolerance makes later writes raise for values that are off the grid.
     """
     grid = find_grid(distinct)
     if grid is None:
@@ -342,7 +343,9 @@ def _pack_exactly(goal: Goal, distinct: Array) -> list[Codec] | None:
                 free_codes = [code for code in ends if not low_code <= code <= high_code]
                 has_room = len(free_codes) >= len(scaling.special_values)
                 if has_room and lowest <= low_code and high_code <= highest:
-                    packing = scaling.cast_to(data_type, reserved_codes=free_codes)
+                    # Twice the largest rounding error allows for the grid's points that have not been seen.
+                    tolerance = 2 * float(np.abs(scaled - codes)[~is_exception].max())
+                    packing = scaling.cast_to(data_type, reserved_codes=free_codes, tolerance=tolerance)
                     if _keeps_bits(packing, values):
                         return packing
                     break
@@ -374,10 +377,12 @@ class _Scaling(NamedTuple):
     filters: list[Codec]
     special_values: list[json_scalars.Scalar]
 
-    def cast_to(self, data_type: str, *, reserved_codes: Iterable[int]) -> list[Codec]:
+    def cast_to(
+        self, data_type: str, *, reserved_codes: Iterable[int], tolerance: float | None = None
+    ) -> list[Codec]:
         """Return the filters and a final cast, which uses as many of `reserved_codes` as it needs."""
         pairs = list(zip(self.special_values, reserved_codes, strict=False))
-        return [*self.filters, CastValue(data_type, scalar_map=_two_way_map(pairs))]
+        return [*self.filters, CastValue(data_type, scalar_map=_two_way_map(pairs), tolerance=tolerance)]
 
 
 def _protect(

@@ -118,7 +118,7 @@ def suggest(
         check_zarr_format(zarr_format)
         if math.prod(values.shape) == 0:
             raise ConfigError("this array is empty, so there is nothing to try codecs on")
-        search = _prepare_search(source, max_error, relative_error)
+        search = _prepare_search(source, max_error, relative_error, may_repack=True)
     suggestions = replace(search, readers=required_readers, zarr_format=zarr_format).pareto_front()
     if not suggestions:
         raise ConfigError(f"no codec can store an array of {values.dtype}: convert it to numbers or strings")
@@ -329,6 +329,8 @@ def _prepare_search(
     relative_error: float | None,
     target: StoredArray | None = None,
     budget: MemoryBudget | None = None,
+    *,
+    may_repack: bool = False,
 ) -> CodecSearch:
     """Read all that a search needs from an array, so that the search can run after the source is closed.
 
@@ -339,6 +341,9 @@ def _prepare_search(
         target: The planned array that `convert` will make of `source`. If it is given, the codecs must suit
             its chunks, fill value and missing values instead of the source's.
         budget: The memory that the search may take.
+        may_repack: Look for floats that were unpacked from integers. The codecs that pack them again are
+            exact for these values, but a reopened array would round others. So they are offered to a user who
+            reads the list, and never chosen for one who asked for no loss.
     """
     array = source.array if isinstance(source, StoredArray) else source
     destination = source if target is None else target
@@ -377,7 +382,7 @@ def _prepare_search(
             bound = min(bound, 2 * float(relative_error) * half_range)
         goal = summary.goal(goal.spec, bound, exact_values)
         special_values = summary.special_values
-    elif looks_packed(samples):
+    elif may_repack and looks_packed(samples):
         goal = replace(
             goal,
             sentinels=tuple(value for value in exact_values.declared if np.isfinite(value)),
