@@ -35,7 +35,7 @@ def small(tmp_path_factory):
 
 @pytest.mark.slow
 def test_a_global_bound_is_in_physical_units_and_leaves_coordinates_exact(old):
-    choices = cj.suggest_all(old, max_error=0.05)
+    choices = cj.suggest_all(old, max_error=0.05, readers="plugins")
     assert pickle.loads(pickle.dumps(choices)) == choices
     report = cj.convert(old, new := {}, codecs=choices)
     before = reopened(old)
@@ -64,7 +64,7 @@ def test_a_global_bound_is_in_physical_units_and_leaves_coordinates_exact(old):
 def test_convert_compare_and_info_commands_agree(old, tmp_path, capsys):
     new = str(tmp_path / "new")
     bounds = ["--max-error", "t2m=0.01", "--max-error", "u*=0.05"]
-    command = ["convert", str(old), new, *bounds, "--chunks", "time=-1,lat=20,lon=20"]
+    command = ["convert", str(old), new, *bounds, "--chunks", "time=-1,lat=20,lon=20", "--readers", "plugins"]
     assert main(command) == 0
     printed = capsys.readouterr().out
     assert all(name in printed for name in ("t2m", "u100", "CRC32C", "largest change"))

@@ -7,7 +7,6 @@ caller must check each guess against every value.
 
 import math
 from collections.abc import Iterator
-from fractions import Fraction
 from typing import NamedTuple
 
 import numpy as np
@@ -165,6 +164,8 @@ def divisors_for(step: float) -> Iterator[tuple[float, ...]]:
     float `k / step` has almost no rounding error, and dividing by `1 / k` first gives exactly `code * k`.
     There is no such `k` for a float64 step like 0.01, which is nearly but not quite a simple fraction.
     """
+    from fractions import Fraction  # Importing codecjar must not load it, as it is rarely needed.
+
     yield (1 / step,)
     mantissa = Fraction(math.frexp(step)[0])
     # Continued fractions give the best `k` of each size. A code times `k` must fit the 53 bits of a float64.
