@@ -95,15 +95,20 @@ def round_trip(codecs, array, fill_value=None):
     return pipeline.decode(pipeline.encode(array, spec), spec)
 
 
+def child_environment():
+    """Return the environment for an interpreter that imports these helpers, and the codecjar under test."""
+    folders = [str(ROOT / "tests"), os.environ.get("PYTHONPATH")]
+    return {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, folders))}
+
+
 def run_python(source, *args, python=sys.executable, cwd=None):
     """Run source text or a script in a new interpreter, and return what it printed."""
     program = [str(source)] if isinstance(source, Path) else ["-c", textwrap.dedent(source)]
-    environment = {**os.environ, "PYTHONPATH": str(ROOT / "tests")}
     result = subprocess.run(
         [python, *program, *map(str, args)],
         capture_output=True,
         text=True,
-        env=environment,
+        env=child_environment(),
         cwd=cwd,
         timeout=240,
     )

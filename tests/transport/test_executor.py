@@ -36,7 +36,7 @@ from helpers.pool_tasks import (
     share_here,
     wait_for,
 )
-from helpers.support import ROOT, field, needs_posix, run_python
+from helpers.support import child_environment, field, needs_posix, run_python
 
 LARGE = field((700, 1001))
 READ_ONLY = LARGE.copy()
@@ -215,7 +215,7 @@ OWNER = """
 @pytest.mark.skipif(sys.platform != "linux", reason="looks at /proc")
 @pytest.mark.parametrize("kind", ["anonymous", "files"])
 def test_nothing_is_left_after_the_owner_is_killed(kind, tmp_path):
-    environment = os.environ | {"TMPDIR": str(tmp_path), "PYTHONPATH": str(ROOT / "tests")}
+    environment = child_environment() | {"TMPDIR": str(tmp_path)}
     command = [sys.executable, "-c", inspect.cleandoc(OWNER), kind]
     with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE) as owner:
         worker = int(owner.stdout.readline())
