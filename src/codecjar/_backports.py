@@ -1,11 +1,13 @@
-"""Small helpers that Python 3.11 lacks, or has in a form that is unsafe after a fork."""
+"""Small helpers that some versions of Python lack, or have in a form that a fork or Ctrl-C can break."""
 
 import functools
 import itertools
+import sys
+import threading
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, TypeVar, cast
 
-__all__ = ["batched", "cached_property", "ceil_div"]
+__all__ = ["batched", "cached_property", "ceil_div", "interrupt_safe"]
 
 if TYPE_CHECKING:
     from functools import cached_property
@@ -25,6 +27,41 @@ else:
 
 
 T = TypeVar("T")
+LockT = TypeVar("LockT", bound="threading.Lock | threading.RLock")
+
+
+def interrupt_safe(lock: LockT) -> LockT:
+    """Return a form of a lock that Ctrl-C cannot leave held by a `with` statement.
+
+    Python 3.14 runs signal handlers after a built-in `__enter__` has returned, but before the `with` block
+    has begun, so that `__exit__` is never called (https://github.com/python/cpython/issues/148874). Earlier
+    versions get the lock itself. Use only `with`, `acquire` and `release` on the result.
+    """
+    if sys.version_info >= (3, 14):
+        return cast(LockT, _InterruptSafeLock(lock))
+    return lock
+
+
+class _InterruptSafeLock:
+    """Wraps a lock so that no signal handler runs between acquiring it and entering the `with` block.
+
+    CPython runs handlers when a Python function starts, when a call of a built-in function returns, and when
+    a loop jumps back. It does not when a Python function returns. So `__enter__` must be written in Python,
+    whereas `__exit__` must be the lock's own built-in method.
+    """
+
+    __slots__ = "__exit__", "_acquisitions", "acquire", "release"
+
+    def __init__(self, lock: "threading.Lock | threading.RLock") -> None:
+        self.acquire = lock.acquire
+        self.release = lock.release
+        self.__exit__ = lock.__exit__
+        self._acquisitions = iter(lock.acquire, None)  # This is endless, as `acquire` never returns `None`.
+
+    def __enter__(self) -> None:
+        # A handler could run after a call of `acquire`, but not after a `for` has fetched its next item.
+        for _ in self._acquisitions:
+            return
 
 
 def batched(items: Iterable[T], length: int) -> Iterator[list[T]]:

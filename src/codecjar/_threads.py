@@ -25,7 +25,7 @@ from typing import Any, TypeVar
 
 import zarr
 
-from codecjar._backports import batched
+from codecjar._backports import batched, interrupt_safe
 
 T = TypeVar("T")
 
@@ -86,7 +86,7 @@ class _Job:
         self.error: BaseException | None = None
         self.helpers: set[int] = set()
         self.has_items = True
-        self.items_lock = threading.Lock()
+        self.items_lock = interrupt_safe(threading.Lock())
         self.wakeups: queue.SimpleQueue[None] = queue.SimpleQueue()
         self.children: set[_Job] = set()
 
@@ -122,7 +122,7 @@ class _Pool:
         # Only the thread that holds an `RLock` can release it, which `run_with_io_lock` relies on.
         self.io_lock = threading.RLock()
         self._size = 0
-        self._grow_lock = threading.Lock()
+        self._grow_lock = interrupt_safe(threading.Lock())
 
     def grow(self, size: int) -> None:
         """Start threads until there are at least `size`."""

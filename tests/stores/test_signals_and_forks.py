@@ -17,6 +17,40 @@ from helpers.support import HELPERS, needs_posix, run_python
 pytestmark = needs_posix
 
 
+@pytest.mark.parametrize("kind", ["Lock", "RLock"])
+def test_ctrl_c_never_leaves_a_lock_held_by_a_with_statement(kind):
+    """On Python 3.14, about half of these interrupts would leave a plain lock held."""
+    run_python(
+        """
+        import random, signal, sys, threading
+        from codecjar._backports import interrupt_safe
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        rng = random.Random(0)
+        lock = interrupt_safe(getattr(threading, sys.argv[1])())
+        def use_until_interrupted():
+            signal.setitimer(signal.ITIMER_REAL, rng.uniform(1e-5, 1e-4))
+            while True:
+                with lock:
+                    pass
+        def is_held():
+            try:
+                lock.release()
+            except RuntimeError:
+                return False
+            return True
+        for _ in range(2000):
+            try:
+                use_until_interrupted()
+            except KeyboardInterrupt:
+                assert not is_held()
+        with lock:
+            assert is_held()
+            lock.acquire()
+        """,
+        kind,
+    )
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("system", ["local", "without links"])
 def test_ctrl_c_at_any_moment_leaves_no_lock_or_temporary_file(system, tmp_path):

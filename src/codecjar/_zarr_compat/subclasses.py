@@ -7,12 +7,14 @@ import zarr
 from zarr.abc.buffer import BufferPrototype, NDBuffer
 from zarr.storage import ZipStore
 
+from codecjar._backports import interrupt_safe
+
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike
     from zarr.core.buffer import NDArrayLikeOrScalar
     from zarr.core.indexing import Fields, Indexer
 
-_zip_open_lock = threading.Lock()
+_zip_open_lock = interrupt_safe(threading.Lock())
 
 
 class AsyncArrayBase(zarr.AsyncArray[Any]):

@@ -7,6 +7,7 @@ from collections import OrderedDict
 from collections.abc import Iterable
 from typing import NamedTuple, TypeAlias
 
+from codecjar._backports import interrupt_safe
 from codecjar.spec import Array
 
 CacheKey: TypeAlias = tuple[str, int]
@@ -54,7 +55,7 @@ class Cache:
         # The chunk numbers that are cached for each stored object, so that `invalidate` needs no search.
         self._chunk_numbers: dict[str, set[int]] = {}
         self._total_bytes = 0
-        self._lock = threading.Lock()
+        self._lock = interrupt_safe(threading.Lock())
 
     def get(self, cache_keys: Iterable[CacheKey]) -> list[CacheEntry | None]:
         """Return the entry for each key, or `None` where the cache has none."""

@@ -21,6 +21,7 @@ from zarr.abc.store import ByteRequest, Store
 from zarr.storage import ZipStore
 
 from codecjar import _zarr_compat as compat
+from codecjar._backports import interrupt_safe
 from codecjar._threads import run_coroutine
 from codecjar.errors import ConfigError
 from codecjar.stores.listing_cache import without_cached_listings
@@ -56,7 +57,7 @@ class _Entry:
 
     def __init__(self) -> None:
         self.store: Store | None = None
-        self.open_lock = threading.Lock()
+        self.open_lock = interrupt_safe(threading.Lock())
         self.users = 0
         self.is_evicted = False
 
@@ -69,14 +70,14 @@ class _Registry:
 
     def __init__(self) -> None:
         self._entries: dict[bytes, _Entry] = {}
-        self._lock = threading.Lock()
+        self._lock = interrupt_safe(threading.Lock())
         self._inherited: list[dict[bytes, _Entry]] = []  # only keeps a parent process's stores alive
 
     def reset_after_fork(self) -> None:
         """Start afresh in a forked child. Keep the parent's stores, as collecting them would close them."""
         self._inherited.append(self._entries)
         self._entries = {}
-        self._lock = threading.Lock()
+        self._lock = interrupt_safe(threading.Lock())
 
     def acquire(self, key: bytes) -> _Entry:
         """Return the entry for a recipe. Its store stays open until the caller has called `release`."""

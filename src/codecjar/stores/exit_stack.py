@@ -20,6 +20,7 @@ from functools import partial
 from threading import RLock, get_ident
 from typing import TypeAlias, TypeVar
 
+from codecjar._backports import interrupt_safe
 from codecjar._threads import run_with_cleanup
 
 T = TypeVar("T")
@@ -103,7 +104,7 @@ def acquire_thread_lock(name: Hashable) -> None:
     own_lock.acquire()
     # `setdefault` is atomic, so one thread wins. The others wait for the winner's lock, and try again.
     while (holder_lock := _thread_locks.setdefault(name, own_lock)) is not own_lock:
-        with holder_lock:
+        with interrupt_safe(holder_lock):
             # A holder removes its lock from the dict before releasing it. So if the lock is still there,
             # this thread has re-entered a lock of its own, and would wait for ever.
             if _thread_locks.get(name) is holder_lock:

@@ -16,6 +16,7 @@ from typing import TypedDict
 
 import numpy as np
 
+from codecjar._backports import interrupt_safe
 from codecjar.errors import ConfigError
 from codecjar.spec import Array, Shape
 
@@ -72,7 +73,7 @@ class ArrayPool:
         # A user who sets only a small `max_size` must not get an error about the default `min_size`.
         if self.max_size is not None and self.min_size > max(self.max_size, _DEFAULT_MIN_SIZE):
             raise ConfigError(f"ArrayPool min_size {min_size} must not be above max_size {max_size}")
-        self._lock = threading.RLock()
+        self._lock = interrupt_safe(threading.RLock())
         # Each buffer in use, with the weak reference to its array. The key is the `id` of that reference.
         self._in_use: dict[int, tuple[weakref.ref[Array], bytearray]] = {}
         # The references whose arrays have gone. Their callbacks can run at any moment and must not take the

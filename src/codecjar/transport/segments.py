@@ -25,6 +25,7 @@ from functools import cache
 from io import FileIO
 from typing import NamedTuple
 
+from codecjar._backports import interrupt_safe
 from codecjar.errors import ConfigError
 
 # The first two flags exist only on Windows. The last two make it harmless to open a terminal or a pipe by
@@ -46,7 +47,7 @@ The input is kept as descriptor 3, because the standard input of a background jo
 
 _open_descriptors: set[int] = set()
 """Every descriptor that this module has open. A forked child closes them, or it would keep their memory."""
-_fork_lock = threading.RLock()
+_fork_lock = interrupt_safe(threading.RLock())
 """Holds off `fork` between opening or closing a descriptor and recording that in `_open_descriptors`."""
 _own_descriptors: dict[str, int] = {}
 """The open descriptors of the segments that this process owns, by name. `open_segment` reuses them."""

@@ -17,6 +17,7 @@ from typing import ClassVar, TypeAlias
 import numcodecs.registry
 
 from codecjar import _zarr_compat as compat
+from codecjar._backports import interrupt_safe
 from codecjar._types import JSON, JSONObject
 from codecjar.core import registry
 from codecjar.core.codec import Codec
@@ -88,7 +89,7 @@ def _reader_for_format_2(cls: type[Codec], displaced_class: type[compat.Numcodec
     return Reader
 
 
-lock = threading.RLock()
+lock = interrupt_safe(threading.RLock())
 """Held while the registries change. A fork takes it too, so that the child never sees half a change."""
 
 _users: Counter[_StoredName] = Counter()
