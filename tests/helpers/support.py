@@ -18,6 +18,7 @@ HELPERS = Path(__file__).parent
 ROOT = HELPERS.parent.parent
 SHARED = ROOT.parent / "shared"
 needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="the shared data folder is absent")
+needs_memfd = pytest.mark.skipif(not hasattr(os, "memfd_create"), reason="needs os.memfd_create")
 needs_posix = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs POSIX")
 
 REQUIRED_ARGUMENTS = {

@@ -7,9 +7,10 @@ import tempfile
 import pytest
 
 from helpers.pool_tasks import eventually, segments_of
+from helpers.support import needs_memfd
 
 
-@pytest.fixture(params=["anonymous", "files"])
+@pytest.fixture(params=[pytest.param("anonymous", marks=needs_memfd), "files"])
 def leftovers(request, tmp_path_factory, monkeypatch):
     """Run a test with anonymous and with file-backed segments, and fail if any outlives it.
 
@@ -20,7 +21,7 @@ def leftovers(request, tmp_path_factory, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(folder := tmp_path_factory.mktemp("temporary")))
     monkeypatch.setattr("codecjar.transport.segments._folders", [])
     if request.param == "files":  # as on macOS
-        monkeypatch.delattr("os.memfd_create")
+        monkeypatch.delattr("os.memfd_create", raising=False)
     gc.collect()
     before = segments_of()
 

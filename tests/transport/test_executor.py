@@ -36,7 +36,7 @@ from helpers.pool_tasks import (
     share_here,
     wait_for,
 )
-from helpers.support import child_environment, field, needs_posix, run_python
+from helpers.support import child_environment, field, needs_memfd, needs_posix, run_python
 
 LARGE = field((700, 1001))
 READ_ONLY = LARGE.copy()
@@ -200,7 +200,7 @@ OWNER = """
     import glob, os, sys, time, multiprocessing, numpy as np, codecjar as cj
     from helpers import pool_tasks
     if sys.argv[1] == "files":
-        del os.memfd_create
+        vars(os).pop("memfd_create", None)
     pool = cj.ProcessPoolExecutor(1, multiprocessing.get_context("fork"))
     worker, shared = pool.submit(os.getpid).result(), cj.share(np.ones(10**6))
     pool.submit(pool_tasks.describe, shared).result()
@@ -213,7 +213,7 @@ OWNER = """
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="looks at /proc")
-@pytest.mark.parametrize("kind", ["anonymous", "files"])
+@pytest.mark.parametrize("kind", [pytest.param("anonymous", marks=needs_memfd), "files"])
 def test_nothing_is_left_after_the_owner_is_killed(kind, tmp_path):
     environment = child_environment() | {"TMPDIR": str(tmp_path)}
     command = [sys.executable, "-c", inspect.cleandoc(OWNER), kind]

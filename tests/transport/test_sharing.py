@@ -148,9 +148,18 @@ def test_a_reference_expires_when_the_owner_drops_its_last_view(leftovers):
     with pytest.raises(cj.ConfigError, match="has expired"):
         pickle.loads(message)
     del other
-    ended = "import pickle, codecjar as cj; print(pickle.dumps(kept := cj.share([1, 2])).hex())"
+    ended = f"""
+        import os, pickle, codecjar as cj
+        if not {hasattr(os, "memfd_create")}:
+            vars(os).pop("memfd_create", None)
+        kept = cj.share([1, 2])
+        print(pickle.dumps(kept).hex(), kept._memory.address.path)
+    """
+    reference, path = run_python(ended).strip().split(maxsplit=1)
+    if not hasattr(os, "memfd_create"):  # A shell removes the file, a moment after its owner has ended.
+        assert eventually(lambda: not os.path.exists(path))
     with pytest.raises(cj.ConfigError, match="has expired"):
-        pickle.loads(bytes.fromhex(run_python(ended)))
+        pickle.loads(bytes.fromhex(reference))
 
 
 def test_an_expired_reference_is_an_error_of_the_task_and_hangs_no_pool(leftovers, tmp_path):
