@@ -261,18 +261,24 @@ def test_it_works_without_any_shared_memory_or_mapping(monkeypatch):
             check_arrays(pool)
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="needs memfd")
-def test_a_process_that_has_run_out_of_descriptors_still_gets_its_results():
-    run_python("""
-        import contextlib, os, resource, numpy as np, codecjar as cj
+@pytest.mark.parametrize("kind", [pytest.param("anonymous", marks=needs_memfd), "files"])
+@pytest.mark.parametrize("already_open", [0, 50])
+def test_a_process_that_has_run_out_of_descriptors_still_gets_its_results(kind, already_open):
+    script = """
+        import contextlib, os, resource, sys, numpy as np, codecjar as cj
+        if sys.argv[1] == "files":
+            vars(os).pop("memfd_create", None)
         resource.setrlimit(resource.RLIMIT_NOFILE, (99, 99))
+        for _ in range(int(sys.argv[2])):
+            os.dup(0)
         with cj.ProcessPoolExecutor(1) as pool:
             list(pool.map(abs, range(9)))
             with contextlib.suppress(OSError):
                 while os.dup(0):
                     pass
             assert all(pool.submit(np.negative, np.ones(10**5)).result()[-1] == -1 for _ in range(9))
-    """)
+    """
+    run_python(script, kind, already_open)
 
 
 @pytest.mark.slow

@@ -157,7 +157,8 @@ class _PendingCall:
         except IndexError:
             segment = None
             with suppress(OSError):  # Without a segment, the result goes through the pipe.
-                segment = Segment()
+                # Failing to open the segment when the result arrives would break the whole pool.
+                segment = Segment(keep_open=True)
         self._result_segment = segment
         # If the pool has broken, another thread may have run `finish` meanwhile, which will not run again.
         # So check for that only now, after the segments have been recorded.

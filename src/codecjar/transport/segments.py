@@ -12,6 +12,7 @@ Segments are filled with `write`, and not through a memory mapping. If there is 
 error, whereas writing through a mapping would kill the process with `SIGBUS`.
 """
 
+import errno
 import os
 import platform
 import subprocess
@@ -74,6 +75,8 @@ class Segment:
 
     Args:
         as_file: Whether to use a temporary file even where a `memfd` is available.
+        keep_open: Whether to hold a descriptor even for a temporary file, so that this process can still
+            read the segment after it has run out of descriptors.
 
     Attributes:
         address: What to pass to `open_segment`, in any process.
@@ -81,16 +84,16 @@ class Segment:
         close: A function that frees the segment. It does nothing when called again, or in a forked child.
 
     Raises:
-        OSError: No segment can be made.
+        OSError: No segment can be made, or `keep_open` is true and descriptors are scarce.
     """
 
-    def __init__(self, *, as_file: bool = False) -> None:
+    def __init__(self, *, as_file: bool = False, keep_open: bool = False) -> None:
         name = f"codecjar-{os.urandom(12).hex()}"
         self.owner = os.getpid()
         with _fork_lock:
             descriptor = None if as_file else _create_memfd(name)
             if descriptor is None:
-                descriptor, path = _create_temporary_file(name)
+                descriptor, path = _create_temporary_file(name, keep_open=keep_open)
             else:
                 path = f"/proc/{self.owner}/fd/{descriptor}"
             if descriptor is not None:
@@ -108,9 +111,14 @@ def _free_segment(owner: int, address: SegmentAddress) -> None:
     descriptor = _own_descriptors.pop(address.name, None)
     if descriptor is not None:
         _close(descriptor)
-    else:
+    if not _is_memfd(address) and not _HAS_DELETE_ON_CLOSE:
         with suppress(OSError):
             os.unlink(address.path)
+
+
+def _is_memfd(address: SegmentAddress) -> bool:
+    # A temporary file is named after its segment, whereas the path of a memfd ends in a descriptor's number.
+    return not address.path.endswith(address.name)
 
 
 def _close(descriptor: int) -> None:
@@ -119,17 +127,27 @@ def _close(descriptor: int) -> None:
         os.close(descriptor)
 
 
-def _create_temporary_file(name: str) -> tuple[int | None, str]:
+def _create_temporary_file(name: str, *, keep_open: bool) -> tuple[int | None, str]:
     """Create a segment's file. Return its descriptor and its path.
 
-    The descriptor stays open only on Windows, where closing it would delete the file. Elsewhere it is `None`.
+    The descriptor stays open if `keep_open` is true, and on Windows, where closing it would delete the file.
+    Otherwise it is `None`.
     """
     path = os.path.join(tempfile.gettempdir() if _HAS_DELETE_ON_CLOSE else _private_folder(), name)
     descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL | _OPEN_FLAGS, 0o600)
-    if _HAS_DELETE_ON_CLOSE:
+    if _HAS_DELETE_ON_CLOSE or (keep_open and not _are_descriptors_scarce(descriptor)):
         return descriptor, path
     os.close(descriptor)
+    if keep_open:
+        os.unlink(path)
+        raise OSError(errno.EMFILE, "too few descriptors are left to keep a segment open")
     return None, path
+
+
+def _are_descriptors_scarce(new_descriptor: int) -> bool:
+    """A new descriptor gets the lowest free number, so a high one means that half the limit is used up."""
+    limit = os.sysconf("SC_OPEN_MAX")  # This is -1 if there is no limit.
+    return limit > 0 and new_descriptor > limit // 2
 
 
 def _create_memfd(name: str) -> int | None:
@@ -144,8 +162,7 @@ def _create_memfd(name: str) -> int | None:
         descriptor = os.memfd_create(name)
     except (OSError, AttributeError):  # Some builds of Python lack `os.memfd_create`.
         return None
-    # A new descriptor gets the lowest free number, so a high one means that half the limit is used up.
-    if descriptor > os.sysconf("SC_OPEN_MAX") // 2:
+    if _are_descriptors_scarce(descriptor):
         os.close(descriptor)
         return None
     with suppress(OSError):
@@ -160,7 +177,11 @@ def _private_folder() -> str:
     """
     if not _folders or not os.path.isdir(_folders[-1]):
         folder = tempfile.mkdtemp(prefix="codecjar-shared-")
-        read_end, write_end = os.pipe()
+        try:
+            read_end, write_end = os.pipe()
+        except OSError:
+            os.rmdir(folder)
+            raise
         _open_descriptors.add(write_end)  # This stays open for as long as the process lives.
         try:
             subprocess.call(
@@ -192,8 +213,7 @@ def open_segment(address: SegmentAddress, *, writable: bool) -> Iterator[FileIO]
     if own_descriptor is not None:
         yield FileIO(own_descriptor, "r+", closefd=False)
         return
-    # A temporary file is named after its segment, whereas the path of a memfd ends in a descriptor's number.
-    is_memfd = not address.path.endswith(address.name)
+    is_memfd = _is_memfd(address)
     try:
         # The owner may have closed the memfd and reused its number, for a file that must not even be opened.
         # The link in /proc contains the name of the memfd, so check that first.
