@@ -5,7 +5,8 @@ import os
 
 import pytest
 import zarr
-from hypothesis import settings
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import codecjar as cj
 
@@ -28,10 +29,19 @@ def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="also run the tests that take seconds each")
 
 
+@given(st.none())
+def start_hypothesis(value):
+    """Make Hypothesis register its random generator, which must happen before `gc.freeze`.
+
+    Hypothesis warns unless `gc.get_referrers` finds the generator's holder, and that skips frozen objects.
+    """
+
+
 def pytest_collection_modifyitems(config, items):
     if not config.getoption("--slow"):
         config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("slow")])
         items[:] = [item for item in items if not item.get_closest_marker("slow")]
+    start_hypothesis()
     gc.freeze()  # or every full collection walks all that was imported
 
 
