@@ -7,7 +7,10 @@ import threading
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, TypeVar, cast
 
-__all__ = ["batched", "cached_property", "ceil_div", "interrupt_safe"]
+__all__ = ["HAS_CONTEXT_AWARE_WARNINGS", "batched", "cached_property", "ceil_div", "interrupt_safe"]
+
+HAS_CONTEXT_AWARE_WARNINGS = bool(getattr(sys.flags, "context_aware_warnings", False))
+"""Whether `warnings.catch_warnings` keeps its filters in a context variable, as on free-threaded 3.14."""
 
 if TYPE_CHECKING:
     from functools import cached_property

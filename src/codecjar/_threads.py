@@ -19,13 +19,13 @@ import threading
 from collections.abc import Callable, Coroutine, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, suppress
-from contextvars import ContextVar
+from contextvars import ContextVar, copy_context
 from functools import cache, partial
 from typing import Any, TypeVar
 
 import zarr
 
-from codecjar._backports import batched, interrupt_safe
+from codecjar._backports import HAS_CONTEXT_AWARE_WARNINGS, batched, interrupt_safe
 
 T = TypeVar("T")
 
@@ -238,7 +238,17 @@ def _request_helpers(job: _Job) -> None:
     # If the owner is one of the pool's threads, it cannot also be a helper.
     _pool.grow(helper_count + 1 if _this_thread.in_pool else helper_count)
     for _ in range(helper_count):
-        _pool.tasks.put(partial(_help_with, job))
+        _pool.tasks.put(_with_callers_warning_filters(partial(_help_with, job)))
+
+
+def _with_callers_warning_filters(task: Callable[[], None]) -> Callable[[], None]:
+    """Prepare a task for another thread, so that this thread's `warnings.catch_warnings` applies to it.
+
+    With context-aware warnings, a pool's thread would otherwise keep the filters of whoever started it.
+    """
+    if HAS_CONTEXT_AWARE_WARNINGS:
+        return partial(copy_context().run, task)
+    return task
 
 
 def _help_with(job: _Job) -> None:
@@ -345,10 +355,10 @@ async def run_in_thread(function: Callable[[], T]) -> T:
         job.error = JobStopped()
 
     if _in_job.get():  # The pool's threads may be waiting for this call, so it must not wait for them.
-        asyncio.get_running_loop().run_in_executor(None, run)
+        asyncio.get_running_loop().run_in_executor(None, _with_callers_warning_filters(run))
     else:
         _pool.grow(thread_count())
-        _pool.tasks.put(run)
+        _pool.tasks.put(_with_callers_warning_filters(run))
     return await await_shielded(asyncio.wrap_future(future), stop)
 
 

@@ -8,6 +8,8 @@ from typing import cast
 
 import zarr.errors
 
+from codecjar._backports import HAS_CONTEXT_AWARE_WARNINGS
+
 
 @contextmanager
 def ignore_warnings(category: type[Warning], message: str = "") -> Iterator[None]:
@@ -15,7 +17,15 @@ def ignore_warnings(category: type[Warning], message: str = "") -> Iterator[None
 
     `warnings.catch_warnings` is not thread-safe, because it saves and restores the whole list of filters, so
     that threads undo each other's changes. This adds and removes only its own filter.
+
+    With context-aware warnings it is the other way round: `catch_warnings` is thread-safe, and inside a
+    caller's `catch_warnings` the global list has no effect.
     """
+    if HAS_CONTEXT_AWARE_WARNINGS:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", message, category)
+            yield
+        return
     entry = ("ignore", re.compile(message), category, None, 0)  # The last two mean any module and any line.
     filters = cast(list[object], warnings.filters)
     filters.insert(0, entry)
