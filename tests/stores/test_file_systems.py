@@ -39,7 +39,10 @@ def use_from_threads(array):
         reads = pool.submit(
             lambda: [array[59, 0] for _ in range(60)] + [array[...][59, 0] for _ in range(60)]
         )
-        list(pool.map(write_rows, [array] * 3, [range(start, 60, 3) for start in range(3)]))
+        # `write_rows` also writes zeros, which in the watched row would look like a missing chunk.
+        writes = pool.map(write_rows, [array] * 3, [range(start, 59, 3) for start in range(3)])
+        array[59] = 60
+        list(writes)
         assert set(map(int, reads.result())) <= {7, 60}
         assert array[:, 0].tolist() == list(range(1, 61))
         list(pool.map(cj.open_array(array).append, np.arange(1, 13).repeat(8).reshape(12, 1, 8)))
