@@ -152,6 +152,8 @@ def test_a_terminal_shows_progress_bars_and_escapes_array_names(tmp_path):
 
 def test_a_missing_cli_extra_gives_the_install_command():
     script = "import sys; sys.modules['click'] = None; from codecjar.cli.main import main; sys.exit(main())"
-    result = subprocess.run([sys.executable, "-c", script, "verify", "x"], capture_output=True, text=True)
+    # numcodecs imports google-crc32c, which has no extension for free-threaded Python.
+    python = [sys.executable, "-W", "ignore:As the c extension couldn't be imported:RuntimeWarning"]
+    result = subprocess.run([*python, "-c", script, "verify", "x"], capture_output=True, text=True)
     assert (result.returncode, result.stderr.count("\n")) == (2, 1)
     assert 'pip install "codecjar[cli]"' in result.stderr
