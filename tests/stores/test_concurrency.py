@@ -7,6 +7,7 @@ import subprocess
 import sys
 import threading
 import time
+import warnings
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
 import numpy as np
@@ -14,6 +15,7 @@ import pytest
 import zarr
 
 import codecjar as cj
+from codecjar import _threads
 from codecjar.stores import locking
 
 from helpers.support import field, needs_posix, run_python
@@ -243,3 +245,18 @@ def test_the_pool_is_lazy_and_follows_max_workers():
         cj.create_array({}, data=np.arange(1 << 20), chunks=(1 << 14,))[...]
         assert pool_threads() == 0
     """)
+
+
+def test_the_pools_threads_follow_the_callers_warning_filters(monkeypatch):
+    """With context-aware warnings, a thread starts with the filters of its creator, and would keep them."""
+    monkeypatch.setattr(_threads, "thread_count", lambda: 2)
+    both_threads = threading.Barrier(2, timeout=60)
+
+    def warn(item):
+        both_threads.wait()
+        warnings.warn(f"item {item}", UserWarning, stacklevel=1)
+
+    for _ in range(2):
+        with pytest.warns(UserWarning, match="item") as caught:
+            _threads.run_in_parallel(warn, range(2))
+        assert len(caught) == 2
