@@ -18,6 +18,7 @@ HELPERS = Path(__file__).parent
 ROOT = HELPERS.parent.parent
 SHARED = ROOT.parent / "shared"
 needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="the shared data folder is absent")
+needs_memfd = pytest.mark.skipif(not hasattr(os, "memfd_create"), reason="needs os.memfd_create")
 needs_posix = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs POSIX")
 
 REQUIRED_ARGUMENTS = {
@@ -95,15 +96,20 @@ def round_trip(codecs, array, fill_value=None):
     return pipeline.decode(pipeline.encode(array, spec), spec)
 
 
+def child_environment():
+    """Return the environment for an interpreter that imports these helpers, and the codecjar under test."""
+    folders = [str(ROOT / "tests"), os.environ.get("PYTHONPATH")]
+    return {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, folders))}
+
+
 def run_python(source, *args, python=sys.executable, cwd=None):
     """Run source text or a script in a new interpreter, and return what it printed."""
     program = [str(source)] if isinstance(source, Path) else ["-c", textwrap.dedent(source)]
-    environment = {**os.environ, "PYTHONPATH": str(ROOT / "tests")}
     result = subprocess.run(
         [python, *program, *map(str, args)],
         capture_output=True,
         text=True,
-        env=environment,
+        env=child_environment(),
         cwd=cwd,
         timeout=240,
     )

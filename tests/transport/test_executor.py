@@ -36,7 +36,7 @@ from helpers.pool_tasks import (
     share_here,
     wait_for,
 )
-from helpers.support import ROOT, field, needs_posix, run_python
+from helpers.support import child_environment, field, needs_memfd, needs_posix, run_python
 
 LARGE = field((700, 1001))
 READ_ONLY = LARGE.copy()
@@ -200,7 +200,7 @@ OWNER = """
     import glob, os, sys, time, multiprocessing, numpy as np, codecjar as cj
     from helpers import pool_tasks
     if sys.argv[1] == "files":
-        del os.memfd_create
+        vars(os).pop("memfd_create", None)
     pool = cj.ProcessPoolExecutor(1, multiprocessing.get_context("fork"))
     worker, shared = pool.submit(os.getpid).result(), cj.share(np.ones(10**6))
     pool.submit(pool_tasks.describe, shared).result()
@@ -213,9 +213,9 @@ OWNER = """
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="looks at /proc")
-@pytest.mark.parametrize("kind", ["anonymous", "files"])
+@pytest.mark.parametrize("kind", [pytest.param("anonymous", marks=needs_memfd), "files"])
 def test_nothing_is_left_after_the_owner_is_killed(kind, tmp_path):
-    environment = os.environ | {"TMPDIR": str(tmp_path), "PYTHONPATH": str(ROOT / "tests")}
+    environment = child_environment() | {"TMPDIR": str(tmp_path)}
     command = [sys.executable, "-c", inspect.cleandoc(OWNER), kind]
     with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE) as owner:
         worker = int(owner.stdout.readline())
@@ -261,18 +261,24 @@ def test_it_works_without_any_shared_memory_or_mapping(monkeypatch):
             check_arrays(pool)
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="needs memfd")
-def test_a_process_that_has_run_out_of_descriptors_still_gets_its_results():
-    run_python("""
-        import contextlib, os, resource, numpy as np, codecjar as cj
+@pytest.mark.parametrize("kind", [pytest.param("anonymous", marks=needs_memfd), "files"])
+@pytest.mark.parametrize("already_open", [0, 50])
+def test_a_process_that_has_run_out_of_descriptors_still_gets_its_results(kind, already_open):
+    script = """
+        import contextlib, os, resource, sys, numpy as np, codecjar as cj
+        if sys.argv[1] == "files":
+            vars(os).pop("memfd_create", None)
         resource.setrlimit(resource.RLIMIT_NOFILE, (99, 99))
+        for _ in range(int(sys.argv[2])):
+            os.dup(0)
         with cj.ProcessPoolExecutor(1) as pool:
             list(pool.map(abs, range(9)))
             with contextlib.suppress(OSError):
                 while os.dup(0):
                     pass
             assert all(pool.submit(np.negative, np.ones(10**5)).result()[-1] == -1 for _ in range(9))
-    """)
+    """
+    run_python(script, kind, already_open)
 
 
 @pytest.mark.slow
