@@ -70,7 +70,8 @@ if TYPE_CHECKING:
     from codecjar.interop.zarr_kwargs import zarr_kwargs
     from codecjar.pipeline.pipeline import Pipeline
     from codecjar.spec import ArraySpec, BytesLike
-    from codecjar.tools.compare.api import ArrayComparison, Comparison, compare
+    from codecjar.tools.compare.api import compare
+    from codecjar.tools.compare.results import ArrayComparison, Comparison
     from codecjar.tools.convert.api import convert
     from codecjar.tools.info import ArrayInfo, info
     from codecjar.tools.results import ArrayChange, Report, Stage
@@ -184,7 +185,8 @@ _MODULES = {
     "pipeline.pipeline": ["Pipeline"],
     "spec": ["ArraySpec", "BytesLike"],
     "tools.convert.api": ["convert"],
-    "tools.compare.api": ["ArrayComparison", "Comparison", "compare"],
+    "tools.compare.api": ["compare"],
+    "tools.compare.results": ["ArrayComparison", "Comparison"],
     "tools.info": ["ArrayInfo", "info"],
     "tools.results": ["ArrayChange", "Report", "Stage"],
     "tools.suggest.search": ["Suggestion"],

@@ -11,6 +11,7 @@ from concurrent.futures.process import BrokenProcessPool
 
 import dask.array as da
 import distributed
+import fsspec
 import numpy as np
 import pytest
 import xarray as xr
@@ -19,6 +20,7 @@ import zarr
 import codecjar as cj
 from codecjar.cli.main import main
 
+from helpers.archives import assert_holds, decode_files, write_months
 from helpers.stores import s3_options
 from helpers.support import field, needs_posix, run_python
 from helpers.user_codecs import DiesOnce
@@ -101,6 +103,59 @@ def test_convert_compare_and_verify_run_on_an_executor(kind, on_s3, request, tmp
         ).resumed
         == 20
     )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("kind", "on_s3"), [(None, True), ("pool", False), ("client", False), ("client", True)]
+)
+def test_an_archive_is_joined_appended_to_and_compared_on_an_executor(kind, on_s3, request, tmp_path):
+    paths = write_months(
+        tmp_path, [5, 4, 3], own_epoch=True, each=lambda n: {"packing": (0.001 + n / 1e4, 280.0)}
+    )
+    earlier, last, store = paths[:2], paths[2], tmp_path / "archive.zarr"
+    storage = {"storage_options": s3_options(request.getfixturevalue("s3"))} if on_s3 else {}
+    if on_s3:
+        folder = f"s3://bucket/{tmp_path.name}"
+        file_system = fsspec.filesystem("s3", **storage["storage_options"])
+        for path, name in zip(paths, ["old/a.nc", "old/b.nc", "new.nc"], strict=True):
+            file_system.put_file(path, f"{folder}/{name}")
+        earlier, last, store = f"{folder}/old/*.nc", f"{folder}/new.nc", f"{folder}/archive.zarr"
+    options = {"executor": kind and request.getfixturevalue(kind), **storage}
+    cj.convert(
+        earlier,
+        store,
+        concat_dim="time",
+        max_error={"t2m": 0.01},
+        chunks={"time": 2},
+        shards={"time": 4},
+        **options,
+    )
+    assert cj.convert(last, store, append_dim="time", max_error="recorded", **options).appended_steps == 3
+    assert_holds(store, paths, 0.01, **storage)
+    comparison = cj.compare(earlier, store, concat_dim="time", max_error="recorded", **options)
+    assert (comparison.ok, comparison.coverage) == (True, 0.75)
+    report = cj.verify(store, **storage)
+    assert (report.ok, report.stray_keys) == (True, {})
+
+
+@pytest.mark.slow
+def test_an_archive_is_joined_and_appended_to_on_lithops(tmp_path):
+    paths = write_months(tmp_path, [3, 2, 2])
+    source = """
+        import os, sys, tempfile
+        folder, store, *paths = sys.argv[1:]
+        tempfile.tempdir = os.environ["TMPDIR"] = folder
+        import lithops, codecjar as cj
+        config = {"lithops": {"backend": "localhost", "storage": "localhost"}}
+        config["localhost"] = {"runtime": sys.executable}
+        with lithops.FunctionExecutor(config=config, log_level="ERROR") as executor:
+            options = {"include": "t2m", "exclude": ["l*", "time_bnds"], "executor": executor}
+            cj.convert(paths[:2], store, concat_dim="time", **options)
+            cj.convert(paths[2], store, append_dim="time", **options)
+        """
+    run_python(source, tmp_path, tmp_path / "archive.zarr", *paths)
+    np.testing.assert_array_equal(xr.open_zarr(tmp_path / "archive.zarr").t2m, decode_files(paths).t2m)
 
 
 @pytest.mark.slow

@@ -8,6 +8,7 @@ import sys
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from importlib.metadata import version
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
@@ -15,6 +16,7 @@ import click
 from codecjar._libraries import import_library
 from codecjar.cli import options, output, plots
 from codecjar.spec import Array, Shape
+from codecjar.stores.location import is_url
 from codecjar.tools import formatting
 from codecjar.tools.compare.api import compare_with_error_maps
 from codecjar.tools.convert.api import convert
@@ -137,8 +139,9 @@ def verify_command(store: str, as_json: bool, scheduler: str | None, **arguments
 
 
 @codecjar.command("compare")
-@click.argument("first")
+@click.argument("first", nargs=-1, required=True)
 @click.argument("second")
+@options.concat_dim
 @options.subset
 @options.max_error
 @options.plot
@@ -146,16 +149,24 @@ def verify_command(store: str, as_json: bool, scheduler: str | None, **arguments
 @options.scheduler
 @options.common
 def compare_command(
-    first: str, second: str, plot: str | None, as_json: bool, scheduler: str | None, **arguments: Any
+    first: tuple[str, ...],
+    second: str,
+    plot: str | None,
+    as_json: bool,
+    scheduler: str | None,
+    **arguments: Any,
 ) -> int:
-    """Say how FIRST and SECOND differ. Without --max-error, all values must be equal."""
+    """Say how FIRST and SECOND differ. Without --max-error, all values must be equal.
+
+    With --concat-dim, each of several sources is compared with the part of SECOND that has its coordinates.
+    """
     error_maps: dict[str, tuple[Array, Shape]] = {}  # the comparison fills this in, if there is to be a plot
     if plot:
         plots.check_plot_path(plot)
     with _connect_to_cluster(scheduler) as executor, _progress_bars(default_label="array") as progress:
         subset = Subset.parse(arguments.pop("include"), arguments.pop("exclude"))
         comparison = compare_with_error_maps(
-            first,
+            _one_or_many(first),
             second,
             subset,
             progress=progress,
@@ -170,28 +181,43 @@ def compare_command(
 
 
 @codecjar.command("convert")
-@click.argument("source")
+@click.argument("source", nargs=-1, required=True)
 @click.argument("target")
+@options.concat_dim
+@options.append_dim
 @options.subset
 @options.layout
 @options.codec_selection
 @options.resources
 @options.common
-def convert_command(source: str, target: str, as_json: bool, scheduler: str | None, **arguments: Any) -> int:
+def convert_command(
+    source: tuple[str, ...], target: str, as_json: bool, scheduler: str | None, **arguments: Any
+) -> int:
     """Copy SOURCE to TARGET, a zarr store. If it is interrupted, run it again.
+
+    With --concat-dim it joins several sources, and with --append-dim it adds them to an existing TARGET.
 
     If you give an error bound, --readers or --prefer, it chooses codecs for the arrays that --codecs does not
     cover, and prints its choices. Without --readers, it chooses codecs that any zarr library reads.
     """
     with _connect_to_cluster(scheduler) as executor, _progress_bars(default_label="array") as progress:
-        report = convert(source, target, progress=progress, executor=executor, **_without_none(arguments))
+        report = convert(
+            _one_or_many(source), target, progress=progress, executor=executor, **_without_none(arguments)
+        )
     format_report = output.format_dry_run if arguments["dry_run"] else output.format_conversion
     lines = list(format_report(report))
     chose_codecs = any(arguments[name] is not None for name in ("max_error", "relative_error", "prefer"))
-    if chose_codecs and arguments["readers"] is None:
+    if chose_codecs and arguments["readers"] is None and arguments["append_dim"] is None:
         lines.insert(-1, output.format_plugins_hint())  # The last line stays the summary.
     _print_result(report, lines, as_json)
     return 0
+
+
+def _one_or_many(sources: tuple[str, ...]) -> str | list[str | Path]:
+    """Return the only source, or else a list that the tools cannot mistake for an array of text."""
+    if len(sources) == 1:
+        return sources[0]
+    return [source if is_url(source) else Path(source) for source in sources]
 
 
 def _connect_to_cluster(address: str | None) -> AbstractContextManager["Executor | None"]:

@@ -164,6 +164,15 @@ def _pattern_option(flag: str, help_text: str) -> _Decorator:
     )
 
 
+def _dimension_option(flag: str, help_text: str) -> _Decorator:
+    return click.option(
+        flag,
+        callback=lambda _context, _option, text: int(text) if text is not None and text.isdecimal() else text,
+        metavar="DIMENSION",
+        help=help_text,
+    )
+
+
 common = _option_group(
     click.option("--json", "as_json", is_flag=True, help="Print the result as JSON."),
     click.option(
@@ -194,8 +203,8 @@ max_error = _per_name_option(
     "--max-error",
     _parse_bounds,
     "ERROR",
-    "The error allowed, in physical units. NAME is a path or a pattern. For compare, ERROR may be the word "
-    "recorded, for the bounds that convert stored.",
+    "The error allowed, in physical units. NAME is a path or a pattern. For compare and with --append-dim, "
+    "ERROR may be the word recorded, for the bounds that convert stored.",
 )
 zarr_format = click.option(
     "--zarr-format", type=click.IntRange(2, 3), metavar="2|3", help="The zarr format to write."
@@ -230,6 +239,10 @@ layout = _option_group(
     ),
     _per_name_option("--shards", _parse_lengths, "LENGTHS", "The same forms as --chunks, or auto, or none."),
 )
+concat_dim = _dimension_option(
+    "--concat-dim", "Join several sources along this dimension, or this axis number."
+)
+append_dim = _dimension_option("--append-dim", "Add the sources to an existing TARGET along this dimension.")
 plot = click.option("--plot", metavar="FILE", help="Draw the result in a .png, .svg or .pdf file.")
 scheduler = click.option("--scheduler", metavar="ADDRESS", help="Do the work on this dask cluster.")
 max_memory = click.option(

@@ -11,14 +11,14 @@ import numpy as np
 from codecjar.core.traits import ZARR_PYTHON
 from codecjar.pipeline.pipeline import Pipeline
 from codecjar.tools import formatting
-from codecjar.tools.compare.api import Comparison
+from codecjar.tools.compare.results import Comparison
 from codecjar.tools.formatting import escape_unprintable, format_size, portability_rank, shorten_codecs
 from codecjar.tools.info import ArrayInfo
 from codecjar.tools.results import Report, Stage
 from codecjar.tools.suggest.search import Suggestion
 
 _MAX_NAMES_SHOWN = 5
-_PROPERTIES_IN_JSON = "ok", "ratio"
+_PROPERTIES_IN_JSON = "ok", "ratio", "coverage"
 """The properties of results that the JSON output includes, in addition to their fields."""
 _SUGGESTION_HEADER = "ratio", "encode MB/s", "decode MB/s", "error", "readers", "codecs"
 
@@ -216,6 +216,13 @@ def format_comparison(comparison: Comparison) -> Iterator[str]:
             yield f"only in the {side}: {path or 'the root, as what it is there'}"
     for note in comparison.not_compared:
         yield f"not compared: {note}"
+    for name, count in comparison.absent_steps.items():
+        yield f"the store lacks {_format_count(count, 'step')} of {name}"
+    if comparison.coverage is not None:
+        # Rounding down keeps a store with one step unchecked from showing as fully covered.
+        percentage = math.floor(1000 * comparison.coverage) / 10
+        steps = f"{comparison.covered_steps:,} of the store's {comparison.store_steps:,} steps"
+        yield f"the sources cover {steps} ({percentage:g}%)"
 
     for path, array in comparison.arrays.items():
         if array.recorded_error is not None and array.max_error > array.bound:
@@ -266,6 +273,8 @@ def format_dry_run(report: Report) -> Iterator[str]:
     for path, change in report.changes.items():
         yield f"{_array_name(path)}: {shorten_codecs(change.codecs) or 'no codecs'}"
     yield from _format_other_files(report)
+    if report.appended_steps is not None:
+        yield f"{_format_count(report.appended_steps, 'step')} would be appended"
     yield "nothing was written"
 
 
@@ -279,6 +288,9 @@ def _format_other_files(report: Report) -> Iterator[str]:
 
 def format_conversion(report: Report) -> Iterator[str]:
     """Yield the output of `convert`: a table of sizes, errors and codecs, any caveats, and a summary."""
+    if report.appended_steps == 0:
+        yield "nothing was appended: the target already has these steps"
+        return
     header = "array", "before", "after", "largest change", "codecs"
     rows = [
         [
@@ -300,6 +312,8 @@ def format_conversion(report: Report) -> Iterator[str]:
 
     yield from _format_needed_readers({path: change.readers for path, change in report.changes.items()})
     outcome = f"{report.copied:,} copied without decoding, {report.resumed:,} already there"
+    if report.appended_steps is not None:
+        outcome = f"{_format_count(report.appended_steps, 'step')} appended"
     yield from _format_summary(report, outcome)
 
 

@@ -11,7 +11,7 @@ from codecjar._backports import ceil_div
 from codecjar._libraries import import_library
 from codecjar.errors import ConfigError
 from codecjar.spec import Array, Shape
-from codecjar.tools.compare.api import Comparison
+from codecjar.tools.compare.results import Comparison
 from codecjar.tools.formatting import escape_unprintable
 from codecjar.tools.suggest.search import Suggestion
 

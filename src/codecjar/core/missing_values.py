@@ -27,6 +27,15 @@ MISSING_VALUE = "missing_value"
 GDAL_NODATA = "GDAL_NODATA"
 MISSING_VALUE_ATTRIBUTES = FILL_VALUE, MISSING_VALUE
 PACKING_ATTRIBUTES = "scale_factor", "add_offset"
+VALID_RANGE_ATTRIBUTES = "valid_range", "valid_min", "valid_max"
+ENCODING_ATTRIBUTES = (
+    *MISSING_VALUE_ATTRIBUTES,
+    GDAL_NODATA,
+    *PACKING_ATTRIBUTES,
+    *VALID_RANGE_ATTRIBUTES,
+    "_Unsigned",
+)
+"""The attributes that describe an array's stored numbers, and must change if those are recoded."""
 
 _FORMAT_2_DIMENSION_ATTRIBUTES = "_ARRAY_DIMENSIONS", "_nczarr_array"
 _NETCDF_DEFAULT_FILL_VALUES = {

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from codecjar._backports import interrupt_safe
 from codecjar._libraries import import_library
 from codecjar.sources.variables import Region
 from codecjar.spec import Array
@@ -36,7 +37,7 @@ class _DaskReader:
 
     def __init__(self, array: Any) -> None:
         self._array = array
-        self._lock = threading.Lock()
+        self._lock = interrupt_safe(threading.Lock())
         # For each axis, the index at which each block starts, followed by the length of the axis.
         self._block_starts = [list(itertools.accumulate(lengths, initial=0)) for lengths in array.chunks]
         self._graph: dict[Hashable, object] | None = None

@@ -14,6 +14,7 @@ from typing import IO
 import numpy as np
 from numpy.lib import format as npy
 
+from codecjar._backports import interrupt_safe
 from codecjar.errors import CorruptDataError
 from codecjar.sources.variables import (
     Region,
@@ -47,7 +48,7 @@ def read_npz(path: str) -> SourceContents:
     except zipfile.BadZipFile as error:
         raise CorruptDataError(f"{path} is not a complete .npz file: {error}") from error
     folder = tempfile.TemporaryDirectory(prefix="codecjar-")
-    lock = threading.Lock()
+    lock = interrupt_safe(threading.Lock())
     unpacked: set[int] = set()
 
     def unpack(number: int) -> str:

@@ -6,7 +6,7 @@ import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from typing import IO
+from typing import IO, NamedTuple
 
 import zarr
 from zarr.abc.store import Store
@@ -48,9 +48,8 @@ def open_source(
         decoded: Present an xarray object's values as they are, and not as its encodings would store them.
         storage_options: The options for opening a URL, as in zarr.
     """
-    store = _open_virtual_store(
-        source, drop_coords=drop_coords, decoded=decoded, storage_options=storage_options
-    )
+    reader = find_reader(source, drop_coords=drop_coords, decoded=decoded, storage_options=storage_options)
+    store = None if reader is None else VirtualStore(reader.name, reader.read, *reader.arguments)
     try:
         yield StoreLocation(
             source if store is None else store, writable=False, storage_options=storage_options
@@ -100,26 +99,50 @@ def get_source_warnings(location: StoreLocation) -> list[SourceWarning]:
     return location.store.notes if isinstance(location.store, VirtualStore) else []
 
 
-def _open_virtual_store(
-    source: object, *, drop_coords: bool, decoded: bool, storage_options: Mapping[str, object] | None
-) -> VirtualStore | None:
-    """Return a store that presents the source as zarr, or `None` if the source is zarr already."""
+class SourceReader(NamedTuple):
+    """How to open a source that is not zarr: by `read(*arguments)`. `name` is what to call it in messages."""
+
+    name: str
+    read: Callable[..., SourceContents]
+    arguments: tuple[object, ...]
+
+
+def find_reader(
+    source: object,
+    *,
+    drop_coords: bool = False,
+    decoded: bool = False,
+    storage_options: Mapping[str, object] | None,
+) -> SourceReader | None:
+    """Return the reader for a source, or `None` if it is zarr. The arguments are those of `open_source`.
+
+    Raises:
+        ConfigError: The object is no source, or is several.
+    """
+    if _names_several_sources(source):
+        what = "a pattern" if isinstance(source, str | os.PathLike) else "a list of sources"
+        raise ConfigError(
+            f"this is {what}. convert and compare join several sources if you name the dimension along "
+            "which they continue: pass concat_dim (--concat-dim)"
+        )
     if isinstance(source, str) and is_url(source):
         is_file = _file_name(source).lower().endswith(_SUFFIXES)
-        return VirtualStore(redact_url(source), _read_url, source, storage_options) if is_file else None
+        return SourceReader(redact_url(source), _read_url, (source, storage_options)) if is_file else None
     if isinstance(source, str | os.PathLike):
         path = os.path.abspath(source)
         is_file = os.path.isfile(path) and not path.endswith(".zip")
-        return VirtualStore(path, read_source_file, path) if is_file else None
+        return SourceReader(path, read_source_file, (path,)) if is_file else None
     if isinstance(source, zarr.Array | zarr.Group):
-        if is_tiff_store(source.store):
-            return VirtualStore("the TIFF file", tiff.read_tiff_node, source)
-        return None
+        return (
+            SourceReader("the TIFF file", tiff.read_tiff_node, (source,))
+            if is_tiff_store(source.store)
+            else None
+        )
     if xarray_objects.is_xarray(source):
         name = f"the {type(source).__name__}"
         if decoded:
-            return VirtualStore(name, xarray_objects.read_decoded_xarray, source, drop_coords)
-        return VirtualStore(name, xarray_objects.read_xarray, source, drop_coords, {})
+            return SourceReader(name, xarray_objects.read_decoded_xarray, (source, drop_coords))
+        return SourceReader(name, xarray_objects.read_xarray, (source, drop_coords, {}))
     if (
         isinstance(source, Store | StorePath | Mapping)
         or hasattr(source, "store_path")
@@ -130,7 +153,37 @@ def _open_virtual_store(
         raise ConfigError(
             f"{type(source).__name__} is not an array, group, store, path, URL or xarray object"
         )
-    return VirtualStore("the array", plain_arrays.read_array_like, source)
+    return SourceReader("the array", plain_arrays.read_array_like, (source,))
+
+
+def is_glob_pattern(text: str) -> bool:
+    """Say whether a path or a URL has wildcards, and is not simply the name of something that exists."""
+    if is_url(text):  # A URL has a question mark before its query, and brackets around an IPv6 address.
+        return "*" in text.partition("?")[0]
+    return any(wildcard in text for wildcard in "*?[") and not os.path.lexists(text)
+
+
+def _names_several_sources(source: object) -> bool:
+    """Say whether an object is a pattern or a list of sources. Any other list is an array's values."""
+    if isinstance(source, str | os.PathLike):
+        return is_glob_pattern(str(source))
+    if not isinstance(source, list | tuple) or not source:
+        return False
+    if isinstance(first := source[0], str):
+        return (
+            is_url(first)
+            or first.lower().endswith((*_SUFFIXES, ".zarr"))
+            or all(map(_is_file_or_store, source))
+        )
+    is_dataset = xarray_objects.is_xarray(first) and not hasattr(first, "dtype")
+    return is_dataset or isinstance(first, os.PathLike | zarr.Group | Store | StorePath)
+
+
+def _is_file_or_store(item: object) -> bool:
+    names = "", "zarr.json", ".zgroup", ".zarray"
+    return isinstance(item, str) and any(
+        os.path.isfile(os.path.join(item, name).rstrip(os.sep)) for name in names
+    )
 
 
 def _file_name(url: str) -> str:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
+from zarr.abc.codec import BytesBytesCodec
 
 from codecjar._backports import ceil_div
 from codecjar._types import Element
@@ -18,6 +19,8 @@ from codecjar.spec import Array
 
 Region: TypeAlias = tuple[slice, ...]
 
+TINY_CHUNK_BYTES = 16 << 10
+"""Smaller chunks cost little inside one file, but would be slow to read and to store one by one."""
 _CONTIGUOUS_CHUNK_BYTES = 1 << 20
 """The approximate size of the chunks in which an array without chunks of its own is read."""
 _MAX_GROUP_DEPTH = 200
@@ -35,6 +38,7 @@ class SourceStorage:
         nbytes: The variable's stored size, or `None` if that is unknown.
         checksum: Whether the data has a checksum that the format's library verifies when reading.
         has_attributes: Whether the format can hold attributes at all.
+        compressors: If the format is zarr, the array's compressors and checksums that codecjar has.
     """
 
     reader: str
@@ -42,6 +46,7 @@ class SourceStorage:
     nbytes: int | None = None
     checksum: bool = False
     has_attributes: bool = True
+    compressors: tuple[BytesBytesCodec, ...] | None = None
 
 
 @dataclass(frozen=True)

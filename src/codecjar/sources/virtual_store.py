@@ -62,7 +62,10 @@ class VirtualStore(ComputedStore):
     Attributes:
         variables: The arrays that can be read, by path.
         notes: Warnings about the parts of the source that this store changes or leaves out.
+        source_count: How many sources the store joins.
     """
+
+    source_count = 1
 
     def __init__(self, name: str, opener: Callable[..., SourceContents], *arguments: object) -> None:
         super().__init__()

@@ -1,6 +1,7 @@
 """`StoreLocation`, through which the tools read, write and list a store, and helpers for paths and URLs."""
 
 import os
+import posixpath
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -14,7 +15,7 @@ from codecjar import _zarr_compat as compat
 from codecjar._backports import batched
 from codecjar.errors import ConfigError
 from codecjar.spec import BytesLike
-from codecjar.stores import durability
+from codecjar.stores import durability, exit_stack
 from codecjar.stores.io_for_store import make_direct_io, make_store_io
 from codecjar.stores.listing import (
     fetch_sizes,
@@ -122,6 +123,32 @@ class StoreLocation:
         compat.check_writable(self.store)
         store_io = make_store_io(self.store, sync=self.is_synced)
         store_io.run(store_io.put([(join(self._prefix, key), data) for key, data in items.items()]))
+
+    def run_with_metadata_lock(self, function: Callable[[], T]) -> T:
+        """Call a function under the lock that protects this location's metadata. A remote store has none."""
+        store_io = make_direct_io(self.store)
+        if store_io is None:
+            return function()
+
+        def run_locked() -> T:
+            store_io.lock_metadata(f"{self._prefix}/".lstrip("/"))
+            return function()
+
+        return exit_stack.run_in_scope(run_locked)
+
+    def split(self) -> "tuple[StoreLocation, str] | None":
+        """Return the location above this one and this one's name in it, or `None` if nothing lies above."""
+        store = self.store
+        if self._prefix:
+            folder, name = posixpath.split(self._prefix)
+            return StoreLocation(StorePath(store, folder), writable=True), name
+        if type(store) is LocalStore:
+            root = Path(store.root).resolve()
+            return (StoreLocation(LocalStore(root.parent), writable=True), root.name) if root.name else None
+        if type(store) is FsspecStore and "/" in store.path.strip("/"):
+            folder, name = posixpath.split(store.path.rstrip("/"))
+            return StoreLocation(FsspecStore(store.fs, path=folder), writable=True), name
+        return None
 
     def run_reader(self, routine: Callable[[StoreIO, str], StoreCoroutine[T]], key: str) -> T:
         """Run one of the engine's reading coroutines, which is given a `StoreIO` and the full key."""

@@ -28,6 +28,7 @@ from codecjar._libraries import import_library
 from codecjar._threads import raise_if_stopped, run_in_parallel, thread_count
 from codecjar.errors import ConfigError
 from codecjar.handles.store_recipes import StorePickleProxy, make_store_recipe
+from codecjar.sources.virtual_store import VirtualStore
 from codecjar.stores.location import StoreLocation
 from codecjar.tools.dataset.hierarchy import METADATA_KEYS
 
@@ -41,8 +42,10 @@ _MAX_ITEMS_PER_TASK = 16
 _MIN_TASKS_IN_FLIGHT = 32
 """An executor is given twice as many tasks at a time as it has workers, but at least this many."""
 _LITHOPS_TASKS_PER_MAP = 500
+# A source with a larger pickle than this, plus an allowance for each file that it joins, is taken to hold its
+# data in memory.
 _MAX_PICKLED_SOURCE_BYTES = 1 << 20
-"""A source with a larger pickle is taken to hold its data in memory."""
+_MAX_PICKLED_BYTES_PER_FILE = 4 << 10
 
 
 class TaskRunner:
@@ -82,9 +85,11 @@ class TaskRunner:
         if self.is_in_process:
             return
         for location in locations:
+            file_count = location.store.source_count if isinstance(location.store, VirtualStore) else 1
+            max_bytes = _MAX_PICKLED_SOURCE_BYTES + (file_count - 1) * _MAX_PICKLED_BYTES_PER_FILE
             if (
                 isinstance(compat.unwrap_store(location.store), MemoryStore)
-                or len(_pickle_job(location, named_in_error=location)) > _MAX_PICKLED_SOURCE_BYTES
+                or len(_pickle_job(location, named_in_error=location)) > max_bytes
             ):
                 raise _unreachable_error(location, "it is in this process's memory")
             seen_by_worker = self._run_probe(partial(_hash_metadata, location), location)

@@ -76,6 +76,8 @@ class Report:
             suspicious but not damaged.
         copied_files: The first 1,000 files that are not part of the zarr format and that `convert` copied.
         skipped_files: For the first 1,000 such files that `convert` left out, the reason.
+        appended_steps: With `append_dim`, by how much the dimension grew. The other fields then describe only
+            the chunks that the append wrote.
     """
 
     __module__ = "codecjar"
@@ -95,6 +97,7 @@ class Report:
     warnings: tuple[str, ...] = ()
     copied_files: tuple[str, ...] = ()
     skipped_files: dict[str, str] = field(default_factory=dict)
+    appended_steps: int | None = None
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         Report.__init__(self, **state)  # supplies defaults for the fields that an older pickle lacks

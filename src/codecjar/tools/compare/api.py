@@ -3,26 +3,25 @@
 import math
 from collections.abc import Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass, field, replace
-from typing import Literal, NamedTuple, TypeAlias
+from dataclasses import replace
+from typing import NamedTuple
 
-import numpy as np
-
-from codecjar.engine.grid import chunk_grid_shape
 from codecjar.errors import ConfigError
 from codecjar.metadata.documents import find_read_error
 from codecjar.sources.open_source import open_source
 from codecjar.sources.variables import SourceWarning
 from codecjar.sources.xarray_objects import is_xarray
-from codecjar.spec import Array, Shape
 from codecjar.stores.location import StoreLocation
+from codecjar.tools.archive.api import open_archive
 from codecjar.tools.compare import metadata
-from codecjar.tools.compare.decoded_values import compare_decoded_values, decoded_shape
-from codecjar.tools.compare.statistics import ErrorStatistics, TileComparer
+from codecjar.tools.compare.archive import ArchiveAndStore, compare_archive
+from codecjar.tools.compare.arrays import ArrayComparer, ErrorMaps
+from codecjar.tools.compare.results import ArrayComparison, Comparison
 from codecjar.tools.dataset import ome
 from codecjar.tools.dataset.array import StoredArray
 from codecjar.tools.dataset.hierarchy import Node, require_readable_nodes, walk
 from codecjar.tools.dataset.per_array import (
+    Bound,
     check_error_bounds,
     resolve_recorded_or_given_bounds,
     without_recorded,
@@ -33,80 +32,12 @@ from codecjar.tools.executors import TaskRunner
 from codecjar.tools.memory_budget import MemoryBudget
 from codecjar.tools.results import Progress
 
-Bound: TypeAlias = float | Literal["recorded"]
-ErrorMaps: TypeAlias = dict[str, tuple[Array, Shape]]
-"""For each array's path, its error map (see `statistics`) and the array's shape."""
-
-
-@dataclass(frozen=True)
-class ArrayComparison:
-    """How one array differs between the two sides of a comparison.
-
-    Errors are in physical units, and are measured over the elements that have a value on both sides.
-
-    Attributes:
-        max_error: The largest absolute error. It is infinite if the shapes differ, or if any text or records
-            differ.
-        rms_error: The root mean square of the errors.
-        changed: How many values differ.
-        masks_changed: How many elements are missing on one side only.
-        worst: The index of the largest error. If no value differs, it is the index of the first element that
-            is missing on one side only, and if there is none, it is `None`.
-        bound: The error that is allowed.
-        differences: Descriptions of what else differs: the shape, the dtype, the dimensions or attributes.
-        recorded_error: The bound that `convert` recorded on either side, if any. It is allowed only with
-            `max_error="recorded"`.
-    """
-
-    __module__ = "codecjar"
-
-    max_error: float = 0.0
-    rms_error: float = 0.0
-    changed: int = 0
-    masks_changed: int = 0
-    worst: tuple[int, ...] | None = None
-    bound: float = 0.0
-    differences: tuple[str, ...] = ()
-    recorded_error: float | None = None
-
-    @property
-    def ok(self) -> bool:
-        """Whether every error is within the bound, and nothing else differs."""
-        return self.max_error <= self.bound and not self.masks_changed and not self.differences
-
-
-@dataclass(frozen=True)
-class Comparison:
-    """The result of `compare`. An array that is in no group has the path `""`.
-
-    Attributes:
-        arrays: How each array that both sides have differs, by path.
-        only_in_first: The paths of the arrays and groups that the second side lacks.
-        only_in_second: The paths of the arrays and groups that the first side lacks.
-        groups: Descriptions of how the attributes of groups differ, by path.
-        not_compared: The name of everything that could not be compared, with the reason. An array that is
-            listed here also counts as a difference. An attribute or a link does not.
-    """
-
-    __module__ = "codecjar"
-
-    arrays: dict[str, ArrayComparison] = field(default_factory=dict)
-    only_in_first: tuple[str, ...] = ()
-    only_in_second: tuple[str, ...] = ()
-    groups: dict[str, tuple[str, ...]] = field(default_factory=dict)
-    not_compared: tuple[str, ...] = ()
-
-    @property
-    def ok(self) -> bool:
-        """Whether nothing differs except values, and each value is within its array's bound."""
-        has_same_structure = not (self.only_in_first or self.only_in_second or self.groups)
-        return has_same_structure and all(array.ok for array in self.arrays.values())
-
 
 def compare(
     first: object,
     second: object,
     *,
+    concat_dim: str | int | None = None,
     include: Patterns = None,
     exclude: Patterns = None,
     max_error: Bound | Mapping[str, Bound] | None = None,
@@ -123,6 +54,9 @@ def compare(
         first: A zarr array, group or store, a path or URL of one, an xarray object, an array of another
             library, or a NetCDF, HDF5, TIFF or `.npy` file.
         second: The other side, in any of the same forms.
+        concat_dim: The dimension along which several sources continue one another. `first` is then a list of
+            sources, a glob pattern or one source, and each is compared with the part of `second` that has its
+            coordinates. Only decoded values count, so dtypes, packing and time units may differ.
         include: Paths or glob patterns of the arrays and groups to compare. Their coordinates are included.
         exclude: Paths or glob patterns of the arrays and groups to leave out.
         max_error: The absolute error allowed, in physical units: one bound for all arrays, or a mapping from
@@ -157,7 +91,16 @@ def compare(
     """
     subset = Subset.parse(include, exclude)
     return compare_with_error_maps(
-        first, second, subset, max_error, progress, max_memory, executor, storage_options, maps=None
+        first,
+        second,
+        subset,
+        max_error,
+        progress,
+        max_memory,
+        executor,
+        storage_options,
+        concat_dim,
+        maps=None,
     )
 
 
@@ -170,13 +113,26 @@ def compare_with_error_maps(
     max_memory: int | str | None,
     executor: object,
     storage_options: Mapping[str, object] | None,
+    concat_dim: str | int | None,
     maps: ErrorMaps | None,
 ) -> Comparison:
     """Do the work of `compare`. If `maps` is given, also fill it with error maps, for plotting."""
     check_error_bounds("max_error", without_recorded(max_error))
     runner = TaskRunner(executor)
     budget = MemoryBudget.parse(max_memory)
-    comparer = _ArrayComparer(runner, budget, progress, maps)
+    comparer = ArrayComparer(runner, budget, progress, maps)
+    if concat_dim is not None:
+        with open_source(second, storage_options=storage_options) as location:
+            nodes = [node for node in walk(location) if not node.is_consolidated_only]
+            runner.check_workers_can_read(location)
+            paths = {node.path for node in nodes}
+            with open_archive(
+                first, "concat_dim", concat_dim, subset, runner, progress, storage_options, paths
+            ) as archive:
+                bounds = resolve_recorded_or_given_bounds(
+                    "max_error", max_error, [*nodes, *archive.first.nodes]
+                )
+                return compare_archive(ArchiveAndStore(archive, location, nodes), subset, bounds, comparer)
     has_xarray = is_xarray(first) or is_xarray(second)
     with ExitStack() as stack:
         first_side, second_side = sides = _open_sides(stack, first, second, storage_options)
@@ -285,69 +241,3 @@ def _comparable_nodes(first: list[Node], second: list[Node]) -> list[dict[str, N
     if len({nodes[0].document["zarr_format"] for nodes in sides}) > 1:
         sides = [ome.translate_metadata(nodes, 3) for nodes in sides]
     return [{node.path: node for node in nodes} for nodes in sides]
-
-
-@dataclass(frozen=True)
-class _ArrayComparer:
-    """Compares pairs of arrays, with the settings that all pairs of one call share."""
-
-    runner: TaskRunner
-    budget: MemoryBudget
-    progress: Progress | None
-    maps: ErrorMaps | None
-
-    def compare(
-        self, first: StoredArray, second: StoredArray, bound: float, stored_nodes: dict[str, Node]
-    ) -> ArrayComparison:
-        """Compare metadata and values. `stored_nodes` are the nodes of the side that is not from xarray."""
-        differences = metadata.diff_arrays(first, second)
-        shape = decoded_shape(first, second)
-        if shape != decoded_shape(second, first):
-            return ArrayComparison(
-                max_error=math.inf, rms_error=math.inf, bound=bound, differences=differences
-            )
-        total = self._measure_errors(first, second, shape, stored_nodes)
-        return ArrayComparison(
-            max_error=float(total.max_error),
-            rms_error=float(total.rms),
-            changed=total.changed,
-            masks_changed=total.masks_changed,
-            worst=total.worst if total.worst is not None else total.first_mask_change,
-            bound=bound,
-            differences=differences,
-        )
-
-    def _measure_errors(
-        self, first: StoredArray, second: StoredArray, shape: Shape, stored_nodes: dict[str, Node]
-    ) -> ErrorStatistics:
-        total = ErrorStatistics()
-        size = math.prod(shape)
-        if not size:
-            return total
-
-        def record(statistics: ErrorStatistics) -> None:
-            total.add(statistics)
-            if self.progress:
-                self.progress(first.path, total.element_count, size)
-
-        if first.is_xarray_non_numeric or second.is_xarray_non_numeric:
-            for statistics in compare_decoded_values(first, second, stored_nodes):
-                record(statistics)
-            return total
-
-        job = TileComparer(first, second, self.budget, with_maps=self.maps is not None)
-        error_map = np.full(chunk_grid_shape(shape[-2:], job.pixel_shape), np.nan)
-
-        def record_tile(statistics: ErrorStatistics) -> None:
-            for corner, pixels in statistics.map_patches:
-                axes = zip(corner, pixels.shape, strict=True)
-                covered = error_map[tuple(slice(start, start + length) for start, length in axes)]
-                np.fmax(covered, pixels, out=covered)
-            record(statistics)
-
-        self.runner.run(job, job.iter_tiles(), job.tile_bytes, record_tile, max_concurrent=job.max_concurrent)
-        if total.element_count < size:  # The tiles that neither side stores were skipped.
-            record(job.compare_fill_values(size - total.element_count))
-        if self.maps is not None and shape:
-            self.maps[first.path] = error_map, shape
-        return total

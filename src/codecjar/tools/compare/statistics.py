@@ -19,9 +19,9 @@ from codecjar._backports import ceil_div
 from codecjar._threads import thread_count
 from codecjar.core.missing_values import MissingValues
 from codecjar.core.value_checks import has_same_bits
-from codecjar.engine.grid import chunk_grid_shape, grid_positions, grow_block_shape
+from codecjar.engine.grid import grow_block_shape, positions_overlapping
 from codecjar.spec import Array, Shape
-from codecjar.tools.convert.temp_store import block_region, read_regions
+from codecjar.tools.blocks import block_region, read_regions
 from codecjar.tools.dataset.array import StoredArray
 from codecjar.tools.dataset.cf import absolute_errors, get_attributes
 from codecjar.tools.dataset.listing import find_stored_boxes, iter_positions
@@ -145,8 +145,11 @@ def summarise_errors(
 class TileComparer:
     """The job that compares two arrays of the same shape. Each call compares one tile. It is picklable.
 
+    A `region` means that the first array shows the sources of an archive, which cover only that region.
+
     Attributes:
         shape: The shape of the arrays.
+        region: The part of the arrays to compare.
         tile_shape: The shape of a tile.
         tile_bytes: The memory that one side's tile takes.
         max_concurrent: How many tiles can be compared at once within the memory budget.
@@ -154,13 +157,21 @@ class TileComparer:
     """
 
     def __init__(
-        self, first: StoredArray, second: StoredArray, budget: MemoryBudget, *, with_maps: bool
+        self,
+        first: StoredArray,
+        second: StoredArray,
+        budget: MemoryBudget,
+        *,
+        with_maps: bool,
+        region: list[range] | None = None,
     ) -> None:
         self._sides = first, second
         self._with_maps = with_maps
         self._encodings = first.encoding, second.encoding
         self._missing = _comparable_missing_values(first, second)
         self.shape = first.array.shape
+        self.region = list(map(range, self.shape)) if region is None else region
+        self._is_archive = region is not None
         self.tile_shape, self.tile_bytes, self.max_concurrent = _plan_tiles(first, second, budget)
         self.pixel_shape = tuple(ceil_div(length, _MAX_MAP_PIXELS) for length in self.shape[-2:])
 
@@ -176,7 +187,7 @@ class TileComparer:
             if first_boxes is not None and (second_boxes := find_stored_boxes(second)) is not None:
                 boxes = first_boxes.concatenate(second_boxes)
                 return iter_positions(boxes.overlapping_blocks(self.tile_shape))
-        return grid_positions(chunk_grid_shape(self.shape, self.tile_shape))
+        return positions_overlapping(self.region, self.tile_shape)
 
     def compare_fill_values(self, element_count: int) -> ErrorStatistics:
         """Return the statistics of `element_count` elements that hold the fill value on both sides.
@@ -191,7 +202,11 @@ class TileComparer:
         return statistics
 
     def __call__(self, position: Shape) -> ErrorStatistics:
-        region = block_region(position, self.tile_shape, self.shape)
+        tile = block_region(position, self.tile_shape, self.shape)
+        region = [
+            range(max(axis.start, wanted.start), min(axis.stop, wanted.stop))
+            for axis, wanted in zip(tile, self.region, strict=True)
+        ]
         corner = tuple(axis.start for axis in region)
         shape = tuple(map(len, region))
         first, second = (read_regions(side.array, [region])[0].reshape(-1) for side in self._sides)
@@ -245,18 +260,18 @@ class TileComparer:
     def _absolute_errors(self, first: Array, second: Array) -> Array:
         """Return the errors in physical units.
 
-        If one side is packed and the other holds floats that xarray has unpacked, a difference that is only
-        the rounding of that unpacking counts as zero.
+        If one side is packed and the other holds floats that xarray or an archive has unpacked, a difference
+        that is only the rounding of that unpacking counts as zero.
         """
         errors = absolute_errors(first, self._encodings[0], second, self._encodings[1])
         values = first, second
         for side, other in (0, 1), (1, 0):
-            is_unpacked_by_xarray = (
-                self._sides[side].is_xarray_decoded
+            is_unpacked = (
+                (self._is_archive or self._sides[side].is_xarray_decoded)
                 and values[side].dtype.kind == "f"
                 and not self._encodings[side].is_packed
             )
-            if is_unpacked_by_xarray and self._encodings[other].is_packed:
+            if is_unpacked and self._encodings[other].is_packed:
                 np.copyto(errors, 0, where=self._encodings[other].unpacks_to(values[other], values[side]))
         return errors
 

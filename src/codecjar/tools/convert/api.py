@@ -8,7 +8,7 @@ import math
 import os
 import warnings
 from collections.abc import Mapping
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 
 import zarr
@@ -19,6 +19,8 @@ from codecjar.handles.arguments import HasPipeline, StoreLike
 from codecjar.interop.zarr_kwargs import check_zarr_format
 from codecjar.sources.variables import SourceWarning
 from codecjar.stores.location import StoreLocation
+from codecjar.tools.archive.api import open_archive
+from codecjar.tools.convert.append import Append, check_target
 from codecjar.tools.convert.chunking import (
     AxisLengths,
     ChunksArgument,
@@ -27,8 +29,9 @@ from codecjar.tools.convert.chunking import (
     lengths_by_path,
     merge_tiny_chunks,
 )
-from codecjar.tools.convert.plan import Constraints, ConversionStrategy, describe_stages, run_stages
+from codecjar.tools.convert.plan import Constraints, ConversionStrategy, run_stages
 from codecjar.tools.convert.recording import plan_recorded_errors
+from codecjar.tools.convert.report import build_report
 from codecjar.tools.convert.target import TargetClaim, copy_extra_files, is_icechunk
 from codecjar.tools.convert.target_metadata import RequestedChanges, plan_target_metadata
 from codecjar.tools.convert.temp_store import clear_on_exit, temp_store_location
@@ -37,13 +40,18 @@ from codecjar.tools.dataset import ome
 from codecjar.tools.dataset.array import StoredArray
 from codecjar.tools.dataset.cf import find_lossless_paths
 from codecjar.tools.dataset.hierarchy import Node, require_readable_nodes
-from codecjar.tools.dataset.listing import get_stored_bytes
-from codecjar.tools.dataset.per_array import ArraySetting, resolve_error_bounds, resolve_settings
+from codecjar.tools.dataset.per_array import (
+    ArraySetting,
+    Bound,
+    check_error_bounds,
+    resolve_error_bounds,
+    resolve_settings,
+    without_recorded,
+)
 from codecjar.tools.dataset.subset import Patterns, Subset, open_subset
 from codecjar.tools.executors import TaskRunner
-from codecjar.tools.formatting import common_readers, describe_codecs
 from codecjar.tools.memory_budget import MemoryBudget
-from codecjar.tools.results import ArrayChange, Progress, Report
+from codecjar.tools.results import Progress, Report
 from codecjar.tools.suggest.api import Choice, CodecChooser
 
 
@@ -51,13 +59,15 @@ def convert(
     source: object,
     target: StoreLike | os.PathLike[str] | zarr.Group,
     *,
+    concat_dim: str | int | None = None,
+    append_dim: str | int | None = None,
     include: Patterns = None,
     exclude: Patterns = None,
     codecs: CodecsLike | HasPipeline | Mapping[str, CodecsLike | HasPipeline | None] | None = None,
     zarr_format: int | None = None,
     chunks: ChunksArgument | None = None,
     shards: ShardsArgument | None = None,
-    max_error: float | Mapping[str, float] | None = None,
+    max_error: Bound | Mapping[str, Bound] | None = None,
     relative_error: float | Mapping[str, float] | None = None,
     readers: str | None = None,
     prefer: str | None = None,
@@ -81,8 +91,14 @@ def convert(
 
     Args:
         source: A zarr array, group or store, a path or URL of one, an xarray object, an array of another
-            library, or a NetCDF, HDF5, TIFF or `.npy` file.
-        target: A path, a URL or a store. It must be empty, or hold an earlier run of the same conversion.
+            library, or a NetCDF, HDF5, TIFF or `.npy` file. With `concat_dim` or `append_dim`, it may also be
+            a list of these, or a glob pattern.
+        target: A path, a URL or a store. Unless you append, it must be empty, or hold an earlier run of the
+            same conversion.
+        concat_dim: Join the sources along this dimension, in the order of its coordinate. For arrays without
+            dimension names, give the number of an axis.
+        append_dim: Add the sources to the existing target along this dimension, all or nothing. The target
+            keeps its codecs, chunks, packing and time units. Sources that it already holds are skipped.
         include: Paths or glob patterns of the arrays and groups to convert. Their coordinates are included.
         exclude: Paths or glob patterns of the arrays and groups to leave out.
         codecs: The new codecs, or a mapping from paths or glob patterns to codecs, such as the result of
@@ -97,6 +113,7 @@ def convert(
         shards: The shards, in the same forms as `chunks`; or `"auto"`; or `False` for no shards.
         max_error: The absolute error allowed, in physical units: one bound for all arrays, or a mapping from
             paths or glob patterns to bounds. No value may change by more, whichever codecs its array has.
+            With `append_dim`, `"recorded"` in place of a number means the bound that the target records.
         relative_error: The error allowed, as a fraction of the range of each array's values.
         readers: Who must be able to read the chosen codecs, as for `suggest_all`. By default any zarr library
             can. `"plugins"` gives the smallest result.
@@ -119,10 +136,11 @@ def convert(
 
     Raises:
         ConfigError: The target holds other data or overlaps the source, zarr cannot hold one of the arrays,
-            the changes are impossible or need more memory, or workers cannot reach a store. Nothing has been
-            written.
+            the sources don't fit together, the changes are impossible or need more memory, or workers cannot
+            reach a store. Nothing has been written.
         CorruptDataError: A chunk that had to be decoded is damaged.
-        DataLossError: The new codecs would lose a value, or change it by more than is allowed.
+        DataLossError: The target would lose a value, or change it by more than is allowed. A target that was
+            to be appended to is unchanged.
 
     Examples:
         >>> import numpy as np
@@ -140,8 +158,51 @@ def convert(
     budget = MemoryBudget.parse(max_memory)
     runner = TaskRunner(executor)
     subset = Subset.parse(include, exclude)
-    with open_subset(source, subset, storage_options) as (source_location, all_nodes, selected_nodes, notes):
+    if append_dim is not None:
+        _refuse_layout_options(
+            concat_dim=None if concat_dim == append_dim else concat_dim,
+            codecs=codecs,
+            zarr_format=zarr_format,
+            chunks=chunks,
+            shards=shards,
+            relative_error=relative_error,
+            readers=readers,
+            prefer=prefer,
+        )
+        check_error_bounds("max_error", without_recorded(max_error))
         target_location = StoreLocation(target, writable=True, storage_options=storage_options)
+        check_target(target_location)
+        _check_executor_suits_target(target_location, runner)
+        with open_archive(
+            source, "append_dim", append_dim, subset, runner, progress, storage_options
+        ) as archive:
+            append = Append(
+                archive,
+                target_location,
+                max_error,
+                budget,
+                runner,
+                progress,
+                temp_store,
+                storage_options,
+                dry_run,
+            )
+            return _warn_about(append.run())
+
+    check_error_bounds("max_error", max_error)
+    with ExitStack() as stack:
+        if concat_dim is None:
+            opened = stack.enter_context(open_subset(source, subset, storage_options))
+            target_location = StoreLocation(target, writable=True, storage_options=storage_options)
+        else:
+            target_location = StoreLocation(target, writable=True, storage_options=storage_options)
+            archive = stack.enter_context(
+                open_archive(source, "concat_dim", concat_dim, subset, runner, progress, storage_options)
+            )
+            opened = archive.open_joined(target_location)
+            if not is_icechunk(target_location):
+                zarr_format = zarr_format or archive.first.zarr_format
+        source_location, all_nodes, selected_nodes, notes = opened
         orphans = [node for node in selected_nodes if node.is_orphan]
         nodes = require_readable_nodes(node for node in selected_nodes if not node.is_orphan)
         # Every node is checked, because a node may be a symbolic link to somewhere outside the source.
@@ -153,7 +214,7 @@ def convert(
         nodes = ome.translate_metadata(nodes, zarr_format)
         arrays = {node.path: StoredArray(source_location, node) for node in nodes if node.is_array}
         new_codecs = resolve_settings("codecs", codecs, [node.path for node in all_nodes if node.is_array])
-        new_chunks, new_shards = _request_chunks_and_shards(arrays, chunks, shards, budget)
+        new_chunks, new_shards = _request_chunks_and_shards(arrays, chunks, shards, budget, concat_dim)
         changes = RequestedChanges(
             zarr_format,
             new_codecs,
@@ -218,10 +279,25 @@ def convert(
         for node in orphans:
             message = f"{node.path} seems to hold chunks without metadata, and is copied as plain files"
             notes.append(SourceWarning("", message))
-        report = _build_report(strategies, statistics, changes, [*notes, *planned.notes, *record_notes])
+        texts = list(map(str, [*notes, *planned.notes, *record_notes]))
+        texts += _find_recompressed(statistics, changes)
+        report = build_report(strategies, statistics, zarr_format, texts)
+    return _warn_about(replace(report, copied_files=copied_files, skipped_files=skipped_files))
+
+
+def _warn_about(report: Report) -> Report:
     for warning in report.warnings:
-        warnings.warn(warning, CodecWarning, stacklevel=2)
-    return replace(report, copied_files=copied_files, skipped_files=skipped_files)
+        warnings.warn(warning, CodecWarning, stacklevel=3)
+    return report
+
+
+def _refuse_layout_options(**options: object) -> None:
+    """Raise if any of these options, which have no meaning for an append, was given."""
+    if given := [name for name, value in options.items() if value is not None]:
+        raise ConfigError(
+            f"{' and '.join(given)} cannot be used with append_dim, since the target keeps its format, "
+            'chunks and codecs. To allow an error, give max_error a number or "recorded"'
+        )
 
 
 def _choose_target_format(
@@ -232,12 +308,16 @@ def _choose_target_format(
         return requested_format or int(root.document["zarr_format"])
     if requested_format == 2:
         raise ConfigError("Icechunk holds format 3 only: leave out zarr_format")
-    if not runner.is_in_process:
+    _check_executor_suits_target(target, runner)
+    return 3
+
+
+def _check_executor_suits_target(target: StoreLocation, runner: TaskRunner) -> None:
+    if is_icechunk(target) and not runner.is_in_process:
         raise ConfigError(
             "workers cannot write to an Icechunk session, as their changes would be lost: use no executor, "
             "or a ThreadPoolExecutor"
         )
-    return 3
 
 
 def _request_chunks_and_shards(
@@ -245,10 +325,11 @@ def _request_chunks_and_shards(
     chunks: ChunksArgument | None,
     shards: ShardsArgument | None,
     budget: MemoryBudget,
+    concat_dim: str | int | None,
 ) -> tuple[dict[str, AxisLengths], dict[str, ShardsRequest]]:
     """Return the new chunks and the new shards, each by the paths of the arrays that get them."""
-    new_chunks = lengths_by_path("chunks", chunks, arrays)
-    new_shards = lengths_by_path("shards", shards, arrays)
+    new_chunks = lengths_by_path("chunks", chunks, arrays, concat_dim)
+    new_shards = lengths_by_path("shards", shards, arrays, concat_dim)
     for path, array in arrays.items():
         # Tiny chunks are not merged if the caller gave a shard shape. Merged chunks might not tile those
         # shards, and chunks inside shards do not become separate files anyway.
@@ -312,43 +393,11 @@ def _write_arrays(
             raise
 
 
-def _build_report(
-    strategies: dict[str, ConversionStrategy],
-    statistics: dict[str, WriteStatistics],
-    changes: RequestedChanges,
-    notes: list[SourceWarning],
-) -> Report:
-    recompression_warnings = [
+def _find_recompressed(statistics: dict[str, WriteStatistics], changes: RequestedChanges) -> list[str]:
+    """Return a warning for each array whose values have changed although it kept its codecs."""
+    return [
         f"{path or 'the array'} changed by up to {result.max_error:.4g}, as its lossy codecs have compressed "
         "it a second time: keep its chunks, or give it lossless codecs"
         for path, result in statistics.items()
         if result.max_error and path not in changes.codecs
     ]
-    planned = {path: strategy.planned for path, strategy in strategies.items()}
-    stored_count = sum(result.stored for result in statistics.values())
-    return Report(
-        arrays=len(strategies),
-        chunks=stored_count,
-        missing=sum(array.object_count for array in planned.values()) - stored_count,
-        unprotected=tuple(
-            path
-            for path, array in planned.items()
-            if array.object_count and not array.layout().object_chain.plan.finds_damage
-        ),
-        copied=sum(
-            result.written for path, result in statistics.items() if strategies[path].method != "encode"
-        ),
-        resumed=sum(result.stored - result.written for result in statistics.values()),
-        changes={
-            path: ArrayChange(
-                bytes_before=get_stored_bytes(strategies[path].source),
-                bytes_after=statistics[path].nbytes,
-                max_error=statistics[path].max_error,
-                codecs=describe_codecs(array.codecs),
-                readers=common_readers(array.codecs, changes.zarr_format),
-                stages=describe_stages(strategies[path]),
-            )
-            for path, array in planned.items()
-        },
-        warnings=(*map(str, notes), *recompression_warnings),
-    )

@@ -7,7 +7,7 @@
 
 import math
 import operator
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any, Literal, NotRequired, SupportsIndex, TypeAlias, TypedDict, TypeGuard, cast, overload
 
 import numpy as np
@@ -17,18 +17,18 @@ from codecjar import _zarr_compat as compat
 from codecjar._backports import ceil_div
 from codecjar.engine.grid import grow_block_shape
 from codecjar.errors import ConfigError
+from codecjar.sources.variables import TINY_CHUNK_BYTES
 from codecjar.spec import Shape
 from codecjar.tools.dataset.array import StoredArray
-from codecjar.tools.dataset.cf import get_dimension_names
+from codecjar.tools.dataset.cf import short_dimension_names
 from codecjar.tools.dataset.per_array import raise_unknown_name, resolve_patterns
 from codecjar.tools.memory_budget import MemoryBudget, element_bytes, text_size_factor
 
 # `shards="auto"` makes the largest shards that stay within both of these limits, before compression.
 _AUTO_SHARD_BYTES = 32 << 20
 _MAX_CHUNKS_PER_AUTO_SHARD = 4096
-# In a source that is not zarr, chunks under the first size are merged to about the second.
-_TINY_CHUNK_BYTES = 16 << 10
 _MERGED_CHUNK_BYTES = 1 << 20
+"""In a source that is not zarr, tiny chunks are merged to about this size."""
 _WHOLE_AXIS = -1
 
 # The keys of a mapping are left open because xarray types its dimension names as `Hashable`.
@@ -50,14 +50,14 @@ class ChunkingOptions(TypedDict):
 
 @overload
 def lengths_by_path(
-    argument: Literal["chunks"], value: object, arrays: Mapping[str, StoredArray]
+    argument: Literal["chunks"], value: object, arrays: Mapping[str, StoredArray], growing: object
 ) -> dict[str, AxisLengths]: ...
 @overload
 def lengths_by_path(
-    argument: Literal["shards"], value: object, arrays: Mapping[str, StoredArray]
+    argument: Literal["shards"], value: object, arrays: Mapping[str, StoredArray], growing: object
 ) -> dict[str, ShardsRequest]: ...
 def lengths_by_path(
-    argument: str, value: object, arrays: Mapping[str, StoredArray]
+    argument: str, value: object, arrays: Mapping[str, StoredArray], growing: object
 ) -> Mapping[str, ShardsRequest]:
     """Return what the caller requests for each array, by path. Arrays with no request are left out.
 
@@ -65,6 +65,7 @@ def lengths_by_path(
         argument: The name of the argument of `convert`.
         value: What the caller passed for that argument.
         arrays: The arrays that are converted, by path.
+        growing: The dimension along which sources are joined, or `None`.
     """
     if value is None:
         return {}
@@ -79,7 +80,7 @@ def lengths_by_path(
 
     # An integer is the length for a dimension. Other entries are for paths or patterns, and take precedence.
     by_dimension = {name: _parse_length(argument, each) for name, each in value.items() if _is_integer(each)}
-    requests = _requests_from_dimensions(argument, by_dimension, arrays)
+    requests = _requests_from_dimensions(argument, by_dimension, arrays, growing)
     by_pattern = {name: each for name, each in value.items() if name not in by_dimension}
     # This avoids `resolve_settings`, which would take `{"name": "auto"}` for a codec's metadata, although
     # here it sets the shards of an array called "name".
@@ -91,10 +92,10 @@ def lengths_by_path(
 
 
 def _requests_from_dimensions(
-    argument: str, by_dimension: Mapping[str | None, int], arrays: Mapping[str, StoredArray]
+    argument: str, by_dimension: Mapping[str | None, int], arrays: Mapping[str, StoredArray], growing: object
 ) -> dict[str, ShardsRequest]:
     """Return the lengths for each array that has any of the dimensions in `by_dimension`."""
-    dimensions = {path: short_dimension_names(array) for path, array in arrays.items()}
+    dimensions = {path: short_dimension_names(array.node) for path, array in arrays.items()}
     known_names = {name for names in dimensions.values() for name in names if name}
     for name in by_dimension.keys() - known_names:
         if name in arrays:
@@ -103,16 +104,17 @@ def _requests_from_dimensions(
                 "give that array a shape"
             )
         raise_unknown_name(argument, str(name), "dimension", known_names)
+
+    def limit(name: str | None, axis_length: int) -> int | None:
+        """A length that covers its whole axis becomes -1, unless appends are likely to lengthen that axis."""
+        length = by_dimension.get(name)
+        return _WHOLE_AXIS if length is not None and length >= axis_length and name != growing else length
+
     return {
-        path: _limit_to_shape(tuple(map(by_dimension.get, names)), arrays[path].array.shape)
+        path: tuple(map(limit, names, arrays[path].array.shape))
         for path, names in dimensions.items()
         if by_dimension.keys() & set(names) and len(names) == arrays[path].array.ndim
     }
-
-
-def short_dimension_names(array: StoredArray) -> list[str | None]:
-    """Return an array's dimension names without the paths of their groups: `/grid/x` becomes `x`."""
-    return [name.rpartition("/")[2] if name else name for name in get_dimension_names(array.node)]
 
 
 def _parse_request(
@@ -151,14 +153,6 @@ def _is_integer(value: object) -> TypeGuard[int | np.integer]:
     return isinstance(value, int | np.integer) and not isinstance(value, bool)
 
 
-def _limit_to_shape(lengths: AxisLengths, shape: Sequence[int]) -> AxisLengths:
-    """Replace each length that covers its whole axis by -1. A dimension may be shorter in some arrays."""
-    return tuple(
-        _WHOLE_AXIS if length is not None and length >= axis_length else length
-        for length, axis_length in zip(lengths, shape, strict=True)
-    )
-
-
 def merge_tiny_chunks(array: StoredArray, budget: MemoryBudget) -> Shape | None:
     """Return a chunk shape of about 1 MiB if the array is not zarr and has tiny chunks, or else `None`.
 
@@ -167,11 +161,11 @@ def merge_tiny_chunks(array: StoredArray, budget: MemoryBudget) -> Shape | None:
     if array.variable is None or array.object_count <= 1:
         return None
     layout = array.layout()
-    if layout.chunk_bytes >= _TINY_CHUNK_BYTES:
+    if layout.chunk_bytes >= TINY_CHUNK_BYTES:
         return None
     old_chunk_shape, shape = layout.chunk_shape, array.array.shape
     itemsize = element_bytes(layout) * text_size_factor(array, budget)
-    if math.prod(old_chunk_shape) * itemsize >= _TINY_CHUNK_BYTES:  # Long strings make it large enough.
+    if math.prod(old_chunk_shape) * itemsize >= TINY_CHUNK_BYTES:  # Long strings make it large enough.
         return None
     max_bytes = min(_MERGED_CHUNK_BYTES, budget.total // 8)
     # Double the shortest side again and again, so that tiles stay about square. Axes on which a chunk has

@@ -87,11 +87,14 @@ class Constraints:
         keeps_codecs: The target has the source's codecs, although perhaps translated to the other format.
         must_be_exact: No value may change, whatever error the codecs declare.
         max_error: The most that a value may change, in physical units.
+        encode_job: Makes the job to use in place of `EncodeJob`. If it is given, every value must pass
+            through that job, so no chunk is just copied.
     """
 
     keeps_codecs: bool
     must_be_exact: bool
     max_error: float
+    encode_job: Callable[..., EncodeJob] | None = None
 
 
 class ConversionStrategy:
@@ -157,7 +160,11 @@ class ConversionStrategy:
         self.source_layout = old = source.layout()
         self.target_layout = new = planned.layout()
         self.is_remote = source.location.is_remote or target_location.is_remote or temp_location.is_remote
-        self.has_same_fill = new.fill.matches_all(old.fill.value.reshape(1)) and not new.write_empty
+        self.has_same_fill = (
+            constraints.encode_job is None
+            and new.fill.matches_all(old.fill.value.reshape(1))
+            and not new.write_empty
+        )
         if self.has_same_fill and planned.object_shape is not None:
             self.stored_boxes = find_stored_boxes(source)
 
@@ -176,7 +183,7 @@ class ConversionStrategy:
 
     def itemsize(self) -> int:
         """Return the bytes of memory to allow for each element."""
-        return element_bytes(self.target_layout) * self.memory_factor
+        return max(map(element_bytes, (self.source_layout, self.target_layout))) * self.memory_factor
 
     def occupied_blocks(self, block_shape: Shape, more_boxes: BoundingBoxes | None = None) -> Array | None:
         """Return the positions of the blocks that overlap stored data or `more_boxes`, or `None` for all."""
@@ -250,6 +257,8 @@ class ConversionStrategy:
     def _choose_method(self, text_factor: int) -> _Method:
         """Return the cheapest method that gives the right bytes."""
         old, new = self.source_layout, self.target_layout
+        if self.constraints.encode_job is not None:
+            return "encode"
         # An array has no `object_shape` if its grid of chunks is irregular.
         if (self.source.object_shape is None) != (self.planned.object_shape is None):
             return "encode"
@@ -554,7 +563,8 @@ def _build_final_stage(
     # Even a task with a tiny block gets some spare memory, so that it can encode many tiny chunks at a time.
     min_spare_bytes = min(max_bytes // 16, _BATCH_BYTES // 8)
     spare_bytes = max(task_memory - block_bytes, min_spare_bytes)
-    job = EncodeJob(
+    make_job = strategy.constraints.encode_job or EncodeJob
+    job = make_job(
         stage_input.reader,
         replace(target, max_buffer_bytes=max(buffer_bytes, min(max_bytes // 4, _BATCH_BYTES))),
         task_shape,

@@ -25,7 +25,7 @@ from codecjar.stores.store_io import ByteStream
 from codecjar.tools.convert.target_metadata import MetadataFiles
 from codecjar.tools.convert.writer import WriteMode
 from codecjar.tools.dataset.array import StoredArray
-from codecjar.tools.dataset.hierarchy import METADATA_KEYS, Node
+from codecjar.tools.dataset.hierarchy import METADATA_KEYS, OWN_FILE_PREFIX, Node
 from codecjar.tools.dataset.listing import MAX_REPORTED_KEYS, find_stray_array_keys, find_stray_group_keys
 
 _MARKER = ".codecjar-convert"
@@ -192,11 +192,16 @@ class TargetClaim:
         A leftover is a partly written file, or the probe file that a worker writes to show that it can reach
         the target (see `TaskRunner.check_workers_can_write`).
         """
-        match = _PARTIAL_FILE.fullmatch(key)
-        if match is None:
-            return key.startswith(f"{_MARKER}-")
-        final_key = match[1]
-        return final_key == _MARKER or final_key in self._documents or bool(_CHUNK_KEY.fullmatch(final_key))
+        return key.startswith(f"{_MARKER}-") or is_partial_file(key)
+
+
+def is_partial_file(key: str) -> bool:
+    """Return whether a key is a chunk, metadata or a marker that a writer did not finish."""
+    match = _PARTIAL_FILE.fullmatch(key)
+    if match is None:
+        return False
+    name = match[1].rpartition("/")[2]
+    return name in METADATA_KEYS or name.startswith(OWN_FILE_PREFIX) or bool(_CHUNK_KEY.fullmatch(match[1]))
 
 
 def _normalise_json(data: BytesLike) -> str | None:

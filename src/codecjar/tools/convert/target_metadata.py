@@ -38,10 +38,9 @@ from codecjar.tools.convert.chunking import (
     AxisLengths,
     ShardsRequest,
     resolve_chunks_and_shards,
-    short_dimension_names,
 )
 from codecjar.tools.dataset.array import StoredArray
-from codecjar.tools.dataset.cf import get_attributes, get_dimension_names
+from codecjar.tools.dataset.cf import get_attributes, get_dimension_names, short_dimension_names
 from codecjar.tools.dataset.hierarchy import Node, walk
 from codecjar.tools.dataset.listing import find_stored_boxes
 from codecjar.tools.dataset.ome import PYRAMID_LEVEL_KEY
@@ -248,7 +247,13 @@ def _create_array_metadata(
 
 
 def _default_codecs(dtype: np.dtype, storage: SourceStorage | None) -> list[CodecLike]:
-    """Return lossless codecs that any zarr library reads, for an array whose source is not zarr."""
+    """Return lossless codecs for an array that is not simply copied from zarr.
+
+    The sources of an archive keep their compressors if they are zarr. Otherwise any zarr library reads the
+    codecs.
+    """
+    if storage and storage.compressors is not None:
+        return list(storage.compressors)
     compressor = Blosc("zstd") if dtype.kind in "iufcmM" and dtype.itemsize > 1 else Zstd()
     if storage and "fletcher32" in storage.codecs:  # The source has a checksum, so the target gets one too.
         return [compressor, CRC32C()]
@@ -280,7 +285,7 @@ def _translate_conventions(
     source, source_format = stored.array, stored.document["zarr_format"]
     attributes, warnings = missing_values.drop_nan_missing_value(get_attributes(stored.node))
     conventions = ArrayConventions(source_format, source.dtype, source.fill_value, attributes)
-    names = short_dimension_names(stored)
+    names = short_dimension_names(stored.node)
     options: dict[str, object] = {}
     if zarr_format == source_format == 3:
         conventions = replace(conventions, dimension_names=stored.document.get("dimension_names") or None)

@@ -27,7 +27,8 @@ from codecjar.engine.grid import positions_overlapping
 from codecjar.engine.layout import ChunkLayout
 from codecjar.errors import CorruptDataError, DataLossError, add_key_to_errors
 from codecjar.spec import Array, BytesLike, Shape
-from codecjar.tools.convert.temp_store import IntermediateArray, block_region, overlap_slices, read_regions
+from codecjar.tools.blocks import block_region, overlap_slices, read_regions
+from codecjar.tools.convert.temp_store import IntermediateArray
 from codecjar.tools.convert.writer import BytesByPosition, ChunkSink, TargetArray, WriteStatistics
 from codecjar.tools.dataset.array import StoredArray
 from codecjar.tools.dataset.cf import absolute_errors
@@ -46,7 +47,7 @@ _MAX_CHUNKS_AT_ONCE = 4096
 _SLAB_ELEMENTS = 1 << 16
 """Errors are measured on this many elements at a time, which keeps the temporary arrays small."""
 
-_ChunkValues: TypeAlias = tuple[Shape, Array]
+ChunkValues: TypeAlias = tuple[Shape, Array]
 """A chunk's position and its values. At the array's boundary, the values are smaller than a whole chunk."""
 
 
@@ -296,7 +297,7 @@ class EncodeJob:
         stack_length, stacks_at_once = self._stack_limits(layout)
         results: list[tuple[BytesByPosition, WriteStatistics]] = []
 
-        def encode(stack: list[_ChunkValues]) -> None:
+        def encode(stack: list[ChunkValues]) -> None:
             encoded_chunks, largest_error = self._encode_stack(layout, stack)
             statistics = WriteStatistics(max_error=largest_error)
             if layout.shard is None:  # Each chunk is a stored object, so this thread can write it at once.
@@ -323,23 +324,21 @@ class EncodeJob:
         stacks_in_memory = self.spare_bytes // (4 * stack_length * layout.chunk_bytes)
         return stack_length, max(1, min(max_stacks, stacks_in_memory))
 
-    def _encode_stack(self, layout: ChunkLayout, chunks: list[_ChunkValues]) -> tuple[BytesByPosition, float]:
+    def _encode_stack(self, layout: ChunkLayout, chunks: list[ChunkValues]) -> tuple[BytesByPosition, float]:
         """Encode chunks and check them. Return their bytes, and the largest change to a value.
 
         A *slot* is the index of a chunk in `chunks`, and so in the stack.
         """
-        chunks_per_object = (1,) * len(layout.chunk_shape) if layout.shard is None else layout.shard.grid
 
         def key_of(slot: int) -> str:
             position, _ = chunks[slot]
-            axes = zip(position, chunks_per_object, strict=True)
-            return self.target.planned.key(tuple(index // count for index, count in axes))
+            return self.target.planned.key_of_chunk(position)
 
         def extent_of(slot: int) -> Shape:
             _, values = chunks[slot]
             return values.shape
 
-        stack = _stack_chunks(layout, chunks)
+        stack = stack_chunks(layout, chunks)
         # Every chunk is written whole, so no values come from an earlier version of it.
         encoded = layout.encode(stack, old_chunks=[None] * len(chunks), extent_of=extent_of, key_of=key_of)
         stored_slots = [slot for slot, data in enumerate(encoded) if data is not None]
@@ -351,7 +350,7 @@ class EncodeJob:
             all_stored = len(stored_slots) == len(stack)
             if not _is_certainly_identical(stack if all_stored else stack[stored_slots], decoded):
                 for slot, decoded_chunk in zip(stored_slots, decoded, strict=True):
-                    without_padding = _leading_slices(extent_of(slot))
+                    without_padding = leading_slices(extent_of(slot))
                     with add_key_to_errors(key_of(slot)):
                         before = np.asarray(stack[slot], layout.dtype)[without_padding]
                         after = np.asarray(decoded_chunk, layout.dtype)[without_padding]
@@ -389,7 +388,7 @@ class EncodeJob:
         return largest_error
 
 
-def _stack_chunks(layout: ChunkLayout, chunks: list[_ChunkValues]) -> Array:
+def stack_chunks(layout: ChunkLayout, chunks: list[ChunkValues]) -> Array:
     """Return the chunks' values as a stack. Chunks at the array's boundary are padded with the fill value."""
     _, first_values = chunks[0]
     if len(chunks) == 1 and first_values.shape == layout.chunk_shape:  # Avoid copying a large chunk.
@@ -400,11 +399,11 @@ def _stack_chunks(layout: ChunkLayout, chunks: list[_ChunkValues]) -> Array:
             stack[slot, ...] = values
         else:
             stack[slot, ...] = layout.fill.value
-            stack[slot, ...][_leading_slices(values.shape)] = values
+            stack[slot, ...][leading_slices(values.shape)] = values
     return stack
 
 
-def _leading_slices(extent: Shape) -> tuple[slice | EllipsisType, ...]:
+def leading_slices(extent: Shape) -> tuple[slice | EllipsisType, ...]:
     """Return the index of the first `extent` elements along each axis.
 
     The index ends in an ellipsis so that it gives an array, and not a scalar, when there are no dimensions.

@@ -5,22 +5,18 @@ A *stage* is one pass over an array, and a *block* is a box of values that it ho
 A stage writes each of its blocks as one object. The block is cut into *parts*, one for each block of the next
 stage that it overlaps. The object holds the encoded parts in C order, followed by an index: a zero and then
 the offset at which each part ends. A part that holds only the fill value has no bytes.
-
-The module also has the helpers for regions that the tasks and `compare` share.
 """
 
 import os
 import shutil
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from types import EllipsisType
 
 import numpy as np
 import zarr.codecs
 
-from codecjar import _zarr_compat as compat
 from codecjar._backports import batched, ceil_div
 from codecjar._threads import run_in_parallel
 from codecjar.codecs.checksums.crc32c import CRC32C
@@ -29,45 +25,18 @@ from codecjar.core.coerce import AnyCodec
 from codecjar.engine.grid import positions_overlapping
 from codecjar.errors import ConfigError, add_key_to_errors
 from codecjar.handles.arguments import StoreLike
-from codecjar.handles.read_many import read_many
 from codecjar.pipeline.empty_chunks import FillValue
 from codecjar.pipeline.pipeline import Pipeline
 from codecjar.spec import Array, ArraySpec, BytesLike, Shape
 from codecjar.stores.location import Locate, StoreLocation
 from codecjar.stores.store_io import ByteStream
+from codecjar.tools.blocks import block_region, overlap_slices
 from codecjar.tools.memory_budget import empty_block
 
 _OFFSET_DTYPE = np.dtype("<u8")
 # These limit how much one thread fetches at once from a remote store.
 _MAX_FETCH_BYTES = 16 << 20
 _MAX_FETCH_PARTS = 32
-
-
-def block_region(position: Sequence[int], block_shape: Sequence[int], shape: Sequence[int]) -> list[range]:
-    """Return the elements that the block at `position` covers in an array of `shape`, as a range per axis."""
-    return [
-        range(index * length, min((index + 1) * length, axis_length))
-        for index, length, axis_length in zip(position, block_shape, shape, strict=True)
-    ]
-
-
-def overlap_slices(region: Sequence[range], outer: Sequence[range]) -> tuple[slice | EllipsisType, ...]:
-    """Return the index that selects, from the values of the region `outer`, its overlap with `region`.
-
-    The index ends in an ellipsis so that it gives an array, and not a scalar, when there are no dimensions.
-    """
-    slices = (
-        slice(max(axis.start - outer_axis.start, 0), min(axis.stop, outer_axis.stop) - outer_axis.start)
-        for axis, outer_axis in zip(region, outer, strict=True)
-    )
-    return (*slices, ...)
-
-
-def read_regions(array: compat.ZarrArray, regions: Sequence[Sequence[range]]) -> list[Array]:
-    """Read regions of a zarr array, into memory that goes back to the system when it is freed."""
-    selections = (tuple(slice(axis.start, axis.stop) for axis in region) for region in regions)
-    results = [empty_block(list(map(len, region)), array.dtype) for region in regions]
-    return read_many(array, selections, out=results)
 
 
 def temp_store_location(

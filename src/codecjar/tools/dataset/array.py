@@ -36,6 +36,7 @@ from codecjar.metadata.parsing import with_codec_objects
 from codecjar.sources.open_source import get_source_variable
 from codecjar.sources.variables import SourceVariable
 from codecjar.sources.xarray_objects import is_numeric
+from codecjar.spec import Shape
 from codecjar.stores.computed import ComputedStore
 from codecjar.stores.io_for_store import make_store_io
 from codecjar.stores.location import StoreLocation, join
@@ -47,7 +48,7 @@ _MIN_OBJECTS_FOR_LISTING = 100_000
 _CHUNK_KEY_INDEX = re.compile("[0-9]{1,20}")
 """One index in a chunk's key. No 64-bit integer has more than 20 digits."""
 
-_PickledState: TypeAlias = tuple[AsyncArrayHandle, str, Node, bool, MissingValues | None]
+_PickledState: TypeAlias = tuple[AsyncArrayHandle, str, Node, bool, MissingValues | None, Shape | None]
 
 
 class StoredArray:
@@ -59,6 +60,8 @@ class StoredArray:
         writing: Make layouts for writing, which check that the codecs preserve missing values.
         also_missing: Further missing values to preserve, which the attributes don't declare.
         rounding: The `Round` to apply in writes, which no metadata can name.
+        origin: If `node` describes only the end of a larger array, the position at which that part begins in
+            the larger array's grid. It shifts the keys, and does not apply to the handle `array`.
 
     Attributes:
         array: The handle through which the values are read and written.
@@ -80,6 +83,7 @@ class StoredArray:
         writing: bool = False,
         also_missing: MissingValues | None = None,
         rounding: Round | None = None,
+        origin: Shape | None = None,
     ) -> None:
         document = node.document
         if problem := find_read_error(document):
@@ -99,7 +103,7 @@ class StoredArray:
                 raise MissingDependencyError(f"this zarr cannot parse {node.key!r}: {error}") from error
             raise CorruptDataError(f"zarr cannot read the metadata {node.key!r}: {error}") from error
         inner.array_state.rounding = rounding
-        self._set_attributes(inner, location, node, writing, also_missing)
+        self._set_attributes(inner, location, node, writing, also_missing, origin)
 
     def _set_attributes(
         self,
@@ -108,6 +112,7 @@ class StoredArray:
         node: Node,
         writing: bool,
         also_missing: MissingValues | None,
+        origin: Shape | None,
     ) -> None:
         """Finish building the object, whether it is being opened or unpickled."""
         self.location = location
@@ -119,6 +124,7 @@ class StoredArray:
         self._also_missing = also_missing
         self.array = as_handle(inner)
         self.grid = compat.grid_shape(inner)
+        self._origin = origin
         self.object_count = math.prod(self.grid)
         self.object_shape = compat.stored_chunk_shape(inner.metadata)
         self._layouts: dict[tuple[int, ...], ChunkLayout] = {}  # by the shape of the stored object
@@ -129,12 +135,13 @@ class StoredArray:
         """
 
     def __getstate__(self) -> _PickledState:
-        return self._inner, self.location.store_path.path, self.node, self._writing, self._also_missing
+        root = self.location.store_path.path
+        return self._inner, root, self.node, self._writing, self._also_missing, self._origin
 
     def __setstate__(self, state: _PickledState) -> None:
-        inner, root, node, writing, also_missing = state
+        inner, root, node, writing, also_missing, origin = state
         location = StoreLocation(StorePath(inner.store_path.store, root), writable=False)
-        self._set_attributes(inner, location, node, writing, also_missing)
+        self._set_attributes(inner, location, node, writing, also_missing, origin)
 
     @property
     def variable(self) -> SourceVariable | None:
@@ -203,12 +210,28 @@ class StoredArray:
         """Return the position for a key relative to the array's path, or `None` if it is no chunk key."""
         # Every chunk key encoding writes the indices in decimal, so extract them and check by encoding again.
         position = tuple(map(int, _CHUNK_KEY_INDEX.findall(name))) if self.grid else ()
-        is_inside = len(position) == len(self.grid) and all(map(operator.lt, position, self.grid))
-        return position if is_inside and self._inner.metadata.encode_chunk_key(position) == name else None
+        if len(position) != len(self.grid) or self._inner.metadata.encode_chunk_key(position) != name:
+            return None
+        if self._origin is not None:
+            position = tuple(map(operator.sub, position, self._origin))
+        return (
+            position
+            if all(0 <= index < count for index, count in zip(position, self.grid, strict=True))
+            else None
+        )
 
     def key(self, position: tuple[int, ...]) -> str:
         """Return the key of a stored object, relative to the root of the dataset."""
+        if self._origin is not None:
+            position = tuple(map(operator.add, position, self._origin))
         return join(self.path, self._inner.metadata.encode_chunk_key(position))
+
+    def key_of_chunk(self, chunk_position: Shape) -> str:
+        """Return the key of the stored object that holds a chunk, given its position among all chunks."""
+        shard = self.layout().shard
+        return self.key(
+            chunk_position if shard is None else tuple(map(operator.floordiv, chunk_position, shard.grid))
+        )
 
     def layout(self, position: tuple[int, ...] | None = None) -> ChunkLayout:
         """Return how a stored object is encoded. `position` matters only if the grid is not regular."""

@@ -62,6 +62,11 @@ def get_dimension_names(node: Node) -> list[str | None]:
     return names if isinstance(names, list) else []
 
 
+def short_dimension_names(node: Node) -> list[str | None]:
+    """Return an array's dimension names without the paths of their groups: `/grid/x` becomes `x`."""
+    return [name.rpartition("/")[2] if name else name for name in get_dimension_names(node)]
+
+
 # Which arrays must stay exact
 
 

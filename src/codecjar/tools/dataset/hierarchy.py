@@ -20,6 +20,8 @@ from codecjar.stores.listing import is_circular_link
 from codecjar.stores.location import StoreLocation, join
 
 METADATA_KEYS = "zarr.json", ".zarray", ".zgroup", ".zattrs", ".zmetadata"
+OWN_FILE_PREFIX = ".codecjar-"
+"""How the names of codecjar's markers, locks and temporary folders begin. They are never nodes."""
 _NODE_METADATA_KEYS = "zarr.json", ".zarray", ".zgroup"
 """The keys that make a folder an array or a group. If it has several, the first counts."""
 _MAX_PATHS_IN_MESSAGE = 5
@@ -107,7 +109,7 @@ def walk(
     # A node with damaged metadata may be an array, whose chunks must not be taken for members.
     may_be_array = node is not None and bool(node.problem)
     for name in sorted(children.difference(METADATA_KEYS)):
-        if not (may_be_array and _PART_OF_AN_ARRAY.fullmatch(name)):
+        if not (name.startswith(OWN_FILE_PREFIX) or (may_be_array and _PART_OF_AN_ARRAY.fullmatch(name))):
             yield from walk(location, join(path, name), consolidated_paths)
 
 

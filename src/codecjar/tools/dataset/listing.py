@@ -13,6 +13,7 @@ zarr array, both give `None`.
 import array
 import itertools
 import math
+import operator
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
@@ -301,6 +302,28 @@ def read_encoded_chunks(
     batch_numbers = running_bytes // np.uint64(max(max_bytes, 1))
     for batch in np.split(chunk_numbers, np.flatnonzero(np.diff(batch_numbers)) + 1):
         yield batch, stored.location.run_reader(partial(read_ranges, byte_ranges=index[batch]), key)
+
+
+def read_chunks_at(
+    stored: StoredArray, positions: Sequence[tuple[int, ...]]
+) -> dict[tuple[int, ...], BytesLike | None]:
+    """Return the encoded chunks at these positions in the grid of chunks. An absent one is `None`."""
+    shard = stored.layout().shard
+    if shard is None:
+        return dict(zip(positions, stored.location.get(list(map(stored.key, positions))), strict=True))
+    chunks: dict[tuple[int, ...], BytesLike | None] = dict.fromkeys(positions)
+    by_shard: dict[tuple[int, ...], list[tuple[int, ...]]] = {}
+    for position in positions:
+        by_shard.setdefault(tuple(map(operator.floordiv, position, shard.grid)), []).append(position)
+    for shard_position, members in by_shard.items():
+        chunk_numbers = np.ravel_multi_index(tuple(np.transpose(members)), shard.grid, mode="wrap")
+        byte_ranges = _read_shard_index(stored, shard, shard_position)[chunk_numbers]
+        is_stored = byte_ranges[:, 0] != ABSENT_CHUNK
+        if is_stored.any():
+            read = partial(read_ranges, byte_ranges=byte_ranges[is_stored])
+            data = stored.location.run_reader(read, stored.key(shard_position))
+            chunks.update(zip(itertools.compress(members, is_stored), data, strict=True))
+    return chunks
 
 
 def _read_shard_index(stored: StoredArray, shard: ShardFormat, position: tuple[int, ...]) -> Array:

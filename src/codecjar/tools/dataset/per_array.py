@@ -9,7 +9,7 @@ import fnmatch
 import math
 import re
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any, NamedTuple, NoReturn, TypeGuard
+from typing import Any, Literal, NamedTuple, NoReturn, TypeAlias, TypeGuard
 
 import numpy as np
 
@@ -17,6 +17,8 @@ from codecjar.errors import ConfigError
 from codecjar.tools.dataset.cf import find_lossless_paths, is_categorical
 from codecjar.tools.dataset.hierarchy import Node
 from codecjar.tools.dataset.recorded_error import RECORDED, largest_recorded_errors
+
+Bound: TypeAlias = float | Literal["recorded"]
 
 
 class ArraySetting(NamedTuple):
@@ -105,7 +107,8 @@ def check_error_bound(option: str, bound: object) -> None:
         return
     if _is_recorded(bound):
         raise ConfigError(
-            f"{option}={RECORDED!r} needs an existing store to take the bounds from: give numbers"
+            f"{option}={RECORDED!r} needs an existing store to take the bounds from, as in compare or with "
+            "append_dim: give numbers"
         )
     if (
         isinstance(bound, bool)

@@ -25,7 +25,7 @@ from codecjar.tools.dataset.array import StoredArray
 from codecjar.tools.dataset.cf import CFEncoding, find_lossless_paths
 from codecjar.tools.dataset.hierarchy import Node, require_readable_nodes, walk
 from codecjar.tools.dataset.listing import find_stored_boxes
-from codecjar.tools.dataset.per_array import check_error_bound, resolve_error_bounds
+from codecjar.tools.dataset.per_array import Bound, check_error_bound, resolve_error_bounds
 from codecjar.tools.dataset.subset import Patterns, Subset, open_subset
 from codecjar.tools.executors import TaskRunner
 from codecjar.tools.formatting import common_readers, parse_readers
@@ -215,7 +215,7 @@ class CodecChooser:
     def __init__(
         self,
         nodes: Sequence[Node],
-        max_error: float | Mapping[str, float] | None,
+        max_error: Bound | Mapping[str, Bound] | None,
         relative_error: float | Mapping[str, float] | None,
         readers: str | None,
         prefer: str,

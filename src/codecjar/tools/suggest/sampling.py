@@ -16,7 +16,7 @@ import numpy as np
 import zarr
 
 from codecjar import _zarr_compat as compat
-from codecjar._backports import ceil_div
+from codecjar._backports import ceil_div, interrupt_safe
 from codecjar._threads import thread_count
 from codecjar.codecs.filters._grid import MAX_GRID_POINTS, find_grid
 from codecjar.core.missing_values import MissingValues, ValidRange
@@ -226,7 +226,7 @@ class _DistinctValueScanner:
     def __init__(self, dtype: np.dtype) -> None:
         self._dtype = dtype.newbyteorder("=")
         self._bits: Array = np.empty(0, f"u{dtype.itemsize}")
-        self._lock = threading.Lock()
+        self._lock = interrupt_safe(threading.Lock())
 
     def has_too_many(self) -> bool:
         return len(self._bits) > _MAX_DISTINCT_VALUES

@@ -1,0 +1,134 @@
+"""Lists the sources of an archive, and opens them a few at a time."""
+
+import glob
+import os
+import re
+import threading
+from collections import OrderedDict
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from codecjar._backports import interrupt_safe
+from codecjar._libraries import import_library
+from codecjar.errors import ConfigError
+from codecjar.sources.open_source import is_glob_pattern
+from codecjar.stores.location import is_url, redact_url, select_storage_options
+from codecjar.tools.archive.open_source import Dimension, OpenSource, open_archive_source
+
+_MAX_IDLE_FILES = 3
+"""How many files stay open while nobody reads them. Neighbouring chunks often need the same ones."""
+
+
+class NamedSource(NamedTuple):
+    """One source of an archive, and what to call it in messages."""
+
+    name: str
+    source: object
+
+
+def list_sources(sources: object, storage_options: Mapping[str, object] | None) -> list[NamedSource]:
+    """Return the sources that a list, a glob pattern or a single source stands for.
+
+    Raises:
+        ConfigError: There are no sources, or a pattern matches nothing.
+    """
+    is_list = isinstance(sources, list | tuple | set | frozenset | Iterator)
+    items = list(sources) if is_list and isinstance(sources, Iterable) else [sources]
+    if not items:
+        raise ConfigError("the list of sources is empty")
+    named = []
+    for number, item in enumerate(items):
+        if not isinstance(item, str | os.PathLike) or hasattr(item, "store_path"):
+            named.append(NamedSource(f"sources[{number}]" if is_list else "the source", item))
+            continue
+        text = os.fspath(item) if os.path.exists(str(item)) else str(item)
+        for path in _expand_pattern(text, storage_options) if is_glob_pattern(text) else [text]:
+            named.append(NamedSource(redact_url(path), path if is_url(path) else os.path.abspath(path)))
+    return named
+
+
+def _expand_pattern(pattern: str, storage_options: Mapping[str, object] | None) -> list[str]:
+    """Return the paths or URLs that match a pattern, sorted by name with `2.nc` before `10.nc`."""
+    if is_url(pattern):
+        options = {"skip_instance_cache": True, **(select_storage_options(pattern, storage_options) or {})}
+        file_system, remote_pattern = import_library("fsspec").url_to_fs(pattern, **options)
+        matches = list(map(file_system.unstrip_protocol, file_system.glob(remote_pattern)))
+    else:
+        matches = glob.glob(os.path.expanduser(pattern), recursive=True)
+    if not matches:
+        raise ConfigError(f"nothing matches {redact_url(pattern)}")
+
+    def sort_key(path: str) -> list[str | int]:
+        return [int(part) if part.isdecimal() else part for part in re.split(r"(\d+)", path)]
+
+    return sorted(sorted(matches), key=sort_key)
+
+
+@dataclass
+class _PoolEntry:
+    """A source in the pool. Its lock lets one thread open it while the others that need it wait."""
+
+    is_file: bool
+    opened: OpenSource | None = None
+    user_count: int = 0
+    lock: threading.Lock = field(default_factory=lambda: interrupt_safe(threading.Lock()))
+
+
+class SourcePool:
+    """Opens sources on demand, and closes the files that were used longest ago. It is thread-safe.
+
+    A source that is an object, and not a path or a URL, holds no file of codecjar's and stays open. The
+    pickle of a pool has nothing open.
+    """
+
+    def __init__(
+        self, sources: list[NamedSource], dimension: Dimension, storage_options: Mapping[str, object] | None
+    ) -> None:
+        self.sources = sources
+        self.dimension = dimension
+        self._storage_options = storage_options
+        self._lock = interrupt_safe(threading.Lock())
+        self._entries: OrderedDict[int, _PoolEntry] = OrderedDict()  # The least recently used comes first.
+
+    def __reduce__(self) -> tuple[type["SourcePool"], tuple[object, ...]]:
+        return SourcePool, (self.sources, self.dimension, self._storage_options)
+
+    @contextmanager
+    def use(self, number: int) -> Iterator[OpenSource]:
+        """Yield the source at this index in `sources`. It stays open at least until the block ends."""
+        name, source = self.sources[number]
+        with self._lock:
+            entry = self._entries.setdefault(number, _PoolEntry(is_file=isinstance(source, str)))
+            self._entries.move_to_end(number)
+            entry.user_count += 1
+        try:
+            with entry.lock:
+                if entry.opened is None:
+                    entry.opened = open_archive_source(name, source, self.dimension, self._storage_options)
+            yield entry.opened
+        finally:
+            with self._lock:
+                entry.user_count -= 1
+            self._close_idle_files(keep=_MAX_IDLE_FILES)
+
+    def close(self) -> None:
+        with self._lock:
+            entries = list(self._entries.values())
+            self._entries.clear()
+        _close_all(entries)
+
+    def _close_idle_files(self, keep: int) -> None:
+        with self._lock:
+            idle = [
+                number for number, entry in self._entries.items() if entry.is_file and not entry.user_count
+            ]
+            entries = [self._entries.pop(number) for number in idle[:-keep]]
+        _close_all(entries)
+
+
+def _close_all(entries: list[_PoolEntry]) -> None:
+    for entry in entries:
+        if entry.opened is not None:
+            entry.opened.close()
