@@ -1,6 +1,6 @@
 """Time `convert(concat_dim=)` beside `xr.open_mfdataset(...).to_zarr(...)`, and show how it scales.
 
-Each file holds one day of hourly maps. The scaling runs each take a new process, whose peak memory they report.
+Each file holds one day of hourly maps. Each scaling run takes a new process, to find its peak memory.
 """
 
 import multiprocessing
@@ -58,8 +58,21 @@ def with_xarray(pattern, target, **options):
         dataset.drop_encoding().to_zarr(target)  # The first file's packing would not hold the others' values.
 
 
+def stored_bytes(store):
+    return sum(path.stat().st_size for path in store.rglob("*") if path.is_file())
+
+
 def compare_with_xarray(folder, maps, args):
-    print_row("300 files with", "codecjar, s", "xarray, s", "÷ codecjar", "Tuned xarray, s", "÷ codecjar", header=True)
+    print_row(
+        "300 files with",
+        "codecjar, s",
+        "xarray, s",
+        "÷ codecjar",
+        "Tuned xarray, s",
+        "÷ codecjar",
+        "Size ÷ codecjar",
+        header=True,
+    )
     for kind, options in KINDS.items():
         if args.only not in kind:
             continue
@@ -74,7 +87,8 @@ def compare_with_xarray(folder, maps, args):
         )
         xr.testing.assert_equal(xr.open_zarr(folder / "codecjar"), xr.open_zarr(folder / "xarray"))
         ours, plain, tuned = seconds.values()
-        print_row(kind, ours, plain, plain / ours, tuned, tuned / ours)
+        size_ratio = stored_bytes(folder / "xarray") / stored_bytes(folder / "codecjar")
+        print_row(kind, ours, plain, plain / ours, tuned, tuned / ours, size_ratio)
         shutil.rmtree(folder / "files")
 
 

@@ -74,7 +74,7 @@ def _add_objects(contents: SourceContents, file: File) -> None:
     for path, item in items.items():
         if isinstance(item, h5py.Group):
             contents.groups[path] = _read_attributes(path, item, contents.notes)
-        elif not isinstance(item, h5py.Dataset) or objects.is_netcdf_dimension(item):
+        elif not isinstance(item, h5py.Dataset) or objects.is_netcdf_dimension(item.id):
             continue
         elif _is_anndata_none(item):
             contents.variables[path] = _describe_anndata_none(_read_attributes(path, item, contents.notes))

@@ -10,6 +10,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from codecjar._libraries import import_library
 from codecjar.engine.grid import iter_tiles
 from codecjar.errors import CodecError, ConfigError, CorruptDataError
@@ -25,6 +27,7 @@ from codecjar.stores.location import join
 
 if TYPE_CHECKING:
     from h5py import Dataset, Group, HLObject
+    from h5py.h5d import DatasetID
 
 H5PY = "h5py>=3.11"
 DIMENSION_ATTRIBUTES = {"DIMENSION_LIST", "REFERENCE_LIST", "DIMENSION_LABELS", "CLASS", "NAME"}
@@ -81,12 +84,17 @@ def _describe_link_target(group: Group, key: str) -> str:
     return "its target"
 
 
-def is_netcdf_dimension(dataset: Dataset) -> bool:
+def is_netcdf_dimension(dataset: DatasetID) -> bool:
     """Say whether a dataset only stands for a netCDF dimension that has no variable, and holds no data."""
-    name = dataset.attrs.get("NAME") if dataset.is_scale else None
-    return isinstance(name, bytes) and name.startswith(
-        b"This is a netCDF dimension but not a netCDF variable"
-    )
+    h5py = import_library(H5PY, "hdf5")
+    if not h5py.h5a.exists(dataset, b"NAME") or not h5py.h5ds.is_scale(dataset):
+        return False
+    attribute = h5py.h5a.open(dataset, b"NAME")
+    if attribute.shape != () or attribute.dtype.kind != "S":
+        return False
+    name = np.empty((), attribute.dtype)
+    attribute.read(name)
+    return name.tobytes().startswith(b"This is a netCDF dimension but not a netCDF variable")
 
 
 def named_type_notes(objects: dict[str, HLObject]) -> Iterator[SourceWarning]:

@@ -12,6 +12,7 @@ import os
 import posixpath
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -21,7 +22,7 @@ from codecjar._backports import ceil_div
 from codecjar._libraries import import_library
 from codecjar.engine.grid import positions_overlapping
 from codecjar.errors import CorruptDataError, MissingDependencyError
-from codecjar.sources import classic_netcdf, hdf5
+from codecjar.sources import classic_netcdf, hdf5, hdf5_plain
 from codecjar.sources import hdf5_objects as objects
 from codecjar.sources.variables import (
     Region,
@@ -43,8 +44,6 @@ if TYPE_CHECKING:
 _FILTERS = "shuffle", "zlib", "zstd", "bzip2", "blosc", "szip", "fletcher32"
 _CHECKSUM_FILTERS = {"zlib", "bzip2", "fletcher32"}
 """The filters that store a checksum, and so detect damage."""
-_BUILT_IN_HDF5_FILTERS = {1, 2, 3}
-"""The ids of deflate, shuffle and fletcher32. Any other filter may need a plugin."""
 _NON_COORDINATE_PREFIX = "_nc4_non_coord_"
 """netCDF puts this before the name of a variable that is named like a dimension, and isn't its coordinate."""
 
@@ -85,13 +84,15 @@ class _DatasetInfo(NamedTuple):
         needs_plugin: Whether the dataset has a filter that is not built into HDF5.
         problem: Why the dataset cannot become a zarr array, if it cannot.
         unwritten: The chunks that netCDF would return uninitialised, if there are any.
+        plain_name: The dataset's HDF5 path, if it is plain (see `hdf5_plain`).
     """
 
     shape: tuple[int, ...] | None
     nbytes: int
-    needs_plugin: bool
-    problem: UnreadableVariable | None
-    unwritten: _UnwrittenChunks | None
+    needs_plugin: bool = False
+    problem: UnreadableVariable | None = None
+    unwritten: _UnwrittenChunks | None = None
+    plain_name: str | None = None
 
 
 class _Listing(NamedTuple):
@@ -155,25 +156,36 @@ def _list_with_h5py(path: str) -> _Listing | None:
     h5py = import_library(objects.H5PY, "netcdf")
     listing = _Listing(datasets={}, attribute_names={}, notes=[])
     hidden = objects.NETCDF_ATTRIBUTES | objects.DIMENSION_ATTRIBUTES
-    with objects.translate_errors(path), h5py.File(path, "r") as file:
-        items = dict(objects.walk(file, listing.notes))
-        if listing.notes:  # `walk` warns only about broken and circular links
-            return None
-        listing.notes.extend(objects.named_type_notes(items))
-        for hdf5_path, item in items.items():
+    with _using_netcdf(path), objects.translate_errors(path), h5py.File(path, "r") as file:
+        try:
+            found = list(hdf5_plain.iter_objects(h5py.h5g.open(file.id, b"/")))
+        except hdf5_plain.NotPlain:
+            items = dict(objects.walk(file, listing.notes))
+            if listing.notes:  # `walk` warns only about broken and circular links
+                return None
+            listing.notes.extend(objects.named_type_notes(items))
+            found = [hdf5_plain.Hdf5Object(name, item.id, list(item.attrs)) for name, item in items.items()]
+        for hdf5_path, item, attribute_names in found:
             group, name = posixpath.split(hdf5_path)
             netcdf_path = join(group, name.removeprefix(_NON_COORDINATE_PREFIX))
-            if isinstance(item, h5py.Dataset):
+            if isinstance(item, h5py.h5d.DatasetID):
                 if objects.is_netcdf_dimension(item):
                     continue
-                listing.datasets[netcdf_path] = _inspect_dataset(netcdf_path, item, listing.notes)
-            listing.attribute_names[netcdf_path] = [key for key in item.attrs if key not in hidden]
+                if hdf5_plain.is_plain(item):
+                    listing.datasets[netcdf_path] = _DatasetInfo(
+                        item.shape, item.get_storage_size(), plain_name=hdf5_path
+                    )
+                else:
+                    listing.datasets[netcdf_path] = _inspect_dataset(
+                        netcdf_path, h5py.Dataset(item), listing.notes
+                    )
+            listing.attribute_names[netcdf_path] = [key for key in attribute_names if key not in hidden]
     return listing
 
 
 def _inspect_dataset(path: str, dataset: h5py.Dataset, notes: list[SourceWarning]) -> _DatasetInfo:
     """Describe a dataset, and append a warning to `notes` if some of its values are undefined."""
-    needs_plugin = not objects.get_filter_names(dataset).keys() <= _BUILT_IN_HDF5_FILTERS
+    needs_plugin = not objects.get_filter_names(dataset).keys() <= hdf5_plain.BUILT_IN_FILTERS
     # netCDF4 decodes text by the attribute `_Encoding`, so text that has one need not be UTF-8.
     problem = objects.find_unreadable_reason(dataset, check_text="_Encoding" not in dataset.attrs)
     unwritten = None if problem else _find_unwritten_chunks(dataset)
@@ -285,7 +297,13 @@ def _describe_variable(path: str, variable: Any, listing: _Listing, file_path: s
             values[tuple(slice(axis.stop - axis.start) for axis in written)] = read_within_dataset(written)
         return values
 
-    filters = tuple(name for name in _FILTERS if (variable.filters() or {}).get(name))
+    read_when_closed = None
+    if variable.group().data_model.startswith("NETCDF3"):
+        read_when_closed = partial(_read_classic_variable, file_path, path)
+    elif dataset is not None and dataset.plain_name is not None and dataset.shape == shape:
+        read_when_closed = partial(_read_plain_variable, file_path, dataset.plain_name, dtype)
+    filter_settings = variable.filters() or {}
+    filters = tuple(filter(filter_settings.get, _FILTERS))
     nbytes = int(variable.size) * dtype.itemsize if dataset is None else dataset.nbytes
     chunks = variable.chunking()
     return SourceVariable(
@@ -296,10 +314,27 @@ def _describe_variable(path: str, variable: Any, listing: _Listing, file_path: s
         chunks=tuple(chunks) if isinstance(chunks, list) else None,
         attributes=attributes,
         dimensions=variable.dimensions,
+        read_when_closed=read_when_closed,
         # This flag makes netCDF's default fill value count as missing data. As in netCDF4, that applies only
         # to numbers, and not to one-byte numbers in a variable that was created with filling turned off.
         is_netcdf=dtype.kind in "iuf" and (dtype.itemsize > 1 or variable.get_fill_value() is not None),
     )
+
+
+def _read_classic_variable(file_path: str, name: str) -> Array:
+    with (
+        _using_netcdf(f"{name} in {file_path}"),
+        import_library("netCDF4", "netcdf").Dataset(file_path) as file,
+    ):
+        variable = file.variables[name]
+        variable.set_auto_maskandscale(False)
+        variable.set_auto_chartostring(False)
+        return np.asarray(variable[...])
+
+
+def _read_plain_variable(file_path: str, name: str, dtype: np.dtype) -> Array:
+    with _using_netcdf(file_path):
+        return hdf5_plain.read_plain_dataset(file_path, name, dtype)
 
 
 def _probe_filters(variable: SourceVariable | UnreadableVariable) -> SourceVariable | UnreadableVariable:
@@ -337,6 +372,7 @@ def _using_netcdf(what: str) -> Iterator[None]:
     """Guard calls to netCDF, and turn its errors into codecjar's, with `what` as the name of the data.
 
     netCDF is not thread-safe, and xarray may be using it in another thread, so this takes xarray's lock.
+    h5py may share its HDF5 library with netCDF, and so needs the same lock.
     """
     import_library(XARRAY, "netcdf")
     with import_library("xarray.backends.netCDF4_").NETCDF4_PYTHON_LOCK, translate_errors(what):

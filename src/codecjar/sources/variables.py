@@ -68,6 +68,8 @@ class SourceVariable:
             means missing data.
         encoded_dtype: The dtype that xarray would store. It is set only if `read` returns values that
             xarray has decoded.
+        read_when_closed: Returns all the values by opening the file again, if that can be done in much less
+            time than it takes to open the source.
     """
 
     shape: tuple[int, ...]
@@ -81,6 +83,7 @@ class SourceVariable:
     stored_chunk_offsets: Callable[[], list[tuple[int, ...]]] | None = None
     is_netcdf: bool = False
     encoded_dtype: np.dtype | None = None
+    read_when_closed: Callable[[], Array] | None = None
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ from codecjar.tools.archive.common_encoding import (
 )
 from codecjar.tools.archive.joined import JoinedVariable, Segment, open_joined_store
 from codecjar.tools.archive.open_source import ArchiveVariable, Dimension, OpenSource
-from codecjar.tools.archive.order import SourceCoordinate, check_sequence, read_keys, sort_ranges
+from codecjar.tools.archive.order import SourceCoordinate, check_sequence, sort_ranges, to_keys
 from codecjar.tools.archive.scan import Mismatch, SourceScanner, SourceSummary
 from codecjar.tools.archive.sources import SourcePool, list_sources
 from codecjar.tools.archive.time_units import TimeSpan
@@ -187,8 +187,7 @@ class Archive:
 
     def read_keys(self, summary: SourceSummary, path: str) -> list[Any]:
         """Return the keys (see `order`) of one source's coordinate."""
-        with self.pool.use(summary.number) as source:
-            return read_keys(source.variable(path))
+        return to_keys(*self.pool.read(summary.number, path, (slice(0, summary.lengths[path]),)))
 
     def find_earliest_time(self, path: str) -> int | None:
         span = self._find_time_span(path, self.summaries)

@@ -136,5 +136,6 @@ def _without(attributes: Mapping[str, object], names: Collection[str]) -> dict[s
 
 
 def _with_array(variable: ArchiveVariable, array: SourceVariable) -> ArchiveVariable:
-    encoding = replace(ValueEncoding.of(array, {}), time_units=variable.encoding.time_units)
+    encoding = ValueEncoding.of(array, {}, has_float32_packing=variable.encoding.physical_dtype == np.float32)
+    encoding = replace(encoding, time_units=variable.encoding.time_units)
     return replace(variable, array=array, encoding=encoding)

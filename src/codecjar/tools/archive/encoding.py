@@ -1,13 +1,14 @@
 """`ValueEncoding`: how a variable's stored numbers stand for its values, and conversion between encodings."""
 
+import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Self
+from functools import lru_cache
 
 import numpy as np
 
 from codecjar._types import Element
-from codecjar.core.missing_values import PACKING_ATTRIBUTES, MissingValues, value_for_masked
+from codecjar.core.missing_values import ENCODING_ATTRIBUTES, MissingValues, value_for_masked
 from codecjar.core.value_checks import integer_range
 from codecjar.sources.variables import SourceVariable
 from codecjar.spec import Array, Shape
@@ -16,7 +17,8 @@ from codecjar.tools.dataset.cf import CFEncoding, absolute_errors
 
 _SLAB_ELEMENTS = 1 << 16
 """Values are converted this many at a time, which keeps the temporary arrays small."""
-NOT_A_TIME = np.iinfo(np.int64).min
+_RELEVANT_ATTRIBUTES = *ENCODING_ATTRIBUTES, "units", "calendar", "dtype"
+_NOT_A_TIME = np.iinfo(np.int64).min
 """What xarray stores for a missing date or duration, without declaring it."""
 
 
@@ -54,26 +56,25 @@ class ValueEncoding:
     physical_dtype: np.dtype
     masked_value: Element | None = field(compare=False)
 
-    @classmethod
-    def of(cls, variable: SourceVariable, inherited: Mapping[str, object]) -> Self:
-        """Read a variable's encoding. `inherited` has the units of the coordinate whose bounds it holds."""
-        attributes = variable.attributes
-        dtype = variable.dtype if variable.dtype.isnative else variable.dtype.newbyteorder("=")
-        packing = CFEncoding.of(attributes, dtype)
-        missing = MissingValues.from_attributes(
-            attributes, dtype, has_dimension_names=bool(variable.dimensions), is_netcdf=variable.is_netcdf
-        )
-        time_units = TimeUnits.of({**inherited, **attributes}) if dtype.kind in "iuf" else None
-        masked_value = value_for_masked(attributes, dtype)
-        if masked_value is None and time_units is not None and dtype == np.int64:
-            masked_value = np.int64(NOT_A_TIME)
-        return cls(
-            dtype=dtype,
-            packing=packing,
-            missing=replace(missing, declared=tuple(value for value in missing.declared if value == value)),
-            time_units=time_units,
-            physical_dtype=_physical_dtype(dtype, packing, attributes),
-            masked_value=masked_value,
+    @staticmethod
+    def of(
+        variable: SourceVariable, inherited: Mapping[str, object], *, has_float32_packing: bool = False
+    ) -> "ValueEncoding":
+        """Read a variable's encoding.
+
+        Args:
+            variable: The variable, with its attributes as JSON.
+            inherited: If the variable holds bounds, the units and the calendar of its coordinate.
+            has_float32_packing: Its scale and offset were float32 before they became JSON.
+        """
+        attributes = {**inherited, **variable.attributes}
+        relevant = {name: attributes[name] for name in _RELEVANT_ATTRIBUTES if name in attributes}
+        return _parse_encoding(
+            json.dumps(relevant),
+            variable.dtype,
+            bool(variable.dimensions),
+            variable.is_netcdf,
+            has_float32_packing,
         )
 
     def has_same_numbers(self, other: "ValueEncoding") -> bool:
@@ -89,7 +90,7 @@ class ValueEncoding:
         """Return a mask of the values that xarray shows as NaN or NaT."""
         mask = self.missing.explicit_mask(stored)
         if self.time_units is not None and self.dtype == np.int64:
-            mask |= stored == NOT_A_TIME
+            mask |= stored == _NOT_A_TIME
         return mask
 
     def to_physical(self, stored: Array) -> Array:
@@ -119,14 +120,36 @@ class ValueEncoding:
         return f"{date} ({value!s} {self.time_units.text})"
 
 
-def _physical_dtype(dtype: np.dtype, packing: CFEncoding, attributes: Mapping[str, object]) -> np.dtype:
-    """Return the dtype of unpacked values. As in xarray, float32 attributes on small numbers give float32."""
-    if not packing.is_packed:
-        return np.dtype(f"u{dtype.itemsize}") if packing.is_unsigned else dtype
-    are_float32 = all(
-        np.asarray(attributes[name]).dtype == np.float32 for name in PACKING_ATTRIBUTES if name in attributes
+@lru_cache(256)
+def _parse_encoding(
+    attributes_text: str,
+    dtype: np.dtype,
+    has_dimension_names: bool,
+    is_netcdf: bool,
+    has_float32_packing: bool,
+) -> ValueEncoding:
+    """Do the work of `ValueEncoding.of`. It is cached, as most files have the same encodings."""
+    attributes = json.loads(attributes_text)
+    dtype = dtype if dtype.isnative else dtype.newbyteorder("=")
+    packing = CFEncoding.of(attributes, dtype)
+    physical_dtype = np.dtype(f"u{dtype.itemsize}") if packing.is_unsigned else dtype
+    if packing.is_packed:  # xarray and netCDF4 unpack in the precision of the attributes, if that is enough.
+        physical_dtype = np.dtype("f4" if has_float32_packing and np.can_cast(dtype, np.float32) else "f8")
+    missing = MissingValues.from_attributes(
+        attributes, dtype, has_dimension_names=has_dimension_names, is_netcdf=is_netcdf
     )
-    return np.dtype("f4" if are_float32 and np.can_cast(dtype, np.float32) else "f8")
+    time_units = TimeUnits.of(attributes) if dtype.kind in "iuf" else None
+    masked_value = value_for_masked(attributes, dtype)
+    if masked_value is None and time_units is not None and dtype == np.int64:
+        masked_value = np.int64(_NOT_A_TIME)
+    return ValueEncoding(
+        dtype=dtype,
+        packing=packing,
+        missing=replace(missing, declared=tuple(value for value in missing.declared if value == value)),
+        time_units=time_units,
+        physical_dtype=physical_dtype,
+        masked_value=masked_value,
+    )
 
 
 def decoded_errors(

@@ -10,12 +10,12 @@ from typing import NamedTuple, NoReturn
 import numpy as np
 
 from codecjar.errors import DataLossError
-from codecjar.sources.variables import TINY_CHUNK_BYTES, Region, SourceContents, SourceVariable
+from codecjar.sources.variables import TINY_CHUNK_BYTES, Region, SourceContents
 from codecjar.sources.virtual_store import VirtualStore
 from codecjar.spec import Array, Shape
 from codecjar.stores.location import StoreLocation
 from codecjar.tools.archive.encoding import UnstorableValue, recode
-from codecjar.tools.archive.open_source import ArchiveVariable, name_source_in_errors
+from codecjar.tools.archive.open_source import ArchiveVariable
 from codecjar.tools.archive.sources import SourcePool
 
 
@@ -60,7 +60,9 @@ class JoinedVariable:
         cls, path: str, variable: ArchiveVariable, segments: Sequence[Segment], length: int | None = None
     ) -> "JoinedVariable":
         """Describe a variable like one of a source. If it grows, it gets `length` steps."""
-        array = replace(variable.array, read=_refuse_to_read, stored_chunk_offsets=None)
+        array = replace(
+            variable.array, read=_refuse_to_read, stored_chunk_offsets=None, read_when_closed=None
+        )
         if variable.axis is not None and length is not None:
             shape = (*array.shape[: variable.axis], length, *array.shape[variable.axis + 1 :])
             # Reading tiny chunks one at a time would be slow, and `convert` merges them anyway.
@@ -109,28 +111,16 @@ class JoinedVariable:
         return bisect_right(self.segments, step, key=lambda segment: segment.stop)
 
     def _read_from_source(self, pool: SourcePool, number: int, region: Region) -> Array:
-        with pool.use(number) as source, name_source_in_errors(source.name):
-            array = source.contents.variables.get(self.path)
-            shape = array.shape if isinstance(array, SourceVariable) else None
-            if shape is None or not _contains(shape, region):
-                raise OSError(f"{source.name} has changed since it was checked: run the call again")
-            variable = source.variable(self.path)
-            values = variable.read(region)
+        values, encoding = pool.read(number, self.path, region)
         try:
-            recoded, _ = recode(values, variable.encoding, self.description.encoding)
+            recoded, _ = recode(values, encoding, self.description.encoding)
         except UnstorableValue as problem:
             raise DataLossError(
-                f"{self.path or 'the array'} in {source.name} has "
-                f"{variable.encoding.format_value(values, problem.index)}, which has no exact form in "
+                f"{self.path or 'the array'} in {pool.sources[number].name} has "
+                f"{encoding.format_value(values, problem.index)}, which has no exact form in "
                 f"{self.description.encoding.dtype}, the only dtype that suits all the sources"
             ) from None
         return recoded
-
-
-def _contains(shape: Shape, region: Region) -> bool:
-    return len(shape) == len(region) and all(
-        axis.stop <= length for axis, length in zip(region, shape, strict=True)
-    )
 
 
 def _refuse_to_read(region: Region) -> NoReturn:

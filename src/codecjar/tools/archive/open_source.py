@@ -10,7 +10,7 @@ from typing import TypeAlias
 import numpy as np
 
 from codecjar._backports import cached_property
-from codecjar.core.missing_values import declare_from_source
+from codecjar.core.missing_values import PACKING_ATTRIBUTES, declare_from_source
 from codecjar.engine.grid import grow_block_shape, iter_tiles
 from codecjar.errors import CodecError, ConfigError
 from codecjar.sources import xarray_objects
@@ -62,6 +62,11 @@ class ArchiveVariable:
     def read(self, region: Region) -> Array:
         """Return the stored values of a region, in the encoding's dtype."""
         return np.asarray(self.array.read(region), self.encoding.dtype)
+
+    def loaded(self) -> "ArchiveVariable":
+        """Return this variable with all its values in memory."""
+        values = self.read(tuple(slice(0, length) for length in self.array.shape))
+        return replace(self, array=replace(self.array, read=values.__getitem__))
 
 
 class OpenSource:
@@ -127,12 +132,14 @@ class OpenSource:
         )
         json_attributes, json_warnings = attributes_to_json(attributes)
         self.contents.notes.extend(SourceWarning(path, text) for text in (*warnings, *json_warnings))
-        # JSON doesn't tell float32 from float64, so the encoding takes its numbers from the originals.
-        numbers = {name: value for name, value in attributes.items() if isinstance(value, np.floating)}
-        encoding = ValueEncoding.of(replace(array, attributes=json_attributes | numbers), inherited)
+        # JSON doesn't tell float32 from float64, so look at the original attributes for that.
+        packing = [attributes[name] for name in PACKING_ATTRIBUTES if name in attributes]
+        has_float32_packing = all(np.asarray(value).dtype == np.float32 for value in packing)
+        array = replace(array, attributes=json_attributes, fill_value=fill_value)
+        encoding = ValueEncoding.of(array, inherited, has_float32_packing=has_float32_packing)
         axis = self._find_axis(path, array)
         return ArchiveVariable(
-            array=replace(array, attributes=json_attributes, fill_value=fill_value),
+            array=array,
             encoding=encoding,
             axis=axis,
             dimension_path=None if axis is None else self._find_dimension_path(path),
@@ -233,5 +240,6 @@ def _add_dimension(source: OpenSource, dimension: str) -> SourceContents:
                 chunks=None if variable.chunks is None else (1, *variable.chunks),
                 dimensions=(dimension, *(variable.dimensions or ())),
                 read=partial(read_with_axis, variable),
+                read_when_closed=None,
             )
     return replace(source.contents, variables=variables)

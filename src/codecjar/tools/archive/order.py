@@ -23,14 +23,21 @@ class CoordinateRange(NamedTuple):
         high: The largest key.
         rises: Whether any key is larger than the one before it.
         falls: Whether any key is smaller than the one before it.
-        description: The first and the last value, for messages.
+        ends: The first and the last value, as stored.
+        encoding: How the values are stored.
     """
 
     low: Any
     high: Any
     rises: bool
     falls: bool
-    description: str
+    ends: Array
+    encoding: ValueEncoding
+
+    @property
+    def description(self) -> str:
+        """The first and the last value, for messages."""
+        return " to ".join(dict.fromkeys(self.encoding.format_value(self.ends, (index,)) for index in (0, 1)))
 
     @property
     def has_labels(self) -> bool:
@@ -40,10 +47,10 @@ class CoordinateRange(NamedTuple):
 
 def read_keys(coordinate: ArchiveVariable) -> list[Any]:
     """Return the keys of a whole coordinate. A missing value has the key `None`."""
-    return _to_keys(coordinate.read((slice(0, coordinate.array.shape[0]),)), coordinate.encoding)
+    return to_keys(coordinate.read((slice(0, coordinate.array.shape[0]),)), coordinate.encoding)
 
 
-def _to_keys(values: Array, encoding: ValueEncoding) -> list[Any]:
+def to_keys(values: Array, encoding: ValueEncoding) -> list[Any]:
     if encoding.time_units is not None:
         instants = encoding.to_instants(values)
         instants[~encoding.has_time_mask(values)] = None
@@ -59,16 +66,16 @@ def _to_keys(values: Array, encoding: ValueEncoding) -> list[Any]:
 def summarise_coordinate(coordinate: ArchiveVariable) -> CoordinateRange | None:
     """Return the range of a coordinate that is not empty, or `None` if it has a missing value."""
     values = coordinate.read((slice(0, coordinate.array.shape[0]),))
-    keys = _to_keys(values, coordinate.encoding)
+    keys = to_keys(values, coordinate.encoding)
     if any(key is None for key in keys):
         return None
-    ends = dict.fromkeys(coordinate.encoding.format_value(values, (index,)) for index in (0, len(keys) - 1))
     return CoordinateRange(
         low=min(keys),
         high=max(keys),
         rises=any(map(operator.lt, keys, keys[1:])),
         falls=any(map(operator.gt, keys, keys[1:])),
-        description=" to ".join(ends),
+        ends=values[[0, -1]],
+        encoding=coordinate.encoding,
     )
 
 
@@ -86,7 +93,7 @@ def sort_ranges(ranges: Sequence[CoordinateRange]) -> list[int]:
 
 
 class SourceCoordinate(NamedTuple):
-    """One source's coordinate: the source's name, the coordinate's range, and a function that reads its keys."""
+    """A source's name, the range of its coordinate, and a function that reads the coordinate's keys."""
 
     name: str
     range: CoordinateRange

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from codecjar.core.missing_values import ENCODING_ATTRIBUTES
+from codecjar.core.value_checks import has_same_bits
 from codecjar.errors import MissingDependencyError
 from codecjar.sources.variables import Region, SourceVariable, SourceWarning, UnreadableVariable
 from codecjar.spec import Array
@@ -74,7 +75,7 @@ class SourceScanner:
     def __init__(self, pool: SourcePool, subset: Subset) -> None:
         self._pool = pool
         self._subset = subset
-        self._cached_values: dict[str, Array] = {}
+        self._loaded: dict[str, ArchiveVariable] = {}
 
     def __call__(self, number: int) -> SourceSummary:
         with self._pool.use(0) as first, self._pool.use(number) as source, name_source_in_errors(source.name):
@@ -99,10 +100,13 @@ class SourceScanner:
         problem = find_absence(path, source, first) or find_absence(path, first, source)
         if problem is None:
             variable = source.variable(path)
+            if source.is_coordinate(path):  # Its values are needed more than once.
+                variable = variable.loaded()
             span = None if variable.axis is None else _find_time_span(variable)
             problem = find_mismatch(path, source, first, None if span is None else span.earliest)
             if problem is None and variable.axis is not None:
-                problem = _add_growing_variable(path, source, summary, span)
+                problem = _add_growing_variable(path, variable, source, summary, span)
+                self._pool.remember_if_small(summary.number, path, variable)
             elif problem is None and source is not first:
                 problem = self._compare_fixed_values(path, source, first)
         if problem is not None:
@@ -113,6 +117,8 @@ class SourceScanner:
         variable, expected = source.variable(path), first.variable(path)
         for region in variable.iter_tiles():
             values, expected_values = variable.read(region), self._read_expected(path, expected, region)
+            if variable.encoding == expected.encoding and has_same_bits(values, expected_values):
+                continue
             differs = _difference_mask(values, variable.encoding, expected_values, expected.encoding)
             if differs.any():
                 index = tuple(map(int, np.unravel_index(differs.argmax(), values.shape)))
@@ -126,12 +132,11 @@ class SourceScanner:
         return None
 
     def _read_expected(self, path: str, variable: ArchiveVariable, region: Region) -> Array:
-        shape = variable.array.shape
-        if math.prod(shape) > _MAX_CACHED_ELEMENTS:
-            return variable.read(region)
-        if path not in self._cached_values:
-            self._cached_values[path] = variable.read(tuple(slice(0, length) for length in shape))
-        return np.asarray(self._cached_values[path][region], variable.encoding.dtype)
+        if math.prod(variable.array.shape) <= _MAX_CACHED_ELEMENTS:
+            if path not in self._loaded:
+                self._loaded[path] = variable.loaded()
+            variable = self._loaded[path]
+        return variable.read(region)
 
 
 def _difference_mask(
@@ -145,10 +150,9 @@ def _difference_mask(
 
 
 def _add_growing_variable(
-    path: str, source: OpenSource, summary: SourceSummary, span: TimeSpan | None
+    path: str, variable: ArchiveVariable, source: OpenSource, summary: SourceSummary, span: TimeSpan | None
 ) -> str | None:
     """Enter a variable in the summary, or describe why it cannot be joined."""
-    variable = source.variable(path)
     assert variable.axis is not None
     assert variable.dimension_path is not None
     length = variable.array.shape[variable.axis]

@@ -1,24 +1,40 @@
 """Lists the sources of an archive, and opens them a few at a time."""
 
 import glob
+import math
+import operator
 import os
 import re
 import threading
 from collections import OrderedDict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from functools import lru_cache
+from typing import NamedTuple, NoReturn
+
+import numpy as np
 
 from codecjar._backports import interrupt_safe
 from codecjar._libraries import import_library
 from codecjar.errors import ConfigError
 from codecjar.sources.open_source import is_glob_pattern
+from codecjar.sources.variables import Region, SourceVariable
+from codecjar.spec import Array
 from codecjar.stores.location import is_url, redact_url, select_storage_options
-from codecjar.tools.archive.open_source import Dimension, OpenSource, open_archive_source
+from codecjar.tools.archive.encoding import ValueEncoding
+from codecjar.tools.archive.open_source import (
+    ArchiveVariable,
+    Dimension,
+    OpenSource,
+    name_source_in_errors,
+    open_archive_source,
+)
 
 _MAX_IDLE_FILES = 3
 """How many files stay open while nobody reads them. Neighbouring chunks often need the same ones."""
+_MAX_SMALL_VARIABLE_BYTES = 1 << 20
+"""Up to this size, opening a source takes longer than reading all of one variable."""
 
 
 class NamedSource(NamedTuple):
@@ -76,6 +92,13 @@ class _PoolEntry:
     lock: threading.Lock = field(default_factory=lambda: interrupt_safe(threading.Lock()))
 
 
+class _SmallVariable(NamedTuple):
+    """A variable of a local file that has been seen, and can be read again without opening the source."""
+
+    read: Callable[[], Array]
+    encoding: ValueEncoding
+
+
 class SourcePool:
     """Opens sources on demand, and closes the files that were used longest ago. It is thread-safe.
 
@@ -91,6 +114,10 @@ class SourcePool:
         self._storage_options = storage_options
         self._lock = interrupt_safe(threading.Lock())
         self._entries: OrderedDict[int, _PoolEntry] = OrderedDict()  # The least recently used comes first.
+        self._versions: dict[int, tuple[int, int]] = {}
+        self._small_variables: dict[tuple[int, str], _SmallVariable] = {}
+        # Consecutive chunks often come from one small variable.
+        self._read_small = lru_cache(_MAX_IDLE_FILES)(operator.call)
 
     def __reduce__(self) -> tuple[type["SourcePool"], tuple[object, ...]]:
         return SourcePool, (self.sources, self.dimension, self._storage_options)
@@ -106,12 +133,45 @@ class SourcePool:
         try:
             with entry.lock:
                 if entry.opened is None:
+                    self._check_unchanged(number)
                     entry.opened = open_archive_source(name, source, self.dimension, self._storage_options)
             yield entry.opened
         finally:
             with self._lock:
                 entry.user_count -= 1
             self._close_idle_files(keep=_MAX_IDLE_FILES)
+
+    def remember_if_small(self, number: int, path: str, variable: ArchiveVariable) -> None:
+        """Note a variable of a source that is in use, so that `read` need not open the source again."""
+        array = variable.array
+        is_small = math.prod(array.shape) * array.dtype.itemsize <= _MAX_SMALL_VARIABLE_BYTES
+        if is_small and array.read_when_closed is not None and number in self._versions:
+            self._small_variables[number, path] = _SmallVariable(array.read_when_closed, variable.encoding)
+
+    def read(self, number: int, path: str, region: Region) -> tuple[Array, ValueEncoding]:
+        """Return the stored values in a region of one source's variable, and their encoding."""
+        if (small := self._small_variables.get((number, path))) is not None:
+            self._check_unchanged(number)
+            return np.asarray(self._read_small(small.read)[region], small.encoding.dtype), small.encoding
+        with self.use(number) as source, name_source_in_errors(source.name):
+            array = source.contents.variables.get(path)
+            stops = [axis.stop for axis in region]
+            if not isinstance(array, SourceVariable) or any(map(operator.gt, stops, array.shape)):
+                self._raise_changed(number)
+            variable = source.variable(path)
+            return variable.read(region), variable.encoding
+
+    def _check_unchanged(self, number: int) -> None:
+        """Raise if a local file's size or time of modification has changed since it was first opened."""
+        source = self.sources[number].source
+        if isinstance(source, str) and os.path.isfile(source):
+            status = os.stat(source)
+            version = status.st_size, status.st_mtime_ns
+            if self._versions.setdefault(number, version) != version:
+                self._raise_changed(number)
+
+    def _raise_changed(self, number: int) -> NoReturn:
+        raise OSError(f"{self.sources[number].name} has changed since it was checked: run the call again")
 
     def close(self) -> None:
         with self._lock:

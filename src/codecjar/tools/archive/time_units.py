@@ -106,6 +106,9 @@ class TimeUnits:
             return np.asarray(numbers.astype(object) * self.unit_length + self.epoch)
         numbers = numbers.astype(np.float64)
         whole_units = np.trunc(numbers)
+        instants = np.array(list(map(int, whole_units.tolist())), object) * self.unit_length + self.epoch
+        if np.array_equal(whole_units, numbers):
+            return np.asarray(instants)
         remainders = (numbers - whole_units) * self.unit_length
         tolerance = np.spacing(np.abs(numbers)) * self.unit_length
         # Only cftime reads the other calendars, and it resolves microseconds.
@@ -114,8 +117,7 @@ class TimeUnits:
         for resolution in 10**3, 10**6, _SECOND:
             candidates = np.rint(remainders / resolution) * resolution
             rounded = np.where(np.abs(candidates - remainders) <= tolerance, candidates, rounded)
-        wholes = np.array(list(map(int, whole_units.tolist())), object)
-        return np.asarray(wholes * self.unit_length + rounded.astype(np.int64).astype(object) + self.epoch)
+        return np.asarray(instants + rounded.astype(np.int64).astype(object))
 
     def to_numbers(self, instants: Array, *, as_integers: bool) -> Array:
         """Return the numbers nearest to some instants: as float64, or else as int64 within its range."""
