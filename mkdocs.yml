@@ -11,6 +11,7 @@ nav:
   - transport.md
   - containers.md
   - tools.md
+  - archives.md
   - files.md
   - scaling.md
   - own-codec.md

@@ -4,7 +4,7 @@ Each file holds one day of hourly maps. Each scaling run takes a new process, to
 """
 
 import multiprocessing
-import resource
+import re
 import shutil
 import tempfile
 import time
@@ -96,7 +96,10 @@ def measure(job):
     """Return the seconds that a job takes, and the peak resident memory of this process in MB."""
     start = time.perf_counter()
     assert job().ok
-    return time.perf_counter() - start, round(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e6)
+    seconds = time.perf_counter() - start
+    # Unlike `getrusage`, this figure doesn't include the memory of the parent process.
+    (kibibytes,) = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
+    return seconds, round(int(kibibytes) * 1024 / 1e6)
 
 
 def show_scaling(folder, maps):

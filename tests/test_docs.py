@@ -54,10 +54,11 @@ def test_every_trait_and_hook_of_a_codec_is_documented():
 def test_the_python_code_of_a_page_runs_from_top_to_bottom(page, tmp_path, monkeypatch):
     text = page.read_text("utf-8")
     run_python(code_in(text), cwd=tmp_path)
-    if page.name == "tutorial.md":  # The tutorial repeats its steps as two shell commands.
+    # These pages repeat their steps as shell commands, which write the same store again.
+    if store := {"tutorial.md": "weather.zarr", "archives.md": "era5.zarr"}.get(page.name):
         monkeypatch.chdir(tmp_path)
-        shutil.rmtree("weather.zarr")
-        assert [main(shlex.split(line)[1:]) for line in code_in(text, "console").splitlines()] == [0, 0]
+        shutil.rmtree(store)
+        assert {main(shlex.split(line)[1:]) for line in code_in(text, "console").splitlines()} == {0}
 
 
 @pytest.mark.slow

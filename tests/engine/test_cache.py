@@ -1,6 +1,7 @@
 """The cache of decoded chunks and shard indexes that `cache_bytes` turns on."""
 
 import pickle
+import sysconfig
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
@@ -59,6 +60,11 @@ def test_a_cached_array_sees_its_own_writes_and_resizes(shards, in_folder, tmp_p
     np.testing.assert_array_equal(array[...], np.concatenate([DATA[:20], DATA[:10] * 0, DATA[:5]]))
 
 
+@pytest.mark.xfail(
+    bool(sysconfig.get_config_var("Py_GIL_DISABLED")),
+    reason="free-threaded Python frees an idle thread's objects late, as the manual's limits say",
+    strict=False,
+)
 def test_the_cache_stays_within_cache_bytes(tmp_path):
     cj.create_array(tmp_path, data=field((512, 4096)), chunks=(1, 4096), shards=(64, 4096))[...]
     array = cj.open_array(tmp_path, cache_bytes=1 << 20)
