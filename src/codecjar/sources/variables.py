@@ -39,7 +39,6 @@ class SourceStorage:
         checksum: Whether the data has a checksum that the format's library verifies when reading.
         has_attributes: Whether the format can hold attributes at all.
         compressors: If the format is zarr, the array's compressors and checksums that codecjar has.
-        is_unpacked: Whether the values are floats that codecjar has unpacked from the stored integers.
     """
 
     reader: str
@@ -48,7 +47,6 @@ class SourceStorage:
     checksum: bool = False
     has_attributes: bool = True
     compressors: tuple[BytesBytesCodec, ...] | None = None
-    is_unpacked: bool = False
 
 
 @dataclass(frozen=True)

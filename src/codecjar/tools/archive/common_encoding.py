@@ -56,11 +56,7 @@ def choose_common_encoding(variable: SourceEncodings, *, must_unpack: bool = Fal
     attributes |= _widest_range(encodings, unpacked=True)
     if dtype.kind == "f":
         attributes["_FillValue"] = math.nan
-    is_unpacked = all(encoding.packing.is_packed for encoding in encodings)
-    storage = replace(first.array.storage, is_unpacked=is_unpacked)
-    return _with_array(
-        first, replace(first.array, dtype=dtype, attributes=attributes, fill_value=None, storage=storage)
-    )
+    return _with_array(first, replace(first.array, dtype=dtype, attributes=attributes, fill_value=None))
 
 
 def choose_common_time_encoding(path: str, family: Sequence[SourceEncodings]) -> list[ArchiveVariable]:

@@ -309,7 +309,7 @@ class ConversionStrategy:
         make_plan = partial(
             plan_rechunk,
             self.shape,
-            source_chunk=self.source_layout.chunk_shape,
+            source_chunk=self._source_chunk_for_planning(),
             target_chunk=self.target_layout.chunk_shape,
             target_object=self.target_layout.object_shape,
             max_elements=self.max_block_bytes // itemsize,
@@ -322,6 +322,20 @@ class ConversionStrategy:
         if self._elements_moved(large_blocks) <= _MAX_SPARSE_OVERHEAD * self._elements_moved(small_blocks):
             return large_blocks
         return small_blocks
+
+    def _source_chunk_for_planning(self) -> Shape:
+        """Return the shape of which a block must hold whole multiples, to read each source chunk only once.
+
+        A source without chunks of its own is cheap to read across the chunks that it has been given. So its
+        shape is rounded up to whole chunks of the target, which spares the blocks a large common multiple.
+        """
+        chunk_shape = self.source_layout.chunk_shape
+        if self.source.variable is None or self.source.variable.chunks is not None:
+            return chunk_shape
+        pairs = zip(chunk_shape, self.target_layout.chunk_shape, strict=True)
+        rounded = tuple(ceil_div(length, target_length) * target_length for length, target_length in pairs)
+        fits = math.prod(map(min, rounded, self.shape)) * self.itemsize() <= self.max_block_bytes
+        return rounded if fits else chunk_shape
 
     def _elements_moved(self, plan: RechunkPlan) -> int:
         return sum(self.count_occupied_blocks(block) * math.prod(block) for block in plan.blocks)

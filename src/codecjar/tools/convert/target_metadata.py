@@ -254,11 +254,7 @@ def _default_codecs(dtype: np.dtype, storage: SourceStorage | None) -> list[Code
     """
     if storage and storage.compressors is not None:
         return list(storage.compressors)
-    # Unpacked floats have few distinct values, and Blosc's shuffle would hide their repeats from zstd.
-    gains_from_shuffle = (
-        dtype.kind in "iufcmM" and dtype.itemsize > 1 and not (storage and storage.is_unpacked)
-    )
-    compressor = Blosc("zstd") if gains_from_shuffle else Zstd()
+    compressor = Blosc("zstd") if dtype.kind in "iufcmM" and dtype.itemsize > 1 else Zstd()
     if storage and "fletcher32" in storage.codecs:  # The source has a checksum, so the target gets one too.
         return [compressor, CRC32C()]
     return [compressor]
