@@ -18,6 +18,8 @@ from codecjar.tools.archive.open_source import ArchiveVariable
 class CoordinateRange(NamedTuple):
     """The extremes and the order of one source's coordinate.
 
+    Times that are in no order count as neither rising nor falling, and their `ends` are their extremes.
+
     Attributes:
         low: The smallest key.
         high: The largest key.
@@ -69,14 +71,14 @@ def summarise_coordinate(coordinate: ArchiveVariable) -> CoordinateRange | None:
     keys = to_keys(values, coordinate.encoding)
     if any(key is None for key in keys):
         return None
-    return CoordinateRange(
-        low=min(keys),
-        high=max(keys),
-        rises=any(map(operator.lt, keys, keys[1:])),
-        falls=any(map(operator.gt, keys, keys[1:])),
-        ends=values[[0, -1]],
-        encoding=coordinate.encoding,
-    )
+    low, high = min(keys), max(keys)
+    rises, falls = any(map(operator.lt, keys, keys[1:])), any(map(operator.gt, keys, keys[1:]))
+    ends = values[[0, -1]]
+    is_time = coordinate.encoding.time_units is not None or values.dtype.kind in "mM"
+    if is_time and rises and falls:  # Times are never labels, so they must still follow those of others.
+        rises = falls = False
+        ends = values[[keys.index(low), keys.index(high)]]
+    return CoordinateRange(low, high, rises=rises, falls=falls, ends=ends, encoding=coordinate.encoding)
 
 
 def is_descending(ranges: Sequence[CoordinateRange]) -> bool:
