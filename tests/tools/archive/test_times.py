@@ -46,6 +46,7 @@ def test_times_and_bounds_with_an_epoch_in_each_file_are_exact(tmp_path, calenda
         (encoded([0.5], "seconds since 2000-01-03"), ("milliseconds", "i8", [0, 86_400_000, 172_800_500])),
         (encoded([2**24 + 1], "days since 2000-1-1", "i4"), ("days", "i8", [0, 1, 2**24 + 1])),
         (encoded([6], "Hours since 2000-01-03T00:00:00+06:00"), ("days", "f4", [0, 1, 2])),
+        (encoded([0], "seconds since 2000-01-03 00:00:00 0:00"), ("days", "f4", [0, 1, 2])),
         (encoded([0], "d since 2000-01-03 6 -6"), ("days", "f4", [0, 1, 2.5])),
         (
             encoded([0], "s since 2000-01-03 00:00:0.0 UTC", calendar="proleptic_gregorian"),
@@ -143,3 +144,14 @@ def test_times_in_no_order_must_still_follow_those_of_other_sources():
         cj.convert(stray, store, append_dim="time")
     cj.convert(encoded([6, 5, 7], units), store, append_dim="time")
     assert zarr.open_group(store)["time"][:].tolist() == [0, 2, 1, 3, 4, 6, 5, 7]
+
+
+@pytest.mark.parametrize("attributes", [{}, {"dtype": "timedelta64[s]"}], ids=["date", "duration"])
+def test_an_absurd_time_is_quoted_in_the_refusal(attributes):
+    epoch = "" if attributes else " since 2000-01-01"
+    first, second = encoded([0], "days since 2000-01-01"), encoded([1], "days since 2000-01-01")
+    first["seen"] = "time", np.array([3], "i4"), {"units": f"hours{epoch}", **attributes}
+    second["seen"] = "time", [1e20], {"units": f"days{epoch}", **attributes}
+    cj.convert([first], store := {}, concat_dim="time")
+    with pytest.raises(cj.DataLossError, match=r"1e\+20 days"):
+        cj.convert(second, store, append_dim="time")

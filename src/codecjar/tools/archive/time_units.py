@@ -50,9 +50,12 @@ _CALENDAR_ALIASES = {"gregorian": "standard", "365_day": "noleap", "366_day": "a
 _GREGORIAN_CALENDARS = {"standard", "proleptic_gregorian"}
 _GREGORIAN_REFORM = 2_299_161 * _DAY
 """15 October 1582. From then on, the two Gregorian calendars give an instant the same date."""
+_MAX_FORMATTED_DAY = 10**8
+"""cftime overflows on much later days, such as an undeclared fill value of 1e20 would give."""
 _REFERENCE_DATE = re.compile(
     r"(?P<year>[+-]?\d+)-(?P<month>\d\d?)-(?P<day>\d\d?)"
     r"(?:(?:T| +)(?P<hour>\d\d?)(?::(?P<minute>\d\d?)(?::(?P<second>\d\d?(?:\.\d*)?))?)?)?"
+    r"(?: +00?:00)?"  # This is how the files of the ARM programme write UTC.
     r" *(?:Z|UTC|GMT)? *(?:(?P<zone_sign>[+-])(?P<zone_hour>\d\d?)(?::?(?P<zone_minute>\d\d))?)?"
 )
 
@@ -130,8 +133,10 @@ class TimeUnits:
     def format_instant(self, instant: int) -> str:
         """Return an instant as a date and time, or as a duration."""
         if self.calendar is None:
-            return str(np.timedelta64(instant, "ns"))
+            return f"{instant / _SECOND} seconds"
         day, nanoseconds = divmod(instant, _DAY)
+        if abs(day) > _MAX_FORMATTED_DAY:
+            return "a time beyond any calendar"
         with compat.ignore_warnings(UserWarning):  # cftime warns about years before 1.
             date = import_library("cftime", "netcdf").datetime.fromordinal(day, calendar=self.calendar)
         time = datetime.datetime.min + datetime.timedelta(microseconds=nanoseconds // 1000)
