@@ -462,3 +462,15 @@ def test_an_append_stops_if_another_writer_has_resized_the_target(tmp_path, targ
     with pytest.raises(OSError, match="has changed meanwhile"):
         append(paths[1], target, progress=resize)
     assert zarr.open_array(target / "t2m").shape == (3, 6, 8)
+
+
+def test_a_coordinate_that_is_packed_with_float32_is_found_in_the_target(target):
+    packing = {"scale_factor": np.float32(5.6e-5), "add_offset": np.float32(0.151844)}
+    sources = [
+        xr.Dataset({"u": ("y", rows * 2.0)}, {"y": ("y", rows, packing)})
+        for rows in np.arange(9, dtype="i2").reshape(3, 3)
+    ]
+    cj.convert(sources[:2], target, concat_dim="y")
+    assert cj.convert(sources, target, append_dim="y").appended_steps == 3
+    assert zarr.open_array(target / "y")[:].tolist() == list(range(9))
+    assert cj.compare(sources, target, concat_dim="y").ok

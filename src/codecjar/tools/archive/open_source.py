@@ -111,6 +111,13 @@ class OpenSource:
             self._variables[path] = self._describe(path)
         return self._variables[path]
 
+    def unpack_like(self, path: str, other: ValueEncoding) -> None:
+        """Unpack a variable in the precision of `other` from now on, if both have the same packing."""
+        variable = self.variable(path)
+        if variable.encoding.dtype == other.dtype and variable.encoding.packing == other.packing:
+            encoding = replace(variable.encoding, physical_dtype=other.physical_dtype)
+            self._variables[path] = replace(variable, encoding=encoding)
+
     def is_coordinate(self, path: str) -> bool:
         """Say whether there is a variable at a dimension path, with only that dimension."""
         variable = self.contents.variables.get(path)

@@ -49,6 +49,10 @@ class ArchiveAndStore:
         self.nodes = {node.path: node for node in nodes}
         self.store = OpenSource(str(location), read_zarr(location, nodes), archive.pool.dimension)
         self._summaries = {summary.number: summary for summary in archive.summaries}
+        # JSON doesn't say that a scale was float32. The same numbers must still give the same coordinate.
+        for path, variable in archive.variables.items():
+            if self.store.is_coordinate(path):
+                self.store.unpack_like(path, variable.encoding)
 
     def find_mismatch(self, path: str) -> str | None:
         """Describe how one of the archive's variables differs from the store's in its grid or its units."""
