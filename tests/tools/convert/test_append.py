@@ -474,3 +474,24 @@ def test_a_coordinate_that_is_packed_with_float32_is_found_in_the_target(target)
     assert cj.convert(sources, target, append_dim="y").appended_steps == 3
     assert zarr.open_array(target / "y")[:].tolist() == list(range(9))
     assert cj.compare(sources, target, concat_dim="y").ok
+
+
+@pytest.mark.filterwarnings("ignore::zarr.errors.UnstableSpecificationWarning")
+@pytest.mark.parametrize("zarr_format", [2, 3])
+@pytest.mark.parametrize(("dtype", "keeps_encoding"), [("S19", True), (object, True), (object, False)])
+def test_characters_are_appended_to_the_strings_that_xarray_made_of_them(
+    tmp_path, target, dtype, keeps_encoding, zarr_format
+):
+    paths = [tmp_path / f"wrfout_{day}.nc" for day in (1, 2)]
+    for day, path in enumerate(paths, start=1):
+        times = np.array([f"2000-01-0{day}_00:00:00", f"2000-01-0{day}_12"], dtype)
+        variables = {"Times": ("time", times), "model": ((), np.array("WRF", dtype))}
+        xr.Dataset(variables).to_netcdf(path, format="NETCDF3_64BIT")
+    first = xr.load_dataset(paths[0])
+    first = first if keeps_encoding else first.drop_encoding()
+    first.to_zarr(target, zarr_format=zarr_format, consolidated=zarr_format == 2)
+    assert append(paths[1], target).appended_steps == 2
+    expected = np.concatenate([xr.load_dataset(path).Times for path in paths])
+    assert xr.open_zarr(target, consolidated=False).Times.values.tolist() == expected.tolist()
+    assert cj.compare(paths, target, concat_dim="time").ok
+    assert not cj.compare(paths[::-1], target, concat_dim="time").ok

@@ -12,6 +12,7 @@ from codecjar.sources.open_source import find_reader
 from codecjar.sources.variables import SourceVariable, SourceWarning
 from codecjar.sources.virtual_store import parent_groups
 from codecjar.stores.location import StoreLocation, is_url
+from codecjar.tools.archive.characters import find_string_arrays
 from codecjar.tools.archive.common_encoding import (
     SourceEncodings,
     choose_common_encoding,
@@ -45,23 +46,26 @@ def open_archive(
     runner: TaskRunner,
     progress: Progress | None,
     storage_options: Mapping[str, object] | None,
-    other_paths: Collection[str] = (),
+    store: StoreLocation | None = None,
 ) -> Iterator["Archive"]:
     """Scan the sources, and yield them as an archive that can be read until the block ends.
 
-    `option` is the name of the argument that gave `dimension`, for error messages. The patterns of `subset`
-    must each match a path of some source, or one of `other_paths`.
+    `option` is the name of the argument that gave `dimension`, for error messages. `store` is the store to
+    append to or to compare with, if any. The patterns of `subset` must each match a path of some source, or
+    of that store.
     """
     is_axis = isinstance(dimension, int) and not isinstance(dimension, bool) and dimension >= 0
     if not isinstance(dimension, str | int) or not (is_axis or isinstance(dimension, str)):
         raise ConfigError(
             f"{option} must be the name of a dimension or the number of an axis, not {dimension!r}"
         )
-    pool = SourcePool(list_sources(sources, storage_options), dimension, storage_options)
+    store_nodes = [] if store is None else list(walk(store))
+    store_strings = {} if store is None else find_string_arrays(store, store_nodes)
+    pool = SourcePool(list_sources(sources, storage_options), dimension, storage_options, store_strings)
     with closing(pool):
         with pool.use(0) as first:
             _check_dimension(option, dimension, first, subset)
-            paths = {*other_paths, *(node.path for node in first.nodes)}
+            paths = {node.path for node in (*store_nodes, *first.nodes)}
         summaries = _scan(pool, subset, runner, progress)
         subset.check(paths.union(*(summary.named_paths for summary in summaries)))
         order = _order_by_coordinate(summaries)

@@ -21,6 +21,7 @@ from codecjar.sources.virtual_store import parent_groups
 from codecjar.sources.xarray_encodings import find_lossless_encodings
 from codecjar.spec import Array
 from codecjar.stores.location import StoreLocation, join
+from codecjar.tools.archive.characters import StringArray, match_strings
 from codecjar.tools.archive.encoding import ValueEncoding
 from codecjar.tools.archive.zarr_source import read_zarr
 from codecjar.tools.dataset.cf import find_lossless_paths
@@ -197,9 +198,16 @@ def name_source_in_errors(name: str) -> Iterator[None]:
 
 
 def open_archive_source(
-    name: str, source: object, dimension: Dimension, storage_options: Mapping[str, object] | None
+    name: str,
+    source: object,
+    dimension: Dimension,
+    storage_options: Mapping[str, object] | None,
+    store_strings: Mapping[str, StringArray],
 ) -> OpenSource:
-    """Open anything that `convert` takes as a source."""
+    """Open anything that `convert` takes as a source.
+
+    `store_strings` describes, by path, the arrays of strings in the store that the source is to match.
+    """
     zarr_format = None
     with name_source_in_errors(name):
         if xarray_objects.is_xarray(source):
@@ -217,6 +225,7 @@ def open_archive_source(
         on_error.callback(contents.close)
         if isinstance(dimension, str) and _has_scalar_coordinate(contents, dimension):
             contents = _add_dimension(OpenSource(name, contents, dimension), dimension)
+        contents = match_strings(contents, store_strings)
         on_error.pop_all()
     return OpenSource(name, contents, dimension, zarr_format)
 

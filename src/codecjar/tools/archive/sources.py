@@ -22,6 +22,7 @@ from codecjar.sources.open_source import is_glob_pattern
 from codecjar.sources.variables import Region, SourceVariable
 from codecjar.spec import Array
 from codecjar.stores.location import is_url, redact_url, select_storage_options
+from codecjar.tools.archive.characters import StringArray
 from codecjar.tools.archive.encoding import ValueEncoding
 from codecjar.tools.archive.open_source import (
     ArchiveVariable,
@@ -107,11 +108,16 @@ class SourcePool:
     """
 
     def __init__(
-        self, sources: list[NamedSource], dimension: Dimension, storage_options: Mapping[str, object] | None
+        self,
+        sources: list[NamedSource],
+        dimension: Dimension,
+        storage_options: Mapping[str, object] | None,
+        store_strings: Mapping[str, StringArray],
     ) -> None:
         self.sources = sources
         self.dimension = dimension
         self._storage_options = storage_options
+        self._store_strings = store_strings
         self._lock = interrupt_safe(threading.Lock())
         self._entries: OrderedDict[int, _PoolEntry] = OrderedDict()  # The least recently used comes first.
         self._versions: dict[int, tuple[int, int]] = {}
@@ -120,7 +126,7 @@ class SourcePool:
         self._read_small = lru_cache(_MAX_IDLE_FILES)(operator.call)
 
     def __reduce__(self) -> tuple[type["SourcePool"], tuple[object, ...]]:
-        return SourcePool, (self.sources, self.dimension, self._storage_options)
+        return SourcePool, (self.sources, self.dimension, self._storage_options, self._store_strings)
 
     @contextmanager
     def use(self, number: int) -> Iterator[OpenSource]:
@@ -134,7 +140,9 @@ class SourcePool:
             with entry.lock:
                 if entry.opened is None:
                     self._check_unchanged(number)
-                    entry.opened = open_archive_source(name, source, self.dimension, self._storage_options)
+                    entry.opened = open_archive_source(
+                        name, source, self.dimension, self._storage_options, self._store_strings
+                    )
             yield entry.opened
         finally:
             with self._lock:

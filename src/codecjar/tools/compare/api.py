@@ -125,9 +125,8 @@ def compare_with_error_maps(
         with open_source(second, storage_options=storage_options) as location:
             nodes = [node for node in walk(location) if not node.is_consolidated_only]
             runner.check_workers_can_read(location)
-            paths = {node.path for node in nodes}
             with open_archive(
-                first, "concat_dim", concat_dim, subset, runner, progress, storage_options, paths
+                first, "concat_dim", concat_dim, subset, runner, progress, storage_options, location
             ) as archive:
                 bounds = resolve_recorded_or_given_bounds(
                     "max_error", max_error, [*nodes, *archive.first.nodes]

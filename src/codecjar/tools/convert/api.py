@@ -174,7 +174,7 @@ def convert(
         check_target(target_location)
         _check_executor_suits_target(target_location, runner)
         with open_archive(
-            source, "append_dim", append_dim, subset, runner, progress, storage_options
+            source, "append_dim", append_dim, subset, runner, progress, storage_options, target_location
         ) as archive:
             append = Append(
                 archive,
