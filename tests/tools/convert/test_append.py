@@ -495,3 +495,9 @@ def test_characters_are_appended_to_the_strings_that_xarray_made_of_them(
     assert xr.open_zarr(target, consolidated=False).Times.values.tolist() == expected.tolist()
     assert cj.compare(paths, target, concat_dim="time").ok
     assert not cj.compare(paths[::-1], target, concat_dim="time").ok
+
+
+def test_an_empty_source_without_a_coordinate_is_not_taken_for_a_repeat(target):
+    cj.convert([xr.Dataset({"u": ("time", [1.0, 2.0])})], target, concat_dim="time")
+    report = append(xr.Dataset({"u": ("time", np.zeros(0))}), target)
+    assert (report.appended_steps, report.warnings) == (0, ())

@@ -118,7 +118,8 @@ class Append:
         notes = self._collect_notes(pair)
         step_count = sum(summary.lengths[path] for summary in summaries for path in lengths)
         if not step_count:
-            if not summaries and not finder.coordinates and not has_finished_earlier:
+            has_steps = any(any(summary.lengths.values()) for summary in self.archive.summaries)
+            if has_steps and not finder.coordinates and not has_finished_earlier:
                 text = (
                     "nothing was appended, as the target already ends with these values. To append them "
                     "again, give the dimension a coordinate"
