@@ -447,3 +447,11 @@ def test_the_commands_join_append_and_compare(tmp_path, target, capsys):
     assert '"coverage": 0.4' in capsys.readouterr().out
     assert_holds(target, [*earlier, last], 0.01)
     assert not np.array_equal(decode_store(target).t2m[9:], decode_files([last]).t2m, equal_nan=True)
+
+
+def test_a_scalar_coordinate_that_differs_is_refused_with_a_way_out():
+    sources = [xr.Dataset({"u": 1.0 * day}, {"time": day, "valid_time": day + 1}) for day in (1, 2)]
+    with pytest.raises(cj.ConfigError, match=r"valid_time lacks the dimension.*exclude=\['valid_time'\]"):
+        cj.convert(sources, {}, concat_dim="time")
+    cj.convert(sources, store := {}, concat_dim="time", exclude=["valid_time"])
+    assert xr.open_zarr(store).u.values.tolist() == [1, 2]

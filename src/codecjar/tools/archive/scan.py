@@ -127,7 +127,8 @@ class SourceScanner:
                 return (
                     f"{path} lacks the dimension {self._pool.dimension!r}, so all sources must agree on it, "
                     f"but{where} {source.name} has {variable.encoding.format_value(values, index)} and "
-                    f"{first.name} has {expected.encoding.format_value(expected_values, index)}"
+                    f"{first.name} has {expected.encoding.format_value(expected_values, index)}. "
+                    + _advise_excluding(path)
                 )
         return None
 
@@ -192,7 +193,7 @@ def find_absence(path: str, source: OpenSource, other: OpenSource) -> str | None
         MissingDependencyError: The variable needs a library that is not installed.
     """
     variable = source.contents.variables.get(path)
-    advice = f"To go on without it, pass exclude=[{path!r}] (--exclude)"
+    advice = _advise_excluding(path)
     if variable is None and not path:
         return f"{source.name} is a group, and {other.name} is a single array"
     if variable is None:
@@ -203,6 +204,10 @@ def find_absence(path: str, source: OpenSource, other: OpenSource) -> str | None
             raise MissingDependencyError(text)
         return text
     return None
+
+
+def _advise_excluding(path: str) -> str:
+    return f"To go on without it, pass exclude=[{path!r}] (--exclude)"
 
 
 def find_mismatch(path: str, source: OpenSource, other: OpenSource, earliest: int | None) -> str | None:
