@@ -455,3 +455,14 @@ def test_a_scalar_coordinate_that_differs_is_refused_with_a_way_out():
         cj.convert(sources, {}, concat_dim="time")
     cj.convert(sources, store := {}, concat_dim="time", exclude=["valid_time"])
     assert xr.open_zarr(store).u.values.tolist() == [1, 2]
+
+
+@pytest.mark.parametrize(
+    "collect",
+    [np.array, lambda paths: np.sort(list(map(str, paths))), lambda paths: dict(enumerate(paths)).values()],
+    ids=["array of paths", "array of text", "values of a dict"],
+)
+def test_other_collections_of_paths_count_as_lists(tmp_path, target, collect):
+    paths = write_months(tmp_path, [2, 3])
+    cj.convert(collect(paths), target, concat_dim="time")
+    assert_holds(target, paths)

@@ -7,7 +7,7 @@ import os
 import re
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Set, ValuesView
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -51,7 +51,12 @@ def list_sources(sources: object, storage_options: Mapping[str, object] | None) 
     Raises:
         ConfigError: There are no sources, or a pattern matches nothing.
     """
-    is_list = isinstance(sources, list | tuple | set | frozenset | Iterator)
+    if isinstance(sources, np.ndarray) and sources.ndim == 1 and sources.dtype.kind in "UTO":
+        # Sorting or filtering names with NumPy gives such an array. As one source, it would be stored as text.
+        names = sources.tolist()
+        if names and all(isinstance(name, str | os.PathLike) and _is_path_or_url(name) for name in names):
+            sources = names
+    is_list = isinstance(sources, list | tuple | Set | ValuesView | Iterator)
     items = list(sources) if is_list and isinstance(sources, Iterable) else [sources]
     if not items:
         raise ConfigError("the list of sources is empty")
@@ -64,6 +69,10 @@ def list_sources(sources: object, storage_options: Mapping[str, object] | None) 
         for path in _expand_pattern(text, storage_options) if is_glob_pattern(text) else [text]:
             named.append(NamedSource(redact_url(path), path if is_url(path) else os.path.abspath(path)))
     return named
+
+
+def _is_path_or_url(name: str | os.PathLike[str]) -> bool:
+    return os.path.exists(name) or is_url(str(name))
 
 
 def _expand_pattern(pattern: str, storage_options: Mapping[str, object] | None) -> list[str]:
