@@ -137,10 +137,10 @@ def test_an_append_takes_the_targets_units_or_is_refused():
 def test_times_in_no_order_must_still_follow_those_of_other_sources():
     units = "days since 2000-01-01"
     first, stray = encoded([0, 2, 1], units), encoded([5, 1.5, 7], units)
-    with pytest.raises(cj.ConfigError, match="overlaps.*2000-01-02 12:00:00"):
+    with pytest.raises(cj.ConfigError, match=r"overlaps.*2000-01-02 12:00:00"):
         cj.convert([first, stray], {}, concat_dim="time")
     cj.convert([encoded([3, 4], units), first], store := {}, concat_dim="time")
-    with pytest.raises(cj.ConfigError, match="overlaps.*2000-01-02 12:00:00"):
+    with pytest.raises(cj.ConfigError, match=r"overlaps.*2000-01-02 12:00:00"):
         cj.convert(stray, store, append_dim="time")
     cj.convert(encoded([6, 5, 7], units), store, append_dim="time")
     assert zarr.open_group(store)["time"][:].tolist() == [0, 2, 1, 3, 4, 6, 5, 7]

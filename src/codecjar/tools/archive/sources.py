@@ -52,7 +52,7 @@ def list_sources(sources: object, storage_options: Mapping[str, object] | None) 
         ConfigError: There are no sources, or a pattern matches nothing.
     """
     if isinstance(sources, np.ndarray) and sources.ndim == 1 and sources.dtype.kind in "UTO":
-        # Sorting or filtering names with NumPy gives such an array. As one source, it would be stored as text.
+        # Sorting or filtering file names with NumPy gives such an array.
         names = sources.tolist()
         if names and all(isinstance(name, str | os.PathLike) and _is_path_or_url(name) for name in names):
             sources = names
