@@ -131,7 +131,9 @@ class CoordinateIndex:
 
     def __init__(self, keys: list[Any]) -> None:
         self._keys = keys
-        self._first_positions = {key: position for position, key in reversed(list(enumerate(keys)))}
+        self._first_positions: dict[object, int] = {}
+        for position, key in enumerate(keys):
+            self._first_positions.setdefault(key, position)
 
     def locate(self, keys: list[Any]) -> Iterator[tuple[range, int]]:
         """Yield each run of a source's steps that the store has in the same order, with its start there."""
