@@ -7,7 +7,7 @@ import os
 import re
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Set, ValuesView
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -22,6 +22,7 @@ from codecjar.sources.open_source import is_glob_pattern
 from codecjar.sources.variables import Region, SourceVariable
 from codecjar.spec import Array
 from codecjar.stores.location import is_url, redact_url, select_storage_options
+from codecjar.tools.archive.characters import StringArray
 from codecjar.tools.archive.encoding import ValueEncoding
 from codecjar.tools.archive.open_source import (
     ArchiveVariable,
@@ -50,7 +51,12 @@ def list_sources(sources: object, storage_options: Mapping[str, object] | None) 
     Raises:
         ConfigError: There are no sources, or a pattern matches nothing.
     """
-    is_list = isinstance(sources, list | tuple | set | frozenset | Iterator)
+    if isinstance(sources, np.ndarray) and sources.ndim == 1 and sources.dtype.kind in "UTO":
+        # Sorting or filtering file names with NumPy gives such an array.
+        names = sources.tolist()
+        if names and all(isinstance(name, str | os.PathLike) and _is_path_or_url(name) for name in names):
+            sources = names
+    is_list = isinstance(sources, list | tuple | Set | ValuesView | Iterator)
     items = list(sources) if is_list and isinstance(sources, Iterable) else [sources]
     if not items:
         raise ConfigError("the list of sources is empty")
@@ -63,6 +69,10 @@ def list_sources(sources: object, storage_options: Mapping[str, object] | None) 
         for path in _expand_pattern(text, storage_options) if is_glob_pattern(text) else [text]:
             named.append(NamedSource(redact_url(path), path if is_url(path) else os.path.abspath(path)))
     return named
+
+
+def _is_path_or_url(name: str | os.PathLike[str]) -> bool:
+    return os.path.exists(name) or is_url(str(name))
 
 
 def _expand_pattern(pattern: str, storage_options: Mapping[str, object] | None) -> list[str]:
@@ -107,11 +117,16 @@ class SourcePool:
     """
 
     def __init__(
-        self, sources: list[NamedSource], dimension: Dimension, storage_options: Mapping[str, object] | None
+        self,
+        sources: list[NamedSource],
+        dimension: Dimension,
+        storage_options: Mapping[str, object] | None,
+        store_strings: Mapping[str, StringArray],
     ) -> None:
         self.sources = sources
         self.dimension = dimension
         self._storage_options = storage_options
+        self._store_strings = store_strings
         self._lock = interrupt_safe(threading.Lock())
         self._entries: OrderedDict[int, _PoolEntry] = OrderedDict()  # The least recently used comes first.
         self._versions: dict[int, tuple[int, int]] = {}
@@ -120,7 +135,7 @@ class SourcePool:
         self._read_small = lru_cache(_MAX_IDLE_FILES)(operator.call)
 
     def __reduce__(self) -> tuple[type["SourcePool"], tuple[object, ...]]:
-        return SourcePool, (self.sources, self.dimension, self._storage_options)
+        return SourcePool, (self.sources, self.dimension, self._storage_options, self._store_strings)
 
     @contextmanager
     def use(self, number: int) -> Iterator[OpenSource]:
@@ -134,7 +149,9 @@ class SourcePool:
             with entry.lock:
                 if entry.opened is None:
                     self._check_unchanged(number)
-                    entry.opened = open_archive_source(name, source, self.dimension, self._storage_options)
+                    entry.opened = open_archive_source(
+                        name, source, self.dimension, self._storage_options, self._store_strings
+                    )
             yield entry.opened
         finally:
             with self._lock:
