@@ -11,7 +11,7 @@ import tensorstore
 
 import codecjar as cj
 
-from bench_engine import TensorStore, open_with
+from bench_engine import ATOMIC_PEERS, TensorStore, open_with
 from harness import MIB, enlarge, parse_options, print_row, time_interleaved
 
 ENGINES = ["codecjar", "zarrs", "tensorstore"]
@@ -80,6 +80,9 @@ def jobs(data):
             (f"read: {name}, shards", lambda a: a[...], data),
             (f"write: {name}, shards", lambda a: a.__setitem__(..., data), None),
         ]  # fmt: skip
+    yield data, SHARDED, [cj.Blosc("lz4")], [
+        ("128 crops, Blosc lz4, shards", lambda a: read_crops(a, crops), [data[crop] for crop in crops]),
+    ]  # fmt: skip
     cube = data.reshape(256, 256, 256)
     yield cube, {"chunks": (32, 32, 32), "shards": cube.shape}, ZSTD, [
         ("cube in one shard", lambda a: a[...], cube),
@@ -115,7 +118,9 @@ def main():
         if tasks := [task for task in tasks if any(part in task[0] for part in args.only.split("|"))]:
             with tempfile.TemporaryDirectory() as folder:
                 for name, times in measure(Path(folder), values, layout, codecs, tasks, args.rounds):
-                    ratios.append(min(times[peer] for peer in ENGINES[1:]) / times["codecjar"])
+                    overwrites_small_files = "write" in name and name.endswith("files")
+                    peers = ATOMIC_PEERS if overwrites_small_files else ENGINES[1:]
+                    ratios.append(min(times[peer] for peer in peers) / times["codecjar"])
                     print_row(name, *(f"{1000 * times[engine]:.1f}" for engine in ENGINES), ratios[-1])
     print(f"\nGeometric mean {geometric_mean(ratios):.2f}, lowest {min(ratios):.2f}")
 

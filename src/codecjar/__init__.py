@@ -50,6 +50,7 @@ if TYPE_CHECKING:
     from codecjar.codecs.serializers.zfpy import ZFPY
     from codecjar.core.codec import Codec
     from codecjar.core.coerce import as_codec
+    from codecjar.core.encoded_chunk import EncodedChunk
     from codecjar.core.traits import Goal
     from codecjar.engine.enabling import enable
     from codecjar.engine.zarr_pipeline import ZarrPipeline
@@ -118,6 +119,7 @@ __all__ = [
     "CorruptDataError",
     "DataLossError",
     "Delta",
+    "EncodedChunk",
     "FixedScaleOffset",
     "Fletcher32",
     "GZip",
@@ -169,6 +171,7 @@ __all__ = [
 _MODULES = {
     "core.codec": ["Codec"],
     "core.coerce": ["as_codec"],
+    "core.encoded_chunk": ["EncodedChunk"],
     "codecs.roles": ["ArrayArrayCodec", "ArrayBytesCodec", "BytesBytesCodec"],
     "core.traits": ["Goal"],
     "handles.read_many": ["read_many"],

@@ -10,6 +10,7 @@ import zarr
 from hypothesis import given
 from hypothesis import strategies as st
 from zarr.codecs import BytesCodec, ShardingCodec, TransposeCodec
+from zarr.core.buffer import cpu
 from zarr.storage import LocalStore, MemoryStore, WrapperStore
 
 import codecjar as cj
@@ -77,7 +78,7 @@ def layouts(draw):
 
 
 @st.composite
-def selections(draw, shape):
+def selections(draw, shape, mask_fraction=0.3):
     """Return the name of an indexer, a selection for it, and the same for NumPy."""
 
     def index(length):
@@ -97,7 +98,7 @@ def selections(draw, shape):
         return None, selection, selection
     rng = np.random.default_rng(draw(st.integers(0, 99)))
     if kind == "mask":
-        return "vindex", (mask := rng.random(shape) < 0.3), mask
+        return "vindex", (mask := rng.random(shape) < mask_fraction), mask
     if kind == "points":
         points = np.unravel_index(rng.permutation(int(np.prod(shape)))[:5], shape)
         return "vindex", points, points
@@ -135,6 +136,55 @@ def test_reads_and_writes_match_numpy_and_plain_zarr(opened_as, store_kind, opti
                 if isinstance(result, np.ndarray):
                     assert (result.shape, np.isfortran(result)) == (expected.shape, np.isfortran(expected))
         np.testing.assert_array_equal(zarr.open_array(store)[...], model)
+
+
+LARGE_SHAPE = (70, 90, 100)
+LARGE_LAYOUTS = {
+    "uncompressed": {"compressors": None},
+    "transposed": {
+        "filters": [TransposeCodec(order=(2, 0, 1))],
+        "serializer": BytesCodec(endian="big"),
+        "compressors": None,
+    },
+    "uncompressed shards": {"compressors": None, "shards": (96, 64, 128)},
+    "blosc": {"compressors": [cj.Blosc("zstd", clevel=1, blocksize=20_000)]},
+    "blosc shards": {"compressors": [cj.Blosc("lz4", clevel=1), cj.CRC32C()], "shards": (96, 64, 128)},
+    "format 2": {"zarr_format": 2, "order": "F", "compressors": numcodecs.Blosc(clevel=1)},
+    "zstd": {"compressors": [cj.Zstd(1)]},
+    "gzip": {"compressors": [cj.GZip(1), cj.CRC32C()]},
+    "zlib": {"compressors": [cj.Zlib(1), cj.CRC32C()]},
+}
+
+
+@pytest.fixture(scope="module", params=LARGE_LAYOUTS)
+def large_chunks(request, tmp_path_factory):
+    """The values of an array whose chunks are large enough to be decoded in part, and ways to read it.
+
+    Plain zarr writes the array. It has edge chunks, and one chunk is absent.
+    """
+    folder = tmp_path_factory.mktemp("large")
+    model = np.arange(np.prod(LARGE_SHAPE), dtype="i4").reshape(LARGE_SHAPE)
+    model[48:, :64, 64:] = 0
+    zarr.create_array(folder, data=model, chunks=(48, 64, 64), **LARGE_LAYOUTS[request.param])
+    files = {path.relative_to(folder).as_posix(): path for path in folder.rglob("*") if path.is_file()}
+    memory = {key: cpu.Buffer.from_bytes(path.read_bytes()) for key, path in files.items()}
+    stores = [LocalStore(folder), MemoryStore(memory), WrapperStore(MemoryStore(memory))]
+    with cj.enable():
+        return model, [library.open_array(store) for store in stores for library in (cj, zarr)]
+
+
+@pytest.mark.slow
+@given(data=st.data())
+def test_reads_from_large_chunks_match_numpy(large_chunks, data):
+    model, arrays = large_chunks
+    array = data.draw(st.sampled_from(arrays))
+    indexer, selection, numpy_selection = data.draw(selections(LARGE_SHAPE, mask_fraction=1e-5))
+    result = (getattr(array, indexer) if indexer else array)[selection]
+    np.testing.assert_array_equal(result, model[numpy_selection])
+    if indexer is None:
+        others = [selection, np.s_[5, 60:70], np.s_[:, 3, 99]]
+        for result, other in zip(cj.read_many(array, others), others, strict=True):
+            np.testing.assert_array_equal(result, model[other])
 
 
 @pytest.mark.parametrize("fill_value", [0.0, np.nan, 2.0])

@@ -9,6 +9,7 @@ It ends with an error, or a crash, if damage that the format can reveal yields d
 import faulthandler
 import resource
 import sys
+import tempfile
 from collections import Counter
 from pathlib import Path
 
@@ -32,6 +33,15 @@ EXTRA = [
     cj.SPERR(0.01),
     cj.BitPack("last_byte", 0, 11),
     ShardingCodec(chunk_shape=(8, 8), codecs=[BytesCodec(), cj.Zstd()]),
+]
+PARTLY_DECODED = [
+    [],
+    [cj.Blosc("lz4", clevel=1)],
+    [cj.Blosc("zstd", shuffle=2, blocksize=10_000)],
+    [cj.Blosc(clevel=0)],
+    [cj.Blosc("lz4", clevel=1), cj.CRC32C()],
+    [cj.Zstd()],
+    [cj.GZip(), cj.CRC32C()],
 ]
 
 
@@ -61,6 +71,11 @@ def damaged(data, rng):
     return kind, bytes(result)
 
 
+def names_snappy(codec, data):
+    """Say whether damage has made a valid Blosc header that names snappy, which numcodecs may lack."""
+    return isinstance(codec, cj.Blosc) and data[2] >> 5 == 2
+
+
 def attack(codecs, array, trials, rng, counts):
     """Decode `trials` damaged copies of an encoded array, and add the outcomes to `counts`.
 
@@ -79,6 +94,9 @@ def attack(codecs, array, trials, rng, counts):
         except cj.CorruptDataError:
             counts["raised"] += 1
             continue
+        except cj.MissingDependencyError:
+            assert names_snappy(last, bad)
+            continue
         assert cj.ArraySpec.of(result) == spec
         if result.tolist() == good.tolist():
             counts["harmless"] += 1
@@ -86,6 +104,31 @@ def attack(codecs, array, trials, rng, counts):
         is_detectable = has_checksum or kind == "swapped" or (kind == "cut" and not isinstance(last, cj.ZFPY))
         assert not is_detectable, f"{pipeline} yielded wrong data after damage of kind {kind!r}: {bad.hex()}"
         counts["beyond the format"] += 1
+
+
+def attack_partial_reads(codecs, trials, rng, counts):
+    """Like `attack`, but read single rows of a chunk that is large enough to be decoded in part."""
+    values = field((160, 1024)).round(0)
+    has_checksum = bool(codecs) and isinstance(codecs[-1], SELF_CHECKING)
+    with tempfile.TemporaryDirectory() as folder:
+        array = cj.create_array(folder, data=values, chunks=values.shape, codecs=codecs)
+        path = Path(folder, "c/0/0")
+        data = path.read_bytes()
+        for _ in range(trials):
+            kind, bad = damaged(data, rng)
+            path.write_bytes(bad)
+            row = rng.integers(len(values))
+            try:
+                result = array[row]
+            except cj.CorruptDataError:
+                counts["raised"] += 1
+                continue
+            except cj.MissingDependencyError:
+                assert names_snappy(codecs[-1], bad)
+                continue
+            assert kind != "cut", f"{codecs} accepted a chunk that was cut to {len(bad)} bytes"
+            assert not has_checksum or bad == data, f"{codecs} accepted damage of kind {kind!r}"
+            counts["harmless" if np.array_equal(result, values[row]) else "beyond the format"] += 1
 
 
 def main(trials, seed=0):
@@ -109,6 +152,8 @@ def main(trials, seed=0):
     attack([cj.PCodec()], np.round(numbers.astype("f8"), 1), trials, rng, counts)
     for codecs in [cj.Shuffle()], [cj.Zlib()]:
         attack(codecs, numbers.astype("T"), trials, rng, counts)
+    for codecs in PARTLY_DECODED:
+        attack_partial_reads(codecs, trials // 4, rng, counts)
     print(dict(counts))
 
 

@@ -7,6 +7,7 @@ zarr's asynchronous interface from these.
 import zarr.abc.codec
 
 from codecjar.core.buffers import EncodedChunks
+from codecjar.core.encoded_chunk import ByteRanges, EncodedChunk
 from codecjar.spec import Array, ArraySpec, BytesLike
 from codecjar.zarr_bridge.zarr_codec import ZarrCodec
 
@@ -184,6 +185,24 @@ class BytesBytesCodec(ZarrCodec, zarr.abc.codec.BytesBytesCodec):
             ValueError: The data is damaged. codecjar reports this to the user as `CorruptDataError`.
         """
         raise NotImplementedError(f"{self._display_name} must define decode_chunk")
+
+    def decode_ranges(self, chunk: EncodedChunk, ranges: ByteRanges, out: memoryview) -> bool:
+        """Decode only some bytes of a large chunk. Override this if that can be quicker than `decode_chunk`.
+
+        It is called only if this codec directly follows plain bytes, and only checksums follow it.
+
+        Args:
+            chunk: The encoded bytes, of which the codec should read only what it needs.
+            ranges: The start and the stop of each range of original bytes that is needed, in ascending order.
+            out: A buffer with the size of all the original bytes, in which to fill in at least these ranges.
+
+        Returns:
+            Whether the ranges were decoded. If not, as by default, `decode_chunk` decodes the whole chunk.
+
+        Raises:
+            ValueError: The data is damaged. codecjar reports this to the user as `CorruptDataError`.
+        """
+        return False
 
     def check_size(self, nbytes: int) -> None:
         """Check that this codec can encode input of a given length. By default every length is accepted.

@@ -19,9 +19,10 @@ from codecjar import _zarr_compat as compat
 from codecjar.engine.array_state import ArrayState
 from codecjar.engine.grid import ChunkGrid
 from codecjar.engine.layout import ChunkLayout
-from codecjar.engine.listed_tasks import ChunkTask, ListedTasks, covered_shape, is_basic_index
-from codecjar.engine.planning import plan_tasks
+from codecjar.engine.listed_tasks import ChunkTask, ListedTasks, covered_shape
+from codecjar.engine.planning import max_task_count, plan_merged_tasks, plan_tasks
 from codecjar.engine.reading import ChunkReader
+from codecjar.engine.regions import is_basic_index
 from codecjar.engine.selection import Selection, parse_orthogonal, parse_points
 from codecjar.engine.tasks import ChunkTasks
 from codecjar.engine.writing import ChunkWriter
@@ -40,6 +41,9 @@ BatchItem: TypeAlias = tuple[Any, compat.ZarrSpec, Any, Any, bool]
 
 _MAX_INLINE_BYTES = 1 << 18
 """A read up to this size from a direct store is brief enough to run on zarr's event loop, with no thread."""
+
+_MAX_MERGED_CHUNKS_PER_SHARD = 32
+"""With more, a plan for each shard is quicker, since its boxes can all be copied at once."""
 
 _PRESENT: "GetResult" = {"status": "present"}
 _MISSING: "GetResult" = {"status": "missing"}
@@ -207,6 +211,9 @@ def _plan(
     if layout.shard is None or not layout.object_shape:
         yield ListedTasks(tasks, layout.chunk_shape, array, drop_axes)
         return
+    if pending_copies is not None and (merged := _plan_small_read(layout, tasks, array)) is not None:
+        yield merged
+        return
     for task in tasks:
         shape = layout.object_shape
         if task.covers_chunk:
@@ -224,6 +231,31 @@ def _plan(
             pending_copies.append(_PendingCopy(task, values))
         values = np.asarray(values).reshape(selection.shape)
         yield from plan_tasks(grid, selection, values, writing=pending_copies is None)
+
+
+def _plan_small_read(layout: ChunkLayout, tasks: list[ChunkTask], array: Array) -> ChunkTasks | None:
+    """Return one plan for a read of a few chunks from each of several shards, or `None` for any other read.
+
+    Planning each shard by itself would take longer than decoding those chunks. So the shards are treated as
+    one array, in which they follow each other along the first axis.
+    """
+    if len(tasks) < 2 or not all(is_basic_index(task.out_selection) for task in tasks):
+        return None
+    shard_length, *other_lengths = layout.object_shape
+    shape = (shard_length * len(tasks), *other_lengths)
+    grid = ChunkGrid(shape, layout.chunk_shape, layout.object_shape, lambda coords: tasks[coords[0]].key)
+    selections, views = [], []
+    for position, task in enumerate(tasks):
+        selection = parse_orthogonal(task.chunk_selection, layout.object_shape, arrays=False)
+        if selection is None or not 0 < max_task_count(grid, selection.axes) <= _MAX_MERGED_CHUNKS_PER_SHARD:
+            return None
+        first_axis, *other_axes = selection.axes
+        assert isinstance(first_axis, range)
+        offset = position * shard_length
+        moved_axis = range(first_axis.start + offset, first_axis.stop + offset, first_axis.step)
+        selections.append(selection._replace(axes=[moved_axis, *other_axes]))
+        views.append(array[(*task.out_selection, ...)].reshape(selection.shape))
+    return plan_merged_tasks(grid, selections, views)
 
 
 def _constant_key(key: str, coordinates: tuple[int, ...]) -> str:

@@ -17,12 +17,15 @@ from codecjar.core.value_checks import difference_mask
 from codecjar.errors import CodecError, DataLossError, add_key_to_errors
 from codecjar.pipeline.chain import Chain
 from codecjar.pipeline.empty_chunks import FillValue
+from codecjar.pipeline.range_decoding import RangeDecoder
 from codecjar.pipeline.shard import ShardFormat
 from codecjar.spec import Array, BytesLike, Shape
 
 SMALL_CHUNK_BYTES = 1 << 17
 """Chunks up to this size are encoded and decoded several at a time."""
 
+_MIN_PARTLY_DECODED_BYTES = 1 << 19
+"""A smaller compressed chunk has only a block or two, so there is little to gain by decoding a part."""
 _VARIABLE_LENGTH_WEIGHT = 8
 """A variable-length element takes far more work than the few bytes of its reference suggest."""
 _UNCOMPRESSED_SPEEDUP = 16
@@ -48,6 +51,7 @@ class ChunkLayout:
         shard: The shard format, or `None` if each stored object counts as one chunk.
         chunk_bytes: The decoded size of a chunk, as a measure of work: variable-length elements count extra.
         object_bytes: The same measure for a stored object.
+        range_decoder: Decodes parts of a chunk, if the codecs allow that and the chunks are large enough.
     """
 
     def __init__(self, chain: Chain, *, write_empty: bool) -> None:
@@ -65,6 +69,8 @@ class ChunkLayout:
         weight = _VARIABLE_LENGTH_WEIGHT if self.dtype.hasobject else 1
         self.chunk_bytes = self.chain.spec.nbytes * weight
         self.object_bytes = chain.spec.nbytes * weight
+        min_bytes = _MIN_PARTLY_DECODED_BYTES if self.chain.bytes_steps else SMALL_CHUNK_BYTES + 1
+        self.range_decoder = RangeDecoder.of(self.chain) if self.chunk_bytes >= min_bytes else None
 
     def codec_cost(self, count: int) -> int | None:
         """Estimate the work of encoding or decoding `count` chunks, in bytes, for `StoreIO.compute`.

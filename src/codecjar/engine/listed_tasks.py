@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from codecjar.engine.regions import IndexedRegion
+from codecjar.engine.regions import IndexedRegion, is_basic_index
 from codecjar.engine.tasks import ChunkTasks
 from codecjar.spec import Array, Shape
 
@@ -95,10 +95,3 @@ def covered_shape(chunk_selection: object, chunk_shape: Shape) -> Shape:
             stop = int(np.max(item)) + 1
         extent.append(stop)
     return tuple(extent)
-
-
-def is_basic_index(index: object) -> bool:
-    """Say whether an index is a tuple of slices, integers and `...`, for which NumPy makes no copy."""
-    return type(index) is tuple and all(
-        type(item) is slice or item is Ellipsis or isinstance(item, int | np.integer) for item in index
-    )

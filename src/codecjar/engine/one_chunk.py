@@ -10,12 +10,14 @@ from collections.abc import Sequence
 from codecjar.engine.cache import Cache
 from codecjar.engine.grid import ChunkGrid
 from codecjar.engine.layout import ChunkLayout
+from codecjar.engine.partial_reading import PartialRead
+from codecjar.engine.regions import IndexedRegion
 from codecjar.engine.selection import OrthogonalSelection
 from codecjar.engine.shard_reading import open_shard
 from codecjar.errors import CodecError
 from codecjar.pipeline.shard import ABSENT_CHUNK, ShardFormat
-from codecjar.spec import Array, BytesLike
-from codecjar.stores.store_io import ObjectChangedError, StoreIO
+from codecjar.spec import Array
+from codecjar.stores.store_io import ObjectChangedError, RangeReader, StoreIO
 
 
 async def read_one_chunk(
@@ -40,17 +42,29 @@ async def read_one_chunk(
 
     key = grid.key_at(tuple(shard_coords))
     view = selection.with_all_axes(out)
+    in_chunk = tuple(chunk_selection)
     try:
-        if layout.shard is None:
+        partial_read = None
+        if layout.range_decoder is not None:
+            partial_read = PartialRead.plan(layout, [IndexedRegion(0, in_chunk, (...,), view)])
+        encoded = None
+        if layout.shard is not None:
+            if (located := await _locate_in_shard(store_io, layout.shard, key, chunk_number)) is not None:
+                reader, offset, length = located
+                if partial_read is not None:
+                    await partial_read.from_shard(store_io, reader, offset, length)
+                    return True
+                (encoded,) = await reader.read([(offset, offset + length)])
+        elif partial_read is None:
             (encoded,) = await store_io.get([key])
-        else:
-            encoded = await _fetch_from_shard(store_io, layout.shard, key, chunk_number)
+        elif await partial_read.from_object(store_io, key):
+            return True
         if encoded is None:
             view[...] = layout.fill.value
         elif view.shape == grid.chunk_shape:
             layout.chain.decode_into(encoded, view)
         else:
-            view[...] = layout.chain.decode(encoded)[tuple(chunk_selection)]
+            view[...] = layout.chain.decode(encoded)[in_chunk]
     except ObjectChangedError:  # the general path knows how to try again
         return False
     except CodecError as error:
@@ -87,10 +101,10 @@ async def write_one_chunk(
     return True
 
 
-async def _fetch_from_shard(
+async def _locate_in_shard(
     store_io: StoreIO, shard: ShardFormat, key: str, chunk_number: int
-) -> BytesLike | None:
-    """Return one encoded chunk of a shard, or `None` if the chunk or the shard isn't stored."""
+) -> tuple[RangeReader, int, int] | None:
+    """Return the open shard, and a chunk's offset and length in it. `None` if either isn't stored."""
     opened = await open_shard(store_io, shard, key)
     if opened is None:
         return None
@@ -99,4 +113,4 @@ async def _fetch_from_shard(
     if offset == length == ABSENT_CHUNK:
         return None
     shard.check_byte_range(offset, length, reader.size)
-    return (await reader.read([(offset, offset + length)]))[0]
+    return reader, offset, length

@@ -123,7 +123,7 @@ def _split_large_selection(
     A cut lies on a boundary between stored objects, along the first axis that is a range and crosses such a
     boundary. A selection without such an axis stays whole, however large it is.
     """
-    if _max_task_count(grid, axes) > _MAX_TASKS_PER_PLAN:
+    if max_task_count(grid, axes) > _MAX_TASKS_PER_PLAN:
         for axis_index, axis in enumerate(axes):
             if not isinstance(axis, range):
                 continue
@@ -140,11 +140,11 @@ def _split_large_selection(
     yield axes, array
 
 
-def _max_task_count(grid: ChunkGrid, axes: list[Axis]) -> int:
+def max_task_count(grid: ChunkGrid, axes: list[Axis]) -> int:
     """Return an upper bound on the number of chunks that an orthogonal selection touches."""
     count = 1
     for axis, chunk_length, length in zip(axes, grid.chunk_shape, grid.shape, strict=True):
-        if isinstance(axis, range):
+        if isinstance(axis, range) and axis:
             spanned = axis[-1] // chunk_length - axis[0] // chunk_length + 1
         else:
             spanned = ceil_div(length, chunk_length)

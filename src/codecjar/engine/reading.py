@@ -6,6 +6,7 @@ The other terms (task, plan, batch, stack, slot, direct store) are defined in `e
 
 import itertools
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from functools import partial
 
 import numpy as np
@@ -16,6 +17,7 @@ from codecjar.engine import regions
 from codecjar.engine.byte_ranges import MAX_REQUEST_BYTES, RangeBatch, plan_range_batches
 from codecjar.engine.cache import SHARD_INDEX_ENTRY, Cache, CacheEntry, CacheKey
 from codecjar.engine.layout import ChunkLayout
+from codecjar.engine.partial_reading import PartialRead
 from codecjar.engine.planning import TaskBatch, split_into_batches
 from codecjar.engine.shard_reading import open_shard
 from codecjar.engine.tasks import ChunkTasks
@@ -61,6 +63,10 @@ class ChunkReader:
         # The cache ignores what this read puts in it if a write has invalidated the cache since this point.
         self._generation = 0 if self._index_cache is None else self._index_cache.generation
         self.missing_keys: set[str] = set()
+        # The cache takes only whole chunks, so it comes first if it can hold any.
+        self._may_read_partly = layout.range_decoder is not None and (
+            cache is None or cache.capacity < layout.chunk_bytes
+        )
 
     async def run(self, plans: Iterable[ChunkTasks]) -> None:
         """Read the plans' chunks into the arrays that the plans were made for."""
@@ -77,6 +83,8 @@ class ChunkReader:
         if self._layout.shard is not None:
             await self._read_shards(self._layout.shard, batch, task_ids)
             return
+        if self._may_read_partly and not len(task_ids := await self._read_objects_partly(batch, task_ids)):
+            return
         if len(task_ids) == len(batch.store_keys):
             keys = batch.store_keys
         else:
@@ -86,6 +94,39 @@ class ChunkReader:
             await self._store_io.compute(
                 lambda: self._deliver(batch, task_ids, encoded_chunks), self._layout.codec_cost(len(task_ids))
             )
+
+    def _plan_partial_reads(self, batch: TaskBatch, task_ids: Array) -> dict[int, PartialRead]:
+        """Return a read for each task that needs only part of its chunk, by its position in `task_ids`."""
+        decoder = self._layout.range_decoder
+        assert decoder is not None
+        reads = {}
+        for position, task_id in enumerate(task_ids.tolist()):
+            # Only an uncompressed chunk gains anything if all of it is needed: it needs no buffer in between.
+            if decoder.is_uncompressed or batch.tasks.view(task_id) is None:
+                wanted = list(batch.tasks.regions(task_ids[position : position + 1]))
+                if (read := PartialRead.plan(self._layout, wanted)) is not None:
+                    reads[position] = read
+        return reads
+
+    async def _read_objects_partly(self, batch: TaskBatch, task_ids: Array) -> Array:
+        """Deliver the tasks of an unsharded array that need only parts, and return the ids of the others."""
+        reads = self._plan_partial_reads(batch, task_ids)
+        if not reads:
+            return task_ids
+        is_left = np.ones(len(task_ids), bool)
+
+        async def read_one(position: int) -> None:
+            key = batch.key_of(int(task_ids[position]))
+            # If a network file system has dropped the open file, the chunk is left to be read whole.
+            with suppress(ObjectChangedError), add_key_to_errors(key):
+                if not await reads[position].from_object(self._store_io, key):
+                    self.missing_keys.add(key)
+                    self._deliver_absent(batch, task_ids[position : position + 1])
+                is_left[position] = False
+
+        await self._store_io.for_each(read_one, reads)
+        left: Array = task_ids[is_left]
+        return left
 
     def _deliver_cached(self, batch: TaskBatch, cache: Cache) -> Array:
         """Deliver the tasks whose chunks are in the cache, and return the ids of the other tasks."""
@@ -263,6 +304,20 @@ class ChunkReader:
             task_ids = task_ids[is_present]
             byte_ranges = byte_ranges[is_present]
             key_indices = key_indices[is_present]
+
+        if self._may_read_partly and (reads := self._plan_partial_reads(batch, task_ids)):
+
+            async def read_partly(position: int) -> None:
+                key_index = int(key_indices[position])
+                with add_key_to_errors(batch.store_keys[key_index]):
+                    await reads[position].from_shard(
+                        store_io, readers[key_index], *byte_ranges[position].tolist()
+                    )
+
+            await store_io.for_each(read_partly, reads)
+            task_ids, byte_ranges, key_indices = (
+                np.delete(column, list(reads), axis=0) for column in (task_ids, byte_ranges, key_indices)
+            )
 
         async def read_range_batch(range_batch: RangeBatch) -> None:
             replies: list[BytesLike] = []

@@ -8,12 +8,14 @@ call to NumPy can copy many of them. An `IndexedRegion` holds the rest: points (
 that would make too many boxes, and selections that come from zarr's indexers.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
+from codecjar._threads import run_with_io_lock
 from codecjar.spec import Array, Shape
 
 _MAX_BOXES_COPIED_SINGLY = 12
@@ -76,17 +78,50 @@ def remap_slots(region: Region, new_slots: Array) -> Region:
     return region._replace(slots=new_slots[region.slots])
 
 
+def simplify(region: Region) -> Region:
+    """Return a table of just one box as a pair of indices, which is quicker to work with."""
+    if not isinstance(region, BoxRegions) or len(region.shapes) != 1:
+        return region
+    array_index = 0 if region.array_indices is None else int(region.array_indices[0])
+    shape = region.shapes[0].tolist()
+    in_chunk = zip(region.chunk_starts[0].tolist(), shape, region.steps[array_index], strict=True)
+    in_array = zip(region.out_starts[0].tolist(), shape, strict=True)
+    return IndexedRegion(
+        0 if region.slots is None else int(region.slots[0]),
+        tuple(slice(start, start + (length - 1) * step + 1, step) for start, length, step in in_chunk),
+        tuple(slice(start, start + length) for start, length in in_array),
+        region.arrays[array_index],
+    )
+
+
+def view_of_box(region: Region) -> Array | None:
+    """Return a region's part of the caller's array as a view, or `None` unless both indices are basic."""
+    if isinstance(region, BoxRegions) or not (
+        is_basic_index(region.chunk_selection) and is_basic_index(region.out_selection)
+    ):
+        return None
+    view = region.array[region.out_selection]
+    return view if isinstance(view, np.ndarray) else None
+
+
+def is_basic_index(index: object) -> bool:
+    """Say whether an index is a tuple of slices, integers and `...`, for which NumPy makes no copy."""
+    return type(index) is tuple and all(
+        type(item) is slice or item is Ellipsis or isinstance(item, int | np.integer) for item in index
+    )
+
+
 def copy(regions: Iterable[Region], stack: Array, *, to_stack: bool) -> None:
     """Copy regions from the caller's arrays to a stack of chunks (`to_stack`), or the other way round."""
     for region in regions:
         if isinstance(region, IndexedRegion):
             _copy_indexed(region, stack, to_stack)
-        elif (
-            len(region.shapes) <= _MAX_BOXES_COPIED_SINGLY
-            or region.array_indices is not None
-            or region.arrays[0].dtype.hasobject  # NumPy cannot view variable-length strings by their strides
-        ):
+        elif len(region.shapes) <= _MAX_BOXES_COPIED_SINGLY:
             _copy_box_by_box(region, stack, to_stack)
+        elif region.array_indices is not None or region.arrays[0].dtype.hasobject:
+            # NumPy cannot view several arrays, or variable-length strings, as one set of windows. It releases
+            # the GIL for each of these short copies, which is slow if two threads do so at once.
+            run_with_io_lock(partial(_copy_box_by_box, region, stack, to_stack))
         else:
             _copy_shape_by_shape(region, stack, to_stack)
 
@@ -112,26 +147,27 @@ def _copy_indexed(region: IndexedRegion, stack: Array, to_stack: bool) -> None:
 def _copy_box_by_box(boxes: BoxRegions, stack: Array, to_stack: bool) -> None:
     """Copy each box with a slice assignment of its own."""
     count = len(boxes.shapes)
-    array_indices = [0] * count if boxes.array_indices is None else boxes.array_indices.tolist()
-    steps = [boxes.steps[array_index] for array_index in array_indices]
-    chunk_stops = boxes.chunk_starts + (boxes.shapes - 1) * np.asarray(steps) + 1
+    array_indices = np.zeros(count, np.intp) if boxes.array_indices is None else boxes.array_indices
+    steps = np.asarray(boxes.steps)[array_indices]
+    chunk_stops = boxes.chunk_starts + (boxes.shapes - 1) * steps + 1
+    slots = range(count) if boxes.slots is None else boxes.slots.tolist()
     rows = zip(
-        range(count) if boxes.slots is None else boxes.slots.tolist(),
-        boxes.chunk_starts.tolist(),
-        chunk_stops.tolist(),
-        steps,
-        boxes.out_starts.tolist(),
-        (boxes.out_starts + boxes.shapes).tolist(),
-        array_indices,
+        map(boxes.arrays.__getitem__, array_indices.tolist()),
+        zip(*_slices_by_axis(boxes.out_starts, boxes.out_starts + boxes.shapes), strict=True),
+        zip(slots, *_slices_by_axis(boxes.chunk_starts, chunk_stops, steps), strict=True),
         strict=True,
     )
-    for slot, chunk_start, chunk_stop, step, out_start, out_stop, array_index in rows:
-        stack_selection = (slot, *map(slice, chunk_start, chunk_stop, step))
-        out_selection = tuple(map(slice, out_start, out_stop))
+    for array, out_selection, stack_selection in rows:
         if to_stack:
-            stack[stack_selection] = boxes.arrays[array_index][out_selection]
+            stack[stack_selection] = array[out_selection]
         else:
-            boxes.arrays[array_index][out_selection] = stack[stack_selection]
+            array[out_selection] = stack[stack_selection]
+
+
+def _slices_by_axis(*tables: Array) -> list[Iterator[slice]]:
+    """Given the boxes' starts, stops and perhaps steps, return for each axis the slice of every box."""
+    columns_by_axis = zip(*(table.T.tolist() for table in tables), strict=True)
+    return [map(slice, *columns) for columns in columns_by_axis]
 
 
 def _copy_shape_by_shape(boxes: BoxRegions, stack: Array, to_stack: bool) -> None:

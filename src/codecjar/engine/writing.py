@@ -137,6 +137,12 @@ class ChunkWriter:
     async def _write_chunks(self, batch: TaskBatch) -> None:
         """Write a batch of an unsharded array, in which each task has the key at the same position."""
         store_io, layout, task_ids = self._store_io, self._layout, batch.task_ids
+        if len(task_ids) == 1 and self._field is None and batch.tasks.view(int(task_ids[0])) is not None:
+            # A large chunk is a batch by itself. If it is filled, it has no old values or edge to look after.
+            encode = partial(self._encode_stack, batch, task_ids, [None])
+            (encoded,) = await store_io.compute(encode, layout.codec_cost(1))
+            await self._replace_unless_grown(batch, [(batch.store_keys[0], encoded)], edge_tasks={})
+            return
         is_replaced = self._covers_chunks(batch, task_ids)
         if is_replaced.any():
             covering_ids = task_ids[is_replaced]

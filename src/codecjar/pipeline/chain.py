@@ -157,6 +157,11 @@ class Chain:
         serialized: BytesLike = self._run_decoders(decoders, data, unbounded_limit=limit)
         return serialized
 
+    def verify_checksums(self, data: BytesLike) -> BytesLike:
+        """Undo all bytes codecs but the first, which must be checksums, and return the first one's output."""
+        payload: BytesLike = self._run_decoders(self._decoders[: len(self.bytes_steps) - 1], data)
+        return payload
+
     def decode_into(self, data: BytesLike, out: Array) -> None:
         """Decode one chunk into `out`, which has the shape of `spec`, without a copy if the codecs can."""
         target: Array | memoryview | None = out

@@ -81,13 +81,13 @@ class LocalStoreIO(DirectStoreIO):
         try:
             file = FileRangeReader(exit_stack.open_descriptor(self._root + key, os.O_RDONLY))
             return file.read_range(0, file.size)
+        except ObjectChangedError as error:  # On a network file system, the open file has been replaced.
+            if not retries_left:
+                raise error.__cause__ or error from None  # The cause is the file system's own `OSError`.
         except OSError as error:
             if self._is_missing(key, error):
                 return None
             raise
-        except ObjectChangedError as error:  # On a network file system, the open file has been replaced.
-            if not retries_left:
-                raise error.__cause__ or error from None  # The cause is the file system's own `OSError`.
         finally:
             exit_stack.release(start_depth)
         return self.read(key, retries_left - 1)

@@ -47,6 +47,23 @@ class FileRangeReader(RangeReader):
             data += more
         return data
 
+    def read_into(self, start: int, out: memoryview) -> int:
+        """Try to fill `out` with one system call, and return how many bytes that gave.
+
+        If it gives too few, use `read_range`, which works on every system and deals with errors.
+        """
+        try:
+            return os.preadv(self._descriptor, [out], start)
+        except (AttributeError, OSError):
+            return 0
+
+    def read_joined(self, ranges: Sequence[tuple[int, int]]) -> bytes:
+        """Try to read each of many short ranges with one system call, and join them. Check the length."""
+        try:
+            return b"".join([os.pread(self._descriptor, stop - start, start) for start, stop in ranges])
+        except (AttributeError, OSError):
+            return b""
+
     def _read_up_to(self, start: int, length: int) -> bytes:
         """Make one successful read, which may return fewer than `length` bytes."""
         pause = _FIRST_PAUSE_SECONDS

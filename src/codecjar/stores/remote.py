@@ -21,6 +21,7 @@ from codecjar.stores.interrupts import call_interruptibly, cancel_on_interrupt
 from codecjar.stores.listing_cache import clear_listing_cache, without_cached_listings
 from codecjar.stores.store_io import (
     ObjectChangedError,
+    ObjectPart,
     Payload,
     RangeReader,
     StoreCoroutine,
@@ -86,10 +87,10 @@ class RemoteStoreIO(StoreIO):
         self._is_stopped = False
 
     async def get(self, keys: Sequence[str]) -> list[BytesLike | None]:
-        return await _gather([self._get(key) for key in keys])
+        return await gather([self._get(key) for key in keys])
 
     async def put(self, items: Sequence[tuple[str, Payload | None]]) -> None:
-        await _gather([self._put(key, data) for key, data in items])
+        await gather([self._put(key, data) for key, data in items])
 
     async def update(self, key: str, change: UpdateFunction, nbytes: int | None) -> None:
         old_data = await self._get(key)
@@ -119,6 +120,10 @@ class RemoteStoreIO(StoreIO):
             server_ignores_ranges = len(data) > length
             self._has_ranges = not server_ignores_ranges
         return await self.open_whole(key, length, at_start=at_start)
+
+    async def get_part(self, key: str, start: int, stop: int) -> ObjectPart | None:
+        data = await self._get_range_or_empty(key, RangeByteRequest(start, stop)) if self._has_ranges else b""
+        return None if data is None else ObjectPart(data)
 
     def reopen(self, key: str, version: str | None) -> RangeReader | None:
         return RemoteRangeReader(self, key, version) if self._has_ranges else None
@@ -184,7 +189,7 @@ class RemoteStoreIO(StoreIO):
         try:
             # There are more workers than requests, as some are encoding or decoding while the others wait.
             worker_count = self._max_requests + max(self._max_requests // 2, 1)
-            await _gather([worker(item) for item in itertools.islice(remaining, worker_count)])
+            await gather([worker(item) for item in itertools.islice(remaining, worker_count)])
         finally:
             self._for_each_depth -= 1
         _raise_root_cause(errors)
@@ -250,7 +255,7 @@ class RemoteRangeReader(RangeReader):
         self.size = size
 
     async def read(self, ranges: Sequence[tuple[int, int]]) -> list[BytesLike]:
-        return await _gather(
+        return await gather(
             [self._store_io.get_range(self._key, start, stop, self.version) for start, stop in ranges]
         )
 
@@ -264,7 +269,7 @@ def is_range_error(error: Exception) -> bool:
     return _RANGE_ERROR_PATTERN.search(first_line) is not None
 
 
-async def _gather(coroutines: list[StoreCoroutine[T]]) -> list[T]:
+async def gather(coroutines: Sequence[Awaitable[T]]) -> list[T]:
     """Like `asyncio.gather`, but wait until every coroutine has ended before raising an error."""
     if len(coroutines) == 1:
         return [await coroutines[0]]

@@ -47,7 +47,7 @@ class StagedFile:
         self._path = path
         self._data = data
         self._sync = sync
-        self._temporary_path = ""  # This is empty for as long as the file has no name.
+        self._temporary_path = ""  # This is empty while the file has no temporary name.
         self._descriptor = None if named else self._open_nameless()
         if self._descriptor is None:
             self._write_named()
@@ -75,6 +75,7 @@ class StagedFile:
         if not self._temporary_path and not self._link_nameless(self._choose_temporary_path()):
             self._write_named()
         with_retries(partial(os.replace, self._temporary_path, self._path))
+        self._temporary_path = ""
 
     def _open_nameless(self) -> int | None:
         """Open a file without a name in the path's folder, or return `None` if that is not possible."""
@@ -105,8 +106,12 @@ class StagedFile:
         """Choose a new temporary path. Its removal is registered first, so that Ctrl-C leaves no file."""
         # zarr gives its own temporary files the same suffix.
         self._temporary_path = f"{self._path}.{os.getpid():x}-{next(_temporary_numbers):x}.partial"
-        exit_stack.on_release(partial(os.unlink, self._temporary_path))
+        exit_stack.on_release(self._remove_temporary_name)
         return self._temporary_path
+
+    def _remove_temporary_name(self) -> None:
+        if self._temporary_path:
+            os.unlink(self._temporary_path)
 
     def _open(self, path: str, flags: int) -> int:
         try:

@@ -17,7 +17,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator, Sequence
 from contextlib import AbstractAsyncContextManager, nullcontext
 from functools import partial
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from codecjar._threads import run_in_parallel, run_in_thread
 from codecjar.spec import BytesLike
@@ -56,7 +56,7 @@ def payload_to_bytes(payload: Payload) -> bytes:
     return b"".join(payload) if isinstance(payload, list | ByteStream) else bytes(payload)
 
 
-class ObjectChangedError(Exception):
+class ObjectChangedError(OSError):
     """A byte range could not be read from the version of an object that was opened, so open it again.
 
     Attributes:
@@ -67,6 +67,14 @@ class ObjectChangedError(Exception):
     def __init__(self, *, try_ranges: bool) -> None:
         super().__init__()
         self.try_ranges = try_ranges
+
+
+class ObjectPart(NamedTuple):
+    """A range of an object's bytes, with the object's version and size if the store tells them."""
+
+    data: BytesLike
+    version: str | None = None
+    size: int | None = None
 
 
 class RangeReader(ABC):
@@ -111,9 +119,11 @@ class StoreIO(ABC):
     Attributes:
         is_direct: Whether this is a `DirectStoreIO`, whose coroutines never suspend and whose requests have
             next to no latency.
+        has_versions: Whether `get_part` gives the version and the size of the object.
     """
 
     is_direct: bool
+    has_versions = False
 
     @abstractmethod
     async def get(self, keys: Sequence[str]) -> list[BytesLike | None]:
@@ -129,6 +139,15 @@ class StoreIO(ABC):
 
         `change` may be called again if another writer gets in between. `nbytes` is as for `compute`.
         """
+
+    async def get_part(self, key: str, start: int, stop: int) -> ObjectPart | None:
+        """Request a range of an object. The result is `None` if the object is missing.
+
+        The reply is short if the object ends sooner, and empty if the store refuses the range. A store that
+        ignores ranges, as this default does, replies with the whole object.
+        """
+        (data,) = await self.get([key])
+        return None if data is None else ObjectPart(data)
 
     async def put_metadata(self, key: str, data: BytesLike) -> None:
         """Store a metadata document. Call this only within `with_metadata_lock`."""

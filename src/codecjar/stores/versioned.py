@@ -11,7 +11,7 @@ from zarr.storage import ObjectStore
 from codecjar._libraries import import_library
 from codecjar.spec import BytesLike
 from codecjar.stores.remote import RemoteRangeReader, RemoteStoreIO, is_range_error
-from codecjar.stores.store_io import ObjectChangedError, RangeReader
+from codecjar.stores.store_io import ObjectChangedError, ObjectPart, RangeReader
 
 if TYPE_CHECKING:
     from obstore import GetOptions, ObjectMeta
@@ -21,6 +21,8 @@ _MISSING_OBJECT_ERRORS = FileNotFoundError, IsADirectoryError, NotADirectoryErro
 
 class ObjectStoreIO(RemoteStoreIO):
     """A `RemoteStoreIO` whose range readers notice when their object has been replaced."""
+
+    has_versions = True
 
     def __init__(self, store: ObjectStore[Any]) -> None:
         super().__init__(store)
@@ -55,6 +57,17 @@ class ObjectStoreIO(RemoteStoreIO):
             # Read to the end. If the size changes between the two requests, the reply has the wrong length,
             # which the caller notices.
             return await self._request(key, {"range": {"offset": max(size - length, 0)}})
+
+    async def get_part(self, key: str, start: int, stop: int) -> ObjectPart | None:
+        try:
+            data, meta = await self._request(key, {"range": (start, stop)})
+        except _MISSING_OBJECT_ERRORS:
+            return None
+        except self._exceptions.BaseError as error:
+            if not is_range_error(error):
+                raise
+            return ObjectPart(b"")
+        return ObjectPart(data, meta["e_tag"], meta["size"])
 
     async def get_range(self, key: str, start: int, stop: int, version: str | None) -> BytesLike:
         options: GetOptions = {"range": (start, stop)}

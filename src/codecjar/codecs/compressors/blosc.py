@@ -1,20 +1,17 @@
-"""`Blosc`: shuffles and compresses a chunk in blocks.
-
-A Blosc *frame* is a 16-byte header, a table with the 4-byte offset of each block, and then the blocks. If the
-data did not compress, the header is flagged as uncompressed and is followed directly by the data.
-"""
+"""`Blosc`: shuffles and compresses a chunk in blocks. `_blosc_blocks` describes its format."""
 
 import struct
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from typing import Any, ClassVar, Self, TypeVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
 from numcodecs import blosc
 
-from codecjar._backports import ceil_div
 from codecjar._libraries import import_hdf5plugin
 from codecjar._types import JSONObject
+from codecjar.codecs.compressors import _blosc_blocks
+from codecjar.codecs.compressors._blosc_blocks import HEADER, UNCOMPRESSED_FLAG, Header, call_blosc
 from codecjar.codecs.compressors._sized_block import SizedBlockCodec, output_buffer
 from codecjar.codecs.roles import ArrayBytesCodec
 from codecjar.core import params
@@ -26,14 +23,11 @@ from codecjar.core.buffers import (
     as_chunk_list,
     join_chunks,
 )
+from codecjar.core.encoded_chunk import ByteRanges, EncodedChunk
 from codecjar.core.traits import ANY_ZARR, Goal
 from codecjar.errors import MissingDependencyError
 from codecjar.spec import ArraySpec, BytesLike
 
-T = TypeVar("T")
-
-_BLOSC_HEADER = struct.Struct("<BBBBIII")
-"""Blosc's version, the compressor's version, flags, typesize, decoded size, block size and stored size."""
 _SINGLE_BLOCK_PREFIX = np.dtype(
     [
         ("format", "<u4"),
@@ -44,8 +38,6 @@ _SINGLE_BLOCK_PREFIX = np.dtype(
     ]
 )
 """The header and the table of a frame with one block. `format` is the header's first four bytes."""
-_BLOSC_UNCOMPRESSED = 0x02  # a bit of the flags
-_BLOSC_SNAPPY = 2  # the compressor's code, in the top three bits of the flags
 _SHUFFLES = ("noshuffle", "shuffle", "bitshuffle")  # format 3's names for the modes 0, 1 and 2
 
 
@@ -98,7 +90,7 @@ class Blosc(
     SHUFFLE: ClassVar[int] = 1
     BITSHUFFLE: ClassVar[int] = 2
 
-    _max_input_bytes = 2**31 - 1 - _BLOSC_HEADER.size
+    _max_input_bytes = 2**31 - 1 - HEADER.size
 
     def __post_init__(self) -> None:
         params.check_choice(self, "cname", ("lz4", "lz4hc", "blosclz", "zlib", "zstd", "snappy"))
@@ -171,41 +163,35 @@ class Blosc(
         self.check_size(len(data))
         codec = self.resolve(spec)
         settings = self.cname.encode(), self.clevel, codec.shuffle, self.blocksize, codec.typesize
-        result: BytesLike = _call_blosc(blosc.compress, data, *settings)
+        result: BytesLike = call_blosc(blosc.compress, data, *settings)
         return result
 
     def decode_chunk(
         self, data: BytesLike, spec: ArraySpec, *, limit: int, out: BytesLike | None = None
     ) -> BytesLike:
-        if len(data) < _BLOSC_HEADER.size:
-            raise ValueError("the header is cut short")
-        version, _, flags, _, size, blocksize, stored_size = _BLOSC_HEADER.unpack_from(data)
-        if version not in (1, 2):
-            raise ValueError("it has no Blosc header")
-        if not _BLOSC_HEADER.size <= stored_size <= len(data):
-            raise ValueError(f"its header claims {stored_size} bytes, and it has {len(data)}")
-        # The header must be followed by the uncompressed data, or at least by the table of block offsets.
-        min_body_size = size if flags & _BLOSC_UNCOMPRESSED else 4 * ceil_div(size, blocksize or 1)
-        if _BLOSC_HEADER.size + min_body_size > stored_size or (
-            size == 0 and stored_size != _BLOSC_HEADER.size
-        ):
-            raise ValueError(f"{stored_size} bytes cannot hold the {size} that its header claims")
+        header = Header.parse(data)
+        if header.stored_size > len(data):
+            raise ValueError(f"its header claims {header.stored_size} bytes, and it has {len(data)}")
+        size = header.size
         if size > limit:
             raise TooLarge
         if size == 0:
             return b""
-        if flags >> 5 == _BLOSC_SNAPPY and not flags & _BLOSC_UNCOMPRESSED:
+        if header.needs_snappy:
             replace(self, cname="snappy").check_spec(spec)  # The header, not `cname`, names the compressor.
         target = output_buffer(size, out)
-        _call_blosc(blosc.decompress, data, target)
+        call_blosc(blosc.decompress, data, target)
         return out if out is not None and len(out) == size else target.data
+
+    def decode_ranges(self, chunk: EncodedChunk, ranges: ByteRanges, out: memoryview) -> bool:
+        return _blosc_blocks.decode_ranges(chunk, ranges, out)
 
     def _encode_many(self, chunks: EncodedChunks) -> EncodedChunks | None:
         if not isinstance(chunks, np.ndarray) or self.typesize is None:
             return None
         settings = self.cname.encode(), self.clevel, self.shuffle, self.blocksize, self.typesize
         self.check_size(chunks.shape[1])
-        return _call_blosc(lambda: [blosc.compress(chunk, *settings) for chunk in as_chunk_list(chunks)])
+        return call_blosc(lambda: [blosc.compress(chunk, *settings) for chunk in as_chunk_list(chunks)])
 
     def _decode_many(self, chunks: EncodedChunks, size: int | None) -> EncodedChunks | None:
         """Merge the chunks into one frame with a block for each, so that one native call decodes them.
@@ -221,7 +207,7 @@ class Blosc(
         headers = np.frombuffer(b"".join([chunk[:prefix_size] for chunk in chunk_list]), _SINGLE_BLOCK_PREFIX)
         can_merge = (headers["size"] == size) & (headers["block_size"] == size)
         can_merge &= (headers["stored_size"] == lengths) & (headers["block_offset"] == prefix_size)
-        can_merge &= ((headers["format"] >> 16) & _BLOSC_UNCOMPRESSED) == 0  # the flags are the third byte
+        can_merge &= ((headers["format"] >> 16) & UNCOMPRESSED_FLAG) == 0  # the flags are the third byte
         if not can_merge.any():
             return None
         common_format = int(headers["format"][can_merge.argmax()])
@@ -232,11 +218,11 @@ class Blosc(
         )
 
         # The chunks are copied whole. The new table of offsets skips each chunk's own header.
-        table_end = _BLOSC_HEADER.size + 4 * len(merged)
+        table_end = HEADER.size + 4 * len(merged)
         block_offsets = table_end + lengths.cumsum() - lengths + prefix_size
         header = struct.pack("<4I", common_format, size * len(merged), size, table_end + int(lengths.sum()))
         blocks = np.empty((len(merged), size), BYTE)
-        _call_blosc(
+        call_blosc(
             blosc.decompress, join_chunks(merged, header + block_offsets.astype("<u4").tobytes()), blocks
         )
         if len(merged) == len(chunk_list):
@@ -248,17 +234,3 @@ class Blosc(
             decoded = self.decode_chunk(chunk_list[i], VARIABLE_LENGTH_BYTES, limit=size)
             out[i] = np.frombuffer(decoded, BYTE).reshape(size)
         return out
-
-
-def _call_blosc(function: Callable[..., T], *args: object) -> T:
-    """Call a function that uses numcodecs' Blosc, and release numcodecs' lock if the call leaves it held.
-
-    On the main thread numcodecs takes a global lock, which a KeyboardInterrupt can leave held for ever.
-    """
-    try:
-        return function(*args)
-    except BaseException:
-        mutex = blosc.get_mutex() if hasattr(blosc, "get_mutex") else getattr(blosc, "mutex", None)
-        if mutex is not None and mutex._semlock._is_mine():
-            mutex.release()
-        raise

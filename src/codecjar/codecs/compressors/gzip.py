@@ -20,9 +20,11 @@ from codecjar.codecs.compressors._deflate import (
     DeflateCodec,
     inflate,
     inflate_at_once,
+    inflate_ranges,
 )
 from codecjar.codecs.roles import ArrayBytesCodec
 from codecjar.core.buffers import EncodedChunks, as_chunk_list, join_chunks
+from codecjar.core.encoded_chunk import ByteRanges, EncodedChunk
 from codecjar.core.traits import ANY_ZARR, Goal
 from codecjar.spec import ArraySpec, BytesLike
 
@@ -91,6 +93,11 @@ class GZip(
                 position += 1
             if position == len(stream):
                 return result
+
+    def decode_ranges(self, chunk: EncodedChunk, ranges: ByteRanges, out: memoryview) -> bool:
+        data = chunk.read_all()
+        has_expected_length = int.from_bytes(data[-4:], "little") == len(out) % 2**32
+        return has_expected_length and inflate_ranges(data, _GZIP_WBITS, ranges, out)
 
     def _decode_many(self, chunks: EncodedChunks, size: int | None) -> EncodedChunks | None:
         """Decode chunks of one member each. One search of all the chunks confirms that they are such."""

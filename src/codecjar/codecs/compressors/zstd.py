@@ -1,7 +1,8 @@
 """`Zstd`: Zstandard compression.
 
 Chunks of up to one block (128 KiB) go to the zstandard library, which can reuse a context between calls.
-Larger chunks go to numcodecs, whose build measures faster on them and decodes straight into an array.
+Larger chunks go to numcodecs, whose build measures faster on them and decodes straight into an array. The
+largest are compressed by zstandard again, since only it offers zstd's own threads.
 
 A zstd stream is a series of *frames*, and each frame is a header followed by *blocks* (RFC 8878). This codec
 writes one frame whose header declares the decompressed size, but it reads any valid stream.
@@ -14,11 +15,14 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 from numcodecs import zstd
 
+from codecjar._backports import ceil_div
 from codecjar._libraries import import_hdf5plugin, import_library
+from codecjar._threads import thread_count
 from codecjar._types import JSONObject
 from codecjar.codecs.roles import ArrayBytesCodec, BytesBytesCodec
 from codecjar.core import params
 from codecjar.core.buffers import BYTE, EncodedChunks, TooLarge, as_chunk_list, join_chunks
+from codecjar.core.encoded_chunk import ByteRanges, EncodedChunk
 from codecjar.core.traits import ANY_ZARR, Goal
 from codecjar.errors import ConfigError
 from codecjar.spec import ArraySpec, BytesLike
@@ -33,6 +37,18 @@ _SKIPPABLE_MAGIC = 0x184D2A5  # the upper 28 bits of a skippable frame's magic n
 _MAX_HEADER_BYTES = 18
 _MAX_BLOCK_BYTES = 1 << 17
 _READ_STEP_BYTES = 1 << 20
+_CHECKSUM_FLAG = 0b100  # a bit of the byte that follows the magic number
+
+_MIN_THREADED_BYTES = 4 << 20
+# zstd cuts a chunk into jobs for its threads. The jobs decide the output, so their size depends on the chunk
+# alone, and not on the number of threads.
+_MIN_JOB_BYTES = 1 << 20
+_JOBS_PER_CHUNK = 32
+_FULL_OVERLAP = 9
+"""The value of `overlap_log` that lets each job refer to a whole window before it, which saves space."""
+
+_compressing_threads: set[int] = set()
+"""The threads that are compressing a large chunk. They share the cores between them."""
 
 
 class _Contexts(threading.local):
@@ -111,7 +127,13 @@ class Zstd(
         settings = import_library(_ZSTANDARD).ZstdCompressionParameters.from_level(
             self.level, source_size=spec.nbytes
         )
-        return int(settings.estimated_compression_context_size())
+        context_bytes = int(settings.estimated_compression_context_size())
+        if spec.nbytes < _MIN_THREADED_BYTES:
+            return context_bytes
+        # Each thread has a context, and buffers for the input and the output of a job and its overlap.
+        job_bytes = max(spec.nbytes // _JOBS_PER_CHUNK, _MIN_JOB_BYTES, 1 << settings.window_log)
+        threads = min(thread_count(), ceil_div(spec.nbytes, job_bytes))
+        return threads * context_bytes + min(2 * (threads + 3) * job_bytes, 3 * spec.nbytes)
 
     def hdf5_options(self, spec: ArraySpec) -> dict[str, object]:
         if self.checksum:
@@ -128,9 +150,30 @@ class Zstd(
         return cls(level) if name == "zstd" else None
 
     def encode_chunk(self, data: BytesLike, spec: ArraySpec) -> BytesLike:
+        if len(data) >= _MIN_THREADED_BYTES:
+            return self._encode_with_threads(data)
         if len(data) > _MAX_BLOCK_BYTES:
             return bytes(zstd.compress(data, self.level, self.checksum))
         result: BytesLike = self._compressor().compress(data)
+        return result
+
+    def _encode_with_threads(self, data: BytesLike) -> BytesLike:
+        """Compress with zstd's own threads. The bytes are the same for any number of them, including one."""
+        zstandard = import_library(_ZSTANDARD)
+        this_thread = threading.get_ident()
+        try:
+            _compressing_threads.add(this_thread)
+            settings = zstandard.ZstdCompressionParameters.from_level(
+                self.level,
+                source_size=len(data),
+                write_checksum=self.checksum,
+                threads=ceil_div(thread_count(), len(_compressing_threads)),
+                job_size=max(len(data) // _JOBS_PER_CHUNK, _MIN_JOB_BYTES),
+                overlap_log=_FULL_OVERLAP,
+            )
+            result: BytesLike = zstandard.ZstdCompressor(compression_params=settings).compress(data)
+        finally:
+            _compressing_threads.discard(this_thread)
         return result
 
     def _encode_many(self, chunks: EncodedChunks) -> EncodedChunks | None:
@@ -189,6 +232,24 @@ class Zstd(
                 return out
         return _decode_frames(memoryview(data), limit)
 
+    def decode_ranges(self, chunk: EncodedChunk, ranges: ByteRanges, out: memoryview) -> bool:
+        """Decode from the start of the frame, but stop after the last range."""
+        zstandard = import_library(_ZSTANDARD)
+        data = chunk.read_all()
+        is_one_frame = data[:4] == _MAGIC and _frame_end(data, 0) == len(data)
+        if (
+            not is_one_frame
+            or data[4] & _CHECKSUM_FLAG
+            or zstandard.frame_content_size(data) not in (len(out), -1)
+        ):
+            return False
+        reader = zstandard.ZstdDecompressor(max_window_size=1 << 31).stream_reader(data)
+        for start, stop in ranges:
+            reader.seek(start)
+            if reader.readinto(out[start:stop]) != stop - start:
+                return False
+        return True
+
 
 def _decode_frames(data: memoryview, limit: int) -> BytesLike:
     """Decode any series of frames, whether or not their headers declare a size."""
@@ -239,7 +300,7 @@ def _frame_end(data: BytesLike, start: int) -> int:
             is_last_block = header & 0b001 != 0
             is_run_length = header & 0b110 == 0b010
             end += 3 + (1 if is_run_length else header >> 3)
-        if data[start + 4] & 0b100:  # the frame's header says that a checksum follows the blocks
+        if data[start + 4] & _CHECKSUM_FLAG:  # a checksum follows the blocks
             end += 4
     else:
         raise ValueError(f"no zstd frame begins at byte {start}")
