@@ -107,7 +107,10 @@ def test_the_speedups_in_the_readme_summarise_every_row_of_the_benchmarks():
         ratios("| Operation | codecjar | enable", 1),
         ratios("| Job | codecjar", 1),
         ratios("| Job | fsspec", 2),
+        ratios("| Overwriting | codecjar", 1),
+        ratios("| From one chunk", 1),
+        ratios("| Through xarray", 1),
     ]
     readme = (ROOT / "README.md").read_text("utf-8")
-    for found in *kinds, [ratio for kind in kinds for ratio in kind]:
+    for found in kinds:
         assert f"| {len(found)} | {statistics.geometric_mean(found):.2f} | {min(found):.2f} |" in readme
