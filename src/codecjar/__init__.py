@@ -66,6 +66,7 @@ if TYPE_CHECKING:
     from codecjar.interop.convert_encoding import convert_encoding
     from codecjar.interop.hdf5_kwargs import hdf5_kwargs
     from codecjar.interop.open_tiff import open_tiff
+    from codecjar.interop.read_tree import read_tree
     from codecjar.interop.reopen_store import ReopenStore
     from codecjar.interop.tree import write_tree
     from codecjar.interop.zarr_kwargs import zarr_kwargs
@@ -158,6 +159,7 @@ __all__ = [
     "open_tiff",
     "pack",
     "read_many",
+    "read_tree",
     "share",
     "suggest",
     "suggest_all",
@@ -183,6 +185,7 @@ _MODULES = {
     "interop.hdf5_kwargs": ["hdf5_kwargs"],
     "interop.reopen_store": ["ReopenStore"],
     "interop.open_tiff": ["open_tiff"],
+    "interop.read_tree": ["read_tree"],
     "interop.tree": ["write_tree"],
     "interop.zarr_kwargs": ["zarr_kwargs"],
     "pipeline.pipeline": ["Pipeline"],
@@ -210,6 +213,7 @@ _IN_PICKLES = {
     "_InheritedMemory": "handles.reopening",
     "_Snapshot": "handles.store_recipes",
     "_open_shared": "transport.sharing",
+    "_restore_data_type": "_zarr_compat.ml_types",
     "_restore_metadata": "zarr_bridge.registration",
     "_build_store": "handles.store_recipes",
     "_open_tiff_store": "interop.open_tiff",

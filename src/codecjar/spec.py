@@ -21,6 +21,7 @@ Shape: TypeAlias = tuple[int, ...]
 BytesLike: TypeAlias = bytes | bytearray | memoryview
 """A one-dimensional buffer of single bytes, so that `len` gives its size in bytes."""
 
+_WIDE_DTYPES = np.dtype("int8"), np.dtype("float32")
 _FIRST_EXTENSION_DTYPE_NUM = 256
 """NumPy numbers the dtypes that other libraries register from here on (`NPY_USERDEF`)."""
 
@@ -169,6 +170,19 @@ def is_extension_dtype(dtype: np.dtype) -> bool:
     return dtype.num >= _FIRST_EXTENSION_DTYPE_NUM and dtype.kind != "T"
 
 
+def has_extension_dtype(dtype: np.dtype) -> bool:
+    """Say whether a dtype is an extension dtype, or has a field of one at any depth."""
+    fields = [dtype[name].base for name in dtype.names or ()]
+    return is_extension_dtype(dtype) or any(map(has_extension_dtype, fields))
+
+
+def widened_dtype(dtype: np.dtype) -> np.dtype:
+    """Return a dtype of NumPy's own that holds every value of an extension dtype, or else `dtype` itself."""
+    if not is_extension_dtype(dtype):
+        return dtype
+    return next((wide for wide in _WIDE_DTYPES if np.can_cast(dtype, wide)), dtype)
+
+
 def parse_dtype(dtype: object) -> np.dtype:
     """Convert anything that `numpy.dtype` takes, or a name from ml_dtypes, or raise `ConfigError`."""
     try:
@@ -243,19 +257,27 @@ def _parse_fill(fill: Any, dtype: np.dtype) -> object:
             converted = np.array(fill, dtype)
         if converted.ndim or (dtype.kind in "biu" and converted.item() != fill):
             raise ValueError("it would change")
-        if is_extension_dtype(dtype):  # Conversion to these dtypes may overflow without an error.
-            if isinstance(converted.item(), int):
-                overflowed = converted.item() != fill
-            else:
-                overflowed = np.isfinite(fill) and not np.isfinite(converted)
-            if overflowed:
-                raise ValueError("it is out of range")
+        if is_extension_dtype(dtype) and not _is_in_range(fill, converted):
+            raise ValueError("it is out of range")
         if dtype.kind in "SU" and converted != np.array(fill, dtype.kind):
             raise ValueError("it is too long")
     except (TypeError, ValueError, ArithmeticError) as error:
         raise ConfigError(f"fill_value {fill!r} does not fit dtype {dtype}: {error}") from error
     converted.flags.writeable = False  # A structured scalar is a view of this array, and must not change.
     return converted[()]
+
+
+def _is_in_range(fill: Any, converted: Array) -> bool:
+    """Say whether converting to an extension dtype has at most rounded. Those overflow without an error."""
+    if getattr(fill, "dtype", None) == converted.dtype:
+        return True
+    value = converted.item()
+    if isinstance(value, int):
+        return bool(value == fill)
+    if not (np.isfinite(fill) and np.isfinite(value)):
+        return bool(value == fill or (np.isnan(value) and np.isnan(fill)))
+    # A type without infinity and NaN saturates. Rounding would change a value by less than this.
+    return bool(abs(fill) <= 1.5 * abs(value) or abs(fill) < 1)
 
 
 def _literal(value: object) -> str:

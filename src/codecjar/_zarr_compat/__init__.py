@@ -65,6 +65,14 @@ try:
         make_group_metadata,
         parse_array_metadata,
         parse_array_spec,
+        replace_member,
+        with_placeholder_type,
+    )
+    from codecjar._zarr_compat.ml_types import (
+        as_ml_type,
+        register_ml_types,
+        stored_ml_type_name,
+        unregister_ml_types,
     )
     from codecjar._zarr_compat.registries import (
         is_registered_in_numcodecs,

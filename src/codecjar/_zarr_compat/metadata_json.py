@@ -21,6 +21,7 @@ from zarr.core.metadata import ArrayV2Metadata, ArrayV3Metadata, v3
 
 from codecjar._types import JSONObject
 from codecjar._zarr_compat.arrays import ZarrFormat, ZarrMetadata
+from codecjar._zarr_compat.ml_types import find_ml_type, stored_ml_type_name
 from codecjar._zarr_compat.warning_filters import ignore_numcodecs_warning, ignore_unstable_dtype_warning
 from codecjar.spec import ArraySpec
 
@@ -58,11 +59,25 @@ def parse_array_metadata(document: dict[str, Any], *, big_endian: bool = False) 
         document["codecs"] = _adapt_codecs(document["codecs"])
         if document["chunk_grid"]["name"] == "rectilinear":
             document["chunk_grid"] = _parse_rectilinear_grid(document["chunk_grid"])
-        metadata = ArrayV3Metadata.from_dict(document)
+        metadata = ArrayV3Metadata.from_dict(with_placeholder_type(document))
+        if (name := stored_ml_type_name(document["data_type"])) is not None:
+            ml_type = find_ml_type(name)
+            fill_value = ml_type.from_json_scalar(document["fill_value"], zarr_format=3)
+            metadata = replace(metadata, data_type=ml_type, fill_value=fill_value, codecs=document["codecs"])
         if big_endian:
             data_type = replace(metadata.dtype, endianness="big")  # type: ignore[call-arg]
             return replace(metadata, data_type=data_type)
         return metadata
+
+
+def with_placeholder_type(document: dict[str, Any]) -> dict[str, Any]:
+    """If an array has a type of ml_dtypes, which zarr cannot look up, return metadata for uint8 instead.
+
+    zarr can then parse and check all the rest. Only `parse_array_metadata` gives the real metadata.
+    """
+    if stored_ml_type_name(document.get("data_type")) is None:
+        return document
+    return document | {"data_type": "uint8", "fill_value": 0, "codecs": [{"name": "bytes"}]}
 
 
 def _parse_rectilinear_grid(stored: JSONObject) -> object:
@@ -86,7 +101,8 @@ def _parse_rectilinear_grid(stored: JSONObject) -> object:
 def parse_array_spec(document: Mapping[str, Any]) -> ArraySpec | None:
     """Return the spec of a whole array from its format 3 metadata, or `None` if zarr cannot parse that."""
     try:
-        dtype = get_data_type_from_json(document["data_type"], zarr_format=3)
+        name = stored_ml_type_name(document["data_type"])
+        dtype = find_ml_type(name) if name else get_data_type_from_json(document["data_type"], zarr_format=3)
         fill_value = dtype.from_json_scalar(document["fill_value"], zarr_format=3)
         return ArraySpec(document["shape"], dtype.to_native_dtype(), fill_value)
     except (KeyError, TypeError, ValueError, ArithmeticError):
@@ -145,6 +161,14 @@ def consolidated_members(metadata: GroupMetadata) -> dict[str, NodeMetadata] | N
     if metadata.consolidated_metadata is None:
         return None
     return dict(metadata.consolidated_metadata.metadata)
+
+
+def replace_member(metadata: Any, path: str, member: NodeMetadata) -> None:
+    """Change a descendant's entry in a group's consolidated metadata, in place."""
+    *parents, name = path.split("/")
+    for parent in parents:
+        metadata = metadata.consolidated_metadata.metadata[parent]
+    metadata.consolidated_metadata.metadata[name] = member
 
 
 def drop_unknown_config(config: Mapping[str, T]) -> dict[str, T]:

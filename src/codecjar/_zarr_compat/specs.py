@@ -15,6 +15,7 @@ from zarr.core.array_spec import ArraySpec as ZarrSpec
 from zarr.dtype import VariableLengthBytes, parse_dtype
 
 from codecjar._zarr_compat.arrays import ZarrMetadata
+from codecjar._zarr_compat.ml_types import as_ml_type
 from codecjar.errors import ConfigError
 from codecjar.spec import Array, ArraySpec, BytesLike, Shape, to_little_endian
 
@@ -135,6 +136,6 @@ def _to_zarr_dtype(dtype: np.dtype) -> "ZDType[TBaseDType, TBaseScalar]":
     try:
         if dtype.kind == "O":  # zarr won't guess what an object array holds. In codecjar, it holds bytes.
             return VariableLengthBytes()
-        return parse_dtype(dtype, zarr_format=3)
+        return as_ml_type(dtype) or parse_dtype(dtype, zarr_format=3)
     except ValueError as error:
         raise ConfigError(f"zarr has no data type for {dtype}: convert the array first") from error

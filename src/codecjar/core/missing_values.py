@@ -20,7 +20,7 @@ import numpy as np
 
 from codecjar._types import JSON, Element, JSONObject
 from codecjar.errors import ConfigError
-from codecjar.spec import Array
+from codecjar.spec import Array, widened_dtype
 
 FILL_VALUE = "_FillValue"
 MISSING_VALUE = "missing_value"
@@ -115,6 +115,7 @@ class MissingValues:
             has_dimension_names: The array names its dimensions, so its values may have come from netCDF.
             is_netcdf: The array's values are known to come from a netCDF variable.
         """
+        dtype = widened_dtype(dtype)
         fill_values = parse_attribute_values(attributes.get(FILL_VALUE), dtype, attributes)
         if any(name in attributes for name in _FORMAT_2_DIMENSION_ATTRIBUTES):
             fill_values += parse_attribute_values(format_2_fill, dtype, attributes)
@@ -365,9 +366,9 @@ def value_for_masked(
     values += MissingValues.from_attributes(attributes, dtype, format_2_fill=format_2_fill).declared
     if values:
         return values[0]
-    if dtype.kind in "fcmM":
+    if widened_dtype(dtype).kind in "fcmM":
         nan: np.generic = np.array(["NaT" if dtype.kind in "mM" else np.nan], dtype)[0]
-        return nan
+        return nan if nan != nan else None  # The smallest floats of ml_dtypes have no NaN.
     return None
 
 

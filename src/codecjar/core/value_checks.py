@@ -5,7 +5,7 @@ from typing import NoReturn
 import numpy as np
 
 from codecjar.errors import DataLossError
-from codecjar.spec import Array, ArraySpec
+from codecjar.spec import Array, ArraySpec, is_extension_dtype, widened_dtype
 
 
 def finite_nonzero_fill(spec: ArraySpec) -> np.number | None:
@@ -21,7 +21,7 @@ def finite_nonzero_fill(spec: ArraySpec) -> np.number | None:
 
 def has_same_bits(first: Array, second: Array) -> bool:
     """Say whether two arrays of one dtype are the same, down to the sign of a zero and the bits of a NaN."""
-    if first.dtype.kind in "fc":
+    if first.dtype.kind in "fc" or is_extension_dtype(first.dtype):
         return first.tobytes() == second.astype(first.dtype, copy=False).tobytes()
     if first.dtype.names:
         return all(has_same_bits(first[name], second[name]) for name in first.dtype.names)
@@ -37,7 +37,7 @@ def difference_mask(first: Array, second: Array) -> Array:
         result = np.any([field.any(axis=tuple(range(first.ndim, field.ndim))) for field in fields], axis=0)
     elif first.dtype.kind == "c":
         result = difference_mask(first.real, second.real) | difference_mask(first.imag, second.imag)
-    elif first.dtype.kind in "fmM":
+    elif widened_dtype(first.dtype).kind in "fmM":
         result = (first != second) & ~(np.isnan(first) & np.isnan(second))
     else:
         result = first != second

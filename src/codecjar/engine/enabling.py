@@ -5,6 +5,7 @@ from typing import Self
 import zarr
 from zarr.registry import register_pipeline
 
+from codecjar import _zarr_compat as compat
 from codecjar.engine.zarr_pipeline import ZarrPipeline
 from codecjar.zarr_bridge import registration
 
@@ -22,6 +23,8 @@ class Enabled:
         with registration.lock:
             self._registration = registration.TemporaryRegistration(registration.all_stored_names())
             register_pipeline(ZarrPipeline)
+            if not _active:
+                compat.register_ml_types()
             self._previous_pipeline: str = zarr.config.get(_PIPELINE_SETTING)
             zarr.config.set({_PIPELINE_SETTING: _CODECJAR_PIPELINE})
             _active.append(self)
@@ -42,6 +45,8 @@ class Enabled:
                 # The next call saved the setting that this call made. It must restore the one before instead.
                 later_calls[0]._previous_pipeline = self._previous_pipeline
             self._registration.end()
+            if not _active:
+                compat.unregister_ml_types()
 
     def __enter__(self) -> Self:
         return self
@@ -54,7 +59,7 @@ def enable() -> Enabled:
     """Use codecjar's engine for every zarr array that this process opens from now on.
 
     That includes arrays that other libraries open, such as xarray or dask. This changes zarr's global
-    configuration and registers codecjar's codecs with zarr, for all threads.
+    configuration and registers codecjar's codecs and the data types of ml_dtypes with zarr, for all threads.
 
     Calls may overlap, in any threads, and may be undone in any order. zarr's previous pipeline returns when
     the last of them has been undone. An array that was opened meanwhile keeps codecjar's engine, even when

@@ -7,6 +7,7 @@ replaces such names with codec objects before zarr sees a document.
 import asyncio
 import json
 from collections.abc import AsyncIterator
+from functools import partial
 
 import zarr
 import zarr.api.asynchronous
@@ -15,7 +16,7 @@ from zarr.storage import StoreLike, StorePath, WrapperStore
 
 from codecjar import _zarr_compat as compat
 from codecjar._types import JSONObject
-from codecjar.metadata.parsing import with_codec_objects
+from codecjar.metadata.parsing import parse_group, prepare_existing_metadata
 
 _FORMAT_2_NODE_TYPES = {".zarray": "array", ".zgroup": "group"}
 
@@ -26,7 +27,7 @@ class AsyncGroup(zarr.AsyncGroup):
     @classmethod
     def from_dict(cls, store_path: StorePath, data: JSONObject) -> zarr.AsyncGroup:
         with compat.ignore_numcodecs_warning():
-            return super().from_dict(store_path, with_codec_objects(data))
+            return parse_group(data, partial(super().from_dict, store_path))
 
     async def getitem(self, key: str) -> compat.ZarrAsyncArray | zarr.AsyncGroup:
         if self.metadata.consolidated_metadata is not None:  # `from_dict` has parsed the members already
@@ -40,7 +41,7 @@ class AsyncGroup(zarr.AsyncGroup):
         if document.get("node_type") != "array":
             return await super().getitem(key)  # zarr reports what is wrong with the document
         with compat.ignore_numcodecs_warning():
-            return zarr.AsyncArray(with_codec_objects(document), path)  # type: ignore[call-overload,no-any-return]
+            return zarr.AsyncArray(prepare_existing_metadata(document), path)
 
     async def create_hierarchy(
         self,

@@ -63,6 +63,7 @@ def create_validated_array(
         check_axis_lengths(parse_shape(options["shape"]))
     if (masked := as_masked_or_none(data)) is not None:
         data = options["data"] = _fill_masked_elements(masked, options)
+    use_ml_type(options)
     if isinstance(data, zarr.Array) and write_data and options.get("overwrite"):
         source = StoreLocation(data, writable=False)
         if source.overlaps(StoreLocation(get_store_path(), writable=False), ""):
@@ -85,6 +86,23 @@ def create_validated_array(
         else:
             array.set_basic_selection(..., data)
     return array
+
+
+def use_ml_type(options: dict[str, Any]) -> None:
+    """If the arguments for a new array ask for a type of ml_dtypes, give zarr the data type that it lacks."""
+    data = options.get("data")
+    dtype = options.get("dtype") if data is None else getattr(data, "dtype", None)
+    ml_type = compat.as_ml_type(dtype, options.get("zarr_format") or zarr.config.get("default_zarr_format"))
+    if ml_type is None:
+        return
+    if data is None:
+        options["dtype"] = ml_type
+    elif options.get("shape") is None and options.get("dtype") is None:  # Otherwise zarr raises an error.
+        options.update(data=None, shape=data.shape, dtype=ml_type)
+        if isinstance(data, zarr.Array):  # zarr would take these from the array.
+            options.setdefault("fill_value", data.fill_value)
+            if options.get("dimension_names") is None:
+                options["dimension_names"] = getattr(data.metadata, "dimension_names", None)
 
 
 def _resolve_codec_arguments(options: dict[str, Any]) -> Round | None:
@@ -163,4 +181,5 @@ def _dry_run(options: Mapping[str, Any]) -> compat.ZarrArray:
     # Creating the real array gives the same warnings again.
     with compat.ignore_warnings(zarr.errors.ZarrUserWarning), compat.ignore_unstable_dtype_warning():
         arguments = {name: options[name] for name in _DRY_RUN_ARGUMENTS if name in options}
+        use_ml_type(arguments)
         return zarr.create_array({}, write_data=False, **arguments)

@@ -28,7 +28,7 @@ from codecjar.handles.arguments import (
 from codecjar.handles.array import _restore_array, as_handle
 from codecjar.handles.async_array import AsyncArrayHandle
 from codecjar.handles.async_group import AsyncGroup
-from codecjar.handles.creation import create_validated_array
+from codecjar.handles.creation import create_validated_array, use_ml_type
 from codecjar.handles.group import GroupHandle, _restore_group
 from codecjar.handles.pickling import HandleState
 from codecjar.stores.listing_cache import without_cached_listings
@@ -195,6 +195,7 @@ def open_array(
         store_path = _open_store_path(store, path, mode, storage_options)
         options = _without_none(zarr_format=zarr_format, config=config)
         options.update(creation)
+        use_ml_type(options)
         if mode == "w":
             return as_handle(zarr.create(store=store_path, overwrite=True, **options), cache=cache)
         try:

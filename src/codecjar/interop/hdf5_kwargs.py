@@ -11,7 +11,7 @@ from codecjar.core import registry
 from codecjar.core.codec import Codec
 from codecjar.core.coerce import AnyCodec, CodecsLike, as_codec, as_codec_list
 from codecjar.errors import ConfigError
-from codecjar.spec import ArraySpec
+from codecjar.spec import ArraySpec, has_extension_dtype
 
 _FILTER_ORDER = ["shuffle", "compression", "fletcher32"]
 """h5py's arguments for filters, in the order in which it applies them."""
@@ -34,7 +34,7 @@ def hdf5_kwargs(codecs: CodecsLike | None, like: object) -> dict[str, Any]:
         The keyword arguments, such as `compression` and `shuffle`.
 
     Raises:
-        ConfigError: HDF5 lacks one of the codecs, or cannot apply them in this order.
+        ConfigError: HDF5 lacks the dtype or one of the codecs, or cannot apply them in this order.
         MissingDependencyError: The compressor needs `hdf5plugin`, which is not installed.
 
     Examples:
@@ -44,6 +44,8 @@ def hdf5_kwargs(codecs: CodecsLike | None, like: object) -> dict[str, Any]:
         {'shuffle': True, 'compression': 'gzip', 'compression_opts': 5}
     """
     spec = ArraySpec.of(like)
+    if has_extension_dtype(spec.dtype):  # h5py would store it as anonymous bytes, or not at all.
+        raise ConfigError(f"HDF5 has no name for {spec.dtype}: convert the array first, or use zarr format 3")
     parsed = [codec for codec in map(as_codec, as_codec_list(codecs)) if not _is_default_serializer(codec)]
     filters = _check_filters(parsed)
     if not spec.shape:

@@ -5,7 +5,7 @@ codecs only codecjar has, without changing zarr's registries. Whatever is malfor
 for zarr to report.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -126,13 +126,38 @@ def unvalidated_codecs(codecs: Iterable[object]) -> Iterator[Codec]:
             yield codec
 
 
+def parse_group(
+    document: dict[str, Any], parse_with_zarr: Callable[[dict[str, Any]], zarr.AsyncGroup]
+) -> zarr.AsyncGroup:
+    """Have zarr parse a group's metadata, and then parse the consolidated arrays whose data type it lacks."""
+    document = with_codec_objects(document)
+    members: dict[str, Any] = {}
+    match document:
+        case {"consolidated_metadata": {"metadata": dict(members)} as consolidated}:
+            placeholders = {
+                path: compat.with_placeholder_type(member) if isinstance(member, dict) else member
+                for path, member in members.items()
+            }
+            document["consolidated_metadata"] = consolidated | {"metadata": placeholders}
+    group = parse_with_zarr(document)
+    for path, member in members.items():
+        if compat.stored_ml_type_name(member.get("data_type")) is not None:
+            compat.replace_member(group.metadata, path, compat.parse_array_metadata(member))
+    return group
+
+
 def prepare_existing_metadata(metadata: Any) -> Any:
     """Prepare an existing array's metadata for the constructor of zarr's `AsyncArray`.
 
-    `metadata` is a stored document or zarr's metadata object, and the result is of the same kind.
+    `metadata` is a stored document or zarr's metadata object, and the constructor takes either.
     """
     if isinstance(metadata, dict):
-        return with_codec_objects(metadata)
+        document = with_codec_objects(metadata)
+        has_ml_type = compat.stored_ml_type_name(document.get("data_type")) is not None
+        # zarr's constructor refuses storage transformers, but only in a document.
+        if has_ml_type and not document.get("storage_transformers"):
+            return compat.parse_array_metadata(document)
+        return compat.with_placeholder_type(document)
     if metadata.zarr_format == 3 and list(unvalidated_codecs(metadata.codecs)):
         array_spec = compat.from_zarr_spec(compat.chunk_spec(metadata, None, metadata.shape))
         return replace(metadata, codecs=mark_validated(metadata.codecs, array_spec))

@@ -246,7 +246,7 @@ def _array_document(
     dimension_names: tuple[str | None, ...] | None = None,
 ) -> JSONObject:
     """Return the metadata of an uncompressed array, as zarr writes it for an array created in memory."""
-    zarr_dtype = zarr.dtype.VariableLengthBytes() if dtype.kind == "O" else dtype
+    zarr_dtype = zarr.dtype.VariableLengthBytes() if dtype.kind == "O" else compat.as_ml_type(dtype) or dtype
     with compat.ignore_unstable_dtype_warning():
         template = zarr.create_array(
             {},

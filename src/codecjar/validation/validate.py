@@ -26,7 +26,7 @@ from codecjar.core.missing_values import MissingValues
 from codecjar.core.traits import Validation
 from codecjar.core.value_checks import integer_range
 from codecjar.errors import CodecError, ConfigError
-from codecjar.spec import ArraySpec, to_little_endian
+from codecjar.spec import ArraySpec, is_extension_dtype, to_little_endian
 from codecjar.validation.plan import (
     CodecContext,
     CodecPlan,
@@ -272,6 +272,7 @@ class _Validator:
         input_spec = context.bytes_spec or context.spec
         with self._record_errors(Scope.ENCODING):
             codec._traits.import_library()
+            _check_extension_dtype(codec, input_spec)
             codec.check_spec(input_spec)
             if context.is_size_known and context.bytes_spec is None:
                 codec.check_shape(input_spec.shape)
@@ -486,6 +487,19 @@ def _overrides(codec: Codec, method: str) -> bool:
     """Say whether a user's class has its own version of a method."""
     owner = next(cls for cls in type(codec).__mro__ if method in vars(cls))
     return owner.__module__.partition(".")[0] not in ("codecjar", "zarr")
+
+
+def _check_extension_dtype(codec: Codec, spec: ArraySpec) -> None:
+    """Let a built-in codec take a dtype of ml_dtypes only if it would take opaque elements of that size.
+
+    Its own check is not enough, as that goes by the dtype's `kind`, and some such dtypes pass for floats.
+    """
+    if is_extension_dtype(spec.dtype) and registry.is_built_in(type(codec)):
+        try:
+            codec.check_spec(ArraySpec(spec.shape, f"V{spec.dtype.itemsize}"))
+        except ConfigError:
+            message = f"{codec._display_name} cannot encode {spec.dtype}: leave it out, or convert the array"
+            raise ConfigError(message, codec=codec._display_name) from None
 
 
 def _is_lossy(codec: Codec, spec: ArraySpec) -> bool:

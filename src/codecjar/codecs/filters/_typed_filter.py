@@ -11,7 +11,7 @@ from codecjar.codecs.filters._fill_value import encode_fill_or_none
 from codecjar.codecs.roles import ArrayArrayCodec
 from codecjar.core import params
 from codecjar.errors import ConfigError
-from codecjar.spec import ArraySpec, to_little_endian
+from codecjar.spec import ArraySpec, is_extension_dtype, to_little_endian
 
 
 class TypedFilter(ArrayArrayCodec):
@@ -75,7 +75,7 @@ class TypedFilter(ArrayArrayCodec):
         return self
 
     def _accepts(self, dtype: np.dtype) -> bool:
-        return dtype.kind in self._dtype_kinds and dtype.char not in "gG"
+        return dtype.kind in self._dtype_kinds and dtype.char not in "gG" and not is_extension_dtype(dtype)
 
     def for_format(self, zarr_format: int, spec: ArraySpec | None = None) -> Self:
         """Make both dtypes little-endian for format 3, where only the serializer has a byte order."""

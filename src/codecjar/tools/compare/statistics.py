@@ -20,7 +20,7 @@ from codecjar._threads import thread_count
 from codecjar.core.missing_values import MissingValues
 from codecjar.core.value_checks import has_same_bits
 from codecjar.engine.grid import grow_block_shape, positions_overlapping
-from codecjar.spec import Array, Shape
+from codecjar.spec import Array, Shape, widened_dtype
 from codecjar.tools.blocks import block_region, read_regions
 from codecjar.tools.dataset.array import StoredArray
 from codecjar.tools.dataset.cf import absolute_errors, get_attributes
@@ -226,6 +226,7 @@ class TileComparer:
         self, first: Array, second: Array, start: int, tile_shape: Shape, tile_corner: Shape
     ) -> tuple[ErrorStatistics, Array | None]:
         """Return a slab's statistics and, if a map is wanted, what the map shows for each of its elements."""
+        first, second = (values.astype(widened_dtype(values.dtype), copy=False) for values in (first, second))
         # The explicit mask covers NaN and the declared missing values, which is what xarray hides. The
         # implicit mask covers netCDF's default fill value and the values outside the valid range.
         first_missing, second_missing = self._missing

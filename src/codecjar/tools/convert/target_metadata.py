@@ -32,7 +32,7 @@ from codecjar.sources.attributes import attributes_to_strict_json, is_strict_jso
 from codecjar.sources.open_source import get_source_storage
 from codecjar.sources.variables import SourceStorage, SourceWarning
 from codecjar.sources.virtual_store import VirtualStore
-from codecjar.spec import ArraySpec
+from codecjar.spec import ArraySpec, widened_dtype
 from codecjar.stores.location import StoreLocation, join
 from codecjar.tools.convert.chunking import (
     AxisLengths,
@@ -214,7 +214,7 @@ def _create_array_metadata(
     convention_options, warnings = _translate_conventions(stored, zarr_format, for_xarray=for_xarray)
     options: dict[str, Any] = {
         "shape": source.shape,
-        "dtype": source.metadata.dtype,
+        "dtype": compat.as_ml_type(source.dtype, zarr_format) or source.metadata.dtype,
         "zarr_format": zarr_format,
         **chunking,
         **convention_options,
@@ -254,7 +254,7 @@ def _default_codecs(dtype: np.dtype, storage: SourceStorage | None) -> list[Code
     """
     if storage and storage.compressors is not None:
         return list(storage.compressors)
-    compressor = Blosc("zstd") if dtype.kind in "iufcmM" and dtype.itemsize > 1 else Zstd()
+    compressor = Blosc("zstd") if widened_dtype(dtype).kind in "iufcmM" and dtype.itemsize > 1 else Zstd()
     if storage and "fletcher32" in storage.codecs:  # The source has a checksum, so the target gets one too.
         return [compressor, CRC32C()]
     return [compressor]

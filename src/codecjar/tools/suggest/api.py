@@ -20,7 +20,7 @@ from codecjar.interop.zarr_kwargs import check_zarr_format
 from codecjar.pipeline.pipeline import Pipeline
 from codecjar.sources.open_source import open_source
 from codecjar.sources.xarray_objects import is_xarray
-from codecjar.spec import Array, ArraySpec, Shape
+from codecjar.spec import Array, ArraySpec, Shape, is_extension_dtype
 from codecjar.tools.dataset.array import StoredArray
 from codecjar.tools.dataset.cf import CFEncoding, find_lossless_paths
 from codecjar.tools.dataset.hierarchy import Node, require_readable_nodes, walk
@@ -370,7 +370,9 @@ def _prepare_search(
     special_values: tuple[Element, ...] = ()
     physical_bound = _UNLIMITED_ERROR if max_error is None else float(max_error)
     allows_error = (max_error is not None or relative_error is not None) and relative_error != 0
-    is_real_number = spec.dtype.kind in "iuf" and spec.dtype.itemsize <= 8
+    is_real_number = (
+        spec.dtype.kind in "iuf" and spec.dtype.itemsize <= 8 and not is_extension_dtype(spec.dtype)
+    )
     source_chunk_shape = _get_chunk_shape(source, allow_synthetic=True)
     # Codecs that round must keep the fill value exact, just as they keep the missing values.
     fill_value = finite_nonzero_fill(spec)
