@@ -14,7 +14,7 @@ FROZEN = sorted(path for path in (ROOT / "tests" / "frozen").iterdir() if path.i
 
 def test_each_release_has_samples_from_both_zarr_versions():
     releases = [folder.name.partition("-")[0] for folder in FROZEN]
-    assert releases.count("0.1.0") == releases.count(cj.__version__) == 2
+    assert releases.count("0.1.0") == releases.count("0.2.0") == releases.count(cj.__version__) == 2
 
 
 @pytest.mark.parametrize("folder", FROZEN, ids=lambda folder: folder.name)

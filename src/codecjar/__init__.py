@@ -86,7 +86,7 @@ if TYPE_CHECKING:
     from codecjar.transport.serde import ArraySerde
     from codecjar.transport.sharing import share
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "BZ2",

@@ -132,8 +132,73 @@ def check_later(folder):
         assert (array.dtype, array.tolist()) == (BFLOAT.dtype, BFLOAT.tolist())
 
 
+# Since 0.3.0
+ML_ARRAYS = {
+    "bfloat16": (BFLOAT, {"chunks": (5, 10), "shards": (10, 20), "fill_value": np.nan}),
+    "float8": (NUMBERS.astype("float8_e4m3fn"), {"codecs": [cj.Blosc(), cj.CRC32C()]}),
+    "int4": ((COUNTS % 8).astype("int4"), {"fill_value": -1}),
+}
+VALUES_0_3 = [cj.Round(0.5), cj.Pipeline([cj.Round(0.5), cj.Zstd()]), cj.CastValue("int16", tolerance=0.25)]
+ROUNDED = np.round(NUMBERS + 0.1)
+
+
+def write_0_3(folder):
+    handles = {}
+    for name, (data, options) in ML_ARRAYS.items():
+        for store in folder / f"{name}.zarr", {}:
+            handles[name] = cj.create_array(store, data=data, **options)
+    for zarr_format in 2, 3:
+        options = {"data": NUMBERS + 0.1, "codecs": [cj.Round(0.5), cj.Zstd()], "zarr_format": zarr_format}
+        for store in folder / f"round-{zarr_format}.zarr", {}:
+            handles[f"round-{zarr_format}"] = cj.create_array(store, **options)
+    cj.write_tree(cj.open_group(folder / "tree.zarr"), {"layer": {"w": BFLOAT}, "name": "é"}, [cj.Zstd()])
+
+    parts = [cj.open_group({}) for _ in range(3)]
+    for number, part in enumerate(parts):
+        rows = slice(4 * number, 4 * number + 4)
+        part.create_array("time", data=np.arange(12)[rows], dimension_names=["time"])
+        part.create_array("x", data=NUMBERS[rows], dimension_names=["time", "y"])
+    archive = folder / "archive.zarr"
+    cj.convert(parts[:2], archive, concat_dim="time", max_error=0.5)
+    report = cj.convert(parts[2], archive, append_dim="time", max_error="recorded")
+    results = (
+        report,
+        cj.compare(parts[1:], archive, concat_dim="time", max_error="recorded"),
+        cj.info(archive),
+    )
+    data_type = handles["bfloat16"].metadata.data_type  # The pickle of one of zarr's own arrays holds this.
+    (folder / "0.3.pickle").write_bytes(pickle.dumps((VALUES_0_3, handles, results, data_type)))
+
+
+def check_0_3(folder):
+    values, handles, results, data_type = pickle.loads((folder / "0.3.pickle").read_bytes())
+    assert values == VALUES_0_3
+    assert data_type.to_native_dtype() == BFLOAT.dtype
+    expected = {name: data for name, (data, _) in ML_ARRAYS.items()} | {
+        "round-2": ROUNDED,
+        "round-3": ROUNDED,
+    }
+    for name, data in expected.items():
+        for array in handles[name], cj.open_array(folder / f"{name}.zarr", mode="r"):
+            assert (array.dtype, array[...].tolist()) == (data.dtype, data.tolist())
+    for name in "round-2", "round-3":
+        handles[name][0, 0] = 7.3
+        assert handles[name][0, 0] == 7  # A pickled handle goes on rounding.
+    tree = cj.read_tree(cj.open_group(folder / "tree.zarr", mode="r"))
+    assert (tree["name"], tree["layer"]["w"].tolist()) == ("é", BFLOAT.tolist())
+
+    report, comparison, listed = results
+    assert "x" in report.changes
+    assert (comparison.ok, comparison.covered_steps, comparison.store_steps) == (True, 8, 12)
+    assert listed["x"].max_error == cj.info(folder / "archive.zarr")["x"].max_error == 0.5
+    np.testing.assert_allclose(
+        zarr.open_array(folder / "archive.zarr/x", mode="r"), NUMBERS, rtol=0, atol=0.5
+    )
+
+
 def write(folder):
     write_later(folder)
+    write_0_3(folder)
     (folder / "packed.pickle").write_bytes(
         pickle.dumps([*map(cj.pack, PACKED), cj.pack(NUMBERS, VALUES[-4])])
     )
@@ -162,6 +227,8 @@ def check(folder):
 
     if not folder.name.startswith("0.1.0"):
         check_later(folder)
+    if not folder.name.startswith(("0.1.0", "0.2.0")):
+        check_0_3(folder)
     assert load("values") == VALUES
     for packed, array in zip(load("packed"), [*PACKED, NUMBERS], strict=True):
         assert (packed.unpack().dtype, packed.unpack().tolist()) == (array.dtype, array.tolist())
