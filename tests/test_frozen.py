@@ -1,15 +1,20 @@
-"""The stores and pickles that earlier releases wrote can still be read in full."""
+"""The stores and pickles that earlier releases wrote can still be read, and their examples still run."""
 
 import pickle
+import shlex
+import shutil
 
 import pytest
 
 import codecjar as cj
+from codecjar.cli.main import main
 
 from helpers import samples
+from helpers.stores import s3_server
 from helpers.support import ROOT, run_python
 
 FROZEN = sorted(path for path in (ROOT / "tests" / "frozen").iterdir() if path.is_dir())
+EXAMPLES = sorted((ROOT / "tests" / "frozen_manuals").glob("*/*.py.txt"))
 
 
 def test_each_release_has_samples_from_both_zarr_versions():
@@ -39,6 +44,27 @@ def test_an_old_pickle_that_names_a_moved_module_loads_in_a_new_process(release)
         assert all(function is getattr(sys.modules["codecjar"], name) for name, function in functions.items())
     """
     run_python(source, folder)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("example", EXAMPLES, ids=lambda path: f"{path.parent.name}/{path.name}")
+def test_an_example_from_an_earlier_manual_runs(example, tmp_path, monkeypatch):
+    script = shutil.copy(example, tmp_path / "example.py")
+    if "S3_ENDPOINT" in script.read_text("utf-8"):
+        with s3_server() as endpoint:  # Today's recipe uses the same bucket and name.
+            monkeypatch.setenv("S3_ENDPOINT", endpoint)
+            for name in "AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY":
+                monkeypatch.setenv(name, "test")
+            run_python(script, cwd=tmp_path)
+    else:
+        run_python(
+            script, cwd=tmp_path
+        )  # This fails if the script does, and the examples assert their results.
+    if example.name == "tutorial.py.txt":
+        monkeypatch.chdir(tmp_path)
+        shutil.rmtree("weather.zarr")
+        commands = example.with_name("tutorial.commands.txt").read_text("utf-8").splitlines()
+        assert [main(shlex.split(command)[1:]) for command in commands] == [0, 0]
 
 
 def test_a_new_pickle_names_only_the_top_level_package():

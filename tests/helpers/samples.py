@@ -8,6 +8,7 @@ To freeze a release, run this once under each supported zarr:
 """
 
 import contextlib
+import copy
 import pickle
 import sys
 from pathlib import Path
@@ -113,8 +114,8 @@ def write_later(folder):
         for store in folder / name, {}:
             array = cj.create_array(store, data=data, zarr_format=zarr_format, **arguments)
         handles[name] = cj.open_array(array.store, cache_bytes=9999)
-    report = cj.convert(NUMBERS, copy := {}, codecs=cj.Quantize(0))
-    results = report, cj.compare(NUMBERS, copy), cj.info(copy), cj.suggest_all(copy)
+    report = cj.convert(NUMBERS, store := {}, codecs=cj.Quantize(0))
+    results = report, cj.compare(NUMBERS, store), cj.info(store), cj.suggest_all(store)
     later = LATER_VALUES, handles, results, cj.pack(BFLOAT), cj.ArraySerde(BFLOAT.dtype).dumps(BFLOAT)
     (folder / "later.pickle").write_bytes(pickle.dumps(later))
 
@@ -182,8 +183,9 @@ def check_0_3(folder):
         for array in handles[name], cj.open_array(folder / f"{name}.zarr", mode="r"):
             assert (array.dtype, array[...].tolist()) == (data.dtype, data.tolist())
     for name in "round-2", "round-3":
-        handles[name][0, 0] = 7.3
-        assert handles[name][0, 0] == 7  # A pickled handle goes on rounding.
+        writable = copy.deepcopy(handles[name])
+        writable[0, 0] = 7.3
+        assert writable[0, 0] == 7  # A pickled handle goes on rounding.
     tree = cj.read_tree(cj.open_group(folder / "tree.zarr", mode="r"))
     assert (tree["name"], tree["layer"]["w"].tolist()) == ("é", BFLOAT.tolist())
 
