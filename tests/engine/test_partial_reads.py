@@ -175,6 +175,41 @@ def test_verify_finds_damage_that_a_partial_read_never_reaches(tmp_path, data):
         cj.open_array(tmp_path)[-1]
 
 
+def damage_the_last_blosc_block(path):
+    """Damage a file that begins with a Blosc frame, which is a chunk or a shard with its index at the end."""
+    stored = bytearray(path.read_bytes())
+    size, block_size = np.frombuffer(stored, "<u4", 2, offset=4).tolist()
+    last_block = int(np.frombuffer(stored, "<u4", size // block_size, offset=16)[-1])
+    stored[last_block : last_block + 4] = b"\xff\xff\xff\x7f"
+    path.write_bytes(stored)
+
+
+@pytest.mark.parametrize("is_sharded", [False, True])
+@pytest.mark.parametrize("length", [4, 20], ids=["one chunk", "two chunks"])
+def test_reading_all_of_an_edge_chunk_finds_damage_anywhere_in_it(tmp_path, engine, data, length, is_sharded):
+    chunks = (16, 256, 128)
+    shards = chunks if is_sharded else None
+    zarr.create_array(tmp_path, data=data[:length], chunks=chunks, shards=shards, compressors=[BLOSC])
+    key = f"c/{length // 16}/0/0"
+    damage_the_last_blosc_block(tmp_path / key)
+    array = engine.open_array(tmp_path)
+    np.testing.assert_array_equal(array[length - 1], data[length - 1])
+    with pytest.raises(cj.CorruptDataError, match=key):
+        array[...]
+    with pytest.raises(cj.CorruptDataError, match=key):
+        cj.read_many(array, [...])
+
+
+@pytest.mark.parametrize("target_length", [1, 16])
+def test_convert_finds_damage_anywhere_in_an_edge_chunk(tmp_path, data, target_length):
+    zarr.create_array(tmp_path / "source", data=data[:4], chunks=(16, 256, 128), compressors=[BLOSC])
+    damage_the_last_blosc_block(tmp_path / "source/c/0/0/0")
+    with pytest.raises(cj.CorruptDataError, match="c/0/0/0"):
+        cj.convert(
+            tmp_path / "source", tmp_path / "target", chunks=(target_length, 256, 128), codecs=[cj.LZ4()]
+        )
+
+
 def test_a_store_that_fails_is_not_reported_as_damage(tmp_path, data, monkeypatch):
     write(tmp_path, data, [BLOSC])
     array = cj.open_array(tmp_path)

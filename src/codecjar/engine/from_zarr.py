@@ -241,6 +241,8 @@ def _plan_small_read(layout: ChunkLayout, tasks: list[ChunkTask], array: Array) 
     """
     if len(tasks) < 2 or not all(is_basic_index(task.out_selection) for task in tasks):
         return None
+    if layout.range_decoder is not None and any(task.covers_chunk for task in tasks):
+        return None  # Only a shard's own plan knows the array's edge, and so which chunks are read in full.
     shard_length, *other_lengths = layout.object_shape
     shape = (shard_length * len(tasks), *other_lengths)
     grid = ChunkGrid(shape, layout.chunk_shape, layout.object_shape, lambda coords: tasks[coords[0]].key)

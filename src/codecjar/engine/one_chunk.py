@@ -45,7 +45,8 @@ async def read_one_chunk(
     in_chunk = tuple(chunk_selection)
     try:
         partial_read = None
-        if layout.range_decoder is not None:
+        decoder = layout.range_decoder
+        if decoder is not None and (decoder.is_uncompressed or not _covers_chunk(grid, selection)):
             partial_read = PartialRead.plan(layout, [IndexedRegion(0, in_chunk, (...,), view)])
         encoded = None
         if layout.shard is not None:
@@ -99,6 +100,14 @@ async def write_one_chunk(
         for cache in caches:
             cache.invalidate([key])
     return True
+
+
+def _covers_chunk(grid: ChunkGrid, selection: OrthogonalSelection) -> bool:
+    """Say whether a box within one chunk selects all of the chunk that lies inside the array."""
+    return all(
+        len(axis) == min(chunk_length, length - axis[0] // chunk_length * chunk_length)
+        for axis, chunk_length, length in zip(selection.axes, grid.chunk_shape, grid.shape, strict=True)
+    )
 
 
 async def _locate_in_shard(
