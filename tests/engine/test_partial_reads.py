@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import tensorstore
 import zarr
+import zstandard
 from zarr.codecs import BloscCodec, BytesCodec, Crc32cCodec, GzipCodec, TransposeCodec, ZstdCodec
 from zarr.storage import LocalStore
 
@@ -208,6 +209,29 @@ def test_convert_finds_damage_anywhere_in_an_edge_chunk(tmp_path, data, target_l
         cj.convert(
             tmp_path / "source", tmp_path / "target", chunks=(target_length, 256, 128), codecs=[cj.LZ4()]
         )
+
+
+@pytest.mark.parametrize("shape", [(8, 256, 127), (9, 256, 128)])
+def test_a_zstd_frame_that_declares_no_size_is_refused_if_it_has_another(tmp_path, data, shape):
+    path = write(tmp_path, data[:8], CODEC_LISTS["zstd"])
+    compress = zstandard.ZstdCompressor(write_content_size=False).compress
+    array = cj.open_array(tmp_path)
+    path.write_bytes(compress(data[:8].tobytes()))
+    np.testing.assert_array_equal(array[1], data[1])
+    path.write_bytes(compress(field(shape).tobytes()))
+    with pytest.raises(cj.CorruptDataError, match="c/0/0/0"):
+        array[1]
+
+
+@pytest.mark.parametrize("compressor", [cj.GZip(), cj.Zlib()], ids=repr)
+@pytest.mark.parametrize("shape", [(8, 256, 127), (9, 256, 128)])
+def test_a_deflated_chunk_of_another_size_is_refused_despite_its_checksum(tmp_path, data, compressor, shape):
+    codecs = [compressor, cj.CRC32C()]
+    array = cj.create_array(tmp_path, data=data[:8], chunks=(8, 256, 128), codecs=codecs)
+    np.testing.assert_array_equal(array[1], data[1])
+    (tmp_path / "c/0/0/0").write_bytes(cj.Pipeline(codecs).encode(field(shape)))
+    with pytest.raises(cj.CorruptDataError, match="c/0/0/0"):
+        array[1]
 
 
 def test_a_store_that_fails_is_not_reported_as_damage(tmp_path, data, monkeypatch):

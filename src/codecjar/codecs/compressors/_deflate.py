@@ -73,6 +73,8 @@ def inflate_at_once(function_name: str, data: BytesLike, spec: ArraySpec, limit:
 
 def inflate_ranges(data: BytesLike, wbits: int, ranges: ByteRanges, out: memoryview) -> bool:
     """Decompress only as far as the last range, if that is quicker. Return whether `out` has the ranges."""
+    if wbits <= zlib.MAX_WBITS:  # Unlike gzip, the zlib format has no size by which to refuse a wrong chunk.
+        return False
     _, last_stop = ranges[-1]
     if last_stop > _MAX_PARTIAL_FRACTION * len(out):
         return False

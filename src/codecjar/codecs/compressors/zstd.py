@@ -237,11 +237,8 @@ class Zstd(
         zstandard = import_library(_ZSTANDARD)
         data = chunk.read_all()
         is_one_frame = data[:4] == _MAGIC and _frame_end(data, 0) == len(data)
-        if (
-            not is_one_frame
-            or data[4] & _CHECKSUM_FLAG
-            or zstandard.frame_content_size(data) not in (len(out), -1)
-        ):
+        # If the header declares no size, only decoding everything shows whether the chunk has the right one.
+        if not is_one_frame or data[4] & _CHECKSUM_FLAG or zstandard.frame_content_size(data) != len(out):
             return False
         reader = zstandard.ZstdDecompressor(max_window_size=1 << 31).stream_reader(data)
         for start, stop in ranges:
