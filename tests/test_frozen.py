@@ -1,5 +1,6 @@
 """The stores and pickles that earlier releases wrote can still be read, and their examples still run."""
 
+import contextlib
 import pickle
 import shlex
 import shutil
@@ -49,17 +50,17 @@ def test_an_old_pickle_that_names_a_moved_module_loads_in_a_new_process(release)
 @pytest.mark.slow
 @pytest.mark.parametrize("example", EXAMPLES, ids=lambda path: f"{path.parent.name}/{path.name}")
 def test_an_example_from_an_earlier_manual_runs(example, tmp_path, monkeypatch):
-    script = shutil.copy(example, tmp_path / "example.py")
-    if "S3_ENDPOINT" in script.read_text("utf-8"):
-        with s3_server() as endpoint:  # Today's recipe uses the same bucket and name.
-            monkeypatch.setenv("S3_ENDPOINT", endpoint)
+    program = source = example.read_text("utf-8")
+    if (
+        "__main__" in source
+    ):  # The others were written for a notebook, and their workers must not import them.
+        program = shutil.copy(example, tmp_path / "example.py")
+    with contextlib.ExitStack() as stack:
+        if "S3_ENDPOINT" in source:  # It needs a server of its own, as today's recipe writes the same name.
+            monkeypatch.setenv("S3_ENDPOINT", stack.enter_context(s3_server()))
             for name in "AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY":
                 monkeypatch.setenv(name, "test")
-            run_python(script, cwd=tmp_path)
-    else:
-        run_python(
-            script, cwd=tmp_path
-        )  # This fails if the script does, and the examples assert their results.
+        run_python(program, cwd=tmp_path)  # This fails if the program does, which asserts its own results.
     if example.name == "tutorial.py.txt":
         monkeypatch.chdir(tmp_path)
         shutil.rmtree("weather.zarr")

@@ -152,7 +152,6 @@ LARGE_LAYOUTS = {
     "format 2": {"zarr_format": 2, "order": "F", "compressors": numcodecs.Blosc(clevel=1)},
     "zstd": {"compressors": [cj.Zstd(1)]},
     "gzip": {"compressors": [cj.GZip(1), cj.CRC32C()]},
-    "zlib": {"compressors": [cj.Zlib(1), cj.CRC32C()]},
 }
 
 

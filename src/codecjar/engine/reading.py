@@ -100,12 +100,14 @@ class ChunkReader:
         decoder = self._layout.range_decoder
         assert decoder is not None
         reads = {}
-        is_covered = batch.tasks.covers_chunks(task_ids)
         for position, task_id in enumerate(task_ids.tolist()):
+            one_task = task_ids[position : position + 1]
             # Only an uncompressed chunk gains anything if all of it is needed: it needs no buffer in between.
             # A compressed one is decoded with any padding, since damage may show only at the stream's end.
-            if decoder.is_uncompressed or not (is_covered[position] or batch.tasks.view(task_id) is not None):
-                wanted = list(batch.tasks.regions(task_ids[position : position + 1]))
+            if decoder.is_uncompressed or (
+                batch.tasks.view(task_id) is None and not batch.tasks.covers_chunks(one_task)[0]
+            ):
+                wanted = list(batch.tasks.regions(one_task))
                 if (read := PartialRead.plan(self._layout, wanted)) is not None:
                     reads[position] = read
         return reads

@@ -12,15 +12,12 @@ from codecjar._types import JSONObject
 from codecjar.codecs.roles import BytesBytesCodec
 from codecjar.core import params
 from codecjar.core.buffers import TooLarge
-from codecjar.core.encoded_chunk import ByteRanges
 from codecjar.spec import ArraySpec, BytesLike
 
 DEFLATE_LIBRARY = "deflate>=0.8"
 
 _MAX_LIBDEFLATE_BYTES = 2**31 - 1  # the `deflate` package keeps sizes in 32 bits
 _INFLATE_STEP_BYTES = 1 << 16
-_MAX_PARTIAL_FRACTION = 0.35
-"""Only `zlib` can stop early, and it has less than half of libdeflate's speed."""
 
 
 class DeflateCodec(BytesBytesCodec, needs=DEFLATE_LIBRARY, encoding_only=("level",), finds_damage=True):
@@ -69,21 +66,6 @@ def inflate_at_once(function_name: str, data: BytesLike, spec: ArraySpec, limit:
     except deflate.DeflateError:
         return None
     return result
-
-
-def inflate_ranges(data: BytesLike, wbits: int, ranges: ByteRanges, out: memoryview) -> bool:
-    """Decompress only as far as the last range, if that is quicker. Return whether `out` has the ranges."""
-    if wbits <= zlib.MAX_WBITS:  # Unlike gzip, the zlib format has no size by which to refuse a wrong chunk.
-        return False
-    _, last_stop = ranges[-1]
-    if last_stop > _MAX_PARTIAL_FRACTION * len(out):
-        return False
-    decoded = memoryview(zlib.decompressobj(wbits).decompress(data, last_stop))
-    if len(decoded) != last_stop:
-        return False
-    for start, stop in ranges:
-        out[start:stop] = decoded[start:stop]
-    return True
 
 
 def inflate(data: memoryview, wbits: int, result: bytearray, limit: int) -> int:

@@ -20,7 +20,6 @@ from codecjar.codecs.compressors._deflate import (
     DeflateCodec,
     inflate,
     inflate_at_once,
-    inflate_ranges,
 )
 from codecjar.codecs.roles import ArrayBytesCodec
 from codecjar.core.buffers import EncodedChunks, as_chunk_list, join_chunks
@@ -28,6 +27,8 @@ from codecjar.core.encoded_chunk import ByteRanges, EncodedChunk
 from codecjar.core.traits import ANY_ZARR, Goal
 from codecjar.spec import ArraySpec, BytesLike
 
+_MAX_PARTIAL_FRACTION = 0.35
+"""Only `zlib` can stop early, and it has less than half of libdeflate's speed."""
 _GZIP_WBITS = 16 + zlib.MAX_WBITS  # adding 16 makes `zlib` use gzip's header and trailer
 _HEADER_BYTES = 10
 _TRAILER = struct.Struct("<II")  # the CRC-32 and the length of the original data
@@ -95,9 +96,18 @@ class GZip(
                 return result
 
     def decode_ranges(self, chunk: EncodedChunk, ranges: ByteRanges, out: memoryview) -> bool:
+        """Decompress only as far as the last range, if that is quicker and the declared size is right."""
         data = chunk.read_all()
+        _, last_stop = ranges[-1]
         has_expected_length = int.from_bytes(data[-4:], "little") == len(out) % 2**32
-        return has_expected_length and inflate_ranges(data, _GZIP_WBITS, ranges, out)
+        if not has_expected_length or last_stop > _MAX_PARTIAL_FRACTION * len(out):
+            return False
+        decoded = memoryview(zlib.decompressobj(_GZIP_WBITS).decompress(data, last_stop))
+        if len(decoded) != last_stop:
+            return False
+        for start, stop in ranges:
+            out[start:stop] = decoded[start:stop]
+        return True
 
     def _decode_many(self, chunks: EncodedChunks, size: int | None) -> EncodedChunks | None:
         """Decode chunks of one member each. One search of all the chunks confirms that they are such."""

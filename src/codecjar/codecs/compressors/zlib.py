@@ -4,8 +4,7 @@ import zlib
 from collections.abc import Mapping
 from typing import Self
 
-from codecjar.codecs.compressors._deflate import DeflateCodec, inflate, inflate_at_once, inflate_ranges
-from codecjar.core.encoded_chunk import ByteRanges, EncodedChunk
+from codecjar.codecs.compressors._deflate import DeflateCodec, inflate, inflate_at_once
 from codecjar.core.traits import ZARR_PYTHON
 from codecjar.spec import ArraySpec, BytesLike
 
@@ -54,6 +53,3 @@ class Zlib(
             result = bytearray()
             inflate(memoryview(data), zlib.MAX_WBITS, result, limit)
         return result
-
-    def decode_ranges(self, chunk: EncodedChunk, ranges: ByteRanges, out: memoryview) -> bool:
-        return inflate_ranges(chunk.read_all(), zlib.MAX_WBITS, ranges, out)
