@@ -58,8 +58,8 @@ def main():
         print_row(
             "32 MiB",
             "codecjar, ms",
-            "Stock loop, ms",
-            "Stock ÷ codecjar",
+            "zarr loop, ms",
+            "zarr ÷ codecjar",
             "Extra MiB at 32",
             "At 320",
             header=True,

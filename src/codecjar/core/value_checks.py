@@ -37,7 +37,9 @@ def difference_mask(first: Array, second: Array) -> Array:
         result = np.any([field.any(axis=tuple(range(first.ndim, field.ndim))) for field in fields], axis=0)
     elif first.dtype.kind == "c":
         result = difference_mask(first.real, second.real) | difference_mask(first.imag, second.imag)
-    elif widened_dtype(first.dtype).kind in "fmM":
+    elif (wide := widened_dtype(first.dtype)) != first.dtype:
+        result = difference_mask(first.astype(wide), second.astype(wide))
+    elif first.dtype.kind in "fmM":
         result = (first != second) & ~(np.isnan(first) & np.isnan(second))
     else:
         result = first != second
@@ -87,7 +89,9 @@ def outside_range_mask(values: Array, dtype: np.dtype) -> Array | None:
         wide = values.astype(np.float64)
         # `high + 1` is a power of two, which a float holds exactly, whereas `high` may be rounded up.
         return ~((wide >= float(low)) & (wide < float(high + 1)))
-    return (values < low) | (values > high)
+    # NumPy 2.0 can crash when it compares an array with an integer that the array's dtype cannot hold.
+    own_low, own_high = integer_range(values.dtype)
+    return (values < max(low, own_low)) | (values > min(high, own_high))
 
 
 def integer_range(dtype: np.dtype) -> tuple[int, int]:

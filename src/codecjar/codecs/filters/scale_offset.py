@@ -20,7 +20,7 @@ from codecjar.core.codec import Codec
 from codecjar.core.traits import Goal
 from codecjar.core.value_checks import has_same_bits, integer_range, raise_data_loss
 from codecjar.errors import ConfigError, DataLossError
-from codecjar.spec import Array, ArraySpec
+from codecjar.spec import Array, ArraySpec, is_extension_dtype
 
 T = TypeVar("T")
 
@@ -97,7 +97,7 @@ class ScaleOffset(
         )
 
     def check_spec(self, spec: ArraySpec) -> None:
-        if spec.dtype.kind not in "iuf" or spec.dtype.itemsize > 8:
+        if spec.dtype.kind not in "iuf" or spec.dtype.itemsize > 8 or is_extension_dtype(spec.dtype):
             message = f"ScaleOffset needs integers or floats, not {spec.dtype}: leave it out"
             raise ConfigError(message, codec=self._display_name)
         _cast_parameters(self.offset, self.scale, spec.dtype)

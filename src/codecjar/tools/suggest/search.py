@@ -36,7 +36,7 @@ from codecjar.metadata.formats import resolve_for_format_2, resolve_for_format_3
 from codecjar.pipeline.binding import build_chain
 from codecjar.pipeline.chain import Chain
 from codecjar.pipeline.pipeline import Pipeline
-from codecjar.spec import Array, ArraySpec, Shape
+from codecjar.spec import Array, ArraySpec, Shape, is_extension_dtype
 from codecjar.tools.formatting import common_readers, portability_rank
 from codecjar.tools.suggest.sampling import shrink_samples
 from codecjar.validation.plan import NEW_DATA, Scope
@@ -286,6 +286,8 @@ def _generate_candidates(goal: Goal) -> Iterator[list[AnyCodec]]:
     """Yield lists that end in a compressor or a serializer. Only a list's first proposal may be lossy."""
     # An array of objects is treated as NumPy strings ("T"). Its serializer is added when a list is tried.
     spec = ArraySpec(goal.spec.shape, "T") if goal.spec.dtype.hasobject else goal.spec
+    if is_extension_dtype(spec.dtype):  # The codecs know only its size, and must not mistake it for a float.
+        spec = ArraySpec(spec.shape, f"V{spec.dtype.itemsize}")
     return _extend_candidates(spec, replace(goal, spec=spec))
 
 
