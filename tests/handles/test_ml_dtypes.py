@@ -307,3 +307,42 @@ def test_the_tools(tmp_path, name):
     comparison = cj.compare(values, tmp_path / "array")
     assert not comparison.ok
     assert comparison.arrays[""].max_error == pytest.approx(float(values[0, 3]) - float(values[0, 1]), abs=0)
+
+
+@pytest.mark.parametrize("name", ["bfloat16", "float8_e5m2", "int4"])
+def test_every_method_of_a_group_that_creates_an_array(name):
+    values = np.arange(4).astype(name)
+    group, format_2_group = cj.open_group({}), cj.open_group({}, zarr_format=2)
+    group["assigned"] = values
+    assert_same_bits(group["assigned"][...], values)
+    with pytest.raises(cj.ConfigError, match="no name for"):
+        format_2_group["assigned"] = values
+    for method, fill_value in {"empty": 0, "zeros": 0, "ones": 1, "full": 2}.items():
+        options = {"name": "new", "overwrite": True}
+        if method == "full":
+            options["fill_value"] = fill_value
+        expected = np.full(4, fill_value, name)
+        assert_same_bits(getattr(group, method)(shape=(4,), dtype=name, **options)[...], expected)
+        for model in values, group["assigned"]:
+            assert_same_bits(getattr(group, f"{method}_like")(data=model, **options)[...], expected)
+        with pytest.raises(cj.ConfigError, match="no name for"):
+            getattr(format_2_group, method)(shape=(4,), dtype=name, **options)
+    assert not list(format_2_group)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_require_array_opens_an_existing_array(name):
+    group = cj.open_group({})
+    group.create_array("wide", shape=(2,), dtype="f8")
+    for exact in False, True, False:
+        assert group.require_array("x", shape=(2,), dtype=name, exact=exact).dtype == name
+        with pytest.raises(TypeError, match="Incompatible dtype"):
+            group.require_array("wide", shape=(2,), dtype=name, exact=exact)
+    with pytest.raises(TypeError, match="Incompatible shape"):
+        group.require_array("x", shape=(3,), dtype=name)
+
+
+def test_a_copy_of_an_array_has_its_attributes():
+    source = cj.create_array({}, data=every_pattern("int4"), attributes={"scale": 2})
+    assert dict(cj.create_array({}, data=source).attrs) == {"scale": 2}
+    assert dict(cj.create_array({}, data=source, attributes={}).attrs) == {}

@@ -1,5 +1,6 @@
 """Creating an array and storing its initial data. The arguments are validated before the store is touched."""
 
+import copy
 import itertools
 import math
 from collections.abc import Callable, Mapping
@@ -101,6 +102,8 @@ def use_ml_type(options: dict[str, Any]) -> None:
         options.update(data=None, shape=data.shape, dtype=ml_type)
         if isinstance(data, zarr.Array):  # zarr would take these from the array.
             options.setdefault("fill_value", data.fill_value)
+            if options.get("attributes") is None:
+                options["attributes"] = copy.deepcopy(dict(data.attrs))
             if options.get("dimension_names") is None:
                 options["dimension_names"] = getattr(data.metadata, "dimension_names", None)
 

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import zarr
 
 from codecjar import _zarr_compat as compat
@@ -38,6 +39,10 @@ _METHODS_THAT_CHANGE_MEMBERS = (
     "require_dataset array empty zeros ones full empty_like zeros_like ones_like full_like"
 )
 _METHODS_THAT_TAKE_DATA = "__setitem__", "array", "create_dataset", "require_dataset"
+_METHODS_THAT_TAKE_A_DTYPE = (
+    *("array", "create_dataset", "empty", "zeros", "ones", "full"),
+    *("empty_like", "zeros_like", "ones_like", "full_like"),
+)
 
 
 class _SameAsGroup(type):
@@ -110,6 +115,12 @@ class GroupHandle(compat.GroupBase, metaclass=_SameAsGroup):
     def require_array(self, name: str, **options: Any) -> compat.ZarrArray:
         """Open an array as `zarr.Group.require_array` does, or call `create_array` if there is none."""
         if name in self:
+            if (ml_type := compat.as_ml_type(options.get("dtype"))) is not None:
+                # zarr cannot look this dtype up, so compare it here, and give zarr one that will pass.
+                _check_required_dtype(
+                    self[name], ml_type.to_native_dtype(), exact=options.get("exact", False)
+                )
+                options.update(dtype="float64", exact=False)
             return as_handle(super().require_array(name, **options), cache=self._cache)
         options.pop("exact", None)  # this only says how to compare the dtype of an existing array
         return self.create_array(name, **options)
@@ -126,6 +137,14 @@ class GroupHandle(compat.GroupBase, metaclass=_SameAsGroup):
 
     def __deepcopy__(self, memo: dict[int, object]) -> "GroupHandle":
         return _restore_group(copy.deepcopy(self._pickle_state(copy_memory_store=True), memo))
+
+
+def _check_required_dtype(member: object, dtype: np.dtype, *, exact: bool) -> None:
+    """Raise the error of `zarr.Group.require_array` if a member is an array whose dtype does not fit."""
+    if not isinstance(member, zarr.Array):
+        return
+    if member.dtype != dtype and (exact or not np.can_cast(member.dtype, dtype)):
+        raise TypeError(f"Incompatible dtype ({member.dtype} vs {dtype})")
 
 
 def _restore_group(state: HandleState) -> GroupHandle:
@@ -164,6 +183,9 @@ def _wrap_method(method: Callable[..., object], *, changes_members: bool) -> Cal
 
     zarr would drop the mask of a masked array. So if the data has masked elements, `group[name] = data` goes
     to `create_array`, which stores them as missing values, and the other methods raise `DataLossError`.
+
+    zarr cannot look up the dtypes of ml_dtypes either. With one of those, `group[name] = data` also goes to
+    `create_array`, and the other methods get a finished data type.
     """
 
     @functools.wraps(method)
@@ -176,6 +198,14 @@ def _wrap_method(method: Callable[..., object], *, changes_members: bool) -> Cal
                     raise DataLossError(f"zarr's {method.__name__} would drop this mask: use create_array")
                 name, data = args[0], args[1]
                 return group.create_array(name, data=data, overwrite=True)
+        if method.__name__ == "__setitem__" and isinstance(group, GroupHandle):
+            name, data = args
+            if compat.as_ml_type(getattr(data, "dtype", None)) is not None:
+                return group.create_array(name, data=data, overwrite=True)
+        if method.__name__ in _METHODS_THAT_TAKE_A_DTYPE:
+            dtype = kwargs.get("dtype", getattr(kwargs.get("data"), "dtype", None))
+            if (ml_type := compat.as_ml_type(dtype, group.metadata.zarr_format)) is not None:
+                kwargs["dtype"] = ml_type
         try:
             with without_cached_listings(group.store), compat.ignore_numcodecs_warning():
                 result = method(group, *args, **kwargs)
