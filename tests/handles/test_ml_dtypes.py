@@ -346,3 +346,9 @@ def test_a_copy_of_an_array_has_its_attributes():
     source = cj.create_array({}, data=every_pattern("int4"), attributes={"scale": 2})
     assert dict(cj.create_array({}, data=source).attrs) == {"scale": 2}
     assert dict(cj.create_array({}, data=source, attributes={}).attrs) == {}
+
+
+def test_the_tools_say_that_a_reader_must_know_the_dtype(tmp_path):
+    report = cj.convert(every_pattern("int4"), tmp_path, codecs=[cj.Zstd()])
+    assert report.changes[""].readers == "any zarr library that supports int4"
+    assert cj.info(tmp_path)[""].readers == "any zarr library that supports int4"

@@ -9,6 +9,7 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 from zarr.codecs import BytesCodec
 
 from codecjar._zarr_compat import enum_value
@@ -20,6 +21,7 @@ from codecjar.core.params import thaw
 from codecjar.core.traits import ANY_ZARR, ZARR_PYTHON
 from codecjar.errors import ConfigError
 from codecjar.pipeline.pipeline import Pipeline
+from codecjar.spec import is_extension_dtype
 
 _SIZE_UNITS = "B", "kB", "MB", "GB", "TB", "PB"
 _MAX_LABEL_ARGUMENT_LENGTH = 10
@@ -179,6 +181,12 @@ def common_readers(codecs: Sequence[object], zarr_format: int = 3) -> str:
         parts.append(ZARR_PYTHON)
     parts += sorted(required - with_library - {ZARR_PYTHON})
     return " and ".join(parts) or ANY_ZARR
+
+
+def array_readers(codecs: Sequence[object], dtype: np.dtype, zarr_format: int) -> str:
+    """Return the readers of an array, who must know its data type as well as its codecs."""
+    readers = common_readers(codecs, zarr_format)
+    return f"{readers} that supports {dtype.name}" if is_extension_dtype(dtype) else readers
 
 
 def _readers_of_codec(codec: Any) -> str:

@@ -18,7 +18,7 @@ from codecjar.tools.dataset.cf import get_dimension_names
 from codecjar.tools.dataset.hierarchy import METADATA_KEYS, Node, walk
 from codecjar.tools.dataset.listing import measure_stored_objects
 from codecjar.tools.dataset.recorded_error import get_recorded_error
-from codecjar.tools.formatting import common_readers, describe_codecs
+from codecjar.tools.formatting import array_readers, describe_codecs
 from codecjar.tools.results import Progress
 
 _ARRAYS_PER_BATCH = 16
@@ -144,7 +144,7 @@ def _describe_array(location: StoreLocation, node: Node) -> ArrayInfo:
     if (storage := get_source_storage(location, node.path)) is not None:  # the source is not zarr
         return replace(result, codecs=storage.codecs, checksum=storage.checksum, readers=storage.reader)
     checksum = None if layout is None else layout.object_chain.plan.finds_damage
-    readers = common_readers(stored.codecs, node.document["zarr_format"])
+    readers = array_readers(stored.codecs, array.dtype, node.document["zarr_format"])
     return replace(result, codecs=describe_codecs(stored.codecs), checksum=checksum, readers=readers)
 
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from codecjar.tools.convert.plan import ConversionStrategy, describe_stages
 from codecjar.tools.convert.writer import WriteStatistics
 from codecjar.tools.dataset.listing import get_stored_bytes
-from codecjar.tools.formatting import common_readers, describe_codecs
+from codecjar.tools.formatting import array_readers, describe_codecs
 from codecjar.tools.results import ArrayChange, Report
 
 
@@ -37,7 +37,7 @@ def build_report(
                 bytes_after=statistics[path].nbytes,
                 max_error=statistics[path].max_error,
                 codecs=describe_codecs(array.codecs),
-                readers=common_readers(array.codecs, zarr_format),
+                readers=array_readers(array.codecs, array.array.dtype, zarr_format),
                 stages=describe_stages(strategies[path]),
             )
             for path, array in planned.items()
