@@ -352,3 +352,15 @@ def test_the_tools_say_that_a_reader_must_know_the_dtype(tmp_path):
     report = cj.convert(every_pattern("int4"), tmp_path, codecs=[cj.Zstd()])
     assert report.changes[""].readers == "any zarr library that supports int4"
     assert cj.info(tmp_path)[""].readers == "any zarr library that supports int4"
+
+
+def test_without_ml_dtypes_a_consolidated_group_says_how_to_reach_its_other_arrays(tmp_path, monkeypatch):
+    cj.convert(xr.Dataset({"x": ("t", np.ones(2, "bfloat16"))}, {"t": [1, 2]}), tmp_path)
+
+    def import_library(requirement, extra):
+        raise cj.MissingDependencyError(f"install {requirement}")
+
+    monkeypatch.setattr("codecjar._zarr_compat.ml_types.import_library", import_library)
+    with pytest.raises(cj.MissingDependencyError, match=r"ml_dtypes.*use_consolidated=False"):
+        cj.open_group(tmp_path)
+    assert list(cj.open_group(tmp_path, use_consolidated=False)["t"][...]) == [1, 2]

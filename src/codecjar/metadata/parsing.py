@@ -17,6 +17,7 @@ from codecjar import _zarr_compat as compat
 from codecjar.core import registry
 from codecjar.core.codec import Codec
 from codecjar.core.traits import Validation
+from codecjar.errors import MissingDependencyError
 from codecjar.spec import ArraySpec
 from codecjar.zarr_bridge.numcodecs_adapter import NumcodecsAdapter
 from codecjar.zarr_bridge.registration import needs_numcodecs_adapter, zarr_needs_codecjar_class
@@ -130,7 +131,12 @@ def parse_group(
     document: dict[str, Any], parse_with_zarr: Callable[[dict[str, Any]], zarr.AsyncGroup]
 ) -> zarr.AsyncGroup:
     """Have zarr parse a group's metadata, and then parse the consolidated arrays whose data type it lacks."""
-    document = with_codec_objects(document)
+    try:
+        document = with_codec_objects(document)
+    except MissingDependencyError as error:
+        raise MissingDependencyError(
+            f"{error}. To use only the group's other arrays, open it with use_consolidated=False"
+        ) from error
     members: dict[str, Any] = {}
     match document:
         case {"consolidated_metadata": {"metadata": dict(members)} as consolidated}:
