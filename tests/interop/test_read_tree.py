@@ -86,7 +86,9 @@ def test_it_reads_what_h5py_wrote(tmp_path):
         assert cj.read_tree(file) == {"alias": "é", "empty": None, "raw": b"\xff", "text": "é"}
 
 
-@pytest.mark.parametrize(("target", "message"), [("/nowhere", "leads nowhere"), ("/a", "has no end")])
+@pytest.mark.parametrize(
+    ("target", "message"), [("/nowhere", "leads nowhere"), ("/a", "has no end"), ("/a/link", "link 'link'")]
+)
 def test_a_broken_or_circular_hdf5_link_is_refused(tmp_path, target, message):
     with h5py.File(tmp_path / "file.h5", "w") as file:
         file["a/link"] = h5py.SoftLink(target)
@@ -105,3 +107,34 @@ def test_a_new_process_reads_hdf5_filters_that_need_a_plugin(tmp_path):
 def test_anything_but_a_group_is_refused():
     with pytest.raises(cj.ConfigError, match="not Array"):
         cj.read_tree(zarr.create_array({}, shape=(1,), dtype="i1"))
+
+
+def test_hdf5_names_and_text_that_are_not_utf_8_stay_bytes(tmp_path):
+    with h5py.File(tmp_path / "file.h5", "w") as file:
+        file[b"\xff"] = 1
+        file.create_dataset("text", data=b"\xe9", dtype=h5py.string_dtype())
+        assert cj.read_tree(file) == {"text": b"\xe9", b"\xff": 1}
+
+
+class StoreWithEmptyListings(zarr.storage.LocalStore):
+    """Lists nothing, as zarr's store does for a web server without index pages."""
+
+    async def list_dir(self, prefix):
+        for key in ():
+            yield key
+
+
+class StoreWithoutListings(zarr.storage.LocalStore):
+    supports_listing = False
+
+
+@pytest.mark.parametrize("store_class", [StoreWithEmptyListings, StoreWithoutListings])
+def test_a_store_that_cannot_be_listed_needs_consolidated_metadata(tmp_path, store_class):
+    tree = {"a": {"b": 1}, "c": "text"}
+    cj.write_tree(zarr.open_group(tmp_path, zarr_format=2), tree, None)
+    store = store_class(tmp_path, read_only=True)
+    with pytest.raises(cj.ConfigError, match="consolidated"):
+        cj.read_tree(zarr.open_group(store, mode="r"))
+    zarr.consolidate_metadata(tmp_path)
+    assert cj.read_tree(zarr.open_group(store, mode="r")) == tree
+    assert cj.read_tree(zarr.open_group(store, mode="r")["a"]) == tree["a"]

@@ -5,12 +5,14 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import zarr
+from zarr.storage import StorePath
 
 from codecjar import _zarr_compat as compat
 from codecjar._libraries import import_library
 from codecjar._threads import run_in_parallel
 from codecjar.errors import ConfigError, MissingDependencyError
 from codecjar.handles.arguments import Mode
+from codecjar.handles.group import GroupHandle
 from codecjar.handles.open_and_create import open_group
 from codecjar.spec import Array
 
@@ -29,7 +31,8 @@ def read_tree(group: "zarr.Group | h5py.Group") -> dict[str, Any]:
         array. An array without axes is a `str`, `bytes`, or a NumPy scalar, which keeps the stored dtype.
 
     Raises:
-        ConfigError: `group` is no group, or an HDF5 link leads nowhere or in a circle.
+        ConfigError: `group` is no group, an HDF5 link leads nowhere or in a circle, or a zarr group can
+            neither be listed nor has consolidated metadata.
         CorruptDataError: A chunk of a zarr array is damaged.
         MissingDependencyError: An array needs a library that is not installed.
 
@@ -66,13 +69,28 @@ def _read_zarr(group: zarr.Group) -> dict[str, Any]:
         tree, name, array = item
         tree[name] = _unwrap_scalar(np.asarray(array[...], array.dtype))
 
-    # Consolidated metadata is ignored, since it lacks whatever `write_tree` has added to the group.
-    mode: Mode = "r" if group.read_only else "r+"
-    root = list_members(
-        open_group(group, mode=mode, zarr_format=group.metadata.zarr_format, use_consolidated=False)
-    )
+    root = list_members(_open_for_listing(group))
     run_in_parallel(read_array, arrays)
     return root
+
+
+def _open_for_listing(group: zarr.Group) -> zarr.Group:
+    """Return a handle that finds a group's members in the store, or failing that in consolidated metadata."""
+    if compat.sync(_can_list(group.store_path)):
+        # Consolidated metadata lacks whatever `write_tree` has added to the group since.
+        mode: Mode = "r" if group.read_only else "r+"
+        return open_group(group, mode=mode, zarr_format=group.metadata.zarr_format, use_consolidated=False)
+    if group.metadata.consolidated_metadata is None:
+        raise ConfigError(
+            f"{group.store_path} cannot be listed, so read_tree needs a group with consolidated metadata"
+        )
+    return GroupHandle(compat.get_async_group(group))
+
+
+async def _can_list(group_path: StorePath) -> bool:
+    """Say whether a listing shows any of a group's keys. A web server's is often empty, without an error."""
+    store = group_path.store
+    return store.supports_listing and bool([key async for key in store.list_dir(group_path.path)])
 
 
 def _read_hdf5(group: "h5py.Group", ancestors: list["h5py.Group"]) -> dict[str, Any]:
@@ -80,8 +98,11 @@ def _read_hdf5(group: "h5py.Group", ancestors: list["h5py.Group"]) -> dict[str, 
     if group in ancestors:
         raise ConfigError(f"{group.name!r} is a link to a group that holds it, so the tree has no end")
     tree: dict[str, Any] = {}
-    for name in sorted(group):
-        member = group.get(name)
+    for name in sorted(group, key=_name_as_bytes):
+        try:
+            member = group.get(name)
+        except RuntimeError as error:  # HDF5 gives up on soft links that lead to each other.
+            raise ConfigError(f"cannot follow the link {name!r} in {group.name!r}: {error}") from error
         if member is None:
             raise ConfigError(f"the link {name!r} in {group.name!r} leads nowhere")
         if isinstance(member, h5py.Group):
@@ -91,11 +112,17 @@ def _read_hdf5(group: "h5py.Group", ancestors: list["h5py.Group"]) -> dict[str, 
     return tree
 
 
+def _name_as_bytes(name: str | bytes) -> bytes:
+    """Return a sort key for a member's name, which h5py gives as bytes if it is not valid UTF-8."""
+    return name if isinstance(name, bytes) else name.encode()
+
+
 def _read_dataset(dataset: "h5py.Dataset") -> Array:
     """Read a dataset's values. h5py returns text as bytes, so this decodes what is declared to be UTF-8."""
     string_type = import_library("h5py>=3.11", "hdf5").check_string_dtype(dataset.dtype)
     if string_type is not None and string_type.encoding == "utf-8":
-        return np.asarray(dataset.asstr()[...], "T")
+        with suppress(UnicodeDecodeError):  # HDF5 does not check the declaration, so such text stays bytes.
+            return np.asarray(dataset.asstr()[...], "T")
     return np.asarray(dataset[...])
 
 
