@@ -128,7 +128,14 @@ class StoreWithoutListings(zarr.storage.LocalStore):
     supports_listing = False
 
 
-@pytest.mark.parametrize("store_class", [StoreWithEmptyListings, StoreWithoutListings])
+class StoreThatForbidsListings(zarr.storage.LocalStore):
+    def list_dir(self, prefix):
+        raise PermissionError(prefix)
+
+
+@pytest.mark.parametrize(
+    "store_class", [StoreWithEmptyListings, StoreWithoutListings, StoreThatForbidsListings]
+)
 def test_a_store_that_cannot_be_listed_needs_consolidated_metadata(tmp_path, store_class):
     tree = {"a": {"b": 1}, "c": "text"}
     cj.write_tree(zarr.open_group(tmp_path, zarr_format=2), tree, None)

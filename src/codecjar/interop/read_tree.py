@@ -1,6 +1,7 @@
 """`read_tree`: reads a zarr or HDF5 group into nested dicts. It is the inverse of `write_tree`."""
 
 from contextlib import suppress
+from http import HTTPStatus
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -90,7 +91,14 @@ def _open_for_listing(group: zarr.Group) -> zarr.Group:
 async def _can_list(group_path: StorePath) -> bool:
     """Say whether a listing shows any of a group's keys. A web server's is often empty, without an error."""
     store = group_path.store
-    return store.supports_listing and bool([key async for key in store.list_dir(group_path.path)])
+    if not store.supports_listing:
+        return False
+    try:
+        return bool([key async for key in store.list_dir(group_path.path)])
+    except Exception as error:  # Each store has its own errors. Those of aiohttp have a `status`.
+        if isinstance(error, PermissionError) or getattr(error, "status", None) == HTTPStatus.FORBIDDEN:
+            return False
+        raise
 
 
 def _read_hdf5(group: "h5py.Group", ancestors: list["h5py.Group"]) -> dict[str, Any]:
