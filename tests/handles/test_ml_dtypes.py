@@ -364,3 +364,14 @@ def test_without_ml_dtypes_a_consolidated_group_says_how_to_reach_its_other_arra
     with pytest.raises(cj.MissingDependencyError, match=r"ml_dtypes.*use_consolidated=False"):
         cj.open_group(tmp_path)
     assert list(cj.open_group(tmp_path, use_consolidated=False)["t"][...]) == [1, 2]
+
+
+@pytest.mark.parametrize("name", ["bfloat16", "float8_e5m2", "int4"])
+def test_convert_carries_a_missing_value(tmp_path, name):
+    dataset = xr.Dataset({"x": ("a", np.array([1, -4, 2]).astype(name), {"_FillValue": -4})})
+    assert not cj.convert(dataset, tmp_path / "first").warnings
+    cj.convert(tmp_path / "first", tmp_path / "second", chunks=1)
+    array = cj.open_array(tmp_path / "second/x")
+    array[:] = np.ma.masked_array([1, 0, 2], [False, True, False])
+    assert array[:].tolist() == [1, -4, 2]
+    assert cj.compare(dataset, tmp_path / "second").ok

@@ -20,7 +20,7 @@ import numpy as np
 
 from codecjar._types import JSON, Element, JSONObject
 from codecjar.errors import ConfigError
-from codecjar.spec import Array, widened_dtype
+from codecjar.spec import Array, is_extension_dtype, widened_dtype
 
 FILL_VALUE = "_FillValue"
 MISSING_VALUE = "missing_value"
@@ -409,6 +409,9 @@ def declare_from_source(
     """
     result = dict(attributes)
     warnings = []
+    if is_extension_dtype(dtype):  # Its attributes are those of a wider type, and cannot serve as fill value.
+        widened = declare_from_source(attributes, widened_dtype(dtype), fill_value)
+        return MissingValueMetadata(widened.attributes, fill_value, widened.warnings)
     if (declared_fill := result.pop(FILL_VALUE, None)) is not None:
         if values := parse_attribute_values(declared_fill, dtype, attributes):
             result[FILL_VALUE] = encode_fill_value_attribute(values[0], dtype)
