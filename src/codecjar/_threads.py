@@ -108,10 +108,11 @@ class _Job:
 
 
 class _ThreadState(threading.local):
-    """The job that the current thread is working on, and whether the thread belongs to the pool."""
+    """The current thread's job, whether the thread belongs to the pool, and whether it is in `run_alone`."""
 
     job: _Job | None = None
     in_pool = False
+    works_alone = False
 
 
 class _Pool:
@@ -190,9 +191,21 @@ def run_with_io_lock(burst: Callable[[], T]) -> T:
 
 def thread_count() -> int:
     """Return how many threads may work on one job: the usable CPUs, or zarr's `max_workers` if fewer."""
+    if _this_thread.works_alone:
+        return 1
     cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else (os.cpu_count() or 1)
     max_workers: int = zarr.config.get("threading.max_workers", None) or cpus
     return max(1, min(cpus, max_workers))
+
+
+def run_alone(work: Callable[[], T]) -> T:
+    """Call `work`, and let no helper join the jobs that it starts."""
+    worked_alone = _this_thread.works_alone
+    _this_thread.works_alone = True
+    try:
+        return work()
+    finally:
+        _this_thread.works_alone = worked_alone
 
 
 def run_in_batches(function: Callable[[list[T]], object], items: Iterable[T], item_bytes: int) -> None:

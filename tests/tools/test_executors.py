@@ -204,6 +204,21 @@ def test_a_dask_array_that_a_cluster_holds_is_a_source(client, tmp_path):
             assert cj.compare(MAPS, tmp_path / name).ok
 
 
+def test_workers_that_all_read_from_their_own_cluster_do_not_wait_for_each_other(client, tmp_path):
+    lazy = da.random.default_rng(0).random((48, 256, 256), chunks=(4, 256, 256))
+    values, held = lazy.compute(scheduler="sync"), client.persist(lazy)
+    dataset = xr.Dataset({"t": (("time", "y", "x"), held * 2)})
+    cj.convert(dataset, tmp_path / "copy", executor=client, max_memory="16MB")
+    assert cj.compare(dataset, tmp_path / "copy", executor=client).ok
+    np.testing.assert_array_equal(zarr.open_array(tmp_path / "copy/t")[...], values * 2)
+
+
+def test_a_dask_array_is_read_from_its_cluster_although_no_client_is_current(client, tmp_path):
+    held = client.persist(da.from_array(MAPS, chunks=(20, 40, 50)) + 0)
+    cj.convert(held, tmp_path / "copy")
+    np.testing.assert_array_equal(zarr.open_array(tmp_path / "copy")[...], MAPS)
+
+
 @pytest.mark.slow
 def test_a_dask_array_is_read_while_another_thread_imports_distributed():
     """dask imports it in whichever thread computes first, and here that thread is held up halfway."""

@@ -32,7 +32,7 @@ class _DaskReader:
     and then runs only the tasks that a region's blocks need. It caches the results that several tasks share,
     such as a mean or a running sum, so that they are not computed again for every block.
 
-    An array whose data already lies on a `distributed` cluster is left to dask's own scheduler.
+    An array whose data already lies on a `distributed` cluster is left to that cluster's scheduler.
     """
 
     def __init__(self, array: Any) -> None:
@@ -46,13 +46,15 @@ class _DaskReader:
         self._cache: OrderedDict[Hashable, Array | np.generic] = OrderedDict()  # least recently used first
         block_bytes = int(np.prod(array.chunksize)) * array.dtype.itemsize
         self._free_cache_bytes = max(_MIN_CACHE_BYTES, 2 * block_bytes)
-        self._is_on_cluster = False
+        self._futures: list[Any] = []  # for the parts of the array that lie on a cluster
 
     def __call__(self, region: Region) -> Array:
         graph = self._get_graph()
         bounds = [axis.indices(length)[:2] for axis, length in zip(region, self._array.shape, strict=True)]
-        if self._is_on_cluster or any(start >= stop for start, stop in bounds):
-            computed: Array = self._array[region].compute(scheduler=None if self._is_on_cluster else "sync")
+        if self._futures or any(start >= stop for start, stop in bounds):
+            # Left to itself, dask would use the current thread's client, which may be none or another one.
+            scheduler = self._futures[0].client if self._futures else "sync"
+            computed: Array = self._array[region].compute(scheduler=scheduler)
             return np.asanyarray(computed)
 
         # For each axis, the indices of the blocks that overlap the region.
@@ -84,9 +86,9 @@ class _DaskReader:
             if self._graph is None:
                 # No future exists until distributed is imported, which another thread may still be doing.
                 futures_of = getattr(sys.modules.get("distributed"), "futures_of", None)
-                self._is_on_cluster = futures_of is not None and bool(futures_of(self._array))
+                self._futures = [] if futures_of is None else futures_of(self._array)
                 graph: dict[Hashable, object] = {}
-                if not self._is_on_cluster:
+                if not self._futures:
                     (self._array,) = import_library("dask").optimize(self._array)
                     graph = dict(self._array.__dask_graph__())
                 self._dependencies = {

@@ -14,6 +14,7 @@ import io
 import itertools
 import os
 import pickle
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import lru_cache, partial
@@ -25,7 +26,7 @@ from zarr.storage import MemoryStore, StorePath
 from codecjar import _zarr_compat as compat
 from codecjar._backports import batched
 from codecjar._libraries import import_library
-from codecjar._threads import raise_if_stopped, run_in_parallel, thread_count
+from codecjar._threads import raise_if_stopped, run_alone, run_in_parallel, thread_count
 from codecjar.errors import ConfigError
 from codecjar.handles.store_recipes import StorePickleProxy, make_store_recipe
 from codecjar.sources.virtual_store import VirtualStore
@@ -240,7 +241,11 @@ def _run_task(job: Callable[[T], R], items: list[T]) -> list[R]:
 
 
 def _run_pickled_task(pickled_job: bytes, items: list[T]) -> list[R]:
-    job: Callable[[T], R] = _load_job(pickled_job, os.getpid())
+    job, waits_for_cluster = _load_job(pickled_job, os.getpid())
+    if waits_for_cluster:
+        # While a task waits for other tasks, dask frees its place on the worker, but only if it waits on the
+        # worker's own thread. If helper threads waited, every worker could end up waiting for the others.
+        return run_alone(partial(_run_task, job, items))
     return _run_task(job, items)
 
 
@@ -254,13 +259,16 @@ def _run_lithops_task(job: bytes, items: list[T]) -> bytes:
 
 
 @lru_cache(maxsize=2)
-def _load_job(pickled_job: bytes, process_id: int) -> Any:
-    """Unpickle a job. The cache lets a worker open the job's stores once, however many tasks it gets.
+def _load_job(pickled_job: bytes, process_id: int) -> tuple[Callable[..., Any], bool]:
+    """Unpickle a job, and tell whether it reads data that a dask cluster holds.
 
-    `process_id` is only part of the cache's key, so that a forked child does not use its parent's stores.
+    The cache lets a worker open the job's stores once, however many tasks it gets. `process_id` is only part
+    of the cache's key, so that a forked child does not use its parent's stores.
     """
-    job, _nonce = pickle.loads(pickled_job)
-    return job
+    buffer = io.BytesIO(pickled_job)
+    job = pickle.load(buffer)
+    has_dask_futures, _nonce = pickle.load(buffer)
+    return job, has_dask_futures
 
 
 def _pickle_job(job: object, named_in_error: StoreLocation | None = None) -> bytes:
@@ -271,9 +279,14 @@ def _pickle_job(job: object, named_in_error: StoreLocation | None = None) -> byt
     base: type[pickle.Pickler] = pickle.Pickler
     with suppress(ImportError):
         base = import_library("cloudpickle").Pickler
+    dask_future_type = getattr(sys.modules.get("distributed"), "Future", None)
 
     class Pickler(base):  # type: ignore[valid-type,misc]
+        has_dask_futures = False
+
         def reducer_override(self, value: object) -> object:
+            if type(value) is dask_future_type:
+                self.has_dask_futures = True
             if type(value) is StoreLocation:  # Send a recipe from which the worker reopens the store.
                 path = value.store_path.path
                 store = StorePickleProxy(make_store_recipe(value.store, path, allow_reference=False))
@@ -282,10 +295,12 @@ def _pickle_job(job: object, named_in_error: StoreLocation | None = None) -> byt
             return NotImplemented if inherited is None else inherited(value)
 
     buffer = io.BytesIO()
+    pickler = Pickler(buffer)
     try:
-        Pickler(buffer).dump((job, os.urandom(8)))
+        pickler.dump(job)
     except (TypeError, AttributeError, ValueError, pickle.PicklingError) as error:
         raise ConfigError(f"{named_in_error or 'this job'} cannot be sent to workers: {error}") from error
+    pickle.dump((pickler.has_dask_futures, os.urandom(8)), buffer)
     return buffer.getvalue()
 
 
