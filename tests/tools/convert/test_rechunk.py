@@ -143,6 +143,7 @@ def test_the_100_tb_table_in_the_manual_matches_a_dry_run(monkeypatch):
         "codecjar.tools.convert.plan.find_stored_boxes", lambda _: None
     )  # as if it were all stored
     monkeypatch.setattr("codecjar.tools.memory_budget._physical_memory", lambda: 2**40)
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: {0, 1}, raising=False)  # zstd's threads take memory
     layout = {"shape": (38_400, 18_000, 36_000), "chunks": (1, 1800, 3600), "dtype": "f4"}
     source = zarr.create_array(Watched(MemoryStore()), **layout)
     rows = [
