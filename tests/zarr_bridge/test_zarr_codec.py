@@ -12,7 +12,6 @@ import tensorstore
 import zarr
 
 import codecjar as cj
-from codecjar._zarr_compat import evolve_gets_filtered_dtype
 
 from helpers.support import (
     CODECS,
@@ -108,7 +107,7 @@ def test_a_filter_after_another_infers_its_dtype_or_asks_for_it(tmp_path):
     packing = cj.FixedScaleOffset(200, 100, astype="u2")
     options = {"shape": data.shape, "dtype": "f4", "fill_value": 200, "overwrite": True}
     array = zarr.create_array(tmp_path, filters=[packing, cj.Delta()], **options)
-    if not evolve_gets_filtered_dtype():
+    if zarr.__version__.startswith("3.1."):  # Later versions tell a filter what the one before it produces.
         with pytest.raises(cj.ConfigError, match="pass dtype='<u2'"):
             array[...] = data
         assert array.nchunks_initialized == 0

@@ -213,7 +213,7 @@ def test_to_s3_and_back(s3, tmp_path):
 @pytest.mark.parametrize("chunks", [None, 2])
 def test_a_rectilinear_grid_converts(chunks, tmp_path):
     with zarr.config.set({"array.rectilinear_chunks": True}):
-        zarr.create_array(tmp_path / "a", data=np.arange(1, 7), chunks=[[2, 3, 1]])
+        zarr.create_array(tmp_path / "a", shape=(6,), dtype="i8", chunks=[[2, 3, 1]])[:] = np.arange(1, 7)
         cj.convert(tmp_path / "a", tmp_path / "b", chunks=chunks)
         assert zarr.open_array(tmp_path / "b")[...].tolist() == [1, 2, 3, 4, 5, 6]
     assert cj.verify(tmp_path / "a").chunks == 3
