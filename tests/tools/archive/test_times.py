@@ -155,3 +155,55 @@ def test_an_absurd_time_is_quoted_in_the_refusal(attributes):
     cj.convert([first], store := {}, concat_dim="time")
     with pytest.raises(cj.DataLossError, match=r"1e\+20 days"):
         cj.convert(second, store, append_dim="time")
+
+
+def write_datetimes(path, dates, dtype):
+    """Write a zarr group whose coordinate has one of NumPy's time dtypes. "seen" also has a NaT."""
+    group = zarr.create_group(path)
+    group.create_array("time", data=np.array(dates, dtype), dimension_names=["time"])
+    group.create_array("seen", data=np.array([*dates[:-1], "NaT"], dtype), dimension_names=["time"])
+    return path
+
+
+@pytest.mark.parametrize(
+    ("dates", "dtype", "expected"),
+    [
+        (["2100-01", "2100-03"], "M8[M]", "M8[ns]"),
+        (["2300-01", "2300-03"], "M8[M]", "M8[us]"),
+        (["2300-01-01", "2300-01-02"], "M8[s]", "M8[us]"),
+        (["400000-01-01", "400000-01-02"], "M8[D]", "M8[ms]"),
+    ],
+)
+def test_datetime_dtypes_get_the_finest_unit_that_reaches_every_date(tmp_path, dates, dtype, expected):
+    early = ["2000-01-01T00:00:00.25", "2000-01-02"]
+    sources = [
+        write_datetimes(tmp_path / "b", dates, dtype),
+        write_datetimes(tmp_path / "a", early, "M8[ns]"),
+    ]
+    cj.convert(sources, store := {}, concat_dim="time")
+    joined = zarr.open_group(store)
+    assert joined["time"].dtype == expected
+    np.testing.assert_array_equal(joined["time"][:], np.array(early + dates, expected))
+    np.testing.assert_array_equal(joined["seen"][:], np.array([early[0], "NaT", dates[0], "NaT"], expected))
+    assert cj.compare(sources, store, concat_dim="time").ok
+    assert cj.convert(sources[1], store, append_dim="time").appended_steps == 0
+
+
+def test_dates_beyond_the_range_of_nanoseconds_are_refused_by_name(tmp_path):
+    early = write_datetimes(tmp_path / "early", ["2000-01-01T00:00:00.000000001", "2000-01-02"], "M8[ns]")
+    late = write_datetimes(tmp_path / "late", ["2300-01-01", "2300-01-02"], "M8[s]")
+    with pytest.raises(cj.ConfigError, match=r"earliest in \S*early to the latest in \S*late"):
+        cj.convert([early, late], store := {}, concat_dim="time")
+    assert not store
+    with pytest.raises(cj.DataLossError, match=r"late has 2300-01-01T00:00:00 .* datetime64\[ns\] cannot"):
+        cj.convert(late, early, append_dim="time")
+    assert zarr.open_array(early / "time").shape == (2,)
+    assert not cj.compare([early, late], early, concat_dim="time").ok
+
+
+@pytest.mark.parametrize("kind", ["M", "m"])
+def test_a_time_differs_from_what_it_becomes_when_nanoseconds_overflow(kind):
+    seconds = 10**10
+    overflowed = np.array([seconds * 10**9 - 2**64], f"{kind}8[ns]")
+    comparison = cj.compare(np.array([seconds], f"{kind}8[s]"), overflowed)
+    assert comparison.arrays[""].max_error == 2.0**64

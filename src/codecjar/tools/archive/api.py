@@ -23,7 +23,6 @@ from codecjar.tools.archive.open_source import ArchiveVariable, Dimension, OpenS
 from codecjar.tools.archive.order import SourceCoordinate, check_sequence, sort_ranges, to_keys
 from codecjar.tools.archive.scan import Mismatch, SourceScanner, SourceSummary
 from codecjar.tools.archive.sources import SourcePool, list_sources
-from codecjar.tools.archive.time_units import TimeSpan
 from codecjar.tools.dataset.cf import get_attributes
 from codecjar.tools.dataset.hierarchy import walk
 from codecjar.tools.dataset.per_array import raise_unknown_name
@@ -194,7 +193,7 @@ class Archive:
         return to_keys(*self.pool.read(summary.number, path, (slice(0, summary.lengths[path]),)))
 
     def find_earliest_time(self, path: str) -> int | None:
-        span = self._find_time_span(path, self.summaries)
+        span = self.collect_encodings(path, self.summaries).time_span
         return None if span is None else span.earliest
 
     def common_variable(
@@ -214,7 +213,7 @@ class Archive:
                 and member.encoding.time_units is not None
             ]
             members = [self.collect_encodings(each, summaries) for each in family]
-            common = choose_common_time_encoding(path, members)[family.index(path)]
+            common = choose_common_time_encoding(members)[family.index(path)]
 
         recorded = max(
             (each.recorded_errors[path] for each in summaries if path in each.recorded_errors), default=None
@@ -229,12 +228,8 @@ class Archive:
     def collect_encodings(self, path: str, summaries: Sequence[SourceSummary]) -> SourceEncodings:
         first = self.variables[path]
         encodings = {first.encoding, *(each.encodings[path] for each in summaries if path in each.encodings)}
-        return SourceEncodings(first, encodings, self._find_time_span(path, summaries))
-
-    @staticmethod
-    def _find_time_span(path: str, summaries: Sequence[SourceSummary]) -> TimeSpan | None:
-        spans = [summary.time_spans[path] for summary in summaries if path in summary.time_spans]
-        return functools.reduce(TimeSpan.merge, spans) if spans else None
+        spans = [(each.name, each.time_spans[path]) for each in summaries if path in each.time_spans]
+        return SourceEncodings(path, first, encodings, spans)
 
     def join(self, summaries: Sequence[SourceSummary], offsets: Mapping[str, int]) -> list[JoinedVariable]:
         """Return the variables at the paths in `offsets`, each with these sources one after another.

@@ -14,20 +14,32 @@ from codecjar.sources.variables import SourceVariable
 from codecjar.tools.archive.encoding import ValueEncoding
 from codecjar.tools.archive.open_source import ArchiveVariable
 from codecjar.tools.archive.time_units import UNIT_LENGTHS, TimeSpan
+from codecjar.tools.dataset.datetimes import MAX_COUNT, get_unit_length
+
+_LONGER_DATETIME_UNITS = "ns", "us", "ms", "s"
+"""What to try, in this order, if the finest unit of the sources has too short a range."""
 
 
 class SourceEncodings(NamedTuple):
     """How the sources store one variable.
 
     Attributes:
+        path: The variable's path.
         first: The variable in the first source.
         encodings: The distinct encodings of all the sources.
-        time_span: The times in all the sources, if the variable has any.
+        time_spans: For each source that has any times, its name and those times.
     """
 
+    path: str
     first: ArchiveVariable
     encodings: Collection[ValueEncoding]
-    time_span: TimeSpan | None
+    time_spans: Sequence[tuple[str, TimeSpan]]
+
+    @property
+    def time_span(self) -> TimeSpan | None:
+        """The times in all the sources, if the variable has any."""
+        spans = [span for _, span in self.time_spans]
+        return functools.reduce(TimeSpan.merge, spans) if spans else None
 
     @property
     def agree(self) -> bool:
@@ -39,6 +51,9 @@ def choose_common_encoding(variable: SourceEncodings, *, must_unpack: bool = Fal
 
     It keeps its packing if the sources agree on that, unless `must_unpack` is true. For times that need new
     units, use `choose_common_time_encoding` instead.
+
+    Raises:
+        ConfigError: NumPy's dates or durations are too fine and too far apart for 64 bits.
     """
     first, encodings = variable.first, variable.encodings
     if variable.agree and not must_unpack:
@@ -48,6 +63,8 @@ def choose_common_encoding(variable: SourceEncodings, *, must_unpack: bool = Fal
         return _with_array(first, replace(first.array, attributes=attributes | _widest_range(encodings)))
 
     dtype = functools.reduce(np.promote_types, (encoding.physical_dtype for encoding in encodings))
+    if dtype.kind in "mM":
+        dtype = _choose_datetime_dtype(variable, dtype)
     if dtype.kind not in "biuf":  # Text and the like keep the missing values of the first source.
         return _with_array(first, replace(first.array, dtype=dtype))
     if any(encoding.missing.declared for encoding in encodings):  # The missing values become NaN.
@@ -59,7 +76,33 @@ def choose_common_encoding(variable: SourceEncodings, *, must_unpack: bool = Fal
     return _with_array(first, replace(first.array, dtype=dtype, attributes=attributes, fill_value=None))
 
 
-def choose_common_time_encoding(path: str, family: Sequence[SourceEncodings]) -> list[ArchiveVariable]:
+def _choose_datetime_dtype(variable: SourceEncodings, finest: np.dtype) -> np.dtype:
+    """Return the `finest` of the sources' time dtypes, or a coarser one if only that holds all the times."""
+    span = variable.time_span
+    if span is None or max(-span.earliest, span.latest) <= MAX_COUNT * get_unit_length(finest):
+        return finest
+    for unit in _LONGER_DATETIME_UNITS:
+        dtype = np.dtype(f"{finest.kind}8[{unit}]")
+        length = get_unit_length(dtype)
+        is_exact = span.earliest % length == 0 and span.step % length == 0
+        if is_exact and max(-span.earliest, span.latest) <= MAX_COUNT * length:
+            return dtype
+    raise _times_do_not_fit_error(variable)
+
+
+def _times_do_not_fit_error(variable: SourceEncodings) -> ConfigError:
+    extent = ""
+    if variable.time_spans:
+        _, earliest = min((span.earliest, name) for name, span in variable.time_spans)
+        _, latest = max((span.latest, name) for name, span in variable.time_spans)
+        extent = f", from the earliest in {earliest} to the latest in {latest}"
+    return ConfigError(
+        f"the sources have different units for {variable.path or 'the array'}, and no 64-bit number holds "
+        f"all their times exactly{extent}: round the times, or give the sources the same units"
+    )
+
+
+def choose_common_time_encoding(family: Sequence[SourceEncodings]) -> list[ArchiveVariable]:
     """Do as `choose_common_encoding` for a time coordinate and its bounds, which must share their units.
 
     The first source's units and dtypes are kept if they hold every time exactly. Otherwise the times become
@@ -72,17 +115,14 @@ def choose_common_time_encoding(path: str, family: Sequence[SourceEncodings]) ->
         return list(map(choose_common_encoding, family))
     if all(map(_fits_first_encoding, family)):
         return [member.first for member in family]
-    spans = [member.time_span for member in family if member.time_span is not None]
+    spans = [span for member in family if (span := member.time_span) is not None]
     first_units = family[0].first.encoding.time_units
     assert first_units is not None
     for units in map(first_units.with_unit, UNIT_LENGTHS):
         if all(span.fits(units, np.dtype(np.int64)) for span in spans):
             break
     else:
-        raise ConfigError(
-            f"the sources have different units for {path}, and no 64-bit number holds all their times "
-            "exactly: round the times, or give the sources the same units"
-        )
+        raise _times_do_not_fit_error(family[0])
     inherited = {"units": units.text, "calendar": first_units.calendar}
     variables = []
     for first in (member.first for member in family):

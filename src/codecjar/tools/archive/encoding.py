@@ -14,6 +14,7 @@ from codecjar.sources.variables import SourceVariable
 from codecjar.spec import Array, Shape
 from codecjar.tools.archive.time_units import TimeUnits
 from codecjar.tools.dataset.cf import CFEncoding, absolute_errors
+from codecjar.tools.dataset.datetimes import convert_unit, to_attoseconds
 
 _SLAB_ELEMENTS = 1 << 16
 """Values are converted this many at a time, which keeps the temporary arrays small."""
@@ -97,14 +98,20 @@ class ValueEncoding:
         with np.errstate(all="ignore"):
             return self.packing.to_physical(stored, self.physical_dtype.type)
 
+    @property
+    def has_times(self) -> bool:
+        """Whether the values are dates or durations, either by their units or by their dtype."""
+        return self.time_units is not None or self.dtype.kind in "mM"
+
     def has_time_mask(self, stored: Array) -> Array:
-        """Return a mask of the numbers that stand for an instant, in a variable that has time units."""
+        """Return a mask of the numbers that stand for an instant, in a variable that has times."""
         is_missing = self.missing_mask(stored) | self.missing.implicit_mask(stored)
         return np.asarray(np.isfinite(stored) & ~is_missing)
 
     def to_instants(self, stored: Array) -> Array:
         """Return the instants (see `time_units`) for 1-d values. A missing one gives an arbitrary instant."""
-        assert self.time_units is not None
+        if self.time_units is None:
+            return to_attoseconds(stored)
         physical = self.to_physical(stored)
         return self.time_units.to_instants(np.where(self.has_time_mask(stored), physical, 0))
 
@@ -232,6 +239,8 @@ def _recode_slab(
 
 def _nearest_numbers(values: Array, source: ValueEncoding, target: ValueEncoding) -> Array:
     """Return, as a new array, the target's numbers that come nearest to the values."""
+    if target.dtype.kind in "mM":
+        return convert_unit(values, target.dtype)
     packing = target.packing
     if target.time_units is not None and source.time_units != target.time_units:
         as_integers = target.physical_dtype.kind != "f"

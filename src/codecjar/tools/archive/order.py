@@ -53,12 +53,11 @@ def read_keys(coordinate: ArchiveVariable) -> list[Any]:
 
 
 def to_keys(values: Array, encoding: ValueEncoding) -> list[Any]:
-    if encoding.time_units is not None:
+    if encoding.has_times:
         instants = encoding.to_instants(values)
         instants[~encoding.has_time_mask(values)] = None
         return list(instants)
-    # `tolist` would turn dates of different resolutions into different types.
-    plain = list(values) if values.dtype.kind in "mM" else encoding.to_physical(values).tolist()
+    plain = encoding.to_physical(values).tolist()
     return [
         None if is_missing else key
         for key, is_missing in zip(plain, encoding.missing_mask(values), strict=True)
@@ -74,8 +73,8 @@ def summarise_coordinate(coordinate: ArchiveVariable) -> CoordinateRange | None:
     low, high = min(keys), max(keys)
     rises, falls = any(map(operator.lt, keys, keys[1:])), any(map(operator.gt, keys, keys[1:]))
     ends = values[[0, -1]]
-    is_time = coordinate.encoding.time_units is not None or values.dtype.kind in "mM"
-    if is_time and rises and falls:  # Times are never labels, so they must still follow those of others.
+    # Times are never labels, so they must still follow those of other sources.
+    if coordinate.encoding.has_times and rises and falls:
         rises = falls = False
         ends = values[[keys.index(low), keys.index(high)]]
     return CoordinateRange(low, high, rises=rises, falls=falls, ends=ends, encoding=coordinate.encoding)

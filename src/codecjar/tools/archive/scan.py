@@ -174,7 +174,7 @@ def _add_growing_variable(
 
 def _find_time_span(variable: ArchiveVariable) -> TimeSpan | None:
     """Summarise a variable's times. The result is `None` if it has none."""
-    if variable.encoding.time_units is None:
+    if not variable.encoding.has_times:
         return None
     total = None
     for region in variable.iter_tiles():

@@ -2,6 +2,9 @@
 
 An *instant* is a Python integer: the nanoseconds since the start of day 0 of the calendar. Arrays of instants
 have the object dtype, since they don't fit 64 bits. For a duration, the instant is just its length.
+
+A variable with one of NumPy's time dtypes has no such units. Its instants are the attoseconds of
+`dataset.datetimes`. The two kinds never meet, since the scan refuses to join such dtypes with numbers.
 """
 
 import datetime

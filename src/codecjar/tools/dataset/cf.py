@@ -19,6 +19,7 @@ import numpy as np
 from codecjar.core.missing_values import PACKING_ATTRIBUTES, is_unsigned
 from codecjar.core.value_checks import absolute_difference, difference_mask
 from codecjar.spec import Array
+from codecjar.tools.dataset.datetimes import measure_distances
 from codecjar.tools.dataset.hierarchy import Node
 
 _REFERENCE_ATTRIBUTES = re.compile(
@@ -278,8 +279,7 @@ def _non_numeric_errors(first: Array, second: Array, kinds: Set[str]) -> Array:
     if not is_comparable or first.dtype.names != second.dtype.names:
         return np.full(first.shape, np.inf)
     if kinds <= set("mM"):
-        common = np.promote_types(first.dtype, second.dtype)
-        return absolute_difference(first.astype(common), second.astype(common)).astype(np.float64)
+        return measure_distances(first, second)
     if len(kinds) > 1:
         first, second = first.astype(object), second.astype(object)
     return np.where(difference_mask(first, second), np.inf, 0)
