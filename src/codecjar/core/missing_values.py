@@ -132,7 +132,7 @@ class MissingValues:
         lacks_fill_value = all(map(_is_nan, fill_values))
         return cls(
             declared=_distinct([*fill_values, *other_sentinels]),
-            default_fill=_default_fill_value(dtype) if lacks_fill_value and may_hold_default_fill else None,
+            default_fill=netcdf_default_fill(dtype) if lacks_fill_value and may_hold_default_fill else None,
             valid_range=_valid_range(attributes, dtype),
         )
 
@@ -189,7 +189,8 @@ def _distinct(values: Iterable[Element]) -> tuple[Element, ...]:
     return tuple(by_text[text] for text in sorted(by_text))
 
 
-def _default_fill_value(dtype: np.dtype) -> Element | None:
+def netcdf_default_fill(dtype: np.dtype) -> Element | None:
+    """Return netCDF's default fill value for a dtype, or `None` if it has none."""
     number = _NETCDF_DEFAULT_FILL_VALUES.get(f"{dtype.kind}{dtype.itemsize}")
     return None if number is None else dtype.type(number)
 

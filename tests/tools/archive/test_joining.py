@@ -184,6 +184,56 @@ def test_integers_that_no_common_dtype_holds_are_refused(target):
     assert not contents(target)
 
 
+def write_ids(path, start, values, dtype, fill_value):
+    """Write a file whose "id" has these values and then a missing one."""
+    with netCDF4.Dataset(path, "w") as file:
+        file.createDimension("time", len(values) + 1)
+        file.createVariable("time", "i4", ["time"])[:] = start + np.arange(len(values) + 1)
+        file.createVariable("id", dtype, ["time"], fill_value=fill_value)[:-1] = np.array(values, dtype)
+    return path
+
+
+@pytest.mark.parametrize("zarr_format", [2, 3])
+@pytest.mark.parametrize(
+    ("dtypes", "fill_values", "expected_fill"),
+    [
+        (["i8", "i8"], [7, 8], -(2**63) + 2),
+        (["u8", "u8"], [7, 8], 2**64 - 2),
+        (["i8", "i8"], [None, 8], -(2**63) + 2),
+        (["i8", "i2"], [-9, -9], -9),
+    ],
+)
+def test_64_bit_integers_with_different_missing_values_stay_exact(
+    tmp_path, target, dtypes, fill_values, expected_fill, zarr_format
+):
+    large = 2**60 + 1
+    paths = [
+        write_ids(tmp_path / "a.nc", 0, [large, 8], dtypes[0], fill_values[0]),
+        write_ids(tmp_path / "b.nc", 3, [7], dtypes[1], fill_values[1]),
+        write_ids(tmp_path / "c.nc", 5, [large + 2], dtypes[0], 5),
+        write_ids(tmp_path / "d.nc", 7, [5], dtypes[0], 6),
+    ]
+    cj.convert(paths[:2], target, concat_dim="time", zarr_format=zarr_format)
+    cj.convert(paths[2:], target, append_dim="time")
+    expected = [large, 8, None, 7, None, large + 2, None, 5, None]
+    stored = zarr.open_array(target / "id")[:].tolist()
+    assert stored == [expected_fill if value is None else value for value in expected]
+    assert xr.open_zarr(target).id.isnull().values.tolist() == [value is None for value in expected]
+    assert cj.compare(paths, target, concat_dim="time").ok
+    zarr.open_array(target / "id")[0] = large + 1
+    assert not cj.compare(paths, target, concat_dim="time").ok
+
+
+def test_a_valid_integer_never_becomes_the_common_fill_value(tmp_path, target):
+    paths = [
+        write_ids(tmp_path / "a.nc", 0, [1], "i8", 7),
+        write_ids(tmp_path / "b.nc", 2, [-(2**63) + 2], "i8", 8),
+    ]
+    with pytest.raises(cj.DataLossError, match=rf"b\.nc has {-(2**63) + 2}, which is the _FillValue"):
+        cj.convert(paths, target, concat_dim="time")
+    assert not contents(target)
+
+
 def test_attributes_come_from_the_first_and_one_warning_names_those_that_differ(tmp_path, target):
     paths = write_months(
         tmp_path, [2, 2, 2], each=lambda number: {"history": f"run {number}", "nothing": np.nan}

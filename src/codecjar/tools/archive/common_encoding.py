@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from codecjar.core.missing_values import ENCODING_ATTRIBUTES, VALID_RANGE_ATTRIBUTES
+from codecjar.core.missing_values import ENCODING_ATTRIBUTES, VALID_RANGE_ATTRIBUTES, netcdf_default_fill
 from codecjar.errors import ConfigError
 from codecjar.sources.variables import SourceVariable
 from codecjar.tools.archive.encoding import ValueEncoding
@@ -67,13 +67,30 @@ def choose_common_encoding(variable: SourceEncodings, *, must_unpack: bool = Fal
         dtype = _choose_datetime_dtype(variable, dtype)
     if dtype.kind not in "biuf":  # Text and the like keep the missing values of the first source.
         return _with_array(first, replace(first.array, dtype=dtype))
-    if any(encoding.missing.declared for encoding in encodings):  # The missing values become NaN.
-        dtype = np.promote_types(dtype, np.float32)
     attributes = _without(first.array.attributes, {*ENCODING_ATTRIBUTES, "dtype"})
     attributes |= _widest_range(encodings, unpacked=True)
+    if any(encoding.missing.declared for encoding in encodings):
+        if dtype.kind in "iu" and dtype.itemsize == 8:  # No float holds all of these integers.
+            attributes["_FillValue"] = _choose_integer_fill_value(encodings, dtype)
+        else:  # The missing values become NaN.
+            dtype = np.promote_types(dtype, np.float32)
     if dtype.kind == "f":
         attributes["_FillValue"] = math.nan
     return _with_array(first, replace(first.array, dtype=dtype, attributes=attributes, fill_value=None))
+
+
+def _choose_integer_fill_value(encodings: Collection[ValueEncoding], dtype: np.dtype) -> int:
+    """Return one `_FillValue` for 64-bit integers, whose sources have different missing values or dtypes.
+
+    One source's missing value, such as -1, may be data in another. So unless all the sources share one, this
+    is netCDF's default fill value. That lies next to a limit of the dtype, where real data hardly ever does.
+    """
+    declared = [
+        set(encoding.to_physical(np.array(encoding.missing.declared, encoding.dtype)).tolist())
+        for encoding in encodings
+    ]
+    shared: set[int] = set.intersection(*declared)
+    return min(shared) if shared else int(np.array(netcdf_default_fill(dtype)))
 
 
 def _choose_datetime_dtype(variable: SourceEncodings, finest: np.dtype) -> np.dtype:

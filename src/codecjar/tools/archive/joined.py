@@ -115,10 +115,13 @@ class JoinedVariable:
         try:
             recoded, _ = recode(values, encoding, self.description.encoding)
         except UnstorableValue as problem:
+            common = self.description.encoding
+            reason = f"has no exact form in {common.dtype}, the only dtype that suits all the sources"
+            if encoding.to_physical(np.asarray(values[problem.index])) in common.missing.declared:
+                reason = "is the _FillValue that stands for the missing values of all the sources"
             raise DataLossError(
                 f"{self.path or 'the array'} in {pool.sources[number].name} has "
-                f"{encoding.format_value(values, problem.index)}, which has no exact form in "
-                f"{self.description.encoding.dtype}, the only dtype that suits all the sources"
+                f"{encoding.format_value(values, problem.index)}, which {reason}"
             ) from None
         return recoded
 
