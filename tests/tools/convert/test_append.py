@@ -345,6 +345,22 @@ def test_without_a_coordinate_a_repeat_is_skipped_with_a_warning():
     assert zarr.open_array(store)[:].tolist() == list(range(7))
 
 
+def test_without_a_coordinate_a_pattern_may_match_all_the_old_files_too(tmp_path, target):
+    for number in range(4):
+        xr.Dataset({"u": ("time", [number, number])}).to_netcdf(tmp_path / f"{number}.nc")
+    cj.convert(tmp_path / "[01].nc", target, concat_dim="time")
+    with pytest.warns(CodecWarning, match=r"sources before \S*2\.nc were skipped"):
+        assert append(tmp_path / "*.nc", target).appended_steps == 4
+    assert xr.open_zarr(target).u.values.tolist() == [0, 0, 1, 1, 2, 2, 3, 3]
+
+
+@pytest.mark.parametrize("sources", [[[1, 3], [4]], [[2], [4]]], ids=["same length", "same last step"])
+def test_without_a_coordinate_a_partial_likeness_skips_nothing(sources):
+    zarr.create_array(store := {}, data=np.array([1, 2]))
+    cj.convert(list(map(np.array, sources)), store, append_dim=0)
+    assert zarr.open_array(store)[:].tolist() == [1, 2, *sources[0], *sources[1]]
+
+
 def test_an_append_is_rechunked_in_stages_within_max_memory(target):
     whole = xr.Dataset({"t": (("time", "y", "x"), field((150, 60, 80)))}, {"time": range(150)})
     cj.convert(whole.isel(time=slice(30)), target, concat_dim="time", chunks={"time": 100, "y": 10, "x": 10})

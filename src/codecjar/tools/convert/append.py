@@ -126,6 +126,12 @@ class Append:
                 )
                 notes.append(SourceWarning("", text))
             return Report(warnings=tuple(map(str, notes)), appended_steps=0)
+        if not finder.coordinates and len(summaries) < len(self.archive.summaries):
+            text = (
+                f"the sources before {summaries[0].name} were skipped, as the target consists of their "
+                "values. To append them again, give the dimension a coordinate"
+            )
+            notes.append(SourceWarning("", text))
 
         temp_location = self._temp_location()
         plans = self._plan_arrays(pair, summaries, bounds, temp_location)

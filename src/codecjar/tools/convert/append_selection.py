@@ -94,7 +94,7 @@ class NewSourceFinder:
             )
         summaries = self._archive.summaries
         if not self.coordinates:
-            return [] if self._ends_with(summaries) else summaries
+            return summaries[self._count_present_by_values(summaries) :]
 
         ranges = {
             path: summarise_coordinate(self._pair.store.variable(path))
@@ -138,8 +138,23 @@ class NewSourceFinder:
                 )
         return [summary for summary in summaries if absent_steps[summary.number]]
 
+    def _count_present_by_values(self, summaries: Sequence[SourceSummary]) -> int:
+        """Return how many of the first sources the target holds, when no coordinate can tell.
+
+        Equal values may be a coincidence, so only two cases count. The target ends with all the sources, as
+        after the same call. Or it consists of the first sources, as when a pattern matches old and new files.
+        """
+        if self._ends_with(summaries):
+            return len(summaries)
+        lengths = dict.fromkeys(self._lengths, 0)
+        for count, summary in enumerate(summaries):
+            if lengths == self._lengths:
+                return count if self._ends_with(summaries[:count]) else 0
+            lengths = {path: length + summary.lengths[path] for path, length in lengths.items()}
+        return 0
+
     def _ends_with(self, summaries: Sequence[SourceSummary]) -> bool:
-        """Say whether the target's last steps have the sources' values. It is for want of a coordinate."""
+        """Say whether the target's last steps have the sources' values."""
         for path, length in self._lengths.items():
             offset = length - sum(summary.lengths[path] for summary in summaries)
             if offset < 0 or self._find_difference(
