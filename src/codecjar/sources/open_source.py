@@ -196,7 +196,16 @@ def _file_name(url: str) -> str:
 
 
 def _read_url(url: str, storage_options: Mapping[str, object] | None) -> SourceContents:
-    """Download a file and open the copy, which is deleted when the source is closed.
+    """Download a file and open the copy, which is deleted when the source is closed."""
+    with ExitStack() as stack:
+        contents = read_source_file(stack.enter_context(download(url, storage_options)))
+        stack.callback(contents.close)
+        return replace(contents, close=stack.pop_all().close)
+
+
+@contextmanager
+def download(url: str, storage_options: Mapping[str, object] | None) -> Iterator[str]:
+    """Yield the path of a temporary copy of the file at a URL, or of the file itself if that is local.
 
     The readers of the file formats need a local path.
     """
@@ -212,17 +221,15 @@ def _read_url(url: str, storage_options: Mapping[str, object] | None) -> SourceC
         options = {protocol: options}
     file_system, remote_path = import_library("fsspec").url_to_fs(url, **options)
     if getattr(file_system, "local_file", False) and not is_chain:
-        return read_source_file(remote_path)
-    with ExitStack() as stack:
-        folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="codecjar-"))
+        yield remote_path
+        return
+    with tempfile.TemporaryDirectory(prefix="codecjar-") as folder:
         copy = os.path.join(folder, _file_name(url).replace("\\", "_"))
         try:
             file_system.get_file(remote_path, copy)
         except FileNotFoundError:
             raise FileNotFoundError(f"{redact_url(url)} does not exist") from None
-        contents = read_source_file(copy)
-        stack.callback(contents.close)
-        return replace(contents, close=stack.pop_all().close)
+        yield copy
 
 
 def read_source_file(path: str) -> SourceContents:

@@ -2,17 +2,21 @@
 
 import os
 import pickle
+import tempfile
 
+import fsspec
 import h5py
 import netCDF4
 import numpy as np
 import pytest
 import xarray as xr
 import zarr
+from fsspec.implementations.memory import MemoryFileSystem
 
 import codecjar as cj
 from codecjar.cli.main import main
 from codecjar.errors import CodecWarning
+from codecjar.tools.archive import downloads
 
 from helpers.archives import (
     assert_holds,
@@ -447,6 +451,33 @@ def test_only_a_few_files_are_open_at_a_time(tmp_path, target, monkeypatch):
     assert count_open_files() == 0
     assert seen[:30] == [("checking sources", number, 30) for number in range(1, 31)]
     assert ("t2m", 1, 1) in seen[30:]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kept_files", [8, 2])
+def test_files_at_urls_are_downloaded_once_as_far_as_there_is_room(tmp_path, target, monkeypatch, kept_files):
+    paths = write_months(tmp_path, [1] * 8)
+    memory = fsspec.filesystem("memory")
+    monkeypatch.setattr(MemoryFileSystem, "store", {})
+    for path in paths:
+        memory.pipe(f"/archive/{path.name}", path.read_bytes())
+    (folder := tmp_path / "temporary").mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(folder))
+    monkeypatch.setattr(downloads, "_MAX_KEPT_BYTES", kept_files * max(path.stat().st_size for path in paths))
+    downloaded = []
+
+    def get_file(self, remote_path, local_path):
+        downloaded.append(remote_path)
+        with open(local_path, "wb") as file:
+            file.write(self.cat_file(remote_path))
+
+    monkeypatch.setattr(MemoryFileSystem, "get_file", get_file)
+    cj.convert("memory://archive/*.nc", target, concat_dim="time")
+    assert_holds(target, paths)
+    once = [path for path in downloaded if downloaded.count(path) == 1]
+    assert len(once) >= kept_files
+    assert (len(downloaded) == len(paths)) == (kept_files == len(paths))
+    assert not list(folder.iterdir())
 
 
 def test_a_file_that_changes_after_the_scan_is_noticed(tmp_path, target):

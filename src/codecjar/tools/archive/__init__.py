@@ -2,7 +2,8 @@
 
 `convert` and `compare` open an archive in these steps:
 
-1. `sources` expands the user's list or pattern, and opens a few sources at a time.
+1. `sources` expands the user's list or pattern, and opens a few sources at a time. `downloads` keeps the
+   copies of those at URLs.
 2. `scan` checks each source against the first, and summarises it. It reads the coordinates, the times and the
    variables without the dimension, but no other data.
 3. `order` sorts the sources by their coordinate.

@@ -60,7 +60,8 @@ def open_archive(
         )
     store_nodes = [] if store is None else list(walk(store))
     store_strings = {} if store is None else find_string_arrays(store, store_nodes)
-    pool = SourcePool(list_sources(sources, storage_options), dimension, storage_options, store_strings)
+    named_sources = list_sources(sources, storage_options)
+    pool = SourcePool(named_sources, dimension, storage_options, store_strings, keeps_downloads=True)
     with closing(pool):
         with pool.use(0) as first:
             _check_dimension(option, dimension, first, subset)

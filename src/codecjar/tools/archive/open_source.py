@@ -20,8 +20,9 @@ from codecjar.sources.variables import Region, SourceContents, SourceVariable, S
 from codecjar.sources.virtual_store import parent_groups
 from codecjar.sources.xarray_encodings import find_lossless_encodings
 from codecjar.spec import Array
-from codecjar.stores.location import StoreLocation, join
+from codecjar.stores.location import StoreLocation, is_url, join
 from codecjar.tools.archive.characters import StringArray, match_strings
+from codecjar.tools.archive.downloads import Downloads
 from codecjar.tools.archive.encoding import ValueEncoding
 from codecjar.tools.archive.zarr_source import read_zarr
 from codecjar.tools.dataset.cf import find_lossless_paths
@@ -203,6 +204,7 @@ def open_archive_source(
     dimension: Dimension,
     storage_options: Mapping[str, object] | None,
     store_strings: Mapping[str, StringArray],
+    downloads: Downloads,
 ) -> OpenSource:
     """Open anything that `convert` takes as a source.
 
@@ -215,7 +217,10 @@ def open_archive_source(
             contents = xarray_objects.read_xarray(source, drop_coords=False, encodings=encodings)
             contents.notes.extend(notes)
         elif (reader := find_reader(source, storage_options=storage_options)) is not None:
-            contents = reader.read(*reader.arguments)
+            if isinstance(source, str) and is_url(source):
+                contents = downloads.read(source)
+            else:
+                contents = reader.read(*reader.arguments)
         else:
             location = StoreLocation(source, writable=False, storage_options=storage_options)
             nodes = list(walk(location))

@@ -8,7 +8,7 @@ import re
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Set, ValuesView
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import NamedTuple, NoReturn
@@ -23,6 +23,7 @@ from codecjar.sources.variables import Region, SourceVariable
 from codecjar.spec import Array
 from codecjar.stores.location import is_url, redact_url, select_storage_options
 from codecjar.tools.archive.characters import StringArray
+from codecjar.tools.archive.downloads import Downloads
 from codecjar.tools.archive.encoding import ValueEncoding
 from codecjar.tools.archive.open_source import (
     ArchiveVariable,
@@ -114,6 +115,9 @@ class SourcePool:
 
     A source that is an object, and not a path or a URL, holds no file of codecjar's and stays open. The
     pickle of a pool has nothing open.
+
+    With `keeps_downloads`, the copies of files at URLs may stay until `close`. An unpickled pool keeps none,
+    since nothing closes a worker's pool.
     """
 
     def __init__(
@@ -122,11 +126,14 @@ class SourcePool:
         dimension: Dimension,
         storage_options: Mapping[str, object] | None,
         store_strings: Mapping[str, StringArray],
+        *,
+        keeps_downloads: bool = False,
     ) -> None:
         self.sources = sources
         self.dimension = dimension
         self._storage_options = storage_options
         self._store_strings = store_strings
+        self._downloads = Downloads(storage_options, keeps_copies=keeps_downloads)
         self._lock = interrupt_safe(threading.Lock())
         self._entries: OrderedDict[int, _PoolEntry] = OrderedDict()  # The least recently used comes first.
         self._versions: dict[int, tuple[int, int]] = {}
@@ -150,7 +157,12 @@ class SourcePool:
                 if entry.opened is None:
                     self._check_unchanged(number)
                     entry.opened = open_archive_source(
-                        name, source, self.dimension, self._storage_options, self._store_strings
+                        name,
+                        source,
+                        self.dimension,
+                        self._storage_options,
+                        self._store_strings,
+                        self._downloads,
                     )
             yield entry.opened
         finally:
@@ -194,7 +206,8 @@ class SourcePool:
         with self._lock:
             entries = list(self._entries.values())
             self._entries.clear()
-        _close_all(entries)
+        with closing(self._downloads):
+            _close_all(entries)
 
     def _close_idle_files(self, keep: int) -> None:
         with self._lock:
