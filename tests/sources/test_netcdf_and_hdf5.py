@@ -17,8 +17,10 @@ import zarr
 
 import codecjar as cj
 from codecjar.cli.main import main
+from codecjar.sources.open_source import read_source_file
 
 from helpers.source_files import assert_strict_json, convert_reporting, load, netcdf_file, walk_field
+from helpers.support import run_python
 
 BOTH_FORMATS = pytest.mark.parametrize("zarr_format", [2, 3])
 
@@ -387,3 +389,42 @@ def test_tiny_chunks_are_merged_unless_chunks_are_given(tmp_path):
     with netCDF4.Dataset(path) as file:
         cj.convert(path, target := {}, include="bounds")
         np.testing.assert_array_equal(zarr.open(target)["bounds"][...], file["bounds"][:])
+
+
+def write_strings(path, start=0):
+    """Write a file with strings of variable length that have a fill value, as NetCDF-4's always do."""
+    if path.suffix == ".h5":
+        with h5py.File(path, "w") as file:
+            file.create_dataset("s", data=["a", "b"], dtype=h5py.string_dtype(), fillvalue="x")
+    else:
+        strings = np.array(["a", f"é{start}"], object)
+        xr.Dataset({"s": ("time", strings)}, {"time": [start, start + 1]}).to_netcdf(path)
+    return path
+
+
+@pytest.mark.slow
+def test_a_file_with_strings_can_be_open_for_several_jobs_at_once(tmp_path):
+    script = """
+        import itertools, sys
+        from codecjar.sources.open_source import read_source_file
+
+        for path, order in itertools.product(sys.argv[1:], itertools.permutations(range(3))):
+            sources = [read_source_file(path) for _ in order]
+            sources[order[0]].close()
+            sources[order[1]].close()
+            for source in read_source_file(path), sources[order[2]]:
+                print(*source.variables["s"].read((slice(0, 1),)))
+                source.close()
+    """
+    paths = write_strings(tmp_path / "strings.nc"), write_strings(tmp_path / "strings.h5")
+    assert run_python(script, *paths).split() == ["a"] * 24
+
+
+def test_a_file_is_closed_when_its_last_source_is_closed_or_dropped(tmp_path):
+    path = write_strings(tmp_path / "strings.nc")
+    first, dropped = read_source_file(str(path)), read_source_file(str(path))
+    del dropped
+    first.close()
+    write_strings(path, start=5)  # netCDF refuses to overwrite a file that is open.
+    cj.convert(path, store := {})
+    assert xr.open_zarr(store).s.values.tolist() == ["a", "é5"]

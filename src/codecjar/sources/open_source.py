@@ -17,6 +17,7 @@ from codecjar._libraries import import_library
 from codecjar.errors import ConfigError, CorruptDataError
 from codecjar.interop.open_tiff import is_tiff_store
 from codecjar.sources import hdf5, netcdf, numpy_files, plain_arrays, tiff, xarray_objects
+from codecjar.sources.shared_files import open_shared
 from codecjar.sources.variables import SourceContents, SourceStorage, SourceVariable, SourceWarning
 from codecjar.sources.virtual_store import VirtualStore
 from codecjar.sources.xarray_encodings import find_lossless_encodings
@@ -243,10 +244,10 @@ def read_source_file(path: str) -> SourceContents:
         return numpy_files.read_npz(path)
     if header.startswith(_TIFF_MAGICS):
         return tiff.read_tiff(path)
-    if header.startswith(b"CDF") or (is_hdf5 and _is_netcdf(path)):
+    if header.startswith(b"CDF"):
         return netcdf.read_netcdf(path)
     if is_hdf5:
-        return hdf5.read_hdf5(path)
+        return open_shared(path, _read_netcdf_or_hdf5)
     is_truncated = path.lower().endswith(_SUFFIXES) and len(header) < 8
     error_class = CorruptDataError if is_truncated else ConfigError
     raise error_class(
@@ -268,5 +269,6 @@ def _is_hdf5_after_user_block(file: IO[bytes], path: str) -> bool:
     return False
 
 
-def _is_netcdf(path: str) -> bool:
-    return path.lower().endswith(_NETCDF_SUFFIXES) or hdf5.is_netcdf(path)
+def _read_netcdf_or_hdf5(path: str) -> SourceContents:
+    is_netcdf = path.lower().endswith(_NETCDF_SUFFIXES) or hdf5.is_netcdf(path)
+    return netcdf.read_netcdf(path) if is_netcdf else hdf5.read_hdf5(path)
