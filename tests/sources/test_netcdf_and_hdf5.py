@@ -428,3 +428,35 @@ def test_a_file_is_closed_when_its_last_source_is_closed_or_dropped(tmp_path):
     write_strings(path, start=5)  # netCDF refuses to overwrite a file that is open.
     cj.convert(path, store := {})
     assert xr.open_zarr(store).s.values.tolist() == ["a", "é5"]
+
+
+@pytest.mark.slow
+def test_files_with_strings_can_be_converted_while_xarray_has_them_open(tmp_path):
+    script = """
+        import sys
+        import xarray as xr
+        import codecjar as cj
+
+        paths = sys.argv[1:]
+        datasets = list(map(xr.open_dataset, paths))
+        for _ in range(2):
+            cj.convert(paths, store := {}, concat_dim="time")
+            assert cj.compare(paths, store, concat_dim="time").ok
+        assert xr.open_zarr(store).s.values.tolist() == xr.concat(datasets, "time").s.values.tolist()
+    """
+    run_python(script, *(write_strings(tmp_path / f"{start}.nc", start) for start in range(0, 12, 2)))
+
+
+def test_strings_that_were_never_written_are_what_netcdf_reads(tmp_path):
+    with netCDF4.Dataset(path := tmp_path / "strings.nc", "w") as file:
+        file.createDimension("time", None)
+        file.createDimension("x", 3)
+        file.createVariable("chunked", str, ["time", "x"], chunksizes=(1, 2))[2, 1] = "z"
+        file.createVariable("short", str, ["time"], fill_value="NA")[1] = "b"
+        file.createVariable("never", str, ["x"], fill_value="NA")
+    cj.convert(path, store := {})
+    assert {name: array[:].tolist() for name, array in zarr.open_group(store).arrays()} == {
+        "chunked": [["", "", ""], ["", "", ""], ["", "z", ""]],
+        "short": ["NA", "b", "NA"],
+        "never": ["NA", "NA", "NA"],
+    }

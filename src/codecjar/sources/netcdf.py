@@ -1,7 +1,9 @@
 """The reader for NetCDF files. It gives the values as stored, with no scaling and no masking applied.
 
-The netCDF4 library reads the variables. A NetCDF-4 file is also listed with h5py, because netCDF4 skips
-variables of types that it doesn't know, and doesn't tell which parts of a variable were never written.
+The netCDF4 library reads the variables, apart from strings. A NetCDF-4 file is also listed with h5py, because
+netCDF4 skips variables of types that it doesn't know, and doesn't tell which parts of a variable were never
+written.
+
 Below, a *variable* is netCDF4's view of an array, and a *dataset* is h5py's view of the same array.
 """
 
@@ -11,7 +13,7 @@ import math
 import os
 import posixpath
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -75,6 +77,31 @@ class _UnwrittenChunks(NamedTuple):
                 values[tuple(in_values)] = np.zeros((), values.dtype)
 
 
+class _StringDataset(NamedTuple):
+    """A dataset of variable-length strings, which is read with h5py and not with netCDF.
+
+    HDF5 shares a dataset among all the handles of its file, and remembers which handle last read its strings.
+    If the user has the file open too, as in xarray, then closing that handle makes a later open crash (see
+    `shared_files`). HDF5 shares nothing with a file that h5py reads through a Python file object.
+
+    Attributes:
+        file_path: The file that holds the dataset.
+        name: The dataset's HDF5 path.
+    """
+
+    file_path: str
+    name: str
+
+    def read(self, region: Region, encoding: str) -> Array:
+        h5py = import_library(objects.H5PY, "netcdf")
+        with (
+            open(self.file_path, "rb") as stream,
+            objects.translate_errors(f"{self.name.lstrip('/')} in {self.file_path}"),
+            h5py.File(stream, "r") as file,
+        ):
+            return np.asarray(file[self.name].asstr(encoding)[region], object)
+
+
 class _DatasetInfo(NamedTuple):
     """What h5py knows about the dataset behind a NetCDF-4 variable.
 
@@ -85,6 +112,7 @@ class _DatasetInfo(NamedTuple):
         problem: Why the dataset cannot become a zarr array, if it cannot.
         unwritten: The chunks that netCDF would return uninitialised, if there are any.
         plain_name: The dataset's HDF5 path, if it is plain (see `hdf5_plain`).
+        strings: How to read the dataset, if it holds strings of variable length.
     """
 
     shape: tuple[int, ...] | None
@@ -93,6 +121,7 @@ class _DatasetInfo(NamedTuple):
     problem: UnreadableVariable | None = None
     unwritten: _UnwrittenChunks | None = None
     plain_name: str | None = None
+    strings: _StringDataset | None = None
 
 
 class _Listing(NamedTuple):
@@ -192,7 +221,12 @@ def _inspect_dataset(path: str, dataset: h5py.Dataset, notes: list[SourceWarning
     if unwritten is not None:
         text = "some of its values were never written and have no fill value, so they become zeros"
         notes.append(SourceWarning(path, text))
-    return _DatasetInfo(dataset.shape, dataset.id.get_storage_size(), needs_plugin, problem, unwritten)
+    strings = None
+    # h5py cannot follow a virtual dataset from a Python file object.
+    if not (problem or dataset.is_virtual) and dataset.dtype.kind == "O":
+        strings = _StringDataset(dataset.file.filename, dataset.name)
+    nbytes = dataset.id.get_storage_size()
+    return _DatasetInfo(dataset.shape, nbytes, needs_plugin, problem, unwritten, strings=strings)
 
 
 def _find_unwritten_chunks(dataset: h5py.Dataset) -> _UnwrittenChunks | None:
@@ -274,6 +308,11 @@ def _describe_variable(path: str, variable: Any, listing: _Listing, file_path: s
 
     def read_within_dataset(region: Region) -> Array:
         """Read a region that lies inside the HDF5 dataset, with zeros for its uninitialised chunks."""
+        if is_text and dataset is not None and dataset.strings is not None:
+            # Fall back on netCDF, since h5py may lack a filter, and with HDF5 2.0 it cannot read the
+            # unwritten chunks of strings.
+            with suppress(CorruptDataError), _using_netcdf(f"{path} in {file_path}"):
+                return dataset.strings.read(region, getattr(variable, "_Encoding", "utf-8"))
         values = read_from_netcdf(region)
         if dataset is not None and dataset.unwritten is not None:
             dataset.unwritten.set_to_zero(values, region)
