@@ -17,6 +17,7 @@ from codecjar._libraries import import_library
 from codecjar.errors import ConfigError, CorruptDataError
 from codecjar.interop.open_tiff import is_tiff_store
 from codecjar.sources import hdf5, netcdf, numpy_files, plain_arrays, tiff, xarray_objects
+from codecjar.sources.shared_files import open_shared
 from codecjar.sources.variables import SourceContents, SourceStorage, SourceVariable, SourceWarning
 from codecjar.sources.virtual_store import VirtualStore
 from codecjar.sources.xarray_encodings import find_lossless_encodings
@@ -196,7 +197,16 @@ def _file_name(url: str) -> str:
 
 
 def _read_url(url: str, storage_options: Mapping[str, object] | None) -> SourceContents:
-    """Download a file and open the copy, which is deleted when the source is closed.
+    """Download a file and open the copy, which is deleted when the source is closed."""
+    with ExitStack() as stack:
+        contents = read_source_file(stack.enter_context(download(url, storage_options)))
+        stack.callback(contents.close)
+        return replace(contents, close=stack.pop_all().close)
+
+
+@contextmanager
+def download(url: str, storage_options: Mapping[str, object] | None) -> Iterator[str]:
+    """Yield the path of a temporary copy of the file at a URL, or of the file itself if that is local.
 
     The readers of the file formats need a local path.
     """
@@ -212,17 +222,15 @@ def _read_url(url: str, storage_options: Mapping[str, object] | None) -> SourceC
         options = {protocol: options}
     file_system, remote_path = import_library("fsspec").url_to_fs(url, **options)
     if getattr(file_system, "local_file", False) and not is_chain:
-        return read_source_file(remote_path)
-    with ExitStack() as stack:
-        folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="codecjar-"))
+        yield remote_path
+        return
+    with tempfile.TemporaryDirectory(prefix="codecjar-") as folder:
         copy = os.path.join(folder, _file_name(url).replace("\\", "_"))
         try:
             file_system.get_file(remote_path, copy)
         except FileNotFoundError:
             raise FileNotFoundError(f"{redact_url(url)} does not exist") from None
-        contents = read_source_file(copy)
-        stack.callback(contents.close)
-        return replace(contents, close=stack.pop_all().close)
+        yield copy
 
 
 def read_source_file(path: str) -> SourceContents:
@@ -236,10 +244,10 @@ def read_source_file(path: str) -> SourceContents:
         return numpy_files.read_npz(path)
     if header.startswith(_TIFF_MAGICS):
         return tiff.read_tiff(path)
-    if header.startswith(b"CDF") or (is_hdf5 and _is_netcdf(path)):
+    if header.startswith(b"CDF"):
         return netcdf.read_netcdf(path)
     if is_hdf5:
-        return hdf5.read_hdf5(path)
+        return open_shared(path, _read_netcdf_or_hdf5)
     is_truncated = path.lower().endswith(_SUFFIXES) and len(header) < 8
     error_class = CorruptDataError if is_truncated else ConfigError
     raise error_class(
@@ -261,5 +269,6 @@ def _is_hdf5_after_user_block(file: IO[bytes], path: str) -> bool:
     return False
 
 
-def _is_netcdf(path: str) -> bool:
-    return path.lower().endswith(_NETCDF_SUFFIXES) or hdf5.is_netcdf(path)
+def _read_netcdf_or_hdf5(path: str) -> SourceContents:
+    is_netcdf = path.lower().endswith(_NETCDF_SUFFIXES) or hdf5.is_netcdf(path)
+    return netcdf.read_netcdf(path) if is_netcdf else hdf5.read_hdf5(path)

@@ -2,17 +2,21 @@
 
 import os
 import pickle
+import tempfile
 
+import fsspec
 import h5py
 import netCDF4
 import numpy as np
 import pytest
 import xarray as xr
 import zarr
+from fsspec.implementations.memory import MemoryFileSystem
 
 import codecjar as cj
 from codecjar.cli.main import main
 from codecjar.errors import CodecWarning
+from codecjar.tools.archive import downloads
 
 from helpers.archives import (
     assert_holds,
@@ -181,6 +185,56 @@ def test_integers_that_no_common_dtype_holds_are_refused(target):
     sources = [series([0], np.array([2**60 + 1])), series([1], np.array([0.5]))]
     with pytest.raises(cj.DataLossError, match=rf"sources\[0\] has {2**60 + 1}"):
         cj.convert(sources, target, concat_dim="time")
+    assert not contents(target)
+
+
+def write_ids(path, start, values, dtype, fill_value):
+    """Write a file whose "id" has these values and then a missing one."""
+    with netCDF4.Dataset(path, "w") as file:
+        file.createDimension("time", len(values) + 1)
+        file.createVariable("time", "i4", ["time"])[:] = start + np.arange(len(values) + 1)
+        file.createVariable("id", dtype, ["time"], fill_value=fill_value)[:-1] = np.array(values, dtype)
+    return path
+
+
+@pytest.mark.parametrize("zarr_format", [2, 3])
+@pytest.mark.parametrize(
+    ("dtypes", "fill_values", "expected_fill"),
+    [
+        (["i8", "i8"], [7, 8], -(2**63) + 2),
+        (["u8", "u8"], [7, 8], 2**64 - 2),
+        (["i8", "i8"], [None, 8], -(2**63) + 2),
+        (["i8", "i2"], [-9, -9], -9),
+    ],
+)
+def test_64_bit_integers_with_different_missing_values_stay_exact(
+    tmp_path, target, dtypes, fill_values, expected_fill, zarr_format
+):
+    large = 2**60 + 1
+    paths = [
+        write_ids(tmp_path / "a.nc", 0, [large, 8], dtypes[0], fill_values[0]),
+        write_ids(tmp_path / "b.nc", 3, [7], dtypes[1], fill_values[1]),
+        write_ids(tmp_path / "c.nc", 5, [large + 2], dtypes[0], 5),
+        write_ids(tmp_path / "d.nc", 7, [5], dtypes[0], 6),
+    ]
+    cj.convert(paths[:2], target, concat_dim="time", zarr_format=zarr_format)
+    cj.convert(paths[2:], target, append_dim="time")
+    expected = [large, 8, None, 7, None, large + 2, None, 5, None]
+    stored = zarr.open_array(target / "id")[:].tolist()
+    assert stored == [expected_fill if value is None else value for value in expected]
+    assert xr.open_zarr(target).id.isnull().values.tolist() == [value is None for value in expected]
+    assert cj.compare(paths, target, concat_dim="time").ok
+    zarr.open_array(target / "id")[0] = large + 1
+    assert not cj.compare(paths, target, concat_dim="time").ok
+
+
+def test_a_valid_integer_never_becomes_the_common_fill_value(tmp_path, target):
+    paths = [
+        write_ids(tmp_path / "a.nc", 0, [1], "i8", 7),
+        write_ids(tmp_path / "b.nc", 2, [-(2**63) + 2], "i8", 8),
+    ]
+    with pytest.raises(cj.DataLossError, match=rf"b\.nc has {-(2**63) + 2}, which is the _FillValue"):
+        cj.convert(paths, target, concat_dim="time")
     assert not contents(target)
 
 
@@ -397,6 +451,33 @@ def test_only_a_few_files_are_open_at_a_time(tmp_path, target, monkeypatch):
     assert count_open_files() == 0
     assert seen[:30] == [("checking sources", number, 30) for number in range(1, 31)]
     assert ("t2m", 1, 1) in seen[30:]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kept_files", [8, 2])
+def test_files_at_urls_are_downloaded_once_as_far_as_there_is_room(tmp_path, target, monkeypatch, kept_files):
+    paths = write_months(tmp_path, [1] * 8)
+    memory = fsspec.filesystem("memory")
+    monkeypatch.setattr(MemoryFileSystem, "store", {})
+    for path in paths:
+        memory.pipe(f"/archive/{path.name}", path.read_bytes())
+    (folder := tmp_path / "temporary").mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(folder))
+    monkeypatch.setattr(downloads, "_MAX_KEPT_BYTES", kept_files * max(path.stat().st_size for path in paths))
+    downloaded = []
+
+    def get_file(self, remote_path, local_path):
+        downloaded.append(remote_path)
+        with open(local_path, "wb") as file:
+            file.write(self.cat_file(remote_path))
+
+    monkeypatch.setattr(MemoryFileSystem, "get_file", get_file)
+    cj.convert("memory://archive/*.nc", target, concat_dim="time")
+    assert_holds(target, paths)
+    once = [path for path in downloaded if downloaded.count(path) == 1]
+    assert len(once) >= kept_files
+    assert (len(downloaded) == len(paths)) == (kept_files == len(paths))
+    assert not list(folder.iterdir())
 
 
 def test_a_file_that_changes_after_the_scan_is_noticed(tmp_path, target):
