@@ -28,6 +28,7 @@ def test_a_frozen_release_opens(folder):
     samples.check(folder)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("release", ["0.1.0", "0.2.0"])
 def test_an_old_pickle_that_names_a_moved_module_loads_in_a_new_process(release):
     folder = ROOT / "tests" / "frozen_references" / release

@@ -18,6 +18,7 @@ from codecjar.core.registry import built_in_classes
 from helpers.support import ROOT, run_python
 
 
+@pytest.mark.slow
 def test_importing_loads_no_other_package_and_changes_no_global_state():
     run_python("""
         import copy, sys, threading, zarr, numcodecs.registry
@@ -37,6 +38,7 @@ def test_importing_loads_no_other_package_and_changes_no_global_state():
     """)
 
 
+@pytest.mark.slow
 def test_a_repr_evaluates_in_the_packages_namespace():
     run_python("""
         import codecjar as cj
@@ -119,6 +121,7 @@ def test_the_lists_of_public_names_agree():
         assert getattr(__import__(home, fromlist=[name]), name) is getattr(cj, name)
 
 
+@pytest.mark.slow
 def test_the_package_works_from_a_zip_file(tmp_path):
     archive = shutil.make_archive(tmp_path / "package", "zip", Path(cj.__file__).parent.parent, "codecjar")
     script = (
@@ -127,6 +130,7 @@ def test_the_package_works_from_a_zip_file(tmp_path):
     assert run_python(script, archive).startswith(archive)
 
 
+@pytest.mark.slow
 def test_there_are_no_import_cycles():
     root = Path(cj.__file__).parent
     imports = {}

@@ -129,6 +129,7 @@ def test_a_usage_error_prints_one_line_and_exits_with_status_2(arguments, run):
     assert sorted(os.listdir()) == ["a.npy", "a.zarr"]
 
 
+@pytest.mark.slow
 @needs_posix
 def test_a_terminal_shows_progress_bars_and_escapes_array_names(tmp_path):
     import pty

@@ -211,6 +211,7 @@ def test_filters_before_a_shard_pass_on_their_fill_value():
             )
 
 
+@pytest.mark.slow
 def test_cast_value_and_scale_offset_need_no_optional_library(tmp_path):
     source = """
         import pickle, sys

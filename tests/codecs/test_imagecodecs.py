@@ -145,6 +145,7 @@ def test_no_warning_whenever_imagecodecs_registers(when, tmp_path):
     assert run_python(source, tmp_path, when, HAS_IMAGECODECS_ZARR) == "111"
 
 
+@pytest.mark.slow
 def test_without_imagecodecs_only_axis_delta_works(tmp_path):
     cj.create_array(tmp_path / "delta", data=IMAGE, filters=[cj.AxisDelta()])
     cj.create_array(tmp_path / "image", data=IMAGE, serializer=cj.JpegXL())
@@ -161,6 +162,7 @@ def test_without_imagecodecs_only_axis_delta_works(tmp_path):
     assert run_python(source, tmp_path).split() == [str(IMAGE.sum()), "True"]
 
 
+@pytest.mark.slow
 def test_a_sharded_array_created_under_enable_unpickles_in_a_new_process(tmp_path):
     with cj.enable():
         array = zarr.create_array(
@@ -377,6 +379,7 @@ def test_xarray_writes_sperr_with_partial_edge_chunks(zarr_format, enabled, tmp_
         xr.testing.assert_allclose(xr.open_zarr(tmp_path, consolidated=False), dataset, rtol=0, atol=0.01)
 
 
+@pytest.mark.slow
 def test_sperr_never_crashes_on_a_chunk_with_two_values():
     source = """
         import contextlib, numpy as np, zarr, codecjar as cj

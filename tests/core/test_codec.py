@@ -86,6 +86,7 @@ def test_a_pickle_from_before_a_field_was_added_loads():
     assert pickle.loads(old) == cj.Zstd(7, checksum=False)
 
 
+@pytest.mark.slow
 def test_a_codec_defined_in_main_loads_in_another_process_with_cloudpickle(tmp_path):
     path = tmp_path / "pickle"
     run_python(
@@ -107,6 +108,7 @@ def test_a_codec_defined_in_main_loads_in_another_process_with_cloudpickle(tmp_p
     )
 
 
+@pytest.mark.slow
 def test_a_subclass_stays_out_of_suggest_unless_it_proposes_itself():
     printed = run_python("""
         from dataclasses import KW_ONLY

@@ -84,6 +84,7 @@ def test_reads_what_numcodecs_wrote_with_a_big_endian_filter():
     )
 
 
+@pytest.mark.slow
 @needs_shared
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_reads_the_chunks_of_past_numcodecs_releases():

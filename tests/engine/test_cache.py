@@ -75,6 +75,7 @@ def test_the_cache_stays_within_cache_bytes(tmp_path):
     assert 0.8 < held / (1 << 20) < 1.1
 
 
+@pytest.mark.slow
 def test_a_thread_never_reads_what_it_has_replaced(tmp_path):
     cj.create_array(tmp_path, shape=(4, 8), chunks=(2, 8), shards=(4, 8), dtype="i4")
     array = cj.open_array(tmp_path, cache_bytes=1 << 16)
@@ -103,6 +104,7 @@ def test_a_pickle_keeps_the_size_of_the_cache_but_not_its_contents(tmp_path):
     assert group["a"][0, 0] == DATA[0, 0]  # a group's arrays share its cache
 
 
+@pytest.mark.slow
 @needs_posix
 def test_a_child_forked_during_reads_has_a_working_cache(tmp_path):
     cj.create_array(tmp_path, data=DATA, chunks=(2, 2))

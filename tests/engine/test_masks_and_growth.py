@@ -185,6 +185,7 @@ CODECS = [
 ]
 
 
+@pytest.mark.slow
 @given(
     codecs=st.sampled_from(CODECS),
     fill=st.sampled_from([0, np.nan, -9999]),

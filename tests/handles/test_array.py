@@ -74,6 +74,7 @@ def test_enable_is_scoped_and_nests():
     assert not uses_codecjar_engine(new())
 
 
+@pytest.mark.slow
 def test_zarrs_configuration_finds_the_pipeline_without_an_import():
     run_python("""
         import sys, threading, zarr

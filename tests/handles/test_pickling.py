@@ -64,6 +64,7 @@ def test_a_pickle_is_small_and_plain_and_loads_without_io(options, dtype, tmp_pa
     assert not (tmp_path / "a").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("wrap", [str, lambda path: WrapperStore(LocalStore(path))])
 def test_a_relative_path_means_the_same_in_a_worker(wrap, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -80,6 +81,7 @@ def test_an_array_on_s3_is_read_and_written_in_a_worker(make, s3, tmp_path):
     assert array[0] == 101
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("wrap", [lambda store: store, WrapperStore])
 def test_a_memory_store_reads_in_a_worker_and_refuses_writes(wrap, tmp_path):
     read, *writes = in_worker(cj.create_array(wrap(MemoryStore()), name="a/b", data=DATA), tmp_path)
@@ -87,6 +89,7 @@ def test_a_memory_store_reads_in_a_worker_and_refuses_writes(wrap, tmp_path):
     assert [line.startswith("ConfigError") and "would be lost" in line for line in writes] == [True, True]
 
 
+@pytest.mark.slow
 def test_a_memory_url_never_reads_as_empty_in_a_worker(tmp_path):
     read, write, _ = in_worker(cj.create_array(f"memory://{tmp_path.name}", data=DATA), tmp_path)
     assert read == "78" or "another process" in read
@@ -116,6 +119,7 @@ def test_a_zip_is_safe_while_it_is_written_and_reads_once_finished(wrap, tmp_pat
         assert (archive.testzip(), sorted(archive.namelist())) == (None, ["c/0", "c/1", "zarr.json"])
 
 
+@pytest.mark.slow
 @needs_posix
 def test_a_forked_child_cannot_harm_what_it_inherits(tmp_path):
     run_python(
@@ -184,6 +188,7 @@ def test_a_group_keeps_its_folder_and_notices_its_absence(tmp_path, monkeypatch)
         list(unpickled)
 
 
+@pytest.mark.slow
 @needs_posix
 def test_a_forked_child_gets_errors_or_warnings_from_unsafe_groups_and_obstore(tmp_path):
     run_python(
@@ -213,6 +218,7 @@ def test_a_forked_child_gets_errors_or_warnings_from_unsafe_groups_and_obstore(t
     )
 
 
+@pytest.mark.slow
 def test_an_array_unpickles_in_a_worker_that_has_not_registered_its_format_2_codec(tmp_path):
     run_python(
         """

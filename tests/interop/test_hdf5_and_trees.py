@@ -219,6 +219,7 @@ def test_lossy_lists_are_refused_and_any_integer_type_or_shuffle_size_works(grou
     assert {name: read(group, name) for name in tree} == {**tree, "long": [0, 1, 2]}
 
 
+@pytest.mark.slow
 def test_hdf5_plugins_work_after_netcdf4_has_loaded_its_own_hdf5(tmp_path):
     pytest.importorskip("netCDF4")
     source = """

@@ -135,6 +135,7 @@ def test_open_tiff_selects_series_and_pyramid_levels(tmp_path):
     np.testing.assert_array_equal(cj.open_tiff(tmp_path / "a.ome.tif", series=1)[...], IMAGE[1, :9])
 
 
+@pytest.mark.slow
 def test_a_changed_or_missing_tiff_is_an_error_in_the_worker(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     tifffile.imwrite("a.tif", IMAGE[0])
@@ -150,6 +151,7 @@ def test_a_changed_or_missing_tiff_is_an_error_in_the_worker(tmp_path, monkeypat
             pool.submit(read_row, array, 3).result()
 
 
+@pytest.mark.slow
 @needs_posix
 def test_a_fork_shares_no_file_position(tmp_path):
     tifffile.imwrite(tmp_path / "a.tif", IMAGE[0], rowsperstrip=1)

@@ -96,6 +96,7 @@ def test_every_tool_accepts_the_source(kind, tmp_path):
     assert cj.compare(target, source).arrays[path].worst == (5, 63, 47)
 
 
+@pytest.mark.slow
 def test_info_on_s3_lists_and_decodes_nothing(s3, tmp_path):
     store = fsspec_store(s3, tmp_path.name)
     root = zarr.create_group(store)
@@ -309,6 +310,7 @@ def test_short_forms_and_optional_fields_are_read(tmp_path):
     np.testing.assert_array_equal(zarr.open_array(new)[...], DATA)
 
 
+@pytest.mark.slow
 def test_the_command_finds_imagecodecs_itself_but_needs_import_for_user_codecs(tmp_path):
     zarr.create_array(tmp_path / "2", data=DATA[0], zarr_format=2, compressors=imagecodecs.numcodecs.Png())
     if HAS_IMAGECODECS_ZARR:

@@ -30,6 +30,7 @@ def pyramid(path, axes, **metadata):
     return data, half
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("zarr_format", [2, 3])
 @pytest.mark.parametrize("axes", ["YX", "CYX", "CZYX", "TCYX", "ZCYX", "YXS"])
 def test_a_pyramid_is_valid_ome_zarr_or_a_plain_group(axes, zarr_format, tmp_path):

@@ -95,6 +95,7 @@ def awkward_file(tmp_path):
     return path
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("zarr_format", [2, 3])
 @pytest.mark.parametrize("options", [{}, {"decode_cf": False}, {"decode_coords": "all"}], ids=str)
 def test_every_exact_conversion_compares_equal(options, zarr_format, awkward_file, tmp_path):

@@ -126,6 +126,7 @@ def test_a_killed_writer_leaves_each_chunk_whole(tmp_path):
         array[:, 0] = array[:, 1]  # no lock is left behind
 
 
+@pytest.mark.slow
 @needs_posix
 def test_a_full_disk_leaves_the_old_chunk(tmp_path):
     array = cj.create_array(tmp_path, data=np.ones(100_000), chunks=(50_000,))
@@ -144,6 +145,7 @@ def test_a_full_disk_leaves_the_old_chunk(tmp_path):
     assert stray_files(tmp_path) == []
 
 
+@pytest.mark.slow
 @needs_posix
 def test_works_in_a_forked_child_after_use(tmp_path):
     run_python(
@@ -234,6 +236,7 @@ def test_many_calling_threads_share_one_thread_pool(engine, tmp_path):
     assert sum(thread.name.startswith("codecjar") for thread in threading.enumerate()) <= os.cpu_count()
 
 
+@pytest.mark.slow
 def test_the_pool_is_lazy_and_follows_max_workers():
     run_python("""
         import threading, numpy as np, zarr, codecjar as cj

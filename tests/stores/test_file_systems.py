@@ -113,6 +113,7 @@ def test_processes_create_one_chunk_safely_without_hard_links(code, monkeypatch,
     assert len(contents(tmp_path)) == 201  # 200 chunks and zarr.json
 
 
+@pytest.mark.slow
 def test_a_reader_waits_for_as_long_as_a_mandatory_lock_is_held(monkeypatch, tmp_path):
     file_systems.smb(monkeypatch)
     array = cj.create_array(tmp_path, data=np.arange(8), chunks=(2,), shards=(8,))
@@ -140,6 +141,7 @@ def test_the_metadata_is_never_locked_against_readers(monkeypatch, tmp_path):
     assert set(locked) == {False}
 
 
+@pytest.mark.slow
 def test_a_read_that_is_permanently_denied_raises(monkeypatch, tmp_path):
     array = cj.create_array(tmp_path, data=np.arange(8))
     monkeypatch.setattr(os, "pread", failing_call(errno.EACCES))

@@ -168,6 +168,7 @@ def test_reads_and_writes_import_no_new_modules(opened_as, tmp_path):
     assert imported.split() == []
 
 
+@pytest.mark.slow
 def test_a_child_forked_during_the_first_write_works(tmp_path):
     cj.create_array(tmp_path, shape=(64, 1 << 13), chunks=(1, 1 << 13), shards=(64, 1 << 13), dtype="i4")
     run_python(

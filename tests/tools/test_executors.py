@@ -196,6 +196,7 @@ def test_netcdf_xarray_and_dask_sources_work_in_a_process_pool(pool, tmp_path):
             assert cj.compare(source, tmp_path / str(number)).ok
 
 
+@pytest.mark.slow
 def test_a_dask_array_that_a_cluster_holds_is_a_source(client, tmp_path):
     with client.as_current():
         held = client.persist(da.from_array(MAPS, chunks=(20, 40, 50)) + 0)
@@ -204,6 +205,7 @@ def test_a_dask_array_that_a_cluster_holds_is_a_source(client, tmp_path):
             assert cj.compare(MAPS, tmp_path / name).ok
 
 
+@pytest.mark.slow
 def test_workers_that_all_read_from_their_own_cluster_do_not_wait_for_each_other(client, tmp_path):
     lazy = da.random.default_rng(0).random((48, 256, 256), chunks=(4, 256, 256))
     values, held = lazy.compute(scheduler="sync"), client.persist(lazy)
@@ -238,6 +240,7 @@ def test_a_dask_array_is_read_while_another_thread_imports_distributed():
     """)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["pool", "client"])
 def test_workers_raise_the_same_errors_as_a_local_run(kind, request, tmp_path):
     old, executor = archive(tmp_path / "a"), request.getfixturevalue(kind)
@@ -251,6 +254,7 @@ def test_workers_raise_the_same_errors_as_a_local_run(kind, request, tmp_path):
         cj.convert(old, tmp_path / "b", chunks=9, executor=executor)
 
 
+@pytest.mark.slow
 @needs_posix
 def test_after_a_worker_is_killed_dask_retries_and_a_pool_job_resumes(client, tmp_path):
     old = archive(tmp_path / "a")

@@ -246,6 +246,7 @@ def test_a_failed_or_resumed_job_deletes_only_its_own_files(tmp_path):
 TOOLS = cj.info, cj.verify, cj.suggest_all, lambda s: cj.convert(s, {}), lambda s: cj.compare(s, s)
 
 
+@pytest.mark.slow
 def test_a_thousand_nested_groups_are_refused(tmp_path):
     group = zarr.core.buffer.cpu.Buffer.from_bytes(
         json.dumps({"zarr_format": 3, "node_type": "group"}).encode()

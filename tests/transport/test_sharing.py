@@ -127,6 +127,7 @@ def test_any_pool_on_this_machine_can_use_it(leftovers):
             assert np.shares_memory(pool.submit(echo, views[1]).result(), shared)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::ResourceWarning")
 def test_dask_and_joblib_can_use_it():
     shared = cj.share(field((2000, 200)))

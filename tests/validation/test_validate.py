@@ -221,6 +221,7 @@ class Halve(BytesBytesCodec, codec_name="halve", stored_as="example_halve", form
 '''
 
 
+@pytest.mark.slow
 def test_a_new_built_in_codec_needs_one_file_and_may_have_a_name_unknown_to_zarr(tmp_path):
     shutil.copytree(ROOT / "src" / "codecjar", tmp_path / "codecjar")
     (tmp_path / "codecjar/codecs/compressors/halve.py").write_text(NEW_CODEC_SOURCE)

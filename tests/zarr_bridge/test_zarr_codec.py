@@ -39,6 +39,7 @@ def test_an_array_with_a_codecjar_compressor_pickles():
     assert pickle.loads(pickle.dumps(array)).compressors == (cj.Zlib(),)
 
 
+@pytest.mark.slow
 def test_workers_read_every_codec(tmp_path):
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         for codec in CODECS:

@@ -92,6 +92,7 @@ CODECJAR_ONLY_NAMES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("zarr_format", "codec", "shards"),
     [(3, "Reshape([-1])", None), (3, "AxisDelta(1)", (4, 6)), (2, "AxisDelta(1)", None)],

@@ -121,6 +121,7 @@ def test_a_packing_that_all_files_share_is_kept(tmp_path, target):
     assert_holds(target, paths)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("zarr_format", [2, 3])
 @pytest.mark.parametrize(
     ("options", "dtype"),
@@ -504,6 +505,7 @@ def test_real_files_come_together_again(tmp_path, target, name, dimension):
     xr.testing.assert_equal(xr.open_zarr(target), xr.decode_cf(whole))
 
 
+@pytest.mark.slow
 def test_the_commands_join_append_and_compare(tmp_path, target, capsys):
     *earlier, last = write_months(
         tmp_path, [5, 4, 6], own_epoch=True, each=lambda n: {"packing": PACKINGS[n]}

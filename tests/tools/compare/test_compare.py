@@ -89,6 +89,7 @@ def test_a_change_of_format_is_no_difference(formats, tmp_path):
     assert pickle.loads(pickle.dumps(comparison)) == comparison
 
 
+@pytest.mark.slow
 def test_differences_in_members_metadata_and_masks_are_listed(tmp_path, capsys):
     changed = climate().drop_vars("u100").rename_dims(site="place").assign(extra=1).isel(side=[0])
     changed["region"] = changed.region.astype("i4")

@@ -43,6 +43,7 @@ def assert_refused(sources, target, error, message, **options):
     return caught.value
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "layout",
     [
@@ -73,6 +74,7 @@ def test_an_append_extends_the_store_and_changes_only_its_shapes(tmp_path, targe
     assert (report.ok, report.stray_keys, report.warnings) == (True, {}, ())
 
 
+@pytest.mark.slow
 @settings(max_examples=20)
 @given(
     lengths=st.lists(st.integers(0, 7), min_size=2, max_size=4),
@@ -156,6 +158,7 @@ def test_lossy_codecs_never_change_the_old_values(target, codecs, sharded):
     assert_refused(part.assign(t=part.t + 0.5), target, cj.ConfigError, "in the target already")
 
 
+@pytest.mark.slow
 def test_new_values_are_rounded_only_if_max_error_asks_for_it(tmp_path, target):
     paths = write_months(tmp_path, [3] * 4, dtype="f8")
     cj.convert(paths[0], target, concat_dim="time", max_error={"t2m": 0.01}, chunks={"time": 50})
@@ -184,6 +187,7 @@ def test_rounding_leaves_classes_and_missing_values_alone():
     assert group["flux"][3:].tolist() == [-999, -1000, 8]
 
 
+@pytest.mark.slow
 def test_the_record_includes_what_the_sources_have_lost(tmp_path, target):
     paths = write_months(tmp_path, [3, 3, 3])
     cj.convert(paths[0], target, max_error={"t2m": 0.5})
@@ -361,6 +365,7 @@ def test_without_a_coordinate_a_partial_likeness_skips_nothing(sources):
     assert zarr.open_array(store)[:].tolist() == [1, 2, *sources[0], *sources[1]]
 
 
+@pytest.mark.slow
 def test_an_append_is_rechunked_in_stages_within_max_memory(target):
     whole = xr.Dataset({"t": (("time", "y", "x"), field((150, 60, 80)))}, {"time": range(150)})
     cj.convert(whole.isel(time=slice(30)), target, concat_dim="time", chunks={"time": 100, "y": 10, "x": 10})
@@ -452,6 +457,7 @@ def test_the_same_call_tidies_up_after_a_real_kill(tmp_path, target, count):
     assert contents(target) == contents(tmp_path / "new")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "kind", ["threads", pytest.param("processes", marks=[pytest.mark.slow, needs_posix])]
 )

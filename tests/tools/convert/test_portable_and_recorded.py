@@ -59,6 +59,7 @@ def test_xarray_opens_the_default_result_without_codecjar(source, tmp_path):
     assert 0 < float(run_python(WITHOUT_CODECJAR + program, tmp_path / "b", source)) <= 0.01
 
 
+@pytest.mark.slow
 def test_plugins_store_less_but_leave_coordinates_portable(source, monkeypatch):
     portable = cj.suggest_all(source, max_error=0.01)
     smallest = cj.suggest_all(source, max_error=0.01, readers="plugins")
@@ -69,6 +70,7 @@ def test_plugins_store_less_but_leave_coordinates_portable(source, monkeypatch):
     assert cj.suggest_all(source, readers="plugins")["lat"].ratio > 1.3 * smallest["lat"].ratio
 
 
+@pytest.mark.slow
 def test_suggest_still_ranks_everything(source):
     field = xr.load_dataset(source).sst
     assert (
@@ -78,6 +80,7 @@ def test_suggest_still_ranks_everything(source):
     assert "with" in cj.suggest(field, max_error=0.01)[0].readers
 
 
+@pytest.mark.slow
 def test_an_array_that_is_a_tiny_share_of_the_dataset_gets_no_plugin():
     noise = np.random.default_rng(0).random((500, 1000))
     smooth = np.arange(20_000, dtype="i4").reshape(100, 200) ** 2
@@ -86,6 +89,7 @@ def test_an_array_that_is_a_tiny_share_of_the_dataset_gets_no_plugin():
     assert cj.suggest_all(dataset, readers="plugins")["smooth"].readers == "any zarr library"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("zarr_format", [2, 3])
 @pytest.mark.parametrize("readers", ["any", "plugins"])
 def test_bounds_are_recorded_in_physical_units_and_add_up(source, readers, zarr_format, tmp_path):
@@ -155,6 +159,7 @@ def test_a_new_target_has_no_recorded_bounds_to_use():
         cj.convert(DATA, {}, max_error="recorded")
 
 
+@pytest.mark.slow
 def test_the_commands_mention_plugins_and_the_record_and_print_codecs_briefly(tmp_path, capsys):
     def run(*arguments):
         status = main(list(map(str, arguments)))

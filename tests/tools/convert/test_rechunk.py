@@ -255,6 +255,7 @@ def test_a_job_that_cannot_work_leaves_nothing(changes, message, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_a_failed_job_does_not_block_the_corrected_one(tmp_path):
     def interrupt(*_):
         raise KeyboardInterrupt

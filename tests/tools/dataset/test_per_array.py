@@ -234,6 +234,7 @@ def test_the_command_line_takes_per_array_settings(small, options, path, expecte
     assert expected.items() <= json.loads(capsys.readouterr().out)["arrays"][path].items()
 
 
+@pytest.mark.slow
 def test_the_suggest_commands_plot_and_take_a_dataset(small, tmp_path, capsys):
     for number, source in enumerate([small, small / "t2m"]):
         picture = tmp_path / f"{number}.svg"

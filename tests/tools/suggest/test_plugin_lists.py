@@ -57,6 +57,7 @@ def test_jpegxl_comes_first_for_a_field_with_nan():
     assert uses(cj.suggest(np.where(LAND, np.nan, 280 + 9 * WAVES), max_error=0.05)[0], cj.JpegXL)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("missing", [np.nan, np.inf, -999, 1e20, 9.969209968386869e36])
 @pytest.mark.parametrize(
     ("dtype", "centre", "max_error"),
@@ -95,6 +96,7 @@ def test_quantising_keeps_its_bound_for_every_float16():
             assert np.abs(round_trip(filters, data).astype("f8") - data).max() <= max_error
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "data",
     [
@@ -162,6 +164,7 @@ UNPACKED = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("data", UNPACKED.values(), ids=UNPACKED)
 def test_unpacked_floats_are_repacked_exactly(suggest_with, data):
     entry = suggest_with(cj.ScaleOffset, data)
