@@ -152,6 +152,23 @@ def test_big_endian_and_transposed_bfloat16(tmp_path):
     assert in_tensorstore(tmp_path).result().read().result().tobytes() == values.tobytes()
 
 
+@pytest.mark.slow
+def test_dask_leaves_bfloat16_intact_after_a_big_endian_read(tmp_path):
+    cj.create_array(tmp_path, data=np.array([1, 2], "bfloat16"), codecs=[BytesCodec(endian="big")])
+    # This needs a process of its own, because a failure damages the dtype for good.
+    script = """
+        import sys, dask.array, ml_dtypes, numpy, zarr, codecjar
+        unrelated = numpy.array([3, 4], ml_dtypes.bfloat16)
+        with codecjar.enable():
+            arrays = [zarr.open_array(sys.argv[1]), codecjar.open_array(sys.argv[1])]
+        for array in arrays:
+            array[0]
+            lazy = dask.array.from_zarr(array)
+            print(unrelated.astype("f4"), lazy.compute().astype("f4"))
+    """
+    assert run_python(script, tmp_path).splitlines() == ["[3. 4.] [1. 2.]"] * 2
+
+
 @pytest.mark.parametrize("codecs", [[], [cj.Blosc()], [BytesCodec(endian="big")]])
 def test_part_of_a_large_chunk(tmp_path, codecs):
     values = np.tile(every_pattern("bfloat16"), (1, 8))

@@ -7,6 +7,7 @@ The terms (stored object, layout, direct store) are defined in `engine/__init__.
 """
 
 import json
+import uuid
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, Self
@@ -76,6 +77,14 @@ class ArrayState:
     def caches(self) -> list[Cache]:
         """The caches that are in use, which a write must invalidate."""
         return [self.index_cache] if self.cache is None else [self.cache]
+
+    def __dask_tokenize__(self) -> str:
+        """Return a new token each time, since a write may have changed the array's values.
+
+        Without this method, dask would pickle and unpickle each field to hash it. A layout may hold
+        big-endian bfloat16, and unpickling that dtype swaps the bytes of every bfloat16 array in the process.
+        """
+        return uuid.uuid4().hex
 
     def to_pickle_state(self) -> dict[str, object]:
         """Return the fields that go into the pickle of a `ZarrPipeline`."""
