@@ -392,3 +392,18 @@ def test_convert_carries_a_missing_value(tmp_path, name):
     array[:] = np.ma.masked_array([1, 0, 2], [False, True, False])
     assert array[:].tolist() == [1, -4, 2]
     assert cj.compare(dataset, tmp_path / "second").ok
+
+
+@pytest.mark.parametrize(
+    ("name", "other"), [("float8_e5m2", "int8"), ("int4", "uint4"), ("bfloat16", "float8_e4m3fn")]
+)
+def test_an_archive_joins_only_the_same_dtype(tmp_path, name, other):
+    first, second, target = (tmp_path / folder for folder in ("first", "second", "target"))
+    cj.create_array(first, data=np.array([1, 2], name))
+    cj.create_array(second, data=np.zeros(2, other))
+    with pytest.raises(cj.ConfigError, match="has the dtype"):
+        cj.convert([first, second], target, concat_dim=0)
+    with pytest.raises(cj.ConfigError, match="has the dtype"):
+        cj.convert(second, first, append_dim=0)
+    cj.convert([first, first], target, concat_dim=0)
+    assert in_tensorstore(target).result().read().result().tolist() == [1, 2, 1, 2]

@@ -12,7 +12,7 @@ from codecjar.core.missing_values import ENCODING_ATTRIBUTES
 from codecjar.core.value_checks import has_same_bits
 from codecjar.errors import MissingDependencyError
 from codecjar.sources.variables import Region, SourceVariable, SourceWarning, UnreadableVariable
-from codecjar.spec import Array
+from codecjar.spec import Array, is_extension_dtype
 from codecjar.tools.archive.encoding import ValueEncoding, decoded_errors
 from codecjar.tools.archive.open_source import ArchiveVariable, OpenSource, name_source_in_errors
 from codecjar.tools.archive.order import CoordinateRange, summarise_coordinate
@@ -250,6 +250,9 @@ def _fixed_lengths(variable: ArchiveVariable) -> list[int]:
 
 def _kind_of_value(array: SourceVariable) -> object:
     """Return something that is equal for two dtypes if one dtype can hold the values of both."""
+    # NumPy's promotion loses values of ml_dtypes: it takes float8_e5m2 to hold every int8, for example.
+    if is_extension_dtype(array.dtype):
+        return array.dtype.name
     if array.dtype.names:
         return [(name, array.dtype[name].newbyteorder("=")) for name in array.dtype.names]
     return next(
