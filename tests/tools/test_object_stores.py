@@ -93,3 +93,32 @@ def test_one_path_at_two_endpoints_is_no_overlap(s3, tmp_path):
     with s3_server() as other:
         cj.convert(source, target := fsspec_store(other, tmp_path.name))
         np.testing.assert_array_equal(zarr.open_array(target)[...], VALUES)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("prefix", "name"), [("", "t[2]"), ("", "t*"), ("run[1]", "t")])
+def test_a_path_is_not_taken_for_a_glob_pattern_when_chunks_are_deleted(engine, s3, tmp_path, prefix, name):
+    store = fsspec_store(s3, f"{tmp_path.name}/{prefix}")
+    for path in name, "t2":
+        zarr.create_array(store, name=path, data=np.array([1, 2]), chunks=(1,))
+    engine.open_array(store, path=name)[0] = 0  # A chunk that holds only the fill value is deleted.
+    assert zarr.open_array(store, path=name)[:].tolist() == [0, 2]
+    assert zarr.open_array(store, path="t2")[:].tolist() == [1, 2]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["t[2]", "t*"])
+def test_a_failed_write_tree_removes_only_its_own_arrays(s3, tmp_path, monkeypatch, name):
+    group = zarr.open_group(fsspec_store(s3, tmp_path.name))
+    group.create_array("t2", data=np.array([1, 2]))
+    original_set = zarr.storage.FsspecStore.set
+
+    async def set_or_fail(store, key, value):
+        if key.startswith("last/c"):
+            raise OSError("full")
+        await original_set(store, key, value)
+
+    monkeypatch.setattr(zarr.storage.FsspecStore, "set", set_or_fail)
+    with pytest.raises(OSError, match="full"):
+        cj.write_tree(group, {name: [3, 4], "last": [5]}, None)
+    assert {path: array[:].tolist() for path, array in group.arrays()} == {"t2": [1, 2]}

@@ -22,6 +22,7 @@ from codecjar.handles.open_and_create import open_group
 from codecjar.interop.hdf5_kwargs import hdf5_kwargs, reset_shuffle_size
 from codecjar.pipeline.pipeline import Pipeline
 from codecjar.spec import Array, ArraySpec
+from codecjar.stores.location import StoreLocation
 from codecjar.validation.applicable import choose_storable_fill, select_applicable_codecs
 
 if TYPE_CHECKING:
@@ -106,7 +107,7 @@ def _write_nodes(target: _Target, nodes: _Nodes, codecs: Sequence[AnyCodec]) -> 
         for path in started:
             # Delete only the topmost new nodes, since deleting a group also deletes its members.
             if _parent(path) not in nodes and target.describe_existing(path):
-                del target.group[path]
+                target.delete(path)
         raise
 
 
@@ -207,6 +208,10 @@ class _ZarrTarget:
         # zarr format (2 or 3) is not the group's.
         return None if compat.sync(store_path.is_empty()) else "folder of other data"
 
+    def delete(self, path: str) -> None:
+        """Delete a node key by key. Through fsspec, zarr's `del` would take its name for a glob pattern."""
+        StoreLocation(self.group.store_path, writable=True).clear(path)
+
     def dry_run(self, array: Array, codecs: list[AnyCodec]) -> None:
         """Write an array to memory, to raise any error that the real write would."""
         filters, serializer, _ = split_by_role(codecs)
@@ -250,6 +255,9 @@ class _HDF5Target:
         if not isinstance(link, self._h5py.HardLink):
             return "link, which may lead outside the group"
         return "group" if isinstance(self.group[path], self._h5py.Group) else "array"
+
+    def delete(self, path: str) -> None:
+        del self.group[path]
 
     def dry_run(self, array: Array, codecs: list[AnyCodec]) -> None:
         # Only strings can be refused for their values, so one element of any other array is enough.

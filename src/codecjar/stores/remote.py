@@ -5,14 +5,16 @@ There are no locks: of two writers of the same object, the later one wins.
 """
 
 import asyncio
+import glob
 import itertools
 import re
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from typing import Protocol, TypeVar
 
 import zarr
 from zarr.abc.store import ByteRequest, RangeByteRequest, Store, SuffixByteRequest
+from zarr.storage import FsspecStore
 
 from codecjar import _zarr_compat as compat
 from codecjar._threads import JobStopped, await_shielded, run_in_thread
@@ -163,7 +165,7 @@ class RemoteStoreIO(StoreIO):
             self._raise_if_stopped()
             clear_listing_cache(self._store)
             if data is None:
-                await self._store.delete(key)
+                await _delete(self._store, key)
             else:
                 await self._store.set(key, compat.to_buffer(payload_to_bytes(data)))
 
@@ -258,6 +260,21 @@ class RemoteRangeReader(RangeReader):
         return await gather(
             [self._store_io.get_range(self._key, start, stop, self.version) for start, stop in ranges]
         )
+
+
+async def _delete(store: AsyncStore, key: str) -> None:
+    """Delete the object with exactly this key, if there is one.
+
+    zarr's `FsspecStore` deletes with a function that takes the path for a glob pattern. For an array named
+    `t[2]`, it would leave that array's chunk in place, and delete the chunk of the array `t2`.
+    """
+    if isinstance(store, FsspecStore) and not store.read_only:
+        path = f"{store.path.rstrip('/')}/{key}"
+        if glob.has_magic(path):
+            with suppress(FileNotFoundError):
+                await store.fs._rm_file(path)
+            return
+    await store.delete(key)
 
 
 def is_range_error(error: Exception) -> bool:
