@@ -174,11 +174,15 @@ class _PendingCall:
         return segment.address
 
     def finish(self, future: futures.Future[T]) -> None:
-        """Drop the arguments and the segments, and keep the result's segment for reuse if it is empty.
+        """Drop the arguments and close the segments, but keep the result's segment for reuse if it is empty.
 
-        Dropping a segment closes it. This must be explicit, because a future keeps its callbacks alive.
+        This cannot be left to reference counting. A future keeps its callbacks alive, and free-threaded
+        Python frees an object late if the thread that made it is idle.
+
         The segment of a failed call is not reused, as the worker may have written to it before the failure.
         """
+        if (arguments_segment := self._arguments_segment) is not None:
+            arguments_segment.close()
         segment = self._result_segment
         self._result_segment = None
         self._arguments_segment = None
@@ -189,6 +193,8 @@ class _PendingCall:
             _filled_segment_names.remove(segment.address.name)
         elif self._spare_segments.accepts_more and future.exception() is None:
             self._spare_segments.append(segment)
+            return
+        segment.close()
 
 
 class _Result:
