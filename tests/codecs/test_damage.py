@@ -158,8 +158,11 @@ def test_a_decompression_bomb_is_refused_in_little_memory(tmp_path):
         from helpers.support import zarr_arguments
         def peak():
             return int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]) / 1024
+        paths = list(pathlib.Path(sys.argv[1]).iterdir())
+        for path in paths:  # Import the libraries first, so that only the decoding is measured.
+            zarr.create_array({}, shape=9, dtype="f8", **zarr_arguments(eval("cj." + path.name)))[...] = 1
         before, refused = peak(), 0
-        for path in pathlib.Path(sys.argv[1]).iterdir():
+        for path in paths:
             codec, data, store = eval("cj." + path.name), path.read_bytes(), {}
             array = zarr.create_array(store, shape=1000, dtype="f8", **zarr_arguments(codec))
             store["c/0"] = zarr.buffer.cpu.Buffer.from_bytes(data)
