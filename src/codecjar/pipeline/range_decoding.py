@@ -15,7 +15,7 @@ import numpy as np
 from codecjar._threads import run_in_parallel
 from codecjar.codecs.roles import BytesBytesCodec
 from codecjar.core.buffers import BYTE, raise_decoding_error
-from codecjar.core.encoded_chunk import ByteRanges, EncodedChunk
+from codecjar.core.encoded_chunk import ByteRanges, EncodedChunk, require_length
 from codecjar.pipeline.chain import Chain
 from codecjar.pipeline.steps import BoundStep, BytesStep, TransposeStep
 from codecjar.spec import Array, BytesLike
@@ -135,8 +135,7 @@ class RangeDecoder:
             decoded: BytesLike = bound_step.step.decode_chunk(
                 chunk.read_all(), bound_step.spec, limit=self.nbytes
             )
-            if len(decoded) != self.nbytes:
-                raise ValueError(f"it holds {len(decoded)} bytes, but {self.nbytes} were expected")
+            require_length(len(decoded), self.nbytes, exact=True)
         except OSError:  # The store has failed, which says nothing about the chunk.
             raise
         except Exception as error:

@@ -199,9 +199,14 @@ def _file_name(url: str) -> str:
 def _read_url(url: str, storage_options: Mapping[str, object] | None) -> SourceContents:
     """Download a file and open the copy, which is deleted when the source is closed."""
     with ExitStack() as stack:
-        contents = read_source_file(stack.enter_context(download(url, storage_options)))
-        stack.callback(contents.close)
-        return replace(contents, close=stack.pop_all().close)
+        return read_downloaded_file(stack.enter_context(download(url, storage_options)), stack)
+
+
+def read_downloaded_file(path: str, cleanup: ExitStack) -> SourceContents:
+    """Open a downloaded file, and put off what `cleanup` holds until the returned contents are closed."""
+    contents = read_source_file(path)
+    cleanup.callback(contents.close)
+    return replace(contents, close=cleanup.pop_all().close)
 
 
 @contextmanager

@@ -131,7 +131,7 @@ class Zstd(
         if spec.nbytes < _MIN_THREADED_BYTES:
             return context_bytes
         # Each thread has a context, and buffers for the input and the output of a job and its overlap.
-        job_bytes = max(spec.nbytes // _JOBS_PER_CHUNK, _MIN_JOB_BYTES, 1 << settings.window_log)
+        job_bytes = max(_job_size(spec.nbytes), 1 << settings.window_log)
         threads = min(thread_count(), ceil_div(spec.nbytes, job_bytes))
         return threads * context_bytes + min(2 * (threads + 3) * job_bytes, 3 * spec.nbytes)
 
@@ -168,7 +168,7 @@ class Zstd(
                 source_size=len(data),
                 write_checksum=self.checksum,
                 threads=ceil_div(thread_count(), len(_compressing_threads)),
-                job_size=max(len(data) // _JOBS_PER_CHUNK, _MIN_JOB_BYTES),
+                job_size=_job_size(len(data)),
                 overlap_log=_FULL_OVERLAP,
             )
             result: BytesLike = zstandard.ZstdCompressor(compression_params=settings).compress(data)
@@ -246,6 +246,11 @@ class Zstd(
             if reader.readinto(out[start:stop]) != stop - start:
                 return False
         return True
+
+
+def _job_size(nbytes: int) -> int:
+    """Return how many bytes of a large chunk each of zstd's threads is to compress at a time."""
+    return max(nbytes // _JOBS_PER_CHUNK, _MIN_JOB_BYTES)
 
 
 def _decode_frames(data: memoryview, limit: int) -> BytesLike:

@@ -5,10 +5,9 @@ import shutil
 import threading
 from collections.abc import Mapping
 from contextlib import ExitStack
-from dataclasses import replace
 
 from codecjar._backports import interrupt_safe
-from codecjar.sources.open_source import download, read_source_file
+from codecjar.sources.open_source import download, read_downloaded_file, read_source_file
 from codecjar.sources.variables import SourceContents
 
 _MAX_KEPT_BYTES = 4 << 30
@@ -48,9 +47,7 @@ class Downloads:
                     self._kept_paths[url] = path
                     self._kept_bytes += size
                     self._deletions.push(cleanup.pop_all())
-            contents = read_source_file(path)
-            cleanup.callback(contents.close)
-            return replace(contents, close=cleanup.pop_all().close)
+            return read_downloaded_file(path, cleanup)
 
     def close(self) -> None:
         """Delete the copies. Close their contents first, since Windows cannot delete an open file."""
