@@ -50,7 +50,7 @@ class EncodedChunk:
         """Announce the ranges that will be read, so that a remote store can get them in one request."""
 
     def check_length(self, length: int, *, exact: bool = False) -> None:
-        """See to it that the read fails unless the chunk has at least `length` bytes, or exactly that many.
+        """Make the read fail if the chunk is shorter than `length` bytes, or with `exact`, longer.
 
         In a remote store, the check may take place only after the codec has returned.
         """
@@ -58,5 +58,6 @@ class EncodedChunk:
 
 
 def require_length(actual: int, expected: int, *, exact: bool) -> None:
+    """Raise `ValueError` if `actual` bytes are fewer than `expected`, or with `exact`, more."""
     if actual < expected or (exact and actual != expected):
         raise ValueError(f"it holds {actual} bytes, but {expected} were expected")

@@ -79,7 +79,7 @@ def remap_slots(region: Region, new_slots: Array) -> Region:
 
 
 def simplify(region: Region) -> Region:
-    """Return a table of just one box as a pair of indices, which is quicker to work with."""
+    """Turn a table of just one box into an `IndexedRegion`, which is quicker. Others stay as they are."""
     if not isinstance(region, BoxRegions) or len(region.shapes) != 1:
         return region
     array_index = 0 if region.array_indices is None else int(region.array_indices[0])

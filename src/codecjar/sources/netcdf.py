@@ -1,8 +1,8 @@
 """The reader for NetCDF files. It gives the values as stored, with no scaling and no masking applied.
 
-The netCDF4 library reads the variables, apart from strings. A NetCDF-4 file is also listed with h5py, because
-netCDF4 skips variables of types that it doesn't know, and doesn't tell which parts of a variable were never
-written.
+The netCDF4 library reads the variables, apart from strings and the small variables of an archive. A NetCDF-4
+file is also listed with h5py, because netCDF4 skips variables of types that it doesn't know, and doesn't tell
+which parts of a variable were never written.
 
 Below, a *variable* is netCDF4's view of an array, and a *dataset* is h5py's view of the same array.
 """

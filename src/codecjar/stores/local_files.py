@@ -58,7 +58,10 @@ class FileRangeReader(RangeReader):
             return 0
 
     def read_joined(self, ranges: Sequence[tuple[int, int]]) -> bytes:
-        """Try to read each of many short ranges with one system call, and join them. Check the length."""
+        """Try to read each of many short ranges with one system call, and join them.
+
+        If the result is too short, use `read_range`, as for `read_into`.
+        """
         try:
             return b"".join([os.pread(self._descriptor, stop - start, start) for start, stop in ranges])
         except (AttributeError, OSError):

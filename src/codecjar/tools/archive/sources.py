@@ -138,7 +138,7 @@ class SourcePool:
         self._entries: OrderedDict[int, _PoolEntry] = OrderedDict()  # The least recently used comes first.
         self._versions: dict[int, tuple[int, int]] = {}
         self._small_variables: dict[tuple[int, str], _SmallVariable] = {}
-        # Consecutive chunks often come from one small variable.
+        # Calls a small variable's `read` and caches the result, which consecutive chunks often share.
         self._read_small = lru_cache(_MAX_IDLE_FILES)(operator.call)
 
     def __reduce__(self) -> tuple[type["SourcePool"], tuple[object, ...]]:
